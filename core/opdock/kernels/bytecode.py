@@ -1,0 +1,71 @@
+"""Read a function's bytecode, so that a kernel needs no source text."""
+
+import dis
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+_FOREIGN_OPCODES = {
+    "a list": ("BUILD_LIST",),
+    "a dict": ("BUILD_MAP", "BUILD_CONST_KEY_MAP"),
+    "a set": ("BUILD_SET",),
+    "a slice": ("BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"),
+    "a nested function, lambda or comprehension": ("MAKE_FUNCTION",),
+    "an import": ("IMPORT_NAME",),
+    "a generator": ("RETURN_GENERATOR",),
+    "try or with": ("PUSH_EXC_INFO", "BEFORE_WITH"),
+    "assigning to a global, a closure variable or an attribute": (
+        "STORE_GLOBAL",
+        "STORE_DEREF",
+        "STORE_ATTR",
+    ),
+    "del": ("DELETE_SUBSCR", "DELETE_ATTR", "DELETE_GLOBAL"),
+    "unpacking with *": ("CALL_FUNCTION_EX", "UNPACK_EX"),
+}
+_CONSTRUCT_OF_OPCODE = {opcode: name for name, opcodes in _FOREIGN_OPCODES.items() for opcode in opcodes}
+
+
+class Reference(NamedTuple):
+    """A use of a global or closure variable, with the attributes taken from it."""
+
+    line: int
+    path: list[str]
+
+
+def _instructions(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
+    line = code.co_firstlineno
+    for instruction in dis.get_instructions(code):
+        line = (instruction.positions and instruction.positions.lineno) or line
+        if instruction.opname != "EXTENDED_ARG":
+            yield line, instruction
+
+
+def foreign_constructs(code: CodeType) -> Iterator[tuple[int, str]]:
+    """The line and name of each construct that the kernel language lacks."""
+    for line, instruction in _instructions(code):
+        captures_variable = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_cellvars
+        if instruction.opname in _CONSTRUCT_OF_OPCODE and not captures_variable:
+            yield line, _CONSTRUCT_OF_OPCODE[instruction.opname]
+        elif instruction.opname == "BINARY_OP" and instruction.argrepr.startswith("**"):
+            yield line, "the operator ** (multiply, or call math.pow)"
+
+
+def references(code: CodeType) -> list[Reference]:
+    found: list[Reference] = []
+    in_path = False
+    for line, instruction in _instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            found.append(Reference(line, [instruction.argval]))
+            in_path = True
+        elif in_path and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            found[-1].path.append(instruction.argval)
+        else:
+            in_path = False
+    return found
+
+
+def content(code: CodeType) -> tuple[object, ...]:
+    """All of the code that bears on its meaning, or on the place that a failure names."""
+    signature = code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_freevars
+    place = code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable
+    return code.co_code, code.co_consts, code.co_names, signature, place

@@ -1,0 +1,36 @@
+"""The functions that a kernel may call, beside Python's own."""
+
+from opdock.kernels.blocks import Registers
+from opdock.kernels.elementary import erf, exp
+from opdock.kernels.scalars import wrapping_add, wrapping_mul, wrapping_sub
+from opdock.kernels.vectors import (
+    Mask,
+    Vector,
+    fma,
+    max_lanes,
+    maximum,
+    minimum,
+    power_of_two,
+    sqrt,
+    sum_lanes,
+    where,
+)
+
+__all__ = [
+    "Mask",
+    "Registers",
+    "Vector",
+    "erf",
+    "exp",
+    "fma",
+    "max_lanes",
+    "maximum",
+    "minimum",
+    "power_of_two",
+    "sqrt",
+    "sum_lanes",
+    "where",
+    "wrapping_add",
+    "wrapping_mul",
+    "wrapping_sub",
+]

@@ -1,0 +1,69 @@
+"""Scalar functions of the kernel language.
+
+Python's own raise, or give huge integers, where a device gives NaN, infinity or a 64-bit value.
+Inside a kernel these stand in for them, so that every backend computes the same thing.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+
+def to_int(x: float, /) -> int:
+    """`int`: towards zero, saturating at the ends of int64, with NaN as 0."""
+    return 0 if x != x else int(max(INT64_MIN, min(INT64_MAX, x)))
+
+
+def _whole(rounding: Callable[[float], int]) -> Callable[[float], int]:
+    def rounded(x: float, /) -> int:
+        return to_int(rounding(x) if math.isfinite(x) else x)
+
+    return rounded
+
+
+def _never_raising(function: Callable[..., float], ieee: np.ufunc) -> Callable[..., float]:
+    def total(*arguments: float) -> float:
+        try:
+            return function(*arguments)
+        except (OverflowError, ValueError):
+            return float(ieee(*map(float, arguments)))
+
+    return total
+
+
+def wrapped(value: int) -> int:
+    return ((value - INT64_MIN) & (2**64 - 1)) + INT64_MIN
+
+
+def wrapping_add(a: int, b: int, /) -> int:
+    """`a + b` modulo 2**64. Plain integer overflow is undefined."""
+    return wrapped(a + b)
+
+
+def wrapping_sub(a: int, b: int, /) -> int:
+    """`a - b` modulo 2**64."""
+    return wrapped(a - b)
+
+
+def wrapping_mul(a: int, b: int, /) -> int:
+    """`a * b` modulo 2**64."""
+    return wrapped(a * b)
+
+
+STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
+    int: to_int,
+    round: _whole(round),
+    math.floor: _whole(math.floor),
+    math.ceil: _whole(math.ceil),
+    math.sqrt: _never_raising(math.sqrt, np.sqrt),
+    math.exp: _never_raising(math.exp, np.exp),
+    math.log: _never_raising(math.log, np.log),
+    math.sin: _never_raising(math.sin, np.sin),
+    math.cos: _never_raising(math.cos, np.cos),
+    math.pow: _never_raising(math.pow, np.power),
+}
+"""What a built `Program` calls in place of each of these functions."""

@@ -1,0 +1,160 @@
+"""Vectors of the kernel language, in NumPy. This is the meaning that a compiler must match."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import numpy.typing as npt
+
+Lanes = npt.NDArray[np.float32]
+
+
+class Mask:
+    """The lane-by-lane result of comparing vectors. Combine with `&`, `|` and `~`; use in `where`."""
+
+    __slots__ = ("lanes",)
+
+    def __init__(self, lanes: npt.NDArray[np.bool_]) -> None:
+        self.lanes = lanes
+
+    def __and__(self, other: "Mask") -> "Mask":
+        return Mask(self.lanes & other.lanes)
+
+    def __or__(self, other: "Mask") -> "Mask":
+        return Mask(self.lanes | other.lanes)
+
+    def __invert__(self) -> "Mask":
+        return Mask(~self.lanes)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a comparison of vectors is neither true nor false; choose lanes with lang.where")
+
+    def __repr__(self) -> str:
+        return f"Mask({self.lanes.tolist()})"
+
+
+def lanes_of(value: "Vector | float") -> Any:
+    """A vector's lanes, or a scalar rounded to float32."""
+    return value.lanes if isinstance(value, Vector) else np.float32(float(value))
+
+
+def _arithmetic(
+    operation: np.ufunc, reflected: bool = False
+) -> Callable[["Vector", "Vector | float"], "Vector"]:
+    if reflected:
+        return lambda self, other: Vector(operation(lanes_of(other), self.lanes))
+    return lambda self, other: Vector(operation(self.lanes, lanes_of(other)))
+
+
+def _comparison(operation: np.ufunc) -> Callable[["Vector", Any], Any]:
+    return lambda self, other: Mask(operation(self.lanes, lanes_of(other)))
+
+
+class Vector:
+    """`block.width` float32 lanes. A scalar that meets a vector is rounded to float32 first."""
+
+    __slots__ = ("lanes",)
+
+    def __init__(self, lanes: Lanes) -> None:
+        self.lanes = lanes
+
+    __add__ = _arithmetic(np.add)
+    __sub__ = _arithmetic(np.subtract)
+    __mul__ = _arithmetic(np.multiply)
+    __truediv__ = _arithmetic(np.divide)
+    __radd__ = _arithmetic(np.add, reflected=True)
+    __rsub__ = _arithmetic(np.subtract, reflected=True)
+    __rmul__ = _arithmetic(np.multiply, reflected=True)
+    __rtruediv__ = _arithmetic(np.divide, reflected=True)
+    __lt__ = _comparison(np.less)
+    __le__ = _comparison(np.less_equal)
+    __gt__ = _comparison(np.greater)
+    __ge__ = _comparison(np.greater_equal)
+    __eq__ = _comparison(np.equal)
+    __ne__ = _comparison(np.not_equal)
+
+    def __neg__(self) -> "Vector":
+        return Vector(-self.lanes)
+
+    def __abs__(self) -> "Vector":
+        return Vector(np.abs(self.lanes))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a vector is neither true nor false; choose lanes with lang.where")
+
+    def __repr__(self) -> str:
+        return f"Vector({self.lanes.tolist()})"
+
+
+def _operands(name: str, *values: Vector | float) -> list[Any]:
+    if not any(isinstance(value, Vector) for value in values):
+        raise TypeError(f"lang.{name} needs a vector; for scalars use Python's operators and math")
+    return [lanes_of(value) for value in values]
+
+
+def fma(a: Vector | float, b: Vector | float, c: Vector | float, /) -> Vector:
+    """`a * b + c`, rounded once."""
+    left, right, addend = _operands("fma", a, b, c)
+    product = np.multiply(left, right, dtype=np.float64)  # exact: 48 bits
+    total = product + addend
+    bits = total.view(np.int64)
+    if not (bits & 0xFFFFFFF).all():
+        # The sum may sit on a float32 tie only because it was rounded. Rounding it to odd instead
+        # keeps the side that the exact sum lies on.
+        recovered = total - product
+        lost = (product - (total - recovered)) + (addend - recovered)
+        nudge = (np.abs(lost) > 0) & (bits & 1 == 0)
+        total = np.where(nudge, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    return Vector(total.astype(np.float32))
+
+
+def _larger(a: Any, b: Any) -> Any:
+    return np.where((a > b) | (a != a), a, b)
+
+
+def maximum(a: Vector | float, b: Vector | float, /) -> Vector:
+    """The larger in each lane: NaN if either is, and `b` if they are equal."""
+    return Vector(_larger(*_operands("maximum", a, b)))
+
+
+def minimum(a: Vector | float, b: Vector | float, /) -> Vector:
+    """The smaller in each lane: NaN if either is, and `b` if they are equal."""
+    left, right = _operands("minimum", a, b)
+    return Vector(np.where((left < right) | (left != left), left, right))
+
+
+def where(mask: Mask, a: Vector | float, b: Vector | float, /) -> Vector:
+    """`a` in the lanes where the mask holds, and `b` in the others."""
+    return Vector(np.where(mask.lanes, lanes_of(a), lanes_of(b)))
+
+
+def sqrt(x: Vector, /) -> Vector:
+    """The square root of each lane, correctly rounded."""
+    return Vector(np.sqrt(*_operands("sqrt", x)))
+
+
+def power_of_two(n: Vector, /) -> Vector:
+    """2 to the power of each lane, which must be a whole number from -126 to 127.
+
+    Other lanes give a value that means nothing, though the same one on every backend.
+    """
+    (exponent,) = _operands("power_of_two", n)
+    # Adding 1.5 * 2**23 + 127 leaves the biased exponent in the low bits.
+    return Vector(((exponent + np.float32(12583039.0)).view(np.uint32) << 23).view(np.float32))
+
+
+def _fold(lanes: Any, combine: Callable[[Any, Any], Any]) -> float:
+    while len(lanes) > 1:
+        half = len(lanes) // 2
+        lanes = combine(lanes[:half], lanes[half:])
+    return float(lanes[0])
+
+
+def sum_lanes(x: Vector, /) -> float:
+    """The sum of the lanes in float32, adding the upper half to the lower until one is left."""
+    return _fold(_operands("sum_lanes", x)[0], np.add)
+
+
+def max_lanes(x: Vector, /) -> float:
+    """The largest lane, or NaN if any is."""
+    return _fold(_operands("max_lanes", x)[0], _larger)

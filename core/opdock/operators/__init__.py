@@ -1,0 +1,1 @@
+"""The machinery of operators: op types, definitions, selection and plans."""

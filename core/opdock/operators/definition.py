@@ -1,0 +1,139 @@
+"""What an operator is, whichever backend runs it: signature, shape rule and formula."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opdock.operators.op_types import OP_TYPES
+from opdock.plugin import ArgumentError, Implementation, TensorSpec
+from opdock.runtime.tensor import checked_dtype, checked_shape
+
+Array = np.ndarray[Any, Any]
+ShapeRule = Callable[..., TensorSpec | Sequence[TensorSpec]]
+INVALID_PARAMETER = 161002
+_CALL_OPTIONS = ("out", "stream", "impl_mode", "workspace")
+_defining_modules: dict[int, str] = {}
+
+
+class Definition:
+    """The formula's positional parameters are the inputs, and its keyword-only ones the attributes."""
+
+    def __init__(
+        self, op_type: str, formula: Callable[..., Any], shape_rule: ShapeRule, in_place: bool
+    ) -> None:
+        self.op_type = op_type
+        self.type_id = OP_TYPES.add(op_type)
+        self.in_place = in_place
+        self.implementations: list[Implementation] = []
+        self._formula = formula
+        self._shape_rule = shape_rule
+        parameters = inspect.signature(formula, eval_str=True).parameters.values()
+        self._attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+        self._inputs = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        self.input_names = [p.name for p in self._inputs]
+        if clashes := [p.name for p in parameters if p.name in _CALL_OPTIONS]:
+            raise ArgumentError(
+                f"{op_type} has a parameter named {clashes[0]}, as every call does; rename it"
+            )
+        owner = _defining_modules.setdefault(self.type_id, formula.__module__)
+        if owner != formula.__module__:
+            raise ArgumentError(
+                f"the op type {op_type!r} is already defined in {owner}; choose another name, "
+                "or add kernels to that operator with its implement method"
+            )
+
+    def bind(
+        self, inputs: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Every input by position, with None for an absent one, and every attribute, validated."""
+        attrs = dict(keywords)
+        named = [attrs.pop(name, None) for name in self.input_names[len(inputs) :]]
+        bound = (*inputs, *named)
+        optional = [p.default is None for p in self._inputs] + [False] * (len(bound) - len(self._inputs))
+        is_complete = all(
+            value is not None or may_lack for value, may_lack in zip(bound, optional, strict=True)
+        )
+        if not is_complete or not bound or (len(bound) > len(self._inputs) and not self._is_variadic):
+            takes = "one or more tensors" if self._is_variadic else ", ".join(self.input_names)
+            raise ArgumentError(
+                f"{self.op_type} got {sum(value is not None for value in bound)} input(s); it takes {takes}. "
+                "Attributes go by keyword",
+                code=INVALID_PARAMETER,
+            )
+        return bound, self._validate(attrs) if attrs or self._attributes else attrs
+
+    def infer(self, inputs: Sequence[TensorSpec | None], attrs: Mapping[str, Any]) -> tuple[TensorSpec, ...]:
+        """The outputs' shapes and dtypes. A shape rule refuses a call by raising ValueError."""
+        try:
+            result = self._shape_rule(*inputs, **attrs)
+            outputs = [result] if isinstance(result, TensorSpec) else list(result)
+            if not outputs or not all(isinstance(output, TensorSpec) for output in outputs):
+                raise ValueError(
+                    f"its shape rule gave {result!r}; return an od.TensorSpec, or a list of them"
+                )
+            return tuple(
+                TensorSpec(checked_shape(o.shape), checked_dtype(o.dtype), o.format) for o in outputs
+            )
+        except ValueError as error:
+            raise ArgumentError(f"{self.describe(inputs)}: {error}", code=INVALID_PARAMETER) from error
+
+    def compute(
+        self, inputs: Sequence[Array | None], attrs: Mapping[str, Any], outputs: Sequence[TensorSpec]
+    ) -> list[Array]:
+        """Run the formula, and hold it to the shape rule."""
+        with np.errstate(all="ignore"):
+            result = self._formula(*inputs, **attrs)
+            arrays = [np.asarray(item) for item in (result if isinstance(result, tuple) else [result])]
+            if [array.shape for array in arrays] != [output.shape for output in outputs]:
+                raise ArgumentError(
+                    f"the formula of {self.op_type} gave {_listed(spec_of(array) for array in arrays)}, but its "
+                    f"shape rule gave {_listed(outputs)}; make them agree"
+                )
+            return [
+                array.astype(output.dtype, casting="same_kind", copy=False)
+                for array, output in zip(arrays, outputs, strict=True)
+            ]
+
+    def describe(self, inputs: Iterable[TensorSpec | None]) -> str:
+        return f"{self.op_type}({_listed(spec for spec in inputs if spec)})"
+
+    @cached_property
+    def _validate(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        import pydantic  # slow to import, and many programs use no attribute
+
+        fields: dict[str, Any] = {
+            p.name: (
+                Any if p.annotation is p.empty else p.annotation,
+                ... if p.default is p.empty else p.default,
+            )
+            for p in self._attributes
+        }
+        config = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
+        model = pydantic.create_model("Attributes", __config__=config, **fields)
+
+        def validate(attrs: dict[str, Any]) -> dict[str, Any]:
+            try:
+                return vars(model.model_validate(attrs))
+            except pydantic.ValidationError as error:
+                first = error.errors()[0]
+                name = str(first["loc"][0])
+                given = f"is {attrs[name]!r}" if name in attrs else "is missing"
+                rule = "there is no such attribute" if name not in fields else first["msg"]
+                raise ArgumentError(
+                    f"attribute {name} of {self.op_type} {given}: {rule}. It takes: {', '.join(fields) or 'none'}",
+                    code=INVALID_PARAMETER,
+                ) from None
+
+        return validate
+
+
+def spec_of(array: Array) -> TensorSpec:
+    return TensorSpec(array.shape, array.dtype)
+
+
+def _listed(specs: Iterable[TensorSpec]) -> str:
+    return ", ".join(map(str, specs))

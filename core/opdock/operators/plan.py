@@ -1,0 +1,129 @@
+"""The second phase of an operator call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opdock.operators.definition import INVALID_PARAMETER
+from opdock.operators.recipes import Recipe
+from opdock.plugin import ALIGNMENT, ArgumentError, CheckError, ParameterKind, TensorSpec
+from opdock.runtime.device import Device
+from opdock.runtime.stream import Stream
+from opdock.runtime.tensor import Tensor
+from opdock.runtime.work import Work
+
+Outputs = Tensor | Sequence[Tensor]
+
+
+class Plan:
+    """An operator call that is checked, selected and tiled. It holds its tensors, and runs any number of times."""
+
+    def __init__(
+        self, device: Device, recipe: Recipe, inputs: tuple[Tensor | None, ...], out: Outputs | None
+    ) -> None:
+        self._device = device
+        self._recipe = recipe
+        self._inputs = inputs
+        self._outputs = (
+            tuple(map(device._allocate, recipe.outputs)) if out is None else self._checked_outputs(out)
+        )
+        self._check_overlap(inputs, self._outputs)
+        self._work = None if recipe.workspace_size else self._bind(inputs, self._outputs, None)
+
+    @property
+    def workspace_size(self) -> int:
+        """The bytes of scratch memory that a run needs."""
+        return self._recipe.workspace_size
+
+    @property
+    def tiling_keys(self) -> tuple[int, ...]:
+        """The tiling key of each launch. Empty if a formula does the work, or there is none to do."""
+        return self._recipe.tiling_keys
+
+    def run(
+        self,
+        *inputs: Tensor | None,
+        out: Outputs | None = None,
+        workspace: Tensor | None = None,
+        stream: Stream | None = None,
+    ) -> Any:
+        """Queue the work, and return the output tensor, or a tuple of them.
+
+        `inputs` and `out` replace the planned tensors for this run, and must have their shapes and
+        dtypes. Without a `workspace`, the run takes one from the device's pool.
+        """
+        target = self._device._stream(stream)
+        work, outputs = self._work, self._outputs
+        if work is None or inputs or out is not None or workspace is not None:
+            self._device._context.check_open()
+            inputs = self._checked_inputs(inputs) if inputs else self._inputs
+            outputs = outputs if out is None else self._checked_outputs(out)
+            self._check_overlap(inputs, outputs)
+            work = self._bind(inputs, outputs, self._workspace(workspace, (*inputs, *outputs)))
+        target._submit(work)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _bind(
+        self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], workspace: Tensor | None
+    ) -> Work:
+        context = self._device._context
+        return Work(self._recipe.steps(context, inputs, outputs, workspace), context.scheduler)
+
+    def _checked_inputs(self, inputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        absent = (None,) * (len(self._inputs) - len(inputs))
+        return self._matched("input", inputs + absent, self._recipe.inputs)
+
+    def _checked_outputs(self, out: Outputs) -> tuple[Tensor, ...]:
+        return self._matched(
+            "output", tuple(out) if isinstance(out, list | tuple) else (out,), self._recipe.outputs
+        )
+
+    def _matched(
+        self, role: str, tensors: tuple[Any, ...], specs: tuple[TensorSpec | None, ...]
+    ) -> tuple[Any, ...]:
+        given = tuple(
+            None if t is None else self._device._own(t, f"{role} {i}")._spec for i, t in enumerate(tensors)
+        )
+        if given != specs:
+            got, wanted = (", ".join(map(str, each)) for each in (given, specs))
+            raise self._refusal(f"got {got} as its {role}s; give {wanted}, or plan again")
+        return tensors
+
+    def _check_overlap(self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
+        earlier = [(tensor, tensor._region(ParameterKind.IN)) for tensor in inputs if tensor is not None]
+        for output in outputs:
+            written = output._region(ParameterKind.OUT)
+            for other, region in earlier:
+                is_same_input = region.access is ParameterKind.IN and (other._offset, other._spec) == (
+                    output._offset,
+                    output._spec,
+                )
+                if region.overlaps(written) and not (is_same_input and self._recipe.definition.in_place):
+                    raise self._refusal(
+                        "has an output that overlaps another of its tensors; give out= memory of its own"
+                    )
+            earlier.append((output, written))
+
+    def _workspace(self, workspace: Tensor | None, tensors: Sequence[Tensor | None]) -> Tensor | None:
+        if workspace is None:
+            return self._device.empty(self.workspace_size, np.uint8) if self.workspace_size else None
+        region = self._device._own(workspace, "workspace")._region(ParameterKind.OUT)
+        if workspace.nbytes < self.workspace_size:
+            raise CheckError(
+                f"the workspace has {workspace.nbytes} bytes, but {self._recipe.definition.op_type} needs "
+                f"{self.workspace_size}; allocate plan.workspace_size bytes, or leave workspace= out",
+                code=INVALID_PARAMETER,
+            )
+        if region.start % ALIGNMENT:
+            raise self._refusal(
+                f"got a workspace at byte {region.start}; it must start at a multiple of {ALIGNMENT}"
+            )
+        if any(region.overlaps(tensor._region(ParameterKind.IN)) for tensor in tensors if tensor is not None):
+            raise self._refusal("got a workspace that overlaps one of its tensors; give it memory of its own")
+        return workspace
+
+    def _refusal(self, problem: str) -> ArgumentError:
+        return ArgumentError(
+            f"{self._recipe.definition.describe(self._recipe.inputs)} {problem}", code=INVALID_PARAMETER
+        )

@@ -1,0 +1,101 @@
+"""Turn a call's shapes into a recipe: check, select, tile, and remember the result."""
+
+import threading
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opdock.operators import recipes
+from opdock.operators.definition import Definition
+from opdock.operators.recipes import Recipe
+from opdock.operators.selection import Registry
+from opdock.plugin import ND, OpImplMode, TensorSpec, UnsupportedError
+from opdock.plugin.errors import FallbackWarning
+from opdock.runtime.device import Device
+from opdock.runtime.sites import call_site
+
+PLAN_CACHE_SIZE = 10_000
+NO_KERNEL = 561003
+
+
+class Planner:
+    """One device's registry and plan cache. It holds no tensor, and not the device."""
+
+    def __init__(self, device: Device) -> None:
+        self.registry = Registry(device._context)
+        self._lock = threading.Lock()
+        self._recipes: OrderedDict[object, Recipe] = OrderedDict()
+        self._warned: set[str] = set()
+
+    def recipe(
+        self,
+        device: Device,
+        definition: Definition,
+        inputs: tuple[TensorSpec | None, ...],
+        attrs: Mapping[str, Any],
+        mode: OpImplMode,
+    ) -> Recipe:
+        key = definition, len(definition.implementations), inputs, exact_key(attrs), mode
+        with self._lock:
+            if recipe := self._recipes.get(key):
+                self._recipes.move_to_end(key)
+        if recipe is None or not recipe.is_current():
+            recipe = self._make(
+                device, Recipe(definition, inputs, definition.infer(inputs, attrs)), attrs, mode
+            )
+            with self._lock:
+                self._recipes[key] = recipe
+                if len(self._recipes) > PLAN_CACHE_SIZE:
+                    self._recipes.popitem(last=False)
+        return recipe
+
+    def _make(self, device: Device, outline: Recipe, attrs: Mapping[str, Any], mode: OpImplMode) -> Recipe:
+        if not any(output.size for output in outline.outputs):
+            return outline
+        definition = outline.definition
+        if implementation := self.registry.select(definition, outline.inputs, attrs, mode):
+            return recipes.tiled(device._context, outline, attrs, implementation)
+        lack = f"backend {device.backend!r} has no kernel for {definition.describe(outline.inputs)}"
+        if any(spec and spec.format is not ND for spec in (*outline.inputs, *outline.outputs)):
+            raise UnsupportedError(
+                f"{lack}; a packed tensor serves only the call that it was packed for", code=NO_KERNEL
+            )
+        if self.registry.has_formulas:
+            return recipes.formula_as_kernel(device._context, outline, attrs)
+        if device._fallback == "error":
+            raise UnsupportedError(
+                f"{lack}, and fallback is 'error'; use another dtype, or allow its NumPy formula with fallback='allow'",
+                code=NO_KERNEL,
+            )
+        if device._fallback == "warn" and definition.op_type not in self._warned:
+            self._warned.add(definition.op_type)
+            warnings.warn_explicit(
+                f"{lack}, so its NumPy formula runs on the host", FallbackWarning, *call_site()
+            )
+        return recipes.formula_as_fallback(outline, attrs)
+
+
+def exact_key(value: Any) -> Hashable:
+    """Equal only for identical attributes: == would confuse 0.0 with -0.0, and repr would cut long arrays."""
+    if isinstance(value, list | tuple):
+        return tuple(map(exact_key, value))
+    if isinstance(value, dict):
+        return exact_key(list(value.items()))
+    if isinstance(value, np.ndarray):
+        return value.dtype.str, value.shape, value.tobytes()
+    return repr(value), value if isinstance(value, Hashable) else None
+
+
+_planners: weakref.WeakKeyDictionary[Device, Planner] = weakref.WeakKeyDictionary()
+
+
+def planner_of(device: Device) -> Planner:
+    device._context.check_open()
+    with device._context.lock:
+        if device not in _planners:
+            _planners[device] = Planner(device)
+        return _planners[device]

@@ -1,0 +1,63 @@
+"""Pooling over two-dimensional images."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from opdock.operators.definition import Array
+from opdock.operators.operator import operator
+from opdock.ops.rules import FLOATS, common_dtype
+from opdock.ops.windows import Layout, Pads, Pair, Window, from_nhwc, nhwc_shape, shape_in, to_nhwc
+from opdock.plugin import TensorSpec
+
+
+def _pooled(
+    x: TensorSpec,
+    *,
+    window: Pair,
+    strides: Pair,
+    pads: Pads,
+    dilations: Pair,
+    ceil_mode: bool,
+    layout: Layout,
+    count_pads: bool = False,
+) -> TensorSpec:
+    batch, *image, channels = nhwc_shape(x.shape, layout)
+    positions = Window(window, strides, pads, dilations, ceil_mode).positions(tuple(image))
+    return TensorSpec(shape_in(layout, (batch, *positions, channels)), common_dtype(FLOATS, x))
+
+
+@operator("MaxPool2D", shape=_pooled)
+def max_pool2d(
+    x: Array,
+    *,
+    window: Pair,
+    strides: Pair = (1, 1),
+    pads: Pads = (0, 0, 0, 0),
+    dilations: Pair = (1, 1),
+    ceil_mode: bool = False,
+    layout: Layout = "NCHW",
+) -> Any:
+    """The largest element under each window, or NaN if any is. Padding counts as -inf."""
+    taps = Window(window, strides, pads, dilations, ceil_mode).taps(to_nhwc(x, layout), -np.inf, -np.inf)
+    return from_nhwc(reduce(np.maximum, taps), layout)
+
+
+@operator("AvgPool2D", shape=_pooled)
+def avg_pool2d(
+    x: Array,
+    *,
+    window: Pair,
+    strides: Pair = (1, 1),
+    pads: Pads = (0, 0, 0, 0),
+    dilations: Pair = (1, 1),
+    ceil_mode: bool = False,
+    layout: Layout = "NCHW",
+    count_pads: bool = False,
+) -> Any:
+    """The mean under each window. With `count_pads`, padding counts as zeros; else not at all."""
+    sliding = Window(window, strides, pads, dilations, ceil_mode)
+    wide = to_nhwc(x, layout).astype(np.float64)
+    counts = reduce(np.add, sliding.taps(np.ones((1, *wide.shape[1:3], 1)), count_pads, 0))
+    return from_nhwc(reduce(np.add, sliding.taps(wide, 0, 0)) / counts, layout)

@@ -1,0 +1,113 @@
+"""Matrix products and convolution. Both end with `activation(product + bias + residual)`."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from opdock.operators.definition import Array
+from opdock.operators.operator import operator
+from opdock.ops.elementwise import wide_gelu
+from opdock.ops.rules import FLOATS, NUMBERS, broadcast, common_dtype, require_shape
+from opdock.ops.windows import Layout, Pads, Pair, Positive, Window, from_nhwc, nhwc_shape, shape_in, to_nhwc
+from opdock.plugin import TensorSpec
+
+Activation = Literal["none", "relu", "gelu"]
+
+
+def _finished(product: Any, bias: Array | None, residual: Array | None, activation: Activation) -> Any:
+    for addend in (bias, residual):
+        product = product if addend is None else product + addend
+    if activation == "none":
+        return product
+    return np.maximum(product, 0) if activation == "relu" else wide_gelu(np.asarray(product))
+
+
+def _multiplied(
+    a: TensorSpec,
+    b: TensorSpec,
+    bias: TensorSpec | None,
+    residual: TensorSpec | None,
+    *,
+    activation: Activation,
+) -> TensorSpec:
+    if not a.ndim or not b.ndim:
+        raise ValueError("both factors need a rank of 1 or more; use od.ops.mul for a scalar")
+    depth, columns = (b.shape[0], ()) if b.ndim == 1 else (b.shape[-2], b.shape[-1:])
+    if a.shape[-1] != depth:
+        raise ValueError(f"a has {a.shape[-1]} columns but b has {depth} rows; make them equal")
+    shape = (*broadcast(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
+    require_shape("bias", bias, columns)
+    require_shape("residual", residual, shape)
+    return TensorSpec(shape, common_dtype(FLOATS if activation == "gelu" else NUMBERS, a, b, bias, residual))
+
+
+@operator("MatMul", shape=_multiplied)
+def matmul(
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    *,
+    activation: Activation = "none",
+) -> Any:
+    """`a @ b` as in NumPy. `bias` has one element for each column, and `residual` the result's shape."""
+    wide = np.float64 if a.dtype.kind == "f" else a.dtype
+    return _finished(a.astype(wide) @ b.astype(wide), bias, residual, activation)
+
+
+def _convolved(
+    x: TensorSpec,
+    w: TensorSpec,
+    bias: TensorSpec | None,
+    residual: TensorSpec | None,
+    *,
+    strides: Pair,
+    pads: Pads,
+    dilations: Pair,
+    groups: int,
+    layout: Layout,
+    activation: Activation,
+) -> TensorSpec:
+    batch, *image, channels = nhwc_shape(x.shape, layout)
+    if w.ndim != 4 or w.shape[1] * groups != channels or w.shape[0] % groups or 0 in w.shape[2:]:
+        raise ValueError(
+            f"the weights do not fit {channels} channels in {groups} group(s); "
+            "give [filters, channels / groups, height, width], with filters a multiple of groups"
+        )
+    positions = Window(w.shape[2:], strides, pads, dilations).positions(tuple(image))
+    shape = shape_in(layout, (batch, *positions, w.shape[0]))
+    require_shape("bias", bias, w.shape[:1])
+    require_shape("residual", residual, shape)
+    return TensorSpec(shape, common_dtype(FLOATS, x, w, bias, residual))
+
+
+@operator("Conv2D", shape=_convolved)
+def conv2d(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    *,
+    strides: Pair = (1, 1),
+    pads: Pads = (0, 0, 0, 0),
+    dilations: Pair = (1, 1),
+    groups: Positive = 1,
+    layout: Layout = "NCHW",
+    activation: Activation = "none",
+) -> Any:
+    """Cross-correlate images with weights of shape [filters, channels / groups, height, width]."""
+    filters, channels, height, width = w.shape
+    window = Window((height, width), strides, pads, dilations)
+    image = to_nhwc(x, layout).astype(np.float64)
+    shape = (len(image), *window.positions(image.shape[1:3]), filters)
+    pixels = shape[0] * shape[1] * shape[2]
+    by_tap = (
+        w.astype(np.float64)
+        .reshape(groups, filters // groups, channels, height * width)
+        .transpose(3, 0, 2, 1)
+    )
+    total = np.zeros((groups, pixels, filters // groups))
+    for tap, weights in zip(window.taps(image, 0, 0), by_tap, strict=True):
+        total += tap.reshape(pixels, groups, channels).swapaxes(0, 1) @ np.ascontiguousarray(weights)
+    shortcut = None if residual is None else to_nhwc(residual, layout)
+    return from_nhwc(_finished(total.swapaxes(0, 1).reshape(shape), bias, shortcut, activation), layout)

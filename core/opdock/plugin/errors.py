@@ -1,0 +1,64 @@
+"""Every failure that opdock raises. `code` is the CANN status that fits."""
+
+
+class Error(Exception):
+    """The base of all of opdock's failures."""
+
+    code: int = 500000
+
+    def __init__(self, message: str, *, code: int | None = None) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+
+
+class ArgumentError(Error, ValueError):
+    """A call was given something that breaks its rules. Nothing was queued."""
+
+    code = 107000
+
+
+class BackendError(Error):
+    """A backend is unknown, cannot load, or broke the contract."""
+
+    code = 207004
+
+
+class CheckError(Error):
+    """A fault that would corrupt results silently on a device."""
+
+    code = 507015
+
+
+class CompileError(Error):
+    """A kernel is outside the kernel language."""
+
+    code = 561000
+
+
+class LaunchError(Error):
+    """Queued work failed, or was skipped after a failure."""
+
+    code = 507015
+
+
+class ModelError(Error):
+    """A model cannot be read, or is not well formed."""
+
+    code = 100000
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The device has no room for an allocation."""
+
+    code = 207001
+
+
+class UnsupportedError(Error):
+    """The request is valid, but opdock or this backend does not provide it."""
+
+    code = 207000
+
+
+class FallbackWarning(UserWarning):
+    """An operator has no kernel on the backend, so its NumPy formula runs on the host."""

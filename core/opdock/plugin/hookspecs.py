@@ -1,0 +1,104 @@
+"""The backend contract.
+
+The core checks every argument before it calls a hook, so a backend only does the work. Any thread
+may call a hook, several at once. A hook fails by raising an `od.Error`; any other exception is
+reported as a `BackendError` that names the backend and the hook. An implementation may leave out
+the arguments that it does not need.
+"""
+
+from typing import Any
+
+import numpy as np
+import pluggy
+
+from opdock.plugin.devices import BackendInfo
+from opdock.plugin.launches import KernelCode, Scheduler
+from opdock.plugin.operators import OpRegistry
+
+hookimpl = pluggy.HookimplMarker("opdock")
+_hookspec = pluggy.HookspecMarker("opdock")(firstresult=True)
+
+REQUIRED_HOOKS = ("opdock_describe", "opdock_alloc", "opdock_write", "opdock_read")
+
+
+# The backend and its devices
+
+
+@_hookspec
+def opdock_describe() -> BackendInfo:
+    """Required. Describe the backend without starting it, or raise if it cannot work here."""
+    raise NotImplementedError
+
+
+@_hookspec
+def opdock_open(index: int) -> Any:
+    """Start device `index`. The result is the `device` of the other hooks; by default, the index.
+
+    Each `od.open` calls this once, so one device may be open several times.
+    """
+
+
+@_hookspec
+def opdock_close(device: Any) -> None:
+    """Stop the device. Its queues are closed, its memory is freed, and no hook follows."""
+
+
+# Memory
+
+
+@_hookspec
+def opdock_alloc(device: Any, nbytes: int) -> Any:
+    """Required. Reserve uninitialised memory, aligned to 64 bytes, and return any object for it.
+
+    `nbytes` is above 0. Raise `MemoryError` if there is no room: the core then frees what it can
+    and asks once more.
+    """
+
+
+@_hookspec
+def opdock_free(device: Any, memory: Any) -> None:
+    """Release memory that no queued work uses. By default the object is just dropped."""
+
+
+@_hookspec
+def opdock_write(device: Any, memory: Any, offset: int, data: memoryview) -> None:
+    """Required. Copy the bytes of `data` into memory before returning. Wait for no queue."""
+
+
+@_hookspec
+def opdock_read(device: Any, memory: Any, offset: int, out: memoryview) -> None:
+    """Required. Fill the bytes of `out` from memory before returning. Wait for no queue."""
+
+
+@_hookspec
+def opdock_map(device: Any, memory: Any) -> memoryview | None:
+    """Return the memory's bytes if the host can address them, so that exports need no copy.
+
+    The view must stay valid for as long as it is referenced, even after `opdock_close`.
+    """
+
+
+# Launch
+
+
+@_hookspec
+def opdock_load_kernel(device: Any, kernel: KernelCode, dtypes: tuple[np.dtype[Any], ...]) -> Any:
+    """Return a function handle for the kernel, given the dtype of each of its parameters.
+
+    Required if the backend lists any kernel form. Without a scheduler the handle is a callable
+    that takes a `Launch`, runs all of its blocks and raises if one fails; the core calls it on a
+    stream's thread. With a scheduler it may be any object.
+    """
+
+
+@_hookspec
+def opdock_scheduler(device: Any) -> Scheduler | None:
+    """Return the device's own queues. Without them, the core lends each stream a thread."""
+
+
+# Op-type registration
+
+
+@_hookspec
+def opdock_register_ops(device: Any, registry: OpRegistry) -> None:
+    """Add the device's operator implementations. Called once, before its first operator."""

@@ -1,0 +1,44 @@
+"""Ready-made parts for a backend whose device is the host itself."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from opdock.plugin.errors import ArgumentError
+from opdock.plugin.hookspecs import hookimpl
+from opdock.plugin.operators import ALIGNMENT
+
+
+class HostMemory:
+    """The memory hooks on the host's own memory. Derive a backend from it."""
+
+    @staticmethod
+    def memory_bytes() -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    @hookimpl
+    def opdock_alloc(self, nbytes: int) -> np.ndarray[Any, Any]:
+        spacious = np.empty(nbytes + ALIGNMENT, np.uint8)
+        start = -spacious.ctypes.data % ALIGNMENT
+        return spacious[start : start + nbytes]
+
+    @hookimpl
+    def opdock_write(self, memory: np.ndarray[Any, Any], offset: int, data: memoryview) -> None:
+        memory.data[offset : offset + len(data)] = data
+
+    @hookimpl
+    def opdock_read(self, memory: np.ndarray[Any, Any], offset: int, out: memoryview) -> None:
+        out[:] = memory.data[offset : offset + len(out)]
+
+    @hookimpl
+    def opdock_map(self, memory: np.ndarray[Any, Any]) -> memoryview:
+        return memory.data
+
+
+def requested_vector_width() -> int | None:
+    """The width that `OPDOCK_VECTOR_WIDTH` asks for, for a backend that can run any."""
+    value = os.environ.get("OPDOCK_VECTOR_WIDTH", "").strip()
+    if value not in ("", "4", "8", "16"):
+        raise ArgumentError(f"OPDOCK_VECTOR_WIDTH is {value!r}; set it to 4, 8 or 16, or unset it")
+    return int(value) if value else None

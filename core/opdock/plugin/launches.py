@@ -1,0 +1,129 @@
+"""Kernels, launches and queues, as a backend sees them."""
+
+import enum
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+PYTHON_FORM = "python"
+"""The form of an `@od.kernel`. Its body is an `opdock.kernels.Program`."""
+
+FORMULA_FORM = "formula"
+"""The form of an operator's formula. Its body takes one flat NumPy array per parameter."""
+
+QUEUE_DEPTH = 2048
+"""The most unfinished batches that a queue is ever given."""
+
+
+class ParameterKind(enum.Enum):
+    """What a kernel parameter is, and for a buffer, how the kernel may use it."""
+
+    IN = "In"
+    OUT = "Out"
+    INOUT = "InOut"
+    INT = "int"
+    FLOAT = "float"
+
+    @property
+    def is_buffer(self) -> bool:
+        return self not in (ParameterKind.INT, ParameterKind.FLOAT)
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: ParameterKind
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCode:
+    """A kernel in some form. What `body` holds is up to the form."""
+
+    form: str
+    name: str
+    parameters: tuple[Parameter, ...]
+    body: Any
+
+    def code(self) -> "KernelCode":
+        return self
+
+    @property
+    def layout(self) -> struct.Struct:
+        """The packed arguments: little-endian 8-byte words, in the order of the parameters.
+
+        A scalar is one word. A buffer is two: a slot for its address, then its element count.
+        """
+        scalars = {ParameterKind.INT: "q", ParameterKind.FLOAT: "d"}
+        return struct.Struct("<" + "".join(scalars.get(kind, "Qq") for _, kind in self.parameters))
+
+
+class Launchable(Protocol):
+    """An `@od.kernel`, or a `KernelCode` in a backend's own language."""
+
+    def code(self) -> KernelCode: ...
+
+
+class BufferArgument(NamedTuple):
+    """The slot at byte `slot` of the packed arguments stands for these bytes of `memory`."""
+
+    slot: int
+    memory: Any
+    offset: int
+    nbytes: int
+    access: ParameterKind
+
+
+class Placeholder(NamedTuple):
+    """The slot at byte `slot` stands for data inside the packed arguments, from byte `offset` on."""
+
+    slot: int
+    offset: int
+
+
+class Launch(NamedTuple):
+    """One run of a function over `block_dim` blocks. Every slot in `arguments` holds zero."""
+
+    function: Any
+    block_dim: int
+    arguments: bytes
+    buffers: tuple[BufferArgument, ...]
+    placeholders: tuple[Placeholder, ...]
+
+
+class Fault(NamedTuple):
+    """Launch number `launch` of batch number `batch` failed. Both count from 0."""
+
+    batch: int
+    launch: int
+    error: Exception
+
+
+class Queue(Protocol):
+    """Runs batches one after another, in the order given."""
+
+    def submit(self, batch: Any) -> None:
+        """Add a batch without waiting for it. Never called from two threads at once."""
+
+    def wait(self, count: int, timeout: float) -> int | Fault:
+        """Wait until `count` batches have finished, or `timeout` seconds have passed.
+
+        Return how many have finished, or the fault if one failed: a queue runs nothing after a
+        fault. A timeout of 0 only asks. Called from any thread, also during and after `close`,
+        and must release the GIL while it waits.
+        """
+
+    def close(self) -> None:
+        """Drop the work that has not started, and return once nothing is running."""
+
+
+class Scheduler(Protocol):
+    """A device's own queues."""
+
+    def prepare(self, launches: Sequence[Launch]) -> Any:
+        """Make a batch that any of the device's queues can run, any number of times.
+
+        The core keeps the batch and its memory alive while a queue may still run it.
+        """
+
+    def create_queue(self) -> Queue:
+        """Make an empty queue."""

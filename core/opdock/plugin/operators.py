@@ -1,0 +1,155 @@
+"""How a backend, or a user, gives an operator its kernels."""
+
+import enum
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from opdock.plugin.devices import DeviceInfo
+from opdock.plugin.launches import Launchable
+
+ALIGNMENT = 64
+"""Allocations, and the pieces of a workspace, start at multiples of this many bytes."""
+
+
+class OpIOType(enum.IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    WORKSPACE = 2
+
+
+class OpImplMode(enum.IntFlag):
+    """What a caller prefers, where an operator has several implementations."""
+
+    DEFAULT = 0x1
+    HIGH_PERFORMANCE = 0x2
+    HIGH_PRECISION = 0x4
+    SUPER_PERFORMANCE = 0x8
+    SUPPORT_OUT_OF_BOUND_INDEX = 0x10
+    ENABLE_FLOAT32_EXECUTION = 0x20
+    ENABLE_HI_FLOAT32_EXECUTION = 0x40
+    KEEP_FP16 = 0x80
+
+
+class Format:
+    """A way to store a tensor. `stored_size` gives the number of elements that a shape takes."""
+
+    def __init__(self, name: str, stored_size: Callable[[tuple[int, ...]], int]) -> None:
+        self.name = name
+        self.stored_size = stored_size
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+ND = Format("ND", math.prod)
+"""Plain C order."""
+
+
+class TensorSpec(NamedTuple):
+    """All that is known of a tensor before it has memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    format: Format = ND
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.stored_size(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}" + ("" if self.format is ND else f" in {self.format}")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands for an input, an output or a piece of the workspace while an operator is tiled."""
+
+    io_type: OpIOType
+    position: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    format: Format
+    nbytes: int
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def view(self, dtype: npt.DTypeLike) -> "Operand":
+        """The same bytes as a flat buffer of another dtype."""
+        dtype = np.dtype(dtype)
+        return replace(self, shape=(self.nbytes // dtype.itemsize,), dtype=dtype)
+
+
+@dataclass
+class OpCall:
+    """What a tiling function is given. Optional inputs that are absent are None."""
+
+    inputs: tuple[Any, ...]
+    outputs: tuple[Operand, ...]
+    attrs: Mapping[str, Any]
+    device: DeviceInfo
+    workspace_size: int = 0
+
+    def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> Operand:
+        """Reserve uninitialised scratch memory that all launches of this call share."""
+        spec = TensorSpec(tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype))
+        offset = -(-self.workspace_size // ALIGNMENT) * ALIGNMENT
+        self.workspace_size = offset + spec.nbytes
+        return Operand(OpIOType.WORKSPACE, 0, *spec, spec.nbytes, offset)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """One launch of an operator: which kernel, over how many blocks, with which arguments."""
+
+    key: int = 0
+    block_dim: int
+    args: Sequence[Operand | int | float | Sequence[int]]
+    """One per kernel parameter. A tuple of integers reaches an `In` as int64 tiling data."""
+
+
+TilingFunction = Callable[[OpCall], Sequence[Tiling]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Implementation:
+    """Kernels for one op type, and the calls that they serve."""
+
+    op_type: str
+    kernels: Mapping[int, Launchable]
+    """By tiling key. Each is loaded when a call first needs it."""
+    tiling: TilingFunction
+    """Returns the launches, in order. Not called when every output is empty."""
+    dtypes: Collection[npt.DTypeLike] | None = None
+    """The dtypes of the first input that it serves; None serves all."""
+    formats: Mapping[str, Format] = field(default_factory=dict)
+    """The inputs, by name, that it wants in a format other than ND."""
+    attrs: Mapping[str, object] = field(default_factory=dict)
+    """The attributes that must have one certain value."""
+    impl_mode: OpImplMode = OpImplMode.HIGH_PRECISION
+    """The modes that it serves, joined with `|`."""
+
+
+class OpRegistry(Protocol):
+    """What `opdock_register_ops` fills."""
+
+    def add(self, implementation: Implementation) -> None:
+        """Register an implementation. Of those that serve a call, the first one added is chosen."""
+
+    def add_formulas(self) -> None:
+        """Make every operator's NumPy formula a kernel of this backend, in `FORMULA_FORM`."""

@@ -1,0 +1,1 @@
+"""Devices, memory, tensors, streams and launches."""

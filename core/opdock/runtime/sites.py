@@ -1,0 +1,15 @@
+"""Where in the user's program a call was made."""
+
+import sys
+from pathlib import Path
+
+Site = tuple[str, int]
+_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # with its separator, so that opdock_x does not match
+
+
+def call_site() -> Site:
+    """The file and line of the nearest caller outside opdock."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

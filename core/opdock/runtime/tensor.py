@@ -1,0 +1,242 @@
+"""Tensors: C-contiguous views of device memory."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from opdock.kernels import DTYPES
+from opdock.plugin import ND, ArgumentError, CheckError, OutOfMemoryError, ParameterKind, TensorSpec
+from opdock.runtime.memory import Allocation, Lease
+from opdock.runtime.work import Region
+
+if TYPE_CHECKING:
+    from opdock.runtime.device import Device
+
+MAX_RANK = 32
+_DLPACK_CPU = (1, 0)
+
+
+def checked_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
+    try:
+        native = np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        native = None
+    if native is None or native not in DTYPES:
+        known = ", ".join(sorted(map(str, DTYPES)))
+        raise ArgumentError(f"a tensor cannot hold dtype {dtype}; convert it to one of: {known}")
+    return np.dtype(native.name)
+
+
+def checked_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    extents = _integers(shape)
+    if len(extents) > MAX_RANK or min(extents, default=0) < 0:
+        raise ArgumentError(f"shape is {shape!r}; give at most {MAX_RANK} sizes, none of them negative")
+    return extents
+
+
+def _integers(shape: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        raise ArgumentError(f"shape is {shape!r}; give an integer or a sequence of integers") from None
+
+
+def host_array(data: Any, dtype: npt.DTypeLike | None = None) -> np.ndarray[Any, Any]:
+    """Any array-like or DLPack object as a contiguous array that a tensor can hold."""
+    wanted = None if dtype is None else checked_dtype(dtype)
+    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
+        data = np.from_dlpack(data)
+    try:
+        array = np.asarray(data, dtype=wanted)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"cannot make a tensor of this {type(data).__name__}: {error}") from error
+    checked_shape(array.shape)
+    try:
+        return np.asarray(array, dtype=checked_dtype(array.dtype), order="C")
+    except MemoryError as error:
+        raise _host_is_full(array.nbytes) from error
+
+
+def _host_is_full(nbytes: int) -> OutOfMemoryError:
+    return OutOfMemoryError(f"the host has no room for a copy of {nbytes:,} bytes; use a smaller tensor")
+
+
+class Tensor:
+    """An array in device memory. Make one with `Device.tensor` or `Device.empty`."""
+
+    __slots__ = ("__weakref__", "_allocation", "_device", "_offset", "_spec")
+
+    def __init__(self, device: "Device", allocation: Allocation, offset: int, spec: TensorSpec) -> None:
+        self._device = device
+        self._allocation = allocation
+        self._offset = offset
+        self._spec = spec
+
+    @property
+    def device(self) -> "Device":
+        return self._device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._spec.dtype
+
+    @property
+    def format(self) -> str:
+        """ "ND", or the name of a backend's private format."""
+        return self._spec.format.name
+
+    @property
+    def ndim(self) -> int:
+        return self._spec.ndim
+
+    @property
+    def size(self) -> int:
+        return self._spec.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._spec.nbytes
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self._spec} on {self._device.backend}>"
+
+    # Views
+
+    def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
+        """A view with another shape. One size may be -1."""
+        self._require_plain()
+        wanted = _integers(shape[0] if len(shape) == 1 else shape)
+        return self._view(0, TensorSpec(resolved_shape(self.shape, wanted), self.dtype))
+
+    def __getitem__(self, index: int | slice) -> "Tensor":
+        """A view of one row, or of a contiguous run of rows."""
+        self._require_plain()
+        try:
+            rows = range(self.shape[0])[index]
+        except (IndexError, TypeError, ValueError):
+            rows = None
+        if rows is None or (isinstance(rows, range) and rows.step != 1):
+            raise ArgumentError(
+                f"cannot index {self._spec} with {index!r}; a view takes an integer in range, or a slice "
+                "with step 1, on the first axis. Use od.ops.slice for anything else"
+            )
+        row = TensorSpec(self.shape[1:], self.dtype)
+        if isinstance(rows, int):
+            return self._view(rows * row.nbytes, row)
+        return self._view(rows.start * row.nbytes, TensorSpec((len(rows), *row.shape), self.dtype))
+
+    __iter__ = None  # else Python would iterate by indexing until an IndexError
+
+    def _view(self, offset: int, spec: TensorSpec) -> "Tensor":
+        return Tensor(self._device, self._allocation, self._offset + offset, spec)
+
+    # The host
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A copy of the contents, once the work that was queued to write them is done."""
+        region = self._ready(ParameterKind.IN)
+        try:
+            array = np.empty(self.shape, self.dtype)
+        except MemoryError as error:
+            raise _host_is_full(self.nbytes) from error
+        self._device._context.read(region, array)
+        return array
+
+    def copy_from(self, data: npt.ArrayLike) -> None:
+        """Replace the contents, once the work that was queued to use them is done."""
+        array = host_array(data)
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            given = TensorSpec(array.shape, array.dtype)
+            raise ArgumentError(
+                f"cannot copy {given} into a tensor of {self._spec}; shape and dtype must be equal"
+            )
+        region = self._ready(ParameterKind.OUT)
+        self._device._context.write(region, array)
+        self._allocation.mark_written(region.start, region.stop)
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ArgumentError(
+                "a tensor becomes an array only by a copy; to share memory use np.from_dlpack"
+            )
+        return np.asarray(self.numpy(), dtype=dtype)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Export to the host, once queued work on it is done. Shares memory if the backend can map it."""
+        region = self._ready(ParameterKind.INOUT)
+        context = self._device._context
+        mapped = (
+            None
+            if copy
+            else context.backend.call("opdock_map", device=context.handle, memory=region.lease.chunk.memory)
+        )
+        if mapped is None and copy is False:
+            raise BufferError(f"the host cannot address the memory of {self._device.backend}; allow a copy")
+        if mapped is None:
+            return self.numpy().__dlpack__(**options)
+        shared = np.ndarray(self.shape, self.dtype, mapped, region.start).view(_LeasedArray)
+        shared.lease = region.lease
+        return shared.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    # Lifetime
+
+    def free(self) -> None:
+        """Invalidate the tensor and its views now. Work that is already queued still completes."""
+        self._device._context.check_open()
+        if self._allocation.lease is None:
+            raise CheckError(
+                f"double free of a tensor of {self._spec}; free a tensor, or a view of it, only once"
+            )
+        self._allocation.lease = None
+
+    def _region(self, access: ParameterKind, offset: int = 0, nbytes: int | None = None) -> Region:
+        lease = self._allocation.lease
+        if lease is None:
+            raise CheckError(f"use after free of a tensor of {self._spec}; free it after its last use")
+        start = self._offset + offset
+        return Region(
+            self._allocation, lease, start, start + (self._spec.nbytes if nbytes is None else nbytes), access
+        )
+
+    def _ready(self, access: ParameterKind) -> Region:
+        context = self._device._context
+        context.check_open()
+        self._require_plain()
+        region = self._region(access)
+        context.wait_for_host_access(region)
+        return region
+
+    def _require_plain(self) -> None:
+        if self._spec.format is not ND:
+            raise ArgumentError(
+                f"the tensor is in the private format {self.format}; use the one that it was packed from"
+            )
+
+
+class _LeasedArray(np.ndarray[Any, Any]):
+    """An exported view, which keeps the pool from reusing its memory."""
+
+    lease: Lease
+
+
+def resolved_shape(shape: tuple[int, ...], wanted: Sequence[int]) -> tuple[int, ...]:
+    """`wanted` with its -1 filled in, if it holds as many elements as `shape`."""
+    size, known = math.prod(shape), math.prod(extent for extent in wanted if extent != -1)
+    can_infer = list(wanted).count(-1) == 1 and known > 0
+    resolved = tuple(size // known if extent == -1 and can_infer else extent for extent in wanted)
+    if min(resolved, default=0) < 0 or math.prod(resolved) != size:
+        raise ArgumentError(
+            f"cannot reshape {list(shape)} to {list(wanted)}; the sizes must multiply to {size}, with at most one -1"
+        )
+    return checked_shape(resolved)

@@ -1,0 +1,105 @@
+"""Work that is checked and packed once, and can then be queued any number of times."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from opdock.plugin import CheckError, Launch, ParameterKind, Scheduler
+from opdock.runtime.failures import Failure
+from opdock.runtime.memory import Allocation, Lease
+from opdock.runtime.sites import Site
+
+
+class Region(NamedTuple):
+    """Bytes of an allocation that a step uses. The lease keeps them from being reused."""
+
+    allocation: Allocation
+    lease: Lease
+    start: int
+    stop: int
+    access: ParameterKind
+
+    def overlaps(self, other: "Region") -> bool:
+        return self.allocation is other.allocation and max(self.start, other.start) < min(
+            self.stop, other.stop
+        )
+
+
+class Step(NamedTuple):
+    """A launch for the backend's queue, or a function for a thread of the core's."""
+
+    name: str
+    action: Launch | Callable[[], None]
+    regions: tuple[Region, ...] = ()
+    fallback: str | None = None
+    """The op type, if this runs a formula in place of a kernel."""
+    captured_at: Site | None = None
+
+
+class Segment:
+    """Consecutive steps of one kind. `batch` is None for those that run on the host."""
+
+    __slots__ = ("batch", "steps")
+
+    def __init__(self, steps: tuple[Step, ...], batch: Any = None) -> None:
+        self.steps = steps
+        self.batch = batch
+
+    def uses(self, region: Region) -> bool:
+        """Whether the host must wait for these steps before it accesses the region."""
+        return any(
+            region.overlaps(used) and (used.access, region.access) != (ParameterKind.IN, ParameterKind.IN)
+            for step in reversed(self.steps)
+            for used in step.regions
+        )
+
+    def mark_damaged(self, first_step: int, failure: Failure) -> None:
+        for step in self.steps[first_step:]:
+            for region in step.regions:
+                if region.access is not ParameterKind.IN:
+                    region.allocation.mark_damaged(region.start, region.stop, failure)
+
+
+class Work:
+    """Steps in order, prepared for one device."""
+
+    __slots__ = ("_allocations", "fallbacks", "segments", "steps")
+
+    def __init__(self, steps: Iterable[Step], scheduler: Scheduler | None) -> None:
+        self.steps = tuple(steps)
+        self.segments: list[Segment] = []
+        for is_launch, group in itertools.groupby(self.steps, lambda step: isinstance(step.action, Launch)):
+            run = tuple(group)
+            launches = [step.action for step in run if isinstance(step.action, Launch)]
+            self.segments.append(
+                Segment(run, scheduler.prepare(launches) if is_launch and scheduler else None)
+            )
+        self.fallbacks = [step.fallback for step in self.steps if step.fallback]
+        self._allocations = {region.allocation: step.name for step in self.steps for region in step.regions}
+
+    def check(self) -> bool:
+        """Refuse freed memory. Return whether any of the memory is damaged."""
+        damaged = False
+        for allocation in self._allocations:
+            if allocation.lease is None:
+                raise CheckError(
+                    f"{self._allocations[allocation]} uses a tensor that was freed; "
+                    "free a tensor only after the last run of the plans and graphs that hold it"
+                )
+            if allocation.damage:
+                damaged = True
+        return damaged
+
+    def repair(self) -> None:
+        """Refuse to read damaged bytes; else clear the damage that this work overwrites."""
+        trial = {allocation: copy.copy(allocation) for allocation in self._allocations}
+        for step in self.steps:
+            for allocation, _, start, stop, access in step.regions:
+                if access is not ParameterKind.OUT and (failure := trial[allocation].failure_in(start, stop)):
+                    raise failure.report_damage()
+            for allocation, _, start, stop, access in step.regions:
+                if access is ParameterKind.OUT:
+                    trial[allocation].mark_written(start, stop)
+        for allocation, repaired in trial.items():
+            allocation.damage = repaired.damage
