@@ -1,11 +1,11 @@
 """What a kernel is given: its block and its buffers. Each backend supplies the behaviour."""
 
 import builtins
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy.typing as npt
 
-from opdock.kernels.vectors import Vector
+from opdock.kernels.vectors import Mask, Vector
 
 
 class In(Protocol):
@@ -76,6 +76,12 @@ class Block(Protocol):
 
     def splat(self, value: float, /) -> Vector:
         """A vector with `value` in every lane."""
+
+    def mask(self, count: int, /) -> Mask:
+        """A mask that holds in the first `count` lanes."""
+
+    def fail(self, message: str, /, *values: int) -> NoReturn:
+        """Fail the launch. Each `{}` in the constant message shows one of up to 4 integers."""
 
     def registers(self, rows: int, columns: int, /) -> Registers:
         """A table of zero vectors. Both sizes must be constants."""

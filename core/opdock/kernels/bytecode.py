@@ -43,6 +43,12 @@ def _instructions(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
 def foreign_constructs(code: CodeType) -> Iterator[tuple[int, str]]:
     """The line and name of each construct that the kernel language lacks."""
     for line, instruction in _instructions(code):
+        if instruction.argval == "@pytest_ar":
+            yield (
+                line,
+                "an assert that pytest has rewritten (call block.fail, or move the kernel out of the test)",
+            )
+    for line, instruction in _instructions(code):
         captures_variable = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_cellvars
         if instruction.opname in _CONSTRUCT_OF_OPCODE and not captures_variable:
             yield line, _CONSTRUCT_OF_OPCODE[instruction.opname]

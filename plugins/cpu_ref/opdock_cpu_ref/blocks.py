@@ -1,12 +1,13 @@
 """The block that an interpreted kernel is given."""
 
 import builtins
+from typing import NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
 from opdock import lang
-from opdock.plugin import ALIGNMENT, CheckError, DeviceInfo
+from opdock.plugin import ALIGNMENT, CheckError, DeviceInfo, LaunchError
 from opdock_cpu_ref.buffers import CheckedBuffer
 
 
@@ -40,6 +41,14 @@ class CheckedBlock:
 
     def splat(self, value: float, /) -> lang.Vector:
         return lang.Vector(np.full(self.width, float(value), np.float32))
+
+    def mask(self, count: int, /) -> lang.Mask:
+        return lang.Mask(np.arange(self.width) < count)
+
+    def fail(self, message: str, /, *values: int) -> NoReturn:
+        for value in values:
+            message = message.replace("{}", str(value), 1)
+        raise LaunchError(message)
 
     def registers(self, rows: int, columns: int, /) -> "CheckedRegisters":
         return CheckedRegisters(rows, columns, self.splat(0.0))

@@ -56,6 +56,6 @@ def _located(error: Exception, block: int, filenames: set[str]) -> plugin.Error:
     """The error again, with the block and the line of the kernel that it came from."""
     frame = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in filenames][-1]
     place = f"in block {block}, at {frame.filename}:{frame.lineno}"
-    if isinstance(error, plugin.CheckError):
-        return plugin.CheckError(f"{error}\n  {place}")
+    if isinstance(error, plugin.Error):
+        return type(error)(f"{error}\n  {place}")
     return plugin.LaunchError(f"{type(error).__name__}: {error}\n  {place}")

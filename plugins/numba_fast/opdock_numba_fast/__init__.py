@@ -1,0 +1,67 @@
+"""The fast backend: it compiles kernels to native code, and runs their blocks on its own threads."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opdock import plugin
+
+if not all(map(importlib.util.find_spec, ("llvmlite", "numba"))):
+    raise plugin.BackendError(
+        "backend 'numba_fast' needs Numba, which is not installed; "
+        "install opdock with its `fast` extra, as in: pip install '.[fast]'"
+    )
+
+from opdock_numba_fast import abi, binaries, machine, queues, tuned
+
+
+@dataclass
+class _Device:
+    info: plugin.DeviceInfo
+    scheduler: queues.NativeScheduler
+
+
+class NumbaFast(plugin.HostMemory):
+    @plugin.hookimpl
+    def opdock_describe(self) -> plugin.BackendInfo:
+        return plugin.BackendInfo(
+            api_version=1,
+            summary="compiles kernels to native code",
+            devices=[self._device_info()],
+            kernel_forms=[plugin.PYTHON_FORM],
+        )
+
+    @plugin.hookimpl
+    def opdock_open(self) -> _Device:
+        info = self._device_info()
+        return _Device(info, queues.NativeScheduler(info.cores))
+
+    @plugin.hookimpl
+    def opdock_load_kernel(
+        self, device: _Device, kernel: plugin.KernelCode, dtypes: tuple[np.dtype[Any], ...]
+    ) -> int:
+        device.scheduler.start()
+        return binaries.kernel_address(kernel, dtypes, device.info.vector_width)
+
+    @plugin.hookimpl
+    def opdock_scheduler(self, device: _Device) -> plugin.Scheduler:
+        return device.scheduler
+
+    @plugin.hookimpl
+    def opdock_register_ops(self, device: _Device, registry: plugin.OpRegistry) -> None:
+        for implementation in tuned.implementations(device.info.vector_width):
+            registry.add(implementation)
+
+    def _device_info(self) -> plugin.DeviceInfo:
+        return plugin.DeviceInfo(
+            name=machine.cpu_name(),
+            memory_bytes=self.memory_bytes(),
+            cores=machine.thread_count(),
+            vector_width=plugin.requested_vector_width() or machine.vector_width(),
+            local_memory_bytes=abi.LOCAL_MEMORY_BYTES,
+        )
+
+
+backend = NumbaFast()

@@ -1,0 +1,61 @@
+"""What compiled code and Python agree on. Offsets count bytes, and every field is an int64.
+
+A kernel is `const char *kernel(int64 *arguments, int64 block, int64 block_dim, int64 *local)`. It
+returns null, or a message whose `VALUE_MARK`s stand for the first words of `local`.
+"""
+
+from opdock.plugin import QUEUE_DEPTH
+
+KERNEL_SYMBOL = "opdock_kernel"
+LOCAL_MEMORY_BYTES = 2**20
+VALUE_MARK = "\x01"
+MAX_FAULT_VALUES = 4
+
+WORD = 8
+LINE = 128  # fields that different threads write lie this far apart
+
+# A signal: a counter that threads can sleep on.
+COUNTER = 0
+SLEEPERS = WORD
+MUTEX = LINE
+CONDITION = 2 * LINE
+SIGNAL_BYTES = 3 * LINE
+
+# A batch: the number of launches, then for each its function, its arguments and its block count.
+LAUNCH_WORDS = 3
+
+# The pool, which runs one launch at a time.
+POOL_WORK = 0  # a signal: a launch was published, or the pool stops
+POOL_DONE = POOL_WORK + SIGNAL_BYTES  # a signal: counts the launch's finished blocks
+POOL_OWNER = POOL_DONE + SIGNAL_BYTES  # the queue whose launch it runs, or 0
+POOL_LAUNCH = POOL_OWNER + WORD
+POOL_THREADS = POOL_LAUNCH + WORD
+POOL_STOP = POOL_THREADS + WORD
+POOL_SHARES = POOL_OWNER + LINE  # a line for each thread
+SHARE_LEFT = 0
+SHARE_END = WORD
+
+# A queue.
+QUEUE_DOORBELL = 0  # a signal: a batch was submitted, or the queue stops
+QUEUE_PROGRESS = QUEUE_DOORBELL + SIGNAL_BYTES  # a signal: a batch finished, or the queue ended
+QUEUE_SUBMITTED = QUEUE_PROGRESS + SIGNAL_BYTES
+QUEUE_FINISHED = QUEUE_SUBMITTED + LINE
+QUEUE_ENDED = QUEUE_FINISHED + WORD
+QUEUE_STOP = QUEUE_FINISHED + LINE
+FAULT_MESSAGE = QUEUE_STOP + WORD
+FAULT_LAUNCH = FAULT_MESSAGE + WORD
+FAULT_BLOCK = FAULT_LAUNCH + WORD
+FAULT_VALUES = FAULT_BLOCK + WORD
+QUEUE_RING = QUEUE_STOP + LINE
+QUEUE_BYTES = QUEUE_RING + QUEUE_DEPTH * WORD
+
+RUNTIME_FUNCTIONS = {
+    "open_signal": 1,
+    "serve_pool": 3,
+    "stop_pool": 1,
+    "serve_queue": 3,
+    "submit": 2,
+    "wait": 3,
+    "stop_queue": 1,
+}
+"""The entry points of the native runtime, with the number of int64 arguments of each."""

@@ -1,0 +1,169 @@
+"""The block's attributes and methods in LLVM."""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from opdock.plugin import ALIGNMENT
+from opdock_numba_fast import abi
+from opdock_numba_fast.compiler.extension import (
+    I1,
+    I64,
+    Emitter,
+    Resolved,
+    attribute,
+    function,
+    is_scalar,
+    method,
+    refuse,
+    require_integers,
+)
+from opdock_numba_fast.compiler.kinds import (
+    BlockKind,
+    BufferKind,
+    DtypeKind,
+    MaskKind,
+    RegistersKind,
+    VectorKind,
+)
+from opdock_numba_fast.compiler.vectors import first_lanes, lanes
+
+_INDEX, _COUNT, _LOCAL, _LOCAL_USED = range(4)
+
+attribute(
+    BlockKind, "index", lambda _: types.int64, lambda builder, _, block: builder.extract_value(block, _INDEX)
+)
+attribute(
+    BlockKind, "count", lambda _: types.int64, lambda builder, _, block: builder.extract_value(block, _COUNT)
+)
+attribute(
+    BlockKind, "width", lambda kind: types.literal(kind.width), lambda builder, kind, _: I64(kind.width)
+)
+
+
+def _field(emit: Emitter, field: int) -> Any:
+    return emit.builder.extract_value(emit.values[0], field)
+
+
+@method(BlockKind, "range")
+def _range(block: BlockKind, size: Any, step: Any = None) -> Resolved:
+    require_integers("each argument of block.range", size, step or types.int64)
+
+    def share(emit: Emitter) -> Any:
+        builder, stop = emit.builder, emit.integer(1)
+        stride = I64(1) if step is None else emit.integer(2)
+        emit.fail_if(
+            builder.icmp_signed("<", stride, I64(1)), "ValueError: the step of block.range must be 1 or more"
+        )
+        length = emit.call("llvm.smax.i64", I64, stop, I64(0))
+        steps = builder.udiv(builder.add(length, builder.sub(stride, I64(1))), stride)
+        each, spare = builder.udiv(steps, _field(emit, _COUNT)), builder.urem(steps, _field(emit, _COUNT))
+
+        def start_of(index: Any) -> Any:
+            first = builder.add(builder.mul(index, each), emit.call("llvm.smin.i64", I64, index, spare))
+            return emit.call("llvm.smin.i64", I64, builder.mul(first, stride), stop)
+
+        index = _field(emit, _INDEX)
+        return cgutils.pack_struct(builder, [start_of(index), start_of(builder.add(index, I64(1))), stride])
+
+    return Resolved(types.range_state64_type, share)
+
+
+@method(BlockKind, "local")
+def _local(block: BlockKind, size: Any, dtype: Any) -> Resolved:
+    require_integers("the size of block.local", size)
+    if not isinstance(dtype, DtypeKind):
+        raise refuse("block.local takes a NumPy dtype, such as np.float32")
+    itemsize = I64(dtype.element.itemsize)
+
+    def take(emit: Emitter) -> Any:
+        builder, count = emit.builder, emit.integer(1)
+        used = builder.load(_field(emit, _LOCAL_USED))
+        room = builder.udiv(builder.sub(I64(abi.LOCAL_MEMORY_BYTES), used), itemsize)
+        emit.fail_if(
+            builder.icmp_unsigned(">", count, room),
+            f"block.local asks for more than is left of {abi.LOCAL_MEMORY_BYTES} bytes; "
+            "take less, and take it outside any loop",
+        )
+        taken = builder.and_(builder.add(builder.mul(count, itemsize), I64(ALIGNMENT - 1)), I64(-ALIGNMENT))
+        builder.store(builder.add(used, taken), _field(emit, _LOCAL_USED))
+        return cgutils.pack_struct(builder, [builder.gep(_field(emit, _LOCAL), [used]), count])
+
+    return Resolved(BufferKind(dtype.element, True, block.width), take)
+
+
+@method(BlockKind, "splat")
+def _splat(block: BlockKind, value: Any) -> Resolved:
+    if not is_scalar(value):
+        raise refuse("block.splat takes a scalar")
+    return Resolved(VectorKind(block.width), lambda emit: lanes(emit, 1, block.width))
+
+
+@method(BlockKind, "mask")
+def _mask(block: BlockKind, count: Any) -> Resolved:
+    require_integers("the count of block.mask", count)
+    return Resolved(MaskKind(block.width), lambda emit: first_lanes(emit, emit.integer(1), block.width))
+
+
+@method(BlockKind, "fail")
+def _fail(block: BlockKind, message: Any, *values: Any) -> Resolved:
+    if not isinstance(message, types.StringLiteral) or len(values) > abi.MAX_FAULT_VALUES:
+        raise refuse(f"block.fail takes a constant message and at most {abi.MAX_FAULT_VALUES} integers")
+    require_integers("each value of block.fail", *values)
+
+    def fail(emit: Emitter) -> None:
+        words = emit.builder.bitcast(_field(emit, _LOCAL), I64.as_pointer())
+        for position in range(len(values)):
+            emit.builder.store(emit.integer(2 + position), emit.builder.gep(words, [I64(position)]))
+        emit.fail_if(I1(True), message.literal_value.replace("{}", abi.VALUE_MARK, len(values)))
+
+    return Resolved(types.none, fail)
+
+
+@method(BlockKind, "registers")
+def _registers(block: BlockKind, rows: Any, columns: Any) -> Resolved:
+    if not all(
+        isinstance(size, types.IntegerLiteral) and 0 < size.literal_value <= 64 for size in (rows, columns)
+    ):
+        raise refuse("block.registers takes two constants from 1 to 64; compute them outside the kernel")
+    kind = RegistersKind(rows.literal_value, columns.literal_value, block.width)
+    table = ir.ArrayType(kind.llvm_type.pointee, rows.literal_value * columns.literal_value)
+
+    def allocate(emit: Emitter) -> Any:
+        memory = cgutils.alloca_once(emit.builder, table)
+        emit.builder.store(ir.Constant(table, None), memory)
+        return emit.builder.bitcast(memory, kind.llvm_type)
+
+    return Resolved(kind, allocate)
+
+
+def _register(emit: Emitter) -> Any:
+    builder = emit.builder
+    row, column = (builder.extract_value(emit.values[1], position) for position in (0, 1))
+    return builder.gep(emit.values[0], [builder.add(builder.mul(row, I64(emit.types[0].columns)), column)])
+
+
+def _require_row_and_column(index: Any) -> None:
+    if not isinstance(index, types.BaseTuple) or len(index) != 2:
+        raise refuse("registers are indexed [row, column]")
+    require_integers("a row or column", *index)
+
+
+@function(operator.getitem, [RegistersKind, types.BaseTuple])
+def _read_register(registers: Any, index: Any) -> Resolved | None:
+    if not isinstance(registers, RegistersKind):
+        return None
+    _require_row_and_column(index)
+    return Resolved(VectorKind(registers.width), lambda emit: emit.builder.load(_register(emit)))
+
+
+@function(operator.setitem, [RegistersKind, types.BaseTuple, types.Any])
+def _write_register(registers: Any, index: Any, value: Any) -> Resolved | None:
+    if not isinstance(registers, RegistersKind):
+        return None
+    _require_row_and_column(index)
+    if not isinstance(value, VectorKind):
+        raise refuse("a register holds a vector; use block.splat")
+    return Resolved(types.none, lambda emit: emit.builder.store(emit.values[2], _register(emit)))

@@ -1,0 +1,149 @@
+"""Compile plain Python functions to unoptimised LLVM, once for each set of argument types."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from numba import typeof
+from numba.core import codegen, compiler, errors, lowering, typed_passes, types
+from numba.core.compiler_machinery import register_pass
+from numba.core.registry import cpu_target
+from numba.core.typing import templates
+
+from opdock.plugin import CompileError
+from opdock_numba_fast.compiler import extension
+from opdock_numba_fast.compiler.kinds import DtypeConstant
+from opdock_numba_fast.compiler.scalars import interpreter_only
+
+
+class _RawLibrary(codegen.JITCodeLibrary):
+    """Numba would optimise and assemble every called function by itself; the kernel needs that only once."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        pass
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _Lower(lowering.Lower):
+    def lower_inst(self, statement: Any) -> None:
+        self.builder.location = self.loc  # for the failures that our own rules emit
+        super().lower_inst(statement)
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(typed_passes.BaseNativeLowering):
+    _name = "opdock_lowering"
+    lowering_class = _Lower
+
+
+class _Pipeline(compiler.CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.passes = [
+            (_Lowering if step is typed_passes.NativeLowering else step, text)
+            for step, text in pipeline.passes
+        ]
+        pipeline.finalize()
+        return [pipeline]
+
+
+class Compiled:
+    """A function that other compiled functions can call. It is always inlined."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+        self._signature = inspect.signature(function)
+        self._results: dict[tuple[Any, ...], Any] = {}
+        self._numba_type_ = types.Function(extension.template(self, lambda _, *call: self._type_call(*call)))
+        extension.lower(self, self._rule)
+
+    def specialised(self, kinds: Sequence[Any]) -> Any:
+        """Numba's compile result for these argument types."""
+        if (key := tuple(kinds)) not in self._results:
+            self._results[key] = self._compile(key)
+        return self._results[key]
+
+    def _type_call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        try:
+            given = self._signature.bind(*arguments, **keywords).arguments
+        except TypeError as error:
+            raise extension.refuse(f"the call of {self._function.__name__} is wrong: {error}") from None
+        parameters = self._signature.parameters.values()
+        kinds = [types.unliteral(given[p.name] if p.name in given else typeof(p.default)) for p in parameters]
+        return templates.signature(self._rule(*kinds).result, *kinds).replace(pysig=self._signature)
+
+    def _rule(self, *kinds: Any) -> extension.Resolved:
+        result = self.specialised(kinds)
+
+        def call(emit: extension.Emitter) -> Any:
+            emit.context.add_linking_libs([result.library])
+            return emit.context.call_internal(emit.builder, result.fndesc, result.signature, emit.values)
+
+        return extension.Resolved(result.signature.return_type, call)
+
+    def _compile(self, kinds: tuple[Any, ...]) -> Any:
+        flags = compiler.Flags()
+        flags.nrt = False
+        flags.error_model = "python"
+        flags.forceinline = flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        typing, target = cpu_target.typing_context, cpu_target.target_context
+        library = _RawLibrary(target.codegen(), self._function.__name__)
+        try:
+            return compiler.compile_extra(
+                typing, target, self._function, kinds, None, flags, {}, library, _Pipeline
+            )
+        except (errors.NumbaError, errors.UnsupportedBytecodeError, NotImplementedError) as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> CompileError:
+        code, place = self._function.__code__, getattr(error, "loc", None)
+        line = place.line if place and place.filename == code.co_filename else code.co_firstlineno
+        return CompileError(f"{code.co_filename}:{line}: in {code.co_name}, {_reason(str(error))}")
+
+
+def kernel_function(function: FunctionType) -> Compiled:
+    """Compile a function of a `Program`. It is a private copy, so its names can be changed."""
+    _adapt_names(function.__globals__)
+    for cell in function.__closure__ or ():
+        cell.cell_contents = _adapted(cell.cell_contents)
+    return Compiled(function)
+
+
+def _adapt_names(namespace: dict[str, Any]) -> None:
+    namespace.update({name: _adapted(value) for name, value in namespace.items() if name != "__builtins__"})
+
+
+def _adapted(value: object) -> object:
+    if isinstance(value, ModuleType):
+        _adapt_names(vars(value))
+    if isinstance(value, np.dtype):
+        return DtypeConstant(value)
+    return interpreter_only if value is print or value is breakpoint else value
+
+
+_REASONS = {
+    f"{extension.REFUSAL_START}(.*?){extension.REFUSAL_END}": r"\1",
+    r"Cannot unify (.*?) and (.*?) for '(\w+)": r"the variable \3 holds both \1 and \2; give it one type on every path",
+    r"Can't unify return type": "the returned value differs in type between paths; give it one type",
+    r"Unknown attribute '(\w+)' of type (\S+)": r"\2 has no attribute \1; check its spelling",
+    r">>> (\w+\(.*\))": r"the operation \1 is outside the kernel language",
+    r"Invalid use of (.*?) with": r"this use of \1 is outside the kernel language",
+}
+
+
+def _reason(report: str) -> str:
+    """One line out of Numba's report."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", report)
+    plain = re.sub(r"(?<=[\w\]])<\d+>", "", re.sub(r"Literal\[int\]\(-?\d+\)", "int64", plain))
+    for pattern, wording in _REASONS.items():
+        if match := re.search(pattern, plain):
+            return match.expand(wording)
+    return "this construct is outside the kernel language; write it with scalars, vectors and loops"

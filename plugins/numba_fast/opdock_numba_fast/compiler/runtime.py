@@ -1,0 +1,210 @@
+"""The native runtime: queues, and the pool that runs their blocks. `abi` gives the memory layout.
+
+Each queue has a thread that runs its launches. For a launch of several blocks that thread takes the
+pool, deals the blocks out in one contiguous share per thread, and works on them too. Threads that
+finish their share take from the others, so progress never depends on a sleeping worker.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from opdock.plugin import QUEUE_DEPTH
+from opdock_numba_fast import abi
+from opdock_numba_fast.compiler import system
+from opdock_numba_fast.compiler.functions import Compiled
+from opdock_numba_fast.compiler.system import add, load, store, swap_if
+
+PAUSES_PER_ROUND = 32
+BUSY_ROUNDS = 200  # about 0.2 ms: the next launch of a model comes sooner than a sleeper wakes
+HOST_ROUNDS = 10  # a waiting host must not take a core from the work that it waits for
+NO_DEADLINE = 0
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def native(function: Function) -> Function:
+    return cast(Function, Compiled(cast(Any, function)))
+
+
+# Signals
+
+
+@native
+def open_signal(signal: int) -> None:
+    system.mutex_init(signal + abi.MUTEX, 0)
+    system.cond_init(signal + abi.CONDITION, 0)
+
+
+@native
+def advance(signal: int, amount: int) -> None:
+    add(signal + abi.COUNTER, amount)
+    if load(signal + abi.SLEEPERS) > 0:
+        system.mutex_lock(signal + abi.MUTEX)
+        system.mutex_unlock(signal + abi.MUTEX)
+        system.cond_broadcast(signal + abi.CONDITION)
+
+
+@native
+def await_change(signal: int, seen: int, rounds: int, deadline: int) -> bool:
+    """Spin, then sleep, while the counter is `seen`. False means that the deadline passed."""
+    for _ in range(rounds):
+        for _ in range(PAUSES_PER_ROUND):
+            if load(signal + abi.COUNTER) != seen:
+                return True
+            system.pause()
+        system.sched_yield()
+    status = 0
+    system.mutex_lock(signal + abi.MUTEX)
+    add(signal + abi.SLEEPERS, 1)
+    if load(signal + abi.COUNTER) == seen:
+        if deadline == NO_DEADLINE:
+            system.cond_wait(signal + abi.CONDITION, signal + abi.MUTEX)
+        else:
+            status = system.cond_timedwait(signal + abi.CONDITION, signal + abi.MUTEX, deadline)
+    add(signal + abi.SLEEPERS, -1)
+    system.mutex_unlock(signal + abi.MUTEX)
+    return status == 0
+
+
+# Blocks
+
+
+@native
+def is_halted(queue: int) -> bool:
+    return bool(load(queue + abi.QUEUE_STOP) | load(queue + abi.FAULT_MESSAGE))
+
+
+@native
+def run_block(queue: int, launch: int, block: int, local: int) -> None:
+    if is_halted(queue):
+        return
+    message = system.call_kernel(
+        load(launch), load(launch + abi.WORD), block, load(launch + 2 * abi.WORD), local
+    )
+    if message != 0 and swap_if(queue + abi.FAULT_MESSAGE, 0, message):
+        store(queue + abi.FAULT_BLOCK, block)
+        for at in range(0, abi.MAX_FAULT_VALUES * abi.WORD, abi.WORD):
+            store(queue + abi.FAULT_VALUES + at, load(local + at))
+
+
+@native
+def take_blocks(pool: int, thread: int, local: int) -> None:
+    """Run what is left of this thread's share, then of the others'."""
+    threads = load(pool + abi.POOL_THREADS)
+    done = 0
+    for distance in range(threads):
+        share = pool + abi.POOL_SHARES + (thread + distance) % threads * abi.LINE
+        left = load(share + abi.SHARE_LEFT)
+        while left > 0:
+            # The launch cannot end while a claimed block is unreported, so read it only after the claim.
+            if swap_if(share + abi.SHARE_LEFT, left, left - 1):
+                block = load(share + abi.SHARE_END) - left
+                run_block(load(pool + abi.POOL_OWNER), load(pool + abi.POOL_LAUNCH), block, local)
+                done += 1
+            left = load(share + abi.SHARE_LEFT)
+    if done > 0:
+        advance(pool + abi.POOL_DONE, done)
+
+
+@native
+def run_with_pool(pool: int, launch: int, first: int, blocks: int, local: int) -> None:
+    threads = load(pool + abi.POOL_THREADS)
+    target = load(pool + abi.POOL_DONE) + blocks
+    store(pool + abi.POOL_LAUNCH, launch)
+    for thread in range(threads):
+        share = pool + abi.POOL_SHARES + thread * abi.LINE
+        end = blocks * (thread + 1) // threads
+        store(share + abi.SHARE_END, first + end)
+        store(share + abi.SHARE_LEFT, end - blocks * thread // threads)
+    advance(pool + abi.POOL_WORK, 1)
+    take_blocks(pool, 0, local)
+    done = load(pool + abi.POOL_DONE)
+    while done != target:
+        await_change(pool + abi.POOL_DONE, done, BUSY_ROUNDS, NO_DEADLINE)
+        done = load(pool + abi.POOL_DONE)
+
+
+@native
+def run_launch(queue: int, pool: int, launch: int, local: int) -> None:
+    """While another queue has the pool, run blocks alone."""
+    blocks = load(launch + 2 * abi.WORD)
+    for block in range(blocks):
+        if blocks - block > 1 and swap_if(pool + abi.POOL_OWNER, 0, queue):
+            run_with_pool(pool, launch, block, blocks - block, local)
+            store(pool + abi.POOL_OWNER, 0)
+            return
+        run_block(queue, launch, block, local)
+
+
+# The pool's threads
+
+
+@native
+def serve_pool(pool: int, thread: int, local: int) -> None:
+    seen = load(pool + abi.POOL_WORK)
+    while load(pool + abi.POOL_STOP) == 0:
+        take_blocks(pool, thread, local)
+        await_change(pool + abi.POOL_WORK, seen, BUSY_ROUNDS, NO_DEADLINE)
+        seen = load(pool + abi.POOL_WORK)
+
+
+@native
+def stop_pool(pool: int) -> None:
+    store(pool + abi.POOL_STOP, 1)
+    advance(pool + abi.POOL_WORK, 1)
+
+
+# Queues
+
+
+@native
+def run_batch(queue: int, pool: int, batch: int, local: int) -> bool:
+    for number in range(load(batch)):
+        run_launch(queue, pool, batch + (1 + number * abi.LAUNCH_WORDS) * abi.WORD, local)
+        if is_halted(queue):
+            store(queue + abi.FAULT_LAUNCH, number)
+            return False
+    return True
+
+
+@native
+def serve_queue(queue: int, pool: int, local: int) -> None:
+    finished = 0
+    while True:
+        seen = load(queue + abi.QUEUE_DOORBELL)
+        if is_halted(queue):
+            break
+        if finished == load(queue + abi.QUEUE_SUBMITTED):
+            await_change(queue + abi.QUEUE_DOORBELL, seen, BUSY_ROUNDS, NO_DEADLINE)
+        elif run_batch(queue, pool, load(queue + abi.QUEUE_RING + finished % QUEUE_DEPTH * abi.WORD), local):
+            finished += 1
+            store(queue + abi.QUEUE_FINISHED, finished)
+            advance(queue + abi.QUEUE_PROGRESS, 1)
+    store(queue + abi.QUEUE_ENDED, 1)
+    advance(queue + abi.QUEUE_PROGRESS, 1)
+
+
+@native
+def submit(queue: int, batch: int) -> None:
+    submitted = load(queue + abi.QUEUE_SUBMITTED)
+    store(queue + abi.QUEUE_RING + submitted % QUEUE_DEPTH * abi.WORD, batch)
+    store(queue + abi.QUEUE_SUBMITTED, submitted + 1)
+    advance(queue + abi.QUEUE_DOORBELL, 1)
+
+
+@native
+def wait(queue: int, count: int, deadline: int) -> int:
+    """The number of finished batches, or -1 after a fault."""
+    seen = load(queue + abi.QUEUE_PROGRESS)
+    if load(queue + abi.QUEUE_ENDED) == 0 and load(queue + abi.QUEUE_FINISHED) < count:
+        await_change(queue + abi.QUEUE_PROGRESS, seen, HOST_ROUNDS, deadline)
+    if load(queue + abi.QUEUE_ENDED) != 0 and load(queue + abi.FAULT_MESSAGE) != 0:
+        return -1
+    finished: int = load(queue + abi.QUEUE_FINISHED)
+    return finished
+
+
+@native
+def stop_queue(queue: int) -> None:
+    store(queue + abi.QUEUE_STOP, 1)
+    advance(queue + abi.QUEUE_DOORBELL, 1)

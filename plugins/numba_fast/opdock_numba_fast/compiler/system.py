@@ -1,0 +1,82 @@
+"""Atomics and C calls for the native runtime. Every address is an int64."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+
+from opdock_numba_fast import machine
+from opdock_numba_fast.compiler.extension import I32, I64, POINTER, Emitter, Resolved, function
+
+
+def _primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function that emits code, given its arguments as int64 values, callable in compiled code."""
+
+    def define(emitter: Callable[..., Any]) -> Callable[..., Any]:
+        function(emitter)(
+            lambda *kinds: Resolved(result, lambda emit: emitter(emit, *map(emit.integer, range(len(kinds)))))
+        )
+        return emitter
+
+    return define
+
+
+def _word(emit: Emitter, address: Any) -> Any:
+    return emit.builder.inttoptr(address, I64.as_pointer())
+
+
+@_primitive(types.int64)
+def load(emit: Emitter, address: Any) -> Any:
+    return emit.builder.load_atomic(_word(emit, address), "seq_cst", 8)
+
+
+@_primitive(types.none)
+def store(emit: Emitter, address: Any, value: Any) -> None:
+    """Whoever loads this value also sees all that was written before it."""
+    emit.builder.store_atomic(value, _word(emit, address), "release", 8)
+
+
+@_primitive(types.int64)
+def add(emit: Emitter, address: Any, value: Any) -> Any:
+    """Returns the old value."""
+    return emit.builder.atomic_rmw("add", _word(emit, address), value, "seq_cst")
+
+
+@_primitive(types.boolean)
+def swap_if(emit: Emitter, address: Any, expected: Any, value: Any) -> Any:
+    return emit.builder.extract_value(
+        emit.builder.cmpxchg(_word(emit, address), expected, value, "seq_cst"), 1
+    )
+
+
+@_primitive(types.int64)
+def call_kernel(emit: Emitter, address: Any, *arguments: Any) -> Any:
+    prototype = ir.FunctionType(I64, [I64] * len(arguments))
+    return emit.builder.call(emit.builder.inttoptr(address, prototype.as_pointer()), arguments)
+
+
+@_primitive(types.none)
+def pause(emit: Emitter) -> None:
+    """Tell the processor that this is a spin loop."""
+    if machine.IS_X86:
+        emit.call("llvm.x86.sse2.pause", ir.VoidType())
+
+
+def _c_function(name: str) -> Callable[..., Any]:
+    @_primitive(types.int64)
+    def call(emit: Emitter, *addresses: Any) -> Any:
+        pointers = [emit.builder.inttoptr(address, POINTER) for address in addresses]
+        return emit.builder.sext(emit.call(name, I32, *pointers), I64)
+
+    return call
+
+
+sched_yield = _c_function("sched_yield")
+mutex_init = _c_function("pthread_mutex_init")
+mutex_lock = _c_function("pthread_mutex_lock")
+mutex_unlock = _c_function("pthread_mutex_unlock")
+cond_init = _c_function("pthread_cond_init")
+cond_wait = _c_function("pthread_cond_wait")
+cond_timedwait = _c_function("pthread_cond_timedwait")
+cond_broadcast = _c_function("pthread_cond_broadcast")

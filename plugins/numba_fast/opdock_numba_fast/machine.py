@@ -1,0 +1,58 @@
+"""What this machine has."""
+
+import math
+import os
+import platform
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from opdock.plugin import ArgumentError
+
+MAX_THREADS = 1024
+CGROUPS = Path("/sys/fs/cgroup")
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+def cpu_name() -> str:
+    return str(llvm.get_host_cpu_name())
+
+
+@cache
+def cpu_features() -> str:
+    return str(llvm.get_host_cpu_features().flatten())
+
+
+def vector_width() -> int:
+    features = cpu_features().split(",")
+    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+
+
+def vector_registers(width: int) -> int:
+    """How many vectors of this width the processor's registers hold."""
+    native = vector_width()
+    count = 16 if IS_X86 and native < 16 else 32
+    return count * min(native, width) // width
+
+
+def thread_count() -> int:
+    """`OPDOCK_THREADS`, or else as many as both the affinity mask and the CPU quota allow."""
+    value = os.environ.get("OPDOCK_THREADS", "").strip()
+    if not value:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return math.ceil(min(cores, _cpu_quota(), MAX_THREADS))
+    if not value.isdecimal() or not 1 <= int(value) <= MAX_THREADS:
+        raise ArgumentError(
+            f"OPDOCK_THREADS is {value!r}; set it to a number from 1 to {MAX_THREADS}, or unset it"
+        )
+    return int(value)
+
+
+def _cpu_quota() -> float:
+    """The container's limit in cores, by cgroup version 2 or 1."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if all((CGROUPS / name).exists() for name in names):
+            quota, period = " ".join((CGROUPS / name).read_text() for name in names).split()
+            return int(quota) / int(period) if quota.isdecimal() else math.inf
+    return math.inf

@@ -1,0 +1,143 @@
+"""The Python side of the native queues and of the thread pool that they share."""
+
+import ctypes
+import mmap
+import os
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from opdock import plugin
+from opdock_numba_fast import abi, binaries
+
+
+@cache
+def _native(name: str) -> Callable[..., int]:
+    # submit is too short to be worth releasing the GIL for.
+    prototype = ctypes.PYFUNCTYPE if name == "submit" else ctypes.CFUNCTYPE
+    signature = prototype(ctypes.c_int64, *[ctypes.c_int64] * abi.RUNTIME_FUNCTIONS[name])
+    return signature(binaries.runtime_addresses()[name])
+
+
+class _Shared:
+    """Zeroed memory, aligned to a cache line, that native threads use."""
+
+    def __init__(self, nbytes: int, signals: Sequence[int] = ()) -> None:
+        self._memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        self._words = memoryview(self._memory).cast("q")
+        self.address = _address(self._memory)
+        for signal in signals:
+            _native("open_signal")(self.address + signal)
+
+    def __getitem__(self, offset: int) -> int:
+        return self._words[offset // abi.WORD]
+
+    def __setitem__(self, offset: int, value: int) -> None:
+        self._words[offset // abi.WORD] = value
+
+
+def _start(name: str, *arguments: _Shared | int) -> threading.Thread:
+    """Run a native loop, which never takes the GIL, on a thread that keeps its memory alive."""
+    loop = _native(name)
+
+    def serve() -> None:
+        local = _Shared(abi.LOCAL_MEMORY_BYTES)
+        loop(*(value.address if isinstance(value, _Shared) else value for value in (*arguments, local)))
+
+    thread = threading.Thread(target=serve, name=f"opdock-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+class _Pool:
+    """Workers that help whichever queue has a launch of several blocks. That queue's thread is number 0."""
+
+    def __init__(self, threads: int) -> None:
+        self.state = state = _Shared(abi.POOL_SHARES + threads * abi.LINE, [abi.POOL_WORK, abi.POOL_DONE])
+        state[abi.POOL_THREADS] = threads
+        weakref.finalize(self, _stop_pool, state, os.getpid())
+        for number in range(1, threads):
+            _start("serve_pool", state, number)
+
+
+def _stop_pool(state: _Shared, pid: int) -> None:
+    if pid == os.getpid():  # a forked child has the memory, but not the threads
+        _native("stop_pool")(state.address)
+
+
+_pools: weakref.WeakValueDictionary[tuple[int, int], _Pool] = weakref.WeakValueDictionary()
+
+
+class _Batch:
+    """Launches in the form that a queue's thread reads, with every slot filled in."""
+
+    __slots__ = ("_memory", "address")
+
+    def __init__(self, launches: Sequence[plugin.Launch]) -> None:
+        start = (1 + abi.LAUNCH_WORDS * len(launches)) * abi.WORD
+        self._memory = memory = bytearray(start) + b"".join(launch.arguments for launch in launches)
+        self.address = _address(memory)
+        table = [len(launches)]
+        for launch in launches:
+            table += launch.function, self.address + start, launch.block_dim
+            for buffer in launch.buffers:
+                struct.pack_into("<Q", memory, start + buffer.slot, _address(buffer.memory) + buffer.offset)
+            for inline in launch.placeholders:
+                struct.pack_into("<Q", memory, start + inline.slot, self.address + start + inline.offset)
+            start += len(launch.arguments)
+        struct.pack_into(f"<{len(table)}q", memory, 0, *table)
+
+
+def _address(memory: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+class NativeQueue:
+    def __init__(self, pool: _Pool) -> None:
+        self._pool = pool
+        self._state = _Shared(abi.QUEUE_BYTES, [abi.QUEUE_DOORBELL, abi.QUEUE_PROGRESS])
+        self._submit = _native("submit")
+        self._thread = _start("serve_queue", self._state, pool.state)
+
+    def submit(self, batch: _Batch) -> None:
+        self._submit(self._state.address, batch.address)
+
+    def wait(self, count: int, timeout: float) -> int | plugin.Fault:
+        deadline = (ctypes.c_int64 * 2)(*divmod(time.time_ns() + int(timeout * 1e9), 10**9))
+        finished = _native("wait")(self._state.address, count if timeout else 0, ctypes.addressof(deadline))
+        return finished if finished >= 0 else self._fault()
+
+    def close(self) -> None:
+        _native("stop_queue")(self._state.address)
+        self._thread.join()
+
+    def _fault(self) -> plugin.Fault:
+        state = self._state
+        message = ctypes.string_at(state[abi.FAULT_MESSAGE]).decode()
+        for position in range(abi.MAX_FAULT_VALUES):
+            message = message.replace(abi.VALUE_MARK, str(state[abi.FAULT_VALUES + position * abi.WORD]), 1)
+        reason, _, place = message.rpartition("\n")
+        error = plugin.LaunchError(f"{reason}\n  in block {state[abi.FAULT_BLOCK]}{place}")
+        return plugin.Fault(state[abi.QUEUE_FINISHED], state[abi.FAULT_LAUNCH], error)
+
+
+class NativeScheduler:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._pool: _Pool | None = None
+
+    def start(self) -> _Pool:
+        """Join the process's pool of this size, or start it. That may mean compiling it."""
+        key = os.getpid(), self._threads
+        self._pool = self._pool or _pools.get(key) or _pools.setdefault(key, _Pool(self._threads))
+        return self._pool
+
+    def prepare(self, launches: Sequence[plugin.Launch]) -> _Batch:
+        return _Batch(launches)
+
+    def create_queue(self) -> NativeQueue:
+        return NativeQueue(self.start())

@@ -1,0 +1,221 @@
+"""Strided copies, which serve transposes, slices, joins, padding and changes of layout."""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+import opdock as od
+from opdock.plugin import DeviceInfo, Implementation, Operand
+from opdock_numba_fast.tuned.strides import block_count, ceil_div, contiguous, merged, offset_of, walk_of
+
+STRIP_LENGTH = 256
+
+
+class Key(enum.IntEnum):
+    """From 100 on, since other operators use these kernels beside their own."""
+
+    ROWS = 100
+    STRIPS = 101
+    SCALARS = 102
+    ZEROS = 103
+
+
+def copy_vectors(block: od.Block, x: od.In, x_at: int, y: od.Out, y_at: int, length: int) -> None:
+    whole = length - length % block.width
+    for i in range(0, whole, block.width):
+        y.store(y_at + i, x.load(x_at + i))
+    if whole < length:
+        y.store(y_at + whole, x.load(x_at + whole, length - whole), length - whole)
+
+
+@od.kernel
+def copy_rows(
+    block: od.Block,
+    x: od.In,
+    x_start: int,
+    x_rows: od.In,
+    y: od.Out,
+    y_start: int,
+    y_rows: od.In,
+    row_length: int,
+    total: int,
+) -> None:
+    share = block.range(total, block.width)
+    at = share.start
+    while at < share.stop:
+        row, column = at // row_length, at % row_length
+        length = min(row_length - column, share.stop - at)
+        x_at, y_at = x_start + offset_of(row, x_rows), y_start + offset_of(row, y_rows)
+        copy_vectors(block, x, x_at + column, y, y_at + column, length)
+        at += length
+
+
+@od.kernel
+def copy_strips(
+    block: od.Block,
+    x: od.In,
+    x_start: int,
+    x_planes: od.In,
+    y: od.Out,
+    y_start: int,
+    y_planes: od.In,
+    planes: int,
+    rows: int,
+    x_row_step: int,
+    y_row_step: int,
+    columns: int,
+    x_column_step: int,
+) -> None:
+    """Go down a strip that is one vector wide, so that each cache line of `x` is used up while it is at hand."""
+    across, down = ceil_div(columns, block.width), ceil_div(rows, STRIP_LENGTH)
+    for strip in block.range(planes * down * across):
+        plane, top, column = (
+            strip // across // down,
+            strip // across % down * STRIP_LENGTH,
+            strip % across * block.width,
+        )
+        x_at = x_start + offset_of(plane, x_planes) + column * x_column_step
+        y_at = y_start + offset_of(plane, y_planes) + column
+        for row in range(top, min(top + STRIP_LENGTH, rows)):
+            values = x.load_strided(x_at + row * x_row_step, x_column_step, columns - column)
+            y.store(y_at + row * y_row_step, values, columns - column)
+
+
+@od.kernel
+def copy_scalars(
+    block: od.Block,
+    x: od.In,
+    x_start: int,
+    x_rows: od.In,
+    y: od.Out,
+    y_start: int,
+    y_rows: od.In,
+    row_length: int,
+    total: int,
+    x_step: int,
+) -> None:
+    share = block.range(total)
+    at = share.start
+    while at < share.stop:
+        row, column = at // row_length, at % row_length
+        length = min(row_length - column, share.stop - at)
+        x_at, y_at = x_start + offset_of(row, x_rows), y_start + offset_of(row, y_rows)
+        for i in range(column, column + length):
+            y[y_at + i] = x[x_at + i * x_step]
+        at += length
+
+
+@od.kernel
+def fill_zeros(block: od.Block, y: od.Out) -> None:
+    for i in block.range(y.size):
+        y[i] = 0
+
+
+KERNELS: dict[int, od.Kernel] = {
+    Key.ROWS: copy_rows,
+    Key.STRIPS: copy_strips,
+    Key.SCALARS: copy_scalars,
+    Key.ZEROS: fill_zeros,
+}
+
+
+class Strided(NamedTuple):
+    """Elements of an operand, from `start` on."""
+
+    operand: Operand
+    strides: Sequence[int]
+    start: int = 0
+
+
+def whole(operand: Operand) -> Strided:
+    return Strided(operand, contiguous(operand.shape))
+
+
+def permuted(operand: Operand, perm: Sequence[int]) -> Strided:
+    strides = contiguous(operand.shape)
+    return Strided(operand, [strides[axis] for axis in perm])
+
+
+def as_integers(operand: Operand) -> Operand:
+    """Scalars move as integers, which keeps every bit of a NaN."""
+    return operand.view(f"i{operand.dtype.itemsize}")
+
+
+def copy(device: DeviceInfo, shape: Sequence[int], source: Strided, target: Strided) -> list[od.Tiling]:
+    """The launch that copies a block of this shape, or none if it is empty."""
+    total = math.prod(shape)
+    if not total:
+        return []
+    axes = merged(shape, source.strides, target.strides)
+    length, x_step, _ = axes.pop() if axes and axes[-1][2] == 1 else (1, 1, 1)
+    words = source.operand.dtype.itemsize // 4
+    blocks = block_count(device, total)
+
+    def places(view: Sequence[Operand], scale: int = 1) -> list[Operand | int | tuple[int, ...]]:
+        scaled = [(extent, x * scale, y * scale) for extent, x, y in axes]
+        return [
+            view[0],
+            source.start * scale,
+            walk_of(scaled, 0),
+            view[1],
+            target.start * scale,
+            walk_of(scaled, 1),
+        ]
+
+    floats = [side.operand.view(np.float32) for side in (source, target)]
+    if words and x_step == 1:
+        return [
+            od.Tiling(
+                key=Key.ROWS, block_dim=blocks, args=(*places(floats, words), length * words, total * words)
+            )
+        ]
+    if words == 1:
+        rows = min(axes, key=lambda axis: abs(axis[1]), default=(1, 0, 0))
+        axes = [axis for axis in axes if axis is not rows]
+        args = *places(floats), total // length // rows[0], *rows, length, x_step
+        return [od.Tiling(key=Key.STRIPS, block_dim=blocks, args=args)]
+    integers = [as_integers(side.operand) for side in (source, target)]
+    return [od.Tiling(key=Key.SCALARS, block_dim=blocks, args=(*places(integers), length, total, x_step))]
+
+
+def zeros(device: DeviceInfo, y: Operand) -> od.Tiling:
+    return od.Tiling(key=Key.ZEROS, block_dim=block_count(device, y.size), args=(as_integers(y),))
+
+
+def _tile_transpose(call: od.OpCall) -> list[od.Tiling]:
+    (x,), (y,) = call.inputs, call.outputs
+    perm = range(len(x.shape))[::-1] if call.attrs["perm"] is None else call.attrs["perm"]
+    return copy(call.device, y.shape, permuted(x, perm), whole(y))
+
+
+def _tile_slice(call: od.OpCall) -> list[od.Tiling]:
+    (x,), (y,), attrs = call.inputs, call.outputs, call.attrs
+    strides, first = contiguous(x.shape), 0
+    axes, steps = attrs["axes"] or range(len(attrs["starts"])), attrs["steps"] or [1] * len(attrs["starts"])
+    for axis, *bounds in zip(axes, attrs["starts"], attrs["stops"], steps, strict=True):
+        taken = range(x.shape[axis])[slice(*bounds)]
+        first += taken.start * strides[axis]
+        strides[axis] *= taken.step
+    return copy(call.device, y.shape, Strided(x, strides, first), whole(y))
+
+
+def _tile_concat(call: od.OpCall) -> list[od.Tiling]:
+    (y,), axis = call.outputs, call.attrs["axis"]
+    strides, start, launches = contiguous(y.shape), 0, []
+    for x in call.inputs:
+        launches += copy(call.device, x.shape, whole(x), Strided(y, strides, start))
+        start += x.shape[axis] * strides[axis]
+    return launches
+
+
+def implementations() -> Iterator[Implementation]:
+    kernels = {key: kernel for key, kernel in KERNELS.items() if key != Key.ZEROS}
+    for op_type, tiling in {
+        "Transpose": _tile_transpose,
+        "Slice": _tile_slice,
+        "Concat": _tile_concat,
+    }.items():
+        yield Implementation(op_type=op_type, kernels=kernels, tiling=tiling)

@@ -1,0 +1,201 @@
+"""The packed matrix product that serves both MatMul and Conv2D.
+
+B is packed into panels a few vectors wide, each stored row after row. A is read where it lies: a row
+of it is `taps` runs of contiguous elements, which lets a convolution read its windows without im2col.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+import opdock as od
+from opdock import lang
+from opdock_numba_fast.tuned.elementwise import gelu, relu
+from opdock_numba_fast.tuned.strides import ceil_div, offset_of
+
+TILE_ROWS = 6
+MAX_ROWS = 40 * TILE_ROWS
+"""The most rows that share one pass over a panel."""
+MAX_DEPTH = 384
+"""The most rows of a panel in one pass: they stay in the second-level cache, and sums stay short."""
+FLOATS_PER_LINE = 16
+ACTIVATIONS = "none", "relu", "gelu"
+_RELU, _GELU = 1, 2
+
+
+def pack_kernel(vectors: int) -> od.Kernel:
+    @od.kernel
+    def pack_panels(
+        block: od.Block,
+        b: od.In,
+        packed: od.Out,
+        matrices: od.In,
+        rows: od.In,
+        depth: int,
+        columns: int,
+        column_step: int,
+    ) -> None:
+        panel_width = vectors * block.width
+        panels = ceil_div(columns, panel_width)
+        share = block.range(packed.size // panel_width)
+        at = share.start
+        while at < share.stop:
+            panel, top = at // depth, at % depth
+            left = panel % panels * panel_width
+            first = offset_of(panel // panels, matrices) + left * column_step
+            for k in range(top, min(depth, top + share.stop - at)):
+                row = first + offset_of(k, rows)
+                for j in range(0, panel_width, block.width):
+                    count = columns - left - j
+                    values = (
+                        b.load(row + j, count)
+                        if column_step == 1
+                        else b.load_strided(row + j * column_step, column_step, count)
+                    )
+                    packed.store(at * panel_width + j, values)
+                at += 1
+
+    return pack_panels
+
+
+def _tile_function(rows: int, vectors: int) -> Callable[..., None]:
+    def multiply_tile(
+        block: od.Block,
+        a: od.In,
+        starts: od.In,
+        top: int,
+        a_at: int,
+        b: od.In,
+        b_at: int,
+        depth: int,
+        ahead: int,
+        sums: od.InOut,
+        is_first: bool,
+    ) -> None:
+        tile, origins = block.registers(rows, vectors), _origins(starts, top)
+        for k in range(depth):
+            b.prefetch(ahead + k * FLOATS_PER_LINE)
+            for i in range(rows):
+                element = block.splat(a[origins[i] + a_at + k])
+                for j in range(vectors):
+                    tile[i, j] = lang.fma(element, b.load(b_at + (k * vectors + j) * block.width), tile[i, j])
+        for i in range(rows):
+            for j in range(vectors):
+                at = ((top + i) * vectors + j) * block.width
+                sums.store(at, tile[i, j] if is_first else sums.load(at) + tile[i, j])
+
+    return multiply_tile
+
+
+def _origins(starts: od.In, top: int) -> tuple[int, ...]:
+    """As a tuple, so that they stay in registers."""
+    return starts[top], starts[top + 1], starts[top + 2], starts[top + 3], starts[top + 4], starts[top + 5]
+
+
+def _finish_vector(
+    value: lang.Vector,
+    bias: od.In,
+    bias_at: int,
+    residual: od.In,
+    c: od.Out,
+    c_at: int,
+    count: int,
+    activation: int,
+) -> None:
+    if bias.size:
+        value += bias.load(bias_at, count)
+    if residual.size:
+        value += residual.load(c_at, count)
+    if activation == _RELU:
+        value = relu(value)
+    elif activation == _GELU:
+        value = gelu(value)
+    c.store(c_at, value, count)
+
+
+def gemm_kernel(vectors: int) -> od.Kernel:
+    six_rows, four_rows, two_rows = (_tile_function(rows, vectors) for rows in (6, 4, 2))
+
+    @od.kernel
+    def gemm(
+        block: od.Block,
+        a: od.In,
+        b: od.In,
+        bias: od.In,
+        residual: od.In,
+        c: od.Out,
+        batches: int,
+        a_batches: od.In,
+        b_batches: od.In,
+        c_batch_step: int,
+        bias_batch_step: int,
+        rows: int,
+        a_rows: od.In,
+        c_row_step: int,
+        taps: int,
+        a_taps: od.In,
+        run: int,
+        columns: int,
+        chunk_rows: int,
+        by_panel: int,
+        activation: int,
+    ) -> None:
+        panel_width = vectors * block.width
+        starts = block.local(MAX_ROWS, np.int64)
+        sums = block.local(MAX_ROWS * panel_width, np.float32)
+        chunks, panels = ceil_div(rows, chunk_rows), ceil_div(columns, panel_width)
+        passes = max(ceil_div(run, MAX_DEPTH), 1)
+        pass_depth = ceil_div(run, passes)
+        for unit in block.range(batches * chunks * panels):
+            batch, place = unit // (chunks * panels), unit % (chunks * panels)
+            chunk, panel = (
+                (place % chunks, place // chunks) if by_panel else (place // panels, place % panels)
+            )
+            first_row, left = chunk * chunk_rows, panel * panel_width
+            height, width = min(chunk_rows, rows - first_row), min(panel_width, columns - left)
+            whole = width - width % block.width
+            a_first = offset_of(batch, a_batches)
+            for i in range(ceil_div(height, TILE_ROWS) * TILE_ROWS):
+                starts[i] = a_first + offset_of(
+                    first_row + min(i, height - 1), a_rows
+                )  # spare rows repeat the last
+            b_at = offset_of(batch, b_batches) + left * taps * run
+            bias_at = batch * bias_batch_step + left
+            for step in range(taps * passes):
+                k = step % passes * pass_depth
+                a_at, depth = offset_of(step // passes, a_taps) + k, min(pass_depth, run - k)
+                for top in range(0, height, TILE_ROWS):
+                    # The first tiles of a pass fetch, between them, the part of B that comes next.
+                    ahead = b_at + depth * min(
+                        panel_width + top // TILE_ROWS * FLOATS_PER_LINE, 2 * panel_width
+                    )
+                    if height - top > 4:
+                        six_rows(block, a, starts, top, a_at, b, b_at, depth, ahead, sums, step == 0)
+                    elif height - top > 2:
+                        four_rows(block, a, starts, top, a_at, b, b_at, depth, ahead, sums, step == 0)
+                    else:
+                        two_rows(block, a, starts, top, a_at, b, b_at, depth, ahead, sums, step == 0)
+                    if step < taps * passes - 1:
+                        continue
+                    for i in range(top, min(top + TILE_ROWS, height)):
+                        c_at = batch * c_batch_step + (first_row + i) * c_row_step + left
+                        for j in range(0, whole, block.width):
+                            value = sums.load(i * panel_width + j)
+                            _finish_vector(
+                                value, bias, bias_at + j, residual, c, c_at + j, block.width, activation
+                            )
+                        if whole < width:
+                            value = sums.load(i * panel_width + whole)
+                            _finish_vector(
+                                value,
+                                bias,
+                                bias_at + whole,
+                                residual,
+                                c,
+                                c_at + whole,
+                                width - whole,
+                                activation,
+                            )
+                b_at += depth * panel_width
+
+    return gemm

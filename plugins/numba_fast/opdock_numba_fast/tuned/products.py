@@ -1,0 +1,212 @@
+"""MatMul, Conv2D and their packed weights: the tiling that maps each onto the one GEMM kernel."""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from functools import partial
+
+import numpy as np
+
+import opdock as od
+from opdock.plugin import ND, Format, Implementation, Operand
+from opdock_numba_fast import machine
+from opdock_numba_fast.tuned import copies, gemm
+from opdock_numba_fast.tuned.elementwise import VECTOR_DTYPES
+from opdock_numba_fast.tuned.images import ChannelsLast
+from opdock_numba_fast.tuned.strides import (
+    BLOCKS_PER_CORE,
+    block_count,
+    broadcast,
+    ceil_div,
+    contiguous,
+    nothing,
+    walk,
+)
+
+MULTIPLIES_PER_ELEMENT = 8
+"""About this many multiplications take as long as one element of an elementwise operator."""
+
+
+class Key(enum.IntEnum):
+    GEMM = 0
+    PACK = 1
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """Where the elements of `count` right-hand matrices lie before they are packed."""
+
+    count: int
+    depth: int
+    columns: int
+    rows: tuple[int, ...]
+    column_step: int
+
+
+def _right_factor(shape: Sequence[int]) -> _Matrices:
+    *batch, depth, columns = shape if len(shape) > 1 else (math.prod(shape), 1)
+    return _Matrices(math.prod(batch), depth, columns, (depth, columns), 1)
+
+
+def _filters(shape: Sequence[int], groups: int = 1) -> _Matrices:
+    if len(shape) != 4:
+        raise od.ArgumentError(f"convolution weights have shape {list(shape)}; give them rank 4")
+    filters, channels, height, width = shape
+    depth = height * width * channels
+    return _Matrices(
+        groups, depth, filters // groups, walk((height * width, channels), (1, height * width)), depth
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Product:
+    """The arguments of the GEMM kernel that say where A's and C's elements lie."""
+
+    batches: int
+    a_batches: tuple[int, ...]
+    b_batches: tuple[int, ...]
+    c_batch_step: int
+    bias_batch_step: int = 0
+    rows: int
+    a_rows: tuple[int, ...]
+    c_row_step: int
+    taps: int = 1
+    a_taps: tuple[int, ...] = (1, 0)
+    run: int
+    columns: int
+
+
+class Products:
+    """The kernels and formats for one vector width."""
+
+    def __init__(self, width: int) -> None:
+        vectors = 4 if machine.vector_registers(width) >= 32 else 2
+        self._panel_width = vectors * width
+        self._kernels: dict[int, od.Kernel] = {
+            Key.GEMM: gemm.gemm_kernel(vectors),
+            Key.PACK: gemm.pack_kernel(vectors),
+        }
+        self._panels = Format(
+            f"PANELS_{self._panel_width}", lambda shape: self._packed_size(_right_factor(shape))
+        )
+        self._filter_panels = Format(
+            f"FILTER_PANELS_{self._panel_width}", lambda shape: self._packed_size(_filters(shape))
+        )
+
+    def implementations(self) -> Iterator[Implementation]:
+        implement = partial(Implementation, dtypes=VECTOR_DTYPES, kernels=self._kernels)
+        conv_kernels = self._kernels | copies.KERNELS
+        yield implement(op_type="MatMul", tiling=self._tile_matmul)
+        yield implement(op_type="MatMul", tiling=self._tile_matmul, formats={"b": self._panels})
+        yield implement(op_type="Conv2D", tiling=self._tile_conv, kernels=conv_kernels)
+        yield implement(
+            op_type="Conv2D",
+            tiling=self._tile_conv,
+            kernels=conv_kernels,
+            formats={"w": self._filter_panels},
+            attrs={"groups": 1},
+        )
+        for format in (self._panels, self._filter_panels):
+            yield implement(op_type="TransData", tiling=self._tile_trans_data, attrs={"format": format})
+
+    def _matrix_size(self, matrices: _Matrices) -> int:
+        return matrices.depth * ceil_div(matrices.columns, self._panel_width) * self._panel_width
+
+    def _packed_size(self, matrices: _Matrices) -> int:
+        return matrices.count * self._matrix_size(matrices)
+
+    def _pack(self, call: od.OpCall, b: Operand, matrices: _Matrices, packed: Operand) -> od.Tiling:
+        each = matrices.count, matrices.depth * matrices.columns
+        args = b, packed, each, matrices.rows, matrices.depth, matrices.columns, matrices.column_step
+        return od.Tiling(
+            key=Key.PACK, block_dim=block_count(call.device, self._packed_size(matrices)), args=args
+        )
+
+    def _packed(self, call: od.OpCall, b: Operand, matrices: _Matrices) -> tuple[Operand, list[od.Tiling]]:
+        if b.format is not ND or not b.size:
+            return b, []
+        packed = call.workspace(self._packed_size(matrices), b.dtype)
+        return packed, [self._pack(call, b, matrices, packed)]
+
+    def _multiply(
+        self, call: od.OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: _Product
+    ) -> od.Tiling:
+        panels = product.batches * ceil_div(product.columns, self._panel_width)
+        blocks = block_count(
+            call.device, c.size * max(product.taps * product.run // MULTIPLIES_PER_ELEMENT, 1)
+        )
+        # Cut the rows further if there are too few panels to keep every core busy, into a multiple of the cores.
+        chunks = max(ceil_div(product.rows, gemm.MAX_ROWS), ceil_div(blocks, panels))
+        if chunks > 1 and panels * chunks < call.device.cores * BLOCKS_PER_CORE**2:
+            chunks += -chunks % (call.device.cores // math.gcd(panels, call.device.cores))
+        chunk_rows = ceil_div(product.rows, chunks * gemm.TILE_ROWS) * gemm.TILE_ROWS
+        units = panels * ceil_div(product.rows, chunk_rows)
+        # Neighbouring units go to one core, so let them share the larger of the two factors.
+        by_panel = product.columns > product.rows
+        activation = gemm.ACTIVATIONS.index(call.attrs["activation"])
+        buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
+        args = *buffers, *astuple(product), chunk_rows, by_panel, activation
+        return od.Tiling(
+            key=Key.GEMM, block_dim=1 if blocks == 1 else min(units, blocks * BLOCKS_PER_CORE), args=args
+        )
+
+    def _tile_trans_data(self, call: od.OpCall) -> list[od.Tiling]:
+        (x,), (y,) = call.inputs, call.outputs
+        return [
+            self._pack(call, x, _right_factor(x.shape) if y.format is self._panels else _filters(x.shape), y)
+        ]
+
+    def _tile_matmul(self, call: od.OpCall) -> list[od.Tiling]:
+        (a, b, _, residual), (c,) = call.inputs, call.outputs
+        matrices = _right_factor(b.shape)
+        depth, columns = matrices.depth, matrices.columns
+        if matrices.count == 1:  # then all rows of all of A's matrices are one tall matrix
+            rows, a_batches, b_batches = c.size // columns, (1, 0), (1, 0)
+        else:
+            rows = math.prod(a.shape[-2:-1])
+            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            a_batches = walk(batch, [step * rows * depth for step in broadcast(a.shape[:-2], len(batch))])
+            b_batches = walk(
+                batch, [step * self._matrix_size(matrices) for step in broadcast(b.shape[:-2], len(batch))]
+            )
+        product = _Product(
+            batches=c.size // (rows * columns),
+            a_batches=a_batches,
+            b_batches=b_batches,
+            c_batch_step=rows * columns,
+            rows=rows,
+            a_rows=(rows, depth),
+            c_row_step=columns,
+            run=depth,
+            columns=columns,
+        )
+        packed, packing = self._packed(call, b, matrices)
+        return [*packing, self._multiply(call, a, packed, residual, c, product)]
+
+    def _tile_conv(self, call: od.OpCall) -> list[od.Tiling]:
+        (x, w, _, residual), attrs = call.inputs, call.attrs
+        images, groups = ChannelsLast(call), attrs["groups"]
+        x, y, residual = images.input(x, attrs["pads"]), images.output, residual and images.input(residual)
+        filters, channels, height, width = w.shape
+        per_image, per_line, per_pixel, _ = contiguous(x.shape)
+        (down, across), (tap_down, tap_across) = attrs["strides"], attrs["dilations"]
+        if groups == 1 and tap_across == 1:  # then each line of the window is one run
+            width, channels = 1, width * channels
+        matrices = _filters(w.shape, groups)
+        product = _Product(
+            batches=groups,
+            a_batches=(groups, channels),
+            b_batches=(groups, self._matrix_size(matrices)),
+            c_batch_step=matrices.columns,
+            bias_batch_step=matrices.columns,
+            rows=y.size // filters,
+            a_rows=walk(y.shape[:3], (per_image, down * per_line, across * per_pixel)),
+            c_row_step=filters,
+            taps=height * width,
+            a_taps=walk((height, width), (tap_down * per_line, tap_across * per_pixel)),
+            run=channels,
+            columns=matrices.columns,
+        )
+        packed, packing = self._packed(call, w, matrices)
+        return images.around([*packing, self._multiply(call, x, packed, residual, y, product)])

@@ -1,0 +1,72 @@
+"""Strided indexing. A walk is tiling data: (extent, stride) pairs, the fastest axis first."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import opdock as od
+from opdock.plugin import DeviceInfo, Operand
+
+ELEMENTS_PER_BLOCK = 8192
+"""Less work than this is done sooner than another thread joins in."""
+
+BLOCKS_PER_CORE = 4
+"""More than one, so that a core which starts late or runs slowly can be helped."""
+
+
+def offset_of(index: int, walk: od.In) -> int:
+    """In a kernel: where element number `index` of a walk lies."""
+    offset = 0
+    last = walk.size - 2
+    for axis in range(0, last, 2):
+        offset += index % walk[axis] * walk[axis + 1]
+        index //= walk[axis]
+    return offset + index * int(walk[last + 1])
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def contiguous(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def broadcast(shape: Sequence[int], rank: int) -> list[int]:
+    """The strides of a contiguous tensor that is broadcast to this rank."""
+    strides = [0 if extent == 1 else stride for extent, stride in zip(shape, contiguous(shape), strict=True)]
+    return [0] * (rank - len(shape)) + strides
+
+
+def merged(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]]:
+    """The fewest axes, each as (extent, a stride for each tensor), that visit the same elements in order."""
+    axes: list[tuple[int, ...]] = []
+    for extent, *steps in zip(shape, *strides, strict=True):
+        if extent == 1:
+            continue
+        if axes and all(outer == extent * step for outer, step in zip(axes[-1][1:], steps, strict=True)):
+            extent *= axes.pop()[0]
+        axes.append((extent, *steps))
+    return axes
+
+
+def walk(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(number for axis in reversed(merged(shape, strides)) for number in axis) or (1, 0)
+
+
+def walk_of(axes: Sequence[tuple[int, ...]], tensor: int) -> tuple[int, ...]:
+    """The walk of one tensor over merged axes."""
+    return walk([axis[0] for axis in axes], [axis[1 + tensor] for axis in axes])
+
+
+def block_count(device: DeviceInfo, elements: int, units: int | None = None) -> int:
+    """How many blocks should share this much work, which splits into at most `units` parts."""
+    count = min(
+        elements // ELEMENTS_PER_BLOCK, device.cores * BLOCKS_PER_CORE, elements if units is None else units
+    )
+    return max(count, 1)
+
+
+def nothing(like: Operand) -> Operand:
+    """An empty buffer, to stand for an absent input."""
+    return dataclasses.replace(like, shape=(0,), nbytes=0)
