@@ -1,0 +1,3 @@
+from opdock.cli import main
+
+main()

@@ -1,0 +1,86 @@
+"""Rules for the ONNX operators that compute."""
+
+from functools import partial, reduce
+
+import numpy as np
+
+from opdock import ops
+from opdock.onnx.lower_shapes import as_matrix, cast
+from opdock.onnx.nodes import Node, Rule
+from opdock.onnx.values import Value, apply, constant, reshape
+from opdock.operators.operator import Operator
+from opdock.ops.rules import checked_axis
+from opdock.plugin import UnsupportedError
+
+
+def _direct(op: Operator) -> Rule:
+    return lambda node, *inputs: apply(op, *inputs)
+
+
+def _gelu(node: Node, x: Value) -> Value:
+    node.require("approximate", "none")
+    return apply(ops.gelu, x)
+
+
+def _reduction(op: Operator, node: Node, x: Value, axes: Value | None = None) -> Value:
+    named = node.integers("axes", axes)
+    if not named and node.attrs.get("noop_with_empty_axes"):
+        return x
+    return apply(op, x, axes=named or None, keepdims=node.attrs.get("keepdims", 1))
+
+
+def _softmax(node: Node, x: Value) -> Value:
+    if node.opset >= 13:
+        return apply(ops.softmax, x, axis=node.attrs.get("axis", -1))
+    return reshape(apply(ops.softmax, as_matrix(x, node.attrs.get("axis", 1))), x.shape)
+
+
+def _layer_norm(node: Node, x: Value, scale: Value, bias: Value | None = None) -> Value:
+    axis = checked_axis(node.attrs.get("axis", -1), x.rank)
+    normalise = partial(apply, ops.layer_norm, x, axis=axis, epsilon=node.attrs.get("epsilon", 1e-5))
+    if all(value.shape == x.shape[axis:] for value in (scale, bias or scale)):
+        return normalise(scale, bias)
+    scaled = apply(ops.mul, normalise(constant(np.ones(x.shape[axis:], x.spec.dtype))), scale)
+    return apply(ops.add, scaled, bias) if bias else scaled
+
+
+def _batch_norm(node: Node, x: Value, *statistics: Value) -> Value:
+    node.require("training_mode", 0)
+    scale, bias, mean, variance = (
+        reshape(cast(value, x.spec.dtype), value.shape + (1,) * (x.rank - 1 - value.rank))
+        for value in statistics
+    )
+    spread = apply(
+        ops.sqrt, apply(ops.add, variance, constant(node.attrs.get("epsilon", 1e-5), x.spec.dtype))
+    )
+    # The mean comes off first: folded into the bias, a large one would swamp the result.
+    return apply(ops.add, apply(ops.mul, apply(ops.sub, x, mean), apply(ops.div, scale, spread)), bias)
+
+
+def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
+    def oriented(matrix: Value, flag: str) -> Value:
+        return apply(ops.transpose, matrix, perm=(1, 0)) if node.attrs.get(flag) else matrix
+
+    def scaled(value: Value, name: str) -> Value:
+        factor = node.attrs.get(name, 1.0)
+        if factor != 1.0 and value.spec.dtype.kind != "f":
+            raise UnsupportedError(f"{name} is {factor} on integers; export the model with float tensors")
+        return value if factor == 1.0 else apply(ops.mul, value, constant(factor, value.spec.dtype))
+
+    product = scaled(apply(ops.matmul, oriented(a, "transA"), oriented(b, "transB")), "alpha")
+    return apply(ops.add, product, scaled(c, "beta")) if c and node.attrs.get("beta") != 0 else product
+
+
+RULES: dict[str, Rule] = {
+    **{op.op_type: _direct(op) for op in (ops.add, ops.sub, ops.mul, ops.div, ops.matmul)},
+    **{op.op_type: _direct(op) for op in (ops.sqrt, ops.exp, ops.erf, ops.relu)},
+    "BatchNormalization": _batch_norm,
+    "Gelu": _gelu,
+    "Gemm": _gemm,
+    "LayerNormalization": _layer_norm,
+    "Pow": lambda node, a, b: apply(ops.pow, a, cast(b, a.spec.dtype)),
+    "ReduceMean": partial(_reduction, ops.reduce_mean),
+    "ReduceSum": partial(_reduction, ops.reduce_sum),
+    "Softmax": _softmax,
+    "Sum": lambda node, *terms: reduce(partial(apply, ops.add), terms),
+}

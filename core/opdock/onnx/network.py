@@ -1,0 +1,212 @@
+"""A model, read and checked, that can be traced at any input shapes."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from opdock.kernels import DTYPES
+from opdock.onnx import lower_images, lower_math, lower_shapes
+from opdock.onnx.nodes import Node
+from opdock.onnx.values import Value, constant
+from opdock.operators.definition import Array
+from opdock.plugin import ArgumentError, LaunchError, UnsupportedError
+from opdock.plugin.errors import ModelError
+
+RULES = lower_images.RULES | lower_math.RULES | lower_shapes.RULES
+OLDEST_OPSET = 7
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_REDO = "export or download the model again"
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """What a model says of an input. A size that is a name may be any; a shape of None has any rank."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
+
+    def fits(self, array: Array) -> bool:
+        declared = array.shape if self.shape is None else self.shape
+        if array.dtype != self.dtype or array.ndim != len(declared):
+            return False
+        return all(
+            isinstance(size, str) or size == given for size, given in zip(declared, array.shape, strict=True)
+        )
+
+
+def read(source: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto:
+    if isinstance(source, onnx.ModelProto):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(
+            f"the model is of type {type(source).__name__}; give a path or an onnx.ModelProto"
+        )
+    path = os.fspath(source)
+    try:
+        return onnx.load(path, format="protobuf")
+    except OSError as error:
+        raise ModelError(
+            f"cannot read the model {path!r}: {error.strerror or error}; check the path"
+        ) from error
+    except DecodeError as error:
+        raise ModelError(f"{path!r} is cut short, or is not an ONNX model; {_REDO}") from error
+    except (onnx.checker.ValidationError, ValueError) as error:
+        raise ModelError(f"cannot read the external data of {path!r}: {error}; {_REDO}") from error
+
+
+class Network:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph = model.graph
+        if not graph.output or not model.opset_import:
+            raise ModelError(f"the model has no outputs or no opset, so it is empty or cut short; {_REDO}")
+        _require_supported(graph)
+        self.output_names = [output.name for output in graph.output]
+        self._constants = {tensor.name: _weights(tensor.name, _array(tensor)) for tensor in graph.initializer}
+        self.inputs = {item.name: _declared(item) for item in graph.input if item.name not in self._constants}
+        self._nodes: list[Node] = []
+        context = _checker_context(model)
+        for proto in graph.node:
+            node = _node(proto, context)
+            if node.op_type == "Constant":
+                self._constants[node.output] = _weights(node.output, _constant_value(node))
+            else:
+                self._nodes.append(node)
+        self._require_wired(graph)
+
+    def trace(self, inputs: Mapping[str, Value]) -> list[Value]:
+        """The outputs as graphs of our operators, with all arithmetic on shapes done."""
+        values = {**self._constants, **inputs}
+        for node in self._nodes:
+            try:
+                values[node.output] = RULES[node.op_type](
+                    node, *(values[name] if name else None for name in node.inputs)
+                )
+            except UnsupportedError as error:
+                raise UnsupportedError(f"cannot run {node}: {error}") from error
+            except (ValueError, LookupError, ArithmeticError, LaunchError) as error:
+                given = ", ".join(f"{name!r} as {value.spec}" for name, value in inputs.items())
+                raise ArgumentError(f"with {given or 'no inputs'}, {node} fails: {error}") from error
+        return [values[name] for name in self.output_names]
+
+    def _require_wired(self, graph: onnx.GraphProto) -> None:
+        known = {"", *self._constants, *self.inputs}
+        later_outputs = {name: proto.op_type for proto in graph.node for name in proto.output[1:]}
+
+        def require(user: object, name: str) -> None:
+            if name in known:
+                return
+            if name in later_outputs:
+                raise UnsupportedError(
+                    f"{user} needs {name!r}, but only the first output of {later_outputs[name]} is supported; "
+                    "export the model for inference"
+                )
+            raise ModelError(f"{user} needs {name!r}, which nothing before it makes; {_REDO}")
+
+        for node in self._nodes:
+            for name in node.inputs:
+                require(node, name)
+            known.add(node.output)
+        for name in self.output_names:
+            require("the list of outputs", name)
+
+
+def _require_supported(graph: onnx.GraphProto) -> None:
+    names = (
+        node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        for node in graph.node
+    )
+    if missing := Counter(name for name in names if name not in RULES and name != "Constant"):
+        listed = ", ".join(f"{name!r} ({count}x)" for name, count in missing.most_common(10))
+        raise UnsupportedError(
+            f"the model uses unsupported operators: {listed}. Export it with only these: {', '.join(sorted(RULES))}"
+        )
+
+
+def _checker_context(model: onnx.ModelProto) -> Any:
+    newest = onnx.defs.onnx_opset_version()
+    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), 0)
+    if not OLDEST_OPSET <= opset <= newest:
+        raise UnsupportedError(
+            f"the model's opset is {opset}; convert it to one from {OLDEST_OPSET} to {newest} with onnx.version_converter"
+        )
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = dict.fromkeys(_STANDARD_DOMAINS, opset)
+    return context
+
+
+def _node(proto: onnx.NodeProto, context: Any) -> Node:
+    name = proto.name or "".join(proto.output[:1])
+    standard = onnx.NodeProto()
+    standard.CopyFrom(proto)
+    standard.domain = ""
+    try:
+        onnx.checker.check_node(standard, context)
+    except onnx.checker.ValidationError as error:
+        raise ModelError(f"node {name!r} is malformed: {str(error).splitlines()[0]}; {_REDO}") from error
+    attrs = {attribute.name: _attribute_value(attribute) for attribute in proto.attribute}
+    return Node(proto.op_type, name, tuple(proto.input), proto.output[0], attrs, context.opset_imports[""])
+
+
+def _attribute_value(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return _array(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _constant_value(node: Node) -> Array:
+    dtypes = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+    for name in dtypes.keys() & node.attrs.keys():
+        return np.asarray(node.attrs[name], dtypes[name])
+    raise UnsupportedError(
+        f"{node} holds no dense numbers; export the model without strings or sparse tensors"
+    )
+
+
+def _array(tensor: onnx.TensorProto) -> Array:
+    _dtype(tensor.name, tensor.data_type)
+    if onnx.external_data_helper.uses_external_data(tensor):
+        raise ModelError(
+            f"the data of {tensor.name!r} is in another file; give the model's path, so that it is found"
+        )
+    try:
+        return numpy_helper.to_array(tensor)
+    except ValueError as error:
+        raise ModelError(
+            f"the data of {tensor.name!r} does not fit its shape {list(tensor.dims)}; {_REDO}"
+        ) from error
+
+
+def _weights(name: str, array: Array) -> Value:
+    return constant(array, key=f"the model's {name}")
+
+
+def _dtype(name: str, code: int) -> np.dtype[Any]:
+    known = code in onnx.helper.get_all_tensor_dtypes()
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(code) if known else None
+    if dtype is None or dtype not in DTYPES:
+        shown = onnx.TensorProto.DataType.Name(code) if known else "not a tensor of a known type"
+        raise UnsupportedError(
+            f"{name!r} is {shown}; export the model with bool, integer and float tensors only"
+        )
+    return dtype
+
+
+def _declared(item: onnx.ValueInfoProto) -> ModelInput:
+    tensor = item.type.tensor_type
+    sizes = tuple(
+        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or "?"
+        for size in tensor.shape.dim
+    )
+    return ModelInput(_dtype(item.name, tensor.elem_type), sizes if tensor.HasField("shape") else None)

@@ -1,0 +1,41 @@
+"""An ONNX node, as a lowering rule sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from opdock.onnx.values import Value, evaluate
+from opdock.plugin import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Node:
+    op_type: str
+    name: str
+    inputs: tuple[str, ...]
+    output: str
+    attrs: dict[str, Any]
+    opset: int
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.op_type})"
+
+    def integers(self, name: str, given: Value | None) -> list[int] | None:
+        """A list that is an attribute in older opsets, and an input in newer ones."""
+        if given is None:
+            return self.attrs.get(name)
+        if given.key is None:
+            raise UnsupportedError(
+                f"its {name} depends on the inputs' values, but must follow from their shapes and from "
+                "constants; export the model with that value fixed"
+            )
+        return [int(item) for item in evaluate([given])[0].flat]
+
+    def require(self, name: str, supported: object) -> None:
+        """Refuse an attribute that is not at its default."""
+        if self.attrs.get(name, supported) != supported:
+            raise UnsupportedError(f"{name} is {self.attrs[name]!r}; export the model with {supported!r}")
+
+
+Rule = Callable[..., Value]
+"""Takes the node and a value for each of its inputs, and returns the value of its first output."""

@@ -1,0 +1,87 @@
+"""A model at one set of input shapes, planned and captured on a device."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from opdock.onnx import arena
+from opdock.onnx.values import Value, evaluate, in_order, view
+from opdock.operators.definition import Array
+from opdock.operators.planner import planner_of
+from opdock.plugin import ND, Format
+from opdock.runtime.device import Device
+from opdock.runtime.stream import Stream
+from opdock.runtime.tensor import Tensor
+
+
+class Weights:
+    """A model's constants on its device. Programs for different shapes share them."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._tensors: weakref.WeakValueDictionary[tuple[str | None, Format], Tensor] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def plain(self, value: Value) -> Tensor:
+        if (tensor := self._tensors.get((value.key, ND))) is None:
+            tensor = self._device._allocate(value.spec)  # first, so that one too large is refused quickly
+            tensor.copy_from(*evaluate([value]))
+            self._tensors[value.key, ND] = tensor
+        return tensor
+
+    def as_input(self, user: Value, position: int) -> Tensor:
+        """A constant input in the format that its user's kernels read fastest."""
+        assert user.op
+        value, definition = user.inputs[position], user.op._definition
+        if position >= len(definition.input_names):
+            return self.plain(value)
+        name = definition.input_names[position]
+        format = planner_of(self._device).registry.preferred_format(
+            definition, name, value.spec.dtype, user.attrs
+        )
+        if (tensor := self._tensors.get((value.key, format))) is None:
+            tensor = self._tensors[value.key, format] = user.op.prepack(name, self.plain(value), **user.attrs)
+        return tensor
+
+
+class Program:
+    def __init__(
+        self, stream: Stream, weights: Weights, inputs: Mapping[str, Value], outputs: Sequence[Value]
+    ) -> None:
+        device = stream.device
+        computed = [
+            value for value in in_order(outputs, lambda value: not value.key) if value.op and not value.key
+        ]
+        ordered = [*inputs.values(), *computed]
+        offsets, size = arena.place(ordered, outputs)
+        memory = device.empty(size, np.uint8)
+        tensors = {value: memory._view(offsets[arena.owner_of(value)], value.spec) for value in ordered}
+        self._plans = [  # they hold the weights, which keeps those shared
+            value.op.plan(
+                *(
+                    source and (weights.as_input(value, i) if source.key else tensors[source])
+                    for i, source in enumerate(value.inputs)
+                ),
+                out=tensors[value],
+                **value.attrs,
+            )
+            for value in computed
+            if value.op and value.op is not view
+        ]
+        workspace = device.empty(max((plan.workspace_size for plan in self._plans), default=0), np.uint8)
+        with stream.capture() as self._graph:
+            for plan in self._plans:
+                plan.run(workspace=workspace if plan.workspace_size else None, stream=stream)
+        self.nbytes = memory.nbytes + workspace.nbytes
+        self._stream = stream
+        self._inputs = {name: tensors[value] for name, value in inputs.items()}
+        self._outputs = [weights.plain(value) if value.key else tensors[value] for value in outputs]
+
+    def run(self, arrays: Mapping[str, Array]) -> list[Array]:
+        for name, tensor in self._inputs.items():
+            tensor.copy_from(arrays[name])
+        self._graph.run(self._stream)
+        self._stream.synchronize()
+        return [tensor.numpy() for tensor in self._outputs]

@@ -1,0 +1,116 @@
+"""A model at one set of input shapes: a graph of values, each the result of one of our operators."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opdock.operators.definition import Array, spec_of
+from opdock.operators.operator import Operator, operator
+from opdock.plugin import TensorSpec
+from opdock.runtime.tensor import resolved_shape
+
+FOLD_AT_ONCE = 1024
+"""Constants up to this many elements are computed on sight. Larger ones wait until a device lacks them."""
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    spec: TensorSpec
+    op: Operator | None = None
+    inputs: tuple[Any, ...] = ()
+    """Values, with None for an absent optional one."""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    array: Array | None = None
+    key: str | None = None
+    """Set for a constant. Constants with one key are equal, whatever the input shapes."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.spec.shape
+
+    @property
+    def rank(self) -> int:
+        return self.spec.ndim
+
+    @property
+    def sources(self) -> list["Value"]:
+        return [value for value in self.inputs if value]
+
+
+def _digest(*content: object) -> str:
+    return hashlib.blake2b(repr(content).encode(), digest_size=16).hexdigest()
+
+
+def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
+    array = np.asarray(data, dtype)
+    return Value(spec_of(array), array=array, key=key or _digest(spec_of(array), array.tobytes()))
+
+
+def apply(op: Operator, *inputs: Value | None, **attrs: Any) -> Value:
+    definition = op._definition
+    given, attrs = definition.bind(inputs, attrs)
+    (spec,) = definition.infer([value and value.spec for value in given], attrs)
+    result = Value(spec, op, given, attrs)
+    if all(source.key for source in result.sources):
+        if spec.size <= FOLD_AT_ONCE and all(source.array is not None for source in result.sources):
+            return constant(*evaluate([result]))
+        result.key = _digest(op.op_type, attrs, [value and value.key for value in given])
+    return result
+
+
+def _reshaped(x: TensorSpec, *, shape: tuple[int, ...]) -> TensorSpec:
+    return TensorSpec(resolved_shape(x.shape, shape), x.dtype)
+
+
+@operator("Reshape", shape=_reshaped)
+def view(x: Array, *, shape: tuple[int, ...]) -> Array:
+    """On a device this runs nothing: the result shares its input's memory."""
+    return x.reshape(shape)
+
+
+def reshape(x: Value, shape: Iterable[int]) -> Value:
+    wanted = resolved_shape(x.shape, tuple(shape))
+    source: Value = x.inputs[0] if x.op is view else x
+    return source if source.shape == wanted else apply(view, source, shape=wanted)
+
+
+def in_order(outputs: Iterable[Value], enter: Callable[[Value], bool] = lambda value: True) -> list[Value]:
+    """Every value that the outputs need, each after its inputs. Those of values not entered are left out."""
+    ordered: dict[Value, None] = {}
+    seen: set[Value] = set()
+    stack = [(value, False) for value in reversed(list(outputs))]
+    while stack:
+        value, is_ready = stack.pop()
+        if is_ready:
+            ordered[value] = None
+        elif value not in seen:
+            seen.add(value)
+            stack.append((value, True))
+            stack += [(source, False) for source in reversed(value.sources) if enter(value)]
+    return list(ordered)
+
+
+def count_uses(ordered: Iterable[Value], outputs: Iterable[Value]) -> Counter[Value]:
+    return Counter([*(source for value in ordered for source in value.sources), *outputs])
+
+
+def evaluate(outputs: Sequence[Value], given: Mapping[Value, Array] | None = None) -> list[Array]:
+    """Compute values on the host, by their operators' formulas."""
+    ordered = in_order(outputs)
+    uses = count_uses(ordered, outputs)
+    arrays = dict(given or {})
+    for value in ordered:
+        if value.op:
+            inputs = [source and arrays[source] for source in value.inputs]
+            (arrays[value],) = value.op._definition.compute(inputs, value.attrs, [value.spec])
+        elif value.array is not None:
+            arrays[value] = value.array
+        for source in value.sources:
+            uses[source] -= 1
+            if not uses[source]:
+                del arrays[source]
+    return [arrays[value] for value in outputs]
