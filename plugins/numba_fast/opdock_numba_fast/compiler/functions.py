@@ -15,7 +15,7 @@ from numba.core.typing import templates
 
 from opdock.plugin import CompileError
 from opdock_numba_fast.compiler import extension
-from opdock_numba_fast.compiler.kinds import DtypeConstant
+from opdock_numba_fast.compiler.kinds import DtypeConstant, RegistersKind
 from opdock_numba_fast.compiler.scalars import interpreter_only
 
 
@@ -56,11 +56,13 @@ class _Pipeline(compiler.CompilerBase):
 
 
 class Compiled:
-    """A function that other compiled functions can call. It is always inlined."""
+    """A function that other compiled functions can call."""
 
     def __init__(self, function: FunctionType) -> None:
         self._function = function
         self._signature = inspect.signature(function)
+        # Inlined into a large kernel, a register tile competes with all else and is spilled to memory.
+        self._is_inlined = "registers" not in function.__code__.co_names
         self._results: dict[tuple[Any, ...], Any] = {}
         self._numba_type_ = types.Function(extension.template(self, lambda _, *call: self._type_call(*call)))
         extension.lower(self, self._rule)
@@ -83,9 +85,20 @@ class Compiled:
     def _rule(self, *kinds: Any) -> extension.Resolved:
         result = self.specialised(kinds)
 
+        if isinstance(result.signature.return_type, RegistersKind) and not self._is_inlined:
+            raise extension.refuse("registers cannot be returned; make them in the caller and pass them in")
+
         def call(emit: extension.Emitter) -> Any:
-            emit.context.add_linking_libs([result.library])
-            return emit.context.call_internal(emit.builder, result.fndesc, result.signature, emit.values)
+            context, builder = emit.context, emit.builder
+            context.add_linking_libs([result.library])
+            callee = context.declare_function(builder.module, result.fndesc)
+            attributes = () if self._is_inlined else ("noinline",)
+            status, value = context.call_conv.call_function(
+                builder, callee, result.signature.return_type, kinds, emit.values, attributes
+            )
+            with builder.if_then(status.is_error, likely=False):
+                context.call_conv.return_status_propagate(builder, status)
+            return value
 
         return extension.Resolved(result.signature.return_type, call)
 
@@ -93,7 +106,8 @@ class Compiled:
         flags = compiler.Flags()
         flags.nrt = False
         flags.error_model = "python"
-        flags.forceinline = flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags.forceinline = self._is_inlined
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
         typing, target = cpu_target.typing_context, cpu_target.target_context
         library = _RawLibrary(target.codegen(), self._function.__name__)
         try:

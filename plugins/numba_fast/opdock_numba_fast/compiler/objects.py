@@ -14,8 +14,8 @@ from opdock_numba_fast import machine
 _C_LIBRARY = re.compile(
     r"llvm\..*|pthread_\w+|sched_yield|cos|erf|exp|exp2|floor|fmod|ldexp|log|pow|sin|sqrt|tanh"
 )
-_PICKLED = re.compile(r'^@"?\.const\.pickledata\.(\d+)"? = .*? c"(.*)"', re.MULTILINE)
-_RECORD = re.compile(r'^(@"?\.const\.picklebuf\.([\d]+)[.\d]*"?) = .*$', re.MULTILINE)
+_PICKLED = re.compile(r'^@\.const\.pickledata\.([0-9a-f]+) = .*? c"(.*)"', re.MULTILINE)
+_RECORD = re.compile(r"^(@\.const\.picklebuf\.\S+) = .*?@\.const\.pickledata\.([0-9a-f]+).*$", re.MULTILINE)
 
 
 def emit_object(name: str, entries: ir.Module, libraries: Iterable[Any], symbols: Collection[str]) -> bytes:
@@ -48,7 +48,7 @@ def _target_machine() -> Any:
 
 def _with_plain_messages(assembly: str) -> str:
     """A failing Numba function points at a pickled exception. Make it point at a C string instead."""
-    pickles = {number: _unescaped(text) for number, text in _PICKLED.findall(assembly)}
+    pickles = {digest: _unescaped(text) for digest, text in _PICKLED.findall(assembly)}
 
     def as_string(record: re.Match[str]) -> str:
         text = _message(*pickle.loads(pickles[record[2]])).replace("\0", " ").encode(errors="replace") + b"\0"
