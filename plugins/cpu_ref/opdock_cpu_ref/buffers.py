@@ -1,5 +1,6 @@
 """Buffers that check every access."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from opdock import lang
 from opdock.plugin import CheckError
+
+_ATOMICS = threading.Lock()
 
 
 class CheckedBuffer:
@@ -42,9 +45,10 @@ class CheckedBuffer:
     def atomic_add(self, index: int, value: float, /) -> Any:
         if self._dtype.itemsize < 4:
             raise TypeError(f"atomic_add needs 32 or 64 bits, but {self._name} is {self._dtype}")
-        old = self[index]
-        self[index] = value  # the addend is rounded to the buffer's dtype first
-        self[index] += old
+        with _ATOMICS:  # streams run on threads of their own
+            old = self[index]
+            # The addend is rounded to the buffer's dtype first.
+            self[index] = old + self._array.dtype.type(self._to_stored(value)).item()
         return old
 
     def load(self, index: int, count: int | None = None, fill: float = 0.0, /) -> lang.Vector:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numba import typeof
-from numba.core import codegen, compiler, errors, lowering, typed_passes, types
+from numba.core import callconv, codegen, compiler, errors, lowering, typed_passes, types
 from numba.core.compiler_machinery import register_pass
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
@@ -32,9 +32,17 @@ class _RawLibrary(codegen.JITCodeLibrary):
         self._finalized = True
 
 
+class _ErrorModel(callconv.PythonErrorModel):
+    def fp_zero_division(self, builder: Any, exc_args: Any = None, loc: Any = None) -> Any:
+        return super().fp_zero_division(builder, exc_args, loc or getattr(builder, "location", None))
+
+
 class _Lower(lowering.Lower):
+    """Gives every failure its line. Numba by itself does so only for `raise` and `assert`."""
+
     def lower_inst(self, statement: Any) -> None:
-        self.builder.location = self.loc  # for the failures that our own rules emit
+        self.builder.location = self.loc
+        self.context.error_model = _ErrorModel(self.call_conv)
         super().lower_inst(statement)
 
 
@@ -80,7 +88,10 @@ class Compiled:
             raise extension.refuse(f"the call of {self._function.__name__} is wrong: {error}") from None
         parameters = self._signature.parameters.values()
         kinds = [types.unliteral(given[p.name] if p.name in given else typeof(p.default)) for p in parameters]
-        return templates.signature(self._rule(*kinds).result, *kinds).replace(pysig=self._signature)
+        # Numba mishandles keyword-only parameters, and the call has been checked against them already.
+        plain = [p.replace(kind=min(p.kind, p.POSITIONAL_OR_KEYWORD)) for p in parameters]
+        pysig = inspect.Signature(plain, __validate_parameters__=False)
+        return templates.signature(self._rule(*kinds).result, *kinds).replace(pysig=pysig)
 
     def _rule(self, *kinds: Any) -> extension.Resolved:
         result = self.specialised(kinds)

@@ -1,0 +1,61 @@
+import os
+import sys
+
+import hypothesis
+import pytest
+
+import opdock as od
+import support
+
+hypothesis.settings.register_profile(
+    "seeded",
+    max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", 60)),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.function_scoped_fixture],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(request, tmp_path_factory):
+    """The test backends are installed, and nothing of the developer's own setup is seen."""
+    site = tmp_path_factory.mktemp("site")
+    support.install(
+        site,
+        "test_backends",
+        **{name: f"support.backends:{name}" for name in ("opaque", "bare", "checked_tuned")},
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("OPDOCK_")]:
+            patch.delenv(name)
+        patch.setenv("OPDOCK_CACHE_DIR", str(request.config.cache.mkdir("kernels")))
+        patch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(support.ROOT / "tests")]))
+        patch.setattr(sys, "path", [*sys.path, str(site)])
+        yield
+
+
+@pytest.fixture(params=["cpu_ref", "numba_fast", "opaque"])
+def dev(request):
+    with od.open(request.param, fallback="allow") as device:
+        yield device
+
+
+@pytest.fixture(params=["cpu_ref", "numba_fast"])
+def real(request):
+    """A device of each of the product's own backends, on which nothing may fall back."""
+    with od.open(request.param, fallback="error") as device:
+        yield device
+
+
+@pytest.fixture(scope="session")
+def minilm_path():
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    import models
+
+    try:
+        return models.minilm_path()
+    except LocalEntryNotFoundError:
+        pytest.skip(f"{models.MINILM_REPOSITORY} is not cached, and there is no network to download it")

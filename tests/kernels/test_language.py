@@ -1,0 +1,254 @@
+import math
+import re
+import textwrap
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import opdock as od
+import support
+from opdock import lang
+
+PRELUDE = """\
+import math, os
+import numpy as np
+import opdock as od
+from opdock import lang
+TABLE = np.zeros(3)
+def again(n):
+    return again(n)  # again
+def helper(x):
+    return x.lod(0)  # helper
+@od.kernel
+def kernel(block: od.Block, x: od.In, y: od.Out, whole: od.Out) -> None:
+    i = block.index
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Run a kernel with this body, from a file. The error must name the line with `marker`."""
+
+    def run(dev, body, error, message, marker="# here"):
+        path = tmp_path / "user's kernel.py"
+        source = PRELUDE + textwrap.indent(body if "# " in body else f"{body}  # here", "    ") + "\n"
+        path.write_text(source)
+        names = {}
+        exec(compile(source, str(path), "exec"), names)
+        tensors = dev.tensor(np.ones(20, np.float32)), dev.empty(20), dev.empty(20, np.int32)
+        with pytest.raises(error, match=message) as refusal:  # noqa: PT012 - some raise at the wait
+            dev.launch(names["kernel"], *tensors)
+            dev.synchronize()
+        line = next(number for number, text in enumerate(source.splitlines(), 1) if marker in text)
+        assert re.search(re.escape(f"{path}:{line}") + r"\b", str(refusal.value)), refusal.value
+        assert len(str(refusal.value).splitlines()) <= 3
+        assert "numba" not in str(refusal.value).replace(str(tmp_path), "").lower()
+        assert od.ops.relu(dev.tensor([-1.0])).numpy() == [0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("items = [i, i]", "a list"),
+        ("items = {i: i}", "a dict"),
+        ("y[0] = x[0] ** 2", r"\*\*"),
+        ("y[i:4] = 0", "a slice"),
+        ("f = lambda: i", "nested function"),
+        ("import sys", "an import"),
+        ("y[0] = np.zeros(3)[0]", r"np\.zeros"),
+        ("y[0] = np.sum(x)", r"np\.sum"),
+        ("y[0] = TABLE[0]", r"TABLE \(ndarray\)"),
+        ("y[0] = os.getpid()", r"os\.getpid"),
+        ("y[0] = len(x)", "len"),
+        ("y[0] = missing", "missing is not defined"),
+        ("y.cached = 1", "assigning"),
+    ],
+)
+def test_a_construct_outside_the_language_is_refused_everywhere(real, run, body, message):
+    run(real, body, od.CompileError, message)
+
+
+def test_recursion_is_refused(real, run):
+    run(real, "y[0] = again(3)", od.CompileError, "recursive", "# again")
+
+
+@pytest.mark.parametrize(
+    ("body", "message", "marker"),
+    [
+        ("whole[0] = x[0]", r"int\(\)", "# here"),
+        ("y[0] = x[x[0]]", "integer", "# here"),
+        ("y[0] = x.load(0)", "vector|Vector", "# here"),
+        ("y.store(0, 1.0)", "takes a vector", "# here"),
+        ("whole.load(0)", "float32 or float16", "# here"),
+        ("x[0] = 1", r"od\.In", "# here"),
+        ("y[0] = lang.sqrt(x[0])", "needs a vector", "# here"),
+        ("y[0] = math.exp(x.load(0))", "scalars|Vector", "# here"),
+        ("y[0] = np.float32(x[0])", "dtype|DType", "# here"),
+        ("y[0] = x.shape[0]", "shape", "# here"),
+        ("y[0] = 1 if x.load(0) > 0 else 2", r"bool|lang\.where", "# here"),
+        ("for item in x: y[0] = item", "iter", "# here"),
+        ("y[0] = helper(x)", "lod", "# helper"),
+    ],
+)
+def test_a_misuse_of_types_names_its_line(real, run, body, message, marker):
+    run(real, body, od.Error, message, marker)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            "total = 0.0\nfor j in range(x.size // 16):  # here\n    total = total + x.load(0)\ny.store(0, total)",
+            "total holds both",
+        ),
+        ("print(i)", "only on cpu_ref"),
+        ("block.registers(i + 1, 2)", "constants"),
+        ("raise ValueError(f'{i}')", "outside the kernel language"),
+    ],
+)
+def test_what_only_the_compiler_refuses(run, body, message):
+    with od.open("numba_fast") as dev:
+        run(dev, body, od.CompileError, message)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y[0] = x[20]", r"read of x\[20\]; it has 20"),
+        ("y[0] = x[i - 1]", r"read of x\[-1\]"),
+        ("y[20] = 0", r"write of y\[20\]"),
+        ("x.load(13)", r"vector read of x\[20\]"),
+        ("x.load(-1, 2)", r"vector read of x\[-1\]"),
+        ("x.load_strided(0, 10, 3)", r"vector read of x\[20\]"),
+        ("y.store(18, x.load(0), 3)", r"vector write of y\[20\]"),
+        ("y.atomic_add(20, 1)", r"y\[20\]"),
+        ("block.local(4, np.int8)[4] = 0", r"local\[4\]"),
+        ("block.registers(2, 2)[2, 0]", r"register \(2, 0\)"),
+    ],
+)
+def test_the_interpreter_checks_bounds(run, body, message):
+    with od.open("cpu_ref") as dev:
+        run(dev, body, od.CheckError, message)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("raise ValueError('größe \\\\ {}')", r"ValueError: größe \\ \{\}"),
+        ("block.fail('{} of {}', i - 7, x.size)", "-7 of 20"),
+        ("y[0] = x[0] / i", "ZeroDivisionError"),
+        ("for j in block.range(4, i): pass", "step"),
+        ("for j in range(x.size): block.local(100_000, np.float32)[0] = 0", r"block\.local"),
+    ],
+)
+def test_a_kernel_fails_alike_on_both_backends(real, run, body, message):
+    run(real, body, od.Error, message)
+
+
+def test_signatures_are_checked_at_the_definition():
+    def no_block(x: od.In): ...
+    def unannotated(block: od.Block, x): ...
+    def defaulted(block: od.Block, n: int = 1): ...
+
+    for function in (no_block, unannotated, defaulted):
+        with pytest.raises(od.CompileError, match=re.escape(support.line_with(function, "def"))):
+            od.kernel(function)
+
+
+def test_an_assert_that_pytest_rewrote_is_explained(real):
+    @od.kernel
+    def checked(block: od.Block):
+        assert block.count == 1
+
+    with pytest.raises(od.CompileError, match="pytest"):
+        real.launch(checked)
+
+
+@od.kernel
+def mark_shares(block: od.Block, owners: od.Out, visits: od.InOut, size: int, step: int) -> None:
+    for i in block.range(size, step):
+        owners[i] = block.index
+        visits.atomic_add(i, 1)
+
+
+@given(st.integers(-2, 100), st.integers(1, 20), st.integers(1, 12))
+def test_the_blocks_shares_are_contiguous_even_and_complete(real, size, step, blocks):
+    owners, visits = real.tensor(np.full(100, -1)), real.tensor(np.zeros(100, np.int32))
+    real.launch(mark_shares, owners, visits, size, step, block_dim=blocks)
+    items = np.arange(0, size, step)
+    assert visits.numpy().tolist() == [int(i in items) for i in range(100)]
+    wanted = [block for block, share in enumerate(np.array_split(items, blocks)) for _ in share]
+    assert owners.numpy()[items].tolist() == wanted
+
+
+WEIGHTS = (1, 10, 100)
+
+
+def weighted(value, position, *, offset=0.5):
+    return value * WEIGHTS[position] + offset, position
+
+
+def test_helpers_constants_local_memory_registers_and_tiling_data(real):
+    rows = np.int64(2)
+
+    @od.kernel
+    def mixed(block: od.Block, data: od.In, y: od.Out) -> None:
+        halves, doubles = block.local(3, np.float16), block.local(3, np.float64)
+        tile = block.registers(rows, 1)
+        for i in range(data.size):
+            halves[i], _ = weighted(data[i], i, offset=0.25)
+            doubles[i] = weighted(data[i], position=i)[0]
+            tile[i % rows, 0] += od.lang.maximum(halves.load(i, 1), 0)
+        y[0], y[1] = lang.sum_lanes(tile[0, 0]), lang.sum_lanes(tile[1, 0])
+        y[2] = doubles[2] + math.pi
+
+    y = real.empty(3, np.float64)
+    real.launch(mixed, (1, 2, 3), y)
+    assert y.numpy().tolist() == [1.25 + 300.25, 20.25, 300.5 + math.pi]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint64, np.float32, np.float64])
+def test_atomics_lose_nothing_and_return_the_old_value(real, dtype):
+    @od.kernel
+    def take_tickets(block: od.Block, counter: od.InOut, tickets: od.Out) -> None:
+        for i in block.range(tickets.size):
+            tickets[i] = int(counter.atomic_add(0, 1))
+
+    counter, tickets = real.tensor(np.zeros(1, dtype)), real.empty(20_000, np.int64)
+    real.launch(take_tickets, counter, tickets, block_dim=8)
+    assert sorted(tickets.numpy()) == list(range(20_000))
+
+
+def test_a_launch_sees_the_globals_closures_and_helpers_of_its_moment(dev):
+    names = {"od": od, "BASE": 1}
+    exec("def helper(): return BASE", names)
+    helper, extra = names["helper"], 10
+
+    @od.kernel
+    def write(block: od.Block, y: od.Out, at: int) -> None:
+        y[at] = helper() + extra
+
+    y = dev.empty(4, np.int64)
+    dev.launch(write, y, 0)
+    names["BASE"] = 2
+    dev.launch(write, y, 1)
+    extra = 20
+    dev.launch(write, y, 2)
+    exec("def helper(): return -BASE", names)
+    helper = names["helper"]
+    dev.launch(write, y, 3)
+    assert y.numpy().tolist() == [11, 12, 22, 18]
+
+
+def test_print_works_in_the_interpreter(capsys):
+    @od.kernel
+    def speak(block: od.Block) -> None:
+        print(f"block {block.index}")
+
+    with od.open("cpu_ref") as dev:
+        dev.launch(speak, block_dim=2)
+    assert capsys.readouterr().out == "block 0\nblock 1\n"

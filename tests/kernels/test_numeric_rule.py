@@ -1,0 +1,209 @@
+"""The interpreter and the compiler must give the same bits."""
+
+import functools
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import opdock as od
+from opdock import lang
+from opdock.kernels import DTYPES
+
+SIZE = 37  # whole vectors and a tail, at every width
+EDGES = [
+    0.0,
+    -0.0,
+    0.5,
+    -1.5,
+    2.5,
+    1.0,
+    -1.0,
+    2.0**63,
+    -(2.0**63),
+    2.0**-149,
+    65520.0,
+    math.inf,
+    -math.inf,
+    math.nan,
+]
+
+
+def floats(width):
+    return hnp.arrays(
+        f"f{width // 8}",
+        SIZE,
+        elements=st.floats(width=width) | st.sampled_from(EDGES) | st.floats(-8, 8, width=width),
+        fill=st.nothing(),
+    )
+
+
+def integers(low, high):
+    return hnp.arrays(np.int64, SIZE, elements=st.integers(low, high) | st.integers(-3, 3), fill=st.nothing())
+
+
+@pytest.fixture(
+    scope="module",
+    params=[8, pytest.param(4, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.slow)],
+)
+def pair(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPDOCK_VECTOR_WIDTH", str(request.param))
+        devices = od.open("cpu_ref"), od.open("numba_fast")
+    with devices[0], devices[1]:
+        yield devices
+
+
+SCALAR_LOOP = """
+def kernel(block: od.Block, xs: od.In, ys: od.In, zs: od.In, out: od.Out):
+    for i in block.range(out.size):
+        a, b, c = xs[i], ys[i], zs[i]
+        out[i] = {}
+"""
+VECTOR_LOOP = """
+def kernel(block: od.Block, xs: od.In, ys: od.In, zs: od.In, out: od.Out):
+    for i in block.range(out.size, block.width):
+        n = out.size - i
+        a, b, c, s = xs.load(i, n), ys.load(i, n, 1.5), zs.load_strided(zs.size - 1 - i, -1, n), zs[i] / 3
+        out.store(i, {}, n)
+"""
+
+
+@functools.cache
+def kernel_for(loop, expression):
+    names = {"od": od, "math": math, "lang": lang}
+    exec(loop.format(expression), names)
+    return od.kernel(names["kernel"])
+
+
+def outcome(dev, kernel, inputs, dtype):
+    out = dev.empty(len(inputs[0]), dtype)
+    dev.launch(kernel, *map(dev.tensor, inputs), out, block_dim=3)
+    try:
+        return out.numpy()
+    except od.LaunchError as error:
+        assert "ZeroDivisionError" in str(error)  # noqa: PT017 - either outcome is allowed, if both agree
+        return np.array("division by zero")
+
+
+def assert_same_bits(pair, loop, expression, inputs, dtype):
+    interpreted, compiled = (outcome(dev, kernel_for(loop, expression), inputs, dtype) for dev in pair)
+    np.testing.assert_array_equal(compiled, interpreted, strict=True, err_msg=expression)
+    if interpreted.dtype.kind == "f":
+        numbers = ~np.isnan(interpreted)
+        np.testing.assert_array_equal(np.signbit(compiled[numbers]), np.signbit(interpreted[numbers]))
+
+
+def guarded(operator):
+    return f"a {operator} b if b != 0 else c"
+
+
+FLOAT_EXPRESSIONS = [
+    "a * b + c", "a - b", "a / b", *map(guarded, ["/", "//", "%"]), "min(a, b)", "max(a, b, c)", "abs(a)", "-a",
+    "(a < b) + 2 * (a == c) + 4 * (a != b) + 8 * bool(a)", "math.isnan(a) + 2 * math.isinf(b) + 4 * math.isfinite(c)",
+    *(f"math.{name}(a)" for name in ("sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "fabs")), "math.pow(a, b)",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("expression", FLOAT_EXPRESSIONS)
+@settings(max_examples=15)
+@given(st.tuples(floats(64), floats(64), floats(64)))
+def test_float_scalars(pair, expression, inputs):
+    assert_same_bits(pair, SCALAR_LOOP, expression, inputs, np.float64)
+
+
+@pytest.mark.parametrize("expression", ["int(a)", "round(a)", "math.floor(a)", "math.ceil(a)"])
+@settings(max_examples=15)
+@given(floats(64))
+def test_floats_to_integers(pair, expression, a):
+    assert_same_bits(pair, SCALAR_LOOP, expression, (a, a, a), np.int64)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "a // b", *map(guarded, ["//", "%"]), "(a & b) ^ (~a | c)", "a >> (b & 63)", "(a & 255) << (b & 31)", "min(a, b)", "abs(a)",
+        "lang.wrapping_mul(a, b)", "lang.wrapping_add(a, b)", "lang.wrapping_sub(a, b)", "int(float(a))",
+    ],
+)  # fmt: skip
+@settings(max_examples=15)
+@given(st.tuples(*[integers(-(2**63) + 1, 2**63 - 1)] * 3))
+def test_integer_scalars(pair, expression, inputs):
+    assert_same_bits(pair, SCALAR_LOOP, expression, inputs, np.int64)
+
+
+@pytest.mark.parametrize("dtype", sorted(map(str, DTYPES)))
+@settings(max_examples=10)
+@given(st.data())
+def test_loads_widen_and_stores_round_or_wrap(pair, dtype, data):
+    is_float = "float" in dtype
+    bits = data.draw(hnp.arrays(f"u{np.dtype(dtype).itemsize}", SIZE, fill=st.nothing()))
+    narrow = bits > 0 if dtype == "bool" else bits.view(dtype)
+    wide = data.draw(floats(64) if is_float else integers(-(2**63), 2**63 - 1))
+    for dev in pair:
+        with np.errstate(all="ignore"):
+            widened = narrow.astype(wide.dtype)
+            stored = (wide.astype(np.float32) if dtype == "float16" else wide).astype(dtype)
+        copy = kernel_for(SCALAR_LOOP, "a")
+        np.testing.assert_array_equal(outcome(dev, copy, [narrow] * 3, wide.dtype), widened)
+        np.testing.assert_array_equal(outcome(dev, copy, [wide] * 3, dtype), stored)
+
+
+def test_float16_is_stored_through_float32(pair):
+    just_above_a_tie = np.full(SIZE, 1 + 2.0**-11 + 2.0**-40)
+    for dev in pair:
+        assert set(outcome(dev, kernel_for(SCALAR_LOOP, "a"), [just_above_a_tie] * 3, np.float16)) == {1}
+
+
+VECTOR_FORMS = [
+    "({} + {})", "({} - {})", "({} * {})", "({} / {})", "(s * {} - 0.1 / {})", "(-{} + abs({}))", "lang.fma({}, {}, c)",
+    "lang.fma({}, s, {})", "lang.maximum({}, {})", "lang.minimum({}, {})", "lang.sqrt({})", "lang.exp({})", "lang.erf({})",
+    "lang.where({} < {}, a, s)", "lang.where(({} >= b) & ~({} == c) | (a != s), 1, b)", "lang.where(block.mask(n - 2), {}, {})",
+    "block.splat(lang.sum_lanes({}))", "block.splat(lang.max_lanes({}))",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("form", VECTOR_FORMS)
+@settings(max_examples=15)
+@given(st.tuples(floats(32), floats(32), floats(32)))
+def test_vectors(pair, form, inputs):
+    assert_same_bits(pair, VECTOR_LOOP, form.format("a", "b"), inputs, np.float32)
+
+
+@settings(max_examples=25)
+@given(
+    st.recursive(
+        st.sampled_from("abc"),
+        lambda part: st.builds(str.format, st.sampled_from(VECTOR_FORMS), part, part),
+        max_leaves=8,
+    ),
+    st.tuples(floats(32), floats(32), floats(32)),
+    st.sampled_from([np.float32, np.float16]),
+)
+def test_generated_vector_programs(pair, expression, inputs, dtype):
+    with np.errstate(all="ignore"):
+        inputs = [array.astype(dtype) for array in inputs]
+    assert_same_bits(pair, VECTOR_LOOP, expression, inputs, dtype)
+
+
+def test_fma_rounds_once(pair):
+    a, b, c = np.float32([2**-24 * (1 + 2**-23), 1 - 2**-23, 1 + 2**-23])
+    exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
+    assert exact < Fraction(float(c)) + Fraction(1, 2**24)  # just below a tie, so it rounds down to c
+    assert np.float32(float(exact)) != c  # where rounding twice goes up
+    for dev in pair:
+        inputs = [np.full(SIZE, value) for value in (a, b, c)]
+        assert set(outcome(dev, kernel_for(VECTOR_LOOP, "lang.fma(a, b, c)"), inputs, np.float32)) == {c}
+
+
+@pytest.mark.parametrize(("name", "oracle", "reach"), [("exp", math.exp, 104), ("erf", math.erf, 5)])
+def test_elementary_functions_are_within_two_units_in_the_last_place(pair, name, oracle, reach):
+    tiny = np.geomspace(1e-30, 1, 20_000)
+    x = np.concatenate([np.linspace(-reach, min(reach, 88.7), 400_001), tiny, -tiny]).astype(np.float32)
+    got = outcome(pair[1], kernel_for(VECTOR_LOOP, f"lang.{name}(a)"), [x] * 3, np.float32)
+    wanted = np.array([oracle(value) for value in x.tolist()])
+    assert (np.abs(got - wanted) / np.spacing(np.abs(wanted).astype(np.float32))).max() <= 2

@@ -1,0 +1,167 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import opdock as od
+import opdock.onnx
+from support import assert_close, backends, graphs
+from support.graphs import normal
+
+W = normal(3, 5)
+LINEAR = "(float[batch,3] x) => (float[batch,5] y) { p = MatMul(x, w) y = Relu(p) }"
+
+
+def linear(device):
+    return opdock.onnx.load(graphs.model_from(LINEAR, w=W), device)
+
+
+def assert_works(model, batch=2):
+    x = normal(batch, 3)
+    assert_close(model.run({"x": x})["y"], np.maximum(x @ W, 0), 1e-6)
+
+
+def test_shapes_may_change_from_run_to_run(dev):
+    model = linear(dev)
+    assert (str(model.inputs["x"]), model.output_names) == ("float32[batch, 3]", ["y"])
+    for batch in [*range(40), 1]:
+        assert_works(model, batch)
+
+
+def test_shapes_share_the_weights_and_only_so_many_are_kept():
+    weights = normal(512, 512)
+    with od.open("opaque", fallback="allow") as device:
+        model = opdock.onnx.load(
+            graphs.model_from("(float[n,512] x) => (float[] y) { y = MatMul(x, w) }", w=weights), device
+        )
+        for rows in range(1, 4):
+            model.run({"x": normal(rows, 512)})
+        assert (
+            sum(array.nbytes for array in backends.opaque.last_opened.arrays.values()) < 1.1 * weights.nbytes
+        )
+        model = linear(device)
+        for batch in range(1100, 1300):
+            assert_works(model, batch)
+        assert len(backends.opaque.last_opened.arrays) < 100
+
+
+def test_outputs_are_fresh_in_order_and_may_be_inputs_or_constants(dev):
+    text = "(float[2] x, float[2] unused) => (float[] z, float[] x, float[] w, int64[] a) { z = Relu(x) a = Shape(z) }"
+    model = opdock.onnx.load(graphs.model_from(text, w=np.float32([7])), dev)
+    inputs = {"unused": np.float32([0, 0]), "x": np.float32([-1, 2])}
+    for run in (model.run, model.run, model.run_formulas, model.run_formulas):
+        outputs = run(inputs)
+        assert [(name, array.tolist()) for name, array in outputs.items()] == [
+            ("z", [0, 2]),
+            ("x", [-1, 2]),
+            ("w", [7]),
+            ("a", [2]),
+        ]
+        for array in outputs.values():
+            array[:] = 99
+
+
+def test_threads_share_a_model(dev):
+    model = linear(dev)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda number: assert_works(model, number % 5 + 1), range(100)))
+
+
+def test_a_long_chain_needs_no_recursion(real):
+    nodes = " ".join(f"t{i + 1} = Add(t{i}, one) c{i + 1} = Relu(c{i})" for i in range(1500))
+    text = f"(int32[1] t0) => (int32[] t1500, int32[] c1500) {{ {nodes} }}"
+    outputs = opdock.onnx.load(
+        graphs.model_from(text, one=np.int32(1), c0=np.ones(2000, np.int32)), real
+    ).run({"t0": np.int32([1])})
+    assert (outputs["t1500"], outputs["c1500"].sum()) == (1501, 2000)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, r"input 'x' is missing; give 'x' as float32\[batch, 3\]"),
+        ({"x": normal(1, 3), "X": 1}, "no input 'X'"),
+        ({"x": normal(1, 4)}, r"float32\[1, 4\], but the model takes float32\[batch, 3\]"),
+        ({"x": normal(3)}, r"float32\[3\], but"),
+        ({"x": np.zeros((1, 3))}, r"float64\[1, 3\], but"),
+        ({"x": "text"}, "not an array of numbers"),
+        (normal(1, 3), "not a dict"),
+    ],
+)
+def test_bad_inputs_leave_the_model_usable(dev, inputs, message):
+    model = linear(dev)
+    with pytest.raises(od.ArgumentError, match=message):
+        model.run(inputs)
+    assert_works(model)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "opset", "error", "message"),
+    [
+        (
+            "a = Hardmax(x) b = Hardmax(a) y = my.Op(b)",
+            17,
+            od.UnsupportedError,
+            r"'Hardmax' \(2x\), 'my.Op' \(1x\)",
+        ),
+        ("y = Relu(x)", 6, od.UnsupportedError, "opset is 6"),
+        ("y = Relu(x)", 999, od.UnsupportedError, "opset is 999"),
+        ("y = Relu(x, x)", 17, od.ModelError, "malformed"),
+        ("y = Relu(a) a = Relu(y)", 17, od.ModelError, "needs 'a', which nothing before it makes"),
+        ("a = Relu(x)", 17, od.ModelError, "needs 'y'"),
+        ("a, y = Dropout(x)", 17, od.UnsupportedError, "only the first output of Dropout"),
+        ("y = Cast<to=8>(x)", 17, od.UnsupportedError, "STRING"),
+        ('y = Gelu<approximate="tanh">(x)', 20, od.UnsupportedError, "approximate is 'tanh'"),
+        ("s = Cast<to=7>(x) y = Reshape(x, s)", 17, od.UnsupportedError, "depends on the inputs' values"),
+        ("y = ConstantOfShape(huge)", 17, od.OutOfMemoryError, "4,000,000,000,000,000 bytes"),
+    ],
+)
+def test_bad_models_leave_the_device_usable(real, nodes, opset, error, message):
+    model = graphs.model_from(f"(float[1] x) => (float[] y) {{ {nodes} }}", opset, huge=[10**15])
+    with pytest.raises(error, match=message):
+        opdock.onnx.load(model, real).run({"x": normal(1)})
+    assert_works(linear(real))
+
+
+def test_a_missing_file_or_a_folder(tmp_path):
+    for path in (tmp_path / "absent.onnx", tmp_path):
+        with pytest.raises(od.ModelError, match="cannot read the model"):
+            opdock.onnx.load(path)
+
+
+def test_a_file_cut_anywhere_is_refused(tmp_path):
+    whole, path, device = graphs.model_from(LINEAR, w=W).SerializeToString(), tmp_path / "cut.onnx", od.open()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(od.ModelError, match="cut short"):
+            opdock.onnx.load(path, device)
+
+
+@settings(max_examples=400)
+@given(st.data())
+def test_a_damaged_file_runs_or_raises_one_of_our_errors(tmp_path, data):
+    nodes = """c = Conv<strides=[1,1], auto_pad="SAME_UPPER">(x, k) p = MaxPool<kernel_shape=[2,2]>(c) h = Cast<to=1>(p)
+        s = Constant<value=int64[2] {1, -1}>() f = Reshape(h, s) y = Softmax<axis=1>(f)"""
+    model = graphs.model_from(f"(float[1,1,3,3] x) => (float[] y) {{ {nodes} }}", k=normal(1, 1, 1, 1))
+    content = bytearray(model.SerializeToString())
+    random = np.random.default_rng(data.draw(st.integers(0, 2**32)))
+    content[random.integers(len(content))] = random.choice([random.integers(256), random.integers(8)])
+    (tmp_path / "damaged.onnx").write_bytes(content)
+    with contextlib.suppress(od.Error):
+        outputs = opdock.onnx.load(tmp_path / "damaged.onnx").run({"x": normal(1, 1, 3, 3)})
+        assert all(isinstance(array, np.ndarray) for array in outputs.values())
+
+
+def test_external_data_is_read_from_beside_the_model(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(
+        graphs.model_from(LINEAR, w=W), path, save_as_external_data=True, location="weights", size_threshold=0
+    )
+    assert_works(opdock.onnx.load(path))
+    (tmp_path / "weights").unlink()
+    with pytest.raises(od.ModelError, match="external data"):
+        opdock.onnx.load(path)

@@ -1,0 +1,129 @@
+"""Single nodes, against ONNX's own cases and against ONNX Runtime."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from onnx import numpy_helper
+
+import opdock as od
+import opdock.onnx
+from support import assert_close, graphs
+from support.graphs import normal
+
+
+@pytest.fixture(scope="module")
+def node_cases():
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the cases overflow on purpose as they are generated
+        return load_model_tests(kind="node")
+
+
+def run_case(device, case):
+    """Shapes and axes must be constants, so the inputs that give them become initializers."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    inputs, wanted = case.data_sets[0]
+    opdock.onnx.load(model, device)
+    arrays = [
+        numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+        for x in (*inputs, *wanted)
+    ]
+    feed = dict(zip([item.name for item in model.graph.input], arrays, strict=False))
+    shaping = {
+        "Reshape",
+        "Slice",
+        "Squeeze",
+        "Unsqueeze",
+        "ReduceSum",
+        "ReduceMean",
+        "Dropout",
+        "ConstantOfShape",
+    }
+    for node in (node for node in model.graph.node if node.op_type in shaping):
+        for name in feed.keys() & node.input[node.op_type != "ConstantOfShape" :]:
+            model.graph.initializer.append(numpy_helper.from_array(feed.pop(name), name))
+    for got, expected in zip(
+        opdock.onnx.load(model, device).run(feed).values(), arrays[len(inputs) :], strict=True
+    ):
+        np.testing.assert_allclose(got, expected, case.rtol, case.atol, strict=True, err_msg=case.name)
+
+
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
+def test_onnx_node_cases_pass_or_are_refused(node_cases, backend):
+    passed = 0
+    with od.open(backend, fallback="allow") as device:
+        for case in node_cases:
+            try:
+                run_case(device, case)
+            except od.UnsupportedError:
+                continue
+            passed += 1
+    print(passed)
+    assert passed >= 1
+
+
+def assert_node_agrees(device, op_type, x, *weights, **options):
+    model = graphs.one_node(op_type, x, *weights, **options)
+    assert_close(
+        opdock.onnx.load(model, device).run({"x": x})["y"], graphs.oracle(model)({"x": x})["y"], 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("op_type", "weights", "options"),
+    [
+        ("Softmax", [], {"opset": 11}),
+        ("Softmax", [], {"opset": 12, "axis": 0}),
+        ("Softmax", [], {"opset": 13}),
+        ("Softmax", [], {"opset": 13, "axis": 1}),
+        ("ReduceMean", [], {"opset": 17, "axes": [1], "keepdims": 0}),
+        ("ReduceMean", [np.array([-1, 0])], {"opset": 18}),
+        ("ReduceSum", [], {"opset": 11, "axes": [1]}),
+        ("ReduceSum", [], {"opset": 13, "noop_with_empty_axes": 1}),
+        ("Unsqueeze", [], {"opset": 11, "axes": [4, 0]}),
+        ("Slice", [], {"opset": 9, "starts": [1], "ends": [-1], "axes": [2]}),
+        ("Slice", [np.array([v]) for v in (-100, -200, 1, -1)], {"opset": 13}),
+        ("BatchNormalization", [np.abs(normal(3, 4)) + i for i in range(4)], {"opset": 7, "spatial": 0}),
+        ("LayerNormalization", [normal(4), normal(4) * 2], {"axis": 1}),
+    ],
+)
+def test_each_node_follows_its_models_opset(real, op_type, weights, options):
+    assert_node_agrees(real, op_type, normal(2, 3, 4), *weights, **options)
+
+
+@st.composite
+def sliding(draw):
+    rank = draw(st.integers(1, 2))
+
+    def sizes(low, high):
+        return draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
+
+    attrs = {"kernel_shape": sizes(1, 3), "strides": sizes(1, 3)}
+    if auto_pad := draw(st.sampled_from([None, None, None, "SAME_UPPER", "SAME_LOWER", "VALID"])):
+        # ONNX Runtime pads by a negative amount where the stride exceeds the window.
+        assume(all(np.less_equal(attrs["strides"], attrs["kernel_shape"])))
+        return sizes(5, 9), attrs | {"auto_pad": auto_pad}
+    pads = [draw(st.integers(0, taps - 1)) for taps in attrs["kernel_shape"] * 2]
+    return sizes(5, 9), attrs | {"pads": pads, "dilations": sizes(1, 2)}
+
+
+@given(sliding(), st.integers(1, 3))
+def test_convolutions_agree_with_onnx_runtime(real, geometry, group):
+    image, attrs = geometry
+    weights = normal(2 * group, 3, *attrs["kernel_shape"]), normal(2 * group)
+    assert_node_agrees(real, "Conv", normal(2, 3 * group, *image), *weights, group=group, **attrs)
+
+
+@settings(max_examples=150)
+@given(sliding(), st.booleans(), st.booleans())
+def test_pooling_agrees_with_onnx_runtime(real, geometry, ceil_mode, count_pads):
+    image, attrs = geometry
+    attrs |= {"ceil_mode": int(ceil_mode and "pads" in attrs), "opset": 22}
+    assert_node_agrees(real, "MaxPool", normal(2, 3, *image), **attrs)
+    assert_node_agrees(real, "AveragePool", normal(2, 3, *image), count_include_pad=int(count_pads), **attrs)

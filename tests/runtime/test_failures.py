@@ -1,0 +1,85 @@
+import pytest
+
+import opdock as od
+import support
+from support import kernels
+
+
+def fail(dev, target, stream=None):
+    dev.launch(kernels.positive_copy, dev.tensor([-1] * target.size), target, stream=stream)
+
+
+def test_a_failure_names_its_kernel_line_block_and_launch_site(dev):
+    x, y = dev.tensor([1, 1, -1, 1]), dev.tensor([0] * 4)
+    site = support.next_line()
+    dev.launch(kernels.positive_copy, x, y, block_dim=4)
+    dev.launch(kernels.fill, y, 0)
+    with pytest.raises(od.LaunchError) as failure:
+        dev.synchronize()
+    line = support.line_with(kernels.positive_copy._function, "assert")
+    assert str(failure.value) == (
+        f"kernel positive_copy failed: AssertionError: not positive\n  in block 2, at {line}\n  launched at {site}"
+    )
+
+
+def test_later_work_is_skipped_until_a_wait_reports_the_failure(dev):
+    before, failed, skipped, untouched = (dev.tensor([0]) for _ in range(4))
+    dev.launch(kernels.fill, before, 1)
+    fail(dev, failed)
+    dev.launch(kernels.fold_in, failed, skipped, 0)
+    od.ops.relu(skipped, out=skipped)
+    assert (before.numpy(), untouched.numpy()) == ([1], [0])
+    with pytest.raises(od.LaunchError, match="not positive"):
+        dev.default_stream.synchronize()
+    dev.synchronize()
+    for damaged in (failed, skipped):
+        with pytest.raises(od.LaunchError, match="holds no result"):
+            damaged.numpy()
+        with pytest.raises(od.LaunchError, match="holds no result"):
+            dev.launch(kernels.fold_in, damaged, untouched, 0)
+    dev.launch(kernels.fill, failed, 2)
+    skipped.copy_from([3])
+    assert (failed.numpy(), skipped.numpy(), untouched.numpy()) == ([2], [3], [0])
+
+
+def test_only_the_bytes_that_are_written_again_recover(dev):
+    tensor = dev.tensor([5, 5, 5, 5])
+    fail(dev, tensor[1:])
+    with pytest.raises(od.LaunchError):
+        tensor.numpy()
+    dev.launch(kernels.fill, tensor[2:3], 7)
+    assert (tensor[0].numpy(), tensor[2].numpy()) == (5, 7)
+    for position in (1, 3):
+        with pytest.raises(od.LaunchError):
+            tensor[position].numpy()
+
+
+def test_a_failure_reaches_what_waits_for_it_and_nothing_else(dev):
+    failed, dependent, independent = (dev.tensor([0]) for _ in range(3))
+    first, second, third = dev.stream(), dev.stream(), dev.stream()
+    third.wait(first.record())
+    fail(dev, failed, first)
+    event = first.record()
+    second.wait(event)
+    dev.launch(kernels.fill, dependent, 1, stream=second)
+    dev.launch(kernels.fill, independent, 1, stream=third)
+    for wait in (second.synchronize, event.synchronize, dependent.numpy):
+        with pytest.raises(od.LaunchError, match="not positive"):
+            wait()
+    assert independent.numpy() == [1]
+    second.wait(first.record())
+    dev.launch(kernels.fill, dependent, 2, stream=second)
+    assert dependent.numpy() == [2]
+
+
+def test_close_reports_the_failure_of_a_stream_that_was_dropped(dev):
+    fail(dev, dev.tensor([0]), dev.stream())
+    dev.stream()
+    with pytest.raises(od.LaunchError, match="not positive"):
+        dev.close()
+    dev.close()
+
+
+def test_a_failure_that_nobody_waits_for_is_shown_at_exit():
+    program = "import opdock as od; from support import kernels; d = od.open(); x = d.tensor([0]); d.launch(kernels.positive_copy, x, x)"
+    assert "not positive" in support.python("-c", program).stderr

@@ -1,0 +1,128 @@
+"""Backends that keep the contract honest."""
+
+import itertools
+import threading
+
+import numpy as np
+
+import opdock_cpu_ref
+from opdock import plugin
+
+OPAQUE_MEMORY_BYTES = 2**28
+
+
+class OpaqueDevice:
+    """Memory is a number with no address, and starts out as garbage. Nothing runs until a wait."""
+
+    def __init__(self):
+        self.arrays = {}
+        self.numbers = itertools.count(1)
+
+    def prepare(self, launches):
+        return list(launches)
+
+    def create_queue(self):
+        return LazyQueue(self)
+
+    def run(self, launch):
+        buffers = tuple(buffer._replace(memory=self.arrays[buffer.memory]) for buffer in launch.buffers)
+        launch.function(launch._replace(buffers=buffers))
+
+
+class LazyQueue:
+    def __init__(self, device):
+        self.device = device
+        self.batches = []
+        self.finished = 0
+        self.fault = None
+        self.closed = False
+        self.running = threading.Lock()
+
+    def submit(self, batch):
+        assert len(self.batches) - self.finished < plugin.QUEUE_DEPTH
+        self.batches.append(batch)
+
+    def wait(self, count, timeout):
+        if timeout:
+            with self.running:
+                while self.finished < count and not self.fault and not self.closed:
+                    self.run_next()
+        return self.fault or self.finished
+
+    def run_next(self):
+        for number, launch in enumerate(self.batches[self.finished]):
+            try:
+                self.device.run(launch)
+            except Exception as error:
+                self.fault = plugin.Fault(self.finished, number, error)
+                return
+        self.batches[self.finished] = None
+        self.finished += 1
+
+    def close(self):
+        with self.running:
+            self.closed = True
+
+
+class Opaque:
+    info = plugin.DeviceInfo(name="opaque", memory_bytes=OPAQUE_MEMORY_BYTES, cores=3)
+
+    def __init__(self):
+        self.last_opened = None
+
+    @plugin.hookimpl
+    def opdock_describe(self):
+        return plugin.BackendInfo(api_version=1, devices=[self.info], kernel_forms=[plugin.PYTHON_FORM])
+
+    @plugin.hookimpl
+    def opdock_open(self):
+        self.last_opened = OpaqueDevice()
+        return self.last_opened
+
+    @plugin.hookimpl
+    def opdock_alloc(self, device, nbytes):
+        number = next(device.numbers)
+        device.arrays[number] = np.full(nbytes, 0xFF, np.uint8)
+        return number
+
+    @plugin.hookimpl
+    def opdock_free(self, device, memory):
+        del device.arrays[memory]
+
+    @plugin.hookimpl
+    def opdock_write(self, device, memory, offset, data):
+        device.arrays[memory][offset : offset + len(data)] = data
+
+    @plugin.hookimpl
+    def opdock_read(self, device, memory, offset, out):
+        out[:] = device.arrays[memory][offset : offset + len(out)].tobytes()
+
+    @plugin.hookimpl
+    def opdock_load_kernel(self, kernel, dtypes):
+        return opdock_cpu_ref.backend.opdock_load_kernel(self.info, kernel, dtypes)
+
+    @plugin.hookimpl
+    def opdock_scheduler(self, device):
+        return device
+
+
+class Bare(plugin.HostMemory):
+    """The least that a backend can be: it has no kernels, so every operator falls back."""
+
+    @plugin.hookimpl
+    def opdock_describe(self):
+        return plugin.BackendInfo(api_version=1, devices=[plugin.DeviceInfo(name="bare", memory_bytes=2**30)])
+
+
+class CheckedTuned(opdock_cpu_ref.CpuRef):
+    """The tuned kernels of numba_fast, interpreted with bounds checks."""
+
+    @plugin.hookimpl
+    def opdock_register_ops(self, device, registry):
+        from opdock_numba_fast import tuned
+
+        for implementation in tuned.implementations(device.vector_width):
+            registry.add(implementation)
+
+
+opaque, bare, checked_tuned = Opaque(), Bare(), CheckedTuned()

@@ -1,0 +1,43 @@
+import re
+
+import pytest
+
+import support
+
+DOCUMENTS = [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
+
+
+def python_blocks(path):
+    return re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
+@pytest.mark.parametrize("document", filter(python_blocks, DOCUMENTS), ids=lambda path: path.name)
+def test_the_python_in_the_docs_prints_what_it_says(document, backend, tmp_path):
+    """A page's blocks run as one program. Each `print(...)  # text` must print that text."""
+    program = "\n".join(python_blocks(document))
+    (tmp_path / "page.py").write_text(program)
+    printed = support.output_of("page.py", cwd=tmp_path, OPDOCK_BACKEND=backend)
+    assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", program)
+
+
+@pytest.mark.usefixtures("minilm_path")
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
+def test_rank_sentences(backend):
+    heading, *ranking = support.output_of(
+        support.ROOT / "examples/rank_sentences.py", OPDOCK_BACKEND=backend
+    ).splitlines()
+    assert backend in heading
+    assert [line.split()[1] for line in ranking[:2]] == ["Knead", "Simmer"]
+
+
+def test_custom_operator():
+    lines = support.output_of(support.ROOT / "examples/custom_operator.py").splitlines()
+    runs = [
+        re.fullmatch(r"(\w+) .*keys (.*), workspace (\d+) bytes, error (.*)", line).groups() for line in lines
+    ]
+    plans = [("(0,)", "0"), ("(1, 1)", "128")]
+    assert [run[:3] for run in runs] == [
+        (backend, *plan) for backend in ("cpu_ref", "numba_fast") for plan in plans
+    ]
+    assert max(float(run[3]) for run in runs) < 1e-5
