@@ -97,7 +97,8 @@ def main() -> None:
                 plan = rms_norm.plan(device.tensor(x), epsilon=1e-5)
                 error = np.abs(plan.run().numpy() - rms_norm.formula(x, epsilon=1e-5)).max()
                 print(
-                    f"{backend} {shape}: keys {plan.tiling_keys}, workspace {plan.workspace_size} bytes, error {error:.1e}"
+                    f"{backend} {shape}: keys {plan.tiling_keys}, "
+                    f"workspace {plan.workspace_size} bytes, error {error:.1e}"
                 )
 
 

@@ -102,7 +102,8 @@ def test_a_misuse_of_types_names_its_line(real, run, body, message, marker):
     ("body", "message"),
     [
         (
-            "total = 0.0\nfor j in range(x.size // 16):  # here\n    total = total + x.load(0)\ny.store(0, total)",
+            "total = 0.0\nfor j in range(x.size // 16):  # here\n"
+            "    total = total + x.load(0)\ny.store(0, total)",
             "total holds both",
         ),
         ("print(i)", "only on cpu_ref"),

@@ -103,10 +103,19 @@ def guarded(operator):
 
 
 FLOAT_EXPRESSIONS = [
-    "a * b + c", "a - b", "a / b", *map(guarded, ["/", "//", "%"]), "min(a, b)", "max(a, b, c)", "abs(a)", "-a",
-    "(a < b) + 2 * (a == c) + 4 * (a != b) + 8 * bool(a)", "math.isnan(a) + 2 * math.isinf(b) + 4 * math.isfinite(c)",
-    *(f"math.{name}(a)" for name in ("sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "fabs")), "math.pow(a, b)",
-]  # fmt: skip
+    "a * b + c",
+    "a - b",
+    "a / b",
+    *map(guarded, ["/", "//", "%"]),
+    "min(a, b)",
+    "max(a, b, c)",
+    "abs(a)",
+    "-a",
+    "(a < b) + 2 * (a == c) + 4 * (a != b) + 8 * bool(a)",
+    "math.isnan(a) + 2 * math.isinf(b) + 4 * math.isfinite(c)",
+    *(f"math.{name}(a)" for name in ("sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "fabs")),
+    "math.pow(a, b)",
+]
 
 
 @pytest.mark.parametrize("expression", FLOAT_EXPRESSIONS)
@@ -126,10 +135,19 @@ def test_floats_to_integers(pair, expression, a):
 @pytest.mark.parametrize(
     "expression",
     [
-        "a // b", *map(guarded, ["//", "%"]), "(a & b) ^ (~a | c)", "a >> (b & 63)", "(a & 255) << (b & 31)", "min(a, b)", "abs(a)",
-        "lang.wrapping_mul(a, b)", "lang.wrapping_add(a, b)", "lang.wrapping_sub(a, b)", "int(float(a))",
+        "a // b",
+        *map(guarded, ["//", "%"]),
+        "(a & b) ^ (~a | c)",
+        "a >> (b & 63)",
+        "(a & 255) << (b & 31)",
+        "min(a, b)",
+        "abs(a)",
+        "lang.wrapping_mul(a, b)",
+        "lang.wrapping_add(a, b)",
+        "lang.wrapping_sub(a, b)",
+        "int(float(a))",
     ],
-)  # fmt: skip
+)
 @settings(max_examples=15)
 @given(st.tuples(*[integers(-(2**63) + 1, 2**63 - 1)] * 3))
 def test_integer_scalars(pair, expression, inputs):
@@ -160,11 +178,25 @@ def test_float16_is_stored_through_float32(pair):
 
 
 VECTOR_FORMS = [
-    "({} + {})", "({} - {})", "({} * {})", "({} / {})", "(s * {} - 0.1 / {})", "(-{} + abs({}))", "lang.fma({}, {}, c)",
-    "lang.fma({}, s, {})", "lang.maximum({}, {})", "lang.minimum({}, {})", "lang.sqrt({})", "lang.exp({})", "lang.erf({})",
-    "lang.where({} < {}, a, s)", "lang.where(({} >= b) & ~({} == c) | (a != s), 1, b)", "lang.where(block.mask(n - 2), {}, {})",
-    "block.splat(lang.sum_lanes({}))", "block.splat(lang.max_lanes({}))",
-]  # fmt: skip
+    "({} + {})",
+    "({} - {})",
+    "({} * {})",
+    "({} / {})",
+    "(s * {} - 0.1 / {})",
+    "(-{} + abs({}))",
+    "lang.fma({}, {}, c)",
+    "lang.fma({}, s, {})",
+    "lang.maximum({}, {})",
+    "lang.minimum({}, {})",
+    "lang.sqrt({})",
+    "lang.exp({})",
+    "lang.erf({})",
+    "lang.where({} < {}, a, s)",
+    "lang.where(({} >= b) & ~({} == c) | (a != s), 1, b)",
+    "lang.where(block.mask(n - 2), {}, {})",
+    "block.splat(lang.sum_lanes({}))",
+    "block.splat(lang.max_lanes({}))",
+]
 
 
 @pytest.mark.parametrize("form", VECTOR_FORMS)

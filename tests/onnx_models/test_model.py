@@ -50,7 +50,8 @@ def test_shapes_share_the_weights_and_only_so_many_are_kept():
 
 
 def test_outputs_are_fresh_in_order_and_may_be_inputs_or_constants(dev):
-    text = "(float[2] x, float[2] unused) => (float[] z, float[] x, float[] w, int64[] a) { z = Relu(x) a = Shape(z) }"
+    text = "(float[2] x, float[2] unused) => (float[] z, float[] x, float[] w, int64[] a)"
+    text += "{ z = Relu(x) a = Shape(z) }"
     model = opdock.onnx.load(graphs.model_from(text, w=np.float32([7])), dev)
     inputs = {"unused": np.float32([0, 0]), "x": np.float32([-1, 2])}
     for run in (model.run, model.run, model.run_formulas, model.run_formulas):
@@ -88,7 +89,7 @@ def test_a_long_chain_needs_no_recursion(real):
         ({"x": normal(1, 4)}, r"float32\[1, 4\], but the model takes float32\[batch, 3\]"),
         ({"x": normal(3)}, r"float32\[3\], but"),
         ({"x": np.zeros((1, 3))}, r"float64\[1, 3\], but"),
-        ({"x": "text"}, "not an array of numbers"),
+        ({"x": "text"}, "cannot hold dtype <U4"),
         (normal(1, 3), "not a dict"),
     ],
 )
@@ -144,7 +145,8 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
 @settings(max_examples=400)
 @given(st.data())
 def test_a_damaged_file_runs_or_raises_one_of_our_errors(tmp_path, data):
-    nodes = """c = Conv<strides=[1,1], auto_pad="SAME_UPPER">(x, k) p = MaxPool<kernel_shape=[2,2]>(c) h = Cast<to=1>(p)
+    nodes = """c = Conv<strides=[1,1], auto_pad="SAME_UPPER">(x, k)
+        p = MaxPool<kernel_shape=[2,2]>(c) h = Cast<to=1>(p)
         s = Constant<value=int64[2] {1, -1}>() f = Reshape(h, s) y = Softmax<axis=1>(f)"""
     model = graphs.model_from(f"(float[1,1,3,3] x) => (float[] y) {{ {nodes} }}", k=normal(1, 1, 1, 1))
     content = bytearray(model.SerializeToString())

@@ -64,8 +64,7 @@ def test_onnx_node_cases_pass_or_are_refused(node_cases, backend):
             except od.UnsupportedError:
                 continue
             passed += 1
-    print(passed)
-    assert passed >= 1
+    assert passed >= 272
 
 
 def assert_node_agrees(device, op_type, x, *weights, **options):

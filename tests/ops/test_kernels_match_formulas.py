@@ -1,4 +1,4 @@
-"""Each tuned kernel against its operator's formula, at sizes around the edges of vectors, tiles and blocks."""
+"""Each tuned kernel against its operator's formula, around the edges of vectors, tiles and blocks."""
 
 import math
 from typing import NamedTuple

@@ -18,7 +18,8 @@ def test_a_failure_names_its_kernel_line_block_and_launch_site(dev):
         dev.synchronize()
     line = support.line_with(kernels.positive_copy._function, "assert")
     assert str(failure.value) == (
-        f"kernel positive_copy failed: AssertionError: not positive\n  in block 2, at {line}\n  launched at {site}"
+        f"kernel positive_copy failed: AssertionError: not positive\n"
+        f"  in block 2, at {line}\n  launched at {site}"
     )
 
 
@@ -81,5 +82,11 @@ def test_close_reports_the_failure_of_a_stream_that_was_dropped(dev):
 
 
 def test_a_failure_that_nobody_waits_for_is_shown_at_exit():
-    program = "import opdock as od; from support import kernels; d = od.open(); x = d.tensor([0]); d.launch(kernels.positive_copy, x, x)"
+    program = """
+import opdock as od
+from support import kernels
+
+x = od.open().tensor([0])
+x.device.launch(kernels.positive_copy, x, x)
+"""
     assert "not positive" in support.python("-c", program).stderr

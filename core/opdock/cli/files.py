@@ -34,7 +34,8 @@ def _read_array(path: Path) -> Array:
         ) from error
     except (ValueError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         raise ArgumentError(
-            f"{str(path)!r} is cut short, or is not a .npy file of numbers ({error}); save the array with numpy.save"
+            f"{str(path)!r} is cut short, or is not a .npy file of numbers ({error}); "
+            "save the array with numpy.save"
         ) from error
 
 

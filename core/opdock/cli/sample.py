@@ -1,5 +1,6 @@
 """The built-in model: a small residual image classifier, with seeded weights."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class _Builder:
         return self.nodes[-1].output[0]
 
     def normal(self, *shape: int) -> Array:
-        return self.random.standard_normal(shape) * np.sqrt(1 / np.prod(shape[1:]))
+        return self.random.normal(0, math.prod(shape[1:]) ** -0.5, shape)
 
     def conv(self, x: str, channels: int, filters: int, size: int, stride: int = 1) -> str:
         weights = self.normal(filters, channels, size, size)

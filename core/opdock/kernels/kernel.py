@@ -46,7 +46,7 @@ class Kernel:
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
-    """Mark a function as a kernel: `(block: od.Block, ...)`, then `od.In`, `od.Out`, `od.InOut`, `int` or `float`."""
+    """Mark a function as a kernel. It takes an `od.Block`, then `In`, `Out`, `InOut`, `int` or `float`."""
     return Kernel(function)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opdock import ops
-from opdock.onnx.nodes import Node, Rule
+from opdock.onnx.nodes import Node, Rule, floating
 from opdock.onnx.values import Value, apply, reshape
 from opdock.operators.operator import Operator
 from opdock.plugin import UnsupportedError
@@ -65,5 +65,5 @@ RULES: dict[str, Rule] = {
     ),
     "Conv": _conv,
     "GlobalAveragePool": lambda node, x: apply(ops.reduce_mean, x, axes=range(2, x.rank), keepdims=True),
-    "MaxPool": lambda node, x: _pool(ops.max_pool2d, node, x),
+    "MaxPool": lambda node, x: _pool(ops.max_pool2d, node, floating(x)),
 }

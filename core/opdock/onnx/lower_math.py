@@ -6,11 +6,10 @@ import numpy as np
 
 from opdock import ops
 from opdock.onnx.lower_shapes import as_matrix, cast
-from opdock.onnx.nodes import Node, Rule
+from opdock.onnx.nodes import Node, Rule, floating
 from opdock.onnx.values import Value, apply, constant, reshape
 from opdock.operators.operator import Operator
 from opdock.ops.rules import checked_axis
-from opdock.plugin import UnsupportedError
 
 
 def _direct(op: Operator) -> Rule:
@@ -59,13 +58,14 @@ def _batch_norm(node: Node, x: Value, *statistics: Value) -> Value:
 
 def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
     def oriented(matrix: Value, flag: str) -> Value:
-        return apply(ops.transpose, matrix, perm=(1, 0)) if node.attrs.get(flag) else matrix
+        if not node.attrs.get(flag) or matrix.rank < 2:
+            return matrix
+        *leading, row, column = range(matrix.rank)
+        return apply(ops.transpose, matrix, perm=(*leading, column, row))
 
     def scaled(value: Value, name: str) -> Value:
         factor = node.attrs.get(name, 1.0)
-        if factor != 1.0 and value.spec.dtype.kind != "f":
-            raise UnsupportedError(f"{name} is {factor} on integers; export the model with float tensors")
-        return value if factor == 1.0 else apply(ops.mul, value, constant(factor, value.spec.dtype))
+        return value if factor == 1.0 else apply(ops.mul, floating(value), constant(factor, value.spec.dtype))
 
     product = scaled(apply(ops.matmul, oriented(a, "transA"), oriented(b, "transB")), "alpha")
     return apply(ops.add, product, scaled(c, "beta")) if c and node.attrs.get("beta") != 0 else product
@@ -78,8 +78,8 @@ RULES: dict[str, Rule] = {
     "Gelu": _gelu,
     "Gemm": _gemm,
     "LayerNormalization": _layer_norm,
-    "Pow": lambda node, a, b: apply(ops.pow, a, cast(b, a.spec.dtype)),
-    "ReduceMean": partial(_reduction, ops.reduce_mean),
+    "Pow": lambda node, a, b: apply(ops.pow, floating(a), cast(b, a.spec.dtype)),
+    "ReduceMean": lambda node, x, axes=None: _reduction(ops.reduce_mean, node, floating(x), axes),
     "ReduceSum": partial(_reduction, ops.reduce_sum),
     "Softmax": _softmax,
     "Sum": lambda node, *terms: reduce(partial(apply, ops.add), terms),

@@ -3,10 +3,9 @@
 import math
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from opdock import ops
-from opdock.onnx.nodes import Node, Rule
+from opdock.onnx.nodes import Node, Rule, supported_dtype
 from opdock.onnx.values import Value, apply, constant, reshape
 from opdock.ops.rules import checked_axes, checked_axis
 from opdock.plugin import UnsupportedError
@@ -81,18 +80,42 @@ def cast(x: Value, dtype: object) -> Value:
     return x if x.spec.dtype == dtype else apply(ops.cast, x, dtype=dtype)
 
 
+def _cast(node: Node, x: Value) -> Value:
+    return cast(x, supported_dtype("its result", node.attrs["to"]))
+
+
+def _concat(node: Node, *xs: Value) -> Value:
+    return apply(ops.concat, *xs, axis=node.attrs["axis"])
+
+
+def _flatten(node: Node, x: Value) -> Value:
+    return as_matrix(x, node.attrs.get("axis", 1))
+
+
+def _gather(node: Node, x: Value, indices: Value) -> Value:
+    return apply(ops.gather, x, indices, axis=node.attrs.get("axis", 0))
+
+
+def _identity(node: Node, x: Value) -> Value:
+    return x
+
+
+def _transpose(node: Node, x: Value) -> Value:
+    return apply(ops.transpose, x, perm=node.attrs.get("perm", range(x.rank)[::-1]))
+
+
 RULES: dict[str, Rule] = {
-    "Cast": lambda node, x: cast(x, tensor_dtype_to_np_dtype(node.attrs["to"])),
-    "Concat": lambda node, *xs: apply(ops.concat, *xs, axis=node.attrs["axis"]),
+    "Cast": _cast,
+    "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
-    "Flatten": lambda node, x: as_matrix(x, node.attrs.get("axis", 1)),
-    "Gather": lambda node, x, indices: apply(ops.gather, x, indices, axis=node.attrs.get("axis", 0)),
-    "Identity": lambda node, x: x,
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "Identity": _identity,
     "Reshape": _reshape,
     "Shape": _shape,
     "Slice": _slice,
     "Squeeze": _squeeze,
-    "Transpose": lambda node, x: apply(ops.transpose, x, perm=node.attrs.get("perm", range(x.rank)[::-1])),
+    "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
 }

@@ -115,7 +115,9 @@ class Model:
             try:
                 arrays[name] = host_array(inputs[name])
             except ArgumentError as error:
-                raise self._refusal(f"input {name!r} is not an array of numbers") from error
+                raise self._refusal(
+                    f"input {name!r} is unusable, since {str(error).partition(';')[0]}"
+                ) from error
             if not wanted.fits(arrays[name]):
                 raise ArgumentError(
                     f"input {name!r} is {spec_of(arrays[name])}, but the model takes {wanted}; "

@@ -11,9 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from opdock.kernels import DTYPES
 from opdock.onnx import lower_images, lower_math, lower_shapes
-from opdock.onnx.nodes import Node
+from opdock.onnx.nodes import Node, supported_dtype
 from opdock.onnx.values import Value, constant
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError, LaunchError, UnsupportedError
@@ -69,6 +68,7 @@ class Network:
         graph = model.graph
         if not graph.output or not model.opset_import:
             raise ModelError(f"the model has no outputs or no opset, so it is empty or cut short; {_REDO}")
+        _require_text(graph)
         _require_supported(graph)
         self.output_names = [output.name for output in graph.output]
         self._constants = {tensor.name: _weights(tensor.name, _array(tensor)) for tensor in graph.initializer}
@@ -107,7 +107,8 @@ class Network:
                 return
             if name in later_outputs:
                 raise UnsupportedError(
-                    f"{user} needs {name!r}, but only the first output of {later_outputs[name]} is supported; "
+                    f"{user} needs {name!r}, but only the first output of {later_outputs[name]} is "
+                    "supported; "
                     "export the model for inference"
                 )
             raise ModelError(f"{user} needs {name!r}, which nothing before it makes; {_REDO}")
@@ -120,6 +121,16 @@ class Network:
             require("the list of outputs", name)
 
 
+def _require_text(graph: onnx.GraphProto) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    names = [item.name for item in (*graph.input, *graph.output)] + [item.name for item in graph.initializer]
+    for node in graph.node:
+        names += node.name, node.op_type, node.domain, *node.input, *node.output
+        names += (attribute.name for attribute in node.attribute)
+    if garbled := [name for name in names if not isinstance(name, str)]:
+        raise ModelError(f"the name {garbled[0]!r} is not UTF-8 text, so the model is damaged; {_REDO}")
+
+
 def _require_supported(graph: onnx.GraphProto) -> None:
     names = (
         node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
@@ -128,7 +139,8 @@ def _require_supported(graph: onnx.GraphProto) -> None:
     if missing := Counter(name for name in names if name not in RULES and name != "Constant"):
         listed = ", ".join(f"{name!r} ({count}x)" for name, count in missing.most_common(10))
         raise UnsupportedError(
-            f"the model uses unsupported operators: {listed}. Export it with only these: {', '.join(sorted(RULES))}"
+            f"the model uses unsupported operators: {listed}. Export it with only these: "
+            f"{', '.join(sorted(RULES))}"
         )
 
 
@@ -137,7 +149,8 @@ def _checker_context(model: onnx.ModelProto) -> Any:
     opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), 0)
     if not OLDEST_OPSET <= opset <= newest:
         raise UnsupportedError(
-            f"the model's opset is {opset}; convert it to one from {OLDEST_OPSET} to {newest} with onnx.version_converter"
+            f"the model's opset is {opset}; "
+            f"convert it to one from {OLDEST_OPSET} to {newest} with onnx.version_converter"
         )
     context = onnx.checker.C.CheckerContext()
     context.ir_version = onnx.IR_VERSION
@@ -175,7 +188,7 @@ def _constant_value(node: Node) -> Array:
 
 
 def _array(tensor: onnx.TensorProto) -> Array:
-    _dtype(tensor.name, tensor.data_type)
+    supported_dtype(repr(tensor.name), tensor.data_type)
     if onnx.external_data_helper.uses_external_data(tensor):
         raise ModelError(
             f"the data of {tensor.name!r} is in another file; give the model's path, so that it is found"
@@ -192,21 +205,12 @@ def _weights(name: str, array: Array) -> Value:
     return constant(array, key=f"the model's {name}")
 
 
-def _dtype(name: str, code: int) -> np.dtype[Any]:
-    known = code in onnx.helper.get_all_tensor_dtypes()
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(code) if known else None
-    if dtype is None or dtype not in DTYPES:
-        shown = onnx.TensorProto.DataType.Name(code) if known else "not a tensor of a known type"
-        raise UnsupportedError(
-            f"{name!r} is {shown}; export the model with bool, integer and float tensors only"
-        )
-    return dtype
-
-
 def _declared(item: onnx.ValueInfoProto) -> ModelInput:
     tensor = item.type.tensor_type
     sizes = tuple(
         size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or "?"
         for size in tensor.shape.dim
     )
-    return ModelInput(_dtype(item.name, tensor.elem_type), sizes if tensor.HasField("shape") else None)
+    return ModelInput(
+        supported_dtype(repr(item.name), tensor.elem_type), sizes if tensor.HasField("shape") else None
+    )

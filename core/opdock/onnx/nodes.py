@@ -4,6 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import onnx
+
+from opdock.kernels import DTYPES
 from opdock.onnx.values import Value, evaluate
 from opdock.plugin import UnsupportedError
 
@@ -39,3 +43,23 @@ class Node:
 
 Rule = Callable[..., Value]
 """Takes the node and a value for each of its inputs, and returns the value of its first output."""
+
+
+def supported_dtype(what: str, code: int) -> np.dtype[Any]:
+    known = code in onnx.helper.get_all_tensor_dtypes()
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(code) if known else None
+    if dtype is None or dtype not in DTYPES:
+        shown = onnx.TensorProto.DataType.Name(code) if known else "not a tensor of a known type"
+        raise UnsupportedError(
+            f"{what} is {shown}; export the model with bool, integer and float tensors only"
+        )
+    return dtype
+
+
+def floating(x: Value) -> Value:
+    """For an operator that ONNX defines on integers too, and we do not."""
+    if x.spec.dtype.kind != "f":
+        raise UnsupportedError(
+            f"its input is {x.spec.dtype}; export the model with a cast to float before it"
+        )
+    return x

@@ -57,7 +57,7 @@ def apply(op: Operator, *inputs: Value | None, **attrs: Any) -> Value:
     result = Value(spec, op, given, attrs)
     if all(source.key for source in result.sources):
         if spec.size <= FOLD_AT_ONCE and all(source.array is not None for source in result.sources):
-            return constant(*evaluate([result]))
+            return constant(evaluate([result])[0])
         result.key = _digest(op.op_type, attrs, [value and value.key for value in given])
     return result
 

@@ -90,7 +90,8 @@ class Definition:
             arrays = [np.asarray(item) for item in (result if isinstance(result, tuple) else [result])]
             if [array.shape for array in arrays] != [output.shape for output in outputs]:
                 raise ArgumentError(
-                    f"the formula of {self.op_type} gave {_listed(spec_of(array) for array in arrays)}, but its "
+                    f"the formula of {self.op_type} gave {_listed(spec_of(array) for array in arrays)}, "
+                    "but its "
                     f"shape rule gave {_listed(outputs)}; make them agree"
                 )
             return [
@@ -117,14 +118,15 @@ class Definition:
 
         def validate(attrs: dict[str, Any]) -> dict[str, Any]:
             try:
-                return vars(model.model_validate(attrs))
+                return dict(vars(model.model_validate(attrs)))
             except pydantic.ValidationError as error:
                 first = error.errors()[0]
                 name = str(first["loc"][0])
                 given = f"is {attrs[name]!r}" if name in attrs else "is missing"
                 rule = "there is no such attribute" if name not in fields else first["msg"]
                 raise ArgumentError(
-                    f"attribute {name} of {self.op_type} {given}: {rule}. It takes: {', '.join(fields) or 'none'}",
+                    f"attribute {name} of {self.op_type} {given}: {rule}. It takes: "
+                    f"{', '.join(fields) or 'none'}",
                     code=INVALID_PARAMETER,
                 ) from None
 

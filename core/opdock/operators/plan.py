@@ -17,7 +17,7 @@ Outputs = Tensor | Sequence[Tensor]
 
 
 class Plan:
-    """An operator call that is checked, selected and tiled. It holds its tensors, and runs any number of times."""
+    """An operator call that is checked, selected and tiled. It holds its tensors, and can run often."""
 
     def __init__(
         self, device: Device, recipe: Recipe, inputs: tuple[Tensor | None, ...], out: Outputs | None

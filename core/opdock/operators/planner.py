@@ -68,7 +68,8 @@ class Planner:
             return recipes.formula_as_kernel(device._context, outline, attrs)
         if device._fallback == "error":
             raise UnsupportedError(
-                f"{lack}, and fallback is 'error'; use another dtype, or allow its NumPy formula with fallback='allow'",
+                f"{lack}, and fallback is 'error'; "
+                "use another dtype, or allow its NumPy formula with fallback='allow'",
                 code=NO_KERNEL,
             )
         if device._fallback == "warn" and definition.op_type not in self._warned:

@@ -65,7 +65,7 @@ class Registry:
         return [
             implementation
             for implementation in (*users, *self._implementations.get(definition.type_id, ()))
-            if implementation.dtypes is None or dtype in map(np.dtype, implementation.dtypes)
+            if implementation.dtypes is None or any(dtype == served for served in implementation.dtypes)
             if all(attrs.get(name) == value for name, value in implementation.attrs.items())
         ]
 

@@ -72,7 +72,8 @@ class Context:
             lease = self._pool.grow(nbytes)
         if lease is None:
             raise OutOfMemoryError(
-                f"cannot allocate {nbytes:,} bytes on {self.backend.name}: {self._pool.reserved_bytes:,} of its "
+                f"cannot allocate {nbytes:,} bytes on {self.backend.name}: "
+                f"{self._pool.reserved_bytes:,} of its "
                 f"{self.info.memory_bytes:,} bytes are in use; free some tensors, or use smaller ones"
             )
         return Allocation(lease)
@@ -109,7 +110,8 @@ class Context:
         if dtypes not in loaded:
             if kernel.form not in self.kernel_forms:
                 raise UnsupportedError(
-                    f"backend {self.backend.name!r} cannot run kernel {kernel.name}, whose form is {kernel.form!r}; "
+                    f"backend {self.backend.name!r} cannot run kernel {kernel.name}, "
+                    f"whose form is {kernel.form!r}; "
                     f"it takes {list(self.kernel_forms)}. Choose another backend"
                 )
             function = self.backend.require(

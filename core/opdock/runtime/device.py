@@ -56,7 +56,7 @@ class Device:
     def default_stream(self) -> Stream:
         """Where work goes unless a stream is named. It never waits for other streams by itself."""
         # A stream holds its device, so the device must not hold the stream.
-        stream = self._default_stream and self._default_stream()
+        stream = self._default_stream() if self._default_stream else None
         if stream is None:
             stream = Stream(self, self._default_timeline)
             self._default_stream = weakref.ref(stream)

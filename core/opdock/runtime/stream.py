@@ -73,7 +73,8 @@ class Stream:
                 "the default stream cannot be captured; make one with dev.stream()", code=107031
             )
         graph = Graph(self._device)
-        self._captured = steps = []
+        steps: list[Step] = []
+        self._captured = steps
         try:
             yield graph
         finally:

@@ -237,6 +237,7 @@ def resolved_shape(shape: tuple[int, ...], wanted: Sequence[int]) -> tuple[int, 
     resolved = tuple(size // known if extent == -1 and can_infer else extent for extent in wanted)
     if min(resolved, default=0) < 0 or math.prod(resolved) != size:
         raise ArgumentError(
-            f"cannot reshape {list(shape)} to {list(wanted)}; the sizes must multiply to {size}, with at most one -1"
+            f"cannot reshape {list(shape)} to {list(wanted)}; "
+            f"the sizes must multiply to {size}, with at most one -1"
         )
     return checked_shape(resolved)

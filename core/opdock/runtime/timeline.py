@@ -125,7 +125,8 @@ class Timeline:
             return True
 
     def _dispatch(self, task: Task) -> None:
-        assert self._scheduler and task.segment
+        assert self._scheduler
+        assert task.segment
         if self._queue is None:
             self._queue, self._tickets = self._scheduler.create_queue(), 0
         self._queue.submit(task.segment.batch)

@@ -39,6 +39,10 @@ class NumbaFast(plugin.HostMemory):
         return _Device(info, queues.NativeScheduler(info.cores))
 
     @plugin.hookimpl
+    def opdock_close(self, device: _Device) -> None:
+        device.scheduler.stop()
+
+    @plugin.hookimpl
     def opdock_load_kernel(
         self, device: _Device, kernel: plugin.KernelCode, dtypes: tuple[np.dtype[Any], ...]
     ) -> int:

@@ -136,6 +136,10 @@ class NativeScheduler:
         self._pool = self._pool or _pools.get(key) or _pools.setdefault(key, _Pool(self._threads))
         return self._pool
 
+    def stop(self) -> None:
+        """Leave the pool. Its workers end once no device uses it."""
+        self._pool = None
+
     def prepare(self, launches: Sequence[plugin.Launch]) -> _Batch:
         return _Batch(launches)
 

@@ -52,7 +52,7 @@ Rule = Callable[..., Resolved | None]
 """Takes the arguments' Numba types. None leaves the call to other rules."""
 
 
-def refuse(message: str) -> Exception:
+def refuse(message: str) -> Any:
     """A typing error whose message can be found again in Numba's report."""
     return errors.TypingError(f"{REFUSAL_START}{message}{REFUSAL_END}")
 
@@ -91,7 +91,7 @@ def lower(key: object, rule: Rule, *patterns: Sequence[Any]) -> None:
         imputils.lower_builtin(key, *pattern)(lowering)
 
 
-def template(key: object, generic: Callable[[Any, Any, Any], Any]) -> type:
+def template(key: Any, generic: Callable[[Any, Any, Any], Any]) -> type:
     members = {"key": staticmethod(key), "generic": generic, "prefer_literal": True}
     return type("Template", (templates.AbstractTemplate,), members)
 

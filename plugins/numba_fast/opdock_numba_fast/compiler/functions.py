@@ -156,7 +156,7 @@ def _adapted(value: object) -> object:
 
 _REASONS = {
     f"{extension.REFUSAL_START}(.*?){extension.REFUSAL_END}": r"\1",
-    r"Cannot unify (.*?) and (.*?) for '(\w+)": r"the variable \3 holds both \1 and \2; give it one type on every path",
+    r"Cannot unify (.*?) and (.*?) for '(\w+)": r"the variable \3 holds both \1 and \2; give it one type",
     r"Can't unify return type": "the returned value differs in type between paths; give it one type",
     r"Unknown attribute '(\w+)' of type (\S+)": r"\2 has no attribute \1; check its spelling",
     r">>> (\w+\(.*\))": r"the operation \1 is outside the kernel language",

@@ -69,7 +69,7 @@ def copy_strips(
     columns: int,
     x_column_step: int,
 ) -> None:
-    """Go down a strip that is one vector wide, so that each cache line of `x` is used up while it is at hand."""
+    """Go down a strip that is one vector wide, to use up each cache line of `x` while it is at hand."""
     across, down = ceil_div(columns, block.width), ceil_div(rows, STRIP_LENGTH)
     for strip in block.range(planes * down * across):
         plane, top, column = (

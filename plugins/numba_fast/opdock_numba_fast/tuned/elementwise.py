@@ -183,7 +183,7 @@ def _divide_integers(a: int, b: int) -> int:
     return a // b + (a % b != 0 and (a < 0) != (b < 0))
 
 
-_UNARY: dict[str, list[tuple[Any, Callable[[str, Function], od.Kernel], Function]]] = {
+_UNARY: dict[str, list[tuple[Any, Function, Any]]] = {
     "Sqrt": [(VECTOR_DTYPES, _unary_on_vectors, lang.sqrt), ([np.float64], _unary_on_scalars, math.sqrt)],
     "Exp": [(VECTOR_DTYPES, _unary_on_vectors, lang.exp), ([np.float64], _unary_on_scalars, math.exp)],
     "Erf": [(VECTOR_DTYPES, _unary_on_vectors, lang.erf), ([np.float64], _unary_on_scalars, math.erf)],

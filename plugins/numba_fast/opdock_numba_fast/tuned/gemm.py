@@ -92,16 +92,12 @@ def _origins(starts: od.In, top: int) -> tuple[int, ...]:
     return starts[top], starts[top + 1], starts[top + 2], starts[top + 3], starts[top + 4], starts[top + 5]
 
 
-def _finish_vector(
-    value: lang.Vector,
-    bias: od.In,
-    bias_at: int,
-    residual: od.In,
-    c: od.Out,
-    c_at: int,
-    count: int,
-    activation: int,
-) -> None:
+Ending = tuple[od.In, od.In, od.Out, int]
+"""What becomes of a sum: the bias, the residual, C and the activation."""
+
+
+def _finish_vector(value: lang.Vector, ending: Ending, bias_at: int, c_at: int, count: int) -> None:
+    bias, residual, c, activation = ending
     if bias.size:
         value += bias.load(bias_at, count)
     if residual.size:
@@ -111,6 +107,16 @@ def _finish_vector(
     elif activation == _GELU:
         value = gelu(value)
     c.store(c_at, value, count)
+
+
+def _finish_row(
+    block: od.Block, sums: od.In, at: int, length: int, ending: Ending, bias_at: int, c_at: int
+) -> None:
+    whole = length - length % block.width
+    for j in range(0, whole, block.width):
+        _finish_vector(sums.load(at + j), ending, bias_at + j, c_at + j, block.width)
+    if whole < length:
+        _finish_vector(sums.load(at + whole), ending, bias_at + whole, c_at + whole, length - whole)
 
 
 def gemm_kernel(vectors: int) -> od.Kernel:
@@ -146,19 +152,16 @@ def gemm_kernel(vectors: int) -> od.Kernel:
         chunks, panels = ceil_div(rows, chunk_rows), ceil_div(columns, panel_width)
         passes = max(ceil_div(run, MAX_DEPTH), 1)
         pass_depth = ceil_div(run, passes)
+        ending = bias, residual, c, activation
         for unit in block.range(batches * chunks * panels):
             batch, place = unit // (chunks * panels), unit % (chunks * panels)
-            chunk, panel = (
-                (place % chunks, place // chunks) if by_panel else (place // panels, place % panels)
-            )
-            first_row, left = chunk * chunk_rows, panel * panel_width
+            first_row = (place % chunks if by_panel else place // panels) * chunk_rows
+            left = (place // chunks if by_panel else place % panels) * panel_width
             height, width = min(chunk_rows, rows - first_row), min(panel_width, columns - left)
-            whole = width - width % block.width
             a_first = offset_of(batch, a_batches)
+            # The spare rows of the last tile repeat the last row.
             for i in range(ceil_div(height, TILE_ROWS) * TILE_ROWS):
-                starts[i] = a_first + offset_of(
-                    first_row + min(i, height - 1), a_rows
-                )  # spare rows repeat the last
+                starts[i] = a_first + offset_of(first_row + min(i, height - 1), a_rows)
             b_at = offset_of(batch, b_batches) + left * taps * run
             bias_at = batch * bias_batch_step + left
             for step in range(taps * passes):
@@ -166,36 +169,18 @@ def gemm_kernel(vectors: int) -> od.Kernel:
                 a_at, depth = offset_of(step // passes, a_taps) + k, min(pass_depth, run - k)
                 for top in range(0, height, TILE_ROWS):
                     # The first tiles of a pass fetch, between them, the part of B that comes next.
-                    ahead = b_at + depth * min(
-                        panel_width + top // TILE_ROWS * FLOATS_PER_LINE, 2 * panel_width
-                    )
+                    fetched = min(top // TILE_ROWS * FLOATS_PER_LINE, panel_width)
+                    ahead = b_at + depth * (panel_width + fetched)
                     if height - top > 4:
                         six_rows(block, a, starts, top, a_at, b, b_at, depth, ahead, sums, step == 0)
                     elif height - top > 2:
                         four_rows(block, a, starts, top, a_at, b, b_at, depth, ahead, sums, step == 0)
                     else:
                         two_rows(block, a, starts, top, a_at, b, b_at, depth, ahead, sums, step == 0)
-                    if step < taps * passes - 1:
-                        continue
-                    for i in range(top, min(top + TILE_ROWS, height)):
-                        c_at = batch * c_batch_step + (first_row + i) * c_row_step + left
-                        for j in range(0, whole, block.width):
-                            value = sums.load(i * panel_width + j)
-                            _finish_vector(
-                                value, bias, bias_at + j, residual, c, c_at + j, block.width, activation
-                            )
-                        if whole < width:
-                            value = sums.load(i * panel_width + whole)
-                            _finish_vector(
-                                value,
-                                bias,
-                                bias_at + whole,
-                                residual,
-                                c,
-                                c_at + whole,
-                                width - whole,
-                                activation,
-                            )
+                    if step == taps * passes - 1:
+                        for i in range(top, min(top + TILE_ROWS, height)):
+                            c_at = batch * c_batch_step + (first_row + i) * c_row_step + left
+                            _finish_row(block, sums, i * panel_width, width, ending, bias_at, c_at)
                 b_at += depth * panel_width
 
     return gemm

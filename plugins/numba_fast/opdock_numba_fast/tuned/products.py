@@ -136,7 +136,7 @@ class Products:
         blocks = block_count(
             call.device, c.size * max(product.taps * product.run // MULTIPLIES_PER_ELEMENT, 1)
         )
-        # Cut the rows further if there are too few panels to keep every core busy, into a multiple of the cores.
+        # If the panels are too few to keep every core busy, cut the rows further, evenly for all cores.
         chunks = max(ceil_div(product.rows, gemm.MAX_ROWS), ceil_div(blocks, panels))
         if chunks > 1 and panels * chunks < call.device.cores * BLOCKS_PER_CORE**2:
             chunks += -chunks % (call.device.cores // math.gcd(panels, call.device.cores))
@@ -161,6 +161,8 @@ class Products:
         (a, b, _, residual), (c,) = call.inputs, call.outputs
         matrices = _right_factor(b.shape)
         depth, columns = matrices.depth, matrices.columns
+        a_batches: tuple[int, ...]
+        b_batches: tuple[int, ...]
         if matrices.count == 1:  # then all rows of all of A's matrices are one tall matrix
             rows, a_batches, b_batches = c.size // columns, (1, 0), (1, 0)
         else:
