@@ -19,6 +19,10 @@ from opdock import lang
 TABLE = np.zeros(3)
 def again(n):
     return again(n)  # again
+def partly(n):
+    if n: return 1.0
+def starred(*items):  # starred
+    return items[0]
 def helper(x):
     return x.lod(0)  # helper
 @od.kernel
@@ -66,14 +70,18 @@ def run(tmp_path):
         ("y[0] = len(x)", "len"),
         ("y[0] = missing", "missing is not defined"),
         ("y.cached = 1", "assigning"),
+        ("y[0] = x is x", "`is`"),
+        ("y[0] = i ^ 0x9E3779B97F4A7C15", "0x9e3779b97f4a7c15, but integers are int64"),
+        ("y[0] = i in {1, 3}", "frozenset"),
     ],
 )
 def test_a_construct_outside_the_language_is_refused_everywhere(real, run, body, message):
     run(real, body, od.CompileError, message)
 
 
-def test_recursion_is_refused(real, run):
+def test_recursive_and_variadic_helpers_are_refused(real, run):
     run(real, "y[0] = again(3)", od.CompileError, "recursive", "# again")
+    run(real, "y[0] = starred(3)", od.CompileError, r"parameter with \*", "# starred")
 
 
 @pytest.mark.parametrize(
@@ -85,6 +93,10 @@ def test_recursion_is_refused(real, run):
         ("y.store(0, 1.0)", "takes a vector", "# here"),
         ("whole.load(0)", "float32 or float16", "# here"),
         ("x[0] = 1", r"od\.In", "# here"),
+        ("y[0] = lang.exp(x[0])", "needs a vector", "# here"),
+        ("lang.where(i > 0, 1.0, 2.0)", "comparison of vectors", "# here"),
+        ("for j in range(x.size / 2): pass", "integer", "# here"),
+        ("y[0] = round(x[0], 2)", r"round\b", "# here"),
         ("y[0] = lang.sqrt(x[0])", "needs a vector", "# here"),
         ("y[0] = math.exp(x.load(0))", "scalars|Vector", "# here"),
         ("y[0] = np.float32(x[0])", "dtype|DType", "# here"),
@@ -105,6 +117,14 @@ def test_a_misuse_of_types_names_its_line(real, run, body, message, marker):
             "total = 0.0\nfor j in range(x.size // 16):  # here\n"
             "    total = total + x.load(0)\ny.store(0, total)",
             "total holds both",
+        ),
+        ("y[0] = ~(x[0] > 0)", "use `not`"),
+        ("y[0] = (1, 2.5)[i]", "all integers or all floats"),
+        ("y[0] = partly(i)", "on every path"),
+        (
+            "p = block.registers(1, 1)\nfor j in range(x.size):\n    r = block.registers(1, 1)\n"
+            "    r[0, 0] = p[0, 0] + 1\n    p = r  # here\ny.store(0, p[0, 0])",
+            "second name",
         ),
         ("print(i)", "only on cpu_ref"),
         ("block.registers(i + 1, 2)", "constants"),
@@ -233,7 +253,7 @@ def test_a_launch_sees_the_globals_closures_and_helpers_of_its_moment(dev):
     def write(block: od.Block, y: od.Out, at: int) -> None:
         y[at] = helper() + extra
 
-    y = dev.empty(4, np.int64)
+    y = dev.empty(5, np.int64)
     dev.launch(write, y, 0)
     names["BASE"] = 2
     dev.launch(write, y, 1)
@@ -242,7 +262,9 @@ def test_a_launch_sees_the_globals_closures_and_helpers_of_its_moment(dev):
     exec("def helper(): return -BASE", names)
     helper = names["helper"]
     dev.launch(write, y, 3)
-    assert y.numpy().tolist() == [11, 12, 22, 18]
+    helper.__code__ = (lambda: 5).__code__
+    dev.launch(write, y, 4)
+    assert y.numpy().tolist() == [11, 12, 22, 18, 25]
 
 
 def test_print_works_in_the_interpreter(capsys):

@@ -105,6 +105,7 @@ def guarded(operator):
 FLOAT_EXPRESSIONS = [
     "a * b + c",
     "a - b",
+    "float(a > b)",
     "a / b",
     *map(guarded, ["/", "//", "%"]),
     "min(a, b)",

@@ -118,6 +118,7 @@ def test_bad_inputs_leave_the_model_usable(dev, inputs, message):
         ("y = Cast<to=8>(x)", 17, od.UnsupportedError, "STRING"),
         ('y = Gelu<approximate="tanh">(x)', 20, od.UnsupportedError, "approximate is 'tanh'"),
         ("s = Cast<to=7>(x) y = Reshape(x, s)", 17, od.UnsupportedError, "depends on the inputs' values"),
+        ("c = ConstantOfShape(huge) d = Add(c, c) y = ReduceSum(d)", 17, od.OutOfMemoryError, "no room"),
         ("y = ConstantOfShape(huge)", 17, od.OutOfMemoryError, "4,000,000,000,000,000 bytes"),
     ],
 )

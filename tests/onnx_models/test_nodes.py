@@ -126,3 +126,28 @@ def test_pooling_agrees_with_onnx_runtime(real, geometry, ceil_mode, count_pads)
     attrs |= {"ceil_mode": int(ceil_mode and "pads" in attrs), "opset": 22}
     assert_node_agrees(real, "MaxPool", normal(2, 3, *image), **attrs)
     assert_node_agrees(real, "AveragePool", normal(2, 3, *image), count_include_pad=int(count_pads), **attrs)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "x", "weights", "wanted"),
+    [
+        ("y = BatchNormalization(x, one, zero, zero, var)", 300, {"var": np.float32([9e4])}, 1),
+        ("c = Conv(x, w) y = Mul(c, w)", 2**-10, {"w": np.float16([[[[512]]]])}, 256),
+        ("f = Flatten(x) y = Gemm<alpha=0.0009765625>(f, w)", 512, {"w": np.float16([[512]])}, 256),
+        ("y = Pow(x, odd)", -1, {"odd": np.int64(2049)}, -1),
+        ("f = Cast<to=1>(x) c = Conv(f, w) y = Mul(c, big)", 1, {"big": np.float32(np.inf)}, np.inf),
+    ],
+)
+def test_nothing_overflows_on_the_way_to_a_result(real, nodes, x, weights, wanted):
+    weights = {"one": np.float32([1]), "zero": np.float32([0]), "w": np.float32([[[[1]]]])} | weights
+    model = graphs.model_from(f"(float16[1,1,1,1] x) => (float16[] y) {{ {nodes} }}", **weights)
+    assert (
+        opdock.onnx.load(model, real).run({"x": np.full((1, 1, 1, 1), x, np.float16)})["y"].item() == wanted
+    )
+
+
+@pytest.mark.parametrize("attrs", [{"auto_pad": "SAME"}, {"strides": [2]}, {"kernel_shape": [1, 1]}])
+def test_a_window_that_makes_no_sense_is_refused(attrs):
+    x = normal(1, 1, 4, 4)
+    with pytest.raises(od.Error, match=f"{next(iter(attrs))} is"):
+        opdock.onnx.load(graphs.one_node("Conv", x, normal(1, 1, 3, 3), **attrs)).run({"x": x})

@@ -47,9 +47,7 @@ def test_selection_goes_by_dtype_and_mode_and_prefers_the_newest(dev, scale):
 
     assert result(np.float32) == 2
     scale.implement({0: kernels.scale}, dtypes=[np.float32])(tiling_by(10.0))
-    scale.implement({0: kernels.scale}, impl_mode=od.OpImplMode.HIGH_PERFORMANCE, dtypes=["f4", "f2"])(
-        tiling_by(20.0)
-    )
+    scale.implement({0: kernels.scale}, impl_mode="high_performance", dtypes=["f4", "f2"])(tiling_by(20.0))
     assert (result(np.float32), result(np.float16), result(np.float64)) == (10, 20, 2)
     assert (
         result(np.float32, impl_mode="high_performance"),
@@ -93,6 +91,10 @@ def test_a_cached_call_sees_that_its_kernel_changed(dev, scale):
     [
         (tiling_by(1.0, key=5), r"key 5; it has kernels for \[0\]"),
         (lambda call: None, "return a list"),
+        (lambda call: [], "output 0 to no kernel"),
+        (lambda call: call.workspace(2.5, np.float32), r"float32\[2.5\] is impossible"),
+        (lambda call: call.attrs["absent"], "KeyError"),
+        (lambda call: [od.Tiling(block_dim=1, args=call.inputs[0])], "no tuple"),
         (lambda call: [od.Tiling(block_dim=1, args=(*call.outputs, *call.inputs, 1.0))], "write an input"),
         (lambda call: [od.Tiling(block_dim=1, args=call.inputs)], "got 1 arguments"),
     ],
@@ -120,3 +122,10 @@ def test_a_bad_formula_fails_and_spares_its_input(dev, formula, message):
 def test_a_built_in_op_type_cannot_be_defined_again():
     with pytest.raises(od.ArgumentError, match="'Relu' is already defined"):
         od.operator("Relu", shape=same)(lambda x: x)
+
+
+def test_a_shape_rule_that_cannot_be_called_and_dtypes_that_are_no_list(scale):
+    with pytest.raises(od.ArgumentError, match=r"shape rule .* raised TypeError"):
+        od.operator(next(names), shape=lambda: None)(lambda x: x).formula([1])
+    with pytest.raises(od.ArgumentError, match="give a list"):
+        scale.implement({0: kernels.scale}, dtypes=np.float32)

@@ -1,6 +1,7 @@
 """Read a function's bytecode, so that a kernel needs no source text."""
 
 import dis
+import inspect
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
@@ -19,7 +20,8 @@ _FOREIGN_OPCODES = {
         "STORE_DEREF",
         "STORE_ATTR",
     ),
-    "del": ("DELETE_SUBSCR", "DELETE_ATTR", "DELETE_GLOBAL"),
+    "del": ("DELETE_SUBSCR", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_FAST"),
+    "the operator `is`": ("IS_OP",),
     "unpacking with *": ("CALL_FUNCTION_EX", "UNPACK_EX"),
 }
 _CONSTRUCT_OF_OPCODE = {opcode: name for name, opcodes in _FOREIGN_OPCODES.items() for opcode in opcodes}
@@ -42,6 +44,8 @@ def _instructions(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
 
 def foreign_constructs(code: CodeType) -> Iterator[tuple[int, str]]:
     """The line and name of each construct that the kernel language lacks."""
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        yield code.co_firstlineno, "a parameter with * or **"
     for line, instruction in _instructions(code):
         if instruction.argval == "@pytest_ar":
             yield (
@@ -54,6 +58,12 @@ def foreign_constructs(code: CodeType) -> Iterator[tuple[int, str]]:
             yield line, _CONSTRUCT_OF_OPCODE[instruction.opname]
         elif instruction.opname == "BINARY_OP" and instruction.argrepr.startswith("**"):
             yield line, "the operator ** (multiply, or call math.pow)"
+
+
+def literals(code: CodeType) -> Iterator[tuple[int, object]]:
+    for line, instruction in _instructions(code):
+        if instruction.opname in ("LOAD_CONST", "RETURN_CONST"):
+            yield line, instruction.argval
 
 
 def references(code: CodeType) -> list[Reference]:

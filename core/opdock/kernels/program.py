@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from opdock.kernels import bytecode, scalars, vectors
+from opdock.kernels import bytecode, elementary, scalars, vectors
 from opdock.plugin import CompileError
 
 DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
 """What a buffer may hold."""
 
 PRIMITIVES: frozenset[Callable[..., Any]] = frozenset({
-    *(abs, bool, float, max, min, range, print, breakpoint),
+    *(abs, bool, max, min, range, print, breakpoint),
     *(math.erf, math.fabs, math.isfinite, math.isinf, math.isnan, math.tanh, *scalars.STAND_INS),
     *(scalars.wrapping_add, scalars.wrapping_mul, scalars.wrapping_sub),
     *(vectors.fma, vectors.max_lanes, vectors.maximum, vectors.minimum),
@@ -62,8 +62,8 @@ class Program:
         self._bindings: list[tuple[Callable[[], object], object]] = []
         self._hash = hashlib.sha256(sys.version.encode())
         self._entry = self._freeze_function(function)
-        self.filenames = {frozen.code.co_filename for frozen in self._frozen.values()}
-        """The source files of the kernel and of the functions that it calls."""
+        self.filenames = {frozen.code.co_filename for frozen in self._frozen.values()} - {elementary.__file__}
+        """The source files of the kernel and of the functions that it calls, the language's own aside."""
         self.digest = self._hash.hexdigest()
         """Differs whenever the kernel, a function that it calls or a constant differs."""
 
@@ -98,6 +98,11 @@ class Program:
         code = function.__code__
         for line, construct in bytecode.foreign_constructs(code):
             raise refusal(code.co_filename, line, f"{construct} is outside the kernel language")
+        for line, literal in bytecode.literals(code):
+            for item in literal if isinstance(literal, tuple) else [literal]:
+                _checked_constant(code.co_filename, line, "a literal", item)
+        for attribute in ("__code__", "__defaults__", "__kwdefaults__"):  # reloaders replace these
+            self._watch(partial(getattr, function, attribute))
         default = partial(self._freeze, code.co_filename, code.co_firstlineno, "a default value")
         self._calling.append(function)
         frozen = _Function(
@@ -142,10 +147,8 @@ class Program:
             frozen = self._freeze_function(value)
             self._record(name, list(self._frozen).index(value))
             return frozen
-        constant = _constant(value)
-        if constant is _UNDEFINED:
-            raise refusal(filename, line, f"{name} ({type(value).__name__}) is outside the kernel language")
-        self._record(name, constant.__qualname__ if callable(constant) else constant)
+        constant = _checked_constant(filename, line, name, value)
+        self._record(name, (constant.__module__, constant.__qualname__) if callable(constant) else constant)
         return constant
 
     def _record(self, *content: object) -> None:
@@ -171,6 +174,18 @@ def _is_helper(value: object) -> bool:
         return False
     package = (value.__module__ or "").partition(".")[0]
     return package != "numpy" and package not in sys.stdlib_module_names
+
+
+def _checked_constant(filename: str, line: int, name: str, value: object) -> Any:
+    constant = _constant(value)
+    if constant is _UNDEFINED and isinstance(value, int):
+        raise CompileError(
+            f"{filename}:{line}: {name} is {value:#x}, but integers are int64; "
+            "for a bit pattern from 2**63 on, subtract 2**64"
+        )
+    if constant is _UNDEFINED:
+        raise refusal(filename, line, f"{name} ({type(value).__name__}) is outside the kernel language")
+    return constant
 
 
 def _constant(value: Any) -> Any:

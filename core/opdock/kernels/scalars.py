@@ -18,21 +18,32 @@ def to_int(x: float, /) -> int:
     return 0 if x != x else int(max(INT64_MIN, min(INT64_MAX, x)))
 
 
+def to_float(x: float, /) -> float:
+    return float(x)
+
+
+def _named_after(original: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    stand_in.__name__ = stand_in.__qualname__ = original.__name__
+    return stand_in
+
+
 def _whole(rounding: Callable[[float], int]) -> Callable[[float], int]:
     def rounded(x: float, /) -> int:
         return to_int(rounding(x) if math.isfinite(x) else x)
 
-    return rounded
+    return _named_after(rounding, rounded)
 
 
 def _never_raising(function: Callable[..., float], ieee: np.ufunc) -> Callable[..., float]:
     def total(*arguments: float) -> float:
+        if len(arguments) != ieee.nin:
+            raise TypeError(f"math.{function.__name__} takes {ieee.nin} argument(s) in a kernel")
         try:
             return function(*arguments)
         except (OverflowError, ValueError):
             return float(ieee(*map(float, arguments)))
 
-    return total
+    return _named_after(function, total)
 
 
 def wrapped(value: int) -> int:
@@ -56,6 +67,7 @@ def wrapping_mul(a: int, b: int, /) -> int:
 
 STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     int: to_int,
+    float: to_float,
     round: _whole(round),
     math.floor: _whole(math.floor),
     math.ceil: _whole(math.ceil),

@@ -86,15 +86,15 @@ class Vector:
         return f"Vector({self.lanes.tolist()})"
 
 
-def _operands(name: str, *values: Vector | float) -> list[Any]:
+def _operands(*values: Vector | float) -> list[Any]:
     if not any(isinstance(value, Vector) for value in values):
-        raise TypeError(f"lang.{name} needs a vector; for scalars use Python's operators and math")
+        raise TypeError("this function of lang needs a vector; for scalars use Python's operators and math")
     return [lanes_of(value) for value in values]
 
 
 def fma(a: Vector | float, b: Vector | float, c: Vector | float, /) -> Vector:
     """`a * b + c`, rounded once."""
-    left, right, addend = _operands("fma", a, b, c)
+    left, right, addend = _operands(a, b, c)
     product = np.multiply(left, right, dtype=np.float64)  # exact: 48 bits
     total = product + addend
     bits = total.view(np.int64)
@@ -114,23 +114,25 @@ def _larger(a: Any, b: Any) -> Any:
 
 def maximum(a: Vector | float, b: Vector | float, /) -> Vector:
     """The larger in each lane: NaN if either is, and `b` if they are equal."""
-    return Vector(_larger(*_operands("maximum", a, b)))
+    return Vector(_larger(*_operands(a, b)))
 
 
 def minimum(a: Vector | float, b: Vector | float, /) -> Vector:
     """The smaller in each lane: NaN if either is, and `b` if they are equal."""
-    left, right = _operands("minimum", a, b)
+    left, right = _operands(a, b)
     return Vector(np.where((left < right) | (left != left), left, right))
 
 
 def where(mask: Mask, a: Vector | float, b: Vector | float, /) -> Vector:
     """`a` in the lanes where the mask holds, and `b` in the others."""
+    if not isinstance(mask, Mask):
+        raise TypeError("lang.where takes a comparison of vectors first; for scalars use `if`")
     return Vector(np.where(mask.lanes, lanes_of(a), lanes_of(b)))
 
 
 def sqrt(x: Vector, /) -> Vector:
     """The square root of each lane, correctly rounded."""
-    return Vector(np.sqrt(*_operands("sqrt", x)))
+    return Vector(np.sqrt(*_operands(x)))
 
 
 def power_of_two(n: Vector, /) -> Vector:
@@ -138,7 +140,7 @@ def power_of_two(n: Vector, /) -> Vector:
 
     Other lanes give a value that means nothing, though the same one on every backend.
     """
-    (exponent,) = _operands("power_of_two", n)
+    (exponent,) = _operands(n)
     # Adding 1.5 * 2**23 + 127 leaves the biased exponent in the low bits.
     return Vector(((exponent + np.float32(12583039.0)).view(np.uint32) << 23).view(np.float32))
 
@@ -152,9 +154,9 @@ def _fold(lanes: Any, combine: Callable[[Any, Any], Any]) -> float:
 
 def sum_lanes(x: Vector, /) -> float:
     """The sum of the lanes in float32, adding the upper half to the lower until one is left."""
-    return _fold(_operands("sum_lanes", x)[0], np.add)
+    return _fold(_operands(x)[0], np.add)
 
 
 def max_lanes(x: Vector, /) -> float:
     """The largest lane, or NaN if any is."""
-    return _fold(_operands("max_lanes", x)[0], _larger)
+    return _fold(_operands(x)[0], _larger)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opdock import ops
 from opdock.onnx.rewriting import Uses, altered, either_way, rewritten
-from opdock.onnx.values import Value, apply, constant, reshape
+from opdock.onnx.values import Value, apply, constant, evaluate, reshape
 
 
 def fused(outputs: Sequence[Value]) -> list[Value]:
@@ -114,7 +114,9 @@ def _channel_affine(value: Value, uses: Uses) -> Value | None:
             continue
         x, w, bias, residual = conv.inputs
         vector = _along(operand, 1, conv)
-        if vector and w.key and not residual:
+        # Float16 weights may overflow once scaled, and an infinite factor would turn zeros into NaN.
+        is_safe = vector and w.spec.dtype != np.float16 and np.isfinite(evaluate([vector])[0]).all()
+        if vector and is_safe and w.key and not residual:
             bias = altered(value, bias or constant(np.zeros(vector.shape, vector.spec.dtype)), vector)
             return altered(
                 conv, x, apply(ops.mul, w, reshape(vector, (-1, 1, 1, 1))) if value.op is ops.mul else w, bias

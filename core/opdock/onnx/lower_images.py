@@ -26,6 +26,8 @@ def _pads(
     node: Node, image: Sequence[int], window: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
 ) -> list[int]:
     mode = node.attrs.get("auto_pad", "NOTSET")
+    if mode not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ValueError(f"auto_pad is {mode!r}, but must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
     if not mode.startswith("SAME"):
         given = node.attrs.get("pads", []) if mode != "VALID" else []
         return _two(given[: len(given) // 2], 0) + _two(given[len(given) // 2 :], 0)
@@ -41,6 +43,9 @@ def _slide(
     op: Operator, node: Node, x: Value, taps: Sequence[int], *weights: Value | None, **attrs: Any
 ) -> Value:
     image = _as_image(x)
+    for name, per_axis in {"kernel_shape": 1, "strides": 1, "dilations": 1, "pads": 2}.items():
+        if len(node.attrs.get(name, [])) not in (0, per_axis * (x.rank - 2)):
+            raise ValueError(f"{name} is {node.attrs[name]}, but needs {per_axis} for each axis of the image")
     strides, dilations = (_two(node.attrs.get(name, []), 1) for name in ("strides", "dilations"))
     pads = _pads(node, image.shape[2:], taps, strides, dilations)
     y = apply(op, image, *weights, strides=strides, dilations=dilations, pads=pads, **attrs)
@@ -49,6 +54,8 @@ def _slide(
 
 def _conv(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     filters = _as_image(w)
+    if tuple(node.attrs.get("kernel_shape", w.shape[2:])) != w.shape[2:]:
+        raise ValueError(f"kernel_shape is {node.attrs['kernel_shape']}, but the weights are {w.spec}")
     return _slide(ops.conv2d, node, x, filters.shape[2:], filters, bias, groups=node.attrs.get("group", 1))
 
 

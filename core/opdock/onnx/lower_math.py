@@ -45,15 +45,22 @@ def _layer_norm(node: Node, x: Value, scale: Value, bias: Value | None = None) -
 
 def _batch_norm(node: Node, x: Value, *statistics: Value) -> Value:
     node.require("training_mode", 0)
+    wide = np.promote_types(x.spec.dtype, np.float32)  # a variance may be beyond float16
     scale, bias, mean, variance = (
-        reshape(cast(value, x.spec.dtype), value.shape + (1,) * (x.rank - 1 - value.rank))
-        for value in statistics
+        reshape(cast(value, wide), value.shape + (1,) * (x.rank - 1 - value.rank)) for value in statistics
     )
-    spread = apply(
-        ops.sqrt, apply(ops.add, variance, constant(node.attrs.get("epsilon", 1e-5), x.spec.dtype))
-    )
-    # The mean comes off first: folded into the bias, a large one would swamp the result.
-    return apply(ops.add, apply(ops.mul, apply(ops.sub, x, mean), apply(ops.div, scale, spread)), bias)
+    spread = apply(ops.sqrt, apply(ops.add, variance, constant(node.attrs.get("epsilon", 1e-5), wide)))
+    scaled = apply(ops.mul, apply(ops.sub, cast(x, wide), mean), apply(ops.div, scale, spread))
+    return cast(apply(ops.add, scaled, bias), x.spec.dtype)
+
+
+def _pow(node: Node, base: Value, exponent: Value) -> Value:
+    dtype, known = floating(base).spec.dtype, exponent.array
+    if exponent.spec.dtype == dtype or (
+        known is not None and (ops.cast.formula(known, dtype=dtype) == known).all()
+    ):
+        return apply(ops.pow, base, cast(exponent, dtype))
+    return cast(apply(ops.pow, cast(base, np.float64), cast(exponent, np.float64)), dtype)
 
 
 def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
@@ -67,18 +74,24 @@ def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
         factor = node.attrs.get(name, 1.0)
         return value if factor == 1.0 else apply(ops.mul, floating(value), constant(factor, value.spec.dtype))
 
+    if a.spec.dtype == np.float16 and node.attrs.get("alpha", 1.0) != 1.0:  # the product alone may overflow
+        return cast(_gemm(node, *(cast(value, np.float32) for value in (a, b, c) if value)), np.float16)
     product = scaled(apply(ops.matmul, oriented(a, "transA"), oriented(b, "transB")), "alpha")
-    return apply(ops.add, product, scaled(c, "beta")) if c and node.attrs.get("beta") != 0 else product
+    result = apply(ops.add, product, scaled(c, "beta")) if c and node.attrs.get("beta") != 0 else product
+    if result.shape != product.shape:
+        raise ValueError(f"C must broadcast to the product's shape, {list(product.shape)}")
+    return result
 
 
 RULES: dict[str, Rule] = {
     **{op.op_type: _direct(op) for op in (ops.add, ops.sub, ops.mul, ops.div, ops.matmul)},
-    **{op.op_type: _direct(op) for op in (ops.sqrt, ops.exp, ops.erf, ops.relu)},
+    **{op.op_type: _direct(op) for op in (ops.sqrt, ops.exp, ops.relu)},
     "BatchNormalization": _batch_norm,
+    "Erf": lambda node, x: apply(ops.erf, floating(x)),
     "Gelu": _gelu,
     "Gemm": _gemm,
     "LayerNormalization": _layer_norm,
-    "Pow": lambda node, a, b: apply(ops.pow, floating(a), cast(b, a.spec.dtype)),
+    "Pow": _pow,
     "ReduceMean": lambda node, x, axes=None: _reduction(ops.reduce_mean, node, floating(x), axes),
     "ReduceSum": partial(_reduction, ops.reduce_sum),
     "Softmax": _softmax,

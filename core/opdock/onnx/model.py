@@ -16,7 +16,7 @@ from opdock.onnx.program import Program, Weights
 from opdock.onnx.progress import compile_progress
 from opdock.onnx.values import Value, evaluate
 from opdock.operators.definition import Array, spec_of
-from opdock.plugin import ArgumentError, OutOfMemoryError
+from opdock.plugin import ArgumentError
 from opdock.runtime import device as devices
 from opdock.runtime.tensor import host_array
 
@@ -75,12 +75,7 @@ class Model:
         """What `run` should give: each node by its NumPy formula on the host, with nothing fused."""
         arrays = self._checked(inputs)
         values = _placeholders(arrays)
-        try:
-            results = evaluate(self._network.trace(values), {values[name]: arrays[name] for name in arrays})
-        except MemoryError as error:
-            raise OutOfMemoryError(
-                f"the host has no room for the formulas ({error}); use smaller inputs"
-            ) from error
+        results = evaluate(self._network.trace(values), {values[name]: arrays[name] for name in arrays})
         return {
             name: np.array(result) for name, result in zip(self._network.output_names, results, strict=True)
         }

@@ -33,6 +33,8 @@ class Node:
                 f"its {name} depends on the inputs' values, but must follow from their shapes and from "
                 "constants; export the model with that value fixed"
             )
+        if given.spec.dtype.kind == "f":
+            raise ValueError(f"its {name} is {given.spec.dtype}, but must be integers")
         return [int(item) for item in evaluate([given])[0].flat]
 
     def require(self, name: str, supported: object) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.operator import Operator, operator
-from opdock.plugin import TensorSpec
+from opdock.plugin import OutOfMemoryError, TensorSpec
 from opdock.runtime.tensor import resolved_shape
 
 FOLD_AT_ONCE = 1024
@@ -106,7 +106,13 @@ def evaluate(outputs: Sequence[Value], given: Mapping[Value, Array] | None = Non
     for value in ordered:
         if value.op:
             inputs = [source and arrays[source] for source in value.inputs]
-            (arrays[value],) = value.op._definition.compute(inputs, value.attrs, [value.spec])
+            try:
+                (arrays[value],) = value.op._definition.compute(inputs, value.attrs, [value.spec])
+            except MemoryError as error:
+                raise OutOfMemoryError(
+                    f"the host has no room to compute {value.op.op_type} giving {value.spec}; "
+                    "use smaller tensors"
+                ) from error
         elif value.array is not None:
             arrays[value] = value.array
         for source in value.sources:

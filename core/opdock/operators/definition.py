@@ -14,6 +14,7 @@ from opdock.runtime.tensor import checked_dtype, checked_shape
 Array = np.ndarray[Any, Any]
 ShapeRule = Callable[..., TensorSpec | Sequence[TensorSpec]]
 INVALID_PARAMETER = 161002
+SHAPE_RULE_ERROR = 561001
 _CALL_OPTIONS = ("out", "stream", "impl_mode", "workspace")
 _defining_modules: dict[int, str] = {}
 
@@ -80,6 +81,12 @@ class Definition:
             )
         except ValueError as error:
             raise ArgumentError(f"{self.describe(inputs)}: {error}", code=INVALID_PARAMETER) from error
+        except Exception as error:
+            raise ArgumentError(
+                f"the shape rule of {self.op_type} raised {type(error).__name__}: {error}; "
+                "it must take the formula's parameters, and refuse a call with ValueError",
+                code=SHAPE_RULE_ERROR,
+            ) from error
 
     def compute(
         self, inputs: Sequence[Array | None], attrs: Mapping[str, Any], outputs: Sequence[TensorSpec]

@@ -100,7 +100,7 @@ class Operator:
         kernels: Mapping[int, Launchable],
         *,
         dtypes: Collection[npt.DTypeLike] | None = None,
-        impl_mode: OpImplMode = OpImplMode.HIGH_PRECISION,
+        impl_mode: OpImplMode | str = OpImplMode.HIGH_PRECISION,
     ) -> Callable[[TilingFunction], TilingFunction]:
         """Decorate a tiling function, to serve the operator with these kernels, given by tiling key.
 
@@ -110,6 +110,9 @@ class Operator:
             raise ArgumentError(
                 f"kernels is {kernels!r}; give a dict from unsigned 64-bit tiling keys to kernels"
             )
+        if not isinstance(dtypes, list | tuple | set | frozenset | None):
+            raise ArgumentError(f"dtypes is {dtypes!r}; give a list of them, such as [np.float32]")
+        modes = impl_mode if isinstance(impl_mode, OpImplMode) else checked_mode(impl_mode)
         served = None if dtypes is None else [checked_dtype(dtype) for dtype in dtypes]
 
         def register(tiling: TilingFunction) -> TilingFunction:
@@ -119,7 +122,7 @@ class Operator:
                     kernels=dict(kernels),
                     tiling=tiling,
                     dtypes=served,
-                    impl_mode=impl_mode,
+                    impl_mode=modes,
                 )
             )
             return tiling

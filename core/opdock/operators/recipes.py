@@ -10,6 +10,7 @@ from opdock.operators.definition import Array, Definition
 from opdock.plugin import (
     FORMULA_FORM,
     ArgumentError,
+    Error,
     Implementation,
     KernelCode,
     Launchable,
@@ -96,7 +97,12 @@ def tiled(
         attrs,
         context.info,
     )
-    tilings = implementation.tiling(call)
+    try:
+        tilings = implementation.tiling(call)
+    except Error:
+        raise
+    except Exception as error:
+        raise _tiling_error(definition, f"raised {type(error).__name__}: {error}") from error
     if not isinstance(tilings, list | tuple) or not all(isinstance(tiling, Tiling) for tiling in tilings):
         raise _tiling_error(definition, f"gave {tilings!r}; return a list of od.Tiling, one for each launch")
     launches, kernels = [], []
@@ -107,6 +113,8 @@ def tiled(
             )
         kernel = implementation.kernels[tiling.key]
         code = kernel.code()
+        if not isinstance(tiling.args, list | tuple):
+            raise _tiling_error(definition, "gave args that are no tuple; write a single one as (x,)")
         args: list[Any] = list(tiling.args)
         packed = pack(context, code, args, tiling.block_dim, Operand)
         if any(
@@ -119,6 +127,9 @@ def tiled(
         named = packed._replace(name=f"operator {definition.op_type} ({packed.name})")
         launches.append((named, tuple(args[slot.position] for slot in packed.slots)))
         kernels.append((kernel, code))
+    used = {(operand.io_type, operand.position) for _, operands in launches for operand in operands}
+    if unused := [y.position for y in call.outputs if y.size and (y.io_type, y.position) not in used]:
+        raise _tiling_error(definition, f"gives output {unused[0]} to no kernel; add a launch that writes it")
     return replace(
         outline,
         launches=tuple(launches),

@@ -74,7 +74,7 @@ def concat(*xs: Array, axis: int = 0) -> Any:
 def _gathered(x: TensorSpec, indices: TensorSpec, *, axis: int) -> TensorSpec:
     axis = checked_axis(axis, x.ndim)
     if indices.dtype not in (np.int32, np.int64):
-        raise ValueError("the indices must be int32 or int64; convert them with od.ops.cast")
+        raise ValueError("the indices must be int32 or int64; cast them first")
     return TensorSpec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 

@@ -13,10 +13,10 @@ def common_dtype(kinds: str, *inputs: TensorSpec | None) -> np.dtype[np.generic]
     """The one dtype of the inputs, which must be of one of these NumPy kinds."""
     first, *others = (spec.dtype for spec in inputs if spec)
     if any(other != first for other in others):
-        raise ValueError("the inputs must have one dtype; convert them with od.ops.cast")
+        raise ValueError("the inputs must have one dtype; cast them first")
     if first.kind not in kinds:
         wanted = "a float" if kinds == FLOATS else "a float or an integer"
-        raise ValueError(f"the dtype must be {wanted}; convert it with od.ops.cast")
+        raise ValueError(f"the dtype must be {wanted}; cast it first")
     return first
 
 

@@ -108,6 +108,11 @@ class OpCall:
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> Operand:
         """Reserve uninitialised scratch memory that all launches of this call share."""
         spec = TensorSpec(tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype))
+        if (
+            not all(isinstance(size, int) and size >= 0 for size in spec.shape)
+            or spec.dtype.kind not in "biuf"
+        ):
+            raise ValueError(f"a workspace of {spec} is impossible; give sizes from 0 up, and a real dtype")
         offset = -(-self.workspace_size // ALIGNMENT) * ALIGNMENT
         self.workspace_size = offset + spec.nbytes
         return Operand(OpIOType.WORKSPACE, 0, *spec, spec.nbytes, offset)

@@ -28,7 +28,9 @@ class CheckedBlock:
         return range(min(first * step, size), min(last * step, size), step)
 
     def local(self, size: int, dtype: npt.DTypeLike, /) -> CheckedBuffer:
-        nbytes = size * np.dtype(dtype).itemsize
+        if not isinstance(dtype, np.dtype):
+            raise TypeError("block.local takes a NumPy dtype, such as np.float32")
+        nbytes = size * dtype.itemsize
         free = self._local_limit - self._local_used
         if not 0 <= nbytes <= free:
             raise CheckError(

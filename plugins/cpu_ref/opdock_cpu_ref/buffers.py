@@ -39,6 +39,9 @@ class CheckedBuffer:
         self._require_writable()
         self._scalars[index] = self._to_stored(value)
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the buffer {self._name} has no attribute {name}; it is flat, and has a size")
+
     def __iter__(self) -> Any:
         raise TypeError(f"a buffer cannot be iterated; loop over range({self._name}.size)")
 

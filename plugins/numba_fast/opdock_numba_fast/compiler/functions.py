@@ -1,21 +1,22 @@
 """Compile plain Python functions to unoptimised LLVM, once for each set of argument types."""
 
 import inspect
-import re
 from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 from numba import typeof
-from numba.core import callconv, codegen, compiler, errors, lowering, typed_passes, types
+from numba.core import callconv, codegen, compiler, errors, ir, lowering, typed_passes, types
 from numba.core.compiler_machinery import register_pass
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
 
+from opdock import lang
 from opdock.plugin import CompileError
 from opdock_numba_fast.compiler import extension
-from opdock_numba_fast.compiler.kinds import DtypeConstant, RegistersKind
+from opdock_numba_fast.compiler.kinds import DtypeConstant, RegistersKind, VectorKind
+from opdock_numba_fast.compiler.refusals import mismatch, reason
 from opdock_numba_fast.compiler.scalars import interpreter_only
 
 
@@ -38,9 +39,11 @@ class _ErrorModel(callconv.PythonErrorModel):
 
 
 class _Lower(lowering.Lower):
-    """Gives every failure its line. Numba by itself does so only for `raise` and `assert`."""
+    """Gives every failure its line, which Numba does only for `raise` and `assert`."""
 
     def lower_inst(self, statement: Any) -> None:
+        if isinstance(statement, ir.Assign) and (problem := mismatch(statement, self.typeof)):
+            raise CompileError(f"{self.loc.filename}:{self.loc.line}: {problem}")
         self.builder.location = self.loc
         self.context.error_model = _ErrorModel(self.call_conv)
         super().lower_inst(statement)
@@ -94,7 +97,12 @@ class Compiled:
         return templates.signature(self._rule(*kinds).result, *kinds).replace(pysig=pysig)
 
     def _rule(self, *kinds: Any) -> extension.Resolved:
+        name, code = self._function.__name__, self._function.__code__
+        if code.co_filename == lang.exp.__code__.co_filename and not isinstance(kinds[0], VectorKind):
+            raise extension.refuse(f"lang.{name} needs a vector; for a scalar use math.{name}")
         result = self.specialised(kinds)
+        if isinstance(result.signature.return_type, types.Optional):
+            raise extension.refuse(f"{name} must return a value on every path, even after block.fail")
 
         if isinstance(result.signature.return_type, RegistersKind) and not self._is_inlined:
             raise extension.refuse("registers cannot be returned; make them in the caller and pass them in")
@@ -125,13 +133,17 @@ class Compiled:
             return compiler.compile_extra(
                 typing, target, self._function, kinds, None, flags, {}, library, _Pipeline
             )
-        except (errors.NumbaError, errors.UnsupportedBytecodeError, NotImplementedError) as error:
+        except CompileError:
+            raise
+        except (errors.NumbaError, errors.UnsupportedBytecodeError) as error:
             raise self._explained(error) from None
+        except Exception as error:  # Numba reports some constructs that it lacks by failing an assertion
+            raise self._explained(error) from error
 
     def _explained(self, error: Exception) -> CompileError:
         code, place = self._function.__code__, getattr(error, "loc", None)
         line = place.line if place and place.filename == code.co_filename else code.co_firstlineno
-        return CompileError(f"{code.co_filename}:{line}: in {code.co_name}, {_reason(str(error))}")
+        return CompileError(f"{code.co_filename}:{line}: in {code.co_name}, {reason(str(error))}")
 
 
 def kernel_function(function: FunctionType) -> Compiled:
@@ -152,23 +164,3 @@ def _adapted(value: object) -> object:
     if isinstance(value, np.dtype):
         return DtypeConstant(value)
     return interpreter_only if value is print or value is breakpoint else value
-
-
-_REASONS = {
-    f"{extension.REFUSAL_START}(.*?){extension.REFUSAL_END}": r"\1",
-    r"Cannot unify (.*?) and (.*?) for '(\w+)": r"the variable \3 holds both \1 and \2; give it one type",
-    r"Can't unify return type": "the returned value differs in type between paths; give it one type",
-    r"Unknown attribute '(\w+)' of type (\S+)": r"\2 has no attribute \1; check its spelling",
-    r">>> (\w+\(.*\))": r"the operation \1 is outside the kernel language",
-    r"Invalid use of (.*?) with": r"this use of \1 is outside the kernel language",
-}
-
-
-def _reason(report: str) -> str:
-    """One line out of Numba's report."""
-    plain = re.sub(r"\x1b\[[0-9;]*m", "", report)
-    plain = re.sub(r"(?<=[\w\]])<\d+>", "", re.sub(r"Literal\[int\]\(-?\d+\)", "int64", plain))
-    for pattern, wording in _REASONS.items():
-        if match := re.search(pattern, plain):
-            return match.expand(wording)
-    return "this construct is outside the kernel language; write it with scalars, vectors and loops"

@@ -60,6 +60,12 @@ def _define_wrapping(key: Callable[..., int], instruction: str) -> None:
         )
 
 
+@function(STAND_INS[float])
+def _to_float(x: Any) -> Resolved:
+    _require_scalars("float", x)
+    return Resolved(types.float64, lambda emit: emit.real(0))
+
+
 def interpreter_only() -> None:
     """Stands in for `print` and `breakpoint`."""
 
