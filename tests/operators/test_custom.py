@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -129,3 +130,25 @@ def test_a_shape_rule_that_cannot_be_called_and_dtypes_that_are_no_list(scale):
         od.operator(next(names), shape=lambda: None)(lambda x: x).formula([1])
     with pytest.raises(od.ArgumentError, match="give a list"):
         scale.implement({0: kernels.scale}, dtypes=np.float32)
+
+
+def test_a_call_sees_its_own_attributes_exactly(dev):
+    @od.operator(next(names), shape=same)
+    def weigh(x, *, by):
+        return x * getattr(by, "table", by)
+
+    x, table = dev.tensor([1.0]), np.array([2.0])
+    first = weigh(x, by=table)
+    table[:] = 9
+    assert (first.numpy(), weigh(x, by=np.array([2.0])).numpy()) == (2, 2)
+    for value in (1.0, 1.0 + 1e-12):
+        assert weigh(x, by=SimpleNamespace(table=np.array([value]))).numpy() == value
+    with pytest.raises(od.ArgumentError, match="pass tensors as inputs"):
+        weigh(x, by=x)
+
+
+def test_outputs_in_place_do_not_overwrite_each_others_sources(dev):
+    swap = od.operator(next(names), shape=lambda a, b: [b, a], in_place=True)(lambda a, b: (b, a))
+    a, b = dev.tensor([1]), dev.tensor([2])
+    swap(a, b, out=(a, b))
+    assert (a.numpy(), b.numpy()) == (2, 1)

@@ -59,6 +59,7 @@ def test_empty_tensors(real):
     )
     assert run(real, ops.reduce_sum, empty, axes=[1]).tolist() == [0] * 4
     assert np.isnan(run(real, ops.reduce_mean, empty))
+    assert not run(real, ops.conv2d, f32(1, 2, 2, 0), f32(1, 0, 1, 1), pads=(1, 1, 1, 1), layout="NHWC").any()
 
 
 @pytest.mark.parametrize("index", [3, -4, 2**40])

@@ -91,6 +91,9 @@ def test_views_share_the_memory_that_numpys_do(dev, data):
     [
         (lambda dev: dev.empty((2, -1)), r"\(2, -1\)"),
         (lambda dev: dev.empty(2.5), "2.5"),
+        (lambda dev: dev.empty((0, 2**70)), "under 2"),
+        (lambda dev: dev.empty(2, "f4,,"), "f4,,"),
+        (lambda dev: dev.tensor(Foreign(np.zeros(2, "M8[s]"))), "Foreign"),
         (lambda dev: dev.empty(2, "complex64"), "complex64"),
         (lambda dev: dev.empty(2, "no such"), "no such"),
         (lambda dev: dev.tensor(["a"]), "dtype"),

@@ -71,7 +71,7 @@ class Definition:
         """The outputs' shapes and dtypes. A shape rule refuses a call by raising ValueError."""
         try:
             result = self._shape_rule(*inputs, **attrs)
-            outputs = [result] if isinstance(result, TensorSpec) else list(result)
+            outputs = [result] if isinstance(result, TensorSpec) else list(result or ())
             if not outputs or not all(isinstance(output, TensorSpec) for output in outputs):
                 raise ValueError(
                     f"its shape rule gave {result!r}; return an od.TensorSpec, or a list of them"

@@ -1,5 +1,7 @@
 """Turn a call's shapes into a recipe: check, select, tile, and remember the result."""
 
+import copy
+import enum
 import threading
 import warnings
 import weakref
@@ -13,7 +15,7 @@ from opdock.operators import recipes
 from opdock.operators.definition import Definition
 from opdock.operators.recipes import Recipe
 from opdock.operators.selection import Registry
-from opdock.plugin import ND, OpImplMode, TensorSpec, UnsupportedError
+from opdock.plugin import ND, ArgumentError, Format, OpImplMode, TensorSpec, UnsupportedError
 from opdock.plugin.errors import FallbackWarning
 from opdock.runtime.device import Device
 from opdock.runtime.sites import call_site
@@ -39,24 +41,33 @@ class Planner:
         attrs: Mapping[str, Any],
         mode: OpImplMode,
     ) -> Recipe:
-        key = definition, len(definition.implementations), inputs, exact_key(attrs), mode
+        try:
+            key = definition, len(definition.implementations), inputs, _exact_key(attrs), mode
+        except _NoExactKeyError:
+            return self._make(device, definition, inputs, attrs, mode)
         with self._lock:
             if recipe := self._recipes.get(key):
                 self._recipes.move_to_end(key)
         if recipe is None or not recipe.is_current():
-            recipe = self._make(
-                device, Recipe(definition, inputs, definition.infer(inputs, attrs)), attrs, mode
-            )
+            recipe = self._make(device, definition, inputs, attrs, mode)
             with self._lock:
                 self._recipes[key] = recipe
                 if len(self._recipes) > PLAN_CACHE_SIZE:
                     self._recipes.popitem(last=False)
         return recipe
 
-    def _make(self, device: Device, outline: Recipe, attrs: Mapping[str, Any], mode: OpImplMode) -> Recipe:
+    def _make(
+        self,
+        device: Device,
+        definition: Definition,
+        inputs: tuple[TensorSpec | None, ...],
+        attrs: Mapping[str, Any],
+        mode: OpImplMode,
+    ) -> Recipe:
+        attrs = _snapshot(definition, attrs)
+        outline = Recipe(definition, inputs, definition.infer(inputs, attrs))
         if not any(output.size for output in outline.outputs):
             return outline
-        definition = outline.definition
         if implementation := self.registry.select(definition, outline.inputs, attrs, mode):
             return recipes.tiled(device._context, outline, attrs, implementation)
         lack = f"backend {device.backend!r} has no kernel for {definition.describe(outline.inputs)}"
@@ -80,15 +91,32 @@ class Planner:
         return recipes.formula_as_fallback(outline, attrs)
 
 
-def exact_key(value: Any) -> Hashable:
-    """Equal only for identical attributes: == would confuse 0.0 with -0.0, and repr would cut long arrays."""
+class _NoExactKeyError(Exception):
+    """An attribute is of a type whose equality we cannot judge, so its call is not cached."""
+
+
+def _exact_key(value: Any) -> Hashable:
+    """Equal only for identical attributes, where == would confuse 0.0 with -0.0, and 1 with True."""
     if isinstance(value, list | tuple):
-        return tuple(map(exact_key, value))
+        return type(value), *map(_exact_key, value)
     if isinstance(value, dict):
-        return exact_key(list(value.items()))
-    if isinstance(value, np.ndarray):
-        return value.dtype.str, value.shape, value.tobytes()
-    return repr(value), value if isinstance(value, Hashable) else None
+        return dict, *map(_exact_key, value.items())
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return type(value), value.dtype, value.shape, value.tobytes()
+    if value is None or isinstance(value, int | float | str | bytes | type | np.dtype | enum.Enum | Format):
+        return repr(value), value
+    raise _NoExactKeyError
+
+
+def _snapshot(definition: Definition, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A recipe outlives the call, so it must not see the caller's later edits."""
+    try:
+        return copy.deepcopy(attrs)
+    except TypeError as error:
+        raise ArgumentError(
+            f"the attributes of {definition.op_type} cannot be copied ({error}); "
+            "give plain values, and pass tensors as inputs"
+        ) from error
 
 
 _planners: weakref.WeakKeyDictionary[Device, Planner] = weakref.WeakKeyDictionary()

@@ -134,7 +134,8 @@ def tiled(
         outline,
         launches=tuple(launches),
         tiling_keys=tuple(tiling.key for tiling in tilings),
-        workspace_size=call.workspace_size,
+        # Even an empty piece of workspace needs memory to lie in.
+        workspace_size=max(call.workspace_size, (OpIOType.WORKSPACE, 0) in used),
         user_kernels=tuple(kernels) if implementation in definition.implementations else (),
     )
 
@@ -167,9 +168,10 @@ def _flat_formula(outline: Recipe, attrs: Mapping[str, Any]) -> Callable[..., No
             spec and np.broadcast_to(next(remaining).reshape(spec.shape), spec.shape)
             for spec in outline.inputs
         ]
-        for target, result in zip(
-            remaining, outline.definition.compute(inputs, attrs, outline.outputs), strict=True
-        ):
+        results = outline.definition.compute(inputs, attrs, outline.outputs)
+        if len(results) > 1:  # a result may be a view of an input that an earlier output overwrites
+            results = [result.copy() for result in results]
+        for target, result in zip(remaining, results, strict=True):
             target.reshape(result.shape)[...] = result
 
     return formula

@@ -45,6 +45,9 @@ class Format:
     def __repr__(self) -> str:
         return self.name
 
+    def __deepcopy__(self, memo: object) -> "Format":
+        return self  # formats are told apart by identity
+
 
 ND = Format("ND", math.prod)
 """Plain C order."""

@@ -23,7 +23,7 @@ _DLPACK_CPU = (1, 0)
 def checked_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
     try:
         native = np.dtype(dtype).newbyteorder("=")
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         native = None
     if native is None or native not in DTYPES:
         known = ", ".join(sorted(map(str, DTYPES)))
@@ -35,6 +35,10 @@ def checked_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     extents = _integers(shape)
     if len(extents) > MAX_RANK or min(extents, default=0) < 0:
         raise ArgumentError(f"shape is {shape!r}; give at most {MAX_RANK} sizes, none of them negative")
+    if math.prod(extent or 1 for extent in extents) >= 2**60 and 0 in extents:
+        raise ArgumentError(
+            f"shape is {shape!r}; even in an empty tensor the other sizes must multiply to under 2**60"
+        )
     return extents
 
 
@@ -48,11 +52,11 @@ def _integers(shape: Any) -> tuple[int, ...]:
 def host_array(data: Any, dtype: npt.DTypeLike | None = None) -> np.ndarray[Any, Any]:
     """Any array-like or DLPack object as a contiguous array that a tensor can hold."""
     wanted = None if dtype is None else checked_dtype(dtype)
-    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
-        data = np.from_dlpack(data)
     try:
+        if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
+            data = np.from_dlpack(data)
         array = np.asarray(data, dtype=wanted)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"cannot make a tensor of this {type(data).__name__}: {error}") from error
     checked_shape(array.shape)
     try:
