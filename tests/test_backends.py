@@ -63,7 +63,7 @@ def test_a_misspelt_name_lists_the_choices():
         od.open("numba_fats")
 
 
-@pytest.mark.parametrize("arguments", [{"index": 1}, {"index": -1}, {"fallback": "never"}, {"backend": 3}])
+@pytest.mark.parametrize("arguments", [{"index": 64}, {"index": -1}, {"fallback": "never"}, {"backend": 3}])
 def test_bad_arguments_to_open(arguments):
     with pytest.raises(od.ArgumentError, match=repr(*arguments.values())):
         od.open(**arguments)
@@ -86,6 +86,7 @@ def test_only_the_chosen_backend_is_imported(install):
         (HEALTHY.replace("(plugin.HostMemory)", ""), "opdock_alloc, opdock_write, opdock_read"),
         (HEALTHY.replace("api_version=1", "api_version=7"), "API version 7"),
         (HEALTHY.replace("api_version=1", "api_version=1, kernel_forms=['c']"), "opdock_load_kernel"),
+        (HEALTHY.replace("2**20)]", "2**20)] * 65"), "65 devices"),
         (with_hook("def opdock_describe(self): return 5"), "opdock_describe returned 5"),
         (with_hook("def opdock_open(self): raise OSError('busy')"), "opdock_open raised OSError: busy"),
     ],
@@ -147,3 +148,15 @@ def test_closing_frees_all_of_the_backends_memory():
     assert backends.opaque.last_opened.arrays == {}
     with pytest.raises(od.ArgumentError, match="closed"):
         kept.numpy()
+
+
+def test_a_backend_is_closed_even_if_it_cannot_free(install):
+    frees = with_hook("def opdock_free(self): calls.append('free'); raise OSError('stuck')")
+    module = install(
+        frees + "\n    @plugin.hookimpl\n    def opdock_close(self): calls.append('close')\ncalls = []"
+    )
+    dev = od.open("mine")
+    dev.empty(1), dev.empty(1000)
+    with pytest.raises(od.BackendError, match="stuck"):
+        dev.close()
+    assert sys.modules[module].calls == ["free", "free", "close"]

@@ -12,7 +12,7 @@ def python_blocks(path):
 
 
 @pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
-@pytest.mark.parametrize("document", filter(python_blocks, DOCUMENTS), ids=lambda path: path.name)
+@pytest.mark.parametrize("document", list(filter(python_blocks, DOCUMENTS)), ids=lambda path: path.name)
 def test_the_python_in_the_docs_prints_what_it_says(document, backend, tmp_path):
     """A page's blocks run as one program. Each `print(...)  # text` must print that text."""
     program = "\n".join(python_blocks(document))

@@ -1,10 +1,31 @@
 """An accelerator operator runtime with pluggable backends."""
 
 from opdock import ops
-from opdock.kernels import Block, In, InOut, Kernel, Out, kernel, lang
+from opdock.kernels import (
+    Block,
+    HostKernel,
+    HostTask,
+    In,
+    InOut,
+    Kernel,
+    Out,
+    ShapeKind,
+    host_kernel,
+    kernel,
+    lang,
+)
 from opdock.operators.operator import Operator, operator
 from opdock.operators.plan import Plan
-from opdock.plugin import OpCall, OpImplMode, TensorSpec, Tiling
+from opdock.plugin import (
+    Engine,
+    LaunchConfig,
+    OpCall,
+    OpImplMode,
+    Placeholder,
+    ScheduleMode,
+    TensorSpec,
+    Tiling,
+)
 from opdock.plugin.errors import (
     ArgumentError,
     BackendError,
@@ -15,39 +36,58 @@ from opdock.plugin.errors import (
     LaunchError,
     ModelError,
     OutOfMemoryError,
+    TimeoutError,
     UnsupportedError,
 )
+from opdock.runtime.binary import Binary, Function, HostFunction
+from opdock.runtime.capture import Graph
 from opdock.runtime.device import Device, open
-from opdock.runtime.stream import Event, Graph, Stream
+from opdock.runtime.events import Event, Notify
+from opdock.runtime.memory import MemoryStats
+from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
 
 __all__ = [
     "ArgumentError",
     "BackendError",
+    "Binary",
     "Block",
     "CheckError",
     "CompileError",
     "Device",
+    "Engine",
     "Error",
     "Event",
     "FallbackWarning",
+    "Function",
     "Graph",
+    "HostFunction",
+    "HostKernel",
+    "HostTask",
     "In",
     "InOut",
     "Kernel",
+    "LaunchConfig",
     "LaunchError",
+    "MemoryStats",
     "ModelError",
+    "Notify",
     "OpCall",
     "OpImplMode",
     "Operator",
     "Out",
     "OutOfMemoryError",
+    "Placeholder",
     "Plan",
+    "ScheduleMode",
+    "ShapeKind",
     "Stream",
     "Tensor",
     "TensorSpec",
     "Tiling",
+    "TimeoutError",
     "UnsupportedError",
+    "host_kernel",
     "kernel",
     "lang",
     "open",

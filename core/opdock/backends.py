@@ -2,12 +2,13 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import importlib_metadata
 import pluggy
 
-from opdock.plugin import API_VERSION, ArgumentError, BackendError, BackendInfo, Error, hookspecs
+from opdock.plugin import API_VERSION, MAX_DEVICES, ArgumentError, BackendError, BackendInfo, Error, hookspecs
 
 ENTRY_POINT_GROUP = "opdock.backends"
 DEFAULT_BACKEND = "cpu_ref"
@@ -69,12 +70,16 @@ class Backend:
         return result
 
     def _call(self, manager: pluggy.PluginManager, hook: str, **arguments: object) -> Any:
+        return self.guarded(f"hook {hook}", getattr(manager.hook, hook), **arguments)
+
+    def guarded(self, what: str, function: Callable[..., Any], *args: object, **keywords: object) -> Any:
+        """Call something of the backend's, and blame it for any exception that is not ours."""
         try:
-            return getattr(manager.hook, hook)(**arguments)
+            return function(*args, **keywords)
         except (Error, MemoryError):
             raise
         except Exception as error:
-            raise self._broken(f"its hook {hook} raised {type(error).__name__}: {error}") from error
+            raise self._broken(f"its {what} raised {type(error).__name__}: {error}") from error
 
     def _imported(self) -> object:
         claims = installed()
@@ -113,6 +118,8 @@ class Backend:
             raise self._broken(f"its hook opdock_describe returned {info!r}, not a BackendInfo")
         if info.api_version != API_VERSION:
             raise self._broken(f"it needs backend API version {info.api_version}, and this is {API_VERSION}")
+        if len(info.devices) > MAX_DEVICES:
+            raise self._broken(f"it lists {len(info.devices)} devices, and the most is {MAX_DEVICES}")
         if info.kernel_forms:
             self._require_hooks(manager, "opdock_load_kernel")
         return info

@@ -117,7 +117,6 @@ def test_bad_inputs_leave_the_model_usable(dev, inputs, message):
         ("a, y = Dropout(x)", 17, od.UnsupportedError, "only the first output of Dropout"),
         ("y = Cast<to=8>(x)", 17, od.UnsupportedError, "STRING"),
         ('y = Gelu<approximate="tanh">(x)', 20, od.UnsupportedError, "approximate is 'tanh'"),
-        ("s = Cast<to=7>(x) y = Reshape(x, s)", 17, od.UnsupportedError, "depends on the inputs' values"),
         ("c = ConstantOfShape(huge) d = Add(c, c) y = ReduceSum(d)", 17, od.OutOfMemoryError, "no room"),
         ("y = ConstantOfShape(huge)", 17, od.OutOfMemoryError, "4,000,000,000,000,000 bytes"),
     ],
@@ -168,3 +167,28 @@ def test_external_data_is_read_from_beside_the_model(tmp_path):
     (tmp_path / "weights").unlink()
     with pytest.raises(od.ModelError, match="external data"):
         opdock.onnx.load(path)
+
+
+DATA_DEPENDENT = """(float[n,3] x, int64 limit) => (float[] y, int64[] shape, float[] z, int64[] counts) {
+    r = Relu(x) found = NonZero(r) shape = Shape(found) f = Cast<to=1>(found) y = Softmax(f)
+    rows = Gather(found, zero) distinct, "", "", counts = Unique(rows) picked = Gather(r, distinct)
+    kept = Compress<axis=1>(picked, keep) steps = Range(zero, limit, one) s = Cast<to=1>(steps)
+    column = Reshape(kept, tall) z = Mul(column, s)
+}"""
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3), st.integers(0, 5)), min_size=1, max_size=4))
+def test_later_nodes_see_the_true_shapes(real, runs):
+    weights = {"zero": np.int64(0), "one": np.int64(1), "keep": [True, False, True], "tall": [-1, 1]}
+    proto = graphs.model_from(DATA_DEPENDENT, **weights)
+    model, oracle = opdock.onnx.load(proto, real), graphs.oracle(proto)
+    for rows, limit, seed in runs:
+        inputs = {
+            "x": np.random.default_rng(seed).standard_normal((rows, 3), np.float32),
+            "limit": np.array(limit),
+        }
+        for run in (model.run, model.run_formulas):
+            for got, wanted in zip(run(inputs).values(), oracle(inputs).values(), strict=True):
+                assert_close(got, wanted, 1e-6)
+    assert real.fallbacks == {}

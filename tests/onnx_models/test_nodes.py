@@ -25,31 +25,13 @@ def node_cases():
 
 
 def run_case(device, case):
-    """Shapes and axes must be constants, so the inputs that give them become initializers."""
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    inputs, wanted = case.data_sets[0]
-    opdock.onnx.load(model, device)
-    arrays = [
-        numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
-        for x in (*inputs, *wanted)
-    ]
-    feed = dict(zip([item.name for item in model.graph.input], arrays, strict=False))
-    shaping = {
-        "Reshape",
-        "Slice",
-        "Squeeze",
-        "Unsqueeze",
-        "ReduceSum",
-        "ReduceMean",
-        "Dropout",
-        "ConstantOfShape",
-    }
-    for node in (node for node in model.graph.node if node.op_type in shaping):
-        for name in feed.keys() & node.input[node.op_type != "ConstantOfShape" :]:
-            model.graph.initializer.append(numpy_helper.from_array(feed.pop(name), name))
+    model = opdock.onnx.load(case.model, device)
+    inputs, wanted = (
+        [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in side]
+        for side in case.data_sets[0]
+    )
     for got, expected in zip(
-        opdock.onnx.load(model, device).run(feed).values(), arrays[len(inputs) :], strict=True
+        model.run(dict(zip(model.inputs, inputs, strict=True))).values(), wanted, strict=True
     ):
         np.testing.assert_allclose(got, expected, case.rtol, case.atol, strict=True, err_msg=case.name)
 
@@ -64,7 +46,7 @@ def test_onnx_node_cases_pass_or_are_refused(node_cases, backend):
             except od.UnsupportedError:
                 continue
             passed += 1
-    assert passed >= 272
+    assert passed >= 289
 
 
 def assert_node_agrees(device, op_type, x, *weights, **options):

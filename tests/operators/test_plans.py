@@ -23,7 +23,7 @@ def test_a_plan_runs_again_and_on_other_tensors(dev):
     assert plan.run() is out
     assert plan.run(dev.tensor(np.float32([3, -4])), out=dev.empty(2)).numpy().tolist() == [3, 0]
     assert out.numpy().tolist() == [0, 2]
-    x.copy_from(np.float32([5, 6]))
+    dev.copy(x, np.float32([5, 6]))
     assert plan.run().numpy().tolist() == [5, 6]
 
 

@@ -1,8 +1,12 @@
+import contextlib
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import opdock as od
 import support
-from support import kernels
+from support import backends, kernels
 
 
 def fail(dev, target, stream=None):
@@ -39,7 +43,7 @@ def test_later_work_is_skipped_until_a_wait_reports_the_failure(dev):
         with pytest.raises(od.LaunchError, match="holds no result"):
             dev.launch(kernels.fold_in, damaged, untouched, 0)
     dev.launch(kernels.fill, failed, 2)
-    skipped.copy_from([3])
+    dev.copy(skipped, [3])
     assert (failed.numpy(), skipped.numpy(), untouched.numpy()) == ([2], [3], [0])
 
 
@@ -90,3 +94,52 @@ x = od.open().tensor([0])
 x.device.launch(kernels.positive_copy, x, x)
 """
     assert "not positive" in support.python("-c", program).stderr
+
+
+def test_a_failure_holds_no_memory(dev):
+    x = dev.empty(100_000)
+    with pytest.raises(od.LaunchError):
+        od.ops.gather(x, dev.tensor([10**7])).numpy()
+    del x
+    gc.collect()
+    assert dev.memory_stats().allocated == 0
+
+
+def test_a_graph_never_resumes_after_a_failure_that_another_thread_reports(dev):
+    stream, y, z = dev.stream(), dev.tensor([1]), dev.tensor([1])
+    with stream.capture() as graph:
+        fail(dev, y, stream)
+        for _ in range(50):
+            stream.call(int)
+            dev.launch(kernels.fill, z, 1, stream=stream)
+
+    def run():
+        for _ in range(200):
+            graph.run(stream)
+            with pytest.raises(od.LaunchError):
+                z.numpy()
+
+    with ThreadPoolExecutor(1) as thread:
+        runs = thread.submit(run)
+        while not runs.done():
+            with contextlib.suppress(od.LaunchError):
+                stream.synchronize()
+        runs.result()
+
+
+@pytest.mark.parametrize("method", ["wait", "submit"])
+def test_a_queue_that_raises_fails_the_work_and_hangs_nothing(monkeypatch, method):
+    def lose_device(*arguments):
+        raise OSError("device lost")
+
+    with od.open("opaque", fallback="allow") as dev:
+        early, late = dev.tensor([0]), dev.tensor([0])
+        dev.launch(kernels.fill, early, 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(backends.LazyQueue, method, lose_device)
+            dev.launch(kernels.fill, late, 1)
+            with pytest.raises(od.LaunchError, match="OSError: device lost"):
+                od.ops.relu(late).numpy()
+        dev.launch(kernels.fill, late, 2)
+        assert late.numpy() == [2]
+        assert method == "wait" or early.numpy() == [1]

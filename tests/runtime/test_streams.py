@@ -1,5 +1,4 @@
-import signal
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,20 +13,20 @@ from support import kernels
 
 
 def test_a_launch_returns_before_its_kernel_ends_and_other_streams_go_on(real):
-    flag, held, free = real.tensor([0]), real.tensor([0]), real.tensor([0])
-    gate, seen = np.from_dlpack(flag), np.from_dlpack(held)
-    follower, after = real.stream(), real.tensor([0])
-    after_seen = np.from_dlpack(after)
-    try:
-        real.launch(kernels.wait_for_flag, flag, held)
-        follower.wait(real.default_stream.record())
+    follower, after, free = real.stream(), real.tensor([0]), real.tensor([0])
+    with support.blocked(real) as (held, _):
+        event = real.default_stream.record()
+        follower.wait(event)
         real.launch(kernels.fold_in, held, after, 10, stream=follower)
         real.launch(kernels.fill, free, 5, stream=real.stream())
         assert free.numpy() == [5]
-        assert (seen[0], after_seen[0]) == (0, 0)
-    finally:
-        gate[0] = 1
+        assert (real.default_stream.query(), event.query(), follower.query()) == (False, False, False)
+        for waiter, code in [(real, 507046), (follower, 507046), (event, 507047)]:
+            with pytest.raises(od.TimeoutError, match=r"within 0\.02 s") as expiry:
+                waiter.synchronize(timeout=0.02)
+            assert expiry.value.code == code
     assert after.numpy() == [11]
+    assert (real.default_stream.query(), event.query(), follower.query()) == (True, True, True)
 
 
 @given(
@@ -63,10 +62,10 @@ def test_queued_work_holds_memory_that_was_freed_or_dropped(dev):
     assert [set(y.numpy()) for y in results] == [{number} for number in range(20)]
 
 
-def test_copy_from_waits_for_queued_readers(dev):
+def test_an_immediate_copy_waits_for_queued_readers(dev):
     x, y = dev.tensor([1]), dev.tensor([0])
     dev.launch(kernels.fold_in, x, y, 0)
-    x.copy_from([2])
+    dev.copy(x, [2])
     assert (x.numpy(), y.numpy()) == ([2], [1])
 
 
@@ -145,50 +144,75 @@ def test_an_array_or_a_plain_function_is_not_launched(dev):
         dev.launch(lambda block: None)
 
 
-def test_ctrl_c_interrupts_a_wait_and_cancels_the_rest(real):
-    flag, y = real.tensor([0]), real.tensor([0])
-    gate = np.from_dlpack(flag)
-    real.launch(kernels.fill, y, 0)
-    real.launch(kernels.wait_for_flag, flag, y)
-    real.launch(kernels.fill, y, 9)
-
-    def interrupt(*_):
-        threading.Timer(0.5, gate.fill, [1]).start()  # the running block must still end by itself
-        raise KeyboardInterrupt
-
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0.1)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            real.synchronize()
-    finally:
-        signal.signal(signal.SIGALRM, previous)
-    with pytest.raises(od.LaunchError, match="cancelled"):
-        y.numpy()
-    real.launch(kernels.fill, y, 2)
-    assert y.numpy() == [2]
+def test_elapsed_time_spans_the_work_between_two_events(dev):
+    stream, clock = dev.stream(), []
+    stream.call(lambda: clock.append(time.perf_counter()))
+    start = stream.record(timing=True)
+    stream.call(time.sleep, 0.02)
+    end = stream.record(timing=True)
+    elapsed = start.elapsed_ms(end)
+    assert 20 <= elapsed <= (time.perf_counter() - clock[0]) * 1e3
+    assert end.elapsed_ms(start) == -elapsed
+    with pytest.raises(od.ArgumentError, match="timing=True"):
+        start.elapsed_ms(stream.record())
 
 
-@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
-def test_a_forked_child_opens_its_own_device(backend):
-    program = """
-import os, sys
-import opdock as od
-from support import kernels
+def test_a_notify_may_be_waited_for_first_and_works_across_devices(dev):
+    notify, y = od.Notify(), dev.tensor([0])
+    with od.open("cpu_ref") as other:
+        for turn in (1, 2):
+            dev.default_stream.wait(notify)
+            dev.launch(kernels.fill, y, turn)
+            with pytest.raises(od.TimeoutError):
+                dev.synchronize(timeout=0.02)
+            other.default_stream.signal(notify)
+            assert y.numpy() == [turn]
 
-dev = od.open()
-y = dev.tensor([0] * 8)
-dev.launch(kernels.fill, y, 1, block_dim=4)
-dev.synchronize()
-if os.fork() == 0:
-    try:
-        y.numpy()
-    except od.Error as error:
-        print("forked" in str(error))
-    own = od.open().tensor([0] * 8)
-    own.device.launch(kernels.fill, own, 2, block_dim=4)
-    print(own.numpy().sum())
-    sys.exit()
-print(os.wait()[1], y.numpy().sum())
-"""
-    assert support.output_of("-c", program, OPDOCK_BACKEND=backend).split() == ["True", "16", "0", "8"]
+
+def test_two_signals_count_as_one_and_a_wait_can_time_out(dev):
+    notify, stream = od.Notify(), dev.stream()
+    stream.signal(notify)
+    stream.signal(notify)
+    stream.wait(notify, timeout=30)
+    stream.synchronize()
+    stream.wait(notify, timeout=0.01)
+    with pytest.raises(od.TimeoutError, match="no signal came"):
+        stream.synchronize()
+
+
+def test_closing_does_not_hang_on_a_notify_that_nothing_signals(dev):
+    signalled, never, reached = od.Notify(), od.Notify(), []
+    dev.default_stream.wait(signalled)
+    dev.default_stream.call(reached.append, 1)
+    dev.default_stream.wait(never)
+    (slow := dev.stream()).call(time.sleep, 0.25)
+    slow.signal(signalled)
+    with pytest.raises(od.LaunchError, match="no stream signals it"):
+        dev.close()
+    assert reached == [1]
+
+
+def test_a_callback_runs_between_the_work_before_and_after_it(dev):
+    x, seen, stream = dev.tensor([0]), [], dev.stream()
+    host = dev.tensor([0], on_host=True)
+    shared = np.from_dlpack(host)
+    for value in (1, 2, 3):
+        dev.launch(kernels.fill, x, value, stream=stream)
+        stream.copy(host, x)
+        stream.call(lambda: seen.append(shared[0]))
+    stream.synchronize()
+    assert seen == [1, 2, 3]
+
+
+def test_a_callback_that_uses_a_device_fails_and_does_not_hang(dev):
+    stream, x = dev.stream(), dev.tensor([1])
+    for use in (stream.synchronize, dev.synchronize, dev.close, x.numpy, lambda: od.ops.relu(x)):
+        stream.call(use)
+        with pytest.raises(od.ArgumentError, match=r"callback .* failed: .*waiting for itself"):
+            stream.synchronize()
+
+
+@pytest.mark.parametrize("timeout", [0, -1, "1", float("nan")])
+def test_a_timeout_must_be_above_zero(dev, timeout):
+    with pytest.raises(od.ArgumentError, match="seconds above 0"):
+        dev.synchronize(timeout)

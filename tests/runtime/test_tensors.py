@@ -103,7 +103,7 @@ def test_views_share_the_memory_that_numpys_do(dev, data):
         (lambda dev: dev.empty(6)[6], "index"),
         (lambda dev: dev.empty(6)[::2], "step 1"),
         (lambda dev: dev.empty(())[0], "index"),
-        (lambda dev: dev.empty(2).copy_from(np.zeros(2)), r"float64\[2\]"),
+        (lambda dev: dev.copy(dev.empty(2), np.zeros(2)), r"float64\[2\]"),
     ],
 )
 def test_bad_tensor_arguments(dev, call, message):

@@ -1,11 +1,16 @@
 """What the tests share."""
 
+import contextlib
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+
+import opdock as od
+from support import kernels
 
 ROOT = Path(__file__).parents[2]
 
@@ -51,3 +56,24 @@ def assert_close(got, wanted, tolerance):
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
     largest = np.abs(wanted[np.isfinite(wanted)].astype(np.float64)).max(initial=0)
     np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * largest)
+
+
+@contextlib.contextmanager
+def blocked(dev, stream=None, block_dim=1, **config):
+    """Inside, a kernel runs and cannot end. Gives its count of started blocks: a tensor and a live array."""
+    flag, started = dev.tensor([0]), dev.tensor([0])
+    gate, count = np.from_dlpack(flag), np.from_dlpack(started)
+    try:
+        dev.launch(
+            kernels.held_blocks,
+            flag,
+            started,
+            block_dim=block_dim,
+            stream=stream,
+            config=od.LaunchConfig(**config),
+        )
+        while not count[0]:
+            time.sleep(0.001)
+        yield started, count
+    finally:
+        gate[0] = 1

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import deque
 
 import numpy as np
 
@@ -16,6 +17,8 @@ class OpaqueDevice:
 
     def __init__(self):
         self.arrays = {}
+        self.configs = deque(maxlen=10)
+        self.interpreter = opdock_cpu_ref.backend.opdock_open()
         self.numbers = itertools.count(1)
 
     def prepare(self, launches):
@@ -26,7 +29,8 @@ class OpaqueDevice:
 
     def run(self, launch):
         buffers = tuple(buffer._replace(memory=self.arrays[buffer.memory]) for buffer in launch.buffers)
-        launch.function(launch._replace(buffers=buffers))
+        self.configs.append(launch.config)
+        launch.function(launch._replace(buffers=buffers), lambda: False)
 
 
 class LazyQueue:
@@ -72,7 +76,7 @@ class Opaque:
 
     @plugin.hookimpl
     def opdock_describe(self):
-        return plugin.BackendInfo(api_version=1, devices=[self.info], kernel_forms=[plugin.PYTHON_FORM])
+        return plugin.BackendInfo(api_version=1, devices=[self.info] * 2, kernel_forms=[plugin.PYTHON_FORM])
 
     @plugin.hookimpl
     def opdock_open(self):
@@ -98,8 +102,8 @@ class Opaque:
         out[:] = device.arrays[memory][offset : offset + len(out)].tobytes()
 
     @plugin.hookimpl
-    def opdock_load_kernel(self, kernel, dtypes):
-        return opdock_cpu_ref.backend.opdock_load_kernel(self.info, kernel, dtypes)
+    def opdock_load_kernel(self, device, kernel, dtypes):
+        return opdock_cpu_ref.backend.opdock_load_kernel(device.interpreter, kernel, dtypes)
 
     @plugin.hookimpl
     def opdock_scheduler(self, device):
@@ -121,7 +125,7 @@ class CheckedTuned(opdock_cpu_ref.CpuRef):
     def opdock_register_ops(self, device, registry):
         from opdock_numba_fast import tuned
 
-        for implementation in tuned.implementations(device.vector_width):
+        for implementation in tuned.implementations(device.info.vector_width):
             registry.add(implementation)
 
 

@@ -1,5 +1,7 @@
 """Small kernels. They live outside the test modules, where pytest would rewrite an assert."""
 
+import numpy as np
+
 import opdock as od
 
 
@@ -35,13 +37,6 @@ def positive_copy(block: od.Block, x: od.In, y: od.Out) -> None:
 
 
 @od.kernel
-def wait_for_flag(block: od.Block, flag: od.In, y: od.InOut) -> None:
-    while flag[0] == 0:
-        y.atomic_add(0, 0)  # which also makes a compiler read the flag again
-    y[0] = 1
-
-
-@od.kernel
 def meet(block: od.Block, arrived: od.InOut) -> None:
     """Ends only if all of its blocks run at once."""
     arrived.atomic_add(0, 1)
@@ -49,3 +44,28 @@ def meet(block: od.Block, arrived: od.InOut) -> None:
         if arrived.atomic_add(0, 0) == block.count:
             return
     block.fail("the other blocks never came")
+
+
+@od.kernel
+def describe_block(block: od.Block, seen: od.Out) -> None:
+    seen[block.index] = block.count
+
+
+@od.kernel
+def use_local(block: od.Block, y: od.Out, nbytes: int) -> None:
+    block.local(nbytes, np.uint8)
+    y[0] = block.local_bytes
+
+
+@od.kernel
+def look_up(block: od.Block, table: od.In, y: od.Out, addend: int) -> None:
+    for i in block.range(y.size):
+        y[i] = table[i % table.size] + addend
+
+
+@od.kernel
+def held_blocks(block: od.Block, flag: od.In, started: od.InOut) -> None:
+    """Counts the blocks that start. None ends until the host sets the flag."""
+    started.atomic_add(0, 1)
+    while flag[0] == 0:
+        started.atomic_add(0, 0)  # which also makes a compiler read the flag again

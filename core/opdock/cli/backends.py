@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import sys
+from collections import Counter
 from typing import Annotated, Any
 
 import typer
@@ -24,9 +25,10 @@ def list_backends(as_json: Annotated[bool, typer.Option("--json", help="Print JS
 
     table = Table("", "Backend", "Health", "Details", box=None, pad_edge=False)
     for report in reports:
-        devices = "; ".join(
+        kinds = Counter(
             f"{device['name']}, vectors of {device['vector_width']}" for device in report["devices"]
         )
+        devices = "; ".join(f"{count} x {kind}" for kind, count in kinds.items())
         details = report["error"] or f"{report['summary']} ({devices or 'no device'})"
         table.add_row(
             "*" if report["chosen"] else "", report["name"], "ok" if report["ok"] else "broken", details

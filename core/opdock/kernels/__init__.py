@@ -1,9 +1,30 @@
-"""The kernel language. Nothing here needs a device."""
+"""The kernel language, host kernels and ext info. Nothing here needs a device."""
 
 from opdock.kernels import lang
 from opdock.kernels.blocks import Block, In, InOut, Out
+from opdock.kernels.ext_info import ExtInfo, Record, RecordType, ShapeAndType, ShapeKind
+from opdock.kernels.host import HostKernel, HostTask, host_kernel
 from opdock.kernels.kernel import Kernel, kernel
 from opdock.kernels.program import DTYPES, Program
 from opdock.kernels.scalars import STAND_INS
 
-__all__ = ["DTYPES", "STAND_INS", "Block", "In", "InOut", "Kernel", "Out", "Program", "kernel", "lang"]
+__all__ = [
+    "DTYPES",
+    "STAND_INS",
+    "Block",
+    "ExtInfo",
+    "HostKernel",
+    "HostTask",
+    "In",
+    "InOut",
+    "Kernel",
+    "Out",
+    "Program",
+    "Record",
+    "RecordType",
+    "ShapeAndType",
+    "ShapeKind",
+    "host_kernel",
+    "kernel",
+    "lang",
+]

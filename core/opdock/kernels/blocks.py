@@ -68,6 +68,10 @@ class Block(Protocol):
     def width(self) -> int:
         """The number of lanes in a vector."""
 
+    @property
+    def local_bytes(self) -> int:
+        """How much local memory the block has in all."""
+
     def range(self, size: int, step: int = 1, /) -> builtins.range:
         """This block's share of `range(0, size, step)`. Shares are contiguous and nearly equal."""
 

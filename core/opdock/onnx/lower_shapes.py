@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from opdock import ops
-from opdock.onnx.nodes import Node, Rule, supported_dtype
+from opdock.onnx.nodes import Node, Rule, require_constants, supported_dtype
 from opdock.onnx.values import Value, apply, constant, reshape
 from opdock.ops.rules import checked_axes, checked_axis
 from opdock.plugin import UnsupportedError
@@ -100,6 +100,11 @@ def _identity(node: Node, x: Value) -> Value:
     return x
 
 
+def _range(node: Node, *bounds: Value) -> Value:
+    require_constants(*bounds)
+    return apply(ops.range, *bounds)
+
+
 def _transpose(node: Node, x: Value) -> Value:
     return apply(ops.transpose, x, perm=node.attrs.get("perm", range(x.rank)[::-1]))
 
@@ -112,6 +117,7 @@ RULES: dict[str, Rule] = {
     "Flatten": _flatten,
     "Gather": _gather,
     "Identity": _identity,
+    "Range": _range,
     "Reshape": _reshape,
     "Shape": _shape,
     "Slice": _slice,
@@ -119,3 +125,6 @@ RULES: dict[str, Rule] = {
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
 }
+
+DATA_DEPENDENT = {op.op_type: op for op in (ops.compress, ops.nonzero, ops.unique)}
+"""A graph is split at these. They take ONNX's own inputs and attributes."""

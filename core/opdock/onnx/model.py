@@ -2,27 +2,22 @@
 
 import os
 import threading
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import onnx
 
-from opdock.onnx.fusions import fused
-from opdock.onnx.layouts import channels_last
 from opdock.onnx.network import ModelInput, Network, read
-from opdock.onnx.program import Program, Weights
-from opdock.onnx.progress import compile_progress
+from opdock.onnx.program import DeviceRunner
+from opdock.onnx.stages import Executable, Stages
 from opdock.onnx.values import Value, evaluate
 from opdock.operators.definition import Array, spec_of
+from opdock.operators.operator import Operator
 from opdock.plugin import ArgumentError
 from opdock.runtime import device as devices
 from opdock.runtime.tensor import host_array
-
-MAX_PROGRAMS = 32
-MAX_PROGRAM_BYTES = 2**30
-"""Past either limit, the programs of the shapes that were used longest ago are dropped."""
 
 
 def load(
@@ -45,15 +40,14 @@ class Model:
 
     def __init__(self, network: Network, device: devices.Device, progress: bool | None) -> None:
         self._network = network
-        self._progress = progress
-        self._stream = device.stream()
-        self._weights = Weights(device)
-        self._programs: OrderedDict[object, Program] = OrderedDict()
+        self._device = device
+        runner = DeviceRunner(device, progress)
+        self._stages = Stages(network, runner.compile, runner.run_operator)
         self._lock = threading.Lock()
 
     @property
     def device(self) -> devices.Device:
-        return self._stream.device
+        return self._device
 
     @property
     def inputs(self) -> dict[str, ModelInput]:
@@ -67,34 +61,13 @@ class Model:
     def run(self, inputs: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
         """Fresh arrays by name, in the graph's order. The first run at new shapes plans them."""
         arrays = self._checked(inputs)
+        self._device._context.check_open()
         with self._lock:
-            results = self._program(arrays).run(arrays)
-        return dict(zip(self._network.output_names, results, strict=True))
+            return self._stages.run(arrays)
 
     def run_formulas(self, inputs: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
         """What `run` should give: each node by its NumPy formula on the host, with nothing fused."""
-        arrays = self._checked(inputs)
-        values = _placeholders(arrays)
-        results = evaluate(self._network.trace(values), {values[name]: arrays[name] for name in arrays})
-        return {
-            name: np.array(result) for name, result in zip(self._network.output_names, results, strict=True)
-        }
-
-    def _program(self, arrays: Mapping[str, Array]) -> Program:
-        shapes = tuple(array.shape for array in arrays.values())
-        if shapes not in self._programs:
-            inputs = _placeholders(arrays)
-            outputs = channels_last(fused(self._network.trace(inputs)))
-            with compile_progress(self._progress):
-                self._programs[shapes] = Program(self._stream, self._weights, inputs, outputs)
-            while len(self._programs) > 1 and self._holds_too_much():
-                self._programs.popitem(last=False)
-        self._programs.move_to_end(shapes)
-        return self._programs[shapes]
-
-    def _holds_too_much(self) -> bool:
-        nbytes = sum(program.nbytes for program in self._programs.values())
-        return len(self._programs) > MAX_PROGRAMS or nbytes > MAX_PROGRAM_BYTES
+        return Stages(self._network, _by_formulas, _operator_by_formula).run(self._checked(inputs))
 
     def _checked(self, inputs: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
         declared = self._network.inputs
@@ -125,5 +98,15 @@ class Model:
         return ArgumentError(f"{problem}; give {wanted or 'no inputs'}")
 
 
-def _placeholders(arrays: Mapping[str, Array]) -> dict[str, Value]:
-    return {name: Value(spec_of(array)) for name, array in arrays.items()}
+def _by_formulas(inputs: Mapping[str, Value], outputs: Sequence[Value]) -> Executable:
+    def run(arrays: Mapping[str, Array]) -> list[Array]:
+        return [
+            np.array(result) for result in evaluate(outputs, {inputs[name]: arrays[name] for name in inputs})
+        ]
+
+    return Executable(run)
+
+
+def _operator_by_formula(op: Operator, inputs: Sequence[Array], attrs: Mapping[str, Any]) -> Sequence[Array]:
+    results = op.formula(*inputs, **attrs)
+    return results if isinstance(results, tuple) else [results]

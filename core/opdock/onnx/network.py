@@ -1,8 +1,8 @@
 """A model, read and checked, that can be traced at any input shapes."""
 
 import os
-from collections import Counter
-from collections.abc import Mapping
+from collections import ChainMap, Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,15 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from opdock.onnx import lower_images, lower_math, lower_shapes
-from opdock.onnx.nodes import Node, supported_dtype
+from opdock.onnx.lower_shapes import DATA_DEPENDENT
+from opdock.onnx.nodes import Node, ValuesNeededError, supported_dtype
 from opdock.onnx.values import Value, constant
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError, LaunchError, UnsupportedError
 from opdock.plugin.errors import ModelError
 
 RULES = lower_images.RULES | lower_math.RULES | lower_shapes.RULES
+SUPPORTED = {*RULES, *DATA_DEPENDENT, "Constant"}
 OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _REDO = "export or download the model again"
@@ -41,6 +43,18 @@ class ModelInput:
         return all(
             isinstance(size, str) or size == given for size, given in zip(declared, array.shape, strict=True)
         )
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A run of nodes as graphs of our operators, with all arithmetic on shapes done."""
+
+    live: dict[str, Value]
+    """What later nodes need, or at the end, the outputs."""
+    stop: int
+    node: Node | None = None
+    """The one that it stopped before. Unless it needs the values of `needed`, its shapes depend on data."""
+    needed: tuple[str, ...] = ()
 
 
 def read(source: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto:
@@ -78,25 +92,40 @@ class Network:
         for proto in graph.node:
             node = _node(proto, context)
             if node.op_type == "Constant":
-                self._constants[node.output] = _weights(node.output, _constant_value(node))
+                self._constants[node.outputs[0]] = _weights(node.outputs[0], _constant_value(node))
             else:
                 self._nodes.append(node)
         self._require_wired(graph)
+        self._last_uses = {
+            name: position for position, node in enumerate(self._nodes) for name in node.inputs
+        }
+        self._last_uses |= dict.fromkeys(self.output_names, len(self._nodes))
 
-    def trace(self, inputs: Mapping[str, Value]) -> list[Value]:
-        """The outputs as graphs of our operators, with all arithmetic on shapes done."""
-        values = {**self._constants, **inputs}
-        for node in self._nodes:
+    def trace(self, start: int, given: Mapping[str, Value]) -> Trace:
+        """Turn nodes into our operators, from number `start` up to one that needs data to go on."""
+        values = ChainMap(dict(given), self._constants)
+        for position in range(start, len(self._nodes)):
+            node = self._nodes[position]
+            if node.op_type in DATA_DEPENDENT:
+                return Trace(self._live(values, position, node.inputs), position, node)
             try:
-                values[node.output] = RULES[node.op_type](
-                    node, *(values[name] if name else None for name in node.inputs)
-                )
+                inputs = (values[name] if name else None for name in node.inputs)
+                values[node.outputs[0]] = RULES[node.op_type](node, *inputs)
+            except ValuesNeededError as needed:
+                names = tuple({name: None for name in node.inputs if name and values[name] in needed.values})
+                return Trace(self._live(values, position, names), position, node, names)
             except UnsupportedError as error:
                 raise UnsupportedError(f"cannot run {node}: {error}") from error
             except (ValueError, LookupError, ArithmeticError, LaunchError) as error:
-                given = ", ".join(f"{name!r} as {value.spec}" for name, value in inputs.items())
-                raise ArgumentError(f"with {given or 'no inputs'}, {node} fails: {error}") from error
-        return [values[name] for name in self.output_names]
+                shown = ", ".join(
+                    f"{name!r} as {value.spec}" for name, value in given.items() if not value.key
+                )
+                raise ArgumentError(f"with {shown or 'no inputs'}, {node} fails: {error}") from error
+        return Trace({name: values[name] for name in self.output_names}, len(self._nodes))
+
+    def _live(self, values: ChainMap[str, Value], position: int, wanted: Sequence[str]) -> dict[str, Value]:
+        later = [name for name in values.maps[0] if self._last_uses.get(name, -1) >= position]
+        return {name: values[name] for name in (*later, *wanted) if name}
 
     def _require_wired(self, graph: onnx.GraphProto) -> None:
         known = {"", *self._constants, *self.inputs}
@@ -116,7 +145,7 @@ class Network:
         for node in self._nodes:
             for name in node.inputs:
                 require(node, name)
-            known.add(node.output)
+            known.update(node.outputs)
         for name in self.output_names:
             require("the list of outputs", name)
 
@@ -136,11 +165,11 @@ def _require_supported(graph: onnx.GraphProto) -> None:
         node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
         for node in graph.node
     )
-    if missing := Counter(name for name in names if name not in RULES and name != "Constant"):
+    if missing := Counter(name for name in names if name not in SUPPORTED):
         listed = ", ".join(f"{name!r} ({count}x)" for name, count in missing.most_common(10))
         raise UnsupportedError(
             f"the model uses unsupported operators: {listed}. Export it with only these: "
-            f"{', '.join(sorted(RULES))}"
+            f"{', '.join(sorted(SUPPORTED))}"
         )
 
 
@@ -167,8 +196,9 @@ def _node(proto: onnx.NodeProto, context: Any) -> Node:
         onnx.checker.check_node(standard, context)
     except onnx.checker.ValidationError as error:
         raise ModelError(f"node {name!r} is malformed: {str(error).splitlines()[0]}; {_REDO}") from error
+    outputs = proto.output if proto.op_type in DATA_DEPENDENT else proto.output[:1]
     attrs = {attribute.name: _attribute_value(attribute) for attribute in proto.attribute}
-    return Node(proto.op_type, name, tuple(proto.input), proto.output[0], attrs, context.opset_imports[""])
+    return Node(proto.op_type, name, tuple(proto.input), tuple(outputs), attrs, context.opset_imports[""])
 
 
 def _attribute_value(attribute: onnx.AttributeProto) -> Any:

@@ -12,12 +12,25 @@ from opdock.onnx.values import Value, evaluate
 from opdock.plugin import UnsupportedError
 
 
+class ValuesNeededError(Exception):
+    """A node cannot be traced until these values have been computed."""
+
+    def __init__(self, values: list[Value]) -> None:
+        self.values = values
+
+
+def require_constants(*values: Value) -> None:
+    if unknown := [value for value in values if value.key is None]:
+        raise ValuesNeededError(unknown)
+
+
 @dataclass(frozen=True)
 class Node:
     op_type: str
     name: str
     inputs: tuple[str, ...]
-    output: str
+    outputs: tuple[str, ...]
+    """Only those that we can make."""
     attrs: dict[str, Any]
     opset: int
 
@@ -28,11 +41,7 @@ class Node:
         """A list that is an attribute in older opsets, and an input in newer ones."""
         if given is None:
             return self.attrs.get(name)
-        if given.key is None:
-            raise UnsupportedError(
-                f"its {name} depends on the inputs' values, but must follow from their shapes and from "
-                "constants; export the model with that value fixed"
-            )
+        require_constants(given)
         if given.spec.dtype.kind == "f":
             raise ValueError(f"its {name} is {given.spec.dtype}, but must be integers")
         return [int(item) for item in evaluate([given])[0].flat]

@@ -1,13 +1,19 @@
-"""A model at one set of input shapes, planned and captured on a device."""
+"""A stage of a model, planned and captured on a device."""
 
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from opdock.onnx import arena
+from opdock.onnx.fusions import fused
+from opdock.onnx.layouts import channels_last
+from opdock.onnx.progress import compile_progress
+from opdock.onnx.stages import Executable
 from opdock.onnx.values import Value, evaluate, in_order, view
 from opdock.operators.definition import Array
+from opdock.operators.operator import Operator
 from opdock.operators.planner import planner_of
 from opdock.plugin import ND, Format
 from opdock.runtime.device import Device
@@ -27,7 +33,7 @@ class Weights:
     def plain(self, value: Value) -> Tensor:
         if (tensor := self._tensors.get((value.key, ND))) is None:
             tensor = self._device._allocate(value.spec)  # first, so that one too large is refused quickly
-            tensor.copy_from(*evaluate([value]))
+            self._device.copy(tensor, evaluate([value])[0])
             self._tensors[value.key, ND] = tensor
         return tensor
 
@@ -81,7 +87,25 @@ class Program:
 
     def run(self, arrays: Mapping[str, Array]) -> list[Array]:
         for name, tensor in self._inputs.items():
-            tensor.copy_from(arrays[name])
+            self._stream.device.copy(tensor, arrays[name])
         self._graph.run(self._stream)
         self._stream.synchronize()
         return [tensor.numpy() for tensor in self._outputs]
+
+
+class DeviceRunner:
+    """Runs a model's stages on a stream of its own."""
+
+    def __init__(self, device: Device, progress: bool | None) -> None:
+        self._stream = device.stream()
+        self._weights = Weights(device)
+        self._progress = progress
+
+    def compile(self, inputs: Mapping[str, Value], outputs: Sequence[Value]) -> Executable:
+        with compile_progress(self._progress):
+            program = Program(self._stream, self._weights, inputs, channels_last(fused(outputs)))
+        return Executable(program.run, program.nbytes)
+
+    def run_operator(self, op: Operator, inputs: Sequence[Array], attrs: Mapping[str, Any]) -> list[Array]:
+        results = op(*map(self._stream.device.tensor, inputs), stream=self._stream, **attrs)
+        return [tensor.numpy() for tensor in (results if isinstance(results, tuple) else [results])]

@@ -53,7 +53,7 @@ def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
 def apply(op: Operator, *inputs: Value | None, **attrs: Any) -> Value:
     definition = op._definition
     given, attrs = definition.bind(inputs, attrs)
-    (spec,) = definition.infer([value and value.spec for value in given], attrs)
+    (spec,) = definition.infer([value and value.spec for value in given], attrs, lambda: evaluate(given))
     result = Value(spec, op, given, attrs)
     if all(source.key for source in result.sources):
         if spec.size <= FOLD_AT_ONCE and all(source.array is not None for source in result.sources):

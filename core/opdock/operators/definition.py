@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opdock.kernels import HostKernel, ShapeKind
 from opdock.operators.op_types import OP_TYPES
 from opdock.plugin import ArgumentError, Implementation, TensorSpec
 from opdock.runtime.tensor import checked_dtype, checked_shape
@@ -15,7 +16,7 @@ Array = np.ndarray[Any, Any]
 ShapeRule = Callable[..., TensorSpec | Sequence[TensorSpec]]
 INVALID_PARAMETER = 161002
 SHAPE_RULE_ERROR = 561001
-_CALL_OPTIONS = ("out", "stream", "impl_mode", "workspace")
+_CALL_OPTIONS = ("out", "stream", "impl_mode", "workspace", "config")
 _defining_modules: dict[int, str] = {}
 
 
@@ -23,11 +24,18 @@ class Definition:
     """The formula's positional parameters are the inputs, and its keyword-only ones the attributes."""
 
     def __init__(
-        self, op_type: str, formula: Callable[..., Any], shape_rule: ShapeRule, in_place: bool
+        self,
+        op_type: str,
+        formula: Callable[..., Any],
+        shape_rule: ShapeRule,
+        in_place: bool,
+        shape_kind: ShapeKind,
     ) -> None:
         self.op_type = op_type
         self.type_id = OP_TYPES.add(op_type)
         self.in_place = in_place
+        self.shape_kind = shape_kind
+        self.host_kernel: HostKernel | None = None
         self.implementations: list[Implementation] = []
         self._formula = formula
         self._shape_rule = shape_rule
@@ -67,10 +75,20 @@ class Definition:
             )
         return bound, self._validate(attrs) if attrs or self._attributes else attrs
 
-    def infer(self, inputs: Sequence[TensorSpec | None], attrs: Mapping[str, Any]) -> tuple[TensorSpec, ...]:
-        """The outputs' shapes and dtypes. A shape rule refuses a call by raising ValueError."""
+    @property
+    def knows_shapes_beforehand(self) -> bool:
+        return self.shape_kind <= ShapeKind.INPUT_VALUES
+
+    def infer(
+        self,
+        inputs: Sequence[TensorSpec | None],
+        attrs: Mapping[str, Any],
+        read: Callable[[], Sequence[Array | None]],
+    ) -> tuple[TensorSpec, ...]:
+        """The outputs' shapes and dtypes. `read` gives the inputs' values, if the shape rule takes those."""
+        given = read() if self.shape_kind == ShapeKind.INPUT_VALUES else inputs
         try:
-            result = self._shape_rule(*inputs, **attrs)
+            result = self._shape_rule(*given, **attrs)
             outputs = [result] if isinstance(result, TensorSpec) else list(result or ())
             if not outputs or not all(isinstance(output, TensorSpec) for output in outputs):
                 raise ValueError(
@@ -95,11 +113,13 @@ class Definition:
         with np.errstate(all="ignore"):
             result = self._formula(*inputs, **attrs)
             arrays = [np.asarray(item) for item in (result if isinstance(result, tuple) else [result])]
-            if [array.shape for array in arrays] != [output.shape for output in outputs]:
+            fits = [array.shape for array in arrays] == [output.shape for output in outputs]
+            if len(arrays) != len(outputs) or (self.knows_shapes_beforehand and not fits):
                 raise ArgumentError(
                     f"the formula of {self.op_type} gave {_listed(spec_of(array) for array in arrays)}, "
                     "but its "
-                    f"shape rule gave {_listed(outputs)}; make them agree"
+                    f"shape rule gave {_listed(outputs)}; "
+                    "make them agree, or plan again if the shapes follow from values"
                 )
             return [
                 array.astype(output.dtype, casting="same_kind", copy=False)

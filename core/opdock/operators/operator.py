@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy.typing as npt
 
+from opdock.kernels import HostKernel, ShapeKind
 from opdock.operators.definition import INVALID_PARAMETER, Definition, ShapeRule, spec_of
 from opdock.operators.plan import Outputs, Plan
 from opdock.operators.planner import planner_of
@@ -15,12 +16,15 @@ from opdock.plugin import (
     Format,
     Implementation,
     Launchable,
+    LaunchConfig,
     OpImplMode,
     ParameterKind,
     TensorSpec,
     UnsupportedError,
 )
 from opdock.plugin.operators import TilingFunction
+from opdock.runtime.binary import is_tiling_key
+from opdock.runtime.launch import checked_config
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor, checked_dtype, host_array
 
@@ -48,6 +52,7 @@ class Operator:
         *inputs: Tensor | None,
         out: Outputs | None = None,
         impl_mode: OpImplMode | str = OpImplMode.DEFAULT,
+        config: LaunchConfig | None = None,
         **attrs: Any,
     ) -> Plan:
         """Check the call, select its kernels and tile it. Without `out`, the outputs are allocated."""
@@ -58,20 +63,19 @@ class Operator:
                 f"{self.op_type} got no tensor; put arrays on a device first, with dev.tensor(array)",
                 code=INVALID_PARAMETER,
             )
-        specs = tuple(
-            None if tensor is None else device._own(tensor, f"input {position} of {self.op_type}")._spec
-            for position, tensor in enumerate(tensors)
-        )
-        recipe = planner_of(device).recipe(device, self._definition, specs, attrs, checked_mode(impl_mode))
-        return Plan(device, recipe, tensors, out)
+        planner = planner_of(device)
+        for position, tensor in enumerate(tensors):
+            if tensor is not None:
+                device._own(tensor, f"input {position} of {self.op_type}")
+        recipe = planner.recipe(device, self._definition, tensors, attrs, checked_mode(impl_mode))
+        return Plan(device, recipe, tensors, out, checked_config(config))
 
     def formula(self, *inputs: npt.ArrayLike | None, **attrs: Any) -> Any:
         """The reference result for NumPy arrays, computed on the host."""
         given, attrs = self._definition.bind(inputs, attrs)
         arrays = [None if value is None else host_array(value) for value in given]
-        outputs = self._definition.infer(
-            [None if array is None else spec_of(array) for array in arrays], attrs
-        )
+        specs = [None if array is None else spec_of(array) for array in arrays]
+        outputs = self._definition.infer(specs, attrs, lambda: arrays)
         results = self._definition.compute(arrays, attrs, outputs)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -106,6 +110,10 @@ class Operator:
 
         They come before the backend's own, on every backend that can run them.
         """
+        if not self._definition.knows_shapes_beforehand:
+            raise ArgumentError(
+                f"the shapes of {self.op_type} are known only after it runs; use implement_on_host"
+            )
         if not isinstance(kernels, Mapping) or not all(_is_entry(*entry) for entry in kernels.items()):
             raise ArgumentError(
                 f"kernels is {kernels!r}; give a dict from unsigned 64-bit tiling keys to kernels"
@@ -129,13 +137,20 @@ class Operator:
 
         return register
 
+    def implement_on_host(self, kernel: HostKernel) -> HostKernel:
+        """Serve the operator with a host kernel. Only the user's own device kernels come before it."""
+        if not isinstance(kernel, HostKernel):
+            raise ArgumentError(f"{kernel!r} is not a host kernel; put @od.host_kernel on its definition")
+        self._definition.host_kernel = kernel
+        return kernel
+
 
 def _is_entry(key: object, kernel: object) -> bool:
-    return isinstance(key, int) and 0 <= key < 2**64 and hasattr(kernel, "code")
+    return is_tiling_key(key) and hasattr(kernel, "code")
 
 
 def operator(
-    op_type: str, *, shape: ShapeRule, in_place: bool = False
+    op_type: str, *, shape: ShapeRule, shape_kind: ShapeKind = ShapeKind.INPUT_SHAPES, in_place: bool = False
 ) -> Callable[[Callable[..., Any]], Operator]:
     """Define an operator from its NumPy formula.
 
@@ -143,10 +158,17 @@ def operator(
     keyword-only ones are the attributes, which pydantic checks against their annotations. `shape`
     takes the same arguments, with a `TensorSpec` for each array, and returns the output's. With
     `in_place`, an output may be the very tensor that an input is.
+
+    With the `shape_kind` INPUT_VALUES, `shape` takes the arrays themselves. With BOUNDED it returns
+    upper bounds, and with COMPUTED only its dtypes count.
     """
+    if shape_kind not in list(ShapeKind):
+        raise ArgumentError(f"shape_kind is {shape_kind!r}; give an od.ShapeKind")
     if not isinstance(op_type, str) or not op_type:
         raise ArgumentError(f"op_type is {op_type!r}; give the operator a name, such as 'RmsNorm'")
-    return lambda formula: Operator(Definition(op_type, formula, shape, in_place), formula.__doc__)
+    return lambda formula: Operator(
+        Definition(op_type, formula, shape, in_place, ShapeKind(shape_kind)), formula.__doc__
+    )
 
 
 def _reformatted(x: TensorSpec, *, format: Format) -> TensorSpec:

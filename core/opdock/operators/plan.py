@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from opdock.kernels import ShapeKind
 from opdock.operators.definition import INVALID_PARAMETER
 from opdock.operators.recipes import Recipe
-from opdock.plugin import ALIGNMENT, ArgumentError, CheckError, ParameterKind, TensorSpec
+from opdock.plugin import ALIGNMENT, ArgumentError, CheckError, LaunchConfig, ParameterKind, TensorSpec
 from opdock.runtime.device import Device
+from opdock.runtime.events import Event
+from opdock.runtime.host_launch import Outcome
+from opdock.runtime.promises import PromisedTensor
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Work
@@ -20,16 +24,30 @@ class Plan:
     """An operator call that is checked, selected and tiled. It holds its tensors, and can run often."""
 
     def __init__(
-        self, device: Device, recipe: Recipe, inputs: tuple[Tensor | None, ...], out: Outputs | None
+        self,
+        device: Device,
+        recipe: Recipe,
+        inputs: tuple[Tensor | None, ...],
+        out: Outputs | None,
+        config: LaunchConfig,
     ) -> None:
         self._device = device
         self._recipe = recipe
         self._inputs = inputs
-        self._outputs = (
-            tuple(map(device._allocate, recipe.outputs)) if out is None else self._checked_outputs(out)
-        )
+        self._config = config
+        self._outputs: tuple[Tensor, ...] = ()
+        self._work: Work | None = None
+        if config.block_offset or config.total_blocks:
+            raise self._refusal(
+                "got a block_offset or total_blocks; its tiling chooses the blocks, so leave those out"
+            )
+        if out is not None:
+            self._outputs = self._checked_outputs(out)
+        elif recipe.definition.knows_shapes_beforehand:
+            self._outputs = tuple(map(device._allocate, recipe.outputs))
         self._check_overlap(inputs, self._outputs)
-        self._work = None if recipe.workspace_size else self._bind(inputs, self._outputs, None)
+        if self._outputs and not recipe.workspace_size:
+            self._work = self._bind(inputs, self._outputs, None)
 
     @property
     def workspace_size(self) -> int:
@@ -60,21 +78,41 @@ class Plan:
             inputs = self._checked_inputs(inputs) if inputs else self._inputs
             outputs = outputs if out is None else self._checked_outputs(out)
             self._check_overlap(inputs, outputs)
+            if not outputs:
+                return _unpacked(self._promise(inputs, target))
             work = self._bind(inputs, outputs, self._workspace(workspace, (*inputs, *outputs)))
         target._submit(work)
-        return outputs[0] if len(outputs) == 1 else outputs
+        return _unpacked(outputs)
 
     def _bind(
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], workspace: Tensor | None
     ) -> Work:
         context = self._device._context
-        return Work(self._recipe.steps(context, inputs, outputs, workspace), context.scheduler)
+        return context.work(self._recipe.steps(context, inputs, outputs, workspace, self._config))
+
+    def _promise(self, inputs: Sequence[Tensor | None], stream: Stream) -> tuple[Tensor, ...]:
+        """Queue an operator whose shapes are known only afterwards. Each run has outputs of its own."""
+        device, host, outcome = self._device, self._recipe.host, Outcome()
+        assert host
+        stream._require_running(f"run {host.op_type}, whose shapes depend on the data,", 107030)
+        bounds = [device._allocate(spec) for spec in host.outputs if host.shape_kind == ShapeKind.BOUNDED]
+        done = Event(
+            device, stream._queue(*host.steps(device._context, inputs, bounds, self._config, outcome))
+        )
+        return tuple(
+            PromisedTensor(device, done, outcome, i, bounds[i] if bounds else None)
+            for i in range(len(host.outputs))
+        )
 
     def _checked_inputs(self, inputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
         absent = (None,) * (len(self._inputs) - len(inputs))
         return self._matched("input", inputs + absent, self._recipe.inputs)
 
     def _checked_outputs(self, out: Outputs) -> tuple[Tensor, ...]:
+        if not self._recipe.definition.knows_shapes_beforehand:
+            raise self._refusal(
+                "got out=, but its shapes are known only after it runs; use the tensors that it returns"
+            )
         return self._matched(
             "output", tuple(out) if isinstance(out, list | tuple) else (out,), self._recipe.outputs
         )
@@ -127,3 +165,7 @@ class Plan:
         return ArgumentError(
             f"{self._recipe.definition.describe(self._recipe.inputs)} {problem}", code=INVALID_PARAMETER
         )
+
+
+def _unpacked(outputs: tuple[Tensor, ...]) -> Any:
+    return outputs[0] if len(outputs) == 1 else outputs

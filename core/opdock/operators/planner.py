@@ -6,19 +6,21 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from opdock.kernels import ShapeKind
 from opdock.operators import recipes
 from opdock.operators.definition import Definition
 from opdock.operators.recipes import Recipe
 from opdock.operators.selection import Registry
-from opdock.plugin import ND, ArgumentError, Format, OpImplMode, TensorSpec, UnsupportedError
+from opdock.plugin import ND, ArgumentError, Format, OpImplMode, UnsupportedError
 from opdock.plugin.errors import FallbackWarning
 from opdock.runtime.device import Device
 from opdock.runtime.sites import call_site
+from opdock.runtime.tensor import Tensor
 
 PLAN_CACHE_SIZE = 10_000
 NO_KERNEL = 561003
@@ -37,19 +39,29 @@ class Planner:
         self,
         device: Device,
         definition: Definition,
-        inputs: tuple[TensorSpec | None, ...],
+        tensors: Sequence[Tensor | None],
         attrs: Mapping[str, Any],
         mode: OpImplMode,
     ) -> Recipe:
+        inputs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
         try:
-            key = definition, len(definition.implementations), inputs, _exact_key(attrs), mode
+            key = (
+                definition,
+                len(definition.implementations),
+                definition.host_kernel,
+                inputs,
+                _exact_key(attrs),
+                mode,
+            )
         except _NoExactKeyError:
-            return self._make(device, definition, inputs, attrs, mode)
+            key = None
+        if key is None or definition.shape_kind == ShapeKind.INPUT_VALUES:
+            return self._make(device, definition, tensors, attrs, mode)
         with self._lock:
             if recipe := self._recipes.get(key):
                 self._recipes.move_to_end(key)
         if recipe is None or not recipe.is_current():
-            recipe = self._make(device, definition, inputs, attrs, mode)
+            recipe = self._make(device, definition, tensors, attrs, mode)
             with self._lock:
                 self._recipes[key] = recipe
                 if len(self._recipes) > PLAN_CACHE_SIZE:
@@ -60,21 +72,26 @@ class Planner:
         self,
         device: Device,
         definition: Definition,
-        inputs: tuple[TensorSpec | None, ...],
+        tensors: Sequence[Tensor | None],
         attrs: Mapping[str, Any],
         mode: OpImplMode,
     ) -> Recipe:
         attrs = _snapshot(definition, attrs)
-        outline = Recipe(definition, inputs, definition.infer(inputs, attrs))
-        if not any(output.size for output in outline.outputs):
+        inputs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
+        outputs = definition.infer(inputs, attrs, lambda: [None if t is None else t.numpy() for t in tensors])
+        outline = Recipe(definition, inputs, outputs)
+        if definition.knows_shapes_beforehand and not any(output.size for output in outputs):
             return outline
-        if implementation := self.registry.select(definition, outline.inputs, attrs, mode):
+        implementation = self.registry.select(definition, inputs, attrs, mode)
+        if implementation and (implementation in definition.implementations or not definition.host_kernel):
             return recipes.tiled(device._context, outline, attrs, implementation)
         lack = f"backend {device.backend!r} has no kernel for {definition.describe(outline.inputs)}"
         if any(spec and spec.format is not ND for spec in (*outline.inputs, *outline.outputs)):
             raise UnsupportedError(
                 f"{lack}; a packed tensor serves only the call that it was packed for", code=NO_KERNEL
             )
+        if definition.host_kernel or definition.shape_kind != ShapeKind.INPUT_SHAPES:
+            return recipes.on_host(outline, attrs)
         if self.registry.has_formulas:
             return recipes.formula_as_kernel(device._context, outline, attrs)
         if device._fallback == "error":
@@ -88,21 +105,21 @@ class Planner:
             warnings.warn_explicit(
                 f"{lack}, so its NumPy formula runs on the host", FallbackWarning, *call_site()
             )
-        return recipes.formula_as_fallback(outline, attrs)
+        return recipes.on_host(outline, attrs, is_fallback=True)
 
 
 class _NoExactKeyError(Exception):
     """An attribute is of a type whose equality we cannot judge, so its call is not cached."""
 
 
-def _exact_key(value: Any) -> Hashable:
+def _exact_key(value: Any) -> tuple[object, ...]:
     """Equal only for identical attributes, where == would confuse 0.0 with -0.0, and 1 with True."""
     if isinstance(value, list | tuple):
         return type(value), *map(_exact_key, value)
     if isinstance(value, dict):
         return dict, *map(_exact_key, value.items())
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return type(value), value.dtype, value.shape, value.tobytes()
+        return type(value), str(value.dtype), value.shape, value.tobytes()
     if value is None or isinstance(value, int | float | str | bytes | type | np.dtype | enum.Enum | Format):
         return repr(value), value
     raise _NoExactKeyError

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opdock.kernels import HostKernel, HostTask
 from opdock.operators.definition import Array, Definition
 from opdock.plugin import (
     FORMULA_FORM,
@@ -14,6 +15,7 @@ from opdock.plugin import (
     Implementation,
     KernelCode,
     Launchable,
+    LaunchConfig,
     OpCall,
     Operand,
     OpIOType,
@@ -22,7 +24,9 @@ from opdock.plugin import (
     TensorSpec,
     Tiling,
 )
+from opdock.runtime import dump
 from opdock.runtime.context import Context
+from opdock.runtime.host_launch import HostLaunch
 from opdock.runtime.launch import PackedLaunch, pack
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Step
@@ -38,7 +42,7 @@ class Recipe:
     launches: tuple[tuple[PackedLaunch, tuple[Operand, ...]], ...] = ()
     tiling_keys: tuple[int, ...] = ()
     workspace_size: int = 0
-    fallback: Callable[..., None] | None = None
+    host: HostLaunch | None = None
     user_kernels: tuple[tuple[Launchable, KernelCode], ...] = ()
 
     def is_current(self) -> bool:
@@ -46,11 +50,16 @@ class Recipe:
         return all(kernel.code() is code for kernel, code in self.user_kernels)
 
     def steps(
-        self, context: Context, inputs: Sequence[Any], outputs: Sequence[Tensor], workspace: Tensor | None
+        self,
+        context: Context,
+        inputs: Sequence[Any],
+        outputs: Sequence[Tensor],
+        workspace: Tensor | None,
+        config: LaunchConfig,
     ) -> list[Step]:
         """Bind the recipe to tensors that fit it."""
-        if self.fallback:
-            return [self._fallback_step(context, self.fallback, inputs, outputs)]
+        if self.host:
+            return self.host.steps(context, inputs, outputs, config)
         tensors: tuple[Sequence[Any], ...] = inputs, outputs, [workspace]  # by OpIOType
         steps = []
         for packed, operands in self.launches:
@@ -60,30 +69,12 @@ class Recipe:
                 )
                 for slot, operand in zip(packed.slots, operands, strict=True)
             )
-            steps.append(packed.bind(context, regions))
+            steps.append(packed.bind(context, regions, config))
+        if config.dump:
+            return dump.around(
+                context, self.definition.op_type, steps, dump.numbered(inputs), dump.numbered(outputs)
+            )
         return steps
-
-    def _fallback_step(
-        self,
-        context: Context,
-        formula: Callable[..., None],
-        inputs: Sequence[Tensor | None],
-        outputs: Sequence[Tensor],
-    ) -> Step:
-        sources = [tensor._region(ParameterKind.IN) for tensor in inputs if tensor is not None]
-        targets = [tensor._region(ParameterKind.OUT) for tensor in outputs]
-        specs = [spec for spec in (*self.inputs, *self.outputs) if spec]
-
-        def run_on_host() -> None:
-            arrays = [np.empty(spec.size, spec.dtype) for spec in specs]
-            for region, array in zip(sources, arrays, strict=False):
-                context.read(region, array)
-            formula(*arrays)
-            for region, array in zip(targets, arrays[len(sources) :], strict=True):
-                context.write(region, array)
-
-        op_type = self.definition.op_type
-        return Step(f"operator {op_type}", run_on_host, (*sources, *targets), fallback=op_type)
 
 
 def tiled(
@@ -154,8 +145,18 @@ def formula_as_kernel(context: Context, outline: Recipe, attrs: Mapping[str, Any
     return replace(outline, launches=((packed, (*inputs, *outputs)),))
 
 
-def formula_as_fallback(outline: Recipe, attrs: Mapping[str, Any]) -> Recipe:
-    return replace(outline, fallback=_flat_formula(outline, attrs))
+def on_host(outline: Recipe, attrs: Mapping[str, Any], *, is_fallback: bool = False) -> Recipe:
+    """Fill in a recipe with the operator's host kernel, which by default is its formula."""
+    definition = outline.definition
+
+    def formula(task: HostTask, /, *arrays: Array | None, **attrs: Any) -> tuple[Array, ...]:
+        return tuple(definition.compute(arrays, attrs, outline.outputs))
+
+    kernel = definition.host_kernel or HostKernel(definition.op_type, formula)
+    host = HostLaunch(
+        definition.op_type, kernel, outline.inputs, outline.outputs, attrs, definition.shape_kind, is_fallback
+    )
+    return replace(outline, host=host)
 
 
 def _flat_formula(outline: Recipe, attrs: Mapping[str, Any]) -> Callable[..., None]:

@@ -49,7 +49,7 @@ class Registry:
     ) -> Format:
         """The format that is worth converting an input to, if it never changes."""
         candidates = self._candidates(definition, dtype, attrs)
-        if candidates and candidates[0] in definition.implementations:
+        if definition.host_kernel or (candidates and candidates[0] in definition.implementations):
             return ND  # packing would steer the call away from the user's own kernels
         return next((i.formats[name] for i in candidates if list(i.formats) == [name]), ND)
 
@@ -57,6 +57,8 @@ class Registry:
         self, definition: Definition, dtype: np.dtype[Any], attrs: Mapping[str, Any]
     ) -> list[Implementation]:
         """The user's implementations, newest first, then the backend's."""
+        if not definition.knows_shapes_beforehand:
+            return []
         users = [
             implementation
             for implementation in reversed(definition.implementations)

@@ -1,5 +1,6 @@
 """The built-in operators."""
 
+from opdock.ops.data_dependent import compress, nonzero, range, unique
 from opdock.ops.elementwise import add, cast, div, erf, exp, gelu, mul, pow, relu, sqrt, sub
 from opdock.ops.movement import concat, gather, slice, transpose
 from opdock.ops.pooling import avg_pool2d, max_pool2d
@@ -10,6 +11,7 @@ __all__ = [
     "add",
     "avg_pool2d",
     "cast",
+    "compress",
     "concat",
     "conv2d",
     "div",
@@ -21,7 +23,9 @@ __all__ = [
     "matmul",
     "max_pool2d",
     "mul",
+    "nonzero",
     "pow",
+    "range",
     "reduce_mean",
     "reduce_sum",
     "relu",
@@ -30,4 +34,5 @@ __all__ = [
     "sqrt",
     "sub",
     "transpose",
+    "unique",
 ]

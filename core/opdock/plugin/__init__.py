@@ -1,7 +1,9 @@
 """The backend contract: the hook marker, the values that hooks exchange, and the errors."""
 
+from opdock.plugin.config import Engine, LaunchConfig, ScheduleMode
 from opdock.plugin.devices import (
     API_VERSION,
+    MAX_DEVICES,
     BackendInfo,
     DeviceInfo,
 )
@@ -13,6 +15,7 @@ from opdock.plugin.errors import (
     Error,
     LaunchError,
     OutOfMemoryError,
+    TimeoutError,
     UnsupportedError,
 )
 from opdock.plugin.hookspecs import hookimpl
@@ -50,6 +53,7 @@ __all__ = [
     "ALIGNMENT",
     "API_VERSION",
     "FORMULA_FORM",
+    "MAX_DEVICES",
     "ND",
     "PYTHON_FORM",
     "QUEUE_DEPTH",
@@ -60,6 +64,7 @@ __all__ = [
     "CheckError",
     "CompileError",
     "DeviceInfo",
+    "Engine",
     "Error",
     "Fault",
     "Format",
@@ -67,6 +72,7 @@ __all__ = [
     "Implementation",
     "KernelCode",
     "Launch",
+    "LaunchConfig",
     "LaunchError",
     "Launchable",
     "OpCall",
@@ -79,9 +85,11 @@ __all__ = [
     "ParameterKind",
     "Placeholder",
     "Queue",
+    "ScheduleMode",
     "Scheduler",
     "TensorSpec",
     "Tiling",
+    "TimeoutError",
     "UnsupportedError",
     "hookimpl",
     "requested_vector_width",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 API_VERSION = 1
+MAX_DEVICES = 64
 
 
 @dataclass(frozen=True, kw_only=True)

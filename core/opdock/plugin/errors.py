@@ -1,5 +1,7 @@
 """Every failure that opdock raises. `code` is the CANN status that fits."""
 
+import builtins
+
 
 class Error(Exception):
     """The base of all of opdock's failures."""
@@ -52,6 +54,12 @@ class OutOfMemoryError(Error, MemoryError):
     """The device has no room for an allocation."""
 
     code = 207001
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A launch overran its limit, or a wait did. A wait's work goes on."""
+
+    code = 507014
 
 
 class UnsupportedError(Error):

@@ -86,8 +86,8 @@ def opdock_load_kernel(device: Any, kernel: KernelCode, dtypes: tuple[np.dtype[A
     """Return a function handle for the kernel, given the dtype of each of its parameters.
 
     Required if the backend lists any kernel form. Without a scheduler the handle is a callable
-    that takes a `Launch`, runs all of its blocks and raises if one fails; the core calls it on a
-    stream's thread. With a scheduler it may be any object.
+    that takes a `Launch` and a function `is_cancelled`, runs the blocks until that returns True,
+    and raises if one fails; the core calls it on a stream's thread. With a scheduler it may be any object.
     """
 
 

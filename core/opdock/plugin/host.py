@@ -25,11 +25,11 @@ class HostMemory:
 
     @hookimpl
     def opdock_write(self, memory: np.ndarray[Any, Any], offset: int, data: memoryview) -> None:
-        memory.data[offset : offset + len(data)] = data
+        memory[offset : offset + len(data)] = data  # NumPy, unlike a memoryview, releases the GIL
 
     @hookimpl
     def opdock_read(self, memory: np.ndarray[Any, Any], offset: int, out: memoryview) -> None:
-        out[:] = memory.data[offset : offset + len(out)]
+        np.asarray(out)[:] = memory[offset : offset + len(out)]
 
     @hookimpl
     def opdock_map(self, memory: np.ndarray[Any, Any]) -> memoryview:

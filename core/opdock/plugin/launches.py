@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy.typing as npt
+
+from opdock.plugin.config import LaunchConfig
+
 PYTHON_FORM = "python"
 """The form of an `@od.kernel`. Its body is an `opdock.kernels.Program`."""
 
@@ -78,16 +82,18 @@ class Placeholder(NamedTuple):
 
     slot: int
     offset: int
+    dtype: npt.DTypeLike = "int64"
 
 
 class Launch(NamedTuple):
-    """One run of a function over `block_dim` blocks. Every slot in `arguments` holds zero."""
+    """One run of a function over `block_dim` blocks. `arguments` is whole words, with every slot unfilled."""
 
     function: Any
     block_dim: int
     arguments: bytes
     buffers: tuple[BufferArgument, ...]
     placeholders: tuple[Placeholder, ...]
+    config: LaunchConfig
 
 
 class Fault(NamedTuple):
@@ -113,7 +119,7 @@ class Queue(Protocol):
         """
 
     def close(self) -> None:
-        """Drop the work that has not started, and return once nothing is running."""
+        """Drop the blocks that have not started, and return once nothing is running."""
 
 
 class Scheduler(Protocol):

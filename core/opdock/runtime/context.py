@@ -1,12 +1,16 @@
 """The state of an open device. It refers to no tensor, stream or `Device`, so those can be collected."""
 
 import atexit
+import itertools
 import os
+import sys
 import threading
 import warnings
 import weakref
 from collections import Counter
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -14,16 +18,23 @@ from opdock.backends import Backend
 from opdock.plugin import (
     ArgumentError,
     KernelCode,
+    Launch,
     OutOfMemoryError,
     ParameterKind,
     Scheduler,
     UnsupportedError,
 )
 from opdock.runtime.memory import Allocation, Pool
+from opdock.runtime.tasks import this_thread, within
 from opdock.runtime.timeline import Timeline
-from opdock.runtime.work import Region
+from opdock.runtime.work import Region, Segment, Step, Work
+
+if TYPE_CHECKING:
+    from opdock.runtime.capture import Capture
+    from opdock.runtime.dump import Dumper
 
 FallbackPolicy = Literal["allow", "warn", "error"]
+_session_ids = itertools.count(1)
 
 
 class Context:
@@ -36,15 +47,19 @@ class Context:
                 code=107001,
             )
         self.backend = backend
+        self.index = index
         self.info = info.devices[index]
+        self.session_id = next(_session_ids)
         self.kernel_forms = tuple(info.kernel_forms)
         opened = backend.call("opdock_open", index=index)
         self.handle = index if opened is None else opened
         self.scheduler: Scheduler | None = backend.call("opdock_scheduler", device=self.handle)
+        self.pool = Pool(backend, self.handle, self.info.memory_bytes)
         self.fallbacks: Counter[str] = Counter()
+        self.captures: list[Capture] = []
+        self.dumper: Dumper | None = None
         self.lock = threading.RLock()
         self.closed_because: str | None = None
-        self._pool = Pool(backend, self.handle, self.info.memory_bytes)
         self._timelines: dict[Timeline, weakref.ref[object]] = {}
         self._functions: weakref.WeakKeyDictionary[KernelCode, dict[object, Any]] = (
             weakref.WeakKeyDictionary()
@@ -52,55 +67,53 @@ class Context:
         _contexts.add(self)
 
     def check_open(self) -> None:
+        """Every call of a user's starts here."""
         if self.closed_because:
             raise ArgumentError(
                 f"the device {self.closed_because}; open a new one with od.open()", code=107002
+            )
+        self.refuse_stream_thread()
+
+    @staticmethod
+    def refuse_stream_thread() -> None:
+        if this_thread.serves_a_stream:
+            raise ArgumentError(
+                "a callback, host kernel or formula used a device, and could end up waiting for itself; "
+                "make that call from the thread that queued it",
+                code=107003,
             )
 
     # Memory
 
     def allocate(self, nbytes: int) -> Allocation:
         self.check_open()
-        lease = self._pool.reuse(nbytes)
+        pool = self.pool
+        lease = pool.reuse(nbytes)
         if lease is None:
-            for timeline in self._all_timelines():
-                timeline.poll()
-            lease = self._pool.reuse(nbytes) or self._pool.grow(nbytes)
-        if lease is None and nbytes <= self.info.memory_bytes:
+            self.poll()
+            lease = pool.reuse(nbytes) or pool.grow(nbytes)
+        if lease is None and nbytes <= pool.limit:
+            pool.trim()
+            lease = pool.grow(nbytes)
+        if lease is None and nbytes <= pool.limit:
             self.drain()
-            self._pool.trim()
-            lease = self._pool.grow(nbytes)
+            pool.trim()
+            lease = pool.grow(nbytes)
         if lease is None:
             raise OutOfMemoryError(
-                f"cannot allocate {nbytes:,} bytes on {self.backend.name}: "
-                f"{self._pool.reserved_bytes:,} of its "
-                f"{self.info.memory_bytes:,} bytes are in use; free some tensors, or use smaller ones"
+                f"cannot allocate {nbytes:,} bytes on {self.backend.name}: {pool.stats().allocated:,} of the "
+                f"{pool.limit:,} that it may use are taken; free some tensors, or use smaller ones"
             )
         return Allocation(lease)
 
-    def read(self, region: Region, out: np.ndarray[Any, Any]) -> None:
-        """Copy a region into a contiguous array now, whatever is queued."""
-        if out.size:
-            memory = region.lease.chunk.memory
-            self.backend.call(
-                "opdock_read", device=self.handle, memory=memory, offset=region.start, out=_bytes(out)
-            )
-
-    def write(self, region: Region, data: np.ndarray[Any, Any]) -> None:
-        """Copy a contiguous array into a region now, whatever is queued."""
-        if data.size:
-            memory = region.lease.chunk.memory
-            self.backend.call(
-                "opdock_write", device=self.handle, memory=memory, offset=region.start, data=_bytes(data)
-            )
-
     def wait_for_host_access(self, region: Region) -> None:
         """Wait for the queued work that conflicts with the access, and refuse to read damage."""
+        for capture in self.captures:
+            capture.refuse_host_access(region)
+        _refuse_damage(region)
         for timeline in self._all_timelines():
-            timeline.wait(timeline.last_user(region))
-        failure = region.allocation.failure_in(region.start, region.stop)
-        if failure and (region.access is not ParameterKind.OUT or not failure.reported):
-            raise failure.report_damage()
+            timeline.wait(timeline.last_where(lambda segment: segment.uses(region)))
+        _refuse_damage(region)
 
     # Kernels
 
@@ -120,17 +133,25 @@ class Context:
             loaded.setdefault(dtypes, function)
         return loaded[dtypes]
 
+    def work(self, steps: Iterable[Step]) -> Work:
+        return Work(steps, self._prepare)
+
+    def _prepare(self, launches: list[Launch]) -> Any:
+        assert self.scheduler
+        return self.backend.guarded("scheduler", self.scheduler.prepare, launches)
+
     # Streams
 
     def new_timeline(self, owner: object) -> Timeline:
         """A timeline that lasts while its owner does, and after that while it has work or a failure."""
+        self.check_open()
         with self.lock:
-            self.check_open()
             for timeline, alive in list(self._timelines.items()):
-                timeline.poll()
-                if alive() is None and timeline.is_idle and not timeline.unreported_failure:
-                    timeline.close()
-                    del self._timelines[timeline]
+                if alive() is None:
+                    timeline.poll()
+                    if timeline.is_idle and not timeline.unreported_failure:
+                        timeline.close()
+                        del self._timelines[timeline]
             timeline = Timeline(self.scheduler)
             self._timelines[timeline] = weakref.ref(owner)
             return timeline
@@ -138,9 +159,24 @@ class Context:
     def _all_timelines(self) -> list[Timeline]:
         return list(self._timelines)
 
-    def drain(self) -> None:
+    def poll(self) -> None:
         for timeline in self._all_timelines():
-            timeline.wait(timeline.tail())
+            timeline.poll()
+
+    def drain(self, timeout: float | None = None) -> bool:
+        """Whether all the work queued so far ended in time. Ctrl-C cancels it."""
+        tasks = [task for timeline in self._all_timelines() if (task := timeline.tail())]
+
+        def have_ended(seconds: float) -> bool:
+            while tasks and tasks[-1].timeline.wait_briefly(tasks[-1], seconds):
+                tasks.pop()
+            return not tasks
+
+        try:
+            return within(timeout, have_ended)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
 
     def cancel(self) -> None:
         for timeline in self._all_timelines():
@@ -157,59 +193,86 @@ class Context:
 
     # Closing
 
-    def close(self) -> None:
+    def close(self, *, wait: bool = True) -> None:
+        """Without `wait`, or after Ctrl-C, a thread finishes the job once the running work has ended."""
         with self.lock:
             if self.closed_because:
                 return
             self.closed_because = "is closed"
         try:
-            self.drain()
+            if wait:
+                self.drain()
+        except KeyboardInterrupt:
+            wait = False
+            raise
         finally:
-            for timeline in self._all_timelines():
-                timeline.close()
-            self._pool.close()
-            self._functions.clear()
-            self.backend.call("opdock_close", device=self.handle)
-            self.backend.unload()
-            self.handle = self.scheduler = None
-        self.report_failures()
+            if not wait:
+                threading.Thread(
+                    target=_unattended, args=[self._release], name="opdock-close", daemon=True
+                ).start()
+        if wait:
+            self._release()
 
-    def close_unattended(self) -> None:
-        """Close a device that its user has let go of, with nobody left to raise to."""
-        try:
-            self.close()
-        except Exception as error:
-            warnings.warn(
-                f"a device was dropped with a failure unseen: {error}", RuntimeWarning, stacklevel=1
-            )
+    def _release(self) -> None:
+        self.drain()
+        with ExitStack() as steps:  # last to first, and one that fails does not stop the rest
+            steps.callback(self.report_failures)
+            steps.callback(self.backend.unload)
+            steps.callback(self.backend.call, "opdock_close", device=self.handle)
+            steps.callback(self._functions.clear)
+            steps.callback(self.pool.close)
+            for timeline in self._all_timelines():
+                steps.callback(timeline.close)
 
     def close_when_collected(self) -> None:
-        if self.closed_because:
-            return
-        if all(timeline.is_idle for timeline in self._all_timelines()):
-            self.close_unattended()
-        else:
+        if not self.closed_because:
             # The collector may be running on a stream's own thread, which must not wait for itself.
-            threading.Thread(target=self.close_unattended, name="opdock-close").start()
+            _unattended(lambda: self.close(wait=all(timeline.is_idle for timeline in self._all_timelines())))
+
+    def close_at_exit(self) -> None:
+        if hasattr(sys, "last_value"):  # the program is ending with an exception
+            self.cancel()
+        if any(timeline.is_winding_down for timeline in self._all_timelines()):
+            return  # a cancelled block may never end, and its memory must stay until it does
+        self.close()
+        self.drain()  # in case it is being closed in the background
+        self.report_failures()
 
 
-def _bytes(array: np.ndarray[Any, Any]) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+def _refuse_damage(region: Region) -> None:
+    failure = region.allocation.failure_in(region.start, region.stop)
+    if failure and (region.access is not ParameterKind.OUT or not failure.reported):
+        raise failure.report_damage()
+
+
+def _unattended(close: Callable[[], None]) -> None:
+    """Close a device that its user has let go of, with nobody left to raise to."""
+    try:
+        close()
+    except Exception as error:
+        warnings.warn(f"a device was dropped with a failure unseen: {error}", RuntimeWarning, stacklevel=1)
 
 
 _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
+def is_queued_anywhere(holds: Callable[[Segment], bool]) -> bool:
+    timelines = (timeline for context in list(_contexts) for timeline in context._all_timelines())
+    return any(timeline.last_where(holds) for timeline in timelines)
+
+
 @atexit.register
 def _close_all() -> None:
     for context in list(_contexts):
-        context.close_unattended()
+        _unattended(context.close_at_exit)
 
 
 def _disown_all() -> None:
     for context in _contexts:
         context.lock = threading.RLock()
         context.closed_because = "belongs to the process that this one was forked from"
+    _contexts.clear()
+    this_thread.serves_a_stream = False
 
 
 os.register_at_fork(after_in_child=_disown_all)

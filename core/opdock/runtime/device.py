@@ -1,7 +1,11 @@
 """An open device."""
 
+import os
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from types import TracebackType
 from typing import Any, get_args
 
@@ -9,12 +13,18 @@ import numpy as np
 import numpy.typing as npt
 
 from opdock import backends
-from opdock.plugin import ArgumentError, DeviceInfo, Launchable, ParameterKind, TensorSpec
+from opdock.kernels import HostKernel
+from opdock.plugin import ArgumentError, DeviceInfo, Launchable, LaunchConfig, ParameterKind, TensorSpec
+from opdock.runtime import copies, transfers
+from opdock.runtime.binary import Binary, Kernels
 from opdock.runtime.context import Context, FallbackPolicy
-from opdock.runtime.launch import pack
-from opdock.runtime.stream import Stream
+from opdock.runtime.dump import DumpData, Dumper, DumpMode
+from opdock.runtime.events import expired
+from opdock.runtime.launch import checked_config, dumped, pack
+from opdock.runtime.memory import Allocation, MemoryStats, host_lease
+from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
+from opdock.runtime.tasks import checked_timeout
 from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
-from opdock.runtime.work import Work
 
 
 def open(backend: str | None = None, index: int = 0, *, fallback: FallbackPolicy = "warn") -> "Device":
@@ -44,6 +54,10 @@ class Device:
         return self._context.backend.name
 
     @property
+    def index(self) -> int:
+        return self._context.index
+
+    @property
     def info(self) -> DeviceInfo:
         return self._context.info
 
@@ -66,16 +80,50 @@ class Device:
         """A new stream."""
         return Stream(self)
 
-    def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float32) -> Tensor:
-        """An uninitialised tensor."""
-        return self._allocate(TensorSpec(checked_shape(shape), checked_dtype(dtype)))
+    # Memory
 
-    def tensor(self, data: Any, dtype: npt.DTypeLike | None = None) -> Tensor:
+    def empty(
+        self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float32, *, on_host: bool = False
+    ) -> Tensor:
+        """An uninitialised tensor, in device memory or in host memory that streams can copy to and from."""
+        spec = TensorSpec(checked_shape(shape), checked_dtype(dtype))
+        if not on_host:
+            return self._allocate(spec)
+        self._context.check_open()
+        try:
+            return Tensor(self, Allocation(host_lease(spec.nbytes)), 0, spec)
+        except (MemoryError, ValueError) as error:
+            raise transfers.host_is_full(spec.nbytes) from error
+
+    def tensor(self, data: Any, dtype: npt.DTypeLike | None = None, *, on_host: bool = False) -> Tensor:
         """A copy of an array, a nested list or any DLPack object on the host. Complete on return."""
         array = host_array(data, dtype)
-        tensor = self._allocate(TensorSpec(array.shape, array.dtype))
-        self._context.write(tensor._region(ParameterKind.OUT), array)
+        tensor = self.empty(array.shape, array.dtype, on_host=on_host)
+        transfers.write(self._context, tensor._region(ParameterKind.OUT), array)
         return tensor
+
+    def copy(self, target: Tensor | np.ndarray[Any, Any], source: Tensor | npt.ArrayLike) -> None:
+        """Copy now, after the queued work that uses those bytes. The source may be on another device."""
+        copies.copy(self, target, source, is_queued=False).run_now()
+
+    def memset(self, tensor: Tensor, byte: int) -> None:
+        """Set every byte of a tensor now, after the queued work that uses it."""
+        copies.memset(self, tensor, byte).run_now()
+
+    def memory_stats(self) -> MemoryStats:
+        self._context.check_open()
+        self._context.poll()
+        return self._context.pool.stats()
+
+    def set_memory_limit(self, nbytes: int | None) -> None:
+        """Reserve no more than this from now on, and give idle memory back. None is the device's size."""
+        total = self.memory_stats().total
+        if not isinstance(nbytes, int | np.integer | None) or not 0 <= (nbytes or 0) <= total:
+            raise ArgumentError(f"the memory limit is {nbytes!r}; give bytes from 0 to {total}, or None")
+        self._context.pool.limit = total if nbytes is None else int(nbytes)
+        self._context.pool.trim()
+
+    # Launches
 
     def launch(
         self,
@@ -83,31 +131,75 @@ class Device:
         *args: Tensor | float | tuple[int, ...],
         block_dim: int = 1,
         stream: Stream | None = None,
+        config: LaunchConfig | None = None,
     ) -> None:
         """Queue `block_dim` blocks of a kernel, and return without waiting."""
-        self._context.check_open()
-        target = self._stream(stream)
+        context = self._context
+        context.check_open()
+        target, config = self._stream(stream), checked_config(config)
+        if isinstance(kernel, HostKernel):
+            raise ArgumentError(
+                f"{kernel!r} has no blocks; give it to an operator's implement_on_host, "
+                f"or launch dev.load([kernel]).host_function(op_type, {kernel.name!r})"
+            )
         if not hasattr(kernel, "code"):
             raise ArgumentError(f"{kernel!r} is not a kernel; put @od.kernel on its definition")
         code = kernel.code()
-        packed = pack(self._context, code, args, block_dim, Tensor)
-        regions = tuple(
-            self._own(args[slot.position], f"argument {code.parameters[slot.position].name}")._region(
-                slot.access
-            )
+        packed = pack(context, code, args, block_dim, Tensor)
+        tensors = {
+            slot: self._own(args[slot.position], f"argument {code.parameters[slot.position].name}")
             for slot in packed.slots
+        }
+        step = packed.bind(
+            context, tuple(tensor._region(slot.access) for slot, tensor in tensors.items()), config
         )
-        target._submit(Work([packed.bind(self._context, regions)], self._context.scheduler))
+        target._queue(*dumped(context, code, step, tensors, config))
 
-    def synchronize(self) -> None:
-        """Wait for every stream, and raise if any work failed."""
+    def load(self, kernels: Kernels) -> Binary:
+        """A binary of these kernels, by tiling key or else numbered from 0, as they are now."""
         self._context.check_open()
-        self._context.drain()
+        return Binary(self, kernels)
+
+    @contextmanager
+    def dump(
+        self, folder: str | os.PathLike[str], *, mode: DumpMode = "all", data: DumpData = "tensor"
+    ) -> Iterator[list[Path]]:
+        """Write a file for each marked launch that is queued inside. Gives the list of those files."""
+        context = self._context
+        self._drain(None)
+        dumper = Dumper(Path(folder), mode, data)
+        with context.lock:
+            if context.dumper:
+                raise ArgumentError("the device is dumping already; end that `with` block first")
+            context.dumper = dumper
+        try:
+            yield dumper.files
+            self.synchronize()
+        finally:
+            context.dumper = None
+
+    # Waiting and closing
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for every stream, for at most `timeout` seconds, and raise if any work failed."""
+        self._drain(checked_timeout(timeout))
         self._context.report_failures()
+
+    def _drain(self, timeout: float | None) -> None:
+        self._context.check_open()
+        for capture in self._context.captures:
+            if capture.thread is threading.current_thread():
+                raise capture.refusal(
+                    "cannot synchronize a device during its capture; end the capture first", STREAM_CAPTURED
+                )
+        if not self._context.drain(timeout):
+            raise expired("the device did not finish", timeout, SYNC_TIMEOUT)
 
     def close(self) -> None:
         """Wait for every stream, then invalidate all tensors and streams. Safe to repeat."""
-        self._context.close()
+        if not self._context.closed_because:
+            self._context.refuse_stream_thread()
+            self._context.close()
 
     def __enter__(self) -> "Device":
         return self
@@ -115,8 +207,9 @@ class Device:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if isinstance(error, KeyboardInterrupt):
+        if isinstance(error, KeyboardInterrupt) and not self._context.closed_because:
             self._context.cancel()
+            self._context.close(wait=False)
         self.close()
 
     def __repr__(self) -> str:
@@ -125,7 +218,7 @@ class Device:
     def _allocate(self, spec: TensorSpec) -> Tensor:
         return Tensor(self, self._context.allocate(spec.nbytes), 0, spec)
 
-    def _own(self, tensor: object, role: str) -> Tensor:
+    def _own(self, tensor: object, role: str, *, on_host: bool = False) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise ArgumentError(
                 f"{role} is of type {type(tensor).__name__}; give a tensor, such as dev.tensor(array)"
@@ -135,6 +228,11 @@ class Device:
                 f"{role} belongs to another device ({tensor._device.backend}); each od.open() is a device of "
                 "its own, so copy the tensor over with dev.tensor(it)",
                 code=107003,
+            )
+        if not on_host and tensor.on_host:
+            raise ArgumentError(
+                f"{role} is in host memory, which kernels cannot use; copy it to the device first",
+                code=107016,
             )
         return tensor
 

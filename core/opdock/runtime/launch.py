@@ -2,8 +2,9 @@
 
 import operator
 import struct
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
@@ -15,15 +16,19 @@ from opdock.plugin import (
     CheckError,
     KernelCode,
     Launch,
+    LaunchConfig,
     Parameter,
     ParameterKind,
     Placeholder,
 )
+from opdock.runtime import dump
 from opdock.runtime.context import Context
+from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Region, Step
 
 INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 WORD = 8
+_DEFAULT_CONFIG = LaunchConfig()
 
 
 class Buffer(Protocol):
@@ -54,23 +59,69 @@ class PackedLaunch(NamedTuple):
     slots: tuple[Slot, ...]
     placeholders: tuple[Placeholder, ...]
 
-    def bind(self, context: Context, regions: tuple[Region, ...]) -> Step:
-        """The step that runs on these regions, one for each slot."""
+    def launch(self, context: Context, regions: tuple[Region, ...], config: LaunchConfig) -> Launch:
+        """What the backend is given for these regions, one for each slot."""
         buffers = tuple(
             BufferArgument(
                 slot.offset, region.lease.chunk.memory, region.start, region.stop - region.start, slot.access
             )
             for slot, region in zip(self.slots, regions, strict=True)
         )
-        launch = Launch(self.function, self.block_dim, self.arguments, buffers, self.placeholders)
-        action: Launch | Callable[[], None] = launch if context.scheduler else partial(self.function, launch)
-        return Step(self.name, action, regions)
+        filled = _filled_in(config, self.block_dim, context.info.local_memory_bytes)
+        return Launch(self.function, self.block_dim, self.arguments, buffers, self.placeholders, filled)
+
+    def bind(self, context: Context, regions: tuple[Region, ...], config: LaunchConfig) -> Step:
+        launch = self.launch(context, regions, config)
+        return Step(
+            self.name,
+            launch if context.scheduler else lambda task: launch.function(launch, task.is_over),
+            regions,
+        )
+
+
+def checked_config(config: LaunchConfig | None) -> LaunchConfig:
+    if not isinstance(config, LaunchConfig | None):
+        raise ArgumentError(f"config is {config!r}; give an od.LaunchConfig")
+    return config or _DEFAULT_CONFIG
+
+
+@lru_cache(maxsize=1024)
+def _filled_in(config: LaunchConfig, block_dim: int, local_memory_bytes: int) -> LaunchConfig:
+    end = config.block_offset + block_dim
+    if config.local_memory_size > local_memory_bytes:
+        raise ArgumentError(
+            f"local_memory_size is {config.local_memory_size}, "
+            f"but a block has at most {local_memory_bytes} bytes; ask for less"
+        )
+    if 0 < config.total_blocks < end:
+        raise ArgumentError(
+            f"total_blocks is {config.total_blocks}, but the launch's blocks reach {end}; give at least that"
+        )
+    local = config.local_memory_size or local_memory_bytes
+    return replace(config, local_memory_size=local, total_blocks=config.total_blocks or end)
+
+
+def dumped(
+    context: Context, kernel: KernelCode, step: Step, tensors: Mapping[Slot, Tensor], config: LaunchConfig
+) -> list[Step]:
+    """A kernel's step, with those of its dump if it is marked for one."""
+    if not config.dump:
+        return [step]
+    inputs, outputs = (
+        {
+            kernel.parameters[slot.position].name: tensor
+            for slot, tensor in tensors.items()
+            if slot.access is not other
+        }
+        for other in (ParameterKind.OUT, ParameterKind.IN)
+    )
+    return dump.around(context, kernel.name, [step], inputs, outputs)
 
 
 def pack(
     context: Context, kernel: KernelCode, args: Sequence[Any], block_dim: int, buffer_type: type[Buffer]
 ) -> PackedLaunch:
-    block_dim = _checked_block_dim(context, kernel, block_dim)
+    block_dim = checked_block_dim(context, kernel, block_dim)
     if len(args) != len(kernel.parameters):
         names = ", ".join(name for name, _ in kernel.parameters)
         raise ArgumentError(
@@ -112,7 +163,7 @@ def pack(
     )
 
 
-def _checked_block_dim(context: Context, kernel: KernelCode, block_dim: Any) -> int:
+def checked_block_dim(context: Context, kernel: KernelCode, block_dim: Any) -> int:
     limit = context.info.max_block_dim
     if not isinstance(block_dim, int | np.integer) or block_dim < 1:
         raise ArgumentError(

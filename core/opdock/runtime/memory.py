@@ -6,10 +6,11 @@ tensor may be dropped or freed at any time.
 
 import threading
 from collections import defaultdict, deque
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opdock.backends import Backend
-from opdock.plugin import ALIGNMENT
+from opdock.plugin import ALIGNMENT, HostMemory
 
 if TYPE_CHECKING:
     from opdock.runtime.failures import Failure
@@ -19,11 +20,12 @@ IDLE_BYTES = 256 * 2**20
 
 
 class Chunk:
-    """One allocation of the backend's."""
+    """One allocation of the backend's, or with `on_host`, a NumPy array of bytes."""
 
-    __slots__ = ("memory", "nbytes")
+    __slots__ = ("memory", "nbytes", "on_host")
 
-    def __init__(self, memory: Any, nbytes: int) -> None:
+    def __init__(self, memory: Any, nbytes: int, on_host: bool = False) -> None:
+        self.on_host = on_host
         self.memory = memory
         self.nbytes = nbytes
 
@@ -73,6 +75,24 @@ class Allocation:
         self.damage += (Damage(start, stop, failure),)
 
 
+class MemoryStats(NamedTuple):
+    """In bytes. Sizes are rounded up as the pool rounds them."""
+
+    allocated: int
+    """Held by tensors, and by the plans, graphs and unfinished work that use them."""
+    peak_allocated: int
+    reserved: int
+    """Taken from the backend: what is allocated, and what the pool keeps for reuse."""
+    limit: int
+    total: int
+    """The device's size."""
+
+
+def host_lease(nbytes: int) -> Lease:
+    """Host memory, which needs no pool."""
+    return Lease(Chunk(HostMemory().opdock_alloc(nbytes), nbytes, on_host=True), deque(maxlen=0))
+
+
 def size_class(nbytes: int) -> int:
     """Round up by at most an eighth, so that similar sizes share chunks."""
     step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 4, 0))
@@ -80,12 +100,13 @@ def size_class(nbytes: int) -> int:
 
 
 class Pool:
-    """Keeps returned chunks for reuse, and holds the device to its memory size."""
+    """Keeps returned chunks for reuse, and holds the device to its memory limit."""
 
-    def __init__(self, backend: Backend, device: object, capacity: int) -> None:
+    def __init__(self, backend: Backend, device: object, total: int) -> None:
         self._backend = backend
         self._device = device
-        self._capacity = capacity
+        self._total = self.limit = total
+        self._peak = 0
         self._lock = threading.RLock()
         self._chunks: set[Chunk] = set()
         self._idle: defaultdict[int, list[Chunk]] = defaultdict(list)
@@ -100,7 +121,7 @@ class Pool:
             if not self._idle.get(size):
                 return None
             self._idle_bytes -= size
-            return Lease(self._idle[size].pop(), self._returned)
+            return self._lease(self._idle[size].pop())
 
     def grow(self, nbytes: int) -> Lease | None:
         """A new chunk from the backend, or None if there is no room."""
@@ -108,7 +129,7 @@ class Pool:
         with self._lock:
             if self._idle_bytes > IDLE_BYTES:
                 self.trim()
-            if self.reserved_bytes + size > self._capacity:
+            if self.reserved_bytes + size > self.limit:
                 return None
             try:
                 chunk = Chunk(self._backend.require("opdock_alloc", device=self._device, nbytes=size), size)
@@ -116,7 +137,17 @@ class Pool:
                 return None
             self._chunks.add(chunk)
             self.reserved_bytes += size
-            return Lease(chunk, self._returned)
+            return self._lease(chunk)
+
+    def _lease(self, chunk: Chunk) -> Lease:
+        self._peak = max(self._peak, self.reserved_bytes - self._idle_bytes)
+        return Lease(chunk, self._returned)
+
+    def stats(self) -> MemoryStats:
+        with self._lock:
+            self._take_returns()
+            allocated = self.reserved_bytes - self._idle_bytes
+            return MemoryStats(allocated, self._peak, self.reserved_bytes, self.limit, self._total)
 
     def trim(self) -> None:
         """Give every idle chunk back to the backend."""
@@ -129,9 +160,9 @@ class Pool:
                 self._free(chunk)
 
     def close(self) -> None:
-        with self._lock:
-            for chunk in list(self._chunks):
-                self._free(chunk)
+        with self._lock, ExitStack() as frees:  # one that fails must not stop the others
+            for chunk in self._chunks:
+                frees.callback(self._free, chunk)
 
     def _take_returns(self) -> None:
         while self._returned:

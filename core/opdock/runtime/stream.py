@@ -1,32 +1,27 @@
-"""Streams, events and captured graphs."""
+"""Streams."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from opdock.plugin import ArgumentError, LaunchError
+import numpy as np
+import numpy.typing as npt
+
+from opdock.plugin import ArgumentError
+from opdock.runtime import copies
+from opdock.runtime.capture import Capture, Graph, Mark
+from opdock.runtime.events import Event, Notify, expired, timing_step
 from opdock.runtime.sites import call_site
-from opdock.runtime.timeline import Task, Timeline
+from opdock.runtime.tasks import Task, checked_timeout
+from opdock.runtime.tensor import Tensor
+from opdock.runtime.timeline import Timeline
 from opdock.runtime.work import Step, Work
 
 if TYPE_CHECKING:
     from opdock.runtime.device import Device
 
-
-class Event:
-    """A point in a stream: all the work that was queued there before `Stream.record`."""
-
-    def __init__(self, device: "Device", timeline: Timeline) -> None:
-        self._device = device
-        self._timeline = timeline
-        self._task = timeline.tail()
-
-    def synchronize(self) -> None:
-        """Wait for that work, and raise if it failed."""
-        self._device._context.check_open()
-        self._timeline.wait(self._task)
-        if self._task and self._task.failure:
-            raise self._task.failure.report()
+STREAM_CAPTURED = 107027
+SYNC_TIMEOUT = 507046
 
 
 class Stream:
@@ -34,94 +29,158 @@ class Stream:
 
     def __init__(self, device: "Device", timeline: Timeline | None = None) -> None:
         self._device = device
-        self._timeline = timeline or device._context.new_timeline(self)
-        self._captured: list[Step] | None = None
+        self._context = device._context
+        self._timeline = timeline or self._context.new_timeline(self)
+        self._capture: Capture | None = None
 
     @property
     def device(self) -> "Device":
         return self._device
 
-    def record(self) -> Event:
-        """An event for the work queued so far."""
-        self._require_running("record an event on")
-        return Event(self._device, self._timeline)
+    # Work
 
-    def wait(self, event: Event) -> None:
-        """Hold this stream's later work until the event is reached. The caller does not wait."""
-        self._require_running("wait for an event on")
-        if not isinstance(event, Event) or event._device is not self._device:
+    def copy(self, target: Tensor | np.ndarray[Any, Any], source: Tensor | npt.ArrayLike) -> None:
+        """Queue a copy. An array as the source is read at once; one as the target makes the call wait."""
+        transfer = copies.copy(self._device, target, source, is_queued=True)
+        if not isinstance(target, np.ndarray):
+            self._queue(transfer.as_step())
+            return
+        self._require_running("copy to an array, which is not a host tensor,", 107041)
+        Event(self._device, self._queue(transfer.as_step())).synchronize()
+
+    def memset(self, tensor: Tensor, byte: int) -> None:
+        """Queue setting every byte of a tensor."""
+        self._queue(copies.memset(self._device, tensor, byte).as_step())
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        """Queue a call on the host. Later work waits for it. It must not use any device."""
+        if not callable(function):
+            raise ArgumentError(f"{function!r} is not callable; give a function, and then its arguments")
+
+        def call_back(task: Task) -> None:
+            function(*args)
+
+        self._queue(Step(f"callback {getattr(function, '__name__', function)}", call_back))
+
+    # Order between streams
+
+    def record(self, *, timing: bool = False) -> Event:
+        """An event for the work queued so far. With `timing`, it notes when it is reached."""
+        self._context.check_open()
+        if timing:
+            self._require_running("record an event with timing")
+            times: list[float] = []
+            return Event(self._device, self._queue(timing_step(times)), times=times)
+        with self._context.lock:
+            if self._capture:
+                return Event(self._device, None, mark=self._capture.mark(self))
+        return Event(self._device, self._timeline.tail())
+
+    def signal(self, notify: Notify) -> None:
+        """Queue setting a notify."""
+        if not isinstance(notify, Notify):
+            raise ArgumentError(f"cannot signal {notify!r}; give an od.Notify")
+        self._queue(notify._signal_step())
+
+    def wait(self, signal: Event | Notify, timeout: float | None = None) -> None:
+        """Hold this stream's later work until an event is reached, or a notify set. The caller does not wait.
+
+        A wait for a notify clears it, and fails after `timeout` seconds.
+        """
+        self._context.check_open()
+        if isinstance(signal, Notify):
+            self._require_running("wait for a notify")
+            self._queue(signal._wait_step(self._context, checked_timeout(timeout)))
+        elif not isinstance(signal, Event) or signal._device is not self._device:
+            raise ArgumentError(f"cannot wait for {signal!r}; give an event of this device, or an od.Notify")
+        elif timeout is not None:
             raise ArgumentError(
-                f"cannot wait for {event!r}; give an event that a stream of this device recorded"
+                f"timeout is {timeout!r}, but only a wait for a notify takes one; leave it out"
             )
-        timeline, task = event._timeline, event._task
-        if task and (task.segment or task.failure):
-            self._submit(Work([Step("waiting for an event", lambda: _wait_for(timeline, task))], None))
+        elif signal._mark:
+            self._join(signal._mark)
+        else:
+            self._require_running("wait for an event from outside the capture", 107024)
+            self._queue(*signal._wait_steps())
 
-    def synchronize(self) -> None:
-        """Wait for the work queued so far, and raise if any of it failed."""
-        self._require_running("synchronize")
-        self._timeline.wait(self._timeline.tail())
+    # The host's waits
+
+    def query(self) -> bool:
+        """Whether the work queued so far is over, without waiting. A failure is left for a wait to raise."""
+        self._require_running("query a stream")
+        self._timeline.poll()
+        return self._timeline.is_idle
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for the work queued so far, for at most `timeout` seconds, and raise if any of it failed."""
+        self._require_running("synchronize a stream")
+        if not self._timeline.wait(self._timeline.tail(), checked_timeout(timeout)):
+            raise expired("the stream did not finish", timeout, SYNC_TIMEOUT)
         if failure := self._timeline.unreported_failure:
             raise failure.report()
 
+    # Capture
+
     @contextmanager
-    def capture(self) -> Iterator["Graph"]:
-        """Store the stream's work in a graph in place of running it."""
-        self._require_running("begin a second capture on")
-        if self._timeline is self._device._default_timeline:
-            raise ArgumentError(
-                "the default stream cannot be captured; make one with dev.stream()", code=107031
-            )
-        graph = Graph(self._device)
-        steps: list[Step] = []
-        self._captured = steps
+    def capture(self) -> Iterator[Graph]:
+        """Store the work of this stream, and of those that wait for it, in place of running it."""
+        context, graph = self._context, Graph(self._device)
+        context.check_open()
+        with context.lock:
+            self._require_running("begin another capture")
+            if self._is_default:
+                raise ArgumentError(
+                    "the default stream cannot be captured; make one with dev.stream()", code=107031
+                )
+            capture = Capture(self)
+            context.captures = [*context.captures, capture]
         try:
             yield graph
         finally:
-            self._captured = None
-        graph._work = Work(steps, self._device._context.scheduler)
+            with context.lock:
+                capture.stop()
+                context.captures = [other for other in context.captures if other is not capture]
+        graph._work = context.work(capture.result())
 
-    def _require_running(self, action: str) -> None:
-        self._device._context.check_open()
-        if self._captured is not None:
-            raise ArgumentError(
-                f"cannot {action} a stream during its capture; end the capture first", code=107027
-            )
+    @property
+    def _is_default(self) -> bool:
+        return self._timeline is self._device._default_timeline
 
-    def _submit(self, work: Work) -> None:
-        context = self._device._context
+    def _join(self, mark: Mark) -> None:
+        with self._context.lock:
+            capture = mark.capture
+            if not capture.is_active:
+                raise ArgumentError(
+                    "the event is from a capture that has ended; record a new one", code=107028
+                )
+            if self._is_default:
+                raise capture.refusal(
+                    "the default stream cannot join a capture; make one with dev.stream()", 107031
+                )
+            if self._capture is not capture:
+                self._require_running("wait for an event of another capture", 107024)
+            capture.join(self, mark.clock)
+
+    def _require_running(self, action: str, code: int = STREAM_CAPTURED) -> None:
+        self._context.check_open()
+        if capture := self._capture:
+            raise capture.refusal(f"cannot {action} during its capture; end the capture first", code)
+
+    def _queue(self, *steps: Step) -> Task | None:
+        return self._submit(self._context.work(steps))
+
+    def _submit(self, work: Work) -> Task | None:
+        context = self._context
         context.check_open()
         site = call_site()
-        is_damaged = work.check()
-        if self._captured is not None:
-            self._captured += [step._replace(captured_at=step.captured_at or site) for step in work.steps]
-            return
-        if is_damaged and not self._timeline.unreported_failure:
-            work.repair()
+        if self._capture:
+            with context.lock:
+                if self._capture:
+                    work.check()
+                    self._capture.add(self, work, site)
+                    return None
+        task = self._timeline.submit(work, site)
         if work.fallbacks:
             with context.lock:
                 context.fallbacks.update(work.fallbacks)
-        for segment in work.segments:
-            self._timeline.submit(segment, site)
-
-
-def _wait_for(timeline: Timeline, task: Task) -> None:
-    timeline.wait(task)
-    if task.failure:
-        raise LaunchError(f"on the event's stream, {task.failure.message}") from task.failure.cause
-
-
-class Graph:
-    """Captured work. Tensors and scalars are fixed; the tensors' contents are read on each run."""
-
-    def __init__(self, device: "Device") -> None:
-        self._device = device
-        self._work: Work | None = None
-
-    def run(self, stream: Stream | None = None) -> None:
-        """Queue all of the work, on any stream of the device."""
-        if self._work is None:
-            raise ArgumentError(
-                "the graph's capture failed or has not ended; run it after its `with` block", code=507903
-            )
-        self._device._stream(stream)._submit(self._work)
+        return task

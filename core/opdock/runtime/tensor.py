@@ -9,7 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from opdock.kernels import DTYPES
-from opdock.plugin import ND, ArgumentError, CheckError, OutOfMemoryError, ParameterKind, TensorSpec
+from opdock.plugin import ND, ArgumentError, CheckError, ParameterKind, TensorSpec
+from opdock.runtime import transfers
 from opdock.runtime.memory import Allocation, Lease
 from opdock.runtime.work import Region
 
@@ -62,11 +63,7 @@ def host_array(data: Any, dtype: npt.DTypeLike | None = None) -> np.ndarray[Any,
     try:
         return np.asarray(array, dtype=checked_dtype(array.dtype), order="C")
     except MemoryError as error:
-        raise _host_is_full(array.nbytes) from error
-
-
-def _host_is_full(nbytes: int) -> OutOfMemoryError:
-    return OutOfMemoryError(f"the host has no room for a copy of {nbytes:,} bytes; use a smaller tensor")
+        raise transfers.host_is_full(array.nbytes) from error
 
 
 class Tensor:
@@ -109,6 +106,11 @@ class Tensor:
     def nbytes(self) -> int:
         return self._spec.nbytes
 
+    @property
+    def on_host(self) -> bool:
+        """Whether it is in host memory, which copies can use but kernels cannot."""
+        return self._region(ParameterKind.IN).lease.chunk.on_host
+
     def __repr__(self) -> str:
         return f"<Tensor {self._spec} on {self._device.backend}>"
 
@@ -146,25 +148,7 @@ class Tensor:
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy of the contents, once the work that was queued to write them is done."""
-        region = self._ready(ParameterKind.IN)
-        try:
-            array = np.empty(self.shape, self.dtype)
-        except MemoryError as error:
-            raise _host_is_full(self.nbytes) from error
-        self._device._context.read(region, array)
-        return array
-
-    def copy_from(self, data: npt.ArrayLike) -> None:
-        """Replace the contents, once the work that was queued to use them is done."""
-        array = host_array(data)
-        if (array.shape, array.dtype) != (self.shape, self.dtype):
-            given = TensorSpec(array.shape, array.dtype)
-            raise ArgumentError(
-                f"cannot copy {given} into a tensor of {self._spec}; shape and dtype must be equal"
-            )
-        region = self._ready(ParameterKind.OUT)
-        self._device._context.write(region, array)
-        self._allocation.mark_written(region.start, region.stop)
+        return transfers.read(self._device._context, self._ready(ParameterKind.IN), self._spec)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:
@@ -176,17 +160,12 @@ class Tensor:
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """Export to the host, once queued work on it is done. Shares memory if the backend can map it."""
         region = self._ready(ParameterKind.INOUT)
-        context = self._device._context
-        mapped = (
-            None
-            if copy
-            else context.backend.call("opdock_map", device=context.handle, memory=region.lease.chunk.memory)
-        )
+        mapped = None if copy else transfers.mapped(self._device._context, region)
         if mapped is None and copy is False:
             raise BufferError(f"the host cannot address the memory of {self._device.backend}; allow a copy")
         if mapped is None:
             return self.numpy().__dlpack__(**options)
-        shared = np.ndarray(self.shape, self.dtype, mapped, region.start).view(_LeasedArray)
+        shared = mapped.view(self.dtype).reshape(self.shape).view(_LeasedArray)
         shared.lease = region.lease
         return shared.__dlpack__(**options)
 

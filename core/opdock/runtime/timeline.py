@@ -1,9 +1,9 @@
 """The order of one stream's work, and what a failure does to it.
 
-Launches go straight to the backend's queue. Anything that needs Python (a blocking launch, a
-fallback, a wait for another stream) goes to a backlog that a thread of the core's works through,
-and so does all that follows it until the backlog is empty. A backend's queue thus never runs
-Python and never waits for another queue.
+Launches go straight to the backend's queue. Anything that needs Python (a blocking launch, a host
+kernel, a copy, a wait for another stream) goes to a backlog that a thread of the core's works
+through, and so does all that follows it until the backlog is empty. A backend's queue thus never
+runs Python and never waits for another queue.
 """
 
 import threading
@@ -11,28 +11,17 @@ from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
 
-from opdock.plugin import QUEUE_DEPTH, Fault, LaunchError, Queue, Scheduler
+from opdock.plugin import QUEUE_DEPTH, ArgumentError, Fault, LaunchError, Queue, Scheduler, UnsupportedError
 from opdock.runtime.failures import Failure
+from opdock.runtime.late import LateLauncher
 from opdock.runtime.sites import Site
-from opdock.runtime.work import Region, Segment
-
-WAIT_SLICE = 0.1
-"""Seconds between chances for Ctrl-C to interrupt a wait."""
+from opdock.runtime.tasks import Task, this_thread, within
+from opdock.runtime.work import Region, Segment, Step, Work
 
 THREAD_LINGER = 1.0
 """Seconds that the backlog's thread stays after its last task."""
 
-
-class Task:
-    """One queued run of a segment. It is done once `segment` is None."""
-
-    __slots__ = ("failure", "segment", "site", "ticket")
-
-    def __init__(self, segment: Segment, site: Site) -> None:
-        self.segment: Segment | None = segment
-        self.site = site
-        self.ticket = 0  # its number in the backend's queue, from 1, once it is there
-        self.failure: Failure | None = None
+CANCELLED = 107023
 
 
 class Timeline:
@@ -45,141 +34,206 @@ class Timeline:
         self._thread: threading.Thread | None = None
         self._queue: Queue | None = None
         self._tickets = 0
+        self.late_launcher = LateLauncher(scheduler)
+        self._cancelled: list[tuple[Queue | None, list[Segment]]] = []
         self._last: Task | None = None
         self._failure: Failure | None = None
         self._closed = False
+
+    # Queueing
+
+    def submit(self, work: Work, site: Site) -> Task | None:
+        """Accept all of the work or none of it, and return its last task."""
+        while True:
+            with self._lock:
+                if len(self._pending) < QUEUE_DEPTH:
+                    return self._accept(work, site)
+                halfway = self._pending[QUEUE_DEPTH // 2]
+            self.wait(halfway)
+
+    def _accept(self, work: Work, site: Site) -> Task | None:
+        if self._closed:
+            raise ArgumentError("the device is closed; open a new one with od.open()", code=107002)
+        failure = self.unreported_failure
+        if work.needs_host and not failure:
+            self._start_thread()
+        if work.check() and not failure:
+            work.repair()
+        task = None
+        try:
+            for segment in work.segments:
+                self._last = task = Task(self, segment, site)
+                if failure:
+                    task.abandon(0, failure)
+                    continue
+                self._pending.append(task)
+                if self._backlog or segment.batch is None or not self._dispatch(task):
+                    self._defer(task)
+        except KeyboardInterrupt:
+            self.cancel()  # else a wait for this task might never end
+            raise
+        return task
+
+    def _dispatch(self, task: Task) -> bool:
+        """Hand a batch to the queue. If the backend refuses it, the task will fail in its turn."""
+        assert self._scheduler
+        assert task.segment
+        try:
+            if self._queue is None:
+                self._queue, self._tickets = self._scheduler.create_queue(), 0
+            self._queue.submit(task.segment.batch)
+        except Exception as error:
+            task.segment = task.segment.failing_with(error)
+            return False
+        self._tickets += 1
+        task.ticket = self._tickets
+        return True
+
+    def _defer(self, task: Task) -> None:
+        self._start_thread()
+        self._backlog.append(task)
+        self._changed.notify_all()
+
+    def _start_thread(self) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._work_through_backlog, name="opdock-stream", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise UnsupportedError(
+                    f"a stream needs a thread, but {error}; "
+                    "use fewer streams, and finish before the main thread does",
+                    code=207008,
+                ) from error
+            self._thread = thread
+
+    # Asking and waiting
 
     @property
     def is_idle(self) -> bool:
         return not self._pending
 
     @property
+    def is_winding_down(self) -> bool:
+        """Whether all that is left is cancelled work that has yet to reach the end of a block."""
+        return bool(self._cancelled) and len(self._pending) == 1
+
+    @property
     def unreported_failure(self) -> Failure | None:
         failure = self._failure
         return failure if failure and not failure.reported else None
-
-    def submit(self, segment: Segment, site: Site) -> None:
-        while len(self._pending) >= QUEUE_DEPTH or not self._accept(Task(segment, site)):
-            with self._lock:
-                halfway = self._pending[len(self._pending) // 2] if self._pending else None
-            self.wait(halfway)
 
     def tail(self) -> Task | None:
         """The task that stands for all work so far, or None if all went well and is over."""
         with self._lock:
             return self._last if self._pending or self.unreported_failure else None
 
-    def last_user(self, region: Region) -> Task | None:
+    def last_where(self, holds: Callable[[Segment], bool]) -> Task | None:
         with self._lock:
             return next(
-                (task for task in reversed(self._pending) if task.segment and task.segment.uses(region)), None
+                (task for task in reversed(self._pending) if task.segment and holds(task.segment)), None
             )
 
     def poll(self) -> None:
         """Let go of the work that has finished."""
         if self._pending and (queue := self._queue):
-            self._collect(queue, queue.wait(self._tickets, 0))
+            self._collect(queue, self._tickets, 0)
 
-    def wait(self, task: Task | None) -> None:
-        """Return once the task has finished, failed or been skipped. Ctrl-C cancels the stream's work."""
+    def wait(self, task: Task | None, timeout: float | None = None) -> bool:
+        """Whether the task finished, failed or was skipped in time. Ctrl-C cancels the stream's work."""
         try:
-            while task and task.segment:
-                self._wait_briefly(task)
+            return (
+                task is None
+                or task.is_over()
+                or within(timeout, lambda seconds: self.wait_briefly(task, seconds))
+            )
         except KeyboardInterrupt:
             self.cancel()
             raise
 
-    def cancel(self) -> None:
-        """Drop the work that has not finished. Its outputs count as damaged."""
-        with self._lock:
-            self.poll()
-            if self._pending:
-                self._fail(0, LaunchError("it was cancelled", code=107023)).reported = True
-
-    def close(self) -> None:
-        with self._lock:
-            self.cancel()
-            self._close_queue()
-            self._closed = True
-            self._changed.notify_all()
-
-    def _accept(self, task: Task) -> bool:
-        with self._lock:
-            if len(self._pending) >= QUEUE_DEPTH:
-                return False
-            if self._closed:
-                raise LaunchError("the device is closed; open a new one with od.open()", code=107002)
-            self._last = task
-            if self._failure and not self._failure.reported:
-                _abandon(task, 0, self._failure)
-                return True
-            self._pending.append(task)
-            try:
-                if self._backlog or (task.segment and task.segment.batch is None):
-                    self._defer(task)
-                else:
-                    self._dispatch(task)
-            except BaseException:
-                self.cancel()  # else a wait for this task would never end
-                raise
-            return True
-
-    def _dispatch(self, task: Task) -> None:
-        assert self._scheduler
-        assert task.segment
-        if self._queue is None:
-            self._queue, self._tickets = self._scheduler.create_queue(), 0
-        self._queue.submit(task.segment.batch)
-        self._tickets += 1
-        task.ticket = self._tickets
-
-    def _defer(self, task: Task) -> None:
-        self._backlog.append(task)
-        if self._thread is None:
-            thread = threading.Thread(target=self._work_through_backlog, name="opdock-stream", daemon=True)
-            thread.start()
-            self._thread = thread
-        self._changed.notify_all()
-
-    def _wait_briefly(self, task: Task) -> None:
+    def wait_briefly(self, task: Task, seconds: float) -> bool:
         with self._lock:
             queue = self._queue
-            if task.segment is None:
-                return
-            if queue is None or not task.ticket:
-                self._changed.wait(WAIT_SLICE)
-                return
-        self._collect(queue, queue.wait(task.ticket, WAIT_SLICE))
+            if not task.is_over() and (queue is None or not task.ticket):
+                self._changed.wait(seconds)
+                return task.is_over()
+        if queue and not task.is_over():
+            self._collect(queue, task.ticket, seconds)
+        return task.is_over()
 
-    def _collect(self, queue: Queue, progress: int | Fault) -> None:
+    def _collect(self, queue: Queue, ticket: int, seconds: float) -> None:
+        try:
+            progress = queue.wait(ticket, seconds)
+        except Exception as error:
+            progress = Fault(0, 0, error)
         with self._lock:
             if queue is not self._queue:
                 return
             finished = progress.batch if isinstance(progress, Fault) else progress
             while self._pending and 0 < self._pending[0].ticket <= finished:
                 self._pending.popleft().segment = None
-            if isinstance(progress, Fault):
+            if isinstance(progress, Fault) and self._pending:
                 self._fail(progress.launch, progress.error)
+
+    # Failing and stopping
 
     def _fail(self, step_index: int, cause: BaseException) -> Failure:
         """The oldest pending task failed at this step, and all later ones are skipped."""
-        self._close_queue()
         failed = self._pending[0]
         assert failed.segment
         step = failed.segment.steps[step_index]
         self._failure = failure = Failure(step.name, cause, failed.site, step.captured_at)
+        queue, self._queue = self._queue, None
+        try:
+            if queue:
+                queue.close()
+        except Exception as error:
+            failure.message += f"\n  and closing its queue raised {type(error).__name__}: {error}"
         while self._pending:
             task = self._pending.popleft()
-            _abandon(task, step_index if task is failed else 0, failure)
+            task.abandon(step_index if task is failed else 0, failure)
         self._changed.notify_all()
         return failure
 
-    def _close_queue(self) -> None:
-        if self._queue is not None:
-            self._queue.close()
+    def cancel(self) -> None:
+        """Drop the work that has not finished, without waiting. Its outputs count as damaged."""
+        with self._lock:
+            self.poll()
+            if not self._pending or self.is_winding_down:
+                return
+            segments, site = [task.segment for task in self._pending if task.segment], self._pending[0].site
+            self._cancelled.append((self._queue, segments))
             self._queue = None
+            self._fail(0, LaunchError("it was cancelled", code=CANCELLED)).reported = True
+            # A block may still be running. This task stands for it, and holds its memory.
+            regions: dict[Region, None] = {
+                r: None for segment in segments for step in segment.steps for r in step.regions
+            }
+            self._last = Task(self, Segment((Step("cancelled work", self._wind_down, tuple(regions)),)), site)
+            self._pending.append(self._last)
+            self._defer(self._last)
+
+    def _wind_down(self, task: Task) -> None:
+        while self._cancelled:
+            if queue := self._cancelled[0][0]:
+                queue.close()
+            del self._cancelled[0]
+
+    def close(self) -> None:
+        """Refuse new work, wait for what was accepted, and stop the queues."""
+        with self._lock:
+            self._closed = True
+            self._changed.notify_all()
+        self.wait(self.tail())
+        self.late_launcher.close()
+        queue, self._queue = self._queue, None
+        if queue:
+            queue.close()
+
+    # The backlog's thread
 
     def _work_through_backlog(self) -> None:
+        this_thread.serves_a_stream = True
         while True:
             with self._lock:
                 self._changed.wait_for(lambda: self._backlog or self._closed, THREAD_LINGER)
@@ -187,48 +241,30 @@ class Timeline:
                     self._thread = None
                     return
                 task = self._backlog[0]
-            self._run_deferred(task)
+                is_dispatched = task.segment and task.segment.batch is not None and self._dispatch(task)
+            problem = None if is_dispatched else self._run_on_host(task)
             with self._lock:
+                if problem and not task.is_over():
+                    self._fail(*problem)
+                elif not is_dispatched and not task.is_over():
+                    self._pending.popleft().segment = None
+                del problem
                 self._backlog.popleft()
                 self._changed.notify_all()
 
-    def _run_deferred(self, task: Task) -> None:
-        # Holding the segment keeps its memory from reuse, even if the task is cancelled meanwhile.
+    def _run_on_host(self, task: Task) -> tuple[int, BaseException] | None:
+        """Run the task's steps in its turn. Return the one that failed, with the cause."""
+        with self._lock:
+            earlier = (
+                [] if task.is_over() else list(takewhile(lambda other: other is not task, self._pending))
+            )
+        self.wait(earlier[-1] if earlier else None)
         segment = task.segment
-        if segment is None:
-            return
-        if segment.batch is not None:
-            with self._lock:
-                self._attempt(task, 0, lambda: self._dispatch(task))
-            return
-        self._wait_for_turn(task)
-        for index, step in enumerate(segment.steps):
+        for index, step in enumerate(segment.steps if segment else ()):
             assert callable(step.action)
-            self._attempt(task, index, step.action)
-        with self._lock:
-            if task.segment:
-                self._pending.popleft().segment = None
-
-    def _wait_for_turn(self, task: Task) -> None:
-        with self._lock:
-            earlier = list(takewhile(lambda other: other is not task, self._pending))
-        if earlier and task.segment:
-            self.wait(earlier[-1])
-
-    def _attempt(self, task: Task, step_index: int, action: Callable[[], None]) -> None:
-        if task.segment is None:
-            return
-        try:
-            action()
-        except BaseException as error:  # nobody else can report it: this is the stream's own thread
-            self._wait_for_turn(task)
-            with self._lock:
-                if task.segment:
-                    self._fail(step_index, error)
-
-
-def _abandon(task: Task, first_step: int, failure: Failure) -> None:
-    assert task.segment
-    task.segment.mark_damaged(first_step, failure)
-    task.failure = failure
-    task.segment = None
+            try:
+                if not task.is_over():
+                    step.action(task)
+            except BaseException as error:  # nobody else can report it: this is the stream's own thread
+                return index, error
+        return None

@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from opdock.plugin import CheckError, Launch, ParameterKind, Scheduler
+from opdock.plugin import CheckError, Launch, ParameterKind
 from opdock.runtime.failures import Failure
 from opdock.runtime.memory import Allocation, Lease
 from opdock.runtime.sites import Site
+from opdock.runtime.tasks import Task
 
 
 class Region(NamedTuple):
@@ -30,7 +31,7 @@ class Step(NamedTuple):
     """A launch for the backend's queue, or a function for a thread of the core's."""
 
     name: str
-    action: Launch | Callable[[], None]
+    action: Launch | Callable[[Task], None]
     regions: tuple[Region, ...] = ()
     fallback: str | None = None
     """The op type, if this runs a formula in place of a kernel."""
@@ -54,6 +55,12 @@ class Segment:
             for used in step.regions
         )
 
+    def failing_with(self, error: Exception) -> "Segment":
+        def fail(task: Task) -> None:
+            raise error
+
+        return Segment(tuple(step._replace(action=fail) for step in self.steps))
+
     def mark_damaged(self, first_step: int, failure: Failure) -> None:
         for step in self.steps[first_step:]:
             for region in step.regions:
@@ -62,19 +69,18 @@ class Segment:
 
 
 class Work:
-    """Steps in order, prepared for one device."""
+    """Steps in order, prepared for one device. Make it with `Context.work`."""
 
-    __slots__ = ("_allocations", "fallbacks", "segments", "steps")
+    __slots__ = ("_allocations", "fallbacks", "needs_host", "segments", "steps")
 
-    def __init__(self, steps: Iterable[Step], scheduler: Scheduler | None) -> None:
+    def __init__(self, steps: Iterable[Step], prepare: Callable[[list[Launch]], Any]) -> None:
         self.steps = tuple(steps)
         self.segments: list[Segment] = []
         for is_launch, group in itertools.groupby(self.steps, lambda step: isinstance(step.action, Launch)):
             run = tuple(group)
             launches = [step.action for step in run if isinstance(step.action, Launch)]
-            self.segments.append(
-                Segment(run, scheduler.prepare(launches) if is_launch and scheduler else None)
-            )
+            self.segments.append(Segment(run, prepare(launches) if is_launch else None))
+        self.needs_host = any(segment.batch is None for segment in self.segments)
         self.fallbacks = [step.fallback for step in self.steps if step.fallback]
         self._allocations = {region.allocation: step.name for step in self.steps for region in step.regions}
 

@@ -7,16 +7,16 @@ import numpy as np
 import numpy.typing as npt
 
 from opdock import lang
-from opdock.plugin import ALIGNMENT, CheckError, DeviceInfo, LaunchError
+from opdock.plugin import ALIGNMENT, CheckError, LaunchConfig, LaunchError
 from opdock_cpu_ref.buffers import CheckedBuffer
 
 
 class CheckedBlock:
-    def __init__(self, index: int, count: int, device: DeviceInfo) -> None:
+    def __init__(self, index: int, config: LaunchConfig, width: int) -> None:
         self.index = index
-        self.count = count
-        self.width = device.vector_width
-        self._local_limit = device.local_memory_bytes
+        self.count = config.total_blocks
+        self.width = width
+        self.local_bytes = config.local_memory_size
         self._local_used = 0
 
     def range(self, size: int, step: int = 1, /) -> builtins.range:
@@ -31,10 +31,10 @@ class CheckedBlock:
         if not isinstance(dtype, np.dtype):
             raise TypeError("block.local takes a NumPy dtype, such as np.float32")
         nbytes = size * dtype.itemsize
-        free = self._local_limit - self._local_used
+        free = max(self.local_bytes - self._local_used, 0)
         if not 0 <= nbytes <= free:
             raise CheckError(
-                f"block.local asks for {nbytes} bytes, with {free} of {self._local_limit} left; "
+                f"block.local asks for {nbytes} bytes, with {free} of {self.local_bytes} left; "
                 "take less, and take it outside any loop"
             )
         self._local_used += -(-nbytes // ALIGNMENT) * ALIGNMENT

@@ -1,5 +1,6 @@
 """Buffers that check every access."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,9 @@ from opdock import lang
 from opdock.plugin import CheckError
 
 _ATOMICS = threading.Lock()
+os.register_at_fork(
+    before=_ATOMICS.acquire, after_in_parent=_ATOMICS.release, after_in_child=_ATOMICS.release
+)
 
 
 class CheckedBuffer:

@@ -1,4 +1,4 @@
-"""Run a launch in Python, block after block."""
+"""Run a kernel's blocks in Python."""
 
 import traceback
 from collections.abc import Callable
@@ -12,8 +12,9 @@ from opdock_cpu_ref.buffers import CheckedBuffer
 
 
 def load(
-    kernel: plugin.KernelCode, dtypes: tuple[np.dtype[Any], ...], device: plugin.DeviceInfo
-) -> Callable[[plugin.Launch], None]:
+    kernel: plugin.KernelCode, dtypes: tuple[np.dtype[Any], ...], width: int
+) -> Callable[[plugin.Launch], Callable[[int], None]]:
+    """A function that takes a launch, and gives one that runs a block of it."""
     # The function must not hold `kernel`: the core drops it when the kernel goes.
     layout, parameters, body = kernel.layout, kernel.parameters, kernel.body
 
@@ -32,24 +33,27 @@ def load(
         return values
 
     if kernel.form == plugin.FORMULA_FORM:
-        return lambda launch: body(*unpack(launch))
+        return lambda launch: lambda index: body(*unpack(launch))
     function, filenames = body.build(), body.filenames
 
-    def run(launch: plugin.Launch) -> None:
+    def start(launch: plugin.Launch) -> Callable[[int], None]:
         arguments = [
-            CheckedBuffer(name, value, device.vector_width, kind is not plugin.ParameterKind.IN)
+            CheckedBuffer(name, value, width, kind is not plugin.ParameterKind.IN)
             if kind.is_buffer
             else value
             for (name, kind), value in zip(parameters, unpack(launch), strict=True)
         ]
-        with np.errstate(all="ignore"):
-            for index in range(launch.block_dim):
-                try:
-                    function(CheckedBlock(index, launch.block_dim, device), *arguments)
-                except Exception as error:
-                    raise _located(error, index, filenames) from error
 
-    return run
+        def run_block(index: int) -> None:
+            try:
+                with np.errstate(all="ignore"):
+                    function(CheckedBlock(index, launch.config, width), *arguments)
+            except Exception as error:
+                raise _located(error, index, filenames) from error
+
+        return run_block
+
+    return start
 
 
 def _located(error: Exception, block: int, filenames: set[str]) -> plugin.Error:

@@ -29,7 +29,7 @@ class NumbaFast(plugin.HostMemory):
         return plugin.BackendInfo(
             api_version=1,
             summary="compiles kernels to native code",
-            devices=[self._device_info()],
+            devices=[self._device_info()] * plugin.MAX_DEVICES,
             kernel_forms=[plugin.PYTHON_FORM],
         )
 

@@ -1,7 +1,8 @@
 """What compiled code and Python agree on. Offsets count bytes, and every field is an int64.
 
-A kernel is `const char *kernel(int64 *arguments, int64 block, int64 block_dim, int64 *local)`. It
-returns null, or a message whose `VALUE_MARK`s stand for the first words of `local`.
+A kernel is
+`const char *kernel(int64 *arguments, int64 block, int64 blocks, int64 *local, int64 local_bytes)`.
+It returns null, or a message whose `VALUE_MARK`s stand for the first words of `local`.
 """
 
 from opdock.plugin import QUEUE_DEPTH
@@ -10,6 +11,7 @@ KERNEL_SYMBOL = "opdock_kernel"
 LOCAL_MEMORY_BYTES = 2**20
 VALUE_MARK = "\x01"
 MAX_FAULT_VALUES = 4
+OVERRUN = 1  # in place of a message: the launch passed its deadline
 
 WORD = 8
 LINE = 128  # fields that different threads write lie this far apart
@@ -21,16 +23,20 @@ MUTEX = LINE
 CONDITION = 2 * LINE
 SIGNAL_BYTES = 3 * LINE
 
-# A batch: the number of launches, then for each its function, its arguments and its block count.
-LAUNCH_WORDS = 3
+# A batch is the number of its launches, and then these words for each.
+LAUNCH_FUNCTION, LAUNCH_ARGUMENTS, LAUNCH_BLOCKS, LAUNCH_FIRST_BLOCK = range(0, 4 * WORD, WORD)
+LAUNCH_TOTAL_BLOCKS, LAUNCH_LOCAL_BYTES, LAUNCH_NANOSECONDS, LAUNCH_IS_BATCH = range(4 * WORD, 8 * WORD, WORD)
+LAUNCH_WORDS = 8
 
 # The pool, which runs one launch at a time.
 POOL_WORK = 0  # a signal: a launch was published, or the pool stops
 POOL_DONE = POOL_WORK + SIGNAL_BYTES  # a signal: counts the launch's finished blocks
-POOL_OWNER = POOL_DONE + SIGNAL_BYTES  # the queue whose launch it runs, or 0
+POOL_RELEASED = POOL_DONE + SIGNAL_BYTES  # a signal: its owner let go of it
+POOL_OWNER = POOL_RELEASED + SIGNAL_BYTES  # the queue whose launch it runs, or 0
 POOL_LAUNCH = POOL_OWNER + WORD
 POOL_THREADS = POOL_LAUNCH + WORD
 POOL_STOP = POOL_THREADS + WORD
+POOL_WANTED = POOL_STOP + WORD  # how many batch launches wait for it
 POOL_SHARES = POOL_OWNER + LINE  # a line for each thread
 SHARE_LEFT = 0
 SHARE_END = WORD
@@ -46,7 +52,8 @@ FAULT_MESSAGE = QUEUE_STOP + WORD
 FAULT_LAUNCH = FAULT_MESSAGE + WORD
 FAULT_BLOCK = FAULT_LAUNCH + WORD
 FAULT_VALUES = FAULT_BLOCK + WORD
-QUEUE_RING = QUEUE_STOP + LINE
+QUEUE_DEADLINE = QUEUE_STOP + LINE  # of the running launch
+QUEUE_RING = QUEUE_DEADLINE + LINE
 QUEUE_BYTES = QUEUE_RING + QUEUE_DEPTH * WORD
 
 RUNTIME_FUNCTIONS = {
@@ -56,6 +63,6 @@ RUNTIME_FUNCTIONS = {
     "serve_queue": 3,
     "submit": 2,
     "wait": 3,
-    "stop_queue": 1,
+    "stop_queue": 2,
 }
 """The entry points of the native runtime, with the number of int64 arguments of each."""

@@ -1,6 +1,7 @@
 """The Python side of the native queues and of the thread pool that they share."""
 
 import ctypes
+import math
 import mmap
 import os
 import struct
@@ -57,7 +58,9 @@ class _Pool:
     """Workers that help whichever queue has a launch of several blocks. That queue's thread is number 0."""
 
     def __init__(self, threads: int) -> None:
-        self.state = state = _Shared(abi.POOL_SHARES + threads * abi.LINE, [abi.POOL_WORK, abi.POOL_DONE])
+        self.state = state = _Shared(
+            abi.POOL_SHARES + threads * abi.LINE, [abi.POOL_WORK, abi.POOL_DONE, abi.POOL_RELEASED]
+        )
         state[abi.POOL_THREADS] = threads
         weakref.finalize(self, _stop_pool, state, os.getpid())
         for number in range(1, threads):
@@ -83,7 +86,14 @@ class _Batch:
         self.address = _address(memory)
         table = [len(launches)]
         for launch in launches:
-            table += launch.function, self.address + start, launch.block_dim
+            config = launch.config
+            table += launch.function, self.address + start, launch.block_dim, config.block_offset
+            table += (
+                config.total_blocks,
+                config.local_memory_size,
+                math.ceil(config.timeout * 1e9),
+                config.schedule_mode,
+            )
             for buffer in launch.buffers:
                 struct.pack_into("<Q", memory, start + buffer.slot, _address(buffer.memory) + buffer.offset)
             for inline in launch.placeholders:
@@ -112,17 +122,22 @@ class NativeQueue:
         return finished if finished >= 0 else self._fault()
 
     def close(self) -> None:
-        _native("stop_queue")(self._state.address)
+        _native("stop_queue")(self._state.address, self._pool.state.address)
         self._thread.join()
 
     def _fault(self) -> plugin.Fault:
         state = self._state
+        return plugin.Fault(state[abi.QUEUE_FINISHED], state[abi.FAULT_LAUNCH], self._error())
+
+    def _error(self) -> plugin.Error:
+        state = self._state
+        if state[abi.FAULT_MESSAGE] == abi.OVERRUN:
+            return plugin.LaunchConfig(timeout=state[abi.FAULT_VALUES] / 1e9).overrun()
         message = ctypes.string_at(state[abi.FAULT_MESSAGE]).decode()
         for position in range(abi.MAX_FAULT_VALUES):
             message = message.replace(abi.VALUE_MARK, str(state[abi.FAULT_VALUES + position * abi.WORD]), 1)
         reason, _, place = message.rpartition("\n")
-        error = plugin.LaunchError(f"{reason}\n  in block {state[abi.FAULT_BLOCK]}{place}")
-        return plugin.Fault(state[abi.QUEUE_FINISHED], state[abi.FAULT_LAUNCH], error)
+        return plugin.LaunchError(f"{reason}\n  in block {state[abi.FAULT_BLOCK]}{place}")
 
 
 class NativeScheduler:

@@ -30,14 +30,18 @@ from opdock_numba_fast.compiler.kinds import (
 )
 from opdock_numba_fast.compiler.vectors import first_lanes, lanes
 
-_INDEX, _COUNT, _LOCAL, _LOCAL_USED = range(4)
+_INDEX, _COUNT, _LOCAL, _LOCAL_USED, _LOCAL_BYTES = range(5)
 
-attribute(
-    BlockKind, "index", lambda _: types.int64, lambda builder, _, block: builder.extract_value(block, _INDEX)
-)
-attribute(
-    BlockKind, "count", lambda _: types.int64, lambda builder, _, block: builder.extract_value(block, _COUNT)
-)
+
+def _define_field(name: str, field: int) -> None:
+    attribute(
+        BlockKind, name, lambda _: types.int64, lambda builder, _, block: builder.extract_value(block, field)
+    )
+
+
+_define_field("index", _INDEX)
+_define_field("count", _COUNT)
+_define_field("local_bytes", _LOCAL_BYTES)
 attribute(
     BlockKind, "width", lambda kind: types.literal(kind.width), lambda builder, kind, _: I64(kind.width)
 )
@@ -45,6 +49,14 @@ attribute(
 
 def _field(emit: Emitter, field: int) -> Any:
     return emit.builder.extract_value(emit.values[0], field)
+
+
+def _fail_showing(emit: Emitter, condition: Any, message: str, values: list[Any]) -> None:
+    with emit.builder.if_then(condition, likely=False):
+        words = emit.builder.bitcast(_field(emit, _LOCAL), I64.as_pointer())
+        for position, value in enumerate(values):
+            emit.builder.store(value, emit.builder.gep(words, [I64(position)]))
+    emit.fail_if(condition, message.replace("{}", abi.VALUE_MARK, len(values)))
 
 
 @method(BlockKind, "range")
@@ -81,11 +93,12 @@ def _local(block: BlockKind, size: Any, dtype: Any) -> Resolved:
     def take(emit: Emitter) -> Any:
         builder, count = emit.builder, emit.integer(1)
         used = builder.load(_field(emit, _LOCAL_USED))
-        room = builder.udiv(builder.sub(I64(abi.LOCAL_MEMORY_BYTES), used), itemsize)
-        emit.fail_if(
-            builder.icmp_unsigned(">", count, room),
-            f"block.local asks for more than is left of {abi.LOCAL_MEMORY_BYTES} bytes; "
-            "take less, and take it outside any loop",
+        free = emit.call("llvm.usub.sat.i64", I64, _field(emit, _LOCAL_BYTES), used)
+        _fail_showing(
+            emit,
+            builder.icmp_unsigned(">", count, builder.udiv(free, itemsize)),
+            "block.local asks for {} bytes, with {} of {} left; take less, and take it outside any loop",
+            [builder.mul(count, itemsize), free, _field(emit, _LOCAL_BYTES)],
         )
         taken = builder.and_(builder.add(builder.mul(count, itemsize), I64(ALIGNMENT - 1)), I64(-ALIGNMENT))
         builder.store(builder.add(used, taken), _field(emit, _LOCAL_USED))
@@ -114,10 +127,9 @@ def _fail(block: BlockKind, message: Any, *values: Any) -> Resolved:
     require_integers("each value of block.fail", *values)
 
     def fail(emit: Emitter) -> None:
-        words = emit.builder.bitcast(_field(emit, _LOCAL), I64.as_pointer())
-        for position in range(len(values)):
-            emit.builder.store(emit.integer(2 + position), emit.builder.gep(words, [I64(position)]))
-        emit.fail_if(I1(True), message.literal_value.replace("{}", abi.VALUE_MARK, len(values)))
+        _fail_showing(
+            emit, I1(True), message.literal_value, [emit.integer(2 + i) for i in range(len(values))]
+        )
 
     return Resolved(types.none, fail)
 

@@ -20,11 +20,12 @@ from opdock_numba_fast.compiler.objects import emit_object
 
 def compile_kernel(kernel: KernelCode, dtypes: Sequence[np.dtype[Any]], width: int) -> bytes:
     module = ir.Module()
-    builder = _begin(module, abi.KERNEL_SYMBOL, POINTER, [I64.as_pointer(), I64, I64, POINTER])
-    arguments, index, count, local = builder.function.args
+    builder = _begin(module, abi.KERNEL_SYMBOL, POINTER, [I64.as_pointer(), I64, I64, POINTER, I64])
+    arguments, index, count, local, local_bytes = builder.function.args
     words = (builder.load(builder.gep(arguments, [I64(i)])) for i in range(kernel.layout.size // abi.WORD))
     kinds: list[Any] = [BlockKind(width)]
-    values = [cgutils.pack_struct(builder, [index, count, local, cgutils.alloca_once_value(builder, I64(0))])]
+    local_used = cgutils.alloca_once_value(builder, I64(0))
+    values = [cgutils.pack_struct(builder, [index, count, local, local_used, local_bytes])]
     for (_, kind), dtype in zip(kernel.parameters, dtypes, strict=True):
         if kind.is_buffer:
             kinds.append(BufferKind(dtype, kind is not ParameterKind.IN, width))

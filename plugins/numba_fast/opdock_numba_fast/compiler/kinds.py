@@ -48,10 +48,10 @@ class BufferKind(Kind):
 
 
 class BlockKind(Kind):
-    """Its index, the number of blocks, its local memory, and where the bytes taken of that are counted."""
+    """Its index, the number of blocks, its local memory, a counter of the bytes taken, and their limit."""
 
     def __init__(self, width: int) -> None:
-        super().__init__("block", width, ir.LiteralStructType([I64, I64, POINTER, I64.as_pointer()]))
+        super().__init__("block", width, ir.LiteralStructType([I64, I64, POINTER, I64.as_pointer(), I64]))
 
 
 class DtypeKind(Kind):

@@ -78,11 +78,20 @@ def is_halted(queue: int) -> bool:
 def run_block(queue: int, launch: int, block: int, local: int) -> None:
     if is_halted(queue):
         return
+    index, arguments = load(launch + abi.LAUNCH_FIRST_BLOCK) + block, load(launch + abi.LAUNCH_ARGUMENTS)
+    total, local_bytes = load(launch + abi.LAUNCH_TOTAL_BLOCKS), load(launch + abi.LAUNCH_LOCAL_BYTES)
     message = system.call_kernel(
-        load(launch), load(launch + abi.WORD), block, load(launch + 2 * abi.WORD), local
+        load(launch + abi.LAUNCH_FUNCTION), arguments, index, total, local, local_bytes
     )
+    if (
+        message == 0
+        and load(launch + abi.LAUNCH_NANOSECONDS)
+        and system.now() > load(queue + abi.QUEUE_DEADLINE)
+    ):
+        message = abi.OVERRUN
+        store(local, load(launch + abi.LAUNCH_NANOSECONDS))  # the value that the error shows
     if message != 0 and swap_if(queue + abi.FAULT_MESSAGE, 0, message):
-        store(queue + abi.FAULT_BLOCK, block)
+        store(queue + abi.FAULT_BLOCK, index)
         for at in range(0, abi.MAX_FAULT_VALUES * abi.WORD, abi.WORD):
             store(queue + abi.FAULT_VALUES + at, load(local + at))
 
@@ -125,13 +134,29 @@ def run_with_pool(pool: int, launch: int, first: int, blocks: int, local: int) -
 
 
 @native
+def await_pool(queue: int, pool: int) -> bool:
+    """Take the pool once it is free, ahead of normal launches. False means that the queue stopped."""
+    add(pool + abi.POOL_WANTED, 1)
+    seen = load(pool + abi.POOL_RELEASED)
+    while not is_halted(queue) and not swap_if(pool + abi.POOL_OWNER, 0, queue):
+        await_change(pool + abi.POOL_RELEASED, seen, BUSY_ROUNDS, NO_DEADLINE)
+        seen = load(pool + abi.POOL_RELEASED)
+    add(pool + abi.POOL_WANTED, -1)
+    return bool(load(pool + abi.POOL_OWNER) == queue)
+
+
+@native
 def run_launch(queue: int, pool: int, launch: int, local: int) -> None:
-    """While another queue has the pool, run blocks alone."""
-    blocks = load(launch + 2 * abi.WORD)
+    """While another queue has the pool, a normal launch runs its blocks alone."""
+    blocks = load(launch + abi.LAUNCH_BLOCKS)
+    has_pool = blocks > 1 and load(launch + abi.LAUNCH_IS_BATCH) != 0 and await_pool(queue, pool)
+    store(queue + abi.QUEUE_DEADLINE, system.now() + load(launch + abi.LAUNCH_NANOSECONDS))
     for block in range(blocks):
-        if blocks - block > 1 and swap_if(pool + abi.POOL_OWNER, 0, queue):
+        may_take_pool = blocks - block > 1 and load(pool + abi.POOL_WANTED) == 0
+        if has_pool or (may_take_pool and swap_if(pool + abi.POOL_OWNER, 0, queue)):
             run_with_pool(pool, launch, block, blocks - block, local)
             store(pool + abi.POOL_OWNER, 0)
+            advance(pool + abi.POOL_RELEASED, 1)
             return
         run_block(queue, launch, block, local)
 
@@ -205,6 +230,7 @@ def wait(queue: int, count: int, deadline: int) -> int:
 
 
 @native
-def stop_queue(queue: int) -> None:
+def stop_queue(queue: int, pool: int) -> None:
     store(queue + abi.QUEUE_STOP, 1)
     advance(queue + abi.QUEUE_DOORBELL, 1)
+    advance(pool + abi.POOL_RELEASED, 1)  # it may be waiting for the pool

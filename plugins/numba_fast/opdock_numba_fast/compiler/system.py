@@ -1,13 +1,18 @@
 """Atomics and C calls for the native runtime. Every address is an int64."""
 
+import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 
 from opdock_numba_fast import machine
 from opdock_numba_fast.compiler.extension import I32, I64, POINTER, Emitter, Resolved, function
+
+# The clock is read for every block. Linux has a coarse one, good to a few milliseconds, that is much faster.
+_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
 
 
 def _primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -61,6 +66,15 @@ def pause(emit: Emitter) -> None:
     """Tell the processor that this is a spin loop."""
     if machine.IS_X86:
         emit.call("llvm.x86.sse2.pause", ir.VoidType())
+
+
+@_primitive(types.int64)
+def now(emit: Emitter) -> Any:
+    """In nanoseconds."""
+    builder, moment = emit.builder, cgutils.alloca_once(emit.builder, I64, 2)
+    emit.call("clock_gettime", I32, I32(_CLOCK), moment)
+    seconds, nanoseconds = (builder.load(builder.gep(moment, [I64(field)])) for field in (0, 1))
+    return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 
 
 def _c_function(name: str) -> Callable[..., Any]:

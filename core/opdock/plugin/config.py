@@ -1,0 +1,69 @@
+"""The options of one launch."""
+
+import enum
+from dataclasses import dataclass
+
+from opdock.plugin.errors import ArgumentError, TimeoutError
+
+MAX_TIMEOUT = 32767
+
+
+class ScheduleMode(enum.IntEnum):
+    NORMAL = 0
+    """Blocks start as cores come free."""
+    BATCH = 1
+    """Nothing starts until a core is free for each block, or all cores are."""
+
+
+class Engine(enum.IntEnum):
+    CUBE = 0
+    VECTOR = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchConfig:
+    """A backend is given one with `local_memory_size` and `total_blocks` filled in."""
+
+    schedule_mode: ScheduleMode = ScheduleMode.NORMAL
+    local_memory_size: int = 0
+    """The bytes of local memory that each block has. 0 gives all that the device has."""
+    block_offset: int = 0
+    """The `block.index` of the first block, for one grid that is split over several launches."""
+    total_blocks: int = 0
+    """The `block.count` of that grid. 0 gives `block_offset + block_dim`."""
+    timeout: float = 1091
+    """Seconds after which the launch fails, at the end of a block. 0 means never."""
+    dump: bool = False
+    """Whether `Device.dump` writes the launch's inputs and outputs."""
+    engine: Engine = Engine.CUBE
+    """A hint to the hardware."""
+    prefetch: bool = True
+    """A hint: whether the hardware may read the launch's description ahead of time."""
+
+    def __post_init__(self) -> None:
+        for name, choices in (("schedule_mode", ScheduleMode), ("engine", Engine)):
+            members: dict[int | str, int] = {
+                key: member for member in choices for key in (member.name.lower(), int(member))
+            }
+            value = getattr(self, name)
+            self._require(name, isinstance(value, int | str) and value in members, f"one of {list(members)}")
+            object.__setattr__(self, name, members[value])
+        for name in ("local_memory_size", "block_offset", "total_blocks"):
+            value = getattr(self, name)
+            self._require(
+                name, isinstance(value, int) and 0 <= value < 2**32, "an integer from 0 to 2**32 - 1"
+            )
+        for name in ("dump", "prefetch"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        is_seconds = isinstance(self.timeout, int | float) and 0 <= self.timeout <= MAX_TIMEOUT
+        self._require("timeout", is_seconds, f"seconds up to {MAX_TIMEOUT}, or 0 for no limit")
+
+    def overrun(self) -> TimeoutError:
+        """The error for a launch that took longer than `timeout`."""
+        return TimeoutError(
+            f"it took longer than its timeout of {self.timeout} s; allow longer in its od.LaunchConfig"
+        )
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise ArgumentError(f"LaunchConfig's {name} is {getattr(self, name)!r}; give {wanted}")

@@ -1,0 +1,68 @@
+"""A task is one queued run of a segment."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from opdock.plugin import ArgumentError
+from opdock.runtime.failures import Failure
+from opdock.runtime.sites import Site
+
+if TYPE_CHECKING:
+    from opdock.runtime.timeline import Timeline
+    from opdock.runtime.work import Segment
+
+WAIT_SLICE = 0.1
+"""Seconds between chances for Ctrl-C, or a cancellation, to end a wait."""
+
+
+class Task:
+    """It is over once `segment` is None. A step that runs on the host is given its task."""
+
+    __slots__ = ("failure", "segment", "site", "ticket", "timeline")
+
+    def __init__(self, timeline: "Timeline", segment: "Segment", site: Site) -> None:
+        self.timeline = timeline
+        self.segment: Segment | None = segment
+        self.site = site
+        self.ticket = 0  # its number in the backend's queue, from 1, once it is there
+        self.failure: Failure | None = None
+
+    def is_over(self) -> bool:
+        """To its own step, which is still running, this means that it was cancelled."""
+        return self.segment is None
+
+    def wait_for(self, attempt: Callable[[float], bool], timeout: float | None = None) -> bool:
+        """In one of its steps: wait as `within` does, but not beyond a cancellation."""
+        return within(timeout, lambda seconds: self.is_over() or attempt(seconds))
+
+    def abandon(self, first_step: int, failure: Failure) -> None:
+        assert self.segment
+        self.segment.mark_damaged(first_step, failure)
+        self.failure = failure
+        self.segment = None
+
+
+def within(timeout: float | None, attempt: Callable[[float], bool]) -> bool:
+    """Repeat an attempt that blocks for at most the seconds it is given. False means that time ran out."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    while True:
+        left = WAIT_SLICE if deadline is None else deadline - time.monotonic()
+        if attempt(max(min(left, WAIT_SLICE), 0)):
+            return True
+        if left <= 0:
+            return False
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ArgumentError(f"timeout is {timeout!r}; give seconds above 0, or None to wait for ever")
+    return timeout
+
+
+class _ThisThread(threading.local):
+    serves_a_stream = False
+
+
+this_thread = _ThisThread()

@@ -1,0 +1,71 @@
+"""Move bytes now, whatever is queued. The caller sees to the order."""
+
+from typing import Any
+
+import numpy as np
+
+from opdock.plugin import OutOfMemoryError, TensorSpec
+from opdock.runtime.context import Context
+from opdock.runtime.work import Region
+
+Array = np.ndarray[Any, Any]
+FILL_PIECE = 2**22
+
+
+def host_is_full(nbytes: int) -> OutOfMemoryError:
+    return OutOfMemoryError(f"the host has no room for {nbytes:,} bytes; use a smaller tensor")
+
+
+def read(context: Context, region: Region, spec: TensorSpec) -> Array:
+    try:
+        array = np.empty(spec.shape, spec.dtype)
+    except MemoryError as error:
+        raise host_is_full(spec.nbytes) from error
+    chunk, out = region.lease.chunk, _bytes(array)
+    if chunk.on_host:
+        out[:] = chunk.memory[region.start : region.start + out.size]
+    elif out.size:
+        context.backend.call(
+            "opdock_read", device=context.handle, memory=chunk.memory, offset=region.start, out=out.data
+        )
+    return array
+
+
+def write(context: Context, region: Region, array: Array, offset: int = 0) -> None:
+    chunk, data, start = region.lease.chunk, _bytes(np.ascontiguousarray(array)), region.start + offset
+    if chunk.on_host:
+        chunk.memory[start : start + data.size] = data
+    elif data.size:
+        context.backend.call(
+            "opdock_write", device=context.handle, memory=chunk.memory, offset=start, data=data.data
+        )
+
+
+def mapped(context: Context, region: Region) -> Array | None:
+    """The region's own bytes, if the host can address them."""
+    chunk = region.lease.chunk
+    view = (
+        chunk.memory
+        if chunk.on_host
+        else context.backend.call("opdock_map", device=context.handle, memory=chunk.memory)
+    )
+    return None if view is None else np.frombuffer(view, np.uint8)[region.start : region.stop]
+
+
+def copy(target_context: Context, target: Region, source_context: Context, source: Region) -> None:
+    """Overlapping regions give what a copy through a third place would."""
+    data = None if target.overlaps(source) else mapped(source_context, source)
+    if data is None:
+        data = read(source_context, source, TensorSpec((source.stop - source.start,), np.dtype(np.uint8)))
+    write(target_context, target, data)
+
+
+def fill(context: Context, region: Region, byte: int) -> None:
+    nbytes = region.stop - region.start
+    piece = np.full(min(nbytes, FILL_PIECE), byte, np.uint8)
+    for offset in range(0, nbytes, FILL_PIECE):
+        write(context, region, piece[: nbytes - offset], offset)
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)

@@ -1,0 +1,143 @@
+"""Ctrl-C, fork and idling."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opdock as od
+import support
+from support import kernels
+
+
+@contextlib.contextmanager
+def ctrl_c_soon():
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_ctrl_c_returns_while_a_block_runs_and_no_further_block_starts(real):
+    y = real.tensor([0])
+    with support.blocked(real, block_dim=1000) as (_, started):
+        real.launch(kernels.fill, y, 9)
+        for _ in range(2):
+            with ctrl_c_soon():
+                real.synchronize()
+        with pytest.raises(od.LaunchError, match="cancelled"):
+            y.numpy()
+        time.sleep(0.1)
+    real.launch(kernels.fill, y, 2)
+    assert y.numpy() == [2]
+    assert started[0] <= real.info.cores
+
+
+def test_cancelled_work_cannot_overwrite_what_the_host_writes_later(dev):
+    release = threading.Event()
+
+    @od.operator("Slow", shape=lambda x: x)
+    def slow(x):
+        release.wait(30)
+        return x + 100
+
+    y = slow(dev.tensor([1.0]))
+    with ctrl_c_soon():
+        y.numpy()
+    threading.Timer(0.05, release.set).start()
+    dev.copy(y, [7.0])
+    dev.synchronize()
+    assert y.numpy() == [7]
+
+
+def test_ctrl_c_releases_a_stream_that_waits_for_another(dev):
+    stuck, waiting, notify = dev.stream(), dev.stream(), od.Notify()
+    stuck.wait(notify)
+    waiting.wait(stuck.record())
+    with ctrl_c_soon():
+        waiting.synchronize()
+    assert od.ops.relu(dev.tensor([1]), stream=waiting).numpy() == [1]
+    waiting.signal(notify)
+
+
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
+@pytest.mark.parametrize(
+    "ending", ["with dev: dev.synchronize()", "with dev: time.sleep(99)", "time.sleep(99)", "dev.close()"]
+)
+def test_ctrl_c_ends_a_program_whose_kernel_never_does(backend, ending):
+    program = f"""
+import time, opdock as od
+from support import kernels
+dev = od.open("{backend}")
+dev.launch(kernels.held_blocks, dev.tensor([0]), dev.tensor([0]), block_dim=4)
+print(flush=True)
+{ending}
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as child:
+        try:
+            child.stdout.readline()
+            time.sleep(0.2)
+            child.send_signal(signal.SIGINT)
+            assert child.wait(30) == -signal.SIGINT
+        finally:
+            child.kill()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the scheduler's counts from /proc")
+def test_the_threads_of_an_idle_device_are_never_scheduled(real):
+    def counts():
+        threads = [thread for thread in threading.enumerate() if thread.name.startswith("opdock")]
+        states = [
+            Path(f"/proc/self/task/{thread.native_id}/status").read_text().splitlines() for thread in threads
+        ]
+        return [
+            line for lines in states for line in lines if line.startswith("State") or "ctxt_switches" in line
+        ]
+
+    od.ops.unique(od.ops.exp(real.tensor(np.zeros(100_000, np.float32))))
+    real.synchronize()
+    time.sleep(1.5)
+    before = counts()
+    time.sleep(0.5)
+    assert counts() == before
+    assert not any("running" in line for line in before)
+
+
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
+def test_a_child_forked_during_a_launch_opens_its_own_device(backend):
+    program = """
+import os, sys
+import opdock as od
+import support
+from support import kernels
+
+dev = od.open()
+y = dev.tensor([0] * 8)
+dev.launch(kernels.fill, y, 1, block_dim=4)
+dev.synchronize()
+busy = support.blocked(dev, dev.stream(), block_dim=4)
+busy.__enter__()
+if os.fork() == 0:
+    try:
+        y.numpy()
+    except od.Error as error:
+        print("forked" in str(error))
+    own = od.open().tensor([0] * 8)
+    own.device.launch(kernels.fill, own, 2, block_dim=4)
+    print(own.numpy().sum())
+    sys.exit()
+print(os.wait()[1], y.numpy().sum())
+busy.__exit__(None, None, None)
+"""
+    assert support.output_of("-c", program, OPDOCK_BACKEND=backend).split() == ["True", "16", "0", "8"]
