@@ -183,7 +183,12 @@ class Runtime(RuleBasedStateMachine):
                 buffer.tensor.numpy()
         else:
             assert buffer.tensor.numpy().tolist() == buffer.values
-            assert buffer.written is None or buffer.written.query()
+
+    @rule(buffer=buffers)
+    def wait_for_an_event(self, buffer):
+        if buffer.written:
+            buffer.written.synchronize()
+            assert buffer.written.query()
 
     def teardown(self):
         with self.dev:
