@@ -51,11 +51,13 @@ def real(request):
 
 @pytest.fixture(scope="session")
 def minilm_path():
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     import models
 
     try:
+        hf_hub_download(models.MINILM_REPOSITORY, "tokenizer.json")
         return models.minilm_path()
     except LocalEntryNotFoundError:
         pytest.skip(f"{models.MINILM_REPOSITORY} is not cached, and there is no network to download it")
