@@ -1,5 +1,8 @@
 import contextlib
+import dataclasses
 import gc
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -143,3 +146,44 @@ def test_a_queue_that_raises_fails_the_work_and_hangs_nothing(monkeypatch, metho
         dev.launch(kernels.fill, late, 2)
         assert late.numpy() == [2]
         assert method == "wait" or early.numpy() == [1]
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    pass
+
+
+class UnprintableError(Exception):
+    def __str__(self):
+        raise ValueError
+
+
+@pytest.mark.parametrize("error", [FrozenError(), UnprintableError(), SystemExit(1)], ids=repr)
+def test_any_exception_of_a_callback_is_reported_with_its_line(dev, error):
+    def throw():
+        raise error
+
+    dev.default_stream.call(throw)
+    with pytest.raises(od.LaunchError, match=f"(?s){type(error).__name__}.*raise error"):
+        dev.synchronize(timeout=30)
+
+
+def test_a_failure_travels_through_a_notify(dev):
+    notify, waiter, source, copied = od.Notify(), dev.stream(), dev.tensor([0]), dev.tensor([0])
+    waiter.wait(notify)
+    waiter.copy(copied, source)
+    dev.default_stream.call(int, "not a number")
+    dev.default_stream.signal(notify)
+    for wait in (dev.synchronize, copied.numpy):
+        with pytest.raises(od.LaunchError, match="not a number"):
+            wait()
+
+
+def test_every_thread_that_waits_for_failed_work_sees_the_failure(dev):
+    stream, release = dev.stream(), threading.Event()
+    stream.call(lambda: release.wait(30) / 0)
+    with ThreadPoolExecutor(4) as threads:
+        waits = [threads.submit(waiter.synchronize) for waiter in (stream, stream, dev, dev)]
+        time.sleep(0.3)
+        release.set()
+    assert [type(wait.exception()) for wait in waits] == [od.LaunchError] * 4

@@ -28,7 +28,10 @@ def running_sum(task, x, *, start=0):
 def test_a_host_kernel_runs_in_order_between_device_kernels(dev):
     x, y = dev.empty(3, np.int64), dev.empty(3, np.int64)
     dev.launch(kernels.fill, x, 2)
-    function_of(dev, running_sum).launch(x, out=y, start=10)
+    dev.default_stream.wait(gate := od.Notify())
+    function_of(dev, running_sum).launch(x, out=y, start=(start := np.array(10)))
+    start[...] = 99
+    dev.stream().signal(gate)
     dev.launch(kernels.fold_in, y, x, 0)
     assert x.numpy().tolist() == [74, 76, 78]
 
@@ -58,7 +61,7 @@ def test_shapes_ids_and_workspace_arrive_in_the_ext_info(dev):
     flip = od.operator(name := next(names), shape=lambda x: x._replace(shape=x.shape[::-1]))(lambda x: x.T)
     flip.implement_on_host(watch)
     plan = flip.plan(dev.tensor(np.zeros((2, 3), np.int16)))
-    plan.run(), plan.run(), flip(dev.tensor([True]))
+    plan.run(), plan.run(out=dev.empty((3, 2), np.int16)), flip(dev.tensor([True]))
     dev.synchronize()
     with od.open(dev.backend, fallback="error") as other:
         flip(other.tensor([True]))
@@ -202,3 +205,17 @@ def test_a_kernel_that_reports_more_than_its_bound_is_an_error(dev, result):
         with pytest.raises(od.LaunchError, match=r"beyond its bound of \[2, 2\]"):
             promised.numpy()
     dev.synchronize()
+
+
+def test_a_shape_that_a_kernel_writes_into_its_ext_info_is_held_to_the_bound(dev):
+    bounded = od.operator(next(names), shape=lambda x: x, shape_kind=od.ShapeKind.BOUNDED)(lambda x: x)
+
+    @bounded.implement_on_host
+    @od.host_kernel
+    def report(task, x):
+        task.info.update_output(0, (x[0],))
+        return x[:1]
+
+    assert bounded(dev.tensor([1, 0])).shape == (1,)
+    with pytest.raises(od.LaunchError, match=r"\[1000\], beyond its bound"):
+        bounded(dev.tensor([1000, 0])).numpy()

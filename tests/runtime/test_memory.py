@@ -1,4 +1,6 @@
 import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -109,3 +111,36 @@ def test_a_limit_refuses_what_does_not_fit_and_can_be_lifted(dev):
         dev.empty(4097, np.uint8)
     dev.set_memory_limit(None)
     assert dev.empty(4097, np.uint8).nbytes > kept.nbytes
+
+
+def test_the_pool_does_not_hand_out_memory_beyond_a_lowered_limit(dev):
+    large = dev.empty(2**20, np.uint8)
+    dev.set_memory_limit(1024)
+    del large
+    with pytest.raises(od.OutOfMemoryError):
+        dev.empty(2**20, np.uint8)
+    assert dev.memory_stats().reserved == 0
+
+
+def test_a_full_device_does_not_wait_for_a_signal_that_its_caller_has_yet_to_queue(dev):
+    dev.set_memory_limit(64)
+    notify, kept = od.Notify(), dev.empty(1)
+    dev.stream().wait(notify)
+    with pytest.raises(od.OutOfMemoryError):
+        dev.empty(kept.shape)
+    dev.default_stream.signal(notify)
+
+
+def test_closing_under_another_threads_transfers_is_an_ordinary_closed_device(dev):
+    def transfer_for_ever(device):
+        while True:
+            device.memset(tensor := device.empty(1000), 0)
+            tensor.numpy()
+
+    for _ in range(20):
+        with ThreadPoolExecutor(2) as threads, od.open(dev.backend) as device:
+            users = [threads.submit(transfer_for_ever, device) for _ in range(2)]
+            time.sleep(0.005)
+        assert {str(user.exception()) for user in users} == {
+            "the device is closed; open a new one with od.open()"
+        }

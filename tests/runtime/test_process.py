@@ -141,3 +141,19 @@ print(os.wait()[1], y.numpy().sum())
 busy.__exit__(None, None, None)
 """
     assert support.output_of("-c", program, OPDOCK_BACKEND=backend).split() == ["True", "16", "0", "8"]
+
+
+def test_ctrl_c_as_a_streams_thread_starts_leaves_its_work_in_order(dev, monkeypatch):
+    start, stream, log = threading.Thread.start, dev.stream(), []
+
+    def start_and_be_interrupted(thread):
+        start(thread)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(threading.Thread, "start", start_and_be_interrupted)
+        stream.call(log.append, 0)
+    stream.call(lambda: (log.append(1), time.sleep(0.05)))
+    stream.call(log.append, 2)
+    stream.synchronize()
+    assert log == [1, 2]

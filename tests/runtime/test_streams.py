@@ -185,6 +185,7 @@ def test_closing_does_not_hang_on_a_notify_that_nothing_signals(dev):
     dev.default_stream.wait(signalled)
     dev.default_stream.call(reached.append, 1)
     dev.default_stream.wait(never)
+    dev.default_stream.signal(never)  # too late: it is behind the wait
     (slow := dev.stream()).call(time.sleep, 0.25)
     slow.signal(signalled)
     with pytest.raises(od.LaunchError, match="no stream signals it"):

@@ -94,7 +94,7 @@ _LAYOUTS: dict[int, struct.Struct] = {
     RecordType.ASYNCWAIT: struct.Struct("<BIIQ"),
     RecordType.WORKSPACE_INFO: struct.Struct("<QQ"),
 }
-_kernel_ids = itertools.count()
+new_kernel_id = itertools.count().__next__
 
 
 class ExtInfo:
@@ -251,7 +251,7 @@ class ExtInfo:
     def update_session(self, session_id: int, kernel_id: int | None = None, is_set: bool = True) -> None:
         """Without a kernel id, it takes the process's next one. Does nothing if the record is absent."""
         if RecordType.SESSION_INFO in self._live:
-            kernel_id = next(_kernel_ids) if kernel_id is None else kernel_id
+            kernel_id = new_kernel_id() if kernel_id is None else kernel_id
             self._write(RecordType.SESSION_INFO, "<QQ?", session_id, kernel_id, is_set)
 
     def update_static(self, is_static: bool) -> None:

@@ -1,6 +1,7 @@
 """The second phase of an operator call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,8 @@ class Plan:
         config: LaunchConfig,
     ) -> None:
         self._device = device
-        self._recipe = recipe
+        # Copying a host launch gives it a kernel id of its own.
+        self._recipe = replace(recipe, host=replace(recipe.host)) if recipe.host else recipe
         self._inputs = inputs
         self._config = config
         self._outputs: tuple[Tensor, ...] = ()

@@ -1,6 +1,5 @@
 """Turn a call's shapes into a recipe: check, select, tile, and remember the result."""
 
-import copy
 import enum
 import threading
 import warnings
@@ -16,9 +15,10 @@ from opdock.operators import recipes
 from opdock.operators.definition import Definition
 from opdock.operators.recipes import Recipe
 from opdock.operators.selection import Registry
-from opdock.plugin import ND, ArgumentError, Format, OpImplMode, UnsupportedError
+from opdock.plugin import ND, Format, OpImplMode, UnsupportedError
 from opdock.plugin.errors import FallbackWarning
 from opdock.runtime.device import Device
+from opdock.runtime.host_launch import snapshot
 from opdock.runtime.sites import call_site
 from opdock.runtime.tensor import Tensor
 
@@ -76,7 +76,7 @@ class Planner:
         attrs: Mapping[str, Any],
         mode: OpImplMode,
     ) -> Recipe:
-        attrs = _snapshot(definition, attrs)
+        attrs = snapshot(definition.op_type, attrs)
         inputs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
         outputs = definition.infer(inputs, attrs, lambda: [None if t is None else t.numpy() for t in tensors])
         outline = Recipe(definition, inputs, outputs)
@@ -123,17 +123,6 @@ def _exact_key(value: Any) -> tuple[object, ...]:
     if value is None or isinstance(value, int | float | str | bytes | type | np.dtype | enum.Enum | Format):
         return repr(value), value
     raise _NoExactKeyError
-
-
-def _snapshot(definition: Definition, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A recipe outlives the call, so it must not see the caller's later edits."""
-    try:
-        return copy.deepcopy(attrs)
-    except TypeError as error:
-        raise ArgumentError(
-            f"the attributes of {definition.op_type} cannot be copied ({error}); "
-            "give plain values, and pass tensors as inputs"
-        ) from error
 
 
 _planners: weakref.WeakKeyDictionary[Device, Planner] = weakref.WeakKeyDictionary()

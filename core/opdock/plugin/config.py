@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from numbers import Integral
 
 from opdock.plugin.errors import ArgumentError, TimeoutError
 
@@ -51,8 +52,11 @@ class LaunchConfig:
         for name in ("local_memory_size", "block_offset", "total_blocks"):
             value = getattr(self, name)
             self._require(
-                name, isinstance(value, int) and 0 <= value < 2**32, "an integer from 0 to 2**32 - 1"
+                name,
+                isinstance(value, Integral) and 0 <= int(value) < 2**32,
+                "an integer from 0 to 2**32 - 1",
             )
+            object.__setattr__(self, name, int(value))
         for name in ("dump", "prefetch"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         is_seconds = isinstance(self.timeout, int | float) and 0 <= self.timeout <= MAX_TIMEOUT

@@ -19,7 +19,7 @@ from opdock.plugin import (
     TensorSpec,
 )
 from opdock.runtime import launch, transfers
-from opdock.runtime.host_launch import HostLaunch
+from opdock.runtime.host_launch import HostLaunch, snapshot
 from opdock.runtime.launch import WORD, PackedLaunch, Slot
 from opdock.runtime.stream import Stream
 from opdock.runtime.tasks import Task
@@ -90,7 +90,7 @@ class Binary:
 
 
 def is_tiling_key(key: object) -> bool:
-    return isinstance(key, int) and 0 <= key < 2**64
+    return isinstance(key, int | np.integer) and 0 <= int(key) < 2**64
 
 
 class Function:
@@ -128,6 +128,8 @@ class Function:
         device, code = self._device, self._code
         context, target = device._context, device._stream(stream)
         context.check_open()
+        if not isinstance(tensors, Mapping | None) or not isinstance(placeholders, list | tuple):
+            raise self._refusal("takes tensors as a dict by slot, and placeholders as a list; give them so")
         given = {
             slot: device._own(t, f"the tensor for slot {slot}") for slot, t in dict(tensors or {}).items()
         }
@@ -192,8 +194,8 @@ class Function:
         for item in placeholders:
             if (
                 not isinstance(item, Placeholder)
+                or not all(isinstance(n, int) for n in item[:2])
                 or item.slot not in readable
-                or not isinstance(item.offset, int)
             ):
                 raise self._refusal(
                     f"got {item!r}; give an od.Placeholder for the slot of an od.In, one of {readable}"
@@ -264,6 +266,12 @@ class HostFunction:
         for tensor in tensors:
             tensor._require_plain()
         specs = tuple(tensor._spec for tensor in tensors)
-        host = HostLaunch(self._op_type, self._kernel, specs[: len(inputs)], specs[len(inputs) :], attrs)
+        host = HostLaunch(
+            self._op_type,
+            self._kernel,
+            specs[: len(inputs)],
+            specs[len(inputs) :],
+            snapshot(self._op_type, attrs),
+        )
         steps = host.steps(device._context, inputs, tensors[len(inputs) :], launch.checked_config(config))
         device._stream(stream)._queue(*steps)

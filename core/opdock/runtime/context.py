@@ -8,8 +8,8 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -24,8 +24,8 @@ from opdock.plugin import (
     Scheduler,
     UnsupportedError,
 )
-from opdock.runtime.memory import Allocation, Pool
-from opdock.runtime.tasks import this_thread, within
+from opdock.runtime.memory import Allocation, Lease, Pool
+from opdock.runtime.tasks import Task, this_thread, within
 from opdock.runtime.timeline import Timeline
 from opdock.runtime.work import Region, Segment, Step, Work
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from opdock.runtime.dump import Dumper
 
 FallbackPolicy = Literal["allow", "warn", "error"]
+STALL_SECONDS = 1.0
 _session_ids = itertools.count(1)
 
 
@@ -60,6 +61,9 @@ class Context:
         self.dumper: Dumper | None = None
         self.lock = threading.RLock()
         self.closed_because: str | None = None
+        self._transfers_changed = threading.Condition()
+        self._transfers = 0
+        self._is_released = False
         self._timelines: dict[Timeline, weakref.ref[object]] = {}
         self._functions: weakref.WeakKeyDictionary[KernelCode, dict[object, Any]] = (
             weakref.WeakKeyDictionary()
@@ -87,16 +91,25 @@ class Context:
 
     def allocate(self, nbytes: int) -> Allocation:
         self.check_open()
+        with self.using_memory():
+            return Allocation(self._lease(nbytes))
+
+    def _lease(self, nbytes: int) -> Lease:
         pool = self.pool
         lease = pool.reuse(nbytes)
         if lease is None:
             self.poll()
             lease = pool.reuse(nbytes) or pool.grow(nbytes)
-        if lease is None and nbytes <= pool.limit:
+        if lease is None:
             pool.trim()
             lease = pool.grow(nbytes)
         if lease is None and nbytes <= pool.limit:
-            self.drain()
+            # Work that waits for the caller would never end.
+            may_stall = any(
+                timeline.last_where(lambda segment: any(step.may_stall for step in segment.steps))
+                for timeline in self._all_timelines()
+            )
+            self.drain(STALL_SECONDS if may_stall else None)
             pool.trim()
             lease = pool.grow(nbytes)
         if lease is None:
@@ -104,7 +117,21 @@ class Context:
                 f"cannot allocate {nbytes:,} bytes on {self.backend.name}: {pool.stats().allocated:,} of the "
                 f"{pool.limit:,} that it may use are taken; free some tensors, or use smaller ones"
             )
-        return Allocation(lease)
+        return lease
+
+    @contextmanager
+    def using_memory(self) -> Iterator[None]:
+        """Keeps another thread's `close` from freeing the memory under a transfer."""
+        with self._transfers_changed:
+            if self._is_released:
+                raise ArgumentError("the device is closed; open a new one with od.open()", code=107002)
+            self._transfers += 1
+        try:
+            yield
+        finally:
+            with self._transfers_changed:
+                self._transfers -= 1
+                self._transfers_changed.notify_all()
 
     def wait_for_host_access(self, region: Region) -> None:
         """Wait for the queued work that conflicts with the access, and refuse to read damage."""
@@ -163,9 +190,12 @@ class Context:
         for timeline in self._all_timelines():
             timeline.poll()
 
+    def tails(self) -> list[Task]:
+        return [task for timeline in self._all_timelines() if (task := timeline.tail())]
+
     def drain(self, timeout: float | None = None) -> bool:
         """Whether all the work queued so far ended in time. Ctrl-C cancels it."""
-        tasks = [task for timeline in self._all_timelines() if (task := timeline.tail())]
+        tasks = self.tails()
 
         def have_ended(seconds: float) -> bool:
             while tasks and tasks[-1].timeline.wait_briefly(tasks[-1], seconds):
@@ -182,10 +212,12 @@ class Context:
         for timeline in self._all_timelines():
             timeline.cancel()
 
-    def report_failures(self) -> None:
-        """Raise the first unreported failure of any stream. Every stream then works again."""
-        failures = [timeline.unreported_failure for timeline in self._all_timelines()]
-        errors = [failure.report() for failure in failures if failure]
+    def report_failures(self, awaited: Iterable[Task] = ()) -> None:
+        """Raise the first failure of the awaited tasks, or that nobody has seen. All streams then work."""
+        failures = [task.failure for task in awaited] + [
+            timeline.unreported_failure for timeline in self._all_timelines()
+        ]
+        errors = [failure.report() for failure in dict.fromkeys(failures) if failure]
         for other in errors[1:]:
             errors[0].add_note(f"On another stream, {other}")
         if errors:
@@ -215,6 +247,9 @@ class Context:
 
     def _release(self) -> None:
         self.drain()
+        with self._transfers_changed:
+            self._is_released = True
+            self._transfers_changed.wait_for(lambda: not self._transfers)
         with ExitStack() as steps:  # last to first, and one that fails does not stop the rest
             steps.callback(self.report_failures)
             steps.callback(self.backend.unload)
@@ -256,9 +291,9 @@ def _unattended(close: Callable[[], None]) -> None:
 _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
-def is_queued_anywhere(holds: Callable[[Segment], bool]) -> bool:
+def is_queued_elsewhere(than: Timeline, holds: Callable[[Segment], bool]) -> bool:
     timelines = (timeline for context in list(_contexts) for timeline in context._all_timelines())
-    return any(timeline.last_where(holds) for timeline in timelines)
+    return any(timeline.last_where(holds) for timeline in timelines if timeline is not than)
 
 
 @atexit.register

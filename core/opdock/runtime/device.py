@@ -167,7 +167,7 @@ class Device:
         """Write a file for each marked launch that is queued inside. Gives the list of those files."""
         context = self._context
         self._drain(None)
-        dumper = Dumper(Path(folder), mode, data)
+        dumper = Dumper(folder, mode, data)
         with context.lock:
             if context.dumper:
                 raise ArgumentError("the device is dumping already; end that `with` block first")
@@ -182,8 +182,10 @@ class Device:
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for every stream, for at most `timeout` seconds, and raise if any work failed."""
+        self._context.check_open()
+        awaited = self._context.tails()
         self._drain(checked_timeout(timeout))
-        self._context.report_failures()
+        self._context.report_failures(awaited)
 
     def _drain(self, timeout: float | None) -> None:
         self._context.check_open()

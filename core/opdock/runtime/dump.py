@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import re
 import time
 import weakref
@@ -29,18 +30,18 @@ Arrays = dict[str, tuple[Array, TensorSpec]]
 
 
 class Dumper:
-    def __init__(self, folder: Path, mode: DumpMode, data: DumpData) -> None:
+    def __init__(self, folder: str | os.PathLike[str], mode: DumpMode, data: DumpData) -> None:
         for name, value, choices in (("mode", mode, DumpMode), ("data", data, DumpData)):
             if value not in get_args(choices):
                 raise ArgumentError(f"{name} is {value!r}; choose one of {get_args(choices)}")
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except (OSError, ValueError) as error:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        except (OSError, TypeError, ValueError) as error:
             raise ArgumentError(f"cannot dump to {str(folder)!r}: {error}; give a writable folder") from error
         self.mode = mode
         self.files: list[Path] = []
         self.inputs: weakref.WeakKeyDictionary[Timeline, Arrays] = weakref.WeakKeyDictionary()
-        self._folder = folder.resolve()
+        self._folder = Path(folder).resolve()
         self._data = data
         self._numbers = itertools.count()
 

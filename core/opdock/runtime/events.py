@@ -2,12 +2,14 @@
 
 import threading
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 from opdock.plugin import ArgumentError, LaunchError, TimeoutError
-from opdock.runtime.context import Context, is_queued_anywhere
+from opdock.runtime.context import Context, is_queued_elsewhere
+from opdock.runtime.failures import Failure
 from opdock.runtime.tasks import Task, checked_timeout
-from opdock.runtime.work import Step
+from opdock.runtime.work import Segment, Step
 
 if TYPE_CHECKING:
     from opdock.runtime.capture import Mark
@@ -95,16 +97,18 @@ class Notify:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._is_set = False
+        self._failure: Failure | None = None
 
     def _signal_step(self) -> Step:
-        return Step("signalling a notify", self._set)
+        return Step("signalling a notify", lambda task: self._set(None), on_skip=self._set)
 
     def _wait_step(self, context: Context, timeout: float | None) -> Step:
-        def is_taken(seconds: float) -> bool:
-            is_hopeless = context.closed_because and not is_queued_anywhere(
-                lambda segment: any(step.action == self._set for step in segment.steps)
-            )
-            if self._take(seconds):
+        def signals(segment: Segment) -> bool:
+            return any(step.on_skip == self._set for step in segment.steps)
+
+        def is_taken(task: Task, seconds: float) -> bool:
+            is_hopeless = context.closed_because and not is_queued_elsewhere(task.timeline, signals)
+            if self._take(task, seconds):
                 return True
             if is_hopeless:
                 raise LaunchError(
@@ -113,20 +117,24 @@ class Notify:
             return False
 
         def wait(task: Task) -> None:
-            if not task.wait_for(is_taken, timeout):
+            if not task.wait_for(partial(is_taken, task), timeout):
                 raise TimeoutError(
                     f"no signal came within {timeout} s; queue one, or allow longer", code=107019
                 )
 
-        return Step("waiting for a notify", wait)
+        return Step("waiting for a notify", wait, may_stall=True)
 
-    def _set(self, task: Task) -> None:
+    def _set(self, failure: Failure | None) -> None:
+        """A signal that was skipped passes its stream's failure on."""
         with self._changed:
-            self._is_set = True
+            self._is_set, self._failure = True, failure
             self._changed.notify_all()
 
-    def _take(self, seconds: float) -> bool:
+    def _take(self, task: Task, seconds: float) -> bool:
         with self._changed:
-            was_set = self._changed.wait_for(lambda: self._is_set, seconds)
+            if not self._changed.wait_for(lambda: self._is_set, seconds) or task.is_over():
+                return False
             self._is_set = False
-            return was_set
+            if self._failure:
+                raise self._failure.passed_on()
+            return True

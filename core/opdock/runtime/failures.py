@@ -11,9 +11,10 @@ class Failure:
 
     def __init__(self, name: str, cause: BaseException, site: Site, captured_at: Site | None = None) -> None:
         self.reported = False
-        self.cause = cause
-        _release_frames(cause)
-        reason = str(cause) if isinstance(cause, Error) else f"{type(cause).__name__}: {cause}"
+        self._cause = cause
+        self._traceback = _detached_traceback(cause)
+        described = "".join(traceback.format_exception_only(cause)).strip()
+        reason = described.partition(": ")[2] if isinstance(cause, Error) else described
         self.message = f"{name} failed: {reason}\n  launched at {site[0]}:{site[1]}"
         if captured_at:
             self.message += f", captured at {captured_at[0]}:{captured_at[1]}"
@@ -21,18 +22,20 @@ class Failure:
     def report(self) -> Error:
         """The error to raise. From now on the stream works again."""
         self.reported = True
-        cause = self.cause
+        cause = self._cause
         if isinstance(cause, Error):
             error = type(cause).__new__(type(cause))
             Error.__init__(error, self.message, code=cause.code)
         else:
             error = LaunchError(self.message)
         error.__cause__ = cause
+        if self._traceback:
+            error.add_note(self._traceback)
         return error
 
     def passed_on(self) -> Error:
         """The error for a stream that waited for the failed work."""
-        return LaunchError(f"on the event's stream, {self.message}")
+        return LaunchError(f"on the stream that it waited for, {self.message}")
 
     def report_damage(self) -> Error:
         """The error for reading what the failed or skipped work should have written."""
@@ -43,11 +46,10 @@ class Failure:
         return error
 
 
-def _release_frames(error: BaseException | None) -> None:
-    """A traceback's frames hold the failed work's memory, so keep only its text."""
-    while error and error.__traceback__:
-        if not isinstance(error, Error):
-            error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-        error.__traceback__ = None
-        _release_frames(error.__context__)
-        error = error.__cause__
+def _detached_traceback(error: BaseException | None) -> str:
+    """A traceback's frames hold the failed work's memory. Keep only the text of others' errors."""
+    if error is None or error.__traceback__ is None:
+        return ""
+    text = "" if isinstance(error, Error) else "".join(traceback.format_tb(error.__traceback__))
+    BaseException.with_traceback(error, None)
+    return (_detached_traceback(error.__cause__) + _detached_traceback(error.__context__) + text).rstrip()

@@ -1,5 +1,6 @@
 """Run a host kernel as a step of a stream. Shapes go to it, and come back, in its ext info."""
 
+import copy
 import itertools
 import threading
 import time
@@ -9,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from opdock.kernels.ext_info import DTYPE_CODES, MAX_RANK, ExtInfo, RecordType, ShapeAndType, ShapeKind
+from opdock.kernels.ext_info import (
+    DTYPE_CODES,
+    MAX_RANK,
+    ExtInfo,
+    RecordType,
+    ShapeAndType,
+    ShapeKind,
+    new_kernel_id,
+)
 from opdock.kernels.host import HostKernel, HostTask
 from opdock.plugin import ArgumentError, LaunchConfig, LaunchError, ParameterKind, TensorSpec, TimeoutError
 from opdock.runtime import dump, transfers
@@ -45,6 +54,7 @@ class HostLaunch:
     attrs: Mapping[str, Any]
     shape_kind: ShapeKind = ShapeKind.INPUT_SHAPES
     is_fallback: bool = False
+    kernel_id: int = field(default_factory=new_kernel_id, init=False)
 
     def steps(
         self,
@@ -71,7 +81,15 @@ class HostLaunch:
             if self.kernel.name == self.op_type
             else f"operator {self.op_type} (host kernel {self.kernel.name})"
         )
-        steps = [Step(name, run, (*sources, *targets), self.op_type if self.is_fallback else None)]
+        steps = [
+            Step(
+                name,
+                run,
+                (*sources, *targets),
+                self.op_type if self.is_fallback else None,
+                may_stall=self.kernel.blocking,
+            )
+        ]
         if not config.dump:
             return steps
 
@@ -100,12 +118,19 @@ class HostLaunch:
         )
         info = ExtInfo.build(self.op_type, inputs, outputs, self.shape_kind, topic=HOST_ONLY, extra=extra)
         info.update_static(self.shape_kind == ShapeKind.INPUT_SHAPES)
-        info.update_session(context.session_id)
+        info.update_session(context.session_id, self.kernel_id)
         return bytes(info)
 
     def _workspace_size(self) -> int:
         wanted = self.kernel.workspace
-        size = wanted(*self.inputs, **self.attrs) if callable(wanted) else wanted
+        try:
+            size = wanted(*self.inputs, **self.attrs) if callable(wanted) else wanted
+        except Exception as error:
+            raise ArgumentError(
+                f"the workspace function of host kernel {self.kernel.name} raised {type(error).__name__}: "
+                f"{error}; "
+                "it must take the inputs' specs and the attributes"
+            ) from error
         if not isinstance(size, int | np.integer) or size < 0:
             raise ArgumentError(
                 f"the workspace of host kernel {self.kernel.name} is {size!r}; give a number of bytes"
@@ -157,6 +182,16 @@ class HostLaunch:
         arrays = self._converted(results)
         for index, (array, planned) in enumerate(zip(arrays, self.outputs, strict=True)):
             self._check_shape(index, array.shape, planned.shape)
+            reported = info.output(index).dims
+            if self.shape_kind == ShapeKind.BOUNDED and reported not in (
+                _described(planned).dims,
+                array.shape,
+            ):
+                self._check_shape(index, reported, planned.shape)
+                raise _wrong(
+                    f"it reported {list(reported)} for output {index}, but returned {list(array.shape)}; "
+                    "make them agree"
+                )
             if outcome:
                 info.update_output(index, array.shape)
         for region, array in zip(targets, arrays, strict=False):
@@ -193,6 +228,17 @@ class HostLaunch:
                 f"output {index} has shape {list(shape)}, but {list(planned)} was planned; "
                 "plan again, or mend the kernel"
             )
+
+
+def snapshot(op_type: str, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Attributes outlive the call, so they must not show the caller's later edits."""
+    try:
+        return copy.deepcopy(attrs)
+    except TypeError as error:
+        raise ArgumentError(
+            f"the attributes of {op_type} cannot be copied ({error}); "
+            "give plain values, and pass tensors as inputs"
+        ) from error
 
 
 def _described(spec: TensorSpec) -> ShapeAndType:

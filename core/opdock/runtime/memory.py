@@ -118,7 +118,7 @@ class Pool:
         size = size_class(nbytes)
         with self._lock:
             self._take_returns()
-            if not self._idle.get(size):
+            if not self._idle.get(size) or self.reserved_bytes > self.limit:
                 return None
             self._idle_bytes -= size
             return self._lease(self._idle[size].pop())

@@ -114,10 +114,11 @@ class Stream:
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work queued so far, for at most `timeout` seconds, and raise if any of it failed."""
         self._require_running("synchronize a stream")
-        if not self._timeline.wait(self._timeline.tail(), checked_timeout(timeout)):
+        task = self._timeline.tail()
+        if not self._timeline.wait(task, checked_timeout(timeout)):
             raise expired("the stream did not finish", timeout, SYNC_TIMEOUT)
-        if failure := self._timeline.unreported_failure:
-            raise failure.report()
+        if task and task.failure:
+            raise task.failure.report()
 
     # Capture
 
@@ -150,8 +151,8 @@ class Stream:
         with self._context.lock:
             capture = mark.capture
             if not capture.is_active:
-                raise ArgumentError(
-                    "the event is from a capture that has ended; record a new one", code=107028
+                raise (self._capture or capture).refusal(
+                    "the event is from a capture that has ended; record a new one", 107028
                 )
             if self._is_default:
                 raise capture.refusal(

@@ -39,7 +39,7 @@ class Task:
 
     def abandon(self, first_step: int, failure: Failure) -> None:
         assert self.segment
-        self.segment.mark_damaged(first_step, failure)
+        self.segment.skip_from(first_step, failure)
         self.failure = failure
         self.segment = None
 
@@ -56,7 +56,9 @@ def within(timeout: float | None, attempt: Callable[[float], bool]) -> bool:
 
 
 def checked_timeout(timeout: float | None) -> float | None:
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+    if timeout is not None and not (
+        isinstance(timeout, int | float) and 0 < timeout <= threading.TIMEOUT_MAX
+    ):
         raise ArgumentError(f"timeout is {timeout!r}; give seconds above 0, or None to wait for ever")
     return timeout
 

@@ -95,17 +95,18 @@ class Timeline:
         self._changed.notify_all()
 
     def _start_thread(self) -> None:
-        if self._thread is None:
-            thread = threading.Thread(target=self._work_through_backlog, name="opdock-stream", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError as error:
-                raise UnsupportedError(
-                    f"a stream needs a thread, but {error}; "
-                    "use fewer streams, and finish before the main thread does",
-                    code=207008,
-                ) from error
-            self._thread = thread
+        if self._thread:
+            return
+        thread = threading.Thread(target=self._work_through_backlog, name="opdock-stream", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise UnsupportedError(
+                f"a stream needs a thread, but {error}; "
+                "use fewer streams, and finish before the main thread does",
+                code=207008,
+            ) from error
+        self._thread = thread
 
     # Asking and waiting
 
@@ -171,7 +172,8 @@ class Timeline:
                 return
             finished = progress.batch if isinstance(progress, Fault) else progress
             while self._pending and 0 < self._pending[0].ticket <= finished:
-                self._pending.popleft().segment = None
+                self._pending[0].segment = None  # in this order, Ctrl-C in between loses nothing
+                self._pending.popleft()
             if isinstance(progress, Fault) and self._pending:
                 self._fail(progress.launch, progress.error)
 
@@ -236,6 +238,8 @@ class Timeline:
         this_thread.serves_a_stream = True
         while True:
             with self._lock:
+                if self._thread is not threading.current_thread():  # Ctrl-C came as it was being started
+                    return
                 self._changed.wait_for(lambda: self._backlog or self._closed, THREAD_LINGER)
                 if not self._backlog:
                     self._thread = None

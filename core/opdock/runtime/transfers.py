@@ -6,6 +6,7 @@ import numpy as np
 
 from opdock.plugin import OutOfMemoryError, TensorSpec
 from opdock.runtime.context import Context
+from opdock.runtime.memory import Chunk
 from opdock.runtime.work import Region
 
 Array = np.ndarray[Any, Any]
@@ -25,9 +26,7 @@ def read(context: Context, region: Region, spec: TensorSpec) -> Array:
     if chunk.on_host:
         out[:] = chunk.memory[region.start : region.start + out.size]
     elif out.size:
-        context.backend.call(
-            "opdock_read", device=context.handle, memory=chunk.memory, offset=region.start, out=out.data
-        )
+        _call(context, "opdock_read", chunk, offset=region.start, out=out.data)
     return array
 
 
@@ -36,19 +35,13 @@ def write(context: Context, region: Region, array: Array, offset: int = 0) -> No
     if chunk.on_host:
         chunk.memory[start : start + data.size] = data
     elif data.size:
-        context.backend.call(
-            "opdock_write", device=context.handle, memory=chunk.memory, offset=start, data=data.data
-        )
+        _call(context, "opdock_write", chunk, offset=start, data=data.data)
 
 
 def mapped(context: Context, region: Region) -> Array | None:
     """The region's own bytes, if the host can address them."""
     chunk = region.lease.chunk
-    view = (
-        chunk.memory
-        if chunk.on_host
-        else context.backend.call("opdock_map", device=context.handle, memory=chunk.memory)
-    )
+    view = chunk.memory if chunk.on_host else _call(context, "opdock_map", chunk)
     return None if view is None else np.frombuffer(view, np.uint8)[region.start : region.stop]
 
 
@@ -65,6 +58,11 @@ def fill(context: Context, region: Region, byte: int) -> None:
     piece = np.full(min(nbytes, FILL_PIECE), byte, np.uint8)
     for offset in range(0, nbytes, FILL_PIECE):
         write(context, region, piece[: nbytes - offset], offset)
+
+
+def _call(context: Context, hook: str, chunk: Chunk, **arguments: object) -> Any:
+    with context.using_memory():
+        return context.backend.call(hook, device=context.handle, memory=chunk.memory, **arguments)
 
 
 def _bytes(array: Array) -> Array:

@@ -36,6 +36,9 @@ class Step(NamedTuple):
     fallback: str | None = None
     """The op type, if this runs a formula in place of a kernel."""
     captured_at: Site | None = None
+    may_stall: bool = False
+    """Whether it may wait for something that the user has yet to do."""
+    on_skip: Callable[[Failure], None] | None = None
 
 
 class Segment:
@@ -61,8 +64,10 @@ class Segment:
 
         return Segment(tuple(step._replace(action=fail) for step in self.steps))
 
-    def mark_damaged(self, first_step: int, failure: Failure) -> None:
+    def skip_from(self, first_step: int, failure: Failure) -> None:
         for step in self.steps[first_step:]:
+            if step.on_skip:
+                step.on_skip(failure)
             for region in step.regions:
                 if region.access is not ParameterKind.IN:
                     region.allocation.mark_damaged(region.start, region.stop, failure)

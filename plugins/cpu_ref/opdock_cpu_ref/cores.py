@@ -30,7 +30,8 @@ class Cores:
 
         def take_blocks(deadline: float) -> None:
             for index in blocks:
-                if errors or is_cancelled():
+                # Blocks that have a thread each may wait for one another, so none of them is dropped.
+                if (errors or is_cancelled()) and not (is_batch and launch.block_dim == needed):
                     return
                 try:
                     run_block(index)
@@ -40,6 +41,8 @@ class Cores:
                     errors.append(error)
 
         with self._taken(needed, is_batch, is_cancelled):
+            if is_cancelled():
+                return
             deadline = time.monotonic() + config.timeout
             # The blocks of a batch launch may wait for each other, so they need threads.
             helpers = [

@@ -76,8 +76,6 @@ def is_halted(queue: int) -> bool:
 
 @native
 def run_block(queue: int, launch: int, block: int, local: int) -> None:
-    if is_halted(queue):
-        return
     index, arguments = load(launch + abi.LAUNCH_FIRST_BLOCK) + block, load(launch + abi.LAUNCH_ARGUMENTS)
     total, local_bytes = load(launch + abi.LAUNCH_TOTAL_BLOCKS), load(launch + abi.LAUNCH_LOCAL_BYTES)
     message = system.call_kernel(
@@ -108,7 +106,11 @@ def take_blocks(pool: int, thread: int, local: int) -> None:
             # The launch cannot end while a claimed block is unreported, so read it only after the claim.
             if swap_if(share + abi.SHARE_LEFT, left, left - 1):
                 block = load(share + abi.SHARE_END) - left
-                run_block(load(pool + abi.POOL_OWNER), load(pool + abi.POOL_LAUNCH), block, local)
+                queue, launch = load(pool + abi.POOL_OWNER), load(pool + abi.POOL_LAUNCH)
+                # Blocks that have a thread each may wait for one another, so none of them is dropped.
+                together = load(launch + abi.LAUNCH_IS_BATCH) and load(launch + abi.LAUNCH_BLOCKS) <= threads
+                if together or not is_halted(queue):
+                    run_block(queue, launch, block, local)
                 done += 1
             left = load(share + abi.SHARE_LEFT)
     if done > 0:
@@ -152,6 +154,8 @@ def run_launch(queue: int, pool: int, launch: int, local: int) -> None:
     has_pool = blocks > 1 and load(launch + abi.LAUNCH_IS_BATCH) != 0 and await_pool(queue, pool)
     store(queue + abi.QUEUE_DEADLINE, system.now() + load(launch + abi.LAUNCH_NANOSECONDS))
     for block in range(blocks):
+        if not has_pool and is_halted(queue):
+            return
         may_take_pool = blocks - block > 1 and load(pool + abi.POOL_WANTED) == 0
         if has_pool or (may_take_pool and swap_if(pool + abi.POOL_OWNER, 0, queue)):
             run_with_pool(pool, launch, block, blocks - block, local)
