@@ -39,10 +39,11 @@ from opdock.plugin.errors import (
     TimeoutError,
     UnsupportedError,
 )
-from opdock.runtime.binary import Binary, Function, HostFunction
+from opdock.runtime.binary import Binary
 from opdock.runtime.capture import Graph
 from opdock.runtime.device import Device, open
 from opdock.runtime.events import Event, Notify
+from opdock.runtime.functions import Function, HostFunction
 from opdock.runtime.memory import MemoryStats
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor

@@ -11,9 +11,10 @@ from opdock.onnx.fusions import fused
 from opdock.onnx.layouts import channels_last
 from opdock.onnx.progress import compile_progress
 from opdock.onnx.stages import Executable
-from opdock.onnx.values import Value, evaluate, in_order, view
+from opdock.onnx.values import Value, computed_in_order, evaluate, view
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
+from opdock.operators.plan import Plan
 from opdock.operators.planner import planner_of
 from opdock.plugin import ND, Format
 from opdock.runtime.device import Device
@@ -57,25 +58,21 @@ class Program:
         self, stream: Stream, weights: Weights, inputs: Mapping[str, Value], outputs: Sequence[Value]
     ) -> None:
         device = stream.device
-        computed = [
-            value for value in in_order(outputs, lambda value: not value.key) if value.op and not value.key
-        ]
+        computed = computed_in_order(outputs)
         ordered = [*inputs.values(), *computed]
         offsets, size = arena.place(ordered, outputs)
         memory = device.empty(size, np.uint8)
         tensors = {value: memory._view(offsets[arena.owner_of(value)], value.spec) for value in ordered}
-        self._plans = [  # they hold the weights, which keeps those shared
-            value.op.plan(
-                *(
-                    source and (weights.as_input(value, i) if source.key else tensors[source])
-                    for i, source in enumerate(value.inputs)
-                ),
-                out=tensors[value],
-                **value.attrs,
-            )
-            for value in computed
-            if value.op and value.op is not view
-        ]
+
+        def planned(op: Operator, value: Value) -> Plan:
+            given = [
+                x and (weights.as_input(value, i) if x.key else tensors[x])
+                for i, x in enumerate(value.inputs)
+            ]
+            return op.plan(*given, out=tensors[value], **value.attrs)
+
+        # The plans hold the weights, which keeps those shared.
+        self._plans = [planned(value.op, value) for value in computed if value.op and value.op is not view]
         workspace = device.empty(max((plan.workspace_size for plan in self._plans), default=0), np.uint8)
         with stream.capture() as self._graph:
             for plan in self._plans:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opdock.onnx.values import Value, apply, count_uses, in_order
+from opdock.onnx.values import Value, apply, computed_in_order, count_uses
 
 Uses = Counter[Value]
 Rewrite = Callable[[Value, Uses], Value | None]
@@ -13,9 +13,7 @@ Rewrite = Callable[[Value, Uses], Value | None]
 
 def rewritten(outputs: Sequence[Value], *rules: Rewrite) -> list[Value]:
     """The first rule that matches a value replaces it. Constants are left alone."""
-    ordered = [
-        value for value in in_order(outputs, lambda value: not value.key) if value.op and not value.key
-    ]
+    ordered = computed_in_order(outputs)
     old_uses = count_uses(ordered, outputs)
     uses = old_uses.copy()
     replaced: dict[Value, Value] = {}

@@ -94,6 +94,11 @@ def in_order(outputs: Iterable[Value], enter: Callable[[Value], bool] = lambda v
     return list(ordered)
 
 
+def computed_in_order(outputs: Iterable[Value]) -> list[Value]:
+    """The values that take work on every run: neither inputs nor constants."""
+    return [value for value in in_order(outputs, lambda value: not value.key) if value.op and not value.key]
+
+
 def count_uses(ordered: Iterable[Value], outputs: Iterable[Value]) -> Counter[Value]:
     return Counter([*(source for value in ordered for source in value.sources), *outputs])
 

@@ -119,7 +119,7 @@ def _exact_key(value: Any) -> tuple[object, ...]:
     if isinstance(value, dict):
         return dict, *map(_exact_key, value.items())
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return type(value), str(value.dtype), value.shape, value.tobytes()
+        return type(value), value.dtype.str, value.shape, value.tobytes()
     if value is None or isinstance(value, int | float | str | bytes | type | np.dtype | enum.Enum | Format):
         return repr(value), value
     raise _NoExactKeyError

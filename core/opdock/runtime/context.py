@@ -1,14 +1,10 @@
 """The state of an open device. It refers to no tensor, stream or `Device`, so those can be collected."""
 
-import atexit
 import itertools
-import os
-import sys
 import threading
-import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,10 +20,11 @@ from opdock.plugin import (
     Scheduler,
     UnsupportedError,
 )
+from opdock.runtime.failures import CLOSED, closed_device, unattended
 from opdock.runtime.memory import Allocation, Lease, Pool
 from opdock.runtime.tasks import Task, this_thread, within
 from opdock.runtime.timeline import Timeline
-from opdock.runtime.work import Region, Segment, Step, Work
+from opdock.runtime.work import Region, Step, Work
 
 if TYPE_CHECKING:
     from opdock.runtime.capture import Capture
@@ -68,14 +65,11 @@ class Context:
         self._functions: weakref.WeakKeyDictionary[KernelCode, dict[object, Any]] = (
             weakref.WeakKeyDictionary()
         )
-        _contexts.add(self)
 
     def check_open(self) -> None:
         """Every call of a user's starts here."""
         if self.closed_because:
-            raise ArgumentError(
-                f"the device {self.closed_because}; open a new one with od.open()", code=107002
-            )
+            raise closed_device(self.closed_because)
         self.refuse_stream_thread()
 
     @staticmethod
@@ -105,10 +99,7 @@ class Context:
             lease = pool.grow(nbytes)
         if lease is None and nbytes <= pool.limit:
             # Work that waits for the caller would never end.
-            may_stall = any(
-                timeline.last_where(lambda segment: any(step.may_stall for step in segment.steps))
-                for timeline in self._all_timelines()
-            )
+            may_stall = any(timeline.has_queued(lambda step: step.may_stall) for timeline in self.timelines())
             self.drain(STALL_SECONDS if may_stall else None)
             pool.trim()
             lease = pool.grow(nbytes)
@@ -124,7 +115,7 @@ class Context:
         """Keeps another thread's `close` from freeing the memory under a transfer."""
         with self._transfers_changed:
             if self._is_released:
-                raise ArgumentError("the device is closed; open a new one with od.open()", code=107002)
+                raise closed_device()
             self._transfers += 1
         try:
             yield
@@ -138,8 +129,8 @@ class Context:
         for capture in self.captures:
             capture.refuse_host_access(region)
         _refuse_damage(region)
-        for timeline in self._all_timelines():
-            timeline.wait(timeline.last_where(lambda segment: segment.uses(region)))
+        for timeline in self.timelines():
+            timeline.wait(timeline.last_user(region))
         _refuse_damage(region)
 
     # Kernels
@@ -183,15 +174,15 @@ class Context:
             self._timelines[timeline] = weakref.ref(owner)
             return timeline
 
-    def _all_timelines(self) -> list[Timeline]:
+    def timelines(self) -> list[Timeline]:
         return list(self._timelines)
 
     def poll(self) -> None:
-        for timeline in self._all_timelines():
+        for timeline in self.timelines():
             timeline.poll()
 
     def tails(self) -> list[Task]:
-        return [task for timeline in self._all_timelines() if (task := timeline.tail())]
+        return [task for timeline in self.timelines() if (task := timeline.tail())]
 
     def drain(self, timeout: float | None = None) -> bool:
         """Whether all the work queued so far ended in time. Ctrl-C cancels it."""
@@ -209,14 +200,13 @@ class Context:
             raise
 
     def cancel(self) -> None:
-        for timeline in self._all_timelines():
+        for timeline in self.timelines():
             timeline.cancel()
 
     def report_failures(self, awaited: Iterable[Task] = ()) -> None:
         """Raise the first failure of the awaited tasks, or that nobody has seen. All streams then work."""
-        failures = [task.failure for task in awaited] + [
-            timeline.unreported_failure for timeline in self._all_timelines()
-        ]
+        failures = [task.failure for task in awaited]
+        failures += [timeline.unreported_failure for timeline in self.timelines()]
         errors = [failure.report() for failure in dict.fromkeys(failures) if failure]
         for other in errors[1:]:
             errors[0].add_note(f"On another stream, {other}")
@@ -225,25 +215,27 @@ class Context:
 
     # Closing
 
-    def close(self, *, wait: bool = True) -> None:
-        """Without `wait`, or after Ctrl-C, a thread finishes the job once the running work has ended."""
-        with self.lock:
-            if self.closed_because:
-                return
-            self.closed_because = "is closed"
-        try:
-            if wait:
+    def close(self) -> None:
+        """After Ctrl-C, a thread finishes the job once the running work has ended."""
+        if self._mark_closed():
+            try:
                 self.drain()
-        except KeyboardInterrupt:
-            wait = False
-            raise
-        finally:
-            if not wait:
-                threading.Thread(
-                    target=_unattended, args=[self._release], name="opdock-close", daemon=True
-                ).start()
-        if wait:
+            except KeyboardInterrupt:
+                self._release_in_background()
+                raise
             self._release()
+
+    def close_in_background(self) -> None:
+        if self._mark_closed():
+            self._release_in_background()
+
+    def _mark_closed(self) -> bool:
+        with self.lock:
+            was_open, self.closed_because = not self.closed_because, self.closed_because or CLOSED
+            return was_open
+
+    def _release_in_background(self) -> None:
+        threading.Thread(target=unattended, args=[self._release], name="opdock-close", daemon=True).start()
 
     def _release(self) -> None:
         self.drain()
@@ -256,58 +248,11 @@ class Context:
             steps.callback(self.backend.call, "opdock_close", device=self.handle)
             steps.callback(self._functions.clear)
             steps.callback(self.pool.close)
-            for timeline in self._all_timelines():
+            for timeline in self.timelines():
                 steps.callback(timeline.close)
-
-    def close_when_collected(self) -> None:
-        if not self.closed_because:
-            # The collector may be running on a stream's own thread, which must not wait for itself.
-            _unattended(lambda: self.close(wait=all(timeline.is_idle for timeline in self._all_timelines())))
-
-    def close_at_exit(self) -> None:
-        if hasattr(sys, "last_value"):  # the program is ending with an exception
-            self.cancel()
-        if any(timeline.is_winding_down for timeline in self._all_timelines()):
-            return  # a cancelled block may never end, and its memory must stay until it does
-        self.close()
-        self.drain()  # in case it is being closed in the background
-        self.report_failures()
 
 
 def _refuse_damage(region: Region) -> None:
     failure = region.allocation.failure_in(region.start, region.stop)
     if failure and (region.access is not ParameterKind.OUT or not failure.reported):
         raise failure.report_damage()
-
-
-def _unattended(close: Callable[[], None]) -> None:
-    """Close a device that its user has let go of, with nobody left to raise to."""
-    try:
-        close()
-    except Exception as error:
-        warnings.warn(f"a device was dropped with a failure unseen: {error}", RuntimeWarning, stacklevel=1)
-
-
-_contexts: weakref.WeakSet[Context] = weakref.WeakSet()
-
-
-def is_queued_elsewhere(than: Timeline, holds: Callable[[Segment], bool]) -> bool:
-    timelines = (timeline for context in list(_contexts) for timeline in context._all_timelines())
-    return any(timeline.last_where(holds) for timeline in timelines if timeline is not than)
-
-
-@atexit.register
-def _close_all() -> None:
-    for context in list(_contexts):
-        _unattended(context.close_at_exit)
-
-
-def _disown_all() -> None:
-    for context in _contexts:
-        context.lock = threading.RLock()
-        context.closed_because = "belongs to the process that this one was forked from"
-    _contexts.clear()
-    this_thread.serves_a_stream = False
-
-
-os.register_at_fork(after_in_child=_disown_all)

@@ -15,7 +15,7 @@ import numpy.typing as npt
 from opdock import backends
 from opdock.kernels import HostKernel
 from opdock.plugin import ArgumentError, DeviceInfo, Launchable, LaunchConfig, ParameterKind, TensorSpec
-from opdock.runtime import copies, transfers
+from opdock.runtime import copies, process, transfers
 from opdock.runtime.binary import Binary, Kernels
 from opdock.runtime.context import Context, FallbackPolicy
 from opdock.runtime.dump import DumpData, Dumper, DumpMode
@@ -46,7 +46,7 @@ class Device:
         self._fallback = fallback
         self._default_timeline = context.new_timeline(self)
         self._default_stream: weakref.ref[Stream] | None = None
-        weakref.finalize(self, context.close_when_collected).atexit = False
+        process.watch(self, context)
 
     @property
     def backend(self) -> str:
@@ -211,7 +211,7 @@ class Device:
     ) -> None:
         if isinstance(error, KeyboardInterrupt) and not self._context.closed_because:
             self._context.cancel()
-            self._context.close(wait=False)
+            self._context.close_in_background()
         self.close()
 
     def __repr__(self) -> str:

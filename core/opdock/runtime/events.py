@@ -6,10 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from opdock.plugin import ArgumentError, LaunchError, TimeoutError
-from opdock.runtime.context import Context, is_queued_elsewhere
+from opdock.runtime import process
+from opdock.runtime.context import Context
 from opdock.runtime.failures import Failure
 from opdock.runtime.tasks import Task, checked_timeout
-from opdock.runtime.work import Segment, Step
+from opdock.runtime.work import Step
 
 if TYPE_CHECKING:
     from opdock.runtime.capture import Mark
@@ -103,11 +104,8 @@ class Notify:
         return Step("signalling a notify", lambda task: self._set(None), on_skip=self._set)
 
     def _wait_step(self, context: Context, timeout: float | None) -> Step:
-        def signals(segment: Segment) -> bool:
-            return any(step.on_skip == self._set for step in segment.steps)
-
         def is_taken(task: Task, seconds: float) -> bool:
-            is_hopeless = context.closed_because and not is_queued_elsewhere(task.timeline, signals)
+            is_hopeless = context.closed_because and not self._is_signalled_elsewhere(task)
             if self._take(task, seconds):
                 return True
             if is_hopeless:
@@ -123,6 +121,10 @@ class Notify:
                 )
 
         return Step("waiting for a notify", wait, may_stall=True)
+
+    def _is_signalled_elsewhere(self, task: Task) -> bool:
+        others = [timeline for timeline in process.all_timelines() if timeline is not task.timeline]
+        return any(timeline.has_queued(lambda step: step.on_skip == self._set) for timeline in others)
 
     def _set(self, failure: Failure | None) -> None:
         """A signal that was skipped passes its stream's failure on."""

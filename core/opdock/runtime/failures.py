@@ -1,13 +1,17 @@
-"""A failure of queued work, kept until a wait reports it."""
+"""Failures that are raised later than they happen, or that nobody is left to raise to."""
 
 import traceback
+import warnings
+from collections.abc import Callable
 
-from opdock.plugin import Error, LaunchError
+from opdock.plugin import ArgumentError, Error, LaunchError
 from opdock.runtime.sites import Site
+
+CLOSED = "is closed"
 
 
 class Failure:
-    """Until it is reported, its stream skips all later work."""
+    """A failure of queued work. Until a wait reports it, its stream skips all later work."""
 
     def __init__(self, name: str, cause: BaseException, site: Site, captured_at: Site | None = None) -> None:
         self.reported = False
@@ -53,3 +57,15 @@ def _detached_traceback(error: BaseException | None) -> str:
     text = "" if isinstance(error, Error) else "".join(traceback.format_tb(error.__traceback__))
     BaseException.with_traceback(error, None)
     return (_detached_traceback(error.__cause__) + _detached_traceback(error.__context__) + text).rstrip()
+
+
+def closed_device(reason: str = CLOSED) -> ArgumentError:
+    return ArgumentError(f"the device {reason}; open a new one with od.open()", code=107002)
+
+
+def unattended(close: Callable[[], None]) -> None:
+    """Close a device that its user has let go of."""
+    try:
+        close()
+    except Exception as error:
+        warnings.warn(f"a device was dropped with a failure unseen: {error}", RuntimeWarning, stacklevel=1)

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
 
-from opdock.plugin import QUEUE_DEPTH, ArgumentError, Fault, LaunchError, Queue, Scheduler, UnsupportedError
-from opdock.runtime.failures import Failure
+from opdock.plugin import QUEUE_DEPTH, Fault, LaunchError, Queue, Scheduler, UnsupportedError
+from opdock.runtime.failures import Failure, closed_device
 from opdock.runtime.late import LateLauncher
 from opdock.runtime.sites import Site
 from opdock.runtime.tasks import Task, this_thread, within
@@ -53,7 +53,7 @@ class Timeline:
 
     def _accept(self, work: Work, site: Site) -> Task | None:
         if self._closed:
-            raise ArgumentError("the device is closed; open a new one with od.open()", code=107002)
+            raise closed_device()
         failure = self.unreported_failure
         if work.needs_host and not failure:
             self._start_thread()
@@ -129,11 +129,15 @@ class Timeline:
         with self._lock:
             return self._last if self._pending or self.unreported_failure else None
 
-    def last_where(self, holds: Callable[[Segment], bool]) -> Task | None:
+    def last_user(self, region: Region) -> Task | None:
         with self._lock:
             return next(
-                (task for task in reversed(self._pending) if task.segment and holds(task.segment)), None
+                (task for task in reversed(self._pending) if task.segment and task.segment.uses(region)), None
             )
+
+    def has_queued(self, holds: Callable[[Step], bool]) -> bool:
+        with self._lock:
+            return any(holds(step) for task in self._pending if task.segment for step in task.segment.steps)
 
     def poll(self) -> None:
         """Let go of the work that has finished."""
