@@ -126,7 +126,7 @@ def tiled(
         launches=tuple(launches),
         tiling_keys=tuple(tiling.key for tiling in tilings),
         # Even an empty piece of workspace needs memory to lie in.
-        workspace_size=max(call.workspace_size, (OpIOType.WORKSPACE, 0) in used),
+        workspace_size=max(call.workspace_size, int((OpIOType.WORKSPACE, 0) in used)),
         user_kernels=tuple(kernels) if implementation in definition.implementations else (),
     )
 
