@@ -75,8 +75,9 @@ def test_ctrl_c_releases_a_stream_that_waits_for_another(dev):
 )
 def test_ctrl_c_ends_a_program_whose_kernel_never_does(backend, ending):
     program = f"""
-import time, opdock as od
+import signal, time, opdock as od
 from support import kernels
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 dev = od.open("{backend}")
 dev.launch(kernels.held_blocks, dev.tensor([0]), dev.tensor([0]), block_dim=4)
 print(flush=True)
