@@ -15,7 +15,7 @@ HostFunction = Callable[..., Any]
 
 @dataclass(frozen=True)
 class HostTask:
-    """A host kernel's first argument. All of it is found through the ext info of this run."""
+    """A host kernel's first argument. The ext info of this run records its workspace and event too."""
 
     info: ExtInfo
     workspace: np.ndarray[Any, Any]
