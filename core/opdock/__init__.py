@@ -14,13 +14,17 @@ from opdock.kernels import (
     kernel,
     lang,
 )
-from opdock.operators.operator import Operator, operator
+from opdock.operators.examples import Example
+from opdock.operators.operator import Operator, find_operator, operator
 from opdock.operators.plan import Plan
 from opdock.plugin import (
+    CoreType,
     Engine,
     LaunchConfig,
     OpCall,
+    OpExecMode,
     OpImplMode,
+    PackageError,
     Placeholder,
     ScheduleMode,
     TensorSpec,
@@ -44,6 +48,7 @@ from opdock.runtime.capture import Graph
 from opdock.runtime.device import Device, open
 from opdock.runtime.events import Event, Notify
 from opdock.runtime.functions import Function, HostFunction
+from opdock.runtime.handles import KernelHandle
 from opdock.runtime.memory import MemoryStats
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
@@ -55,10 +60,12 @@ __all__ = [
     "Block",
     "CheckError",
     "CompileError",
+    "CoreType",
     "Device",
     "Engine",
     "Error",
     "Event",
+    "Example",
     "FallbackWarning",
     "Function",
     "Graph",
@@ -68,16 +75,19 @@ __all__ = [
     "In",
     "InOut",
     "Kernel",
+    "KernelHandle",
     "LaunchConfig",
     "LaunchError",
     "MemoryStats",
     "ModelError",
     "Notify",
     "OpCall",
+    "OpExecMode",
     "OpImplMode",
     "Operator",
     "Out",
     "OutOfMemoryError",
+    "PackageError",
     "Placeholder",
     "Plan",
     "ScheduleMode",
@@ -88,6 +98,7 @@ __all__ = [
     "Tiling",
     "TimeoutError",
     "UnsupportedError",
+    "find_operator",
     "host_kernel",
     "kernel",
     "lang",

@@ -120,7 +120,7 @@ class Backend:
             raise self._broken(f"it needs backend API version {info.api_version}, and this is {API_VERSION}")
         if len(info.devices) > MAX_DEVICES:
             raise self._broken(f"it lists {len(info.devices)} devices, and the most is {MAX_DEVICES}")
-        if info.kernel_forms:
+        if info.kernel_forms and not manager.hook.opdock_toolchain.get_hookimpls():
             self._require_hooks(manager, "opdock_load_kernel")
         return info
 

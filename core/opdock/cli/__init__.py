@@ -1,11 +1,16 @@
 """The `opdock` command."""
 
 import sys
+import warnings
 
 import typer
 
 from opdock.cli.backends import list_backends
+from opdock.cli.build import build
+from opdock.cli.explain import explain
+from opdock.cli.inspect import inspect
 from opdock.cli.run import run
+from opdock.cli.terminal import printable
 from opdock.plugin import Error
 
 app = typer.Typer(
@@ -16,11 +21,15 @@ app = typer.Typer(
 )
 app.command("run")(run)
 app.command("backends")(list_backends)
+app.command("build")(build)
+app.command("inspect")(inspect)
+app.command("explain")(explain)
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *place, **line: f"warning: {printable(str(message))}\n"
     try:
         app(prog_name="opdock")
     except Error as error:
         # Where the launch was made is of no use to someone who wrote no program.
-        sys.exit("error: " + str(error).partition("\n  ")[0])
+        sys.exit("error: " + printable(str(error).partition("\n  ")[0]))

@@ -1,27 +1,33 @@
 """The command line's array files."""
 
 import tokenize
-import uuid
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from opdock.kernels.files import checked_path, write_whole
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError
 
 
-def read_inputs(options: Sequence[str]) -> dict[str, Array]:
-    arrays: dict[str, Array] = {}
+def by_name(flag: str, form: str, options: Sequence[str]) -> dict[str, str]:
+    """The values of an option that is written NAME=VALUE."""
+    values: dict[str, str] = {}
     for option in options:
-        name, _, file = option.partition("=")
-        if not name or not file:
-            raise ArgumentError(f"--input is {option!r}; write it as NAME=FILE.npy")
-        if name in arrays:
-            raise ArgumentError(f"--input names {name!r} twice; give each input once")
-        arrays[name] = _read_array(Path(file).expanduser())
-    return arrays
+        name, _, value = option.partition("=")
+        if not name or not value:
+            raise ArgumentError(f"{flag} is {option!r}; write it as {form}")
+        if name in values:
+            raise ArgumentError(f"{flag} names {name!r} twice; give each one once")
+        values[name] = value
+    return values
+
+
+def read_inputs(options: Sequence[str]) -> dict[str, Array]:
+    files = by_name("--input", "NAME=FILE.npy", options)
+    return {name: _read_array(checked_path(file, "--input")) for name, file in files.items()}
 
 
 def _read_array(path: Path) -> Array:
@@ -41,18 +47,12 @@ def _read_array(path: Path) -> Array:
 
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write an .npz file whole, or not at all."""
-    draft = path.parent / f".opdock-{uuid.uuid4().hex}.tmp"
-    try:
+
+    def write(draft: Path) -> None:
         # numpy.savez takes the names as keywords, so it cannot save an output that is called "file".
         with zipfile.ZipFile(draft, "x") as archive:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array)
-        draft.replace(path)
-    except OSError as error:
-        raise ArgumentError(
-            f"cannot write {str(path)!r}: {error.strerror}; give --output a file in a writable folder"
-        ) from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+
+    write_whole(path, write)

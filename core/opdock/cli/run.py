@@ -10,6 +10,7 @@ import numpy as np
 import typer
 
 from opdock.cli import files
+from opdock.cli.terminal import Deterministic, Inputs, Mode, show
 from opdock.operators.definition import Array, spec_of
 from opdock.runtime import device as devices
 
@@ -23,11 +24,14 @@ def run(
         Path | None,
         typer.Argument(help="An ONNX file. Without one, a small built-in network.", metavar="[MODEL.onnx]"),
     ] = None,
-    inputs: Annotated[
-        list[str] | None, typer.Option("--input", help="One of the model's inputs.", metavar="NAME=FILE.npy")
-    ] = None,
+    inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option(help="Save the outputs by name.", metavar="OUT.npz")] = None,
     check: Annotated[bool, typer.Option(help="Compare the outputs with the NumPy formulas.")] = True,
+    kernels: Annotated[
+        Path | None, typer.Option(help="A kernel store from `opdock build`.", metavar="STORE")
+    ] = None,
+    mode: Mode = "default",
+    deterministic: Deterministic = False,
 ) -> None:
     """Run a model, and print its outputs, its time and its agreement with the formulas."""
     import opdock.onnx  # slow to import, and other commands do without it
@@ -37,33 +41,28 @@ def run(
     if model is None and not arrays:
         arrays = sample.sample_inputs()
     # Fallbacks are reported below, in place of a Python warning.
-    with devices.open(fallback="allow") as device:
-        _show("backend", f"{device.backend} ({device.info.name})")
-        loaded = opdock.onnx.load(model or sample.sample_model(), device, progress=True)
-        _show("model", str(model or "built-in residual network, seeded weights"))
+    with devices.open(fallback="allow", impl_mode=mode, deterministic=deterministic) as device:
+        show("backend", f"{device.backend} ({device.info.name})")
+        loaded = opdock.onnx.load(model or sample.sample_model(), device, kernels=kernels, progress=True)
+        show("model", str(model or "built-in residual network, seeded weights"))
         start = time.perf_counter()
         results = loaded.run(arrays)
         first = time.perf_counter() - start
         fallbacks = ", ".join(f"{op_type} x{count}" for op_type, count in device.fallbacks.items())
         for name, array in results.items():
-            _show("output", f"{name} {spec_of(array)} = {_preview(array)}")
+            show("output", f"{name} {spec_of(array)} = {_preview(array)}")
         if output:
             files.write_outputs(output, results)
-            _show("saved", str(output))
-        _show(
+            show("saved", str(output))
+        show(
             "time",
             f"{_median_time(lambda: loaded.run(arrays)) * 1e3:.2f} ms a run; the first took {first:.2f} s",
         )
         if fallbacks:
-            _show("fallback", f"{fallbacks} had no kernel, and ran as NumPy formulas")
+            show("fallback", f"{fallbacks} had no kernel, and ran as NumPy formulas")
         if check:
             difference = _difference(results, loaded.run_formulas(arrays))
-            _show("agreement", f"differs from the NumPy formulas by {difference:.1e} of the largest output")
-
-
-def _show(label: str, text: str) -> None:
-    # Names come from the model, and must not steer the terminal.
-    print(f"{label:<10}", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), flush=True)
+            show("agreement", f"differs from the NumPy formulas by {difference:.1e} of the largest output")
 
 
 def _preview(array: Array) -> str:

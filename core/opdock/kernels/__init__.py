@@ -1,16 +1,19 @@
-"""The kernel language, host kernels and ext info. Nothing here needs a device."""
+"""The kernel language, binaries, the kernel store, host kernels and ext info. Nothing here needs a device."""
 
 from opdock.kernels import lang
+from opdock.kernels.binaries import BinaryFunction, KernelBinary, KernelTask
 from opdock.kernels.blocks import Block, In, InOut, Out
 from opdock.kernels.ext_info import ExtInfo, Record, RecordType, ShapeAndType, ShapeKind
 from opdock.kernels.host import HostKernel, HostTask, host_kernel
 from opdock.kernels.kernel import Kernel, kernel
 from opdock.kernels.program import DTYPES, Program
 from opdock.kernels.scalars import STAND_INS
+from opdock.kernels.store import KernelStore
 
 __all__ = [
     "DTYPES",
     "STAND_INS",
+    "BinaryFunction",
     "Block",
     "ExtInfo",
     "HostKernel",
@@ -18,6 +21,9 @@ __all__ = [
     "In",
     "InOut",
     "Kernel",
+    "KernelBinary",
+    "KernelStore",
+    "KernelTask",
     "Out",
     "Program",
     "Record",

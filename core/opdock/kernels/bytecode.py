@@ -80,8 +80,11 @@ def references(code: CodeType) -> list[Reference]:
     return found
 
 
-def content(code: CodeType) -> tuple[object, ...]:
-    """All of the code that bears on its meaning, or on the place that a failure names."""
+def meaning(code: CodeType) -> tuple[object, ...]:
     signature = code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_freevars
-    place = code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable
-    return code.co_code, code.co_consts, code.co_names, signature, place
+    return code.co_code, code.co_consts, code.co_names, signature
+
+
+def place(code: CodeType) -> tuple[object, ...]:
+    """All that bears on the place that a failure names."""
+    return code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable

@@ -60,12 +60,16 @@ class Program:
         self._frozen: dict[FunctionType, _Function] = {}
         self._calling: list[FunctionType] = []
         self._bindings: list[tuple[Callable[[], object], object]] = []
-        self._hash = hashlib.sha256(sys.version.encode())
+        self._hash = hashlib.sha256(f"{sys.implementation.cache_tag}".encode())
         self._entry = self._freeze_function(function)
-        self.filenames = {frozen.code.co_filename for frozen in self._frozen.values()} - {elementary.__file__}
+        codes = [frozen.code for frozen in self._frozen.values()]
+        self.filenames = {code.co_filename for code in codes} - {elementary.__file__}
         """The source files of the kernel and of the functions that it calls, the language's own aside."""
         self.digest = self._hash.hexdigest()
         """Differs whenever the kernel, a function that it calls or a constant differs."""
+        self.place = hashlib.sha256(repr([*map(bytecode.place, codes)]).encode()).hexdigest()
+        """Differs whenever one of its lines has moved."""
+        self.uses_atomics = any("atomic_add" in code.co_names for code in codes)
 
     def is_current(self) -> bool:
         """Whether every name that it uses still has the value that was frozen."""
@@ -114,7 +118,7 @@ class Program:
         for reference in bytecode.references(code):
             self._freeze_reference(function, reference, frozen.names)
         self._calling.pop()
-        self._record(*bytecode.content(code))
+        self._record(*bytecode.meaning(code))
         self._frozen[function] = frozen
         return frozen
 

@@ -13,11 +13,10 @@ from opdock.onnx.progress import compile_progress
 from opdock.onnx.stages import Executable
 from opdock.onnx.values import Value, computed_in_order, evaluate, view
 from opdock.operators.definition import Array
-from opdock.operators.operator import Operator
+from opdock.operators.operator import Operator, converted, planned
 from opdock.operators.plan import Plan
-from opdock.operators.planner import planner_of
+from opdock.operators.planner import Planner
 from opdock.plugin import ND, Format
-from opdock.runtime.device import Device
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
 
@@ -25,8 +24,9 @@ from opdock.runtime.tensor import Tensor
 class Weights:
     """A model's constants on its device. Programs for different shapes share them."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        self._device = planner.device
         self._tensors: weakref.WeakValueDictionary[tuple[str | None, Format], Tensor] = (
             weakref.WeakValueDictionary()
         )
@@ -45,17 +45,20 @@ class Weights:
         if position >= len(definition.input_names):
             return self.plain(value)
         name = definition.input_names[position]
-        format = planner_of(self._device).registry.preferred_format(
-            definition, name, value.spec.dtype, user.attrs
-        )
+        format = self._planner.registry.preferred_format(definition, name, value.spec.dtype, user.attrs)
         if (tensor := self._tensors.get((value.key, format))) is None:
-            tensor = self._tensors[value.key, format] = user.op.prepack(name, self.plain(value), **user.attrs)
+            tensor = self._tensors[value.key, format] = converted(self._planner, self.plain(value), format)
         return tensor
 
 
 class Program:
     def __init__(
-        self, stream: Stream, weights: Weights, inputs: Mapping[str, Value], outputs: Sequence[Value]
+        self,
+        stream: Stream,
+        planner: Planner,
+        weights: Weights,
+        inputs: Mapping[str, Value],
+        outputs: Sequence[Value],
     ) -> None:
         device = stream.device
         computed = computed_in_order(outputs)
@@ -64,15 +67,15 @@ class Program:
         memory = device.empty(size, np.uint8)
         tensors = {value: memory._view(offsets[arena.owner_of(value)], value.spec) for value in ordered}
 
-        def planned(op: Operator, value: Value) -> Plan:
+        def plan_of(op: Operator, value: Value) -> Plan:
             given = [
                 x and (weights.as_input(value, i) if x.key else tensors[x])
                 for i, x in enumerate(value.inputs)
             ]
-            return op.plan(*given, out=tensors[value], **value.attrs)
+            return planned(planner, op, given, value.attrs, tensors[value])
 
         # The plans hold the weights, which keeps those shared.
-        self._plans = [planned(value.op, value) for value in computed if value.op and value.op is not view]
+        self._plans = [plan_of(value.op, value) for value in computed if value.op and value.op is not view]
         workspace = device.empty(max((plan.workspace_size for plan in self._plans), default=0), np.uint8)
         with stream.capture() as self._graph:
             for plan in self._plans:
@@ -93,16 +96,21 @@ class Program:
 class DeviceRunner:
     """Runs a model's stages on a stream of its own."""
 
-    def __init__(self, device: Device, progress: bool | None) -> None:
-        self._stream = device.stream()
-        self._weights = Weights(device)
+    def __init__(self, planner: Planner, progress: bool | None) -> None:
+        self._planner = planner
+        self._stream = planner.device.stream()
+        self._weights = Weights(planner)
         self._progress = progress
 
     def compile(self, inputs: Mapping[str, Value], outputs: Sequence[Value]) -> Executable:
         with compile_progress(self._progress):
-            program = Program(self._stream, self._weights, inputs, channels_last(fused(outputs)))
+            program = Program(
+                self._stream, self._planner, self._weights, inputs, channels_last(fused(outputs))
+            )
         return Executable(program.run, program.nbytes)
 
     def run_operator(self, op: Operator, inputs: Sequence[Array], attrs: Mapping[str, Any]) -> list[Array]:
-        results = op(*map(self._stream.device.tensor, inputs), stream=self._stream, **attrs)
+        results = planned(self._planner, op, [*map(self._stream.device.tensor, inputs)], attrs).run(
+            stream=self._stream
+        )
         return [tensor.numpy() for tensor in (results if isinstance(results, tuple) else [results])]

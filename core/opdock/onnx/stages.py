@@ -48,6 +48,10 @@ class Stages:
         self._stages: OrderedDict[object, _Stage] = OrderedDict()
         self._most_per_run = 1
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._stages
+
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         arrays, start, history = dict(inputs), 0, hashlib.blake2b()
         constants: dict[str, Value] = {}

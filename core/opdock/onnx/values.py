@@ -10,7 +10,7 @@ import numpy as np
 
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.operator import Operator, operator
-from opdock.plugin import OutOfMemoryError, TensorSpec
+from opdock.plugin import OpImplMode, OutOfMemoryError, TensorSpec
 from opdock.runtime.tensor import resolved_shape
 
 FOLD_AT_ONCE = 1024
@@ -103,7 +103,11 @@ def count_uses(ordered: Iterable[Value], outputs: Iterable[Value]) -> Counter[Va
     return Counter([*(source for value in ordered for source in value.sources), *outputs])
 
 
-def evaluate(outputs: Sequence[Value], given: Mapping[Value, Array] | None = None) -> list[Array]:
+def evaluate(
+    outputs: Sequence[Value],
+    given: Mapping[Value, Array] | None = None,
+    mode: OpImplMode = OpImplMode.DEFAULT,
+) -> list[Array]:
     """Compute values on the host, by their operators' formulas."""
     ordered = in_order(outputs)
     uses = count_uses(ordered, outputs)
@@ -112,7 +116,7 @@ def evaluate(outputs: Sequence[Value], given: Mapping[Value, Array] | None = Non
         if value.op:
             inputs = [source and arrays[source] for source in value.inputs]
             try:
-                (arrays[value],) = value.op._definition.compute(inputs, value.attrs, [value.spec])
+                (arrays[value],) = value.op._definition.compute(inputs, value.attrs, [value.spec], mode)
             except MemoryError as error:
                 raise OutOfMemoryError(
                     f"the host has no room to compute {value.op.op_type} giving {value.spec}; "

@@ -9,15 +9,14 @@ import numpy as np
 
 from opdock.kernels import HostKernel, ShapeKind
 from opdock.operators.op_types import OP_TYPES
-from opdock.plugin import ArgumentError, Implementation, TensorSpec
+from opdock.plugin import ArgumentError, Implementation, OpImplMode, TensorSpec
 from opdock.runtime.tensor import checked_dtype, checked_shape
+from opdock.runtime.transfers import Array as Array
 
-Array = np.ndarray[Any, Any]
 ShapeRule = Callable[..., TensorSpec | Sequence[TensorSpec]]
 INVALID_PARAMETER = 161002
 SHAPE_RULE_ERROR = 561001
-_CALL_OPTIONS = ("out", "stream", "impl_mode", "workspace", "config")
-_defining_modules: dict[int, str] = {}
+_CALL_OPTIONS = ("out", "stream", "impl_mode", "deterministic", "workspace", "config")
 
 
 class Definition:
@@ -37,22 +36,19 @@ class Definition:
         self.shape_kind = shape_kind
         self.host_kernel: HostKernel | None = None
         self.implementations: list[Implementation] = []
-        self._formula = formula
+        self.formulas = {OpImplMode.DEFAULT: formula}
+        self.revision = 0
+        """Counts the changes to how it is served, which outdate cached plans."""
         self._shape_rule = shape_rule
         parameters = inspect.signature(formula, eval_str=True).parameters.values()
         self._attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         self._inputs = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         self.input_names = [p.name for p in self._inputs]
+        self.required_inputs = sum(p.default is not None for p in self._inputs)
         if clashes := [p.name for p in parameters if p.name in _CALL_OPTIONS]:
             raise ArgumentError(
                 f"{op_type} has a parameter named {clashes[0]}, as every call does; rename it"
-            )
-        owner = _defining_modules.setdefault(self.type_id, formula.__module__)
-        if owner != formula.__module__:
-            raise ArgumentError(
-                f"the op type {op_type!r} is already defined in {owner}; choose another name, "
-                "or add kernels to that operator with its implement method"
             )
 
     def bind(
@@ -78,6 +74,12 @@ class Definition:
     @property
     def knows_shapes_beforehand(self) -> bool:
         return self.shape_kind <= ShapeKind.INPUT_VALUES
+
+    def formula_mode(self, modes: OpImplMode) -> OpImplMode | None:
+        """The highest of these modes that has a formula of its own."""
+        return max(
+            (mode for mode in self.formulas if mode & modes and mode != OpImplMode.DEFAULT), default=None
+        )
 
     def infer(
         self,
@@ -107,11 +109,15 @@ class Definition:
             ) from error
 
     def compute(
-        self, inputs: Sequence[Array | None], attrs: Mapping[str, Any], outputs: Sequence[TensorSpec]
+        self,
+        inputs: Sequence[Array | None],
+        attrs: Mapping[str, Any],
+        outputs: Sequence[TensorSpec],
+        mode: OpImplMode = OpImplMode.DEFAULT,
     ) -> list[Array]:
         """Run the formula, and hold it to the shape rule."""
         with np.errstate(all="ignore"):
-            result = self._formula(*inputs, **attrs)
+            result = self.formulas[self.formula_mode(mode) or OpImplMode.DEFAULT](*inputs, **attrs)
             arrays = [np.asarray(item) for item in (result if isinstance(result, tuple) else [result])]
             fits = [array.shape for array in arrays] == [output.shape for output in outputs]
             if len(arrays) != len(outputs) or (self.knows_shapes_beforehand and not fits):

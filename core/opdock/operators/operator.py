@@ -1,15 +1,19 @@
 """Operators, as their users and authors see them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy.typing as npt
 
 from opdock.kernels import HostKernel, ShapeKind
+from opdock.kernels.files import package_folders
+from opdock.operators import host_code
+from opdock.operators.calls import Preference, in_full
 from opdock.operators.definition import INVALID_PARAMETER, Definition, ShapeRule, spec_of
+from opdock.operators.examples import Example
+from opdock.operators.op_types import OP_TYPES
 from opdock.operators.plan import Outputs, Plan
-from opdock.operators.planner import planner_of
-from opdock.operators.selection import checked_mode
+from opdock.operators.planner import Planner, call_on, registry_of
 from opdock.plugin import (
     ND,
     ArgumentError,
@@ -22,8 +26,10 @@ from opdock.plugin import (
     TensorSpec,
     UnsupportedError,
 )
+from opdock.plugin.modes import checked_deterministic, checked_mode, each_mode
 from opdock.plugin.operators import TilingFunction
 from opdock.runtime.binary import is_tiling_key
+from opdock.runtime.device import Device
 from opdock.runtime.launch import checked_config
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor, checked_dtype, host_array
@@ -51,32 +57,42 @@ class Operator:
         self,
         *inputs: Tensor | None,
         out: Outputs | None = None,
-        impl_mode: OpImplMode | str = OpImplMode.DEFAULT,
+        impl_mode: OpImplMode | str | None = None,
+        deterministic: bool | None = None,
         config: LaunchConfig | None = None,
         **attrs: Any,
     ) -> Plan:
-        """Check the call, select its kernels and tile it. Without `out`, the outputs are allocated."""
-        tensors, attrs = self._definition.bind(inputs, attrs)
-        device = next((tensor.device for tensor in tensors if isinstance(tensor, Tensor)), None)
-        if device is None:
-            raise ArgumentError(
-                f"{self.op_type} got no tensor; put arrays on a device first, with dev.tensor(array)",
-                code=INVALID_PARAMETER,
-            )
-        planner = planner_of(device)
-        for position, tensor in enumerate(tensors):
-            if tensor is not None:
-                device._own(tensor, f"input {position} of {self.op_type}")
-        recipe = planner.recipe(device, self._definition, tensors, attrs, checked_mode(impl_mode))
+        """Check the call, select its kernels and tile it. Without `out`, the outputs are allocated.
+
+        `impl_mode` and `deterministic` default to the device's.
+        """
+        device, tensors, attrs = self._bound(inputs, attrs)
+        recipe = Planner(device).recipe(
+            self._definition, tensors, attrs, preference_of(device, impl_mode, deterministic)
+        )
         return Plan(device, recipe, tensors, out, checked_config(config))
 
-    def formula(self, *inputs: npt.ArrayLike | None, **attrs: Any) -> Any:
+    def explain(
+        self,
+        *inputs: Tensor | None,
+        impl_mode: OpImplMode | str | None = None,
+        deterministic: bool | None = None,
+        **attrs: Any,
+    ) -> str:
+        """Which kernels this call would get, and why no others. Nothing is compiled or run."""
+        device, tensors, attrs = self._bound(inputs, attrs)
+        call = call_on(self._definition, tensors, attrs, preference_of(device, impl_mode, deterministic))
+        return "\n".join(in_full(*Planner(device).explain(call)))
+
+    def formula(
+        self, *inputs: npt.ArrayLike | None, impl_mode: OpImplMode | str = OpImplMode.DEFAULT, **attrs: Any
+    ) -> Any:
         """The reference result for NumPy arrays, computed on the host."""
         given, attrs = self._definition.bind(inputs, attrs)
         arrays = [None if value is None else host_array(value) for value in given]
         specs = [None if array is None else spec_of(array) for array in arrays]
         outputs = self._definition.infer(specs, attrs, lambda: arrays)
-        results = self._definition.compute(arrays, attrs, outputs)
+        results = self._definition.compute(arrays, attrs, outputs, checked_mode(impl_mode))
         return results[0] if len(results) == 1 else tuple(results)
 
     def prepack(self, name: str, weights: Tensor, **attrs: Any) -> Tensor:
@@ -87,17 +103,8 @@ class Operator:
                 f"prepack got {name!r} and a {type(weights).__name__}; give one of {inputs}, and a tensor"
             )
         _, attrs = self._definition.bind([weights] * len(self._definition.input_names), attrs)
-        format = planner_of(weights.device).registry.preferred_format(
-            self._definition, name, weights.dtype, attrs
-        )
-        if format is ND:
-            return weights
-        # On a stream of its own, so that the result is complete on return, as dev.tensor's is.
-        weights._ready(ParameterKind.IN)
-        stream = weights.device.stream()
-        packed: Tensor = trans_data(weights, format=format, stream=stream)
-        stream.synchronize()
-        return packed
+        format = registry_of(weights.device).preferred_format(self._definition, name, weights.dtype, attrs)
+        return converted(Planner(weights.device), weights, format)
 
     def implement(
         self,
@@ -105,10 +112,13 @@ class Operator:
         *,
         dtypes: Collection[npt.DTypeLike] | None = None,
         impl_mode: OpImplMode | str = OpImplMode.HIGH_PRECISION,
+        deterministic: bool | None = None,
+        examples: Sequence[Example] = (),
     ) -> Callable[[TilingFunction], TilingFunction]:
         """Decorate a tiling function, to serve the operator with these kernels, given by tiling key.
 
-        They come before the backend's own, on every backend that can run them.
+        They come before the backend's own, on every backend that can run them. Unless `deterministic`
+        says otherwise, they count as such if none calls `atomic_add`. `examples` are for `opdock build`.
         """
         if not self._definition.knows_shapes_beforehand:
             raise ArgumentError(
@@ -120,19 +130,29 @@ class Operator:
             )
         if not isinstance(dtypes, list | tuple | set | frozenset | None):
             raise ArgumentError(f"dtypes is {dtypes!r}; give a list of them, such as [np.float32]")
-        modes = impl_mode if isinstance(impl_mode, OpImplMode) else checked_mode(impl_mode)
+        if not isinstance(examples, list | tuple) or not all(
+            isinstance(example, Example) for example in examples
+        ):
+            raise ArgumentError(f"examples is {examples!r}; give a list of od.Example")
+        modes = checked_mode(impl_mode)
+        if OpImplMode.DEFAULT in modes:
+            modes = modes ^ OpImplMode.DEFAULT | OpImplMode.HIGH_PRECISION
         served = None if dtypes is None else [checked_dtype(dtype) for dtype in dtypes]
+        repeats = None if deterministic is None else checked_deterministic(deterministic)
 
         def register(tiling: TilingFunction) -> TilingFunction:
-            self._definition.implementations.append(
-                Implementation(
-                    op_type=self.op_type,
-                    kernels=dict(kernels),
-                    tiling=tiling,
-                    dtypes=served,
-                    impl_mode=modes,
-                )
+            implementation = Implementation(
+                op_type=self.op_type,
+                kernels=dict(kernels),
+                tiling=tiling,
+                dtypes=served,
+                impl_mode=modes,
+                deterministic=repeats,
             )
+            if package := host_code.collector():
+                package.offers.append(host_code.Offer(self._definition, implementation, tuple(examples)))
+            else:
+                self._changing().implementations.append(implementation)
             return tiling
 
         return register
@@ -141,8 +161,78 @@ class Operator:
         """Serve the operator with a host kernel. Only the user's own device kernels come before it."""
         if not isinstance(kernel, HostKernel):
             raise ArgumentError(f"{kernel!r} is not a host kernel; put @od.host_kernel on its definition")
-        self._definition.host_kernel = kernel
+        self._changing().host_kernel = kernel
         return kernel
+
+    def formula_in(self, impl_mode: OpImplMode | str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Decorate the formula of a mode that changes the result. Only kernels of that mode then serve it."""
+        mode, *others = each_mode(checked_mode(impl_mode))
+        if others or mode == OpImplMode.DEFAULT:
+            raise ArgumentError(f"impl_mode is {impl_mode!r}; give one mode, other than the default")
+
+        def register(formula: Callable[..., Any]) -> Callable[..., Any]:
+            self._changing().formulas[mode] = formula
+            return formula
+
+        return register
+
+    def _changing(self) -> Definition:
+        package = host_code.collector()
+        if package and package.operators.get(self.op_type) is not self:
+            raise ArgumentError(
+                f"a package can give {self.op_type}, which it does not define, nothing but device kernels"
+            )
+        self._definition.revision += 1
+        return self._definition
+
+    def _bound(
+        self, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
+    ) -> tuple[Device, tuple[Tensor | None, ...], dict[str, Any]]:
+        tensors, attrs = self._definition.bind(inputs, attrs)
+        device = next((tensor.device for tensor in tensors if isinstance(tensor, Tensor)), None)
+        if device is None:
+            raise ArgumentError(
+                f"{self.op_type} got no tensor; put arrays on a device first, with dev.tensor(array)",
+                code=INVALID_PARAMETER,
+            )
+        device._context.check_open()
+        for position, tensor in enumerate(tensors):
+            if tensor is not None:
+                device._own(tensor, f"input {position} of {self.op_type}")
+        return device, tensors, attrs
+
+
+def preference_of(
+    device: Device, impl_mode: OpImplMode | str | None = None, deterministic: bool | None = None
+) -> Preference:
+    return Preference(
+        device.impl_mode if impl_mode is None else checked_mode(impl_mode),
+        device.deterministic if deterministic is None else checked_deterministic(deterministic),
+    )
+
+
+def planned(
+    planner: Planner,
+    op: Operator,
+    inputs: Sequence[Tensor | None],
+    attrs: Mapping[str, Any],
+    out: Tensor | None = None,
+) -> Plan:
+    """As `op.plan`, but with this planner's cache and handle."""
+    device, tensors, attrs = op._bound(inputs, attrs)
+    recipe = planner.recipe(op._definition, tensors, attrs, preference_of(device))
+    return Plan(device, recipe, tensors, out, checked_config(None))
+
+
+def converted(planner: Planner, weights: Tensor, format: Format) -> Tensor:
+    if format is ND:
+        return weights
+    # On a stream of its own, so that the result is complete on return, as dev.tensor's is.
+    weights._ready(ParameterKind.IN)
+    stream = weights.device.stream()
+    packed: Tensor = planned(planner, trans_data, [weights], {"format": format}).run(stream=stream)
+    stream.synchronize()
+    return packed
 
 
 def _is_entry(key: object, kernel: object) -> bool:
@@ -164,10 +254,47 @@ def operator(
     """
     if shape_kind not in list(ShapeKind):
         raise ArgumentError(f"shape_kind is {shape_kind!r}; give an od.ShapeKind")
-    if not isinstance(op_type, str) or not op_type:
-        raise ArgumentError(f"op_type is {op_type!r}; give the operator a name, such as 'RmsNorm'")
-    return lambda formula: Operator(
-        Definition(op_type, formula, shape, in_place, ShapeKind(shape_kind)), formula.__doc__
+    OP_TYPES.add(op_type)
+
+    def define(formula: Callable[..., Any]) -> Operator:
+        defined = Operator(
+            Definition(op_type, formula, shape, in_place, ShapeKind(shape_kind)), formula.__doc__
+        )
+        package = host_code.collector()
+        owner, _ = _defined.get(op_type, (formula.__module__, None))
+        # A package may define what its user has imported too, but not what opdock itself has.
+        if owner != formula.__module__ and (not package or owner.partition(".")[0] == "opdock"):
+            raise ArgumentError(
+                f"the op type {op_type!r} is already defined in {owner}; choose another name, "
+                "or add kernels to that operator with its implement method"
+            )
+        if package:
+            package.operators[op_type] = defined
+        else:
+            _defined[op_type] = owner, defined
+        return defined
+
+    return define
+
+
+_defined: dict[str, tuple[str, Operator]] = {}
+"""By op type, each with the module that defined it."""
+
+
+def find_operator(op_type: str) -> Operator:
+    """The operator of this op type that the process has defined, or else that a package defines."""
+    if isinstance(op_type, str) and op_type in _defined:
+        return _defined[op_type][1]
+    for folder in package_folders():
+        from opdock.operators.packages.package import Package  # slow to import
+
+        package = Package(folder)
+        if package.has(op_type) and (found := package.host_code().operators.get(op_type)):
+            return found
+    raise ArgumentError(
+        f"no operator has the op type {op_type!r}; "
+        "import its definition, add its package to OPDOCK_OPP_PATH, "
+        f"or choose one of: {', '.join(sorted(_defined))}"
     )
 
 

@@ -6,10 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from opdock.kernels import ShapeKind
+from opdock.kernels import KernelTask, ShapeKind
 from opdock.operators.definition import INVALID_PARAMETER
 from opdock.operators.recipes import Recipe
-from opdock.plugin import ALIGNMENT, ArgumentError, CheckError, LaunchConfig, ParameterKind, TensorSpec
+from opdock.plugin import (
+    ALIGNMENT,
+    ArgumentError,
+    CheckError,
+    CoreType,
+    LaunchConfig,
+    ParameterKind,
+    TensorSpec,
+)
 from opdock.runtime.device import Device
 from opdock.runtime.events import Event
 from opdock.runtime.host_launch import Outcome
@@ -45,8 +53,8 @@ class Plan:
             )
         if out is not None:
             self._outputs = self._checked_outputs(out)
-        elif recipe.definition.knows_shapes_beforehand:
-            self._outputs = tuple(map(device._allocate, recipe.outputs))
+        elif recipe.call.definition.knows_shapes_beforehand:
+            self._outputs = tuple(map(device._allocate, recipe.call.outputs))
         self._check_overlap(inputs, self._outputs)
         if self._outputs and not recipe.workspace_size:
             self._work = self._bind(inputs, self._outputs, None)
@@ -60,6 +68,15 @@ class Plan:
     def tiling_keys(self) -> tuple[int, ...]:
         """The tiling key of each launch. Empty if a formula does the work, or there is none to do."""
         return self._recipe.tiling_keys
+
+    @property
+    def core_type(self) -> CoreType:
+        return self._recipe.core_type
+
+    @property
+    def tasks(self) -> tuple[KernelTask, ...]:
+        """Its launches, each with its binaries."""
+        return self._recipe.tasks
 
     def run(
         self,
@@ -108,15 +125,15 @@ class Plan:
 
     def _checked_inputs(self, inputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
         absent = (None,) * (len(self._inputs) - len(inputs))
-        return self._matched("input", inputs + absent, self._recipe.inputs)
+        return self._matched("input", inputs + absent, self._recipe.call.inputs)
 
     def _checked_outputs(self, out: Outputs) -> tuple[Tensor, ...]:
-        if not self._recipe.definition.knows_shapes_beforehand:
+        if not self._recipe.call.definition.knows_shapes_beforehand:
             raise self._refusal(
                 "got out=, but its shapes are known only after it runs; use the tensors that it returns"
             )
         return self._matched(
-            "output", tuple(out) if isinstance(out, list | tuple) else (out,), self._recipe.outputs
+            "output", tuple(out) if isinstance(out, list | tuple) else (out,), self._recipe.call.outputs
         )
 
     def _matched(
@@ -139,7 +156,7 @@ class Plan:
                     output._offset,
                     output._spec,
                 )
-                if region.overlaps(written) and not (is_same_input and self._recipe.definition.in_place):
+                if region.overlaps(written) and not (is_same_input and self._recipe.call.definition.in_place):
                     raise self._refusal(
                         "has an output that overlaps another of its tensors; give out= memory of its own"
                     )
@@ -151,7 +168,8 @@ class Plan:
         region = self._device._own(workspace, "workspace")._region(ParameterKind.OUT)
         if workspace.nbytes < self.workspace_size:
             raise CheckError(
-                f"the workspace has {workspace.nbytes} bytes, but {self._recipe.definition.op_type} needs "
+                f"the workspace has {workspace.nbytes} bytes, "
+                f"but {self._recipe.call.definition.op_type} needs "
                 f"{self.workspace_size}; allocate plan.workspace_size bytes, or leave workspace= out",
                 code=INVALID_PARAMETER,
             )
@@ -164,9 +182,7 @@ class Plan:
         return workspace
 
     def _refusal(self, problem: str) -> ArgumentError:
-        return ArgumentError(
-            f"{self._recipe.definition.describe(self._recipe.inputs)} {problem}", code=INVALID_PARAMETER
-        )
+        return ArgumentError(f"{self._recipe.call} {problem}", code=INVALID_PARAMETER)
 
 
 def _unpacked(outputs: tuple[Tensor, ...]) -> Any:

@@ -1,8 +1,6 @@
 """Turn a call's shapes into a recipe: check, select, tile, and remember the result."""
 
 import enum
-import threading
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -12,14 +10,16 @@ import numpy as np
 
 from opdock.kernels import ShapeKind
 from opdock.operators import recipes
+from opdock.operators.calls import Call, Preference, Verdict, in_short
 from opdock.operators.definition import Definition
 from opdock.operators.recipes import Recipe
-from opdock.operators.selection import Registry
-from opdock.plugin import ND, Format, OpImplMode, UnsupportedError
-from opdock.plugin.errors import FallbackWarning
+from opdock.operators.selection import Registry, uses_host_kernel
+from opdock.plugin import ND, Format, TensorSpec, UnsupportedError
 from opdock.runtime.device import Device
+from opdock.runtime.handles import KernelHandle
 from opdock.runtime.host_launch import snapshot
-from opdock.runtime.sites import call_site
+from opdock.runtime.loading import Loader
+from opdock.runtime.sites import warn_of_fallback
 from opdock.runtime.tensor import Tensor
 
 PLAN_CACHE_SIZE = 10_000
@@ -27,85 +27,116 @@ NO_KERNEL = 561003
 
 
 class Planner:
-    """One device's registry and plan cache. It holds no tensor, and not the device."""
+    """Makes recipes, and caches them. A model's planner has one handle; otherwise each recipe has its own."""
 
-    def __init__(self, device: Device) -> None:
-        self.registry = Registry(device._context)
-        self._lock = threading.Lock()
-        self._recipes: OrderedDict[object, Recipe] = OrderedDict()
-        self._warned: set[str] = set()
+    def __init__(self, device: Device, loader: Loader | None = None) -> None:
+        self.device = device
+        self.registry = registry_of(device)
+        self._loader = loader
+        self._recipes: OrderedDict[object, Recipe] = OrderedDict() if loader else device._context.plans
 
     def recipe(
         self,
-        device: Device,
         definition: Definition,
         tensors: Sequence[Tensor | None],
         attrs: Mapping[str, Any],
-        mode: OpImplMode,
+        preference: Preference,
     ) -> Recipe:
         inputs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
-        try:
-            key = (
-                definition,
-                len(definition.implementations),
-                definition.host_kernel,
-                inputs,
-                _exact_key(attrs),
-                mode,
-            )
-        except _NoExactKeyError:
-            key = None
-        if key is None or definition.shape_kind == ShapeKind.INPUT_VALUES:
-            return self._make(device, definition, tensors, attrs, mode)
-        with self._lock:
+        key = _cache_key(definition, inputs, attrs, preference)
+        lock = self.device._context.lock
+        with lock:
             if recipe := self._recipes.get(key):
                 self._recipes.move_to_end(key)
         if recipe is None or not recipe.is_current():
-            recipe = self._make(device, definition, tensors, attrs, mode)
-            with self._lock:
-                self._recipes[key] = recipe
+            recipe = self._make(call_on(definition, tensors, attrs, preference))
+            with lock:
+                if key is not None:
+                    self._recipes[key] = recipe
                 if len(self._recipes) > PLAN_CACHE_SIZE:
                     self._recipes.popitem(last=False)
         return recipe
 
-    def _make(
-        self,
-        device: Device,
-        definition: Definition,
-        tensors: Sequence[Tensor | None],
-        attrs: Mapping[str, Any],
-        mode: OpImplMode,
-    ) -> Recipe:
-        attrs = snapshot(definition.op_type, attrs)
-        inputs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
-        outputs = definition.infer(inputs, attrs, lambda: [None if t is None else t.numpy() for t in tensors])
-        outline = Recipe(definition, inputs, outputs)
-        if definition.knows_shapes_beforehand and not any(output.size for output in outputs):
-            return outline
-        implementation = self.registry.select(definition, inputs, attrs, mode)
-        if implementation and (implementation in definition.implementations or not definition.host_kernel):
-            return recipes.tiled(device._context, outline, attrs, implementation)
-        lack = f"backend {device.backend!r} has no kernel for {definition.describe(outline.inputs)}"
-        if any(spec and spec.format is not ND for spec in (*outline.inputs, *outline.outputs)):
-            raise UnsupportedError(
-                f"{lack}; a packed tensor serves only the call that it was packed for", code=NO_KERNEL
-            )
-        if definition.host_kernel or definition.shape_kind != ShapeKind.INPUT_SHAPES:
-            return recipes.on_host(outline, attrs)
+    def explain(self, call: Call) -> tuple[list[Verdict], str | None]:
+        """The verdicts on all that could serve the call, and what happens if none does."""
+        if _has_no_work(call):
+            return [], "nothing runs, since every output is empty"
+        verdicts = self.registry.verdicts(call)
+        if any(verdict.is_chosen for verdict in verdicts):
+            return verdicts, None
+        if _is_packed(call):
+            return verdicts, "no kernel fits: a packed tensor serves only the call that it was packed for"
+        if call.definition.shape_kind != ShapeKind.INPUT_SHAPES:
+            return verdicts, "its NumPy formula runs on the host, since its shapes depend on the data"
         if self.registry.has_formulas:
-            return recipes.formula_as_kernel(device._context, outline, attrs)
-        if device._fallback == "error":
+            return verdicts, f"{self.device.backend} runs its NumPy formula as a kernel"
+        return (
+            verdicts,
+            "no kernel fits: the call falls back to its NumPy formula, unless fallback is 'error'",
+        )
+
+    def _make(self, call: Call) -> Recipe:
+        device, definition = self.device, call.definition
+        if _has_no_work(call):
+            return Recipe(call)
+        if choice := self.registry.select(call):
+            return recipes.tiled(call, choice, self._loader or Loader(KernelHandle(device)))
+        if _is_packed(call):
             raise UnsupportedError(
-                f"{lack}, and fallback is 'error'; "
-                "use another dtype, or allow its NumPy formula with fallback='allow'",
+                f"{self._lack(call)}; a packed tensor serves only the call that it was packed for",
                 code=NO_KERNEL,
             )
-        if device._fallback == "warn" and definition.op_type not in self._warned:
-            self._warned.add(definition.op_type)
-            warnings.warn_explicit(
-                f"{lack}, so its NumPy formula runs on the host", FallbackWarning, *call_site()
+        if uses_host_kernel(call):
+            return recipes.on_host(call, definition.host_kernel)
+        if definition.shape_kind != ShapeKind.INPUT_SHAPES:
+            return recipes.on_host(call)
+        if self.registry.has_formulas:
+            return recipes.formula_as_kernel(device._context, call)
+        if device._fallback == "error":
+            raise UnsupportedError(
+                f"{self._lack(call)}, and fallback is 'error'; "
+                "change the call, or allow its NumPy formula with fallback='allow'",
+                code=NO_KERNEL,
             )
-        return recipes.on_host(outline, attrs, is_fallback=True)
+        if device._fallback == "warn" and definition.op_type not in self.registry.warned_of:
+            self.registry.warned_of.add(definition.op_type)
+            warn_of_fallback(f"{self._lack(call)}, so its NumPy formula runs on the host")
+        return recipes.on_host(call, is_fallback=True)
+
+    def _lack(self, call: Call) -> str:
+        reasons = in_short(self.registry.verdicts(call))
+        return f"backend {self.device.backend!r} has no kernel for {call} ({reasons})"
+
+
+def call_on(
+    definition: Definition, tensors: Sequence[Tensor | None], attrs: Mapping[str, Any], preference: Preference
+) -> Call:
+    attrs = snapshot(definition.op_type, attrs)
+    inputs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
+    outputs = definition.infer(inputs, attrs, lambda: [None if t is None else t.numpy() for t in tensors])
+    return Call(definition, inputs, outputs, attrs, preference)
+
+
+def _has_no_work(call: Call) -> bool:
+    return call.definition.knows_shapes_beforehand and not any(output.size for output in call.outputs)
+
+
+def _is_packed(call: Call) -> bool:
+    return any(spec and spec.format is not ND for spec in (*call.inputs, *call.outputs))
+
+
+def _cache_key(
+    definition: Definition,
+    inputs: tuple[TensorSpec | None, ...],
+    attrs: Mapping[str, Any],
+    preference: Preference,
+) -> tuple[object, ...] | None:
+    if definition.shape_kind == ShapeKind.INPUT_VALUES:
+        return None
+    try:
+        return definition, definition.revision, inputs, _exact_key(attrs), preference
+    except _NoExactKeyError:
+        return None
 
 
 class _NoExactKeyError(Exception):
@@ -125,12 +156,12 @@ def _exact_key(value: Any) -> tuple[object, ...]:
     raise _NoExactKeyError
 
 
-_planners: weakref.WeakKeyDictionary[Device, Planner] = weakref.WeakKeyDictionary()
+_registries: weakref.WeakKeyDictionary[Device, Registry] = weakref.WeakKeyDictionary()
 
 
-def planner_of(device: Device) -> Planner:
+def registry_of(device: Device) -> Registry:
     device._context.check_open()
     with device._context.lock:
-        if device not in _planners:
-            _planners[device] = Planner(device)
-        return _planners[device]
+        if device not in _registries:
+            _registries[device] = Registry(device)
+        return _registries[device]

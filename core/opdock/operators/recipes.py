@@ -1,49 +1,49 @@
 """The tensor-free part of a plan: all that follows from shapes, dtypes and attributes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from opdock.kernels import HostKernel, HostTask
-from opdock.operators.definition import Array, Definition
+from opdock.kernels import HostKernel, HostTask, KernelTask
+from opdock.operators.calls import Call
+from opdock.operators.definition import Array
+from opdock.operators.selection import Choice
+from opdock.operators.tilings import operand, tile
 from opdock.plugin import (
     FORMULA_FORM,
-    ArgumentError,
-    Error,
-    Implementation,
+    CoreType,
+    FunctionSource,
     KernelCode,
     Launchable,
     LaunchConfig,
-    OpCall,
     Operand,
     OpIOType,
     Parameter,
     ParameterKind,
-    TensorSpec,
-    Tiling,
 )
 from opdock.runtime import dump
 from opdock.runtime.context import Context
+from opdock.runtime.handles import KernelHandle
 from opdock.runtime.host_launch import HostLaunch
 from opdock.runtime.launch import PackedLaunch, pack
+from opdock.runtime.loading import Entry, LoadedKernel, Loader
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Step
-
-TILING_ERROR = 561002
 
 
 @dataclass(frozen=True)
 class Recipe:
-    definition: Definition
-    inputs: tuple[TensorSpec | None, ...]
-    outputs: tuple[TensorSpec, ...]
+    call: Call
     launches: tuple[tuple[PackedLaunch, tuple[Operand, ...]], ...] = ()
     tiling_keys: tuple[int, ...] = ()
     workspace_size: int = 0
     host: HostLaunch | None = None
     user_kernels: tuple[tuple[Launchable, KernelCode], ...] = ()
+    core_type: CoreType = CoreType.NO_CALC
+    tasks: tuple[KernelTask, ...] = ()
+    handle: KernelHandle | None = None
 
     def is_current(self) -> bool:
         """Whether the user's kernels are still the ones that were loaded."""
@@ -67,120 +67,111 @@ class Recipe:
                 tensors[operand.io_type][operand.position]._region(
                     slot.access, operand.offset, operand.nbytes
                 )
-                for slot, operand in zip(packed.slots, operands, strict=True)
+                for slot, operand in zip(packed.arguments.slots, operands, strict=True)
             )
-            steps.append(packed.bind(context, regions, config))
+            steps += packed.steps(context, regions, config)
         if config.dump:
             return dump.around(
-                context, self.definition.op_type, steps, dump.numbered(inputs), dump.numbered(outputs)
+                context, self.call.definition.op_type, steps, dump.numbered(inputs), dump.numbered(outputs)
             )
         return steps
 
 
-def tiled(
-    context: Context, outline: Recipe, attrs: Mapping[str, Any], implementation: Implementation
-) -> Recipe:
-    """Fill in a recipe from an implementation's tiling."""
-    definition = outline.definition
-    call = OpCall(
-        tuple(spec and _operand(OpIOType.INPUT, i, spec) for i, spec in enumerate(outline.inputs)),
-        tuple(_operand(OpIOType.OUTPUT, i, spec) for i, spec in enumerate(outline.outputs)),
-        attrs,
-        context.info,
+def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
+    """A recipe from an implementation's tiling, with its binaries registered."""
+    op_type, implementation, info = (
+        call.definition.op_type,
+        choice.implementation,
+        loader.handle._context.info,
     )
-    try:
-        tilings = implementation.tiling(call)
-    except Error:
-        raise
-    except Exception as error:
-        raise _tiling_error(definition, f"raised {type(error).__name__}: {error}") from error
-    if not isinstance(tilings, list | tuple) or not all(isinstance(tiling, Tiling) for tiling in tilings):
-        raise _tiling_error(definition, f"gave {tilings!r}; return a list of od.Tiling, one for each launch")
-    launches, kernels = [], []
-    for tiling in tilings:
-        if tiling.key not in implementation.kernels:
-            raise _tiling_error(
-                definition, f"chose key {tiling.key!r}; it has kernels for {list(implementation.kernels)}"
+    launches, workspace_size = tile(
+        call, implementation, replace(info, vector_width=choice.vector_width or info.vector_width)
+    )
+    requests = [launch.request for launch in launches]
+    loader = loader._replace(shipments=[*loader.shipments, *choice.shipments])
+    loaded = loader.load(op_type, requests, implementation.core_type)
+    sources = [entry for sources, _, tail in requests for entry in (*sources.items(), *filter(None, [tail]))]
+    return Recipe(
+        call,
+        launches=tuple(
+            (
+                PackedLaunch(
+                    f"operator {op_type} (kernel {launch.kernel.name})",
+                    kernel,
+                    launch.block_dim,
+                    launch.arguments,
+                    launch.tail_block_dim,
+                ),
+                launch.operands,
             )
-        kernel = implementation.kernels[tiling.key]
-        code = kernel.code()
-        if not isinstance(tiling.args, list | tuple):
-            raise _tiling_error(definition, "gave args that are no tuple; write a single one as (x,)")
-        args: list[Any] = list(tiling.args)
-        packed = pack(context, code, args, tiling.block_dim, Operand)
-        if any(
-            args[s.position].io_type is OpIOType.INPUT and s.access is not ParameterKind.IN
-            for s in packed.slots
-        ):
-            raise _tiling_error(
-                definition, f"lets kernel {code.name} write an input; declare that parameter od.In"
-            )
-        named = packed._replace(name=f"operator {definition.op_type} ({packed.name})")
-        launches.append((named, tuple(args[slot.position] for slot in packed.slots)))
-        kernels.append((kernel, code))
-    used = {(operand.io_type, operand.position) for _, operands in launches for operand in operands}
-    if unused := [y.position for y in call.outputs if y.size and (y.io_type, y.position) not in used]:
-        raise _tiling_error(definition, f"gives output {unused[0]} to no kernel; add a launch that writes it")
-    return replace(
-        outline,
-        launches=tuple(launches),
-        tiling_keys=tuple(tiling.key for tiling in tilings),
-        # Even an empty piece of workspace needs memory to lie in.
-        workspace_size=max(call.workspace_size, int((OpIOType.WORKSPACE, 0) in used)),
-        user_kernels=tuple(kernels) if implementation in definition.implementations else (),
+            for launch, (_, kernel) in zip(launches, loaded, strict=True)
+        ),
+        tiling_keys=tuple(
+            int(key) for request in requests for key in (request.key, *(request.tail or ())[:1])
+        ),
+        workspace_size=workspace_size,
+        user_kernels=tuple(
+            (implementation.kernels[key], source.kernel) for key, source in sources if choice.is_users
+        ),
+        core_type=implementation.core_type,
+        tasks=tuple(task for task, _ in loaded),
+        handle=loader.handle,
     )
 
 
-def formula_as_kernel(context: Context, outline: Recipe, attrs: Mapping[str, Any]) -> Recipe:
-    """Fill in a recipe for a backend that runs formulas itself."""
-    inputs = [_operand(OpIOType.INPUT, i, spec) for i, spec in enumerate(outline.inputs) if spec]
-    outputs = [_operand(OpIOType.OUTPUT, i, spec) for i, spec in enumerate(outline.outputs)]
+def formula_as_kernel(context: Context, call: Call) -> Recipe:
+    """A recipe for a backend that runs formulas itself. A formula has no binary."""
+    inputs = [operand(OpIOType.INPUT, i, spec) for i, spec in enumerate(call.inputs) if spec]
+    outputs = [operand(OpIOType.OUTPUT, i, spec) for i, spec in enumerate(call.outputs)]
     parameters = (
         *(Parameter(f"input {operand.position}", ParameterKind.IN) for operand in inputs),
         *(Parameter(f"output {operand.position}", ParameterKind.OUT) for operand in outputs),
     )
-    op_type = outline.definition.op_type
-    code = KernelCode(FORMULA_FORM, op_type, parameters, _flat_formula(outline, attrs))
-    packed = pack(context, code, (*inputs, *outputs), 1, Operand)._replace(name=f"operator {op_type}")
-    return replace(outline, launches=((packed, (*inputs, *outputs)),))
+    op_type = call.definition.op_type
+    code = KernelCode(FORMULA_FORM, op_type, parameters, _flat_formula(call))
+    context.supply.require_form(code)
+    arguments = pack(code, (*inputs, *outputs), Operand)
+    function = context.binaries.load_source(FunctionSource(code, arguments.dtypes))
+    packed = PackedLaunch(f"operator {op_type}", LoadedKernel(Entry(function)), 1, arguments)
+    return Recipe(
+        call, ((packed, (*inputs, *outputs)),), core_type=CoreType.AI_CORE, tasks=(KernelTask(op_type),)
+    )
 
 
-def on_host(outline: Recipe, attrs: Mapping[str, Any], *, is_fallback: bool = False) -> Recipe:
-    """Fill in a recipe with the operator's host kernel, which by default is its formula."""
-    definition = outline.definition
+def on_host(call: Call, kernel: HostKernel | None = None, *, is_fallback: bool = False) -> Recipe:
+    """A recipe with a host kernel, which by default is the operator's formula."""
+    definition, op_type = call.definition, call.definition.op_type
 
     def formula(task: HostTask, /, *arrays: Array | None, **attrs: Any) -> tuple[Array, ...]:
-        return tuple(definition.compute(arrays, attrs, outline.outputs))
+        return tuple(definition.compute(arrays, attrs, call.outputs, call.preference.mode))
 
-    kernel = definition.host_kernel or HostKernel(definition.op_type, formula)
     host = HostLaunch(
-        definition.op_type, kernel, outline.inputs, outline.outputs, attrs, definition.shape_kind, is_fallback
+        op_type,
+        kernel or HostKernel(op_type, formula),
+        call.inputs,
+        call.outputs,
+        call.attrs,
+        definition.shape_kind,
+        is_fallback,
     )
-    return replace(outline, host=host)
+    return Recipe(
+        call, host=host, core_type=CoreType.AI_CPU, tasks=(KernelTask(op_type, core_type=CoreType.AI_CPU),)
+    )
 
 
-def _flat_formula(outline: Recipe, attrs: Mapping[str, Any]) -> Callable[..., None]:
+def _flat_formula(call: Call) -> Callable[..., None]:
     """The formula as a function of flat buffers: the inputs that are present, then the outputs."""
 
     def formula(*buffers: Array) -> None:
         remaining = iter(buffers)
         # broadcast_to gives a read-only view, so a formula cannot change its inputs.
         inputs = [
-            spec and np.broadcast_to(next(remaining).reshape(spec.shape), spec.shape)
-            for spec in outline.inputs
+            spec and np.broadcast_to(next(remaining).reshape(spec.shape), spec.shape) for spec in call.inputs
         ]
-        results = outline.definition.compute(inputs, attrs, outline.outputs)
+        results = call.definition.compute(inputs, call.attrs, call.outputs, call.preference.mode)
         if len(results) > 1:  # a result may be a view of an input that an earlier output overwrites
             results = [result.copy() for result in results]
         for target, result in zip(remaining, results, strict=True):
             target.reshape(result.shape)[...] = result
 
     return formula
-
-
-def _operand(io_type: OpIOType, position: int, spec: TensorSpec) -> Operand:
-    return Operand(io_type, position, *spec, spec.nbytes)
-
-
-def _tiling_error(definition: Definition, problem: str) -> ArgumentError:
-    return ArgumentError(f"the tiling of {definition.op_type} {problem}", code=TILING_ERROR)

@@ -1,23 +1,43 @@
-"""Choose the implementation that serves a call."""
+"""Choose what serves a call: the user's own kernels, then the packages', then the backend's."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from opdock.kernels.shipments import Shipment
+from opdock.operators.calls import Call, Mismatch, Verdict
 from opdock.operators.definition import Definition
 from opdock.operators.op_types import OP_TYPES
-from opdock.plugin import ND, ArgumentError, Format, Implementation, OpImplMode, TensorSpec
-from opdock.runtime.context import Context
+from opdock.operators.shelves import Shelf
+from opdock.plugin import ND, Format, Implementation
+from opdock.runtime.device import Device
+from opdock.runtime.sites import warn_of_fallback
+
+if TYPE_CHECKING:
+    from opdock.operators.packages.package import Package
+
+
+class Choice(NamedTuple):
+    implementation: Implementation
+    shipments: Sequence[Shipment] = ()
+    """Where its kernels may be found compiled."""
+    is_users: bool = False
+    vector_width: int | None = None
+    """That of its binaries, if they were built beforehand."""
 
 
 class Registry:
     """The implementations that one device has."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, device: Device) -> None:
+        context = device._context
         self.has_formulas = False
-        self._kernel_forms = context.kernel_forms
+        self.warned_of: set[str] = set()
+        self._backend = device.backend
+        self._takes = context.supply.takes
         self._implementations: dict[int, list[Implementation]] = {}
+        self._packages = _packages_for(device)
         context.backend.call("opdock_register_ops", device=context.handle, registry=self)
 
     def add(self, implementation: Implementation) -> None:
@@ -26,56 +46,76 @@ class Registry:
     def add_formulas(self) -> None:
         self.has_formulas = True
 
-    def select(
-        self,
-        definition: Definition,
-        inputs: Sequence[TensorSpec | None],
-        attrs: Mapping[str, Any],
-        mode: OpImplMode,
-    ) -> Implementation | None:
-        given = {
-            name: spec.format for name, spec in zip(definition.input_names, inputs, strict=False) if spec
-        }
-        private = {name: format for name, format in given.items() if format is not ND}
-        first = next(spec for spec in inputs if spec)
-        fitting = [i for i in self._candidates(definition, first.dtype, attrs) if dict(i.formats) == private]
-        for wanted in (mode, OpImplMode.HIGH_PRECISION, OpImplMode.HIGH_PERFORMANCE):
-            if chosen := next((i for i in fitting if wanted in i.impl_mode), None):
-                return chosen
-        return None
+    def select(self, call: Call) -> Choice | None:
+        """None leaves the call to the operator's host kernel or formula."""
+        definition = call.definition
+        if not definition.knows_shapes_beforehand:
+            return None
+        shared = [package.shared for package in self._packages]
+        if implementation := self._users(definition).choose(call):
+            built = [Shipment([binary]) for package in self._packages if (binary := package.binary_for(call))]
+            return Choice(implementation, [*built, *shared], is_users=True)
+        if uses_host_kernel(call):
+            return None
+        for package in self._packages:
+            if implementation := package.implementation_for(call):
+                return Choice(implementation, [package.shared], vector_width=package.vector_width)
+        implementation = self._backends(definition).choose(call)
+        return Choice(implementation, shared) if implementation else None
+
+    def verdicts(self, call: Call) -> list[Verdict]:
+        """On everything that `select` could choose, in its order. This loads no code."""
+        definition = call.definition
+        verdicts = self._users(definition).verdicts(call)
+        if definition.host_kernel:
+            required = call.required_mode
+            mismatches = [Mismatch("impl_mode", "default", required.text)] if required else []
+            verdicts.append(
+                Verdict(f"your host kernel {definition.host_kernel.name}", mismatches, not required)
+            )
+        if definition.knows_shapes_beforehand:
+            verdicts += (verdict for package in self._packages for verdict in package.verdicts(call))
+            verdicts += self._backends(definition).verdicts(call)
+        first = next((verdict for verdict in verdicts if verdict.is_chosen), None)
+        return [verdict._replace(is_chosen=verdict is first) for verdict in verdicts]
 
     def preferred_format(
         self, definition: Definition, name: str, dtype: np.dtype[Any], attrs: Mapping[str, Any]
     ) -> Format:
         """The format that is worth converting an input to, if it never changes."""
-        candidates = self._candidates(definition, dtype, attrs)
-        if definition.host_kernel or (candidates and candidates[0] in definition.implementations):
-            return ND  # packing would steer the call away from the user's own kernels
+        if (
+            definition.host_kernel
+            or self._users(definition).serving(dtype, attrs)
+            or any(package.serves(definition.op_type, dtype) for package in self._packages)
+        ):
+            return ND  # packing would steer the call away from those kernels
+        candidates = self._backends(definition).serving(dtype, attrs)
         return next((i.formats[name] for i in candidates if list(i.formats) == [name]), ND)
 
-    def _candidates(
-        self, definition: Definition, dtype: np.dtype[Any], attrs: Mapping[str, Any]
-    ) -> list[Implementation]:
-        """The user's implementations, newest first, then the backend's."""
-        if not definition.knows_shapes_beforehand:
-            return []
-        users = [
-            implementation
-            for implementation in reversed(definition.implementations)
-            if all(kernel.code().form in self._kernel_forms for kernel in implementation.kernels.values())
-        ]
-        return [
-            implementation
-            for implementation in (*users, *self._implementations.get(definition.type_id, ()))
-            if implementation.dtypes is None or any(dtype == served for served in implementation.dtypes)
-            if all(attrs.get(name) == value for name, value in implementation.attrs.items())
-        ]
+    def _users(self, definition: Definition) -> Shelf:
+        return Shelf("your", definition.implementations[::-1], self._takes)
+
+    def _backends(self, definition: Definition) -> Shelf:
+        return Shelf(f"{self._backend}'s", self._implementations.get(definition.type_id, ()))
 
 
-def checked_mode(mode: OpImplMode | str) -> OpImplMode:
-    """One mode, given as itself or by its name."""
-    found = OpImplMode.__members__.get(mode.upper()) if isinstance(mode, str) else mode
-    if not isinstance(found, OpImplMode) or found.name not in OpImplMode.__members__:
-        names = ", ".join(name.lower() for name in OpImplMode.__members__)
-        raise ArgumentError(f"impl_mode is {mode!r}; choose one of: {names}", code=561106)
-    return found
+def uses_host_kernel(call: Call) -> bool:
+    return bool(call.definition.host_kernel) and not call.required_mode
+
+
+def _packages_for(device: Device) -> list["Package"]:
+    if not device._package_folders:
+        return []
+    from opdock.operators.packages.package import Package  # slow to import
+
+    usable = []
+    for package in map(Package, dict.fromkeys(device._package_folders)):
+        if package.backend == device.backend:
+            package.attach(device._context)
+            usable.append(package)
+        else:
+            warn_of_fallback(
+                f"the package {package.root} is for backend {package.backend!r}, "
+                f"so {device.backend!r} runs its own kernels instead"
+            )
+    return usable

@@ -8,7 +8,7 @@ import numpy as np
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
 from opdock.ops.rules import ANY, checked_axes, checked_axis, common_dtype
-from opdock.plugin import LaunchError, TensorSpec
+from opdock.plugin import LaunchError, OpImplMode, TensorSpec
 
 Integers = tuple[int, ...]
 
@@ -80,8 +80,19 @@ def _gathered(x: TensorSpec, indices: TensorSpec, *, axis: int) -> TensorSpec:
 
 @operator("Gather", shape=_gathered)
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Any:
-    """Take `indices` along `axis`. Negative ones count from the end, and one out of range is an error."""
+    """Take `indices` along `axis`. Negative ones count from the end.
+
+    One that is out of range is an error, or in the mode SUPPORT_OUT_OF_BOUND_INDEX gives zeros.
+    """
     extent = x.shape[axis]
     for index in indices[(indices < -extent) | (indices >= extent)].flat:
         raise LaunchError(f"index {index} is out of range; give indices from {-extent} to {extent - 1}")
     return np.take(x, indices, axis)
+
+
+@gather.formula_in(OpImplMode.SUPPORT_OUT_OF_BOUND_INDEX)
+def _gather_or_zero(x: Array, indices: Array, *, axis: int) -> Any:
+    extent = x.shape[axis]
+    with_zeros = np.insert(x, extent, 0, axis)
+    is_inside = (-extent <= indices) & (indices < extent)
+    return np.take(with_zeros, np.where(is_inside, indices % max(extent, 1), extent), axis)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from opdock.plugin.errors import ArgumentError, TimeoutError
+from opdock.plugin.modes import OpExecMode
 
 MAX_TIMEOUT = 32767
 
@@ -19,6 +20,13 @@ class ScheduleMode(enum.IntEnum):
 class Engine(enum.IntEnum):
     CUBE = 0
     VECTOR = 1
+
+
+_CHOICES: dict[str, list[enum.IntEnum]] = {
+    "schedule_mode": [*ScheduleMode],
+    "engine": [*Engine],
+    "exec_mode": [OpExecMode.DEFAULT, OpExecMode.HF32],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +48,11 @@ class LaunchConfig:
     """A hint to the hardware."""
     prefetch: bool = True
     """A hint: whether the hardware may read the launch's description ahead of time."""
+    exec_mode: OpExecMode = OpExecMode.DEFAULT
+    """A hint to the hardware."""
 
     def __post_init__(self) -> None:
-        for name, choices in (("schedule_mode", ScheduleMode), ("engine", Engine)):
+        for name, choices in _CHOICES.items():
             members: dict[int | str, int] = {
                 key: member for member in choices for key in (member.name.lower(), int(member))
             }

@@ -56,6 +56,12 @@ class OutOfMemoryError(Error, MemoryError):
     code = 207001
 
 
+class PackageError(Error):
+    """An operator package, a kernel store or a binary is damaged, or is not for this device."""
+
+    code = 561108
+
+
 class TimeoutError(Error, builtins.TimeoutError):
     """A launch overran its limit, or a wait did. A wait's work goes on."""
 
@@ -69,4 +75,4 @@ class UnsupportedError(Error):
 
 
 class FallbackWarning(UserWarning):
-    """An operator has no kernel on the backend, so its NumPy formula runs on the host."""
+    """A formula runs in place of a kernel, or a package or kernel store lacks what it was given for."""

@@ -14,6 +14,7 @@ import pluggy
 from opdock.plugin.devices import BackendInfo
 from opdock.plugin.launches import KernelCode, Scheduler
 from opdock.plugin.operators import OpRegistry
+from opdock.plugin.toolchains import Toolchain
 
 hookimpl = pluggy.HookimplMarker("opdock")
 _hookspec = pluggy.HookspecMarker("opdock")(firstresult=True)
@@ -85,9 +86,18 @@ def opdock_map(device: Any, memory: Any) -> memoryview | None:
 def opdock_load_kernel(device: Any, kernel: KernelCode, dtypes: tuple[np.dtype[Any], ...]) -> Any:
     """Return a function handle for the kernel, given the dtype of each of its parameters.
 
-    Required if the backend lists any kernel form. Without a scheduler the handle is a callable
-    that takes a `Launch` and a function `is_cancelled`, runs the blocks until that returns True,
-    and raises if one fails; the core calls it on a stream's thread. With a scheduler it may be any object.
+    A backend that lists any kernel form needs this or `opdock_toolchain`. Without a scheduler the
+    handle is a callable that takes a `Launch` and a function `is_cancelled`, runs the blocks until
+    that returns True, and raises if one fails; the core calls it on a stream's thread. With a
+    scheduler it may be any object. The core drops it once nothing uses it.
+    """
+
+
+@_hookspec
+def opdock_toolchain(device: Any) -> Toolchain | None:
+    """Return the device's compiler and loader, which then serve in place of `opdock_load_kernel`.
+
+    With one, its kernels can be shipped in operator packages and kernel stores.
     """
 
 

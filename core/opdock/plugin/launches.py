@@ -2,8 +2,9 @@
 
 import enum
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy.typing as npt
@@ -47,6 +48,13 @@ class KernelCode:
     name: str
     parameters: tuple[Parameter, ...]
     body: Any
+    _: KW_ONLY
+    atomic_clean: Mapping[str, float] = field(default_factory=dict)
+    """The `Out` parameters that the core fills before every launch, with the value for each."""
+    digest: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Equal for bodies of equal meaning. Give one, so that other processes find the kernel's binaries."""
+    place: str = ""
+    """Tells apart equal bodies whose failures name different files or lines."""
 
     def code(self) -> "KernelCode":
         return self

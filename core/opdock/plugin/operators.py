@@ -1,6 +1,5 @@
 """How a backend, or a user, gives an operator its kernels."""
 
-import enum
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,28 +10,10 @@ import numpy.typing as npt
 
 from opdock.plugin.devices import DeviceInfo
 from opdock.plugin.launches import Launchable
+from opdock.plugin.modes import CoreType, OpImplMode, OpIOType
 
 ALIGNMENT = 64
 """Allocations, and the pieces of a workspace, start at multiples of this many bytes."""
-
-
-class OpIOType(enum.IntEnum):
-    INPUT = 0
-    OUTPUT = 1
-    WORKSPACE = 2
-
-
-class OpImplMode(enum.IntFlag):
-    """What a caller prefers, where an operator has several implementations."""
-
-    DEFAULT = 0x1
-    HIGH_PERFORMANCE = 0x2
-    HIGH_PRECISION = 0x4
-    SUPER_PERFORMANCE = 0x8
-    SUPPORT_OUT_OF_BOUND_INDEX = 0x10
-    ENABLE_FLOAT32_EXECUTION = 0x20
-    ENABLE_HI_FLOAT32_EXECUTION = 0x40
-    KEEP_FP16 = 0x80
 
 
 class Format:
@@ -129,6 +110,11 @@ class Tiling:
     block_dim: int
     args: Sequence[Operand | int | float | Sequence[int]]
     """One per kernel parameter. A tuple of integers reaches an `In` as int64 tiling data."""
+    tail_key: int | None = None
+    """Makes the launch sliced: this kernel follows with the same arguments, and does what the body left."""
+    tail_block_dim: int = 1
+    static: bool = False
+    """Whether to compile the arguments in. That is faster to run, and costs a compilation for each shape."""
 
 
 TilingFunction = Callable[[OpCall], Sequence[Tiling]]
@@ -151,6 +137,11 @@ class Implementation:
     """The attributes that must have one certain value."""
     impl_mode: OpImplMode = OpImplMode.HIGH_PRECISION
     """The modes that it serves, joined with `|`."""
+    deterministic: bool | None = None
+    """Whether every run gives the same bits. None says so unless a kernel calls `atomic_add`."""
+    core_type: CoreType = CoreType.AI_CORE
+    one_binary: bool = False
+    """Whether to compile all of its kernels together. They must have the same parameters."""
 
 
 class OpRegistry(Protocol):

@@ -3,12 +3,10 @@
 import itertools
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
-
-import numpy as np
 
 from opdock.backends import Backend
 from opdock.plugin import (
@@ -18,10 +16,11 @@ from opdock.plugin import (
     OutOfMemoryError,
     ParameterKind,
     Scheduler,
-    UnsupportedError,
 )
+from opdock.runtime.binary_store import BinaryStore
 from opdock.runtime.failures import CLOSED, closed_device, unattended
 from opdock.runtime.memory import Allocation, Lease, Pool
+from opdock.runtime.supply import Supply
 from opdock.runtime.tasks import Task, this_thread, within
 from opdock.runtime.timeline import Timeline
 from opdock.runtime.work import Region, Step, Work
@@ -29,6 +28,8 @@ from opdock.runtime.work import Region, Step, Work
 if TYPE_CHECKING:
     from opdock.runtime.capture import Capture
     from opdock.runtime.dump import Dumper
+    from opdock.runtime.handles import KernelHandle
+    from opdock.runtime.loading import LoadedKernel
 
 FallbackPolicy = Literal["allow", "warn", "error"]
 STALL_SECONDS = 1.0
@@ -48,11 +49,16 @@ class Context:
         self.index = index
         self.info = info.devices[index]
         self.session_id = next(_session_ids)
-        self.kernel_forms = tuple(info.kernel_forms)
         opened = backend.call("opdock_open", index=index)
         self.handle = index if opened is None else opened
         self.scheduler: Scheduler | None = backend.call("opdock_scheduler", device=self.handle)
         self.pool = Pool(backend, self.handle, self.info.memory_bytes)
+        self.binaries = BinaryStore(backend, self.handle)
+        self.supply = Supply(backend, self.binaries.toolchain, info.kernel_forms, self.info.vector_width)
+        self.launched: weakref.WeakKeyDictionary[
+            KernelCode, dict[object, tuple[KernelHandle, LoadedKernel]]
+        ] = weakref.WeakKeyDictionary()
+        self.plans: OrderedDict[object, Any] = OrderedDict()
         self.fallbacks: Counter[str] = Counter()
         self.captures: list[Capture] = []
         self.dumper: Dumper | None = None
@@ -62,9 +68,6 @@ class Context:
         self._transfers = 0
         self._is_released = False
         self._timelines: dict[Timeline, weakref.ref[object]] = {}
-        self._functions: weakref.WeakKeyDictionary[KernelCode, dict[object, Any]] = (
-            weakref.WeakKeyDictionary()
-        )
 
     def check_open(self) -> None:
         """Every call of a user's starts here."""
@@ -133,23 +136,7 @@ class Context:
             timeline.wait(timeline.last_user(region))
         _refuse_damage(region)
 
-    # Kernels
-
-    def function(self, kernel: KernelCode, dtypes: tuple[np.dtype[Any], ...]) -> Any:
-        """The function handle of a kernel for these dtypes, loaded on first use."""
-        loaded = self._functions.setdefault(kernel, {})
-        if dtypes not in loaded:
-            if kernel.form not in self.kernel_forms:
-                raise UnsupportedError(
-                    f"backend {self.backend.name!r} cannot run kernel {kernel.name}, "
-                    f"whose form is {kernel.form!r}; "
-                    f"it takes {list(self.kernel_forms)}. Choose another backend"
-                )
-            function = self.backend.require(
-                "opdock_load_kernel", device=self.handle, kernel=kernel, dtypes=dtypes
-            )
-            loaded.setdefault(dtypes, function)
-        return loaded[dtypes]
+    # Work
 
     def work(self, steps: Iterable[Step]) -> Work:
         return Work(steps, self._prepare)
@@ -180,6 +167,12 @@ class Context:
     def poll(self) -> None:
         for timeline in self.timelines():
             timeline.poll()
+        self.binaries.unload_dropped()
+
+    def forget_calls(self) -> None:
+        with self.lock:
+            self.plans.clear()
+            self.launched.clear()
 
     def tails(self) -> list[Task]:
         return [task for timeline in self.timelines() if (task := timeline.tail())]
@@ -246,7 +239,8 @@ class Context:
             steps.callback(self.report_failures)
             steps.callback(self.backend.unload)
             steps.callback(self.backend.call, "opdock_close", device=self.handle)
-            steps.callback(self._functions.clear)
+            steps.callback(self.binaries.close)
+            steps.callback(self.forget_calls)
             steps.callback(self.pool.close)
             for timeline in self.timelines():
                 steps.callback(timeline.close)

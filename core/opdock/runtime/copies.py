@@ -75,7 +75,7 @@ def memset(device: "Device", tensor: Tensor, byte: int) -> Transfer:
     if not isinstance(byte, int | np.integer) or not 0 <= byte <= 255:
         raise ArgumentError(f"memset's value is {byte!r}; it sets every byte, so give one from 0 to 255")
     region = device._own(tensor, "the target of a memset", on_host=True)._region(ParameterKind.OUT)
-    return Transfer("a memset", lambda: transfers.fill(context, region, int(byte)), ((context, region),))
+    return Transfer("a memset", lambda: transfers.fill(context, region, np.uint8(byte)), ((context, region),))
 
 
 def _require_alike(target: TensorSpec, source: TensorSpec) -> None:

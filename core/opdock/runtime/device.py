@@ -14,36 +14,62 @@ import numpy.typing as npt
 
 from opdock import backends
 from opdock.kernels import HostKernel
-from opdock.plugin import ArgumentError, DeviceInfo, Launchable, LaunchConfig, ParameterKind, TensorSpec
+from opdock.kernels.files import package_folders
+from opdock.plugin import (
+    ArgumentError,
+    DeviceInfo,
+    Launchable,
+    LaunchConfig,
+    OpImplMode,
+    ParameterKind,
+    TensorSpec,
+)
+from opdock.plugin.modes import checked_deterministic, checked_mode
 from opdock.runtime import copies, process, transfers
 from opdock.runtime.binary import Binary, Kernels
+from opdock.runtime.binary_store import Registration
 from opdock.runtime.context import Context, FallbackPolicy
 from opdock.runtime.dump import DumpData, Dumper, DumpMode
 from opdock.runtime.events import expired
-from opdock.runtime.launch import checked_config, dumped, pack
+from opdock.runtime.launch import PackedLaunch, checked_block_dim, checked_config, dumped, pack
+from opdock.runtime.loading import for_launch
 from opdock.runtime.memory import Allocation, MemoryStats, host_lease
 from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
 from opdock.runtime.tasks import checked_timeout
 from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
 
 
-def open(backend: str | None = None, index: int = 0, *, fallback: FallbackPolicy = "warn") -> "Device":
+def open(
+    backend: str | None = None,
+    index: int = 0,
+    *,
+    fallback: FallbackPolicy = "warn",
+    impl_mode: OpImplMode | str = OpImplMode.DEFAULT,
+    deterministic: bool = False,
+) -> "Device":
     """Open a device of the named backend, or else of the one that `OPDOCK_BACKEND` names.
 
     `fallback` says what happens when an operator has no kernel there: its NumPy formula runs on the
-    host ("allow"), does so with one warning ("warn"), or is refused ("error").
+    host ("allow"), does so with one warning ("warn"), or is refused ("error"). `impl_mode` and
+    `deterministic` hold for every model, and for every operator call that does not give its own.
     """
     if fallback not in get_args(FallbackPolicy):
         raise ArgumentError(f"fallback is {fallback!r}; choose 'allow', 'warn' or 'error'")
-    return Device(Context(backends.Backend(backends.chosen_name(backend)), index), fallback)
+    preferences = checked_mode(impl_mode), checked_deterministic(deterministic)
+    return Device(Context(backends.Backend(backends.chosen_name(backend)), index), fallback, *preferences)
 
 
 class Device:
     """Memory and streams on one device. It closes with its `with` block, or once nothing refers to it."""
 
-    def __init__(self, context: Context, fallback: FallbackPolicy) -> None:
+    def __init__(
+        self, context: Context, fallback: FallbackPolicy, impl_mode: OpImplMode, deterministic: bool
+    ) -> None:
         self._context = context
         self._fallback = fallback
+        self._impl_mode = impl_mode
+        self._deterministic = deterministic
+        self._package_folders = package_folders()
         self._default_timeline = context.new_timeline(self)
         self._default_stream: weakref.ref[Stream] | None = None
         process.watch(self, context)
@@ -60,6 +86,14 @@ class Device:
     @property
     def info(self) -> DeviceInfo:
         return self._context.info
+
+    @property
+    def impl_mode(self) -> OpImplMode:
+        return self._impl_mode
+
+    @property
+    def deterministic(self) -> bool:
+        return self._deterministic
 
     @property
     def fallbacks(self) -> dict[str, int]:
@@ -145,20 +179,35 @@ class Device:
         if not hasattr(kernel, "code"):
             raise ArgumentError(f"{kernel!r} is not a kernel; put @od.kernel on its definition")
         code = kernel.code()
-        packed = pack(context, code, args, block_dim, Tensor)
+        block_dim = checked_block_dim(context.info, code, block_dim)
+        arguments = pack(code, args, Tensor)
         tensors = {
             slot: self._own(args[slot.position], f"argument {code.parameters[slot.position].name}")
-            for slot in packed.slots
+            for slot in arguments.slots
         }
-        step = packed.bind(
-            context, tuple(tensor._region(slot.access) for slot, tensor in tensors.items()), config
+        packed = PackedLaunch(
+            f"kernel {code.name}", for_launch(self, code, arguments.dtypes), block_dim, arguments
         )
-        target._queue(*dumped(context, code, step, tensors, config))
+        regions = tuple(tensor._region(slot.access) for slot, tensor in tensors.items())
+        target._queue(*dumped(context, code, packed.steps(context, regions, config), tensors, config))
 
     def load(self, kernels: Kernels) -> Binary:
         """A binary of these kernels, by tiling key or else numbered from 0, as they are now."""
         self._context.check_open()
         return Binary(self, kernels)
+
+    @property
+    def binaries(self) -> list[Registration]:
+        """The binaries that are loaded now, each with its key and its number of references."""
+        self._context.check_open()
+        self._context.poll()
+        return self._context.binaries.registrations()
+
+    def clear_plan_cache(self) -> None:
+        """Forget earlier calls and launches, so that binaries which nothing else holds are unloaded."""
+        self._context.check_open()
+        self._context.forget_calls()
+        self._context.poll()
 
     @contextmanager
     def dump(
@@ -186,6 +235,7 @@ class Device:
         awaited = self._context.tails()
         self._drain(checked_timeout(timeout))
         self._context.report_failures(awaited)
+        self._context.binaries.unload_dropped()
 
     def _drain(self, timeout: float | None) -> None:
         self._context.check_open()

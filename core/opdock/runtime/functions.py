@@ -13,7 +13,6 @@ from opdock.kernels.host import HostKernel
 from opdock.plugin import (
     ArgumentError,
     KernelCode,
-    Launch,
     LaunchConfig,
     ParameterKind,
     Placeholder,
@@ -21,7 +20,8 @@ from opdock.plugin import (
 )
 from opdock.runtime import launch, transfers
 from opdock.runtime.host_launch import HostLaunch, snapshot
-from opdock.runtime.launch import WORD, PackedLaunch, Slot
+from opdock.runtime.launch import WORD, Arguments, PackedLaunch, Slot
+from opdock.runtime.loading import for_launch
 from opdock.runtime.stream import Stream
 from opdock.runtime.tasks import Task
 from opdock.runtime.tensor import Tensor, checked_dtype
@@ -70,16 +70,20 @@ class Function:
         context.check_open()
         config = launch.checked_config(config)
         given, inline = self._checked_sources(args, {} if tensors is None else tensors, placeholders)
-        packed = self._packed(given, inline, launch.checked_block_dim(context, code, block_dim))
-        by_slot = {slot: given[slot.offset] for slot in packed.slots}
+        packed = self._packed(given, inline, launch.checked_block_dim(context.info, code, block_dim))
+        by_slot = {slot: given[slot.offset] for slot in packed.arguments.slots}
         regions = tuple(tensor._region(slot.access) for slot, tensor in by_slot.items())
         capacities = {slot: tensor.nbytes // tensor.dtype.itemsize for slot, tensor in given.items()}
         check = partial(_checked_arguments, code.name, capacities, inline)
         if isinstance(args, Tensor):
-            step = self._late_step(packed.launch(context, regions, config), args, check, regions)
+            steps = [
+                *packed.fills(context, regions, config),
+                self._late_step(packed, args, check, regions, config),
+            ]
         else:
-            step = packed._replace(arguments=check(bytes(args))).bind(context, regions, config)
-        target._queue(*launch.dumped(context, code, step, by_slot, config))
+            filled = packed._replace(arguments=packed.arguments._replace(data=check(bytes(args))))
+            steps = filled.steps(context, regions, config)
+        target._queue(*launch.dumped(context, code, steps, by_slot, config))
 
     def _checked_sources(
         self, args: object, tensors: Mapping[int, Tensor], placeholders: Sequence[Placeholder]
@@ -112,21 +116,32 @@ class Function:
         ]
         for slot in self._slots():
             dtypes[slot.position] = by_slot[slot.offset]
-        function = self._device._context.function(self._code, tuple(dtypes))
         slots = tuple(slot for slot in self._slots() if slot.offset in given)
-        return PackedLaunch(f"kernel {self.name}", function, block_dim, b"", slots, inline)
+        arguments = Arguments(b"", tuple(dtypes), slots, inline)
+        return PackedLaunch(
+            f"kernel {self.name}",
+            for_launch(self._device, self._code, arguments.dtypes),
+            block_dim,
+            arguments,
+        )
 
     def _late_step(
-        self, unfinished: Launch, args: Tensor, check: Callable[[bytes], bytes], regions: tuple[Region, ...]
+        self,
+        packed: PackedLaunch,
+        args: Tensor,
+        check: Callable[[bytes], bytes],
+        regions: tuple[Region, ...],
+        config: LaunchConfig,
     ) -> Step:
         context, spec = self._device._context, TensorSpec((self.layout.size,), np.dtype(np.uint8))
         source = self._device._own(args, "args")._region(ParameterKind.IN, 0, spec.nbytes)
+        unfinished = packed.launch(context, packed.kernel.body, packed.block_dim, regions, config)
 
         def read_and_run(task: Task) -> None:
             arguments = check(transfers.read(context, source, spec).tobytes())
             task.timeline.late_launcher.run(task, unfinished._replace(arguments=arguments))
 
-        return Step(f"kernel {self.name}", read_and_run, (source, *regions))
+        return Step(f"kernel {self.name}", read_and_run, (source, *regions), binary=packed.kernel.body.binary)
 
     def _slots(self) -> list[Slot]:
         kinds = [kind for _, kind in self._code.parameters]

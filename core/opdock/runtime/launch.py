@@ -14,6 +14,7 @@ from opdock.plugin import (
     ArgumentError,
     BufferArgument,
     CheckError,
+    DeviceInfo,
     KernelCode,
     Launch,
     LaunchConfig,
@@ -21,13 +22,15 @@ from opdock.plugin import (
     ParameterKind,
     Placeholder,
 )
-from opdock.runtime import dump
+from opdock.runtime import dump, transfers
 from opdock.runtime.context import Context
+from opdock.runtime.loading import Entry, Fill, LoadedKernel
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Region, Step
 
 INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 WORD = 8
+FILL_ELEMENTS_PER_BLOCK = 2**15
 _DEFAULT_CONFIG = LaunchConfig()
 
 
@@ -49,34 +52,96 @@ class Slot(NamedTuple):
     access: ParameterKind
 
 
+class Arguments(NamedTuple):
+    """A launch's arguments, checked and packed, with every slot unfilled."""
+
+    data: bytes
+    dtypes: tuple[np.dtype[Any], ...]
+    slots: tuple[Slot, ...]
+    placeholders: tuple[Placeholder, ...] = ()
+
+
 class PackedLaunch(NamedTuple):
-    """A launch that is checked, loaded and packed, and lacks only its memory."""
+    """A launch that is checked, loaded and packed, and lacks only its memory: a region for each slot."""
 
     name: str
-    function: Any
+    kernel: LoadedKernel
     block_dim: int
-    arguments: bytes
-    slots: tuple[Slot, ...]
-    placeholders: tuple[Placeholder, ...]
+    arguments: Arguments
+    tail_block_dim: int = 1
 
-    def launch(self, context: Context, regions: tuple[Region, ...], config: LaunchConfig) -> Launch:
-        """What the backend is given for these regions, one for each slot."""
+    def steps(self, context: Context, regions: tuple[Region, ...], config: LaunchConfig) -> list[Step]:
+        body, tail, _ = self.kernel
+        steps = [
+            *self.fills(context, regions, config),
+            self._step(context, body, self.block_dim, regions, config),
+        ]
+        if tail:
+            steps.append(self._step(context, tail, self.tail_block_dim, regions, config))
+        return steps
+
+    def fills(self, context: Context, regions: tuple[Region, ...], config: LaunchConfig) -> list[Step]:
+        """The atomic clean. A grid that is split over several launches has it before the first."""
+        if not self.kernel.fills or config.block_offset:
+            return []
+        by_position = {
+            slot.position: region for slot, region in zip(self.arguments.slots, regions, strict=True)
+        }
+        steps = []
+        for fill in self.kernel.fills:
+            filled = by_position[fill.position]
+            if any(
+                filled.overlaps(other) for position, other in by_position.items() if position != fill.position
+            ):
+                raise ArgumentError(
+                    f"{self.name} cleans a buffer that overlaps another of its arguments; "
+                    "give that buffer memory of its own"
+                )
+            steps += _fill_steps(context, f"the atomic clean of {self.name}", fill, filled)
+        return steps
+
+    def launch(
+        self,
+        context: Context,
+        entry: Entry,
+        block_dim: int,
+        regions: tuple[Region, ...],
+        config: LaunchConfig,
+    ) -> Launch:
+        """What the backend is given."""
+        data, _, slots, placeholders = self.arguments
         buffers = tuple(
             BufferArgument(
                 slot.offset, region.lease.chunk.memory, region.start, region.stop - region.start, slot.access
             )
-            for slot, region in zip(self.slots, regions, strict=True)
+            for slot, region in zip(slots, regions, strict=True)
         )
-        filled = _filled_in(config, self.block_dim, context.info.local_memory_bytes)
-        return Launch(self.function, self.block_dim, self.arguments, buffers, self.placeholders, filled)
+        filled = _filled_in(config, block_dim, context.info.local_memory_bytes)
+        return Launch(entry.function, block_dim, data, buffers, placeholders, filled)
 
-    def bind(self, context: Context, regions: tuple[Region, ...], config: LaunchConfig) -> Step:
-        launch = self.launch(context, regions, config)
-        return Step(
-            self.name,
-            launch if context.scheduler else lambda task: launch.function(launch, task.is_over),
-            regions,
-        )
+    def _step(
+        self,
+        context: Context,
+        entry: Entry,
+        block_dim: int,
+        regions: tuple[Region, ...],
+        config: LaunchConfig,
+    ) -> Step:
+        launch = self.launch(context, entry, block_dim, regions, config)
+        action = launch if context.scheduler else lambda task: launch.function(launch, task.is_over)
+        return Step(self.name, action, regions, binary=entry.binary)
+
+
+def _fill_steps(context: Context, name: str, fill: Fill, region: Region) -> list[Step]:
+    count = (region.stop - region.start) // fill.pattern.itemsize
+    if fill.memset is None:
+        return [Step(name, lambda task: transfers.fill(context, region, fill.pattern), (region,))]
+    data = struct.pack("<Qqq", 0, count, fill.pattern)
+    arguments = Arguments(data, (fill.pattern.dtype, INT64), (Slot(0, 0, ParameterKind.OUT),))
+    blocks = max(min(count // FILL_ELEMENTS_PER_BLOCK, context.info.cores), 1)
+    return PackedLaunch(name, LoadedKernel(fill.memset), blocks, arguments).steps(
+        context, (region,), _DEFAULT_CONFIG
+    )
 
 
 def checked_config(config: LaunchConfig | None) -> LaunchConfig:
@@ -102,11 +167,15 @@ def _filled_in(config: LaunchConfig, block_dim: int, local_memory_bytes: int) ->
 
 
 def dumped(
-    context: Context, kernel: KernelCode, step: Step, tensors: Mapping[Slot, Tensor], config: LaunchConfig
+    context: Context,
+    kernel: KernelCode,
+    steps: list[Step],
+    tensors: Mapping[Slot, Tensor],
+    config: LaunchConfig,
 ) -> list[Step]:
-    """A kernel's step, with those of its dump if it is marked for one."""
+    """A kernel's steps, with those of its dump if it is marked for one."""
     if not config.dump:
-        return [step]
+        return steps
     inputs, outputs = (
         {
             kernel.parameters[slot.position].name: tensor
@@ -115,13 +184,10 @@ def dumped(
         }
         for other in (ParameterKind.OUT, ParameterKind.IN)
     )
-    return dump.around(context, kernel.name, [step], inputs, outputs)
+    return dump.around(context, kernel.name, steps, inputs, outputs)
 
 
-def pack(
-    context: Context, kernel: KernelCode, args: Sequence[Any], block_dim: int, buffer_type: type[Buffer]
-) -> PackedLaunch:
-    block_dim = checked_block_dim(context, kernel, block_dim)
+def pack(kernel: KernelCode, args: Sequence[Any], buffer_type: type[Buffer]) -> Arguments:
     if len(args) != len(kernel.parameters):
         names = ", ".join(name for name, _ in kernel.parameters)
         raise ArgumentError(
@@ -156,15 +222,11 @@ def pack(
             dtypes.append(FLOAT64)
         else:
             raise _mismatch(kernel, parameter, value)
-    function = context.function(kernel, tuple(dtypes))
-    arguments = layout.pack(*words) + inline_data
-    return PackedLaunch(
-        f"kernel {kernel.name}", function, block_dim, arguments, tuple(slots), tuple(placeholders)
-    )
+    return Arguments(layout.pack(*words) + inline_data, tuple(dtypes), tuple(slots), tuple(placeholders))
 
 
-def checked_block_dim(context: Context, kernel: KernelCode, block_dim: Any) -> int:
-    limit = context.info.max_block_dim
+def checked_block_dim(device: DeviceInfo, kernel: KernelCode, block_dim: Any) -> int:
+    limit = device.max_block_dim
     if not isinstance(block_dim, int | np.integer) or block_dim < 1:
         raise ArgumentError(
             f"block_dim of kernel {kernel.name} is {block_dim!r}; give an integer from 1 to {limit}"

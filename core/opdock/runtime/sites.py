@@ -1,7 +1,10 @@
 """Where in the user's program a call was made."""
 
 import sys
+import warnings
 from pathlib import Path
+
+from opdock.plugin.errors import FallbackWarning
 
 Site = tuple[str, int]
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # with its separator, so that opdock_x does not match
@@ -13,3 +16,7 @@ def call_site() -> Site:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def warn_of_fallback(message: str) -> None:
+    warnings.warn_explicit(message, FallbackWarning, *call_site())

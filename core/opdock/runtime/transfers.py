@@ -53,9 +53,9 @@ def copy(target_context: Context, target: Region, source_context: Context, sourc
     write(target_context, target, data)
 
 
-def fill(context: Context, region: Region, byte: int) -> None:
+def fill(context: Context, region: Region, element: np.integer[Any]) -> None:
     nbytes = region.stop - region.start
-    piece = np.full(min(nbytes, FILL_PIECE), byte, np.uint8)
+    piece = _bytes(np.full(min(nbytes, FILL_PIECE) // element.itemsize, element))
     for offset in range(0, nbytes, FILL_PIECE):
         write(context, region, piece[: nbytes - offset], offset)
 

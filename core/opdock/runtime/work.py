@@ -39,6 +39,8 @@ class Step(NamedTuple):
     may_stall: bool = False
     """Whether it may wait for something that the user has yet to do."""
     on_skip: Callable[[Failure], None] | None = None
+    binary: object = None
+    """What must stay loaded while it may run."""
 
 
 class Segment:

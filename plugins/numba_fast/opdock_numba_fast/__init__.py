@@ -1,20 +1,13 @@
 """The fast backend: it compiles kernels to native code, and runs their blocks on its own threads."""
 
-import importlib.util
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from opdock import plugin
+from opdock_numba_fast.requirements import require_package
 
-if not all(map(importlib.util.find_spec, ("llvmlite", "numba"))):
-    raise plugin.BackendError(
-        "backend 'numba_fast' needs Numba, which is not installed; "
-        "install opdock with its `fast` extra, as in: pip install '.[fast]'"
-    )
+require_package("llvmlite")
 
-from opdock_numba_fast import abi, binaries, machine, queues, tuned
+from opdock_numba_fast import abi, machine, queues, toolchain, tuned  # noqa: E402
 
 
 @dataclass
@@ -43,11 +36,8 @@ class NumbaFast(plugin.HostMemory):
         device.scheduler.stop()
 
     @plugin.hookimpl
-    def opdock_load_kernel(
-        self, device: _Device, kernel: plugin.KernelCode, dtypes: tuple[np.dtype[Any], ...]
-    ) -> int:
-        device.scheduler.start()
-        return binaries.kernel_address(kernel, dtypes, device.info.vector_width)
+    def opdock_toolchain(self, device: _Device) -> plugin.Toolchain:
+        return toolchain.NativeToolchain(device.info.vector_width, device.scheduler.start)
 
     @plugin.hookimpl
     def opdock_scheduler(self, device: _Device) -> plugin.Scheduler:

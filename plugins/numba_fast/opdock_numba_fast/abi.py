@@ -7,7 +7,9 @@ It returns null, or a message whose `VALUE_MARK`s stand for the first words of `
 
 from opdock.plugin import QUEUE_DEPTH
 
-KERNEL_SYMBOL = "opdock_kernel"
+KERNEL_ABI = 1
+"""Stored binaries rely on that signature and on the next three values. The rest goes with the runtime."""
+
 LOCAL_MEMORY_BYTES = 2**20
 VALUE_MARK = "\x01"
 MAX_FAULT_VALUES = 4

@@ -11,6 +11,7 @@ import platformdirs
 
 _log = logging.getLogger("opdock")
 _unwritable: set[Path] = set()
+_in_memory: dict[Path, bytes] = {}
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
@@ -18,6 +19,8 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     root = os.environ.get("OPDOCK_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("opdock")
     path = Path(root).expanduser() / "numba_fast" / f"{key}.o"
     checksum_path = path.with_suffix(".sha256")
+    if path in _in_memory:
+        return _in_memory[path]
     try:
         image = path.read_bytes()
         if checksum_path.read_bytes() == _checksum(key, image):
@@ -30,6 +33,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
         _write_atomically(path, image)
         _write_atomically(checksum_path, _checksum(key, image))
     except OSError as error:
+        _in_memory[path] = image
         if path.parent not in _unwritable:
             _unwritable.add(path.parent)
             _log.warning(

@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any
 
 from opdock import plugin
-from opdock_numba_fast import abi, binaries
+from opdock_numba_fast import abi, linker
 
 
 @cache
@@ -21,7 +21,7 @@ def _native(name: str) -> Callable[..., int]:
     # submit is too short to be worth releasing the GIL for.
     prototype = ctypes.PYFUNCTYPE if name == "submit" else ctypes.CFUNCTYPE
     signature = prototype(ctypes.c_int64, *[ctypes.c_int64] * abi.RUNTIME_FUNCTIONS[name])
-    return signature(binaries.runtime_addresses()[name])
+    return signature(linker.runtime_address(name))
 
 
 class _Shared:
@@ -111,6 +111,8 @@ class NativeQueue:
         self._pool = pool
         self._state = _Shared(abi.QUEUE_BYTES, [abi.QUEUE_DOORBELL, abi.QUEUE_PROGRESS])
         self._submit = _native("submit")
+        self._reading = threading.Lock()
+        self._message: str | None = None
         self._thread = _start("serve_queue", self._state, pool.state)
 
     def submit(self, batch: _Batch) -> None:
@@ -124,6 +126,8 @@ class NativeQueue:
     def close(self) -> None:
         _native("stop_queue")(self._state.address, self._pool.state.address)
         self._thread.join()
+        if self._state[abi.FAULT_MESSAGE] not in (0, abi.OVERRUN):
+            self._fault_message()
 
     def _fault(self) -> plugin.Fault:
         state = self._state
@@ -133,11 +137,18 @@ class NativeQueue:
         state = self._state
         if state[abi.FAULT_MESSAGE] == abi.OVERRUN:
             return plugin.LaunchConfig(timeout=state[abi.FAULT_VALUES] / 1e9).overrun()
-        message = ctypes.string_at(state[abi.FAULT_MESSAGE]).decode()
+        message = self._fault_message()
         for position in range(abi.MAX_FAULT_VALUES):
             message = message.replace(abi.VALUE_MARK, str(state[abi.FAULT_VALUES + position * abi.WORD]), 1)
         reason, _, place = message.rpartition("\n")
         return plugin.LaunchError(f"{reason}\n  in block {state[abi.FAULT_BLOCK]}{place}")
+
+    def _fault_message(self) -> str:
+        """It lies in the kernel's binary, which may be unloaded once the queue is closed."""
+        with self._reading:
+            if self._message is None:
+                self._message = ctypes.string_at(self._state[abi.FAULT_MESSAGE]).decode()
+            return self._message
 
 
 class NativeScheduler:
@@ -146,7 +157,7 @@ class NativeScheduler:
         self._pool: _Pool | None = None
 
     def start(self) -> _Pool:
-        """Join the process's pool of this size, or start it. That may mean compiling it."""
+        """Join the process's pool of this size, or start it. The runtime must be linked."""
         key = os.getpid(), self._threads
         self._pool = self._pool or _pools.get(key) or _pools.setdefault(key, _Pool(self._threads))
         return self._pool

@@ -1,6 +1,6 @@
 """The C entry points of kernels and of the native runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numba.core import cgutils, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from opdock.plugin import KernelCode, ParameterKind
+from opdock.plugin import FunctionSource, ParameterKind
 from opdock_numba_fast import abi
 from opdock_numba_fast.compiler import blocks, buffers, runtime  # noqa: F401 - importing registers their rules
 from opdock_numba_fast.compiler.extension import F64, I64, POINTER
@@ -18,11 +18,21 @@ from opdock_numba_fast.compiler.kinds import BlockKind, BufferKind
 from opdock_numba_fast.compiler.objects import emit_object
 
 
-def compile_kernel(kernel: KernelCode, dtypes: Sequence[np.dtype[Any]], width: int) -> bytes:
+def compile_kernels(functions: Mapping[str, FunctionSource], width: int) -> bytes:
+    """One object with an entry point for each symbol."""
     module = ir.Module()
-    builder = _begin(module, abi.KERNEL_SYMBOL, POINTER, [I64.as_pointer(), I64, I64, POINTER, I64])
-    arguments, index, count, local, local_bytes = builder.function.args
-    words = (builder.load(builder.gep(arguments, [I64(i)])) for i in range(kernel.layout.size // abi.WORD))
+    with global_compiler_lock:
+        libraries = [_add_kernel(module, symbol, source, width) for symbol, source in functions.items()]
+        names = dict.fromkeys(source.kernel.name for source in functions.values())
+        return emit_object(f"kernel {', '.join(names)}", module, libraries, functions)
+
+
+def _add_kernel(module: ir.Module, symbol: str, source: FunctionSource, width: int) -> Any:
+    """Write its entry point, and return the library that this calls."""
+    kernel, dtypes, _ = source
+    builder = _begin(module, symbol, POINTER, [I64.as_pointer(), I64, I64, POINTER, I64])
+    _, index, count, local, local_bytes = builder.function.args
+    words = iter(_argument_words(builder, source))
     kinds: list[Any] = [BlockKind(width)]
     local_used = cgutils.alloca_once_value(builder, I64(0))
     values = [cgutils.pack_struct(builder, [index, count, local, local_used, local_bytes])]
@@ -33,13 +43,32 @@ def compile_kernel(kernel: KernelCode, dtypes: Sequence[np.dtype[Any]], width: i
         else:
             kinds.append(types.int64 if kind is ParameterKind.INT else types.float64)
             values.append(builder.bitcast(next(words), I64 if kind is ParameterKind.INT else F64))
-    with global_compiler_lock:
-        result = kernel.body.build(kernel_function).specialised(kinds)
-        status, _ = _call(builder, result, values)
-        builder.ret(
-            builder.select(status.is_error, builder.bitcast(status.excinfoptr, POINTER), POINTER(None))
-        )
-        return emit_object(f"kernel {kernel.name}", module, [result.library], [abi.KERNEL_SYMBOL])
+    result = kernel.body.build(kernel_function).specialised(kinds)
+    status, _ = _call(builder, result, values)
+    builder.ret(builder.select(status.is_error, builder.bitcast(status.excinfoptr, POINTER), POINTER(None)))
+    return result.library
+
+
+def _argument_words(builder: Any, source: FunctionSource) -> list[Any]:
+    """A static function loads only its tensors' addresses. LLVM folds the rest, tiling data included."""
+    given = builder.function.args[0]
+    words = [builder.load(builder.gep(given, [I64(i)])) for i in range(source.kernel.layout.size // abi.WORD)]
+    if source.constants is None:
+        return words
+    known = np.frombuffer(source.constants.arguments, np.int64).tolist()
+    table = ir.GlobalVariable(
+        builder.module, ir.ArrayType(I64, len(known)), f"{builder.function.name}.arguments"
+    )
+    table.initializer, table.global_constant = ir.Constant(table.value_type, known), True
+    inline = {slot // abi.WORD: offset // abi.WORD for slot, offset, _ in source.constants.placeholders}
+    at = 0
+    for _, kind in source.kernel.parameters:
+        if at in inline:
+            words[at] = builder.ptrtoint(builder.gep(table, [I64(0), I64(inline[at])]), I64)
+        at += kind.is_buffer
+        words[at] = I64(known[at])
+        at += 1
+    return words
 
 
 def compile_runtime() -> bytes:

@@ -26,7 +26,7 @@ def emit_object(name: str, entries: ir.Module, libraries: Iterable[Any], symbols
     module = llvm.parse_assembly(_with_plain_messages(str(module)))
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name not in symbols:
-            value.linkage = "internal"
+            value.linkage = "private"  # Numba numbers its names, and those would differ from run to run
     target = _target_machine()
     module.triple, module.data_layout = target.triple, str(target.target_data)
     passes = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=3))

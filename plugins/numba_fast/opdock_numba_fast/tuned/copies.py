@@ -9,6 +9,7 @@ import numpy as np
 
 import opdock as od
 from opdock.plugin import DeviceInfo, Implementation, Operand
+from opdock_numba_fast.tuned.modes import static
 from opdock_numba_fast.tuned.strides import block_count, ceil_div, contiguous, merged, offset_of, walk_of
 
 STRIP_LENGTH = 256
@@ -213,9 +214,7 @@ def _tile_concat(call: od.OpCall) -> list[od.Tiling]:
 
 def implementations() -> Iterator[Implementation]:
     kernels = {key: kernel for key, kernel in KERNELS.items() if key != Key.ZEROS}
-    for op_type, tiling in {
-        "Transpose": _tile_transpose,
-        "Slice": _tile_slice,
-        "Concat": _tile_concat,
-    }.items():
-        yield Implementation(op_type=op_type, kernels=kernels, tiling=tiling)
+    transpose = Implementation(op_type="Transpose", kernels=kernels, tiling=_tile_transpose)
+    yield from (transpose, static(transpose))
+    for op_type, tiling in {"Slice": _tile_slice, "Concat": _tile_concat}.items():
+        yield Implementation(op_type=op_type, kernels=kernels, tiling=tiling, core_type=od.CoreType.NO_CALC)

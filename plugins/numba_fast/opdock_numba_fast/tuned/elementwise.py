@@ -12,6 +12,7 @@ import opdock as od
 from opdock import lang
 from opdock.kernels import DTYPES
 from opdock.plugin import Implementation
+from opdock_numba_fast.tuned.modes import FAST, PRECISE, rough_exp, rough_gelu
 from opdock_numba_fast.tuned.strides import block_count, broadcast, merged, offset_of, walk_of
 
 Function = Callable[..., Any]
@@ -32,7 +33,7 @@ class Key(enum.IntEnum):
 # Kernel factories
 
 
-def _named(name: str, function: Callable[..., None]) -> od.Kernel:
+def named(name: str, function: Callable[..., None]) -> od.Kernel:
     function.__name__ = name
     return od.kernel(function)
 
@@ -46,7 +47,7 @@ def _unary_on_vectors(name: str, compute: Function) -> od.Kernel:
         if whole < share.stop:
             y.store(whole, compute(x.load(whole, share.stop - whole)), share.stop - whole)
 
-    return _named(name, kernel)
+    return named(name, kernel)
 
 
 def _unary_on_scalars(name: str, compute: Function) -> od.Kernel:
@@ -54,7 +55,7 @@ def _unary_on_scalars(name: str, compute: Function) -> od.Kernel:
         for i in block.range(y.size):
             y[i] = compute(x[i])
 
-    return _named(name, kernel)
+    return named(name, kernel)
 
 
 def _vector_row(compute: Function, key: Key) -> Function:
@@ -126,7 +127,7 @@ def _binary_kernel(name: str, row: Function, key: Key) -> od.Kernel:
             row(block, a, a_at, b, b_at, y, at, length)
             at += length
 
-    return _named(name, kernel)
+    return named(name, kernel)
 
 
 # Tiling
@@ -183,19 +184,23 @@ def _divide_integers(a: int, b: int) -> int:
     return a // b + (a % b != 0 and (a < 0) != (b < 0))
 
 
-_UNARY: dict[str, list[tuple[Any, Function, Any]]] = {
-    "Sqrt": [(VECTOR_DTYPES, _unary_on_vectors, lang.sqrt), ([np.float64], _unary_on_scalars, math.sqrt)],
-    "Exp": [(VECTOR_DTYPES, _unary_on_vectors, lang.exp), ([np.float64], _unary_on_scalars, math.exp)],
-    "Erf": [(VECTOR_DTYPES, _unary_on_vectors, lang.erf), ([np.float64], _unary_on_scalars, math.erf)],
-    "Gelu": [
-        (VECTOR_DTYPES, _unary_on_vectors, gelu),
-        ([np.float64], _unary_on_scalars, lambda x: 0.5 * x * (1.0 + math.erf(x * 0.7071067811865476))),
-    ],
-    "Relu": [
-        (VECTOR_DTYPES, _unary_on_vectors, relu),
-        ([np.float64, *ORDERED_INTEGERS], _unary_on_scalars, lambda x: 0 if x < 0 else x),
-    ],
-}
+_UNARY_ON_VECTORS: list[tuple[str, od.OpImplMode, Function]] = [
+    ("Sqrt", PRECISE, lang.sqrt),
+    ("Exp", PRECISE, lang.exp),
+    ("Exp", FAST, rough_exp),
+    ("Erf", PRECISE, lang.erf),
+    ("Gelu", PRECISE, gelu),
+    ("Gelu", FAST, rough_gelu),
+    ("Relu", PRECISE, relu),
+]
+
+_UNARY_ON_SCALARS: list[tuple[str, Any, Function]] = [
+    ("Sqrt", [np.float64], math.sqrt),
+    ("Exp", [np.float64], math.exp),
+    ("Erf", [np.float64], math.erf),
+    ("Gelu", [np.float64], lambda x: 0.5 * x * (1.0 + math.erf(x * 0.7071067811865476))),
+    ("Relu", [np.float64, *ORDERED_INTEGERS], lambda x: 0 if x < 0 else x),
+]
 
 
 def _arithmetic(on_floats: Function, on_integers: Function) -> list[tuple[Any, Function, Function]]:
@@ -228,14 +233,20 @@ def _tile_cast(call: od.OpCall) -> list[od.Tiling]:
 
 
 def implementations() -> Iterator[Implementation]:
-    for op_type, unary_variants in _UNARY.items():
-        for dtypes, make_kernel, compute in unary_variants:
-            kernels = {0: make_kernel(op_type.lower(), compute)}
-            yield Implementation(op_type=op_type, dtypes=dtypes, kernels=kernels, tiling=_tile_unary)
+    for op_type, mode, compute in _UNARY_ON_VECTORS:
+        kernels = {0: _unary_on_vectors(compute.__name__, compute)}
+        yield Implementation(
+            op_type=op_type, dtypes=VECTOR_DTYPES, kernels=kernels, tiling=_tile_unary, impl_mode=mode
+        )
+    for op_type, dtypes, compute in _UNARY_ON_SCALARS:
+        kernels = {0: _unary_on_scalars(op_type.lower(), compute)}
+        yield Implementation(op_type=op_type, dtypes=dtypes, kernels=kernels, tiling=_tile_unary)
     for op_type, binary_variants in _BINARY.items():
         for dtypes, make_row, compute in binary_variants:
             kernels = {key: _binary_kernel(op_type.lower(), make_row(compute, key), key) for key in Key}
-            yield Implementation(op_type=op_type, dtypes=dtypes, kernels=kernels, tiling=_tile_binary)
+            yield Implementation(
+                op_type=op_type, dtypes=dtypes, kernels=kernels, tiling=_tile_binary, one_binary=True
+            )
     casts = {key: _unary_on_scalars("cast", convert) for key, convert in enumerate(_CASTS.values())}
     yield Implementation(
         op_type="Cast", dtypes=DTYPES - {np.dtype(np.uint64)}, kernels=casts, tiling=_tile_cast

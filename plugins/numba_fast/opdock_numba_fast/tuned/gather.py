@@ -9,6 +9,7 @@ import numpy as np
 import opdock as od
 from opdock.plugin import Implementation
 from opdock_numba_fast.tuned.copies import as_integers, copy_vectors
+from opdock_numba_fast.tuned.elementwise import named
 from opdock_numba_fast.tuned.strides import block_count
 
 
@@ -22,17 +23,26 @@ def _copy_scalars(block: od.Block, x: od.In, x_at: int, y: od.Out, y_at: int, le
         y[y_at + i] = x[x_at + i]
 
 
-def _gather_kernel(copy_row: Callable[..., None]) -> od.Kernel:
-    @od.kernel
+def _refuse(block: od.Block, index: int, extent: int, y: od.Out, y_at: int, length: int) -> None:
+    block.fail("index {} is out of range; give indices from {} to {}", index, -extent, extent - 1)
+
+
+def _write_zeros(block: od.Block, index: int, extent: int, y: od.Out, y_at: int, length: int) -> None:
+    for i in range(length):
+        y[y_at + i] = 0
+
+
+def _gather_kernel(name: str, copy_row: Callable[..., None], out_of_range: Callable[..., None]) -> od.Kernel:
     def gather(block: od.Block, x: od.In, indices: od.In, y: od.Out, extent: int, row_length: int) -> None:
         for row in block.range(y.size // row_length):
             index = indices[row % indices.size]
-            if not -extent <= index < extent:
-                block.fail("index {} is out of range; give indices from {} to {}", index, -extent, extent - 1)
-            source = row // indices.size * extent + (index + extent if index < 0 else index)
-            copy_row(block, x, source * row_length, y, row * row_length, row_length)
+            if -extent <= index < extent:
+                source = row // indices.size * extent + (index + extent if index < 0 else index)
+                copy_row(block, x, source * row_length, y, row * row_length, row_length)
+            else:
+                out_of_range(block, index, extent, y, row * row_length, row_length)
 
-    return gather
+    return named(name, gather)
 
 
 def _tile(call: od.OpCall) -> list[od.Tiling]:
@@ -48,8 +58,12 @@ def _tile(call: od.OpCall) -> list[od.Tiling]:
 
 
 def implementations() -> Iterator[Implementation]:
-    kernels: dict[int, od.Kernel] = {
-        Key.VECTORS: _gather_kernel(copy_vectors),
-        Key.SCALARS: _gather_kernel(_copy_scalars),
-    }
-    yield Implementation(op_type="Gather", kernels=kernels, tiling=_tile)
+    for name, mode, out_of_range in [
+        ("gather", od.OpImplMode.HIGH_PRECISION, _refuse),
+        ("gather_or_zero", od.OpImplMode.SUPPORT_OUT_OF_BOUND_INDEX, _write_zeros),
+    ]:
+        kernels: dict[int, od.Kernel] = {
+            Key.VECTORS: _gather_kernel(name, copy_vectors, out_of_range),
+            Key.SCALARS: _gather_kernel(name, _copy_scalars, out_of_range),
+        }
+        yield Implementation(op_type="Gather", kernels=kernels, tiling=_tile, impl_mode=mode)

@@ -9,6 +9,7 @@ from opdock.plugin import Implementation
 from opdock_numba_fast.tuned import copies
 from opdock_numba_fast.tuned.elementwise import VECTOR_DTYPES
 from opdock_numba_fast.tuned.images import ChannelsLast
+from opdock_numba_fast.tuned.modes import static
 from opdock_numba_fast.tuned.strides import block_count, ceil_div
 
 # The tiling data of one axis of the image. An average divides by the window's taps in the counted span.
@@ -84,4 +85,5 @@ def _tile(call: od.OpCall) -> list[od.Tiling]:
 def implementations() -> Iterator[Implementation]:
     for op_type, is_max in {"MaxPool2D": True, "AvgPool2D": False}.items():
         kernels = {0: _pool_kernel(is_max), **copies.KERNELS}
-        yield Implementation(op_type=op_type, dtypes=VECTOR_DTYPES, kernels=kernels, tiling=_tile)
+        pool = Implementation(op_type=op_type, dtypes=VECTOR_DTYPES, kernels=kernels, tiling=_tile)
+        yield from (pool, static(pool))

@@ -12,6 +12,7 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation
 from opdock_numba_fast.tuned.elementwise import INTEGERS, VECTOR_DTYPES
+from opdock_numba_fast.tuned.modes import FAST
 from opdock_numba_fast.tuned.strides import (
     BLOCKS_PER_CORE,
     block_count,
@@ -32,6 +33,7 @@ class Key(enum.IntEnum):
     ROWS = 0
     COLUMNS = 1
     SCALARS = 2
+    ATOMIC = 3
 
 
 def wide_sum(term: Callable[..., lang.Vector]) -> Callable[..., float]:
@@ -62,32 +64,52 @@ def _element(operands: tuple[od.In, int], i: int, count: int) -> lang.Vector:
 _row_sum = wide_sum(_element)
 
 # Each kernel splits the `terms` of a sum into `parts`, and writes part p of output o to y[p * outputs + o].
+# An atomic one adds it to y[o] instead, which needs neither a workspace nor a second pass.
 # `kept` walks the outputs and `summed` the terms, both without the axis that the kernel runs along.
 
 
-@od.kernel
-def sum_rows(
-    block: od.Block,
-    x: od.In,
-    y: od.Out,
-    kept: od.In,
-    summed: od.In,
-    terms: int,
-    parts: int,
-    scale: float,
-    row_length: int,
-) -> None:
-    outputs = y.size // parts
-    for unit in block.range(y.size):
-        part, first = unit // outputs, offset_of(unit % outputs, kept)
-        at, stop = terms * part // parts, terms * (part + 1) // parts
-        total = 0.0
-        while at < stop:
-            column = at % row_length
-            length = min(row_length - column, stop - at)
-            total += _row_sum(block, (x, first + offset_of(at // row_length, summed) + column), length)
-            at += length
-        y[unit] = total * scale
+def _write(y: od.Out, unit: int, value: Any) -> None:
+    y[unit] = value
+
+
+def _accumulate(y: od.Out, unit: int, value: Any) -> None:
+    y.atomic_add(unit % y.size, value)
+
+
+def _kernel(function: Callable[..., None], is_atomic: bool) -> od.Kernel:
+    if not is_atomic:
+        return od.kernel(function)
+    function.__name__ += "_atomically"
+    return od.kernel(atomic_clean={"y": 0})(function)
+
+
+def _row_kernel(is_atomic: bool = False) -> od.Kernel:
+    deliver = _accumulate if is_atomic else _write
+
+    def sum_rows(
+        block: od.Block,
+        x: od.In,
+        y: od.Out,
+        kept: od.In,
+        summed: od.In,
+        terms: int,
+        parts: int,
+        scale: float,
+        row_length: int,
+    ) -> None:
+        outputs = y.size if is_atomic else y.size // parts
+        for unit in block.range(parts * outputs):
+            part, first = unit // outputs, offset_of(unit % outputs, kept)
+            at, stop = terms * part // parts, terms * (part + 1) // parts
+            total = 0.0
+            while at < stop:
+                column = at % row_length
+                length = min(row_length - column, stop - at)
+                total += _row_sum(block, (x, first + offset_of(at // row_length, summed) + column), length)
+                at += length
+            deliver(y, unit, total * scale)
+
+    return _kernel(sum_rows, is_atomic)
 
 
 @od.kernel
@@ -124,24 +146,26 @@ def sum_columns(
 
 
 def _scalar_kernel(
-    zero: Any, add: Callable[[Any, Any], Any], finish: Callable[[Any, float], Any]
+    zero: Any, add: Callable[[Any, Any], Any], finish: Callable[[Any, float], Any], is_atomic: bool = False
 ) -> od.Kernel:
-    @od.kernel
+    deliver = _accumulate if is_atomic else _write
+
     def sum_scalars(
         block: od.Block, x: od.In, y: od.Out, kept: od.In, summed: od.In, terms: int, parts: int, scale: float
     ) -> None:
-        outputs = y.size // parts
-        for unit in block.range(y.size):
+        outputs = y.size if is_atomic else y.size // parts
+        for unit in block.range(parts * outputs):
             part, first = unit // outputs, offset_of(unit % outputs, kept)
             total = zero
             for term in range(terms * part // parts, terms * (part + 1) // parts):
                 total = add(total, x[first + offset_of(term, summed)])
-            y[unit] = finish(total, scale)
+            deliver(y, unit, finish(total, scale))
 
-    return sum_scalars
+    return _kernel(sum_scalars, is_atomic)
 
 
-def _tile(call: od.OpCall, is_mean: bool) -> list[od.Tiling]:
+def _tile(call: od.OpCall, is_mean: bool = False, atomic_for: Key | None = None) -> list[od.Tiling]:
+    """`atomic_for` is the key whose kernel has an atomic twin."""
     (x,), (y,), rank = call.inputs, call.outputs, len(call.inputs[0].shape)
     reduced = range(rank) if call.attrs["axes"] is None else [axis % rank for axis in call.attrs["axes"]]
     strides = contiguous(x.shape)
@@ -170,6 +194,12 @@ def _tile(call: od.OpCall, is_mean: bool) -> list[od.Tiling]:
                 key=key, block_dim=min(blocks, units), args=(x, y, kept, summed, terms, 1, scale, *row_length)
             )
         ]
+    if key is atomic_for:
+        return [
+            od.Tiling(
+                key=Key.ATOMIC, block_dim=blocks, args=(x, y, kept, summed, terms, parts, scale, *row_length)
+            )
+        ]
     subtotals = call.workspace((parts, y.size), np.float64 if x.dtype.kind == "f" else np.int64)
     return [
         od.Tiling(
@@ -182,12 +212,34 @@ def _tile(call: od.OpCall, is_mean: bool) -> list[od.Tiling]:
 
 
 def implementations() -> Iterator[Implementation]:
-    on_floats = _scalar_kernel(0.0, lambda total, term: total + term, lambda total, scale: total * scale)
-    on_integers = _scalar_kernel(0, lang.wrapping_add, lambda total, scale: total)
-    kernels: dict[int, od.Kernel] = {Key.ROWS: sum_rows, Key.COLUMNS: sum_columns, Key.SCALARS: on_floats}
-    tile_sum, tile_mean = partial(_tile, is_mean=False), partial(_tile, is_mean=True)
+    on_integers = partial(_scalar_kernel, 0, lang.wrapping_add, lambda total, scale: total)
+    integers: dict[int, od.Kernel] = {Key.SCALARS: on_integers()}
     yield Implementation(
-        op_type="ReduceSum", dtypes=INTEGERS, kernels={Key.SCALARS: on_integers}, tiling=tile_sum
+        op_type="ReduceSum",
+        dtypes=[dtype for dtype in INTEGERS if dtype.itemsize >= 4],
+        kernels=integers | {Key.ATOMIC: on_integers(is_atomic=True)},
+        tiling=partial(_tile, atomic_for=Key.SCALARS),
+        deterministic=True,  # integers add up alike in any order
     )
-    yield Implementation(op_type="ReduceSum", kernels=kernels, tiling=tile_sum)
-    yield Implementation(op_type="ReduceMean", kernels=kernels, tiling=tile_mean)
+    narrow = [dtype for dtype in INTEGERS if dtype.itemsize < 4]
+    yield Implementation(op_type="ReduceSum", dtypes=narrow, kernels=integers, tiling=_tile)
+    floats: dict[int, od.Kernel] = {
+        Key.ROWS: _row_kernel(),
+        Key.COLUMNS: sum_columns,
+        Key.SCALARS: _scalar_kernel(
+            0.0, lambda total, term: total + term, lambda total, scale: total * scale
+        ),
+    }
+    atomic_floats = floats | {Key.ATOMIC: _row_kernel(is_atomic=True)}
+    for op_type, is_mean in {"ReduceSum": False, "ReduceMean": True}.items():
+        tile = partial(_tile, is_mean=is_mean)
+        yield Implementation(
+            op_type=op_type, dtypes=[*VECTOR_DTYPES, np.float64], kernels=floats, tiling=tile
+        )
+        yield Implementation(
+            op_type=op_type,
+            dtypes=[np.float32],
+            kernels=atomic_floats,
+            tiling=partial(tile, atomic_for=Key.ROWS),
+            impl_mode=FAST,
+        )

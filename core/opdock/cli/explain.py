@@ -1,0 +1,175 @@
+"""`opdock explain`."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+
+from opdock.cli import files
+from opdock.cli.terminal import Deterministic, Mode, printable
+from opdock.kernels.files import JSON_SUFFIX, UNREADABLE, checked_path
+from opdock.operators.calls import Call, Preference, Verdict, in_full
+from opdock.operators.definition import Definition
+from opdock.operators.examples import DEFAULT_SHAPE, Example
+from opdock.operators.host_code import import_as_user
+from opdock.operators.operator import find_operator
+from opdock.operators.planner import Planner
+from opdock.plugin import ArgumentError, TensorSpec
+from opdock.plugin.modes import checked_mode
+from opdock.runtime import device as devices
+from opdock.runtime.tensor import checked_dtype
+
+if TYPE_CHECKING:
+    from opdock.operators.packages.matching import TensorInfo
+
+NO_BINARIES = 561112
+_TENSOR = re.compile(r"(\w+)(?:\[((?:\d{1,18},)*\d{0,18})\])?(?::(\w+))?")
+Slot = list["TensorInfo"] | None
+
+
+def explain(
+    target: Annotated[
+        str, typer.Argument(help="An op type, or a config file.", metavar="OP_TYPE|CONFIG.json")
+    ],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            help=r"The next input: DTYPE\[SHAPE]:FORMAT, a list of them joined by +, or none.",
+            metavar="TENSOR",
+        ),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, typer.Option("--output", help="The next output, for a config.", metavar="TENSOR")
+    ] = None,
+    attrs: Annotated[
+        list[str] | None,
+        typer.Option("--attr", help="An attribute: JSON, or else text.", metavar="NAME=VALUE"),
+    ] = None,
+    mode: Mode = "default",
+    deterministic: Deterministic = False,
+    key_text: Annotated[
+        str | None, typer.Option(help="For a config in key mode 2, the operator's own part of the key.")
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option(help="Import these operators first.", metavar="FILE.py")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say which binary a call gets, and why it gets no other."""
+    preference = Preference(checked_mode(mode), deterministic)
+    slots = [_slot("--input", text) for text in inputs or ()]
+    values = {name: _value(text) for name, text in files.by_name("--attr", "NAME=VALUE", attrs or ()).items()}
+    if target.lower().endswith(JSON_SUFFIX):
+        if source:
+            raise ArgumentError("--source is for an op type; leave it out for a config")
+        results = [_slot("--output", text) for text in outputs or ()]
+        verdicts, outcome = _of_config(
+            checked_path(target, "the config"), slots, results, values, preference, key_text
+        )
+    elif outputs or key_text is not None:
+        raise ArgumentError(
+            f"--output and --key-text are for a config; leave them out, since {target} works out its own"
+        )
+    else:
+        if source:
+            import_as_user(checked_path(source, "--source"))
+        with devices.open() as device:
+            verdicts, outcome = Planner(device).explain(
+                _call(find_operator(target)._definition, slots, values, preference)
+            )
+    if as_json:
+        print(json.dumps(_as_document(verdicts, outcome), indent=2))
+    else:
+        print(*map(printable, in_full(verdicts, outcome)), sep="\n")
+
+
+def _of_config(
+    path: Path,
+    inputs: list[Slot],
+    outputs: list[Slot],
+    attrs: Mapping[str, Any],
+    preference: Preference,
+    key_text: str | None,
+) -> tuple[list[Verdict], str | None]:
+    from opdock.operators.packages.matching import Query, Selector
+    from opdock.operators.packages.package import op_type_of, read_config
+
+    config = read_config(path)
+    selector = Selector(op_type_of(path, config), config)
+    names = max(
+        ([attr.name for attr in entry.attrs or ()] for entry in selector.entries), key=len, default=[]
+    )
+    if unknown := [name for name in attrs if name not in names]:
+        raise ArgumentError(f"{path} has no attribute {unknown[0]!r}; it has: {', '.join(names) or 'none'}")
+    verdicts = selector.verdicts(
+        Query(inputs, outputs, [attrs.get(name) for name in names], *preference, key_text)
+    )
+    if any(verdict.is_chosen for verdict in verdicts):
+        return verdicts, None
+    return (
+        verdicts,
+        f"no binary fits (status {UNREADABLE})"
+        if verdicts
+        else f"the config has no binaries (status {NO_BINARIES})",
+    )
+
+
+def _call(
+    definition: Definition, slots: Sequence[Slot], attrs: Mapping[str, Any], preference: Preference
+) -> Call:
+    tensors = [tensor for slot in slots for tensor in ((None,) if slot is None else slot)]
+    if formats := [tensor.format for tensor in tensors if tensor and tensor.format != "ND"]:
+        raise ArgumentError(
+            f"--input has the format {formats[0]}, "
+            "but an operator's tensors are ND unless prepack made them; leave it out"
+        )
+    specs = [
+        tensor
+        and TensorSpec(
+            DEFAULT_SHAPE if tensor.shape is None else tuple(tensor.shape), checked_dtype(tensor.dtype)
+        )
+        for tensor in tensors
+    ]
+    return Example(*specs, **attrs)._call(definition, np.dtype(np.float32))._replace(preference=preference)
+
+
+def _slot(option: str, text: str) -> Slot:
+    from opdock.operators.packages.matching import TensorInfo
+
+    compact = "".join(text.split())
+    if compact.lower() in ("none", "null"):
+        return None
+    tensors = []
+    for part in compact.split("+"):
+        if not (found := _TENSOR.fullmatch(part)):
+            raise ArgumentError(
+                f"{option} is {text!r}; write it as float32, 'float32[4,8]', 'float16[2,3,9,9]:NCHW' or none"
+            )
+        dtype, shape, format = found.groups()
+        dtype = "float32" if dtype.lower() == "float" else dtype.lower()  # as in configs, and unlike in NumPy
+        sizes = None if shape is None else [int(size) for size in shape.split(",") if size]
+        tensors.append(TensorInfo(dtype, format or "ND", sizes))
+    return tensors
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text
+
+
+def _as_document(verdicts: Sequence[Verdict], outcome: str | None) -> dict[str, Any]:
+    return {
+        "chosen": next((verdict.candidate for verdict in verdicts if verdict.is_chosen), None),
+        "outcome": outcome,
+        "candidates": [
+            {"name": name, "mismatches": [mismatch._asdict() for mismatch in mismatches]}
+            for name, mismatches, _ in verdicts
+        ],
+    }

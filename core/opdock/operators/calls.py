@@ -1,0 +1,71 @@
+"""An operator call without its tensors, and the verdicts of selection on it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opdock.operators.definition import Definition
+from opdock.plugin import OpImplMode, TensorSpec
+
+NEAREST_SHOWN = 3
+
+
+class Preference(NamedTuple):
+    mode: OpImplMode
+    deterministic: bool
+
+
+class Call(NamedTuple):
+    definition: Definition
+    inputs: tuple[TensorSpec | None, ...]
+    outputs: tuple[TensorSpec, ...]
+    attrs: Mapping[str, Any]
+    preference: Preference
+
+    @property
+    def required_mode(self) -> OpImplMode | None:
+        """A mode that changes the result, so that no other may stand in for it."""
+        return self.definition.formula_mode(self.preference.mode)
+
+    def __str__(self) -> str:
+        return self.definition.describe(self.inputs)
+
+
+class Mismatch(NamedTuple):
+    field: str
+    offered: str
+    wanted: str
+
+    def __str__(self) -> str:
+        return f"its {self.field} is {self.offered}, not {self.wanted}"
+
+
+class Verdict(NamedTuple):
+    """On one implementation or binary. It may fit, and yet lose to an earlier one."""
+
+    candidate: str
+    mismatches: Sequence[Mismatch]
+    is_chosen: bool = False
+
+
+def in_full(verdicts: Sequence[Verdict], outcome: str | None) -> list[str]:
+    """`outcome` says what happens if none is chosen."""
+    lines = []
+    for candidate, mismatches, is_chosen in verdicts:
+        lines.append(f"{'chosen' if is_chosen else 'passed':<8}{candidate}")
+        reasons = [] if is_chosen else [*map(str, mismatches)] or ["it fits, but another comes first"]
+        lines += (f"{'':<10}{reason}" for reason in reasons)
+    return [*lines, outcome] if outcome else lines
+
+
+def in_short(verdicts: Sequence[Verdict]) -> str:
+    """Why the nearest few do not fit."""
+    nearest = sorted(verdicts, key=lambda verdict: len(verdict.mismatches))[:NEAREST_SHOWN]
+    reasons = [
+        f"{candidate}: {' and '.join(map(str, mismatches[:2]))}" for candidate, mismatches, _ in nearest
+    ]
+    more = (
+        [f"{len(verdicts) - len(nearest)} more, which `opdock explain` lists"]
+        if len(verdicts) > len(nearest)
+        else []
+    )
+    return " | ".join(reasons + more) or "it has none for this operator"

@@ -1,0 +1,100 @@
+"""A package's Python file, which holds its tiling functions.
+
+It runs as a module of its own, and what it defines is collected in place of being registered. So it
+does not clash with a copy that the user has imported.
+"""
+
+import itertools
+import sys
+import threading
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+
+from opdock.kernels.files import read_file
+from opdock.operators.definition import Definition
+from opdock.operators.examples import Example
+from opdock.plugin import Implementation, PackageError
+
+if TYPE_CHECKING:
+    from opdock.operators.operator import Operator
+
+MAX_SOURCE_BYTES = 2**24
+_MARK = "__opdock_host_code__"
+
+
+class Offer(NamedTuple):
+    definition: Definition
+    implementation: Implementation
+    examples: tuple[Example, ...]
+
+
+@dataclass
+class HostCode:
+    source: bytes
+    operators: dict[str, "Operator"] = field(default_factory=dict)
+    offers: list[Offer] = field(default_factory=list)
+    is_whole: bool = False
+
+
+_lock = threading.RLock()
+_numbers = itertools.count()
+_known: dict[tuple[Path, bytes], HostCode] = {}
+
+
+def collector() -> HostCode | None:
+    """The host code whose top level is running, unless that is importing another module just now."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    code: HostCode | None = frame.f_globals.get(_MARK) if frame else None
+    return code
+
+
+def load_host_code(path: Path) -> HostCode:
+    """Run the file, unless this process has run it as it is now."""
+    source = read_file(path, MAX_SOURCE_BYTES)
+    key = path.resolve(), source
+    with _lock:
+        if key not in _known:
+            _known[key] = code = HostCode(source)
+            try:
+                _run(path, source, code)
+            except BaseException:
+                del _known[key]
+                raise
+            code.is_whole = True
+        if not _known[key].is_whole:
+            raise PackageError(
+                f"{path} calls its own operators as it is imported; "
+                'put that under `if __name__ == "__main__":`'
+            )
+        return _known[key]
+
+
+def import_as_user(path: Path) -> None:
+    """Run the file with nothing collected, as a program that imports it would."""
+    _run(path, read_file(path, MAX_SOURCE_BYTES), None)
+
+
+def _run(path: Path, source: bytes, code: HostCode | None) -> None:
+    module = ModuleType(f"opdock_host_code_{next(_numbers)}")
+    vars(module).update({"__file__": str(path), _MARK: code})
+    sys.modules[module.__name__] = module  # dataclasses and pydantic look it up
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        del sys.modules[module.__name__]
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        step = (
+            "a package carries only this file, so install what it imports"
+            if isinstance(error, ImportError)
+            else "mend it"
+        )
+        raise PackageError(
+            f"{path}{f':{lines[-1]}' if lines else ''} raised {type(error).__name__}: {error}; {step}"
+        ) from error

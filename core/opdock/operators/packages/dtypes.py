@@ -1,0 +1,18 @@
+"""Dtypes as package files name them. Most have no tensors here, but a config may still list them."""
+
+import re
+
+_ALIASES = {"float": "float32", "bf16": "bfloat16", "float64": "double"}
+_BITS = {"double": 64, "bool": 8}
+_BITS_IN_NAME = re.compile(r"(?:q?u?int|(?:b|hi)?float|complex)(\d+)(?:_e\dm\d\w*)?")
+
+
+def canonical_dtype(name: str) -> str:
+    return _ALIASES.get(name, name)
+
+
+def element_size(name: str) -> str:
+    """Equal for dtypes of one size. A dtype of unknown size equals only itself."""
+    found = _BITS_IN_NAME.fullmatch(name)
+    bits = found[1] if found else _BITS.get(name)
+    return f"any of {bits} bits" if bits else name

@@ -1,0 +1,272 @@
+"""A package on disk. Each file is read, and checked, when a call first needs it."""
+
+import threading
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from opdock.kernels.binaries import KernelBinary, require_target
+from opdock.kernels.files import BIN_SUFFIX, JSON_SUFFIX, list_files, read_file, read_json
+from opdock.kernels.manifest import FunctionRecord, Manifest, checked_magic, require_digest
+from opdock.kernels.shipments import Shipment
+from opdock.operators.calls import Call, Mismatch, Verdict
+from opdock.operators.host_code import HostCode, load_host_code
+from opdock.operators.op_types import OP_TYPES
+from opdock.operators.packages import layout
+from opdock.operators.packages.dtypes import canonical_dtype
+from opdock.operators.packages.matching import Query, Selector, TensorInfo
+from opdock.operators.packages.schema import BuiltKernelJson, Entry, OpConfig, OpInfo
+from opdock.plugin import ND, Implementation, Magic, OpCall, PackageError, TensorSpec, Tiling
+from opdock.runtime.context import Context
+
+NOT_FOUND = 561107
+INVALID_FILE = 561113
+
+
+class Package:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        if not (root / layout.MANIFEST).exists():
+            found = (
+                f"has no {layout.MANIFEST}, so its format version and target are unknown"
+                if root.is_dir()
+                else "is not a folder"
+            )
+            raise PackageError(
+                f"OPDOCK_OPP_PATH lists {root}, which {found}; list only folders that `opdock build` wrote",
+                code=NOT_FOUND,
+            )
+        self._manifest = Manifest.of(read_json(self._path(layout.MANIFEST)), str(root / layout.MANIFEST))
+        self.backend = self._manifest.backend
+        self.vector_width = self._manifest.target.vector_width
+        self.shared = Shipment([])
+        """The binaries that belong to no one operator."""
+        self._lock = threading.Lock()
+        self._configs = list_files(self._path(layout.configs(self.backend)), JSON_SUFFIX)
+        self._owners = self._read_ops_info()
+        self._selectors: dict[str, Selector | None] = {}
+        self._binaries: dict[str, tuple[KernelBinary, int]] = {}
+
+    def attach(self, context: Context) -> None:
+        """Check that the device can run it, and offer the device its runtime."""
+        origin = str(self.root / layout.MANIFEST)
+        if not (toolchain := context.binaries.toolchain):
+            raise PackageError(
+                f"{origin} names backend {self.backend!r}, which loads no binaries; build it for another"
+            )
+        self._target = toolchain.target
+        require_target(self._manifest.target.value(), self._target, origin)
+
+        def read(name: str) -> tuple[str, bytes]:
+            path = self._path(layout.shared_binary(self.backend, name), origin)
+            return str(path), read_file(path)
+
+        self.shared = self._manifest.shipment(origin, read)
+        context.binaries.offer_runtimes(self.shared)
+
+    def host_code(self) -> HostCode:
+        return load_host_code(self._path(layout.HOST_CODE))
+
+    def has(self, op_type: str) -> bool:
+        return op_type in self._owners.values()
+
+    def serves(self, op_type: str, dtype: np.dtype[Any]) -> bool:
+        """Whether any of its binaries for the operator takes this dtype first."""
+        selector = self._selector(op_type)
+        return selector is not None and canonical_dtype(dtype.name) in selector.first_dtypes
+
+    def binary_for(self, call: Call) -> KernelBinary | None:
+        entry = self._select(call)
+        return self._binary(call, entry)[0] if entry else None
+
+    def implementation_for(self, call: Call) -> Implementation | None:
+        """The selected binary's functions, with the tiling function that they were built from."""
+        if not (entry := self._select(call)):
+            return None
+        op_type, (binary, number) = call.definition.op_type, self._binary(call, entry)
+        tilings = [
+            offer.implementation.tiling
+            for offer in self.host_code().offers
+            if offer.definition.op_type == op_type
+        ]
+        if number >= len(tilings):
+            raise PackageError(
+                f"{self.root / layout.HOST_CODE} has {len(tilings)} implementation(s) of {op_type}, "
+                f"and {binary.origin} needs number {number}; build the package again",
+                code=INVALID_FILE,
+            )
+        kernels = {function.tiling_key: binary.kernel(function.symbol) for function in binary.functions}
+
+        def tile(given: OpCall) -> list[Tiling]:
+            launches = list(tilings[number](given))
+            keys = [key for launch in launches for key in (launch.key, launch.tail_key) if key is not None]
+            if lacking := [key for key in keys if key not in kernels]:
+                raise PackageError(
+                    f"{call} needs the tiling key {lacking[0]}, which {binary.origin} lacks; "
+                    "add such a call to the examples, and build the package again"
+                )
+            return launches
+
+        return Implementation(op_type=op_type, kernels=kernels, tiling=tile)
+
+    def verdicts(self, call: Call) -> list[Verdict]:
+        if not (selector := self._selector(call.definition.op_type)):
+            return []
+        packed = _private_formats(call)
+        return [
+            Verdict(
+                str(self.root / layout.KERNELS / _binary_path(path)),
+                [*packed, *mismatches],
+                is_chosen and not packed,
+            )
+            for path, mismatches, is_chosen in selector.verdicts(query_of(call))
+        ]
+
+    def _select(self, call: Call) -> Entry | None:
+        selector = self._selector(call.definition.op_type)
+        return selector.select(query_of(call)) if selector and not _private_formats(call) else None
+
+    def _read_ops_info(self) -> dict[str, str]:
+        """The op type of each config that the package names itself."""
+        folder, owners = layout.ops_info(self.backend), {}
+        for name in list_files(self._path(folder), JSON_SUFFIX):
+            path = self._path(folder / name)
+            for op_type, info in OpInfo.each_of(read_json(path), str(path)).items():
+                if op_type and info.op_file:
+                    file_name = info.op_file.value + JSON_SUFFIX
+                    OP_TYPES.config_names.update(OP_TYPES.add(op_type), file_name)
+                    owners[file_name] = op_type
+                    if file_name not in self._configs:
+                        raise PackageError(
+                            f"{path} names the config {file_name}, which is missing; "
+                            "copy or build the package again",
+                            code=NOT_FOUND,
+                        )
+        return owners
+
+    def _config_path(self, op_type: str) -> Path | None:
+        candidates = OP_TYPES.config_names.candidates(OP_TYPES.id_of(op_type))
+        found = (
+            name
+            for name in candidates
+            if name in self._configs and name != layout.INDEX and self._owners.get(name, op_type) == op_type
+        )
+        name = next(found, None)
+        return self._path(layout.configs(self.backend) / name) if name else None
+
+    def _selector(self, op_type: str) -> Selector | None:
+        with self._lock:
+            if op_type not in self._selectors:
+                path = self._config_path(op_type)
+                self._selectors[op_type] = Selector(op_type, read_config(path)) if path else None
+            return self._selectors[op_type]
+
+    def _binary(self, call: Call, entry: Entry) -> tuple[KernelBinary, int]:
+        if entry.path not in self._binaries:
+            config = self._config_path(call.definition.op_type)
+            described, image_path = (
+                self._path(layout.KERNELS / each, config) for each in (entry.path, _binary_path(entry.path))
+            )
+            self._binaries[entry.path] = self._read_binary(described, image_path)
+        return self._binaries[entry.path]
+
+    def _read_binary(self, described: Path, image_path: Path) -> tuple[KernelBinary, int]:
+        record = BuiltKernelJson.of(read_json(described), str(described))
+        target = record.compile_info.target
+        require_target(target.value(), self._target, str(image_path))
+        if target.vector_width != self.vector_width:
+            raise PackageError(
+                f"{image_path} has vectors of {target.vector_width}, "
+                f"and its package has {self.vector_width}; build the package again",
+                code=INVALID_FILE,
+            )
+        magics = [
+            checked_magic(text, str(described))
+            for text in (record.magic, *(item.magic for item in record.kernel_list))
+            if text is not None
+        ]
+        image = read_file(image_path)
+        if record.sha256 is not None:
+            require_digest(record.sha256, str(image_path), image)
+        functions = (
+            FunctionRecord(
+                name=item.source_name,
+                symbol=item.kernel_name,
+                tiling_key=item.tiling_key,
+                arguments=item.arguments,
+                atomic_clean={
+                    argument.name: fill.value
+                    for argument, fill in zip(
+                        item.arguments, item.parameters or record.parameters or (), strict=False
+                    )
+                    if fill
+                },
+                source_id=item.source_id,
+            ).value(str(described))
+            for item in record.kernel_list
+        )
+        binary = KernelBinary(
+            id=record.bin_file_name,
+            image=image,
+            functions=tuple(functions),
+            target=target.value(),
+            magic=magics[0] if magics else Magic.ELF,
+            metadata=record.compile_info.metadata,
+            origin=str(image_path),
+        )
+        return binary, record.compile_info.tiling
+
+    def _path(self, relative: str | PurePosixPath, origin: object = None) -> Path:
+        return layout.inside(self.root, relative, origin or f"the package {self.root}")
+
+
+def read_config(path: Path) -> OpConfig:
+    return checked_config(read_json(path), path)
+
+
+def op_type_of(path: Path, config: OpConfig) -> str:
+    """A config does not say, but its keys or its name may."""
+    in_keys = (key.partition("/")[0] for entry in config.bin_list for key in entry.simplified_key)
+    known = OP_TYPES.config_names.op_type_of(path.name)
+    return next(in_keys, OP_TYPES.name_of(known) if known else path.stem)
+
+
+def checked_config(document: Any, path: Path) -> OpConfig:
+    config = OpConfig.of(document, str(path))
+    for entry in config.bin_list:
+        if entry.path:
+            layout.require_relative(entry.path, path)
+    return config
+
+
+def query_of(call: Call) -> Query:
+    def slot(*specs: TensorSpec | None) -> list[TensorInfo] | None:
+        return [TensorInfo(spec.dtype.name, spec.format.name, spec.shape) for spec in specs if spec] or None
+
+    named = len(call.definition.input_names)
+    inputs = [*map(slot, call.inputs[:named]), *([slot(*call.inputs[named:])] if call.inputs[named:] else [])]
+    mode, deterministic = call.preference
+    required = call.required_mode
+    return Query(
+        inputs,
+        [*map(slot, call.outputs)],
+        list(call.attrs.values()),
+        required or mode,
+        deterministic,
+        None,
+        bool(required),
+    )
+
+
+def _private_formats(call: Call) -> list[Mismatch]:
+    """A config lets ND stand in for a format that it does not list, which would misread packed weights."""
+    return [
+        Mismatch("format", "ND", spec.format.name)
+        for spec in (*call.inputs, *call.outputs)
+        if spec and spec.format is not ND
+    ]
+
+
+def _binary_path(kernel_json: str) -> PurePosixPath:
+    return PurePosixPath(kernel_json).with_suffix(BIN_SUFFIX)

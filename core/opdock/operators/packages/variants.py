@@ -1,0 +1,111 @@
+"""What a package must hold: for each implementation and set of dtypes, the kernels that it reaches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from opdock.operators.calls import Call
+from opdock.operators.examples import DEFAULT_SHAPE, default_examples
+from opdock.operators.host_code import Offer
+from opdock.operators.shelves import by_mode, preferred_modes
+from opdock.operators.tilings import tile
+from opdock.plugin import ArgumentError, DeviceInfo, FunctionSource, Implementation, OpImplMode
+from opdock.plugin.modes import each_mode
+
+CORE_COUNTS = 1, 64
+"""Tried beside the device's own, since a package runs on other machines."""
+
+
+@dataclass
+class Variant:
+    """One binary to be built."""
+
+    implementation: Implementation
+    number: int
+    """Of its implementation, among those of the operator."""
+    call: Call
+    modes: OpImplMode
+    sources: dict[int, FunctionSource] = field(default_factory=dict)
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        return _signature(self.call)
+
+
+def variants_of(offers: Sequence[Offer], device: DeviceInfo) -> list[Variant]:
+    """Those of one operator, in the order of preference."""
+    variants = [
+        variant
+        for number, offer in reversed([*enumerate(offers)])
+        for variant in _reached(offer, number, device)
+    ]
+    # A config tries one mode for all dtypes. Write out the stand-ins that these objects would have.
+    definition = offers[0].definition
+    for mode in {mode for variant in variants for mode in each_mode(variant.modes)}:
+        for variant in variants if not definition.formula_mode(mode) else ():
+            rivals = [other.implementation for other in variants if other.signature == variant.signature]
+            if by_mode(rivals, preferred_modes(mode)) is variant.implementation:
+                variant.modes |= mode
+    return variants
+
+
+def _reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
+    implementation, op_type = offer.implementation, offer.definition.op_type
+    variants: dict[object, Variant] = {}
+    for call in _calls(offer):
+        variant = variants.setdefault(
+            _signature(call), Variant(implementation, number, call, implementation.impl_mode)
+        )
+        for cores in {device.cores, *CORE_COUNTS}:
+            for launch in tile(call, implementation, replace(device, cores=cores)).launches:
+                sources, key, tail = launch.request
+                for reached, source in [(key, sources[key]), *filter(None, [tail])]:
+                    known = variant.sources.setdefault(reached, source._replace(constants=None))
+                    if known.dtypes != source.dtypes:
+                        raise ArgumentError(
+                            f"{call} gives key {reached} buffers of different dtypes in different launches, "
+                            "and a binary has one function for each key; give each use a key of its own"
+                        )
+    if missed := set(implementation.kernels) - {
+        key for variant in variants.values() for key in variant.sources
+    }:
+        raise ArgumentError(
+            f"no example of {op_type} reaches the tiling key(s) {sorted(map(int, missed))}, "
+            "so their dtypes are unknown; give its implement() more examples=[od.Example(...)]"
+        )
+    return list(variants.values())
+
+
+def _calls(offer: Offer) -> Iterator[Call]:
+    definition, implementation, examples = offer
+    dtypes = [np.dtype(dtype) for dtype in implementation.dtypes or [np.float32]]
+    for example in examples or default_examples(definition):
+        try:
+            calls = list(example._calls(definition, dtypes))
+        except ArgumentError as error:
+            what = (
+                "one of its examples"
+                if examples
+                else f"the default example, with inputs of shape {DEFAULT_SHAPE}"
+            )
+            raise ArgumentError(
+                f"{definition.op_type} refuses {what} ({error}); "
+                "give its implement() examples=[od.Example(...)] that it takes"
+            ) from error
+        for call in calls:
+            is_served = (
+                implementation.dtypes is None or next(spec for spec in call.inputs if spec).dtype in dtypes
+            )
+            if not is_served or not any(output.size for output in call.outputs):
+                raise ArgumentError(
+                    f"the example {call} would never reach its implementation; "
+                    "give it a first input of one of its dtypes, and an output that is not empty"
+                )
+            yield call
+
+
+def _signature(call: Call) -> tuple[object, ...]:
+    """What a config tells apart: a list of inputs goes by its first."""
+    inputs = call.inputs[: len(call.definition.input_names) + 1]
+    return tuple(spec and spec.dtype.name for spec in (*inputs, *call.outputs))

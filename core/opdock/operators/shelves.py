@@ -1,0 +1,102 @@
+"""Selection among implementations that are Python objects: a user's, or a backend's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from opdock.operators.calls import Call, Mismatch, Verdict
+from opdock.plugin import ND, PYTHON_FORM, Implementation, KernelCode, OpImplMode
+from opdock.plugin.modes import each_mode, mode_names
+
+
+class Shelf:
+    """Of those that fit a call and have its best mode, the first is chosen."""
+
+    def __init__(
+        self,
+        owner: str,
+        implementations: Sequence[Implementation],
+        takes: Callable[[KernelCode], bool] | None = None,
+    ) -> None:
+        self._owner = owner
+        self._implementations = implementations
+        self._takes = takes
+
+    def choose(self, call: Call) -> Implementation | None:
+        fitting = [i for i in self._implementations if not any(self._mismatches(i, call))]
+        return by_mode(fitting, _modes_in_order(call))
+
+    def verdicts(self, call: Call) -> list[Verdict]:
+        chosen, modes = self.choose(call), _modes_in_order(call)
+        settled = next((mode for mode in modes if chosen and mode in chosen.impl_mode), None)
+        acceptable = [settled] if settled else modes
+        verdicts = []
+        for implementation in self._implementations:
+            mismatches = list(self._mismatches(implementation, call))
+            if not by_mode([implementation], acceptable):
+                wanted = " or ".join(mode.text for mode in acceptable)
+                mismatches.append(Mismatch("impl_mode", mode_names(implementation.impl_mode), wanted))
+            verdicts.append(Verdict(self._label(implementation), mismatches, implementation is chosen))
+        return verdicts
+
+    def serving(self, dtype: np.dtype[Any], attrs: Any) -> list[Implementation]:
+        """Those that serve this first input and these attributes, in whatever format and mode."""
+        return [i for i in self._implementations if not any(self._basic_mismatches(i, dtype, attrs))]
+
+    def _mismatches(self, implementation: Implementation, call: Call) -> Iterator[Mismatch]:
+        first = next(spec for spec in call.inputs if spec)
+        yield from self._basic_mismatches(implementation, first.dtype, call.attrs)
+        for position, (name, spec) in enumerate(zip(call.definition.input_names, call.inputs, strict=False)):
+            if (offered := implementation.formats.get(name, ND)) is not (
+                given := spec.format if spec else ND
+            ):
+                yield Mismatch(f"inputs[{position}].format", str(offered), str(given))
+        if call.preference.deterministic and not is_deterministic(implementation):
+            yield Mismatch("deterministic", "false", "true")
+
+    def _basic_mismatches(
+        self, implementation: Implementation, dtype: np.dtype[Any], attrs: Any
+    ) -> Iterator[Mismatch]:
+        if implementation.dtypes is not None and not any(dtype == served for served in implementation.dtypes):
+            offered = " or ".join(sorted(np.dtype(served).name for served in implementation.dtypes))
+            yield Mismatch("inputs[0].dtype", offered or "none", dtype.name)
+        for name, value in implementation.attrs.items():
+            if attrs.get(name) != value:
+                yield Mismatch(f"attribute {name}", repr(value), repr(attrs.get(name)))
+        if self._takes:
+            for code in (kernel.code() for kernel in implementation.kernels.values()):
+                if not self._takes(code):
+                    yield Mismatch("kernel form", repr(code.form), "one that the backend takes")
+                    break
+
+    def _label(self, implementation: Implementation) -> str:
+        keys: dict[str, list[str]] = {}
+        for key, kernel in implementation.kernels.items():
+            keys.setdefault(kernel.code().name, []).append(str(int(key)))
+        kernels = ", ".join(f"{name}<{','.join(each)}>" for name, each in keys.items())
+        return f"{self._owner} {kernels}"
+
+
+def by_mode(implementations: Sequence[Implementation], modes: Sequence[OpImplMode]) -> Implementation | None:
+    return next((i for mode in modes for i in implementations if mode in i.impl_mode), None)
+
+
+def preferred_modes(requested: OpImplMode) -> list[OpImplMode]:
+    """Those asked for, the highest first, and then those that may stand in."""
+    asked = [mode for mode in reversed(each_mode(requested)) if mode != OpImplMode.DEFAULT]
+    return list(dict.fromkeys([*asked, OpImplMode.HIGH_PRECISION, OpImplMode.HIGH_PERFORMANCE]))
+
+
+def is_deterministic(implementation: Implementation) -> bool:
+    if implementation.deterministic is not None:
+        return implementation.deterministic
+    codes = [kernel.code() for kernel in implementation.kernels.values()]
+    return not any(
+        code.atomic_clean or (code.form == PYTHON_FORM and code.body.uses_atomics) for code in codes
+    )
+
+
+def _modes_in_order(call: Call) -> list[OpImplMode]:
+    required = call.required_mode
+    return [required] if required else preferred_modes(call.preference.mode)

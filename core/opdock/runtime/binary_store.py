@@ -1,0 +1,209 @@
+"""The binaries that are loaded on a device, each once.
+
+Handles and queued work refer to a `LoadedBinary`, and it is unloaded once nothing does.
+"""
+
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from opdock.backends import Backend
+from opdock.kernels.binaries import KernelBinary, require_target
+from opdock.kernels.shipments import Shipment
+from opdock.plugin import (
+    BackendError,
+    FunctionSource,
+    LoadedFunction,
+    Module,
+    PackageError,
+    Toolchain,
+    UnsupportedError,
+)
+from opdock.runtime.failures import closed_device
+
+PARAM_INVALID = 1343225857
+INTERNAL_ERROR = 1343225860
+MAX_ENTRY_POINTS = 2
+
+
+class BinaryKey(NamedTuple):
+    id: str | tuple[int, int, str, int]
+    """The binary's, or else the session id, the model id, the op name and its place in the task."""
+    prefix: str
+    is_atomic: bool
+
+
+class Registration(NamedTuple):
+    """A loaded binary. With 0 references, only queued work or a graph still holds it."""
+
+    key: BinaryKey
+    binary: KernelBinary
+    references: int
+
+
+class LoadedBinary:
+    __slots__ = ("__weakref__", "_dropped", "_module", "binary", "functions")
+
+    def __init__(
+        self,
+        binary: KernelBinary,
+        functions: Mapping[str, LoadedFunction],
+        module: Module | None,
+        dropped: deque[Module],
+    ) -> None:
+        self.binary = binary
+        self.functions = functions
+        self._module = module
+        self._dropped = dropped
+
+    def __del__(self) -> None:
+        # This may run on any thread, under any lock, so the backend is called later.
+        if self._module:
+            self._dropped.append(self._module)
+
+
+class Tally(Counter[BinaryKey]):
+    """One handle's references."""
+
+
+class BinaryStore:
+    def __init__(self, backend: Backend, device: object) -> None:
+        self.toolchain: Toolchain | None = backend.call("opdock_toolchain", device=device)
+        self.lock = threading.RLock()
+        self._shipped_runtimes: dict[str, tuple[str, bytes]] = {}
+        self._backend = backend
+        self._device = device
+        self._loaded: weakref.WeakValueDictionary[BinaryKey, LoadedBinary] = weakref.WeakValueDictionary()
+        self._tallies: weakref.WeakValueDictionary[int, Tally] = weakref.WeakValueDictionary()
+        self._modules: dict[int, Module] = {}
+        self._dropped: deque[Module] = deque()
+        self._is_started = False
+        self._is_closed = False
+
+    def new_tally(self) -> Tally:
+        tally = Tally()
+        with self.lock:
+            self._tallies[id(tally)] = tally
+        return tally
+
+    def registrations(self) -> list[Registration]:
+        with self.lock:
+            self.unload_dropped()
+            references: Counter[BinaryKey] = Counter()
+            for tally in list(self._tallies.values()):
+                references.update(tally)
+            return [
+                Registration(key, loaded.binary, references[key])
+                for key, loaded in list(self._loaded.items())
+            ]
+
+    def acquire(self, key: BinaryKey, binary: KernelBinary) -> LoadedBinary:
+        with self.lock:
+            loaded = self._loaded.get(key)
+            if loaded is None:
+                self.unload_dropped()
+                self._loaded[key] = loaded = self._load(binary)
+            elif _content(loaded.binary) != _content(binary):
+                raise PackageError(
+                    f"{_shown(binary)} differs from {_shown(loaded.binary)}, "
+                    f"which is loaded under the same key {tuple(key)}; give it another id",
+                    code=PARAM_INVALID,
+                )
+            return loaded
+
+    def load_source(self, source: FunctionSource) -> Any:
+        """The function handle of a kernel that the backend takes as it is."""
+        return self._backend.require(
+            "opdock_load_kernel", device=self._device, kernel=source.kernel, dtypes=source.dtypes
+        )
+
+    def offer_runtimes(self, shipment: Shipment) -> None:
+        with self.lock:
+            self._shipped_runtimes = shipment.runtimes | self._shipped_runtimes
+
+    def runtime(self) -> dict[str, bytes]:
+        """The backend's own code by its id, if it has any."""
+        if not self.toolchain or not (name := self.toolchain.runtime_id):
+            return {}
+        if name in self._shipped_runtimes:
+            return {name: self._shipped_runtimes[name][1]}
+        return {name: self._backend.guarded("toolchain", self.toolchain.compile_runtime)}
+
+    def unload_dropped(self) -> None:
+        if not self._dropped:
+            return
+        with self.lock, ExitStack() as unloads:  # one that fails must not stop the others
+            while self._dropped:
+                if module := self._modules.pop(id(self._dropped.popleft()), None):
+                    unloads.callback(self._backend.guarded, "toolchain", module.unload)
+
+    def close(self) -> None:
+        with self.lock:
+            self._is_closed = True
+            self._loaded.clear()
+            self._dropped.extend(self._modules.values())
+            self.unload_dropped()
+
+    def _load(self, binary: KernelBinary) -> LoadedBinary:
+        if self._is_closed:
+            raise closed_device()
+        if binary.target is None and not self.toolchain:
+            functions = {
+                symbol: LoadedFunction(self.load_source(source)) for symbol, source in binary._sources.items()
+            }
+            # Without its sources, so that a kernel which its user has dropped can go.
+            return LoadedBinary(replace(binary, _sources={}), functions, None, self._dropped)
+        if binary.target is None or not self.toolchain:
+            raise UnsupportedError(
+                f"{_shown(binary)} is not for backend {self._backend.name!r}; "
+                "use a device of the backend that made it"
+            )
+        require_target(binary.target, self.toolchain.target, _shown(binary))
+        self._start(self.toolchain)
+        symbols = [function.symbol for function in binary.functions]
+        module = self._loading(
+            _shown(binary), self.toolchain.load, binary.image, symbols, binary.magic, binary.metadata
+        )
+        self._modules[id(module)] = module
+        if broken := [
+            symbol
+            for symbol in symbols
+            if symbol not in module.functions or len(module.functions[symbol].entry_points) > MAX_ENTRY_POINTS
+        ]:
+            self._dropped.append(module)
+            raise BackendError(
+                f"backend {self._backend.name!r} loaded {_shown(binary)} without {broken[0]}, "
+                f"or with more than {MAX_ENTRY_POINTS} entry points for it; mend its toolchain",
+                code=INTERNAL_ERROR,
+            )
+        return LoadedBinary(binary, module.functions, module, self._dropped)
+
+    def _start(self, toolchain: Toolchain) -> None:
+        if not self._is_started:
+            for name, image in self.runtime().items():
+                origin, _ = self._shipped_runtimes.get(name, (name, b""))
+                self._loading(origin, toolchain.start, image)
+            self._is_started = True
+
+    def _loading(self, origin: str, load: Callable[..., Any], *arguments: object) -> Any:
+        def attempt() -> Any:
+            try:
+                return load(*arguments)
+            except ValueError as error:
+                raise PackageError(
+                    f"{origin} cannot be loaded: {error}; build it again", code=PARAM_INVALID
+                ) from None
+
+        return self._backend.guarded("toolchain", attempt)
+
+
+def _content(binary: KernelBinary) -> tuple[object, ...]:
+    return binary.image, binary.magic, binary.is_static, [function.symbol for function in binary.functions]
+
+
+def _shown(binary: KernelBinary) -> str:
+    return binary.origin or f"the binary {binary.id}".rstrip()
