@@ -25,7 +25,10 @@ def environment(request, tmp_path_factory):
     support.install(
         site,
         "test_backends",
-        **{name: f"support.backends:{name}" for name in ("opaque", "bare", "checked_tuned")},
+        **{
+            name: f"support.backends:{name}"
+            for name in ("opaque", "bare", "checked_tuned", "watched", "scripted")
+        },
     )
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("OPDOCK_")]:

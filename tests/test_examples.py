@@ -1,3 +1,5 @@
+import inspect
+import pkgutil
 import re
 
 import pytest
@@ -41,3 +43,27 @@ def test_custom_operator():
         (backend, *plan) for backend in ("cpu_ref", "numba_fast") for plan in plans
     ]
     assert max(float(run[3]) for run in runs) < 1e-5
+
+
+def test_operator_package():
+    printed = support.output_of(support.ROOT / "examples/operator_package/build_and_run.py")
+    assert re.search(r"^chosen .*/relu/Relu_\w+\.o$", printed, re.MULTILINE)
+    assert printed.splitlines()[-3:] == [
+        "Relu: [0. 2. 0.] by relu_of_any_length",
+        "Histogram: [1 0 2]",
+        "Numba was imported: False",
+    ]
+
+
+def test_every_name_that_stands_for_one_of_canns_imports():
+    rows = re.findall(r"^\| `.*?\| (.*) \|$", (support.ROOT / "docs/cann-names.md").read_text(), re.MULTILINE)
+    names = {name for row in rows for name in re.findall(r"`((?:od|opdock)\.[\w.]+)", row)}
+    assert len(rows) > 100
+    assert len(names) > 100
+    for name in names:
+        owner, _, last = re.sub(r"^od\.", "opdock.", name).rpartition(".")
+        holder = pkgutil.resolve_name(owner)
+        fields = getattr(holder, "__annotations__", ())
+        assert (
+            last in holder.__all__ if inspect.ismodule(holder) else last in fields or hasattr(holder, last)
+        ), name

@@ -44,6 +44,7 @@ from opdock.plugin.errors import (
     UnsupportedError,
 )
 from opdock.runtime.binary import Binary
+from opdock.runtime.binary_store import Registration
 from opdock.runtime.capture import Graph
 from opdock.runtime.device import Device, open
 from opdock.runtime.events import Event, Notify
@@ -90,6 +91,7 @@ __all__ = [
     "PackageError",
     "Placeholder",
     "Plan",
+    "Registration",
     "ScheduleMode",
     "ShapeKind",
     "Stream",

@@ -7,7 +7,7 @@ import numpy as np
 import opdock as od
 
 with od.open(fallback="error") as device:
-    plan = od.ops.relu.plan(device.tensor(np.float32([-1, 2, -3])))
+    plan = od.ops.relu.plan(device.tensor([-1, 2, -3], np.float32))
     (binary,) = plan.tasks[0].binaries
     print("Relu:", plan.run().numpy(), "by", binary.function(plan.tiling_keys[0]).name)
     histogram = od.find_operator("Histogram")

@@ -154,11 +154,12 @@ def test_cast(subject, data, source, target):
 
 
 @settings(max_examples=150)
-@given(st.data(), st.sampled_from([*FLOATS, "float64", "int32"]), st.booleans(), st.booleans())
+@given(st.data(), st.sampled_from([*FLOATS, "float64", "int32", "int8"]), st.booleans(), st.booleans())
 def test_sums_and_means(subject, data, dtype, is_mean, keepdims):
     x = data.draw(arrays(data.draw(shapes(subject.most_elements)), dtype))
     op = ops.reduce_mean if is_mean and x.dtype.kind == "f" else ops.reduce_sum
     attrs = {"axes": data.draw(st.none() | hnp.valid_tuple_axes(x.ndim)), "keepdims": keepdims}
+    attrs["impl_mode"] = data.draw(st.sampled_from(["default", "high_performance"]))
     check(subject, op, x, ulps=8, magnitude=op.formula(np.abs(x.astype(np.float64)), **attrs), **attrs)
 
 
@@ -169,6 +170,14 @@ def test_softmax(subject, data):
     # Rounding x - max(x) to float32 costs up to half its size in units of the last place.
     spread = np.ptp(x[np.isfinite(x)]) if np.isfinite(x).any() else 0
     check(subject, ops.softmax, x, axis=axis, ulps=16 + spread / 2)
+
+
+@given(st.data(), st.sampled_from([ops.exp, ops.gelu, ops.softmax]))
+def test_high_performance_keeps_to_its_stated_error(subject, data, op):
+    x = data.draw(arrays(data.draw(shapes(subject.most_elements, min_rank=1)), np.float32, special=False))
+    attrs = {"axis": data.draw(st.integers(0, x.ndim - 1))} if op is ops.softmax else {}
+    error, magnitude = {ops.exp: (5e-6, 0), ops.gelu: (1e-4, 1), ops.softmax: (1e-5, 0)}[op]
+    check(subject, op, x, ulps=error * 2**23, magnitude=magnitude, impl_mode="high_performance", **attrs)
 
 
 @given(st.data(), st.sampled_from(FLOATS), st.sampled_from([0, 1000]), st.booleans())

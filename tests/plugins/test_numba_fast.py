@@ -52,14 +52,25 @@ def test_the_cache_is_keyed_on_all_content(project):
 
 def test_processes_start_cold_together_and_damaged_entries_are_rebuilt(project):
     command = [sys.executable, project / "program.py", "1"]
-    racers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(4)]
-    assert [racer.communicate()[0].split()[0] for racer in racers] == ["11"] * 4
+    racers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(8)]
+    assert [racer.communicate()[0].split()[0] for racer in racers] == ["11"] * 8
     assert run(project) == "11 cached"
     objects = list(project.glob("cache/**/*.o"))
     assert len(objects) == 2  # the kernel and the thread pool
     for path in objects:
         path.write_bytes(path.read_bytes()[:200])
     assert [run(project), run(project)] == ["11 compiled", "11 cached"]
+
+
+@pytest.mark.skipif(machine.vector_width() < 8, reason="it needs a processor of level x86-64-v3")
+def test_a_cache_from_another_cpu_is_not_used_and_builds_repeat_bit_for_bit(project):
+    assert [run(project), run(project, OPDOCK_CPU="x86-64-v3")] == ["11 compiled"] * 2
+    run(project, OPDOCK_CACHE_DIR=project / "again")
+    first, again = (
+        {path.read_bytes() for path in project.glob(f"{name}/**/*.o")} for name in ("cache", "again")
+    )
+    assert again < first
+    assert "OPDOCK_CPU is 'z80'" in support.python(project / "program.py", 1, OPDOCK_CPU="z80").stderr
 
 
 def test_without_a_writable_cache_it_compiles_in_memory_and_says_so(project):

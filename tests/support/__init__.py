@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -8,8 +9,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+from typer.testing import CliRunner
 
 import opdock as od
+from opdock.cli import app
 from support import kernels
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +38,19 @@ def output_of(*arguments, **options):
     done = python(*arguments, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def command(*arguments):
+    """Run `opdock` in this process, and return what it prints. Its errors are raised."""
+    done = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout
+
+
+def edit_json(path, change):
+    document = json.loads(path.read_bytes())
+    change(document)
+    path.write_text(json.dumps(document))
 
 
 def next_line():

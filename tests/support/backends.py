@@ -7,6 +7,7 @@ from collections import deque
 import numpy as np
 
 import opdock_cpu_ref
+import opdock_numba_fast
 from opdock import plugin
 
 OPAQUE_MEMORY_BYTES = 2**28
@@ -123,10 +124,47 @@ class CheckedTuned(opdock_cpu_ref.CpuRef):
 
     @plugin.hookimpl
     def opdock_register_ops(self, device, registry):
-        from opdock_numba_fast import tuned
-
-        for implementation in tuned.implementations(device.info.vector_width):
+        for implementation in opdock_numba_fast.tuned.implementations(device.info.vector_width):
             registry.add(implementation)
 
 
-opaque, bare, checked_tuned = Opaque(), Bare(), CheckedTuned()
+class Watched(opdock_numba_fast.NumbaFast):
+    """numba_fast, with a log of the symbols that it loads and unloads."""
+
+    def __init__(self):
+        self.log = []
+        self.refused = ""
+
+    @plugin.hookimpl
+    def opdock_toolchain(self, device):
+        toolchain = super().opdock_toolchain(device)
+        load = toolchain.load
+
+        def watched_load(image, symbols, magic, metadata):
+            if symbols[0] == self.refused:
+                raise RuntimeError("no room for code")
+            module = load(image, symbols, magic, metadata)
+            self.log.append(("load", symbols[0], magic, metadata))
+            unload = module.unload
+            module.unload = lambda: (self.log.append(("unload", symbols[0])), unload())
+            return module
+
+        toolchain.load = watched_load
+        return toolchain
+
+
+class Scripted(plugin.HostMemory):
+    """Its own language is a Python function on the bytes of the buffers. It cannot run `@od.kernel`."""
+
+    @plugin.hookimpl
+    def opdock_describe(self):
+        device = plugin.DeviceInfo(name="scripted", memory_bytes=2**30)
+        return plugin.BackendInfo(api_version=1, devices=[device], kernel_forms=["script"])
+
+    @plugin.hookimpl
+    def opdock_load_kernel(self, kernel):
+        script = kernel.body
+        return lambda launch, _: script(*(b.memory[b.offset : b.offset + b.nbytes] for b in launch.buffers))
+
+
+opaque, bare, checked_tuned, watched, scripted = Opaque(), Bare(), CheckedTuned(), Watched(), Scripted()

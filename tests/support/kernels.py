@@ -69,3 +69,9 @@ def held_blocks(block: od.Block, flag: od.In, started: od.InOut) -> None:
     started.atomic_add(0, 1)
     while flag[0] == 0:
         started.atomic_add(0, 0)  # which also makes a compiler read the flag again
+
+
+@od.kernel(atomic_clean={"total": 0, "most": -7})
+def add_up(block: od.Block, x: od.In, total: od.Out, most: od.Out) -> None:
+    for i in block.range(x.size):
+        total.atomic_add(i % total.size, x[i])

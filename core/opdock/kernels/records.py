@@ -35,12 +35,16 @@ class Record(pydantic.BaseModel):
 
     @classmethod
     def each_of(cls, document: Any, origin: str) -> dict[str, Self]:
-        """An object of such records by name."""
+        """An object of such records by name. A value that is no object counts as an unknown key."""
         if not isinstance(document, dict):
             raise PackageError(
                 f"in {origin}, the top level is not an object; mend it, or build it again", code=MISSING_VALUE
             )
-        return {name: cls.of(item, f"{name} of {origin}") for name, item in document.items()}
+        return {
+            name: cls.of(item, f"{name} of {origin}")
+            for name, item in document.items()
+            if isinstance(item, dict)
+        }
 
     def to_json(self) -> bytes:
         return self.model_dump_json(by_alias=True, exclude_unset=True, indent=1).encode() + b"\n"

@@ -36,7 +36,7 @@ class Mismatch(NamedTuple):
     wanted: str
 
     def __str__(self) -> str:
-        return f"its {self.field} is {self.offered}, not {self.wanted}"
+        return f"{self.field} is {self.wanted}, but it takes {self.offered}"
 
 
 class Verdict(NamedTuple):
@@ -51,9 +51,9 @@ def in_full(verdicts: Sequence[Verdict], outcome: str | None) -> list[str]:
     """`outcome` says what happens if none is chosen."""
     lines = []
     for candidate, mismatches, is_chosen in verdicts:
-        lines.append(f"{'chosen' if is_chosen else 'passed':<8}{candidate}")
+        lines.append(f"{'chosen' if is_chosen else 'rejected':<9}{candidate}")
         reasons = [] if is_chosen else [*map(str, mismatches)] or ["it fits, but another comes first"]
-        lines += (f"{'':<10}{reason}" for reason in reasons)
+        lines += (f"{'':<11}{reason}" for reason in reasons)
     return [*lines, outcome] if outcome else lines
 
 
@@ -61,7 +61,7 @@ def in_short(verdicts: Sequence[Verdict]) -> str:
     """Why the nearest few do not fit."""
     nearest = sorted(verdicts, key=lambda verdict: len(verdict.mismatches))[:NEAREST_SHOWN]
     reasons = [
-        f"{candidate}: {' and '.join(map(str, mismatches[:2]))}" for candidate, mismatches, _ in nearest
+        f"{candidate}: {', and '.join(map(str, mismatches[:2]))}" for candidate, mismatches, _ in nearest
     ]
     more = (
         [f"{len(verdicts) - len(nearest)} more, which `opdock explain` lists"]

@@ -48,10 +48,9 @@ class Example:
         )
 
 
-def default_examples(definition: Definition) -> list[Example]:
-    """With only the required inputs, and with all of them."""
-    counts = {max(definition.required_inputs, 1), max(len(definition.input_names), 1)}
-    return [Example(*[DEFAULT_SHAPE] * count) for count in sorted(counts)]
+def default_example(definition: Definition) -> Example:
+    """With only the required inputs."""
+    return Example(*[DEFAULT_SHAPE] * max(definition.required_inputs, 1))
 
 
 def _checked(given: Any) -> Any:

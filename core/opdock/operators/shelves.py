@@ -59,7 +59,7 @@ class Shelf:
         self, implementation: Implementation, dtype: np.dtype[Any], attrs: Any
     ) -> Iterator[Mismatch]:
         if implementation.dtypes is not None and not any(dtype == served for served in implementation.dtypes):
-            offered = " or ".join(sorted(np.dtype(served).name for served in implementation.dtypes))
+            offered = "/".join(sorted(np.dtype(served).name for served in implementation.dtypes))
             yield Mismatch("inputs[0].dtype", offered or "none", dtype.name)
         for name, value in implementation.attrs.items():
             if attrs.get(name) != value:
@@ -67,7 +67,7 @@ class Shelf:
         if self._takes:
             for code in (kernel.code() for kernel in implementation.kernels.values()):
                 if not self._takes(code):
-                    yield Mismatch("kernel form", repr(code.form), "one that the backend takes")
+                    yield Mismatch("the backend", f"one that runs the form {code.form!r}", "another")
                     break
 
     def _label(self, implementation: Implementation) -> str:
@@ -75,7 +75,7 @@ class Shelf:
         for key, kernel in implementation.kernels.items():
             keys.setdefault(kernel.code().name, []).append(str(int(key)))
         kernels = ", ".join(f"{name}<{','.join(each)}>" for name, each in keys.items())
-        return f"{self._owner} {kernels}"
+        return f"{self._owner} {kernels} for {mode_names(implementation.impl_mode)}"
 
 
 def by_mode(implementations: Sequence[Implementation], modes: Sequence[OpImplMode]) -> Implementation | None:

@@ -34,7 +34,7 @@ def open_store(context: Context, path: Path) -> Shipment:
     if built.vector_width != here.vector_width:
         raise PackageError(
             f"{path} was built for vectors of {built.vector_width}, but the device has {here.vector_width}; "
-            f"set OPDOCK_VECTOR_WIDTH={built.vector_width}, or build it again",
+            f"give both processes the same settings, or build it again",
             code=WRONG_TARGET,
         )
     context.binaries.offer_runtimes(shipment)

@@ -13,15 +13,35 @@ from opdock.plugin import ArgumentError
 MAX_THREADS = 1024
 CGROUPS = Path("/sys/fs/cgroup")
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_X86_64_V3 = "avx,avx2,bmi,bmi2,cx16,f16c,fma,lzcnt,movbe,popcnt,sahf,sse3,sse4.1,sse4.2,ssse3,xsave"
+_LEVELS = {"x86-64-v3": _X86_64_V3, "x86-64-v4": f"{_X86_64_V3},avx512bw,avx512cd,avx512dq,avx512f,avx512vl"}
 
 
 def cpu_name() -> str:
-    return str(llvm.get_host_cpu_name())
+    return _cpu()[0]
+
+
+def cpu_features() -> str:
+    """As LLVM writes them: each with + or -, and commas between."""
+    return _cpu()[1]
 
 
 @cache
-def cpu_features() -> str:
-    return str(llvm.get_host_cpu_features().flatten())
+def _cpu() -> tuple[str, str]:
+    """The processor to compile for: this one, or the level that `OPDOCK_CPU` names."""
+    level, features = (
+        os.environ.get("OPDOCK_CPU", "").strip().lower().replace("_", "-"),
+        llvm.get_host_cpu_features(),
+    )
+    if not level:
+        return str(llvm.get_host_cpu_name()), str(features.flatten())
+    possible = [name for name, needed in _LEVELS.items() if all(map(features.get, needed.split(",")))]
+    if level not in possible:
+        raise ArgumentError(
+            f"OPDOCK_CPU is {level!r}; unset it, or choose a level that this processor has: "
+            f"{', '.join(possible) or 'none'}"
+        )
+    return level, ",".join(f"+{name}" for name in _LEVELS[level].split(","))
 
 
 def vector_width() -> int:

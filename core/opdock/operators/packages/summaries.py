@@ -55,7 +55,7 @@ def summary(path: Path) -> Lines:
 def _config(path: Path, document: Any) -> Lines:
     config = checked_config(document, path)
     entries = [entry for entry in config.bin_list if entry.path]
-    yield "config", f"{path}: {op_type_of(path, config)}, {len(entries)} binaries"
+    yield "config", f"{path}: {op_type_of(path, config)}, {_count(len(entries), 'binary')}"
     for entry in entries:
         yield "binary", entry.path
         yield "", _served(entry)
@@ -82,21 +82,19 @@ def _served(entry: Entry) -> str:
 
 
 def _index(path: Path, document: Any) -> Lines:
-    ops = IndexedOp.each_of({name: op for name, op in document.items() if isinstance(op, dict)}, str(path))
+    ops = IndexedOp.each_of(document, str(path))
     binaries = {name: [*op.binary_list, *op.static_list] for name, op in ops.items() if op.model_fields_set}
-    yield "index", f"{path}: {len(binaries)} operators"
+    yield "index", f"{path}: {_count(len(binaries), 'operator')}"
     for name, each in binaries.items():
-        yield (
-            "operator",
-            f"{name}: {len(each)} binaries, {sum(len(binary.simplified_key) for binary in each)} keys",
-        )
+        keys = sum(len(binary.simplified_key) for binary in each)
+        yield "operator", f"{name}: {_count(len(each), 'binary')}, {_count(keys, 'key')}"
     yield from _missing(path, [binary.bin_path for each in binaries.values() for binary in each])
     yield from _version(path)
 
 
 def _ops_info(path: Path, document: Any) -> Lines:
     ops = OpInfo.each_of(document, str(path))
-    yield "ops-info", f"{path}: {len(ops)} operators"
+    yield "ops-info", f"{path}: {_count(len(ops), 'operator')}"
     for name, op in ops.items():
         yield "operator", f"{name}: {op.op_file.value + JSON_SUFFIX if op.op_file else 'names no config'}"
 
@@ -140,7 +138,7 @@ def _kernel(path: Path, document: Any) -> Lines:
 
 
 def _store(path: Path, store: KernelStore) -> Lines:
-    yield "store", f"{path}: {len(store)} items"
+    yield "store", f"{path}: {_count(len(store), 'item')}"
     listed = set()
     if next(iter(store)) == MANIFEST_ITEM:
         origin = f"the manifest of {path}"
@@ -243,3 +241,7 @@ def _version(path: Path) -> Lines:
         yield "version", str(format_version(read_json(manifest), str(manifest)))
     else:
         yield "note", f"the format version is missing, since it is not in a package with an {layout.MANIFEST}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun if number == 1 else 'binaries' if noun == 'binary' else noun + 's'}"

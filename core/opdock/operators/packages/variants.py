@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from opdock.operators.calls import Call
-from opdock.operators.examples import DEFAULT_SHAPE, default_examples
+from opdock.operators.examples import DEFAULT_SHAPE, default_example
 from opdock.operators.host_code import Offer
 from opdock.operators.shelves import by_mode, preferred_modes
 from opdock.operators.tilings import tile
@@ -80,7 +80,7 @@ def _reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
 def _calls(offer: Offer) -> Iterator[Call]:
     definition, implementation, examples = offer
     dtypes = [np.dtype(dtype) for dtype in implementation.dtypes or [np.float32]]
-    for example in examples or default_examples(definition):
+    for example in examples or [default_example(definition)]:
         try:
             calls = list(example._calls(definition, dtypes))
         except ArgumentError as error:

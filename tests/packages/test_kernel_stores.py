@@ -1,0 +1,165 @@
+import hashlib
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import models
+import opdock as od
+import opdock.onnx
+import support
+from opdock.kernels import KernelStore
+from support import assert_close, command, graphs
+from support.graphs import normal
+
+MANIFEST = ".manifest.json"
+GRAPH = graphs.model_from("(float[n,3] x) => (float[] y) { t = Relu(x) y = Softmax<axis=0>(t) }")
+RUN = """
+import sys, numpy as np, opdock.onnx
+sys.modules["numba"] = None  # so that importing it fails
+model = opdock.onnx.load(sys.argv[1], opdock.open(fallback="error"), kernels=sys.argv[2])
+np.savez("outputs.npz", **model.run(dict(np.load("inputs.npz"))))
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPDOCK_BACKEND", "numba_fast")
+    monkeypatch.chdir(tmp_path)
+    onnx.save(GRAPH, "model.onnx")
+
+
+@pytest.fixture
+def store(tmp_path):
+    command("build", "model.onnx", "--shape", "x=2,3", "-o", "model.kernels")
+    return tmp_path / "model.kernels"
+
+
+def run_without_a_compiler(model, store, inputs):
+    np.savez("inputs.npz", **inputs)
+    support.output_of("-W", "error", "-c", RUN, model, store, OPDOCK_CACHE_DIR="empty")
+    return dict(np.load("outputs.npz"))
+
+
+def test_minilm_runs_from_its_store_with_an_empty_cache(minilm_path, tmp_path):
+    inputs = models.minilm_inputs(2, 24, padded=True)
+    command("build", minilm_path, "-o", "minilm.kernels", *(f"--shape={name}=2x24" for name in inputs))
+    ((name, wanted),) = graphs.oracle(minilm_path)(inputs).items()
+    assert_close(run_without_a_compiler(minilm_path, "minilm.kernels", inputs)[name], wanted, 1e-4)
+    assert not (tmp_path / "empty").exists()
+
+
+def test_it_holds_static_sliced_and_cleaning_binaries_of_all_shapes_that_ran():
+    graph = graphs.model_from(
+        "(float[n,m] x) => (float[] y, float[] z) { y = Softmax<axis=0>(x) z = ReduceSum(x) }"
+    )
+    onnx.save(graph, "model.onnx")
+    model = opdock.onnx.load(graph, od.open(impl_mode="super_performance"))
+    with pytest.raises(od.ArgumentError, match="has not run"):
+        model.save_kernels("model.kernels")
+    inputs = {"x": normal(300, 133)}
+    results = [model.run(given) for given in (inputs, {"x": normal(2, 1)})]
+    model.save_kernels("model.kernels")
+    assert {(held.key.prefix, held.binary.is_static) for held in model.binaries} == {
+        ("_thread_", True), ("_atomic", False), ("", False), ("", True),
+    }  # fmt: skip
+    np.save("x.npy", inputs["x"])
+    options = (
+        "--kernels",
+        "model.kernels",
+        "--mode",
+        "super_performance",
+        "--input",
+        "x=x.npy",
+        "--output",
+        "out.npz",
+    )
+    done = support.python("-m", "opdock", "run", "model.onnx", *options, OPDOCK_CACHE_DIR="empty")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert_close(np.load("out.npz")["y"], results[0]["y"], 0)
+
+
+def test_its_first_item_is_the_manifest_of_the_rest(store):
+    (first, content), *rest = KernelStore.parse(store.read_bytes()).items()
+    manifest = json.loads(content)
+    assert (first, manifest["formatVersion"], manifest["backend"]) == (MANIFEST, 1, "numba_fast")
+    assert manifest["target"].keys() == {"abi", "cpu", "features", "vectorWidth"}
+    listed = {item["name"]: item["sha256"] for item in [manifest["runtime"], *manifest["binaries"]]}
+    assert listed == {name: hashlib.sha256(image).hexdigest() for name, image in rest}
+    assert [line.split()[0] for line in command("inspect", store).splitlines()] == [
+        "store", "version", "target", "runtime", "binary", "binary",
+    ]  # fmt: skip
+
+
+def test_a_kernel_that_it_lacks_is_compiled_with_one_warning(store):
+    model = opdock.onnx.load(GRAPH, kernels=store)
+    model.run({"x": normal(9, 3)})
+    assert all("model.kernels" in held.binary.origin for held in model.binaries)
+    other = opdock.onnx.load(
+        graphs.model_from("(float[1] x) => (float[] y) { t = Exp(x) y = Sqrt(t) }"), kernels=store
+    )
+    with pytest.warns(od.FallbackWarning, match=r"model\.kernels lacks the kernel exp") as caught:
+        assert other.run({"x": np.float32([0])})["y"] == 1
+    assert len(caught) == 1
+
+
+def with_manifest(change):
+    def spoil(data):
+        items = KernelStore.parse(data)
+        manifest = json.loads(items[MANIFEST])
+        change(manifest)
+        return bytes(KernelStore(items | {MANIFEST: json.dumps(manifest).encode()}))
+
+    return spoil
+
+
+def only(part):
+    return lambda data: bytes(KernelStore(dict(list(KernelStore.parse(data).items())[part])))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: data[:-1], "is truncated.*lacks 1 bytes"),
+        (only(slice(-1)), "is truncated: it lacks 'softmax"),
+        (only(slice(1, None)), "does not start with a manifest"),
+        (lambda data: b"PK" + data, "has the magic"),
+        (lambda data: data[:-1] + b"\1", "has the sha256 digest"),
+        (lambda data: data.replace(b'"backend":', b'"backend" '), "not valid JSON"),
+        (with_manifest(lambda m: m.update(formatVersion=7)), "format version 7"),
+        (with_manifest(lambda m: m.update(backend="other")), "built for backend 'other'"),
+        (with_manifest(lambda m: m["target"].update(abi="vax/1")), "built for the ABI 'vax/1'"),
+        (
+            with_manifest(lambda m: m["target"]["features"].append("warp")),
+            "built for the CPU .* lacks its warp",
+        ),
+        (with_manifest(lambda m: m["target"].update(vectorWidth=2)), "built for vectors of 2"),
+        (with_manifest(lambda m: m["binaries"][0].update(magic="?")), r"has the magic '\?'"),
+    ],
+)
+def test_damage_is_named_before_any_code_is_loaded(store, spoil, message):
+    store.write_bytes(spoil(store.read_bytes()))
+    with od.open() as dev:
+        with pytest.raises(od.PackageError, match=rf"model\.kernels.* {message}|model\.kernels {message}"):
+            opdock.onnx.load(GRAPH, dev, kernels=store)
+        assert dev.binaries == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-o out", r"float32\[n, 3\], which leaves its shape open.*--shape x="),
+        ("-o out --shape y=1", r"names 'y'.*\['x'\]"),
+        ("-o out --shape x=2,-3", "give sizes"),
+        ("-o out --shape x=2,4", r"float32\[2, 4\], but the model takes"),
+        ("-o model.onnx --shape x=2,3", "would be lost"),
+        ("-o absent/out --shape x=2,3", "cannot write"),
+    ],
+)
+def test_a_bad_build_writes_nothing(tmp_path, options, message):
+    with pytest.raises(od.ArgumentError, match=message):
+        command("build", "model.onnx", *options.split())
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+    assert onnx.load("model.onnx") == GRAPH
