@@ -76,7 +76,11 @@ WHOLE_ROWS, SHARED_ROWS = 0, 1
 BLOCKS = 8
 
 
-@rms_norm.implement({WHOLE_ROWS: whole_rows, SHARED_ROWS: shared_rows}, dtypes=[np.float32])
+@rms_norm.implement(
+    {WHOLE_ROWS: whole_rows, SHARED_ROWS: shared_rows},
+    dtypes=[np.float32],
+    examples=[od.Example((50, 37)), od.Example((2, 100))],  # for `opdock build`
+)
 def tile(call: od.OpCall) -> list[od.Tiling]:
     (x,), (y,), epsilon = call.inputs, call.outputs, call.attrs["epsilon"]
     rows, length = x.shape

@@ -182,3 +182,52 @@ def test_core_types(fast):
         [True, True],
         [],
     ]
+
+
+def test_super_performance_takes_the_next_fastest_and_high_precision_takes_no_rough_kernel(dev):
+    double = od.operator("Double", shape=lambda x: x)(lambda x: 2 * x)
+
+    def implement(factor, mode):
+        double.implement({0: kernels.scale}, impl_mode=mode)(
+            lambda call: [od.Tiling(block_dim=1, args=(*call.inputs, *call.outputs, factor))]
+        )
+
+    def results():
+        return [
+            double(dev.tensor([1.0]), impl_mode=mode).numpy()
+            for mode in ("default", "high_precision", "keep_fp16|super_performance")
+        ]
+
+    implement(3, "high_performance")
+    assert results() == [3, 2, 3]
+    implement(4, "high_precision")
+    assert results() == [4, 4, 3]
+
+
+def test_a_static_kernel_with_nothing_to_fold_and_a_tail_that_is_cleaned(real):
+    @od.kernel
+    def nothing(block: od.Block, y: od.Out) -> None:
+        pass
+
+    @od.kernel(atomic_clean={"y": 1})
+    def tail(block: od.Block, y: od.Out) -> None:
+        y.atomic_add(0, 1)
+
+    three = od.operator("Three", shape=lambda x: x)(lambda x: 0 * x + 3)
+    for static in (False, True):
+        three.implement({0: nothing, 1: tail})(
+            lambda call, static=static: [
+                od.Tiling(block_dim=1, tail_key=1, tail_block_dim=2, static=static, args=call.outputs)
+            ]
+        )
+        plan = three.plan(real.tensor([0]))
+        assert [plan.run().numpy(), plan.run().numpy()] == [3, 3]
+
+
+@pytest.mark.parametrize("mode", ["default", "high_performance"])
+@pytest.mark.parametrize("rows", [256, 2_000_000])
+def test_a_softmax_down_columns_loses_no_small_weights(fast, mode, rows):
+    x = np.full((rows, 2), -16.7, np.float32)
+    x[0] = 0
+    got = ops.softmax(fast.tensor(x), axis=0, impl_mode=mode).numpy()
+    np.testing.assert_allclose(got, ops.softmax.formula(x, axis=0), rtol=4e-6 if mode == "default" else 1e-5)

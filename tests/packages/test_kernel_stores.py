@@ -80,6 +80,16 @@ def test_it_holds_static_sliced_and_cleaning_binaries_of_all_shapes_that_ran():
     assert_close(np.load("out.npz")["y"], results[0]["y"], 0)
 
 
+def test_two_kernels_that_compile_to_the_same_bytes_are_both_stored():
+    graph = graphs.model_from(
+        "(int32[1] a, uint32[1] b) => (int32[] y, uint32[] z) { y = Add(a, a) z = Add(b, b) }"
+    )
+    onnx.save(graph, "model.onnx")
+    command("build", "model.onnx", "-o", "model.kernels")
+    results = run_without_a_compiler("model.onnx", "model.kernels", {"a": np.int32([1]), "b": np.uint32([2])})
+    assert results == {"y": 2, "z": 4}
+
+
 def test_its_first_item_is_the_manifest_of_the_rest(store):
     (first, content), *rest = KernelStore.parse(store.read_bytes()).items()
     manifest = json.loads(content)
@@ -155,6 +165,8 @@ def test_damage_is_named_before_any_code_is_loaded(store, spoil, message):
         ("-o out --shape x=2,-3", "give sizes"),
         ("-o out --shape x=2,4", r"float32\[2, 4\], but the model takes"),
         ("-o model.onnx --shape x=2,3", "would be lost"),
+        ("-o . --shape x=2,3", "not a regular file"),
+        (f"-o {'x' * 300} --shape x=2,3", "cannot write"),
         ("-o absent/out --shape x=2,3", "cannot write"),
     ],
 )

@@ -82,6 +82,15 @@ def sqrt(dtype="f4", size=2, **options):
     return od.ops.sqrt(od.open(fallback="error").tensor([4] * size, dtype), **options).numpy()[0]
 
 
+def run_elsewhere(start, folder, **variables):
+    program = f"""import sys, opdock as od; {start}; dev = od.open(fallback="error")
+root, counted = od.ops.sqrt(dev.tensor([4, 4], "f4")), count(dev.tensor([0, 0]))
+print(root.numpy()[0], counted.numpy()[0], "numba" in sys.modules)"""
+    return support.output_of(
+        "-c", program, cwd=folder, OPDOCK_CACHE_DIR=folder / "empty", **variables
+    ).strip()
+
+
 def kernel_json(package):
     """That of `sqrt()`."""
     entries = json.loads((package / CONFIG).read_text())["binList"]
@@ -144,13 +153,8 @@ def test_an_operator_that_it_defines_is_cleaned_as_its_kernel_json_says(package)
 def test_another_process_needs_no_compiler_for_source_that_is_unchanged(package, tmp_path, start, printed):
     (tmp_path / "source.py").write_text("# moved down\n\nMARK = 10" + SOURCE)
     (tmp_path / "edited.py").write_text("MARK = 30" + SOURCE)
-    program = f"""import sys, opdock as od; {start}; dev = od.open(fallback="error")
-root, counted = od.ops.sqrt(dev.tensor([4, 4], "f4")), count(dev.tensor([0, 0]))
-print(root.numpy()[0], counted.numpy()[0], "numba" in sys.modules)"""
     before = set(package.rglob("*"))
-    assert (
-        support.output_of("-c", program, cwd=tmp_path, OPDOCK_CACHE_DIR=tmp_path / "empty").strip() == printed
-    )
+    assert run_elsewhere(start, tmp_path) == printed
     assert set(package.rglob("*")) == before
 
 
@@ -159,14 +163,70 @@ def test_a_backend_that_it_is_not_for_says_so(package):
         assert od.ops.sqrt(od.open("cpu_ref").tensor([4.0])).numpy() == 2
 
 
-def test_it_runs_at_its_own_vector_width(package, monkeypatch):
-    monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", "8" if od.open().info.vector_width == 4 else "4")
-    width = json.loads((package / "opdock.json").read_text())["target"]["vectorWidth"]
-    source = package / HOST_CODE
-    source.write_text(
-        source.read_text().replace("call.outputs[0].size == 1", f"call.device.vector_width == {width}")
+def test_it_runs_at_its_own_vector_width_with_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", "4")
+    package = build(
+        tmp_path, "MARK = 10" + SOURCE.replace("size == 1", "size == 1 or call.device.vector_width != 4")
     )
-    assert sqrt() == 11
+    for start in ("count = od.find_operator('../High Performance')", "from source import count"):
+        variables = {"OPDOCK_OPP_PATH": package, "OPDOCK_VECTOR_WIDTH": 8, "OPDOCK_BACKEND": "numba_fast"}
+        assert run_elsewhere(start, tmp_path, **variables) == "10.0 7 False"
+
+
+def test_a_rebuild_never_pairs_one_builds_tiling_with_anothers_binary(package, tmp_path):
+    dev = od.open()
+    assert od.ops.sqrt(dev.tensor([4, 4], "f4")).numpy()[0] == 10
+    shutil.rmtree(package)
+    build(tmp_path, "MARK = 20" + SOURCE.replace("size == 1", "size in (1, 3)")).rename(package)
+    assert (od.ops.sqrt(dev.tensor([4] * 3, "f4")).numpy()[0], sqrt(size=3)) == (10, 21)
+    with pytest.raises(od.PackageError, match="another build"):
+        od.ops.concat(dev.tensor([4], "f4"))
+
+
+STEP = """
+import enum
+import opdock as od
+
+class Way(enum.Enum):
+    UP = 1
+    DOWN = -1
+
+@od.operator("Step", shape=lambda x, way: x)
+def step(x, *, way: Way = Way.UP):
+    return x + way.value
+
+od.operator("OnlyFormula", shape=lambda x: x)(lambda x: -x)
+
+def adding(scale, atomically):
+    def write(block: od.Block, x: od.In, y: od.Out, addend: int) -> None:
+        y[0] = x[0] + addend * scale
+    def accumulate(block: od.Block, x: od.In, y: od.Out, addend: int) -> None:
+        y.atomic_add(0, x[0] + addend * scale)
+    return od.kernel(atomic_clean={"y": 0})(accumulate) if atomically else od.kernel(write)
+
+def tile(call):
+    addend = 1 if call.attrs["way"] is Way.UP else -1
+    return [od.Tiling(block_dim=1, args=(*call.inputs, *call.outputs, addend))]
+
+step.implement({0: adding(1, False)}, dtypes=["DTYPE"])(tile)
+step.implement({0: adding(100, True)}, dtypes=["DTYPE"], impl_mode="high_performance")(tile)
+"""
+
+
+def test_two_packages_of_one_definition_select_as_their_source_does(tmp_path_factory, monkeypatch):
+    packages = [
+        build(tmp_path_factory.mktemp("step"), STEP.replace("DTYPE", dtype)) for dtype in ("f4", "f8")
+    ]
+    monkeypatch.setenv("OPDOCK_OPP_PATH", os.pathsep.join(map(str, packages)))
+    step, x = od.find_operator("Step"), od.open("numba_fast", fallback="error").tensor([5.0])
+    assert step(x).numpy() == 6
+    assert [step(x, impl_mode="high_performance", deterministic=flag).numpy() for flag in (False, True)] == [
+        105,
+        6,
+    ]
+    assert od.find_operator("OnlyFormula").formula([1]) == -1
+    with pytest.raises(od.PackageError, match="defines Step with another formula"):
+        od.operator("Step", shape=lambda x: x)(lambda x: x * 2)(x)
 
 
 def test_files_as_windows_saves_them_with_unknown_keys_and_many_entries(package):
@@ -229,6 +289,7 @@ def edit_manifest(change):
             r"sqrt\.json names .* leaves the package",
         ),
         (lambda package: set_path(package, "absent.json"), r"cannot read .*absent\.json"),
+        (lambda package: (package / HOST_CODE).write_text(""), r"operators\.py has the sha256"),
         (link_out, r"\.o', which leaves the package"),
         (lambda package: kernel_json(package).with_suffix(".o").write_bytes(b"x"), r"_1\.o has the sha256"),
         (lambda package: kernel_json(package).with_suffix(".o").unlink(), r"cannot read .*_1\.o"),
@@ -276,6 +337,12 @@ def test_a_key_that_no_example_of_its_mode_reached_is_named():
         ("", "implements no operator"),
         ("\nimport absent_module", r"source\.py:2 raised ModuleNotFoundError.*only this file"),
         ("def broken(:", "SyntaxError"),
+        (
+            STEP.replace(
+                '["DTYPE"])', '["f4", "f8"], examples=[od.Example(od.TensorSpec((1,), "f4"))])'
+            ).replace("DTYPE", "f4"),
+            "first input of float64",
+        ),
         (
             "MARK = 1" + SOURCE.replace(", examples=EXAMPLES", ""),
             rf"no example of Sqrt reaches .*{2**64 - 1}",

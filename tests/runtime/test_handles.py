@@ -215,6 +215,7 @@ def other_machine(image):
         (lambda task, _: changed(task, target=replace(task.binaries[0].target, abi="vax/1")), "ABI 'vax/1'"),
         (lambda task, _: replace(task, prefix="_mine"), "the prefix '_mine'"),
         (lambda task, _: replace(task, is_sliced=True), "its body and its tail"),
+        (lambda task, _: replace(task, binaries=task.binaries[0]), "not a KernelBinary"),
         (lambda task, _: replace(task, binaries=(None,)), "not a KernelBinary"),
         (lambda task, _: setattr(watched, "refused", "opdock_sqrt_0") or task, "'watched'.*no room for code"),
     ],

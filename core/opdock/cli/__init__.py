@@ -1,5 +1,6 @@
 """The `opdock` command."""
 
+import io
 import sys
 import warnings
 
@@ -28,6 +29,8 @@ app.command("explain")(explain)
 
 def main() -> None:
     warnings.formatwarning = lambda message, *place, **line: f"warning: {printable(str(message))}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="opdock")
     except Error as error:

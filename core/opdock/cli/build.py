@@ -1,7 +1,7 @@
 """`opdock build`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +11,7 @@ import typer
 from opdock.cli import files
 from opdock.cli.terminal import Deterministic, Inputs, Mode, show
 from opdock.kernels.files import checked_path
+from opdock.operators.calls import Call
 from opdock.operators.definition import Array, spec_of
 from opdock.plugin import ArgumentError, OpImplMode
 from opdock.plugin.modes import mode_names
@@ -65,7 +66,18 @@ def _build_package(device: devices.Device, source: Path, output: Path) -> None:
         show(
             "binary", f"{call.definition.op_type}({dtypes}), {mode_names(variant.modes)}, tiling keys {keys}"
         )
+    for op_type, name in _never_given(variant.call for variant, _ in built):
+        show("note", f"no example gives {op_type} its input {name}, so the package serves no call that does")
     show("package", f"{output}; add it to OPDOCK_OPP_PATH")
+
+
+def _never_given(calls: Iterable[Call]) -> list[tuple[str, str]]:
+    inputs = [
+        ((call.definition.op_type, name), spec)
+        for call in calls
+        for name, spec in zip(call.definition.input_names, call.inputs, strict=False)
+    ]
+    return sorted({key for key, _ in inputs} - {key for key, spec in inputs if spec})
 
 
 def _build_store(
@@ -80,8 +92,12 @@ def _build_store(
     model.save_kernels(output)
     if device.fallbacks:
         show("fallback", f"{', '.join(device.fallbacks)} had no kernel, and will run as NumPy formulas")
-    count = len({held.binary.id for held in model.binaries})
-    show("store", f"{output}, {count} binaries and the runtime, {output.stat().st_size:,} bytes")
+    if not inputs and model._network.depends_on_data:
+        show(
+            "note",
+            "some of its shapes depend on the data, and zeros may leave kernels out; give real --input files",
+        )
+    show("store", f"{output}, {output.stat().st_size:,} bytes")
 
 
 def _arrays(

@@ -11,7 +11,7 @@ import typer
 
 from opdock.cli import files
 from opdock.cli.terminal import Deterministic, Mode, printable
-from opdock.kernels.files import JSON_SUFFIX, UNREADABLE, checked_path
+from opdock.kernels.files import JSON_SUFFIX, checked_path
 from opdock.operators.calls import Call, Preference, Verdict, in_full
 from opdock.operators.definition import Definition
 from opdock.operators.examples import DEFAULT_SHAPE, Example
@@ -26,7 +26,7 @@ from opdock.runtime.tensor import checked_dtype
 if TYPE_CHECKING:
     from opdock.operators.packages.matching import TensorInfo
 
-NO_BINARIES = 561112
+NO_MATCH, NO_BINARIES = 561000, 561112
 _TENSOR = re.compile(r"(\w+)(?:\[((?:\d{1,18},)*\d{0,18})\])?(?::(\w+))?")
 Slot = list["TensorInfo"] | None
 
@@ -113,7 +113,7 @@ def _of_config(
         return verdicts, None
     return (
         verdicts,
-        f"no binary fits (status {UNREADABLE})"
+        f"no binary fits (status {NO_MATCH})"
         if verdicts
         else f"the config has no binaries (status {NO_BINARIES})",
     )
@@ -135,10 +135,15 @@ def _call(
         )
         for tensor in tensors
     ]
-    return Example(*specs, **attrs)._call(definition, np.dtype(np.float32))._replace(preference=preference)
+    return (
+        Example(*specs, **attrs)
+        ._call(definition, np.dtype(np.float32))
+        ._replace(preference=Preference.of(*preference))
+    )
 
 
 def _slot(option: str, text: str) -> Slot:
+    from opdock.operators.packages.dtypes import canonical_dtype
     from opdock.operators.packages.matching import TensorInfo
 
     compact = "".join(text.split())
@@ -151,9 +156,8 @@ def _slot(option: str, text: str) -> Slot:
                 f"{option} is {text!r}; write it as float32, 'float32[4,8]', 'float16[2,3,9,9]:NCHW' or none"
             )
         dtype, shape, format = found.groups()
-        dtype = "float32" if dtype.lower() == "float" else dtype.lower()  # as in configs, and unlike in NumPy
         sizes = None if shape is None else [int(size) for size in shape.split(",") if size]
-        tensors.append(TensorInfo(dtype, format or "ND", sizes))
+        tensors.append(TensorInfo(canonical_dtype(dtype), (format or "ND").upper(), sizes))
     return tensors
 
 

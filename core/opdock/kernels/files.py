@@ -16,6 +16,7 @@ MAX_JSON_BYTES = 2**26
 MAX_JSON_DEPTH = 64
 UNREADABLE = 561000
 INVALID_JSON = 561110
+INVALID_FILE = 561113
 
 FilePath = str | os.PathLike[str]
 
@@ -23,7 +24,7 @@ FilePath = str | os.PathLike[str]
 def checked_path(path: FilePath, role: str) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise ArgumentError(f"{role} is {path!r}; give a path")
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for an unknown user
+    return Path(os.path.expanduser(path))
 
 
 def package_folders() -> list[Path]:
@@ -98,6 +99,9 @@ def parse_json(data: bytes, origin: str) -> Any:
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` make a file under another name, which then takes the place of `path`."""
+    path = Path(os.path.realpath(path))
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ArgumentError(f"cannot write {str(path)!r}: it is not a regular file; name one that is")
     draft = path.parent / f".opdock-{uuid.uuid4().hex}.tmp"
     try:
         write(draft)

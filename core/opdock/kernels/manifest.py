@@ -1,6 +1,8 @@
 """The manifest of a kernel store or an operator package: its version, its target, and its binaries."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -8,7 +10,7 @@ import numpy as np
 import pydantic
 
 from opdock.kernels.binaries import BinaryFunction, KernelBinary, sha256
-from opdock.kernels.files import parse_json, read_file, write_whole
+from opdock.kernels.files import INVALID_FILE, parse_json, read_file, write_whole
 from opdock.kernels.kernel import checked_atomic_clean
 from opdock.kernels.program import DTYPES
 from opdock.kernels.records import Record
@@ -20,7 +22,6 @@ FORMAT_VERSION = 1
 MANIFEST_ITEM = ".manifest.json"
 """No binary's id starts with a dot, so this sorts first."""
 
-INVALID_FILE = 561113
 MAGICS = {magic.text: magic for magic in Magic}
 TilingKey = Annotated[int, pydantic.Field(ge=0, lt=2**64)]
 Symbol = Annotated[str, pydantic.Field(pattern=r"^\w+$")]
@@ -108,6 +109,14 @@ class BinaryRecord(ItemRecord):
     functions: list[FunctionRecord]
 
 
+class SourceRecord(Record):
+    """A package's Python file."""
+
+    sha256: str = pydantic.Field(alias="sha256")
+    defines: list[str]
+    """Op types."""
+
+
 class _Versioned(Record):
     format_version: int
 
@@ -115,9 +124,10 @@ class _Versioned(Record):
 class Manifest(_Versioned):
     backend: str
     target: TargetRecord
-    runtime: ItemRecord | None
+    runtime: ItemRecord | None = None
     """The backend's own code, named by its id."""
     binaries: list[BinaryRecord]
+    source: SourceRecord | None = None
 
     @classmethod
     def of(cls, document: Any, origin: str) -> Self:
@@ -181,7 +191,11 @@ class Manifest(_Versioned):
             )
             for record in self.binaries
         ]
-        return Shipment(binaries, {self.runtime.name: found[self.runtime.name]} if self.runtime else {})
+        return Shipment(
+            binaries,
+            self.target.vector_width,
+            {self.runtime.name: found[self.runtime.name]} if self.runtime else {},
+        )
 
 
 def format_version(document: Any, origin: str) -> int:
@@ -215,21 +229,22 @@ def read_store(path: Path) -> tuple[Manifest, Shipment]:
             code=INVALID_FILE,
         )
 
-    def read(name: str) -> tuple[str, bytes]:
-        if name not in store:
-            raise PackageError(
-                f"{path} is truncated: it lacks {name!r}, which its manifest lists; copy or build it again"
-            )
-        return f"{name} in {path}", store[name]
-
     origin = f"the manifest of {path}"
     manifest = Manifest.of(parse_json(store[MANIFEST_ITEM], origin), origin)
-    return manifest, manifest.shipment(origin, read)
+    return manifest, manifest.shipment(origin, partial(listed_item, path, store))
+
+
+def listed_item(path: Path, store: KernelStore, name: str) -> tuple[str, bytes]:
+    if name not in store:
+        raise PackageError(
+            f"{path} is truncated: it lacks {name!r}, which its manifest lists; copy or build it again"
+        )
+    return f"{name} in {path}", store[name]
 
 
 def write_store(path: Path, manifest: Manifest, items: Mapping[str, bytes]) -> None:
     if (
-        path.is_file()
+        os.path.isfile(path)
         and not read_file(path).startswith(ITEM_MAGIC.to_bytes(4, "little"))
         and path.stat().st_size
     ):

@@ -16,6 +16,13 @@ class Record(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(alias_generator=to_camel, populate_by_name=True, defer_build=True)
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, document: Any) -> Any:
+        if isinstance(document, dict) and None in document.values():
+            return {key: value for key, value in document.items() if value is not None}
+        return document
+
     @classmethod
     def of(cls, document: Any, origin: str) -> Self:
         try:

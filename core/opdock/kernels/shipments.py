@@ -2,21 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 
-from opdock.kernels.binaries import BinaryFunction, KernelBinary
+from opdock.kernels.binaries import BinaryFunction, KernelBinary, source_id
+from opdock.plugin import FunctionSource
 
 
 class Shipment:
     def __init__(
-        self, binaries: Iterable[KernelBinary], runtimes: Mapping[str, tuple[str, bytes]] | None = None
+        self, binaries: Iterable[KernelBinary], vector_width: int, runtimes: Mapping[str, tuple[str, bytes]]
     ) -> None:
-        self.binaries = list(binaries)
-        self.runtimes = dict(runtimes or {})
+        self.runtimes = dict(runtimes)
         """The backend's own code by its id, with where it came from."""
+        self._vector_width = vector_width
         self._functions = {
-            function.source_id: (binary, function)
-            for binary in self.binaries
-            for function in binary.functions
+            function.source_id: (binary, function) for binary in binaries for function in binary.functions
         }
 
-    def find(self, source_id: str) -> tuple[KernelBinary, BinaryFunction] | None:
-        return self._functions.get(source_id)
+    def find(self, source: FunctionSource) -> tuple[KernelBinary, BinaryFunction] | None:
+        return self._functions.get(source_id(source, self._vector_width))

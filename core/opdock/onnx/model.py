@@ -164,7 +164,7 @@ def _store_loader(device: devices.Device, handle: KernelHandle, path: Path) -> L
             has_warned = True
             warn_of_fallback(
                 f"{path} lacks the kernel {kernel.name}, which must be compiled; "
-                "build the store again with these shapes, modes and threads, "
+                "build the store again with these inputs, modes, packages and threads, "
                 "and these versions of opdock and Python"
             )
 

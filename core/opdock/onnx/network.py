@@ -101,6 +101,10 @@ class Network:
         }
         self._last_uses |= dict.fromkeys(self.output_names, len(self._nodes))
 
+    @property
+    def depends_on_data(self) -> bool:
+        return any(node.op_type in DATA_DEPENDENT for node in self._nodes)
+
     def trace(self, start: int, given: Mapping[str, Value]) -> Trace:
         """Turn nodes into our operators, from number `start` up to one that needs data to go on."""
         values = ChainMap(dict(given), self._constants)

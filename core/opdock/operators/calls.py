@@ -13,6 +13,14 @@ class Preference(NamedTuple):
     mode: OpImplMode
     deterministic: bool
 
+    @classmethod
+    def of(cls, mode: OpImplMode, deterministic: bool) -> "Preference":
+        """An operator with nothing for SUPER_PERFORMANCE should take its next fastest kernels."""
+        return cls(
+            mode | OpImplMode.HIGH_PERFORMANCE if OpImplMode.SUPER_PERFORMANCE in mode else mode,
+            deterministic,
+        )
+
 
 class Call(NamedTuple):
     definition: Definition
@@ -22,9 +30,15 @@ class Call(NamedTuple):
     preference: Preference
 
     @property
-    def required_mode(self) -> OpImplMode | None:
-        """A mode that changes the result, so that no other may stand in for it."""
+    def formula_mode(self) -> OpImplMode | None:
+        """Its mode that changes the result, if any."""
         return self.definition.formula_mode(self.preference.mode)
+
+    @property
+    def required_mode(self) -> OpImplMode | None:
+        """A mode for which no other may stand in."""
+        mode = self.preference.mode
+        return self.formula_mode or (mode if mode == OpImplMode.HIGH_PRECISION else None)
 
     def __str__(self) -> str:
         return self.definition.describe(self.inputs)

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
-from opdock.kernels import HostKernel, ShapeKind
+from opdock.kernels import HostKernel, ShapeKind, bytecode
 from opdock.operators.op_types import OP_TYPES
 from opdock.plugin import ArgumentError, Implementation, OpImplMode, TensorSpec
 from opdock.runtime.tensor import checked_dtype, checked_shape
@@ -74,6 +75,11 @@ class Definition:
     @property
     def knows_shapes_beforehand(self) -> bool:
         return self.shape_kind <= ShapeKind.INPUT_VALUES
+
+    def has_formula_of(self, other: "Definition") -> bool:
+        """Whether two definitions have the same code, wherever each lies."""
+        ours, theirs = (inspect.unwrap(each.formulas[OpImplMode.DEFAULT]) for each in (self, other))
+        return _meaning(getattr(ours, "__code__", None)) == _meaning(getattr(theirs, "__code__", None))
 
     def formula_mode(self, modes: OpImplMode) -> OpImplMode | None:
         """The highest of these modes that has a formula of its own."""
@@ -168,6 +174,12 @@ class Definition:
 
 def spec_of(array: Array) -> TensorSpec:
     return TensorSpec(array.shape, array.dtype)
+
+
+def _meaning(code: object) -> object:
+    if isinstance(code, CodeType):
+        return _meaning(bytecode.meaning(code))
+    return tuple(map(_meaning, code)) if isinstance(code, tuple) else code
 
 
 def _listed(specs: Iterable[TensorSpec]) -> str:

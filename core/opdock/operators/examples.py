@@ -21,7 +21,7 @@ class Example:
     an array, which has one; or None.
     """
 
-    def __init__(self, *inputs: Sequence[int] | TensorSpec | Array | None, **attrs: Any) -> None:
+    def __init__(self, /, *inputs: Sequence[int] | TensorSpec | Array | None, **attrs: Any) -> None:
         self._inputs = [_checked(given) for given in inputs]
         self._attrs = attrs
 

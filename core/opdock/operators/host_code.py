@@ -4,6 +4,7 @@ It runs as a module of its own, and what it defines is collected in place of bei
 does not clash with a copy that the user has imported.
 """
 
+import codecs
 import itertools
 import sys
 import threading
@@ -33,7 +34,6 @@ class Offer(NamedTuple):
 
 @dataclass
 class HostCode:
-    source: bytes
     operators: dict[str, "Operator"] = field(default_factory=dict)
     offers: list[Offer] = field(default_factory=list)
     is_whole: bool = False
@@ -53,13 +53,17 @@ def collector() -> HostCode | None:
     return code
 
 
-def load_host_code(path: Path) -> HostCode:
-    """Run the file, unless this process has run it as it is now."""
-    source = read_file(path, MAX_SOURCE_BYTES)
+def read_source(path: Path) -> bytes:
+    """The same, however an editor or git has saved it."""
+    return read_file(path, MAX_SOURCE_BYTES).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+
+
+def load_host_code(path: Path, source: bytes) -> HostCode:
+    """Run the file's source, unless this process has already."""
     key = path.resolve(), source
     with _lock:
         if key not in _known:
-            _known[key] = code = HostCode(source)
+            _known[key] = code = HostCode()
             try:
                 _run(path, source, code)
             except BaseException:
@@ -76,7 +80,7 @@ def load_host_code(path: Path) -> HostCode:
 
 def import_as_user(path: Path) -> None:
     """Run the file with nothing collected, as a program that imports it would."""
-    _run(path, read_file(path, MAX_SOURCE_BYTES), None)
+    _run(path, read_source(path), None)
 
 
 def _run(path: Path, source: bytes, code: HostCode | None) -> None:

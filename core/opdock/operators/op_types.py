@@ -70,7 +70,7 @@ class OpTypeDict:
 
     def name_of(self, type_id: int) -> str:
         """The placeholder if it is out of range."""
-        return self._names[type_id] if 0 <= type_id < len(self._names) else PLACEHOLDER
+        return self._names[type_id] if type_id in range(len(self._names)) else PLACEHOLDER
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -205,7 +205,7 @@ class Operator:
 def preference_of(
     device: Device, impl_mode: OpImplMode | str | None = None, deterministic: bool | None = None
 ) -> Preference:
-    return Preference(
+    return Preference.of(
         device.impl_mode if impl_mode is None else checked_mode(impl_mode),
         device.deterministic if deterministic is None else checked_deterministic(deterministic),
     )
@@ -289,7 +289,7 @@ def find_operator(op_type: str) -> Operator:
         from opdock.operators.packages.package import Package  # slow to import
 
         package = Package(folder)
-        if package.has(op_type) and (found := package.host_code().operators.get(op_type)):
+        if package.defines(op_type) and (found := package.host_code().operators.get(op_type)):
             return found
     raise ArgumentError(
         f"no operator has the op type {op_type!r}; "

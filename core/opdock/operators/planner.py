@@ -59,7 +59,7 @@ class Planner:
 
     def explain(self, call: Call) -> tuple[list[Verdict], str | None]:
         """The verdicts on all that could serve the call, and what happens if none does."""
-        if _has_no_work(call):
+        if _has_no_work(call) and call.definition.shape_kind == ShapeKind.INPUT_SHAPES:
             return [], "nothing runs, since every output is empty"
         verdicts = self.registry.verdicts(call)
         if any(verdict.is_chosen for verdict in verdicts):

@@ -90,7 +90,6 @@ def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
     requests = [launch.request for launch in launches]
     loader = loader._replace(shipments=[*loader.shipments, *choice.shipments])
     loaded = loader.load(op_type, requests, implementation.core_type)
-    sources = [entry for sources, _, tail in requests for entry in (*sources.items(), *filter(None, [tail]))]
     return Recipe(
         call,
         launches=tuple(
@@ -110,9 +109,7 @@ def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
             int(key) for request in requests for key in (request.key, *(request.tail or ())[:1])
         ),
         workspace_size=workspace_size,
-        user_kernels=tuple(
-            (implementation.kernels[key], source.kernel) for key, source in sources if choice.is_users
-        ),
+        user_kernels=tuple(choice.user_kernels),
         core_type=implementation.core_type,
         tasks=tuple(task for task, _ in loaded),
         handle=loader.handle,

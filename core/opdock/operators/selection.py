@@ -10,7 +10,7 @@ from opdock.operators.calls import Call, Mismatch, Verdict
 from opdock.operators.definition import Definition
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.shelves import Shelf
-from opdock.plugin import ND, Format, Implementation
+from opdock.plugin import ND, Format, Implementation, KernelCode, Launchable
 from opdock.runtime.device import Device
 from opdock.runtime.sites import warn_of_fallback
 
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 class Choice(NamedTuple):
     implementation: Implementation
     shipments: Sequence[Shipment] = ()
-    """Where its kernels may be found compiled."""
-    is_users: bool = False
+    """Where the kernels of its atomic cleans may be found compiled."""
+    user_kernels: Sequence[tuple[Launchable, KernelCode]] = ()
+    """Those that may yet be changed, each as it is now."""
     vector_width: int | None = None
     """That of its binaries, if they were built beforehand."""
 
@@ -53,13 +54,16 @@ class Registry:
             return None
         shared = [package.shared for package in self._packages]
         if implementation := self._users(definition).choose(call):
-            built = [Shipment([binary]) for package in self._packages if (binary := package.binary_for(call))]
-            return Choice(implementation, [*built, *shared], is_users=True)
+            kernels = [(kernel, kernel.code()) for kernel in implementation.kernels.values()]
+            for package in self._packages:
+                if compiled := package.compiled(call, implementation):
+                    return Choice(compiled, shared, kernels, package.vector_width)
+            return Choice(implementation, shared, kernels)
         if uses_host_kernel(call):
             return None
         for package in self._packages:
             if implementation := package.implementation_for(call):
-                return Choice(implementation, [package.shared], vector_width=package.vector_width)
+                return Choice(implementation, shared, vector_width=package.vector_width)
         implementation = self._backends(definition).choose(call)
         return Choice(implementation, shared) if implementation else None
 
@@ -68,7 +72,7 @@ class Registry:
         definition = call.definition
         verdicts = self._users(definition).verdicts(call)
         if definition.host_kernel:
-            required = call.required_mode
+            required = call.formula_mode
             mismatches = [Mismatch("impl_mode", "default", required.text)] if required else []
             verdicts.append(
                 Verdict(f"your host kernel {definition.host_kernel.name}", mismatches, not required)
@@ -100,7 +104,7 @@ class Registry:
 
 
 def uses_host_kernel(call: Call) -> bool:
-    return bool(call.definition.host_kernel) and not call.required_mode
+    return bool(call.definition.host_kernel) and not call.formula_mode
 
 
 def _packages_for(device: Device) -> list["Package"]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opdock.kernels.binaries import BINARY_FORM
 from opdock.operators.calls import Call, Mismatch, Verdict
 from opdock.plugin import ND, PYTHON_FORM, Implementation, KernelCode, OpImplMode
 from opdock.plugin.modes import each_mode, mode_names
@@ -67,7 +68,9 @@ class Shelf:
         if self._takes:
             for code in (kernel.code() for kernel in implementation.kernels.values()):
                 if not self._takes(code):
-                    yield Mismatch("the backend", f"one that runs the form {code.form!r}", "another")
+                    yield Mismatch(
+                        "the backend", "one with that form", f"without the kernel form {code.form!r}"
+                    )
                     break
 
     def _label(self, implementation: Implementation) -> str:
@@ -92,8 +95,12 @@ def is_deterministic(implementation: Implementation) -> bool:
     if implementation.deterministic is not None:
         return implementation.deterministic
     codes = [kernel.code() for kernel in implementation.kernels.values()]
-    return not any(
-        code.atomic_clean or (code.form == PYTHON_FORM and code.body.uses_atomics) for code in codes
+    return not any(map(_may_use_atomics, codes))
+
+
+def _may_use_atomics(code: KernelCode) -> bool:
+    return bool(
+        code.body.uses_atomics if code.form == PYTHON_FORM else code.form == BINARY_FORM or code.atomic_clean
     )
 
 

@@ -49,7 +49,7 @@ class OpImplMode(enum.IntFlag):
     @classmethod
     def parse(cls, text: str) -> "OpImplMode":
         """The mode with exactly this text, or else RESERVED. `float_32` reads as `float32`."""
-        return _MODES.get(text.replace("float_32", "float32"), cls.RESERVED)
+        return _MODES.get(str(text).replace("float_32", "float32"), cls.RESERVED)
 
     @property
     def text(self) -> str:
@@ -79,7 +79,7 @@ def checked_mode(mode: OpImplMode | str) -> OpImplMode:
     """One or more modes, given as themselves or as names with commas between."""
     found = mode
     if isinstance(mode, str):
-        names = mode.lower().replace("-", "_").split(",")
+        names = mode.lower().replace("-", "_").replace("|", ",").split(",")
         found = OpImplMode(sum({OpImplMode.parse(name.strip()) for name in names}))
     if not isinstance(found, OpImplMode) or not 0 < found <= sum(_MODES.values()):
         raise ArgumentError(

@@ -60,6 +60,9 @@ class LoadedBinary:
         self._module = module
         self._dropped = dropped
 
+    def is_of(self, binary: KernelBinary) -> bool:
+        return _content(self.binary) == _content(binary)
+
     def __del__(self) -> None:
         # This may run on any thread, under any lock, so the backend is called later.
         if self._module:
@@ -107,7 +110,7 @@ class BinaryStore:
             if loaded is None:
                 self.unload_dropped()
                 self._loaded[key] = loaded = self._load(binary)
-            elif _content(loaded.binary) != _content(binary):
+            elif not loaded.is_of(binary):
                 raise PackageError(
                     f"{_shown(binary)} differs from {_shown(loaded.binary)}, "
                     f"which is loaded under the same key {tuple(key)}; give it another id",

@@ -36,7 +36,8 @@ class KernelHandle:
     def binaries(self) -> list[Registration]:
         """What it holds, with its own references to each."""
         with self._store.lock:
-            return [Registration(key, loaded.binary, self._tally[key]) for key, loaded in self._held.items()]
+            held = {} if self._context.closed_because else self._held
+            return [Registration(key, loaded.binary, self._tally[key]) for key, loaded in held.items()]
 
     def register(self, *tasks: KernelTask) -> None:
         """Take one reference to each of the tasks' binaries, and load those that are new. All, or none."""
@@ -61,7 +62,7 @@ class KernelHandle:
             for function in binary.functions:
                 names = function.symbol, function.name
                 if name_or_key in names or (name_or_key == function.tiling_key and not key.is_atomic):
-                    return list(self._loaded(task, key).functions[function.symbol].entry_points)
+                    return list(self._loaded(task, key, binary).functions[function.symbol].entry_points)
         raise ArgumentError(
             f"the task {task.op_name} has no function {name_or_key!r}; "
             "give a name or tiling key from its binaries",
@@ -78,10 +79,10 @@ class KernelHandle:
 
     def _loaded_binaries(self, task: KernelTask) -> list[LoadedBinary]:
         """Those of its `binaries`, and then those of its `atomic_cleans`."""
-        return [self._loaded(task, key) for key, _ in self._keyed(task)]
+        return [self._loaded(task, key, binary) for key, binary in self._keyed(task)]
 
-    def _loaded(self, task: KernelTask, key: BinaryKey) -> LoadedBinary:
-        if (loaded := self._held.get(key)) is None:
+    def _loaded(self, task: KernelTask, key: BinaryKey, binary: KernelBinary) -> LoadedBinary:
+        if (loaded := self._held.get(key)) is None or not loaded.is_of(binary):
             raise ArgumentError(
                 f"the task {task.op_name} is not registered with this handle; register it first",
                 code=INTERNAL_ERROR,
@@ -105,9 +106,13 @@ def _check(task: KernelTask) -> None:
     if not isinstance(task, KernelTask):
         raise ArgumentError(f"{task!r} is not a KernelTask; take one from a plan's tasks", code=PARAM_INVALID)
     code = PARAM_INVALID
-    binaries = *task.binaries, *task.atomic_cleans
+    binaries = [
+        binary
+        for group in (task.binaries, task.atomic_cleans)
+        for binary in (group if isinstance(group, tuple | list) else [None])
+    ]
     if not all(isinstance(binary, KernelBinary) and isinstance(binary.image, bytes) for binary in binaries):
-        problem = "has a binary that is not a KernelBinary of bytes; take those from a plan's tasks"
+        problem = "has what is not a KernelBinary of bytes; give tuples of those, from a plan's tasks"
     elif strange := [binary.magic for binary in binaries if not isinstance(binary.magic, Magic)]:
         problem = f"has a binary with the magic {strange[0]!r}; give an opdock.plugin.Magic"
     elif task.prefix not in _PREFIXES:

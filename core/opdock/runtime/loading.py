@@ -81,10 +81,12 @@ class _Binaries:
         self._kernels = [find(request.sources, request.key)]
         if request.tail:
             self._kernels.append(find(dict([request.tail]), request.tail[0]))
+        kernels = [request.tail[1].kernel, kernel] if request.tail else [kernel]
         self._patterns = {
-            position: fill_pattern(kernel, name, dtypes[position])
-            for position, (name, _) in enumerate(kernel.parameters)
-            if name in kernel.atomic_clean
+            position: fill_pattern(each, name, dtypes[position])
+            for each in kernels
+            for position, (name, _) in enumerate(each.parameters)
+            if name in each.atomic_clean
         }
         memsets = {position: memset_source(dtypes[position]) for position in self._patterns}
         self._memsets = {

@@ -53,9 +53,8 @@ class Supply:
         self.require_form(source.kernel)
         if source.kernel.form == BINARY_FORM:
             return _compiled_already(source)
-        wanted = source_id(source, self._vector_width)
         for shipment in shipments:
-            if found := shipment.find(wanted):
+            if found := shipment.find(source):
                 return found
         if on_miss:
             on_miss(source.kernel)
@@ -76,8 +75,8 @@ class Supply:
         if toolchain:
             image = self._backend.guarded("toolchain", toolchain.compile, by_symbol)
             binary = KernelBinary(
-                # From the bytes, since two compilations of one source need not give the same.
-                id=f"{name}_{sha256(image)[:16]}",
+                # From the bytes too, since two compilations of one source need not give the same.
+                id=f"{name}_{sha256(image + ''.join(f.source_id for f in functions).encode())[:16]}",
                 image=image,
                 functions=functions,
                 target=toolchain.target,

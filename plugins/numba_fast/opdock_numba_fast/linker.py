@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,6 +17,9 @@ from opdock import plugin
 from opdock_numba_fast import abi
 
 PREFETCH_UNIT = 2048
+LINKS_PER_LINKER = 64
+"""A linker keeps 8 KB for every library that it ever linked, so each is retired in time."""
+
 _ELF_HEADER = struct.Struct("<4s12xHH20xQ10xHH2x")
 _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 _RELOCATABLE = 1
@@ -40,11 +43,14 @@ class _Library:
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
+        attempt = next(_attempts)
+        linker = _linker(attempt // LINKS_PER_LINKER)
         try:
-            self._tracker = builder.link(_linker(), f"binary-{next(_attempts)}")
+            tracker = builder.link(linker, f"binary-{attempt}")
         except RuntimeError as error:
             raise ValueError(f"it does not link ({' '.join(str(error).split())})") from None
-        self.addresses: dict[str, int] = {symbol: self._tracker[symbol] for symbol in symbols}
+        weakref.finalize(self, _unlink, tracker, linker).atexit = False
+        self.addresses: dict[str, int] = {symbol: tracker[symbol] for symbol in symbols}
         with llvm.ObjectFileRef.from_data(image) as parsed:
             self.code_bytes: int = sum(section.size() for section in parsed.sections() if section.is_text())
 
@@ -93,8 +99,13 @@ def _require_object_file(image: bytes) -> None:
         )
 
 
-@cache
-def _linker() -> Any:
+def _unlink(tracker: Any, linker: Any) -> None:
+    """It takes the linker so that this outlives the tracker."""
+    tracker.close()
+
+
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(suppress_errors=True)

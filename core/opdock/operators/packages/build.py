@@ -1,6 +1,7 @@
 """Compile the operators of a Python file into a package."""
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -10,12 +11,13 @@ from typing import Any, NamedTuple
 from opdock.kernels.binaries import KernelBinary, plain_name, sha256
 from opdock.kernels.ext_info import DTYPE_CODES
 from opdock.kernels.files import BIN_SUFFIX, JSON_SUFFIX
-from opdock.kernels.manifest import FunctionRecord, Manifest, TargetRecord
+from opdock.kernels.manifest import FunctionRecord, Manifest, SourceRecord, TargetRecord
 from opdock.kernels.memset import fill_pattern, memset_source
-from opdock.operators.host_code import Offer, load_host_code
+from opdock.operators.calls import Call
+from opdock.operators.host_code import Offer, load_host_code, read_source
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.packages import layout
-from opdock.operators.packages.dtypes import canonical_dtype
+from opdock.operators.packages.dtypes import written_dtype
 from opdock.operators.packages.matching import MODES_IN_PATHS
 from opdock.operators.packages.variants import Variant, variants_of
 from opdock.operators.shelves import is_deterministic
@@ -38,7 +40,8 @@ def build_package(source: Path, folder: Path, device: Device) -> list[Built]:
     """Nothing is written unless all of it compiles."""
     target = target_of(device._context)
     _require_free(folder)
-    code = load_host_code(source)
+    text = read_source(source)
+    code = load_host_code(source, text)
     by_op_type: dict[str, list[Offer]] = {}
     for offer in code.offers:
         by_op_type.setdefault(offer.definition.op_type, []).append(offer)
@@ -48,19 +51,20 @@ def build_package(source: Path, folder: Path, device: Device) -> list[Built]:
             "decorate a tiling function with an operator's implement(), in that file"
         )
     variants = {op_type: variants_of(offers, device.info) for op_type, offers in by_op_type.items()}
-    writer = _Writer(device, target)
+    writer = _Writer(device, target, SourceRecord(sha256=sha256(text), defines=list(code.operators)))
     for op_type, each in variants.items():
         writer.add_operator(op_type, each)
-    _write(folder, writer.finish() | {layout.HOST_CODE: code.source})
+    _write(folder, writer.finish() | {layout.HOST_CODE: text})
     return writer.built
 
 
 class _Writer:
-    def __init__(self, device: Device, target: TargetRecord) -> None:
+    def __init__(self, device: Device, target: TargetRecord, source: SourceRecord) -> None:
         self.built: list[Built] = []
         self._context = device._context
         self._backend = device.backend
         self._target = target
+        self._source = source
         self._files: Files = {}
         self._op_files: dict[str, str] = {}
         self._index: dict[str, Any] = {}
@@ -69,6 +73,7 @@ class _Writer:
     def add_operator(self, op_type: str, variants: Sequence[Variant]) -> None:
         self._op_files[op_type] = op_file = self._file_name(op_type)
         entries: list[dict[str, Any]] = []
+        stand_ins = []
         indexed = []
         for variant in variants:
             binary = self._compile(op_type, variant)
@@ -81,9 +86,20 @@ class _Writer:
                 self._kernel_json(stem.name, variant, binary) | {"supportInfo": support}
             )
             entries.append(support | {"binInfo": {"jsonFilePath": paths["jsonPath"]}})
+            if modes := variant.deterministic_modes:
+                stand_ins.append(
+                    entries[-1]
+                    | {
+                        "implMode": mode_names(modes),
+                        "deterministic": "true",
+                        "simplifiedKey": _simplified_keys(variant.call, modes, [1]),
+                    }
+                )
             indexed.append({"coreType": VECTOR_CORE, "simplifiedKey": support["simplifiedKey"], **paths})
             self.built.append(Built(variant, binary))
-        self._files[layout.configs(self._backend) / f"{op_file}{JSON_SUFFIX}"] = _json({"binList": entries})
+        self._files[layout.configs(self._backend) / f"{op_file}{JSON_SUFFIX}"] = _json(
+            {"binList": entries + stand_ins}
+        )
         self._index[op_type] = {
             "dynamicRankSupport": True,
             "simplifiedKeyMode": 0,
@@ -95,6 +111,7 @@ class _Writer:
         manifest, items = Manifest.listing(
             self._backend, self._target, self._context.binaries.runtime(), self._memsets
         )
+        manifest.source = self._source
         ops_info = {op_type: {"opFile": {"value": name}} for op_type, name in self._op_files.items()}
         return {
             **self._files,
@@ -142,7 +159,7 @@ class _Writer:
                     "kernelName": function.symbol,
                     "parameters": [
                         {
-                            "dtype": canonical_dtype(argument.dtype),
+                            "dtype": written_dtype(argument.dtype),
                             "init_value": function.atomic_clean[argument.name],
                         }
                         if argument.name in function.atomic_clean
@@ -158,6 +175,7 @@ class _Writer:
             "compileInfo": {
                 "target": self._target.model_dump(by_alias=True),
                 "metadata": binary.metadata,
+                "sourceDigest": self._source.sha256,
                 "tiling": variant.number,
             },
         }
@@ -168,7 +186,7 @@ def _slots(variant: Variant) -> tuple[list[Any], list[Any]]:
     names, required = call.definition.input_names, call.definition.required_inputs
 
     def tensor(name: str, index: int, spec: TensorSpec | None, kind: str) -> dict[str, Any] | None:
-        dtype = spec and canonical_dtype(spec.dtype.name)
+        dtype = spec and written_dtype(spec.dtype.name)
         return spec and {
             "name": name,
             "index": index,
@@ -195,14 +213,13 @@ def _support_info(variant: Variant) -> dict[str, Any]:
         "opMode": "dynamic",
         "dynamicParamMode": "folded_with_desc",
         "simplifiedKeyMode": 0,
-        "simplifiedKey": _simplified_keys(variant, repeats),
+        "simplifiedKey": _simplified_keys(variant.call, variant.modes, range(1 + repeats)),
         "inputs": inputs,
         "outputs": outputs,
     }
 
 
-def _simplified_keys(variant: Variant, repeats: bool) -> list[str]:
-    call = variant.call
+def _simplified_keys(call: Call, modes: OpImplMode, flags: Sequence[int]) -> list[str]:
     definition = call.definition
     tensors = [
         *call.inputs[: definition.required_inputs],
@@ -210,13 +227,10 @@ def _simplified_keys(variant: Variant, repeats: bool) -> list[str]:
         *call.outputs,
     ]
     codes = "".join(f"/{DTYPE_CODES[spec.dtype]},{ND_CODE}" for spec in tensors if spec)
-    modes = (
-        variant.modes | OpImplMode.DEFAULT if OpImplMode.HIGH_PRECISION in variant.modes else variant.modes
-    )
+    if OpImplMode.HIGH_PRECISION in modes:
+        modes |= OpImplMode.DEFAULT
     return [
-        f"{definition.op_type}/d={d},p={mode.index_char}{codes}"
-        for d in range(1 + repeats)
-        for mode in each_mode(modes)
+        f"{definition.op_type}/d={d},p={mode.index_char}{codes}" for d in flags for mode in each_mode(modes)
     ]
 
 
@@ -242,7 +256,13 @@ def _json(document: object) -> bytes:
 
 
 def _require_free(folder: Path) -> None:
-    if folder.is_file() or (folder / layout.CONTENT).exists() != (folder / layout.MANIFEST).exists():
+    content = folder / layout.CONTENT
+    is_foreign = os.path.isdir(content) and any(path.name != "ai_core" for path in content.iterdir())
+    if (
+        is_foreign
+        or os.path.isfile(folder)
+        or os.path.exists(content) != os.path.exists(folder / layout.MANIFEST)
+    ):
         raise ArgumentError(
             f"{folder} holds something other than a package of opdock's, which would be lost; "
             "name another folder"

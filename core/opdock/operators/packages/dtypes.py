@@ -2,13 +2,18 @@
 
 import re
 
-_ALIASES = {"float": "float32", "bf16": "bfloat16", "float64": "double"}
-_BITS = {"double": 64, "bool": 8}
+_ALIASES = {"float": "float32", "bf16": "bfloat16", "double": "float64"}
+_BITS = {"bool": 8}
 _BITS_IN_NAME = re.compile(r"(?:q?u?int|(?:b|hi)?float|complex)(\d+)(?:_e\dm\d\w*)?")
 
 
 def canonical_dtype(name: str) -> str:
+    name = name.strip().lower()
     return _ALIASES.get(name, name)
+
+
+def written_dtype(name: str) -> str:
+    return "double" if name == "float64" else name
 
 
 def element_size(name: str) -> str:

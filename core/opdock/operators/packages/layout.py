@@ -3,7 +3,7 @@
 import os
 from pathlib import Path, PurePosixPath
 
-from opdock.kernels.files import BIN_SUFFIX
+from opdock.kernels.files import BIN_SUFFIX, INVALID_FILE
 from opdock.plugin import PackageError
 
 MANIFEST = "opdock.json"
@@ -15,8 +15,6 @@ _TBE = CONTENT / "ai_core/tbe"
 KERNELS = _TBE / "kernel"
 """Paths in configs start here."""
 HOST_CODE = _TBE / "op_tiling/operators.py"
-
-INVALID_PATH = 561113
 
 
 def ops_info(backend: str) -> PurePosixPath:
@@ -46,7 +44,7 @@ def require_relative(path: str, origin: object) -> None:
         raise _leaves(path, origin)
     if not path.isprintable() or not PurePosixPath(path).name:
         raise PackageError(
-            f"{origin} names the path {path!r}, which no file can have; mend it", code=INVALID_PATH
+            f"{origin} names the path {path!r}, which no file can have; mend it", code=INVALID_FILE
         )
 
 
@@ -54,5 +52,5 @@ def _leaves(path: str, origin: object) -> PackageError:
     return PackageError(
         f"{origin} names the path {path!r}, which leaves the package; "
         "keep every file inside it, with no `..` and no link to elsewhere",
-        code=INVALID_PATH,
+        code=INVALID_FILE,
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from opdock.operators.calls import Mismatch, Verdict
 from opdock.operators.op_types import OP_TYPES
-from opdock.operators.packages.dtypes import canonical_dtype, element_size
+from opdock.operators.packages.dtypes import element_size
 from opdock.operators.packages.schema import Entry, OpConfig, TensorRecord
 from opdock.operators.shelves import preferred_modes
 from opdock.plugin import OpImplMode
@@ -78,7 +78,7 @@ class Selector:
             for slot, tensors in _named(entry.inputs, entry.outputs):
                 self._formats[slot].update(info.format for tensor in tensors[:1] for info in _infos(tensor))
         self.first_dtypes = {
-            canonical_dtype(tensor.dtype) for entry in entries for slot in entry.inputs[:1] for tensor in slot
+            tensor.dtype for entry in entries for slot in entry.inputs[:1] for tensor in slot
         }
         self._ranked = _slots_whose_rank_counts(entries)
         self._counted_attrs = _attrs_that_count(entries)
@@ -128,7 +128,7 @@ class Selector:
                 fields[f"{slot}.length"] = len(tensors)
             for dtype, format, shape in (tensors or ())[:1]:
                 listed = self._formats.get(slot, set())
-                fields[f"{slot}.dtype"] = canonical_dtype(dtype)
+                fields[f"{slot}.dtype"] = dtype
                 fields[f"{slot}.format"] = format if format in listed or "ND" not in listed else "ND"
                 if slot in self._ranked:
                     fields[f"{slot}.rank"] = None if shape is None else len(shape)

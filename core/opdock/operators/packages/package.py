@@ -1,36 +1,49 @@
 """A package on disk. Each file is read, and checked, when a call first needs it."""
 
+import enum
+import os
 import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from opdock.kernels.binaries import KernelBinary, require_target
-from opdock.kernels.files import BIN_SUFFIX, JSON_SUFFIX, list_files, read_file, read_json
+from opdock.kernels.binaries import KernelBinary, require_target, sha256, source_id
+from opdock.kernels.files import BIN_SUFFIX, INVALID_FILE, JSON_SUFFIX, list_files, read_file, read_json
 from opdock.kernels.manifest import FunctionRecord, Manifest, checked_magic, require_digest
 from opdock.kernels.shipments import Shipment
 from opdock.operators.calls import Call, Mismatch, Verdict
-from opdock.operators.host_code import HostCode, load_host_code
+from opdock.operators.definition import Definition
+from opdock.operators.host_code import HostCode, load_host_code, read_source
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.packages import layout
-from opdock.operators.packages.dtypes import canonical_dtype
 from opdock.operators.packages.matching import Query, Selector, TensorInfo
 from opdock.operators.packages.schema import BuiltKernelJson, Entry, OpConfig, OpInfo
-from opdock.plugin import ND, Implementation, Magic, OpCall, PackageError, TensorSpec, Tiling
+from opdock.plugin import (
+    ND,
+    FunctionSource,
+    Implementation,
+    KernelCode,
+    Magic,
+    OpCall,
+    PackageError,
+    TensorSpec,
+    Tiling,
+)
 from opdock.runtime.context import Context
 
 NOT_FOUND = 561107
-INVALID_FILE = 561113
 
 
 class Package:
     def __init__(self, root: Path) -> None:
         self.root = root
-        if not (root / layout.MANIFEST).exists():
+        if not os.path.exists(root / layout.MANIFEST):
             found = (
                 f"has no {layout.MANIFEST}, so its format version and target are unknown"
-                if root.is_dir()
+                if os.path.isdir(root)
                 else "is not a folder"
             )
             raise PackageError(
@@ -40,8 +53,9 @@ class Package:
         self._manifest = Manifest.of(read_json(self._path(layout.MANIFEST)), str(root / layout.MANIFEST))
         self.backend = self._manifest.backend
         self.vector_width = self._manifest.target.vector_width
-        self.shared = Shipment([])
+        self.shared = Shipment([], self.vector_width, {})
         """The binaries that belong to no one operator."""
+        self._source = self._read_source()
         self._lock = threading.Lock()
         self._configs = list_files(self._path(layout.configs(self.backend)), JSON_SUFFIX)
         self._owners = self._read_ops_info()
@@ -66,40 +80,47 @@ class Package:
         context.binaries.offer_runtimes(self.shared)
 
     def host_code(self) -> HostCode:
-        return load_host_code(self._path(layout.HOST_CODE))
+        return load_host_code(self.root / layout.HOST_CODE, self._source)
 
-    def has(self, op_type: str) -> bool:
-        return op_type in self._owners.values()
+    def defines(self, op_type: str) -> bool:
+        return self._manifest.source is not None and op_type in self._manifest.source.defines
 
     def serves(self, op_type: str, dtype: np.dtype[Any]) -> bool:
         """Whether any of its binaries for the operator takes this dtype first."""
         selector = self._selector(op_type)
-        return selector is not None and canonical_dtype(dtype.name) in selector.first_dtypes
+        return selector is not None and dtype.name in selector.first_dtypes
 
-    def binary_for(self, call: Call) -> KernelBinary | None:
-        entry = self._select(call)
-        return self._binary(call, entry)[0] if entry else None
+    def compiled(self, call: Call, implementation: Implementation) -> Implementation | None:
+        """A user's implementation with the package's binary for kernels, if it is of the same source."""
+        if not (entry := self._select(call)):
+            return None
+        binary, _ = self._binary(call, entry)
+        built = {function.tiling_key: function for function in binary.functions}
+        if built.keys() != implementation.kernels.keys() or any(
+            source_id(FunctionSource(kernel.code(), built[key].dtypes), self.vector_width)
+            != built[key].source_id
+            for key, kernel in implementation.kernels.items()
+        ):
+            return None
+        return replace(implementation, kernels=_kernels_of(binary))
 
     def implementation_for(self, call: Call) -> Implementation | None:
         """The selected binary's functions, with the tiling function that they were built from."""
         if not (entry := self._select(call)):
             return None
         op_type, (binary, number) = call.definition.op_type, self._binary(call, entry)
-        tilings = [
-            offer.implementation.tiling
-            for offer in self.host_code().offers
-            if offer.definition.op_type == op_type
-        ]
-        if number >= len(tilings):
+        offers = [offer for offer in self.host_code().offers if offer.definition.op_type == op_type]
+        if number >= len(offers):
             raise PackageError(
-                f"{self.root / layout.HOST_CODE} has {len(tilings)} implementation(s) of {op_type}, "
+                f"{self.root / layout.HOST_CODE} has {len(offers)} implementation(s) of {op_type}, "
                 f"and {binary.origin} needs number {number}; build the package again",
                 code=INVALID_FILE,
             )
-        kernels = {function.tiling_key: binary.kernel(function.symbol) for function in binary.functions}
+        kernels, attrs = _kernels_of(binary), self._own_attrs(call, offers[number].definition)
 
-        def tile(given: OpCall) -> list[Tiling]:
-            launches = list(tilings[number](given))
+        def tile(given: OpCall) -> Sequence[Tiling]:
+            given.attrs = attrs
+            launches = offers[number].implementation.tiling(given)
             keys = [key for launch in launches for key in (launch.key, launch.tail_key) if key is not None]
             if lacking := [key for key in keys if key not in kernels]:
                 raise PackageError(
@@ -126,6 +147,27 @@ class Package:
     def _select(self, call: Call) -> Entry | None:
         selector = self._selector(call.definition.op_type)
         return selector.select(query_of(call)) if selector and not _private_formats(call) else None
+
+    def _own_attrs(self, call: Call, own: Definition) -> Mapping[str, Any]:
+        """The call's attributes for the package's definition, which may be another copy of the caller's."""
+        if own is call.definition:
+            return call.attrs
+        if not own.has_formula_of(call.definition):
+            raise PackageError(
+                f"{self.root / layout.HOST_CODE} defines {own.op_type} with another formula than this "
+                "call's; rename one of them, build the package again, or call od.find_operator's"
+            )
+        plain = {
+            name: value.value if isinstance(value, enum.Enum) else value for name, value in call.attrs.items()
+        }
+        return own.bind(call.inputs, plain)[1]
+
+    def _read_source(self) -> bytes:
+        """Now, since the package may be built again while this process runs."""
+        path = self._path(layout.HOST_CODE)
+        source = read_source(path)
+        require_digest(self._manifest.source.sha256 if self._manifest.source else "none", str(path), source)
+        return source
 
     def _read_ops_info(self) -> dict[str, str]:
         """The op type of each config that the package names itself."""
@@ -175,10 +217,13 @@ class Package:
         record = BuiltKernelJson.of(read_json(described), str(described))
         target = record.compile_info.target
         require_target(target.value(), self._target, str(image_path))
-        if target.vector_width != self.vector_width:
+        if (target.vector_width, record.compile_info.source_digest) != (
+            self.vector_width,
+            sha256(self._source),
+        ):
             raise PackageError(
-                f"{image_path} has vectors of {target.vector_width}, "
-                f"and its package has {self.vector_width}; build the package again",
+                f"{image_path} is from another build than the rest of its package, as this device found it; "
+                "open a new device, or build the package again",
                 code=INVALID_FILE,
             )
         magics = [
@@ -257,6 +302,10 @@ def query_of(call: Call) -> Query:
         None,
         bool(required),
     )
+
+
+def _kernels_of(binary: KernelBinary) -> dict[int, KernelCode]:
+    return {function.tiling_key: binary.kernel(function.symbol) for function in binary.functions}
 
 
 def _private_formats(call: Call) -> list[Mismatch]:

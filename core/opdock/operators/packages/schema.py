@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StringConstraints, model_validator
 
 from opdock.kernels.manifest import ArgumentRecord, Symbol, TargetRecord, TilingKey
 from opdock.kernels.records import Record
+from opdock.operators.packages.dtypes import canonical_dtype
 
 MAX_INPUTS = 32
 
@@ -23,17 +24,21 @@ def _tensors(slot: Any) -> Any:
     ]
 
 
+Dtype = Annotated[str, AfterValidator(canonical_dtype)]
+Format = Annotated[
+    str, StringConstraints(strip_whitespace=True, to_upper=True, pattern=r"^\s*[A-Za-z0-9_]+\s*$")
+]
 Texts = Annotated[list[str], BeforeValidator(_listed)]
 
 
 class TensorRecord(Record):
-    dtype: str
-    format: str = "ND"
+    dtype: Dtype
+    format: Format = "ND"
     shape: list[int] = Field(default=[-2])
     param_type: str = Field("required", validation_alias=AliasChoices("paramType", "param_type"))
     dtype_match_mode: str | None = None
-    dtype_for_bin_query: list[str] | None = None
-    format_for_bin_query: list[str] | None = None
+    dtype_for_bin_query: list[Dtype] | None = None
+    format_for_bin_query: list[Format] | None = None
 
 
 Slot = Annotated[list[TensorRecord], BeforeValidator(_tensors)]
@@ -151,6 +156,7 @@ class BuiltKernelItem(KernelItem):
 class CompileInfo(Record):
     target: TargetRecord
     metadata: str
+    source_digest: str
     tiling: int = Field(ge=0)
     """Which of the host code's implementations of this operator it was built from."""
 

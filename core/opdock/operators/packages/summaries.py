@@ -1,6 +1,8 @@
 """Describe the files of packages and kernel stores, whoever wrote them. Nothing here loads code."""
 
+import os
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,12 +13,13 @@ from opdock.kernels.manifest import (
     MANIFEST_ITEM,
     Manifest,
     format_version,
+    listed_item,
     require_digest,
 )
 from opdock.kernels.store import KernelStore
 from opdock.operators.packages import layout
 from opdock.operators.packages.matching import entry_modes
-from opdock.operators.packages.package import checked_config, op_type_of
+from opdock.operators.packages.package import Package, checked_config, op_type_of
 from opdock.operators.packages.schema import Entry, IndexedOp, KernelJson, OpInfo, TensorRecord
 from opdock.plugin import PackageError
 
@@ -25,9 +28,9 @@ Lines = Iterator[tuple[str, str]]
 
 def summary(path: Path) -> Lines:
     """Labelled lines. What is missing or unknown is a note; what is damaged raises."""
-    if path.is_dir():
+    if os.path.isdir(path):
         return _package(path)
-    if path.suffix == BIN_SUFFIX and path.with_suffix(JSON_SUFFIX).exists():
+    if path.suffix == BIN_SUFFIX and os.path.exists(path.with_suffix(JSON_SUFFIX)):
         path = path.with_suffix(JSON_SUFFIX)
     if path.suffix.lower() != JSON_SUFFIX and not (data := read_file(path)).lstrip(
         b"\xef\xbb\xbf \t\r\n"
@@ -145,7 +148,7 @@ def _store(path: Path, store: KernelStore) -> Lines:
         listed = yield from _manifest(
             parse_json(store[MANIFEST_ITEM], origin),
             origin,
-            lambda name: (f"{name} in {path}", store.get(name)),
+            partial(listed_item, path, store),
         )
     else:
         yield "note", "the format version is missing, since it has no manifest; opdock cannot run from it"
@@ -171,7 +174,10 @@ def _package(root: Path) -> Lines:
 
     yield from _manifest(document, str(origin), read)
     if format_version(document, str(origin)) == FORMAT_VERSION:
+        Package(root)  # which checks its source and the names of its configs
         folder = layout.inside(root, layout.configs(str(backend)), origin)
+        if (index := folder / layout.INDEX).exists():
+            yield next(_index(index, read_json(index)))
         for path in [folder / name for name in list_files(folder, JSON_SUFFIX) if name != layout.INDEX]:
             yield from _checked_operator(root, path)
 
@@ -229,7 +235,7 @@ def _missing(path: Path, binaries: Sequence[str]) -> Lines:
     """Paths start at the nearest folder named `kernel`, or for a file outside a package, at its own."""
     folders = path.absolute().parents
     root = next((folder for folder in folders if folder.name == layout.KERNELS.name), folders[0])
-    if missing := [name for name in binaries if not layout.inside(root, name, path).is_file()]:
+    if missing := [name for name in binaries if not os.path.isfile(layout.inside(root, name, path))]:
         yield "note", f"{len(missing)} of {len(binaries)} binaries are missing, such as {missing[0]}"
 
 

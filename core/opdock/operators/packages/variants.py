@@ -8,7 +8,7 @@ import numpy as np
 from opdock.operators.calls import Call
 from opdock.operators.examples import DEFAULT_SHAPE, default_example
 from opdock.operators.host_code import Offer
-from opdock.operators.shelves import by_mode, preferred_modes
+from opdock.operators.shelves import by_mode, is_deterministic, preferred_modes
 from opdock.operators.tilings import tile
 from opdock.plugin import ArgumentError, DeviceInfo, FunctionSource, Implementation, OpImplMode
 from opdock.plugin.modes import each_mode
@@ -27,6 +27,8 @@ class Variant:
     call: Call
     modes: OpImplMode
     sources: dict[int, FunctionSource] = field(default_factory=dict)
+    deterministic_modes: OpImplMode | None = None
+    """Further modes, which it serves only for deterministic calls."""
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -45,8 +47,13 @@ def variants_of(offers: Sequence[Offer], device: DeviceInfo) -> list[Variant]:
     for mode in {mode for variant in variants for mode in each_mode(variant.modes)}:
         for variant in variants if not definition.formula_mode(mode) else ():
             rivals = [other.implementation for other in variants if other.signature == variant.signature]
+            steady = [*filter(is_deterministic, rivals)]
             if by_mode(rivals, preferred_modes(mode)) is variant.implementation:
                 variant.modes |= mode
+            elif (
+                mode not in variant.modes and by_mode(steady, preferred_modes(mode)) is variant.implementation
+            ):
+                variant.deterministic_modes = (variant.deterministic_modes or mode) | mode
     return variants
 
 
@@ -73,6 +80,12 @@ def _reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
         raise ArgumentError(
             f"no example of {op_type} reaches the tiling key(s) {sorted(map(int, missed))}, "
             "so their dtypes are unknown; give its implement() more examples=[od.Example(...)]"
+        )
+    firsts = {next(spec for spec in variant.call.inputs if spec).dtype for variant in variants.values()}
+    if left_out := [np.dtype(dtype).name for dtype in implementation.dtypes or () if dtype not in firsts]:
+        raise ArgumentError(
+            f"no example of {op_type} has a first input of {left_out[0]}; "
+            "add one, or give shapes, which stand for all of its dtypes"
         )
     return list(variants.values())
 

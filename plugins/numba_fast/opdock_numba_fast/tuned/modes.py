@@ -7,7 +7,7 @@ from opdock import lang
 from opdock.plugin import Implementation
 
 PRECISE = od.OpImplMode.HIGH_PRECISION
-FAST = od.OpImplMode.HIGH_PERFORMANCE | od.OpImplMode.SUPER_PERFORMANCE
+FAST = od.OpImplMode.HIGH_PERFORMANCE
 
 LOG2_E = 1.4426950408889634
 ROUNDER = 12582912.0  # 1.5 * 2**23: float32 has no fraction at this size

@@ -11,11 +11,11 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation
 from opdock_numba_fast.tuned.elementwise import VECTOR_DTYPES, named
-from opdock_numba_fast.tuned.modes import rough_exp, static
+from opdock_numba_fast.tuned.modes import FAST, rough_exp, static
 from opdock_numba_fast.tuned.strides import block_count, ceil_div, nothing
 from opdock_numba_fast.tuned.sums import wide_sum
 
-COLUMN_RUN = 256
+COLUMN_RUN = 32
 BODY_VECTORS = 4
 """The width of a whole strip of columns. Wide ones use up the cache lines and pages that they touch."""
 
@@ -68,6 +68,7 @@ def _columns_kernel(exp: Exp, is_tail: bool) -> Callable[..., None]:
             first, count = unit // strips * length * columns + column, columns - column if is_tail else width
             stop = first + length * columns
             peaks, totals = block.registers(1, vectors), block.registers(1, vectors)
+            excess = block.registers(1, vectors)  # what rounding has added to the totals
             for j in range(vectors):
                 peaks[0, j] = block.splat(-math.inf)
             for at in range(first, stop, columns):
@@ -81,7 +82,10 @@ def _columns_kernel(exp: Exp, is_tail: bool) -> Callable[..., None]:
                         y.store(at + j * width, weight, count)
                         runs[0, j] = runs[0, j] + weight
                 for j in range(vectors):
-                    totals[0, j] = totals[0, j] + runs[0, j]
+                    addend = runs[0, j] - excess[0, j]
+                    total = totals[0, j] + addend
+                    excess[0, j] = total - totals[0, j] - addend
+                    totals[0, j] = total
             for at in range(first, stop, columns):
                 for j in range(vectors):
                     y.store(at + j * width, y.load(at + j * width, count) / totals[0, j], count)
@@ -160,9 +164,7 @@ def _tile_layer_norm(call: od.OpCall) -> list[od.Tiling]:
 
 def implementations() -> Iterator[Implementation]:
     softmax = partial(Implementation, op_type="Softmax", dtypes=[np.float32], tiling=_tile_softmax)
-    rough = softmax(
-        kernels=_softmax_kernels(rough_exp, "rough_softmax"), impl_mode=od.OpImplMode.HIGH_PERFORMANCE
-    )
+    rough = softmax(kernels=_softmax_kernels(rough_exp, "rough_softmax"), impl_mode=FAST)
     yield from (softmax(kernels=_softmax_kernels(lang.exp, "softmax")), rough, static(rough))
     norm = Implementation(
         op_type="LayerNorm", dtypes=VECTOR_DTYPES, kernels={0: layer_norm}, tiling=_tile_layer_norm
