@@ -47,7 +47,10 @@ def run(tmp_path):
             dev.synchronize()
         line = next(number for number, text in enumerate(source.splitlines(), 1) if marker in text)
         assert re.search(re.escape(f"{path}:{line}") + r"\b", str(refusal.value)), refusal.value
-        assert len(str(refusal.value).splitlines()) <= 3
+        own_words = [
+            line for line in str(refusal.value).splitlines() if not line.startswith(("    ", "  called from"))
+        ]
+        assert len(own_words) <= 3
         assert "numba" not in str(refusal.value).replace(str(tmp_path), "").lower()
         assert od.ops.relu(dev.tensor([-1.0])).numpy() == [0]
 

@@ -79,7 +79,8 @@ def test_a_cached_call_sees_that_its_kernel_changed(dev, scale):
 
     @od.kernel
     def write(block: od.Block, x: od.In, y: od.Out, unused: float) -> None:
-        y[0] = bonus
+        for i in block.range(y.size):
+            y[i] = bonus
 
     scale.implement({0: write})(tiling_by(0.0))
     first = scale(dev.tensor([0.0]))

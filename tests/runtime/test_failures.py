@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import gc
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,8 @@ def test_a_failure_names_its_kernel_line_block_and_launch_site(dev):
     with pytest.raises(od.LaunchError) as failure:
         dev.synchronize()
     line = support.line_with(kernels.positive_copy._function, "assert")
-    assert str(failure.value) == (
+    # The interpreter quotes the source too.
+    assert re.sub(r"\n {6}.*", "", str(failure.value)) == (
         f"kernel positive_copy failed: AssertionError: not positive\n"
         f"  in block 2, at {line}\n  launched at {site}"
     )
@@ -100,7 +102,7 @@ x.device.launch(kernels.positive_copy, x, x)
 
 
 def test_a_failure_holds_no_memory(dev):
-    x = dev.empty(100_000)
+    x = dev.tensor([0] * 100_000)
     with pytest.raises(od.LaunchError):
         od.ops.gather(x, dev.tensor([10**7])).numpy()
     del x

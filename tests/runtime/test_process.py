@@ -79,7 +79,9 @@ import signal, time, opdock as od
 from support import kernels
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 dev = od.open("{backend}")
-dev.launch(kernels.held_blocks, dev.tensor([0]), dev.tensor([0]), block_dim=4)
+flag = dev.tensor([0])
+shared = flag.__dlpack__()  # so the host could still end it
+dev.launch(kernels.held_blocks, flag, dev.tensor([0]), block_dim=4)
 print(flush=True)
 {ending}
 """

@@ -188,7 +188,7 @@ def test_closing_does_not_hang_on_a_notify_that_nothing_signals(dev):
     dev.default_stream.signal(never)  # too late: it is behind the wait
     (slow := dev.stream()).call(time.sleep, 0.25)
     slow.signal(signalled)
-    with pytest.raises(od.LaunchError, match="no stream signals it"):
+    with pytest.raises(od.CheckError, match=r"can never end.*no stream signals it"):
         dev.close()
     assert reached == [1]
 

@@ -120,7 +120,7 @@ class Bare(plugin.HostMemory):
 
 
 class CheckedTuned(opdock_cpu_ref.CpuRef):
-    """The tuned kernels of numba_fast, interpreted with bounds checks."""
+    """The tuned kernels of numba_fast, interpreted under the checker."""
 
     @plugin.hookimpl
     def opdock_register_ops(self, device, registry):

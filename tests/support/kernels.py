@@ -64,11 +64,11 @@ def look_up(block: od.Block, table: od.In, y: od.Out, addend: int) -> None:
 
 
 @od.kernel
-def held_blocks(block: od.Block, flag: od.In, started: od.InOut) -> None:
+def held_blocks(block: od.Block, flag: od.InOut, started: od.InOut) -> None:
     """Counts the blocks that start. None ends until the host sets the flag."""
     started.atomic_add(0, 1)
-    while flag[0] == 0:
-        started.atomic_add(0, 0)  # which also makes a compiler read the flag again
+    while flag.atomic_add(0, 0) == 0:
+        pass
 
 
 @od.kernel(atomic_clean={"total": 0, "most": -7})

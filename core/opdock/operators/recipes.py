@@ -15,6 +15,7 @@ from opdock.plugin import (
     FORMULA_FORM,
     CoreType,
     FunctionSource,
+    Implementation,
     KernelCode,
     Launchable,
     LaunchConfig,
@@ -44,6 +45,7 @@ class Recipe:
     core_type: CoreType = CoreType.NO_CALC
     tasks: tuple[KernelTask, ...] = ()
     handle: KernelHandle | None = None
+    implementation: Implementation | None = None
 
     def is_current(self) -> bool:
         """Whether the user's kernels are still the ones that were loaded."""
@@ -70,11 +72,28 @@ class Recipe:
                 for slot, operand in zip(packed.arguments.slots, operands, strict=True)
             )
             steps += packed.steps(context, regions, config)
+        if context.observer and steps:
+            self._bracket(steps, inputs, outputs, workspace)
         if config.dump:
             return dump.around(
                 context, self.call.definition.op_type, steps, dump.numbered(inputs), dump.numbered(outputs)
             )
         return steps
+
+    def _bracket(
+        self,
+        steps: list[Step],
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor],
+        workspace: Tensor | None,
+    ) -> None:
+        """Mark where the operator begins and ends. An output that is also an input keeps its contents."""
+        sources = [tensor._region(ParameterKind.IN) for tensor in inputs if tensor is not None]
+        results = tuple(tensor._region(ParameterKind.OUT) for tensor in outputs)
+        scratch = [] if workspace is None else [workspace._region(ParameterKind.OUT, 0, self.workspace_size)]
+        fresh = [result for result in results if not any(map(result.overlaps, sources))]
+        steps[0] = steps[0]._replace(discards=(*fresh, *scratch))
+        steps[-1] = steps[-1]._replace(completes=results)
 
 
 def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
@@ -113,6 +132,7 @@ def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
         core_type=implementation.core_type,
         tasks=tuple(task for task, _ in loaded),
         handle=loader.handle,
+        implementation=choice.source or implementation,
     )
 
 

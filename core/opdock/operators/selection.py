@@ -26,6 +26,8 @@ class Choice(NamedTuple):
     """Those that may yet be changed, each as it is now."""
     vector_width: int | None = None
     """That of its binaries, if they were built beforehand."""
+    source: Implementation | None = None
+    """The user's, if a package's binary stands in for its kernels."""
 
 
 class Registry:
@@ -57,7 +59,7 @@ class Registry:
             kernels = [(kernel, kernel.code()) for kernel in implementation.kernels.values()]
             for package in self._packages:
                 if compiled := package.compiled(call, implementation):
-                    return Choice(compiled, shared, kernels, package.vector_width)
+                    return Choice(compiled, shared, kernels, package.vector_width, implementation)
             return Choice(implementation, shared, kernels)
         if uses_host_kernel(call):
             return None

@@ -37,6 +37,7 @@ from opdock.plugin.launches import (
     Scheduler,
 )
 from opdock.plugin.modes import CoreType, OpExecMode, OpImplMode, OpIOType
+from opdock.plugin.observers import ObservedStep, ObservedStream, Observer, Site, Span, StepKind, Turn
 from opdock.plugin.operators import (
     ALIGNMENT,
     ND,
@@ -92,6 +93,9 @@ __all__ = [
     "LoadedFunction",
     "Magic",
     "Module",
+    "ObservedStep",
+    "ObservedStream",
+    "Observer",
     "OpCall",
     "OpExecMode",
     "OpIOType",
@@ -106,11 +110,15 @@ __all__ = [
     "Queue",
     "ScheduleMode",
     "Scheduler",
+    "Site",
+    "Span",
+    "StepKind",
     "Target",
     "TensorSpec",
     "Tiling",
     "TimeoutError",
     "Toolchain",
+    "Turn",
     "UnsupportedError",
     "hookimpl",
     "requested_vector_width",

@@ -20,6 +20,8 @@ class DeviceInfo:
     local_memory_bytes: int = 2**20
     """What one block may take with `block.local`."""
     max_block_dim: int = 65535
+    vector_alignment: int = 1
+    """A vector is loaded and stored only at multiples of this many bytes."""
 
 
 @dataclass(frozen=True, kw_only=True)

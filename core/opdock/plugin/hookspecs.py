@@ -13,6 +13,7 @@ import pluggy
 
 from opdock.plugin.devices import BackendInfo
 from opdock.plugin.launches import KernelCode, Scheduler
+from opdock.plugin.observers import Observer
 from opdock.plugin.operators import OpRegistry
 from opdock.plugin.toolchains import Toolchain
 
@@ -104,6 +105,11 @@ def opdock_toolchain(device: Any) -> Toolchain | None:
 @_hookspec
 def opdock_scheduler(device: Any) -> Scheduler | None:
     """Return the device's own queues. Without them, the core lends each stream a thread."""
+
+
+@_hookspec
+def opdock_observer(device: Any) -> Observer | None:
+    """Return what checks the device's users. Not for a device with a scheduler."""
 
 
 # Op-type registration

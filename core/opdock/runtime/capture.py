@@ -3,8 +3,7 @@
 import threading
 from typing import TYPE_CHECKING, NamedTuple
 
-from opdock.plugin import ArgumentError
-from opdock.runtime.sites import Site
+from opdock.plugin import ArgumentError, Site
 from opdock.runtime.work import Region, Segment, Step, Work
 
 if TYPE_CHECKING:
@@ -21,6 +20,8 @@ class Mark(NamedTuple):
 
     capture: "Capture"
     clock: Clock
+    position: int
+    """Of its step, which only an observed device has."""
 
 
 class Capture:
@@ -33,19 +34,39 @@ class Capture:
         self._steps: list[Step] = []
         self._clocks: dict[Stream, Clock] = {}
         self._invalidated_by: str | None = None
-        self.join(origin, {})
+        self._join(origin, {})
 
     def add(self, stream: "Stream", work: Work, site: Site) -> None:
-        self._steps += [step._replace(captured_at=step.captured_at or site) for step in work.steps]
+        for step in work.steps:
+            self._append(stream, step._replace(captured_at=step.captured_at or site))
         self._clocks[stream][stream] += 1
 
     def mark(self, stream: "Stream") -> Mark:
-        return Mark(self, dict(self._clocks[stream]))
+        mark = Mark(self, dict(self._clocks[stream]), len(self._steps))
+        if stream._context.observer:
+            self._append(stream, Step("recording an event", lambda task: None))
+        return mark
 
-    def join(self, stream: "Stream", earlier: Clock) -> None:
+    def wait(self, stream: "Stream", mark: Mark) -> None:
+        self._join(stream, mark.clock)
+        if stream._context.observer:
+            # A graph runs in one piece, so this tells the observer which order the capture really had.
+            back = len(self._steps) - mark.position
+            step = Step(
+                "waiting for an event",
+                lambda task: task.turns[task.stage].follow(task.turns[task.stage - back]),
+            )
+            self._append(stream, step)
+
+    def _join(self, stream: "Stream", earlier: Clock) -> None:
         clock = self._clocks.setdefault(stream, {stream: 0})
         clock.update({other: max(count, clock.get(other, 0)) for other, count in earlier.items()})
         stream._capture = self
+
+    def _append(self, stream: "Stream", step: Step) -> None:
+        """A step of a graph that is run here has a branch already."""
+        number = list(self._clocks).index(stream)
+        self._steps.append(step._replace(branch=(number, *step.branch)) if number or step.branch else step)
 
     def refusal(self, message: str, code: int) -> ArgumentError:
         """An illegal call spoils the capture, since the graph would lack what that call meant."""

@@ -11,15 +11,20 @@ from typing import TYPE_CHECKING, Any, Literal
 from opdock.backends import Backend
 from opdock.plugin import (
     ArgumentError,
+    BackendError,
     KernelCode,
     Launch,
+    Observer,
     OutOfMemoryError,
     ParameterKind,
     Scheduler,
+    Turn,
 )
 from opdock.runtime.binary_store import BinaryStore
 from opdock.runtime.failures import CLOSED, closed_device, unattended
-from opdock.runtime.memory import Allocation, Lease, Pool
+from opdock.runtime.memory import Allocation, Lease, Pool, host_lease
+from opdock.runtime.sites import call_site
+from opdock.runtime.stalls import host_waiting
 from opdock.runtime.supply import Supply
 from opdock.runtime.tasks import Task, this_thread, within
 from opdock.runtime.timeline import Timeline
@@ -52,6 +57,12 @@ class Context:
         opened = backend.call("opdock_open", index=index)
         self.handle = index if opened is None else opened
         self.scheduler: Scheduler | None = backend.call("opdock_scheduler", device=self.handle)
+        self.observer: Observer | None = backend.call("opdock_observer", device=self.handle)
+        if self.observer and self.scheduler:
+            backend.call("opdock_close", device=self.handle)
+            raise BackendError(
+                f"backend {backend.name!r} has both opdock_observer and opdock_scheduler; leave one out"
+            )
         self.pool = Pool(backend, self.handle, self.info.memory_bytes)
         self.binaries = BinaryStore(backend, self.handle)
         self.supply = Supply(backend, self.binaries.toolchain, info.kernel_forms, self.info.vector_width)
@@ -67,6 +78,8 @@ class Context:
         self._transfers_changed = threading.Condition()
         self._transfers = 0
         self._is_released = False
+        self._stream_numbers = itertools.count()
+        self._retired_turns: list[Turn] = []  # of streams that are gone, until the host waits for the device
         self._timelines: dict[Timeline, weakref.ref[object]] = {}
 
     def check_open(self) -> None:
@@ -89,7 +102,15 @@ class Context:
     def allocate(self, nbytes: int) -> Allocation:
         self.check_open()
         with self.using_memory():
-            return Allocation(self._lease(nbytes))
+            return self._allocation(self._lease(nbytes), nbytes)
+
+    def allocate_on_host(self, nbytes: int) -> Allocation:
+        return self._allocation(host_lease(nbytes), nbytes)
+
+    def _allocation(self, lease: Lease, nbytes: int) -> Allocation:
+        if self.observer:
+            lease.record = self.observer.allocated(nbytes, call_site())
+        return Allocation(lease)
 
     def _lease(self, nbytes: int) -> Lease:
         pool = self.pool
@@ -136,6 +157,20 @@ class Context:
             timeline.wait(timeline.last_user(region))
         _refuse_damage(region)
 
+    # What the observer is told of the host
+
+    def host_waited(self, *turns: Turn | None) -> None:
+        if self.observer:
+            self.observer.host_waited([turn for turn in turns if turn])
+
+    def host_read(self, source: Region) -> None:
+        if self.observer:
+            self.observer.host_read(source.span, call_site())
+
+    def host_wrote(self, target: Region, source: Region | None = None) -> None:
+        if self.observer:
+            self.observer.host_wrote(target.span, source.span if source else None, call_site())
+
     # Work
 
     def work(self, steps: Iterable[Step]) -> Work:
@@ -157,7 +192,10 @@ class Context:
                     if timeline.is_idle and not timeline.unreported_failure:
                         timeline.close()
                         del self._timelines[timeline]
-            timeline = Timeline(self.scheduler)
+                        self._retired_turns += filter(None, [timeline.last_turn])
+            number = next(self._stream_numbers)
+            name = f"stream {number}" if number else "the default stream"
+            timeline = Timeline(name, self.scheduler, self.observer.stream(name) if self.observer else None)
             self._timelines[timeline] = weakref.ref(owner)
             return timeline
 
@@ -187,10 +225,22 @@ class Context:
             return not tasks
 
         try:
-            return within(timeout, have_ended)
+            with host_waiting(tasks, timeout):
+                return within(timeout, have_ended)
         except KeyboardInterrupt:
             self.cancel()
             raise
+
+    def synchronize(self, timeout: float | None = None) -> bool:
+        """As `drain`, for a wait that the user has asked for. Only such a wait orders work."""
+        with self.lock:
+            retired, self._retired_turns = self._retired_turns, []
+            turns = [timeline.last_turn for timeline in self.timelines()]
+        self.host_waited(*retired)
+        has_ended = self.drain(timeout)
+        if has_ended:
+            self.host_waited(*turns)
+        return has_ended
 
     def cancel(self) -> None:
         for timeline in self.timelines():
@@ -242,6 +292,7 @@ class Context:
             steps.callback(self.binaries.close)
             steps.callback(self.forget_calls)
             steps.callback(self.pool.close)
+            steps.callback(self.host_waited, *(timeline.last_turn for timeline in self.timelines()))
             for timeline in self.timelines():
                 steps.callback(timeline.close)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from opdock.plugin import ArgumentError, ParameterKind, TensorSpec
+from opdock.plugin import ArgumentError, ParameterKind, StepKind, TensorSpec
 from opdock.runtime import transfers
 from opdock.runtime.context import Context
 from opdock.runtime.tensor import Tensor, host_array
@@ -24,13 +24,27 @@ class Transfer(NamedTuple):
         """After the queued work that it conflicts with."""
         for context, region in self.regions:
             context.wait_for_host_access(region)
+        sources = [(context, region) for context, region in self.regions if region.access is ParameterKind.IN]
+        targets = [
+            (context, region) for context, region in self.regions if region.access is ParameterKind.OUT
+        ]
+        # Within one backend, a copy passes on whatever its source holds. It is no use of the values.
+        is_internal = bool(sources and targets) and sources[0][0].backend.name == targets[0][0].backend.name
+        for context, region in () if is_internal else sources:
+            context.host_read(region)
         self.move()
-        for _, region in self.regions:
-            if region.access is ParameterKind.OUT:
-                region.allocation.mark_written(region.start, region.stop)
+        for context, region in targets:
+            region.allocation.mark_written(region.start, region.stop)
+            context.host_wrote(region, sources[0][1] if is_internal else None)
 
     def as_step(self) -> Step:
-        return Step(self.name, lambda task: self.move(), tuple(region for _, region in self.regions))
+        regions = tuple(region for _, region in self.regions)
+        return Step(
+            self.name,
+            lambda task: self.move(),
+            regions,
+            kind=StepKind.COPY if len(regions) == 2 else StepKind.OTHER,
+        )
 
 
 def copy(device: "Device", target: Any, source: Any, *, is_queued: bool) -> Transfer:

@@ -33,7 +33,7 @@ from opdock.runtime.dump import DumpData, Dumper, DumpMode
 from opdock.runtime.events import expired
 from opdock.runtime.launch import PackedLaunch, checked_block_dim, checked_config, dumped, pack
 from opdock.runtime.loading import for_launch
-from opdock.runtime.memory import Allocation, MemoryStats, host_lease
+from opdock.runtime.memory import MemoryStats
 from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
 from opdock.runtime.tasks import checked_timeout
 from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
@@ -125,7 +125,7 @@ class Device:
             return self._allocate(spec)
         self._context.check_open()
         try:
-            return Tensor(self, Allocation(host_lease(spec.nbytes)), 0, spec)
+            return Tensor(self, self._context.allocate_on_host(spec.nbytes), 0, spec)
         except (MemoryError, ValueError) as error:
             raise transfers.host_is_full(spec.nbytes) from error
 
@@ -133,7 +133,9 @@ class Device:
         """A copy of an array, a nested list or any DLPack object on the host. Complete on return."""
         array = host_array(data, dtype)
         tensor = self.empty(array.shape, array.dtype, on_host=on_host)
-        transfers.write(self._context, tensor._region(ParameterKind.OUT), array)
+        region = tensor._region(ParameterKind.OUT)
+        transfers.write(self._context, region, array)
+        self._context.host_wrote(region)
         return tensor
 
     def copy(self, target: Tensor | np.ndarray[Any, Any], source: Tensor | npt.ArrayLike) -> None:
@@ -244,7 +246,7 @@ class Device:
                 raise capture.refusal(
                     "cannot synchronize a device during its capture; end the capture first", STREAM_CAPTURED
                 )
-        if not self._context.drain(timeout):
+        if not self._context.synchronize(timeout):
             raise expired("the device did not finish", timeout, SYNC_TIMEOUT)
 
     def close(self) -> None:

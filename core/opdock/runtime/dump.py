@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from opdock.plugin import ND, ArgumentError, ParameterKind, TensorSpec
+from opdock.plugin import ND, ArgumentError, ParameterKind, StepKind, TensorSpec
 from opdock.runtime import transfers
 from opdock.runtime.context import Context
 from opdock.runtime.tasks import Task
@@ -111,7 +111,11 @@ def around(
     read_last = tuple(
         tensor._region(ParameterKind.IN) for tensor in (() if callable(outputs) else outputs.values())
     )
-    return [Step(f"the dump of {name}", before), *steps, Step(f"the dump of {name}", after, read_last)]
+    return [
+        Step(f"the dump of {name}", before),
+        *steps,
+        Step(f"the dump of {name}", after, read_last, kind=StepKind.DUMP),
+    ]
 
 
 def _reader(context: Context, role: str, tensors: Mapping[str, Tensor]) -> Callable[[], Arrays]:

@@ -2,13 +2,16 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from opdock.plugin import ArgumentError, LaunchError, TimeoutError
+from opdock.plugin import ArgumentError, CheckError, TimeoutError, Turn
 from opdock.runtime import process
 from opdock.runtime.context import Context
 from opdock.runtime.failures import Failure
+from opdock.runtime.stalls import NEVER_ENDS, Stall, Watch
 from opdock.runtime.tasks import Task, checked_timeout
 from opdock.runtime.work import Step
 
@@ -27,7 +30,9 @@ class Event:
         *,
         times: list[float] | None = None,
         mark: "Mark | None" = None,
+        turn: Turn | None = None,
     ) -> None:
+        self._turn = turn or (task.turns[-1] if task and task.turns else None)
         self._device = device
         self._task = task
         self._times = times
@@ -38,7 +43,10 @@ class Event:
         self._require_real()
         if self._task:
             self._task.timeline.poll()
-        return self._task is None or self._task.is_over()
+        is_over = self._task is None or self._task.is_over()
+        if is_over:
+            self._device._context.host_waited(self._turn)
+        return is_over
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for that work, for at most `timeout` seconds, and raise if it failed."""
@@ -46,6 +54,7 @@ class Event:
         task, timeout = self._task, checked_timeout(timeout)
         if task and not task.timeline.wait(task, timeout):
             raise expired("the event was not reached", timeout, 507047)
+        self._device._context.host_waited(self._turn)
         if task and task.failure:
             raise task.failure.report()
 
@@ -67,16 +76,29 @@ class Event:
             )
 
     def _wait_steps(self) -> list[Step]:
-        other = self._task
-        if other is None or (other.is_over() and not other.failure):
+        other, turn = self._task, self._turn
+        if not turn and (other is None or (other.is_over() and not other.failure)):
             return []
 
         def wait(task: Task) -> None:
-            task.wait_for(lambda seconds: other.timeline.wait_briefly(other, seconds))
-            if other.failure:
+            if other:
+                with _stalled(Stall(task, lambda: not other.is_over(), lambda: True)):
+                    task.wait_for(lambda seconds: other.timeline.wait_briefly(other, seconds))
+            if turn and task.turn and not task.is_over():
+                task.turn.follow(turn)
+            if other and other.failure:
                 raise other.failure.passed_on()
 
         return [Step("waiting for an event", wait)]
+
+
+@contextmanager
+def _stalled(stall: Stall) -> Iterator[None]:
+    stall.task.timeline.stall = stall
+    try:
+        yield
+    finally:
+        stall.task.timeline.stall = None
 
 
 def timing_step(times: list[float]) -> Step:
@@ -99,26 +121,38 @@ class Notify:
         self._changed = threading.Condition()
         self._is_set = False
         self._failure: Failure | None = None
+        self._turn: Turn | None = None
 
     def _signal_step(self) -> Step:
-        return Step("signalling a notify", lambda task: self._set(None), on_skip=self._set)
+        return Step("signalling a notify", lambda task: self._set(None, task.turn), on_skip=self._set)
 
     def _wait_step(self, context: Context, timeout: float | None) -> Step:
-        def is_taken(task: Task, seconds: float) -> bool:
+        def is_taken(task: Task, watch: Watch | None, seconds: float) -> bool:
             is_hopeless = context.closed_because and not self._is_signalled_elsewhere(task)
             if self._take(task, seconds):
                 return True
             if is_hopeless:
-                raise LaunchError(
-                    "the device was closed, and no stream signals it; queue a signal for each wait"
+                raise CheckError(
+                    "this wait can never end: the device was closed, and no stream signals it; "
+                    "queue a signal for each wait",
+                    code=NEVER_ENDS,
                 )
+            if watch:
+                watch.check(task)
             return False
 
         def wait(task: Task) -> None:
-            if not task.wait_for(partial(is_taken, task), timeout):
-                raise TimeoutError(
-                    f"no signal came within {timeout} s; queue one, or allow longer", code=107019
-                )
+            watch = Watch(process.all_timelines) if context.observer else None
+            stall = Stall(
+                task,
+                lambda: timeout is None and not self._is_set,
+                partial(self._is_signalled_elsewhere, task),
+            )
+            with _stalled(stall):
+                if not task.wait_for(partial(is_taken, task, watch), timeout):
+                    raise TimeoutError(
+                        f"no signal came within {timeout} s; queue one, or allow longer", code=107019
+                    )
 
         return Step("waiting for a notify", wait, may_stall=True)
 
@@ -126,9 +160,11 @@ class Notify:
         others = [timeline for timeline in process.all_timelines() if timeline is not task.timeline]
         return any(timeline.has_queued(lambda step: step.on_skip == self._set) for timeline in others)
 
-    def _set(self, failure: Failure | None) -> None:
+    def _set(self, failure: Failure | None, turn: Turn | None = None) -> None:
         """A signal that was skipped passes its stream's failure on."""
         with self._changed:
+            # Of two signals that count as one, the wait might have taken only the first.
+            self._turn = self._turn if self._is_set else turn
             self._is_set, self._failure = True, failure
             self._changed.notify_all()
 
@@ -136,7 +172,11 @@ class Notify:
         with self._changed:
             if not self._changed.wait_for(lambda: self._is_set, seconds) or task.is_over():
                 return False
+            task.timeline.stall = None  # before the flag is cleared, when it would seem to hold again
             self._is_set = False
             if self._failure:
                 raise self._failure.passed_on()
-            return True
+            turn = self._turn
+        if task.turn and turn and type(turn) is type(task.turn):  # else it is another backend's
+            task.turn.follow(turn)
+        return True

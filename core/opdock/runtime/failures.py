@@ -4,8 +4,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 
-from opdock.plugin import ArgumentError, Error, LaunchError
-from opdock.runtime.sites import Site
+from opdock.plugin import ArgumentError, CheckError, Error, LaunchError, Site
 
 CLOSED = "is closed"
 
@@ -32,14 +31,15 @@ class Failure:
             Error.__init__(error, self.message, code=cause.code)
         else:
             error = LaunchError(self.message)
-        error.__cause__ = cause
+        error.__cause__ = cause.__cause__ if isinstance(cause, Error) else cause  # ours is in the message
         if self._traceback:
             error.add_note(self._traceback)
         return error
 
     def passed_on(self) -> Error:
         """The error for a stream that waited for the failed work."""
-        return LaunchError(f"on the stream that it waited for, {self.message}")
+        kind = CheckError if isinstance(self._cause, CheckError) else LaunchError
+        return kind(f"on the stream that it waited for, {self.message}")
 
     def report_damage(self) -> Error:
         """The error for reading what the failed or skipped work should have written."""
@@ -56,7 +56,8 @@ def _detached_traceback(error: BaseException | None) -> str:
         return ""
     text = "" if isinstance(error, Error) else "".join(traceback.format_tb(error.__traceback__))
     BaseException.with_traceback(error, None)
-    return (_detached_traceback(error.__cause__) + _detached_traceback(error.__context__) + text).rstrip()
+    cause, context = _detached_traceback(error.__cause__), _detached_traceback(error.__context__)
+    return (cause + ("" if error.__suppress_context__ else context) + text).rstrip()
 
 
 def closed_device(reason: str = CLOSED) -> ArgumentError:

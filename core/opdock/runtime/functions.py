@@ -16,6 +16,7 @@ from opdock.plugin import (
     LaunchConfig,
     ParameterKind,
     Placeholder,
+    StepKind,
     TensorSpec,
 )
 from opdock.runtime import launch, transfers
@@ -78,7 +79,7 @@ class Function:
         if isinstance(args, Tensor):
             steps = [
                 *packed.fills(context, regions, config),
-                self._late_step(packed, args, check, regions, config),
+                *self._late_steps(packed, args, check, regions, config),
             ]
         else:
             filled = packed._replace(arguments=packed.arguments._replace(data=check(bytes(args))))
@@ -125,14 +126,14 @@ class Function:
             arguments,
         )
 
-    def _late_step(
+    def _late_steps(
         self,
         packed: PackedLaunch,
         args: Tensor,
         check: Callable[[bytes], bytes],
         regions: tuple[Region, ...],
         config: LaunchConfig,
-    ) -> Step:
+    ) -> list[Step]:
         context, spec = self._device._context, TensorSpec((self.layout.size,), np.dtype(np.uint8))
         source = self._device._own(args, "args")._region(ParameterKind.IN, 0, spec.nbytes)
         unfinished = packed.launch(context, packed.kernel.body, packed.block_dim, regions, config)
@@ -141,7 +142,13 @@ class Function:
             arguments = check(transfers.read(context, source, spec).tobytes())
             task.timeline.late_launcher.run(task, unfinished._replace(arguments=arguments))
 
-        return Step(f"kernel {self.name}", read_and_run, (source, *regions), binary=packed.kernel.body.binary)
+        name, binary = f"kernel {self.name}", packed.kernel.body.binary
+        launching = Step(name, read_and_run, (*regions, source), binary=binary, kind=StepKind.LAUNCH)
+        return (
+            [Step(f"reading the arguments of {name}", lambda task: None, (source,)), launching]
+            if context.observer
+            else [launching]
+        )
 
     def _slots(self) -> list[Slot]:
         kinds = [kind for _, kind in self._code.parameters]

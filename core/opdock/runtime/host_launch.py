@@ -20,7 +20,15 @@ from opdock.kernels.ext_info import (
     new_kernel_id,
 )
 from opdock.kernels.host import HostKernel, HostTask
-from opdock.plugin import ArgumentError, LaunchConfig, LaunchError, ParameterKind, TensorSpec, TimeoutError
+from opdock.plugin import (
+    ArgumentError,
+    LaunchConfig,
+    LaunchError,
+    ParameterKind,
+    StepKind,
+    TensorSpec,
+    TimeoutError,
+)
 from opdock.runtime import dump, transfers
 from opdock.runtime.context import Context
 from opdock.runtime.tasks import Task
@@ -88,6 +96,7 @@ class HostLaunch:
                 (*sources, *targets),
                 self.op_type if self.is_fallback else None,
                 may_stall=self.kernel.blocking,
+                kind=StepKind.USER_CODE,
             )
         ]
         if not config.dump:

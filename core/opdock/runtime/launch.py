@@ -21,6 +21,7 @@ from opdock.plugin import (
     Parameter,
     ParameterKind,
     Placeholder,
+    StepKind,
 )
 from opdock.runtime import dump, transfers
 from opdock.runtime.context import Context
@@ -129,7 +130,7 @@ class PackedLaunch(NamedTuple):
     ) -> Step:
         launch = self.launch(context, entry, block_dim, regions, config)
         action = launch if context.scheduler else lambda task: launch.function(launch, task.is_over)
-        return Step(self.name, action, regions, binary=entry.binary)
+        return Step(self.name, action, regions, binary=entry.binary, kind=StepKind.LAUNCH)
 
 
 def _fill_steps(context: Context, name: str, fill: Fill, region: Region) -> list[Step]:

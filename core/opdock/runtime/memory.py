@@ -33,10 +33,11 @@ class Chunk:
 class Lease:
     """The right to use a chunk."""
 
-    __slots__ = ("_returned", "chunk")
+    __slots__ = ("_returned", "chunk", "record")
 
     def __init__(self, chunk: Chunk, returned: deque[Chunk]) -> None:
         self.chunk = chunk
+        self.record: Any = None  # the observer's
         self._returned = returned
 
     def __del__(self) -> None:

@@ -4,9 +4,9 @@ import sys
 import warnings
 from pathlib import Path
 
+from opdock.plugin import Site
 from opdock.plugin.errors import FallbackWarning
 
-Site = tuple[str, int]
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # with its separator, so that opdock_x does not match
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from opdock.plugin import ArgumentError
+from opdock.plugin import ArgumentError, StepKind
 from opdock.runtime import copies
 from opdock.runtime.capture import Capture, Graph, Mark
 from opdock.runtime.events import Event, Notify, expired, timing_step
@@ -60,7 +60,9 @@ class Stream:
         def call_back(task: Task) -> None:
             function(*args)
 
-        self._queue(Step(f"callback {getattr(function, '__name__', function)}", call_back))
+        self._queue(
+            Step(f"callback {getattr(function, '__name__', function)}", call_back, kind=StepKind.USER_CODE)
+        )
 
     # Order between streams
 
@@ -74,7 +76,8 @@ class Stream:
         with self._context.lock:
             if self._capture:
                 return Event(self._device, None, mark=self._capture.mark(self))
-        return Event(self._device, self._timeline.tail())
+        turn = self._timeline.last_turn  # first, so that the task does not come before it
+        return Event(self._device, self._timeline.tail(), turn=turn)
 
     def signal(self, notify: Notify) -> None:
         """Queue setting a notify."""
@@ -108,15 +111,20 @@ class Stream:
     def query(self) -> bool:
         """Whether the work queued so far is over, without waiting. A failure is left for a wait to raise."""
         self._require_running("query a stream")
+        turn = self._timeline.last_turn
         self._timeline.poll()
-        return self._timeline.is_idle
+        is_idle = self._timeline.is_idle
+        if is_idle:
+            self._context.host_waited(turn)
+        return is_idle
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work queued so far, for at most `timeout` seconds, and raise if any of it failed."""
         self._require_running("synchronize a stream")
-        task = self._timeline.tail()
+        turn, task = self._timeline.last_turn, self._timeline.tail()
         if not self._timeline.wait(task, checked_timeout(timeout)):
             raise expired("the stream did not finish", timeout, SYNC_TIMEOUT)
+        self._context.host_waited(turn)
         if task and task.failure:
             raise task.failure.report()
 
@@ -160,7 +168,7 @@ class Stream:
                 )
             if self._capture is not capture:
                 self._require_running("wait for an event of another capture", 107024)
-            capture.join(self, mark.clock)
+            capture.wait(self, mark)
 
     def _require_running(self, action: str, code: int = STREAM_CAPTURED) -> None:
         self._context.check_open()

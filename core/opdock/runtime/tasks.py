@@ -2,12 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from opdock.plugin import ArgumentError
+from opdock.plugin import ArgumentError, Site, Turn
 from opdock.runtime.failures import Failure
-from opdock.runtime.sites import Site
 
 if TYPE_CHECKING:
     from opdock.runtime.timeline import Timeline
@@ -20,7 +19,7 @@ WAIT_SLICE = 0.1
 class Task:
     """It is over once `segment` is None. A step that runs on the host is given its task."""
 
-    __slots__ = ("failure", "segment", "site", "ticket", "timeline")
+    __slots__ = ("failure", "segment", "site", "stage", "ticket", "timeline", "turns")
 
     def __init__(self, timeline: "Timeline", segment: "Segment", site: Site) -> None:
         self.timeline = timeline
@@ -28,6 +27,12 @@ class Task:
         self.site = site
         self.ticket = 0  # its number in the backend's queue, from 1, once it is there
         self.failure: Failure | None = None
+        self.turns: Sequence[Turn] = ()  # the observer's, one for each step
+        self.stage = 0  # the step that is running on the host
+
+    @property
+    def turn(self) -> Turn | None:
+        return self.turns[self.stage] if self.turns else None
 
     def is_over(self) -> bool:
         """To its own step, which is still running, this means that it was cancelled."""
@@ -40,6 +45,8 @@ class Task:
     def abandon(self, first_step: int, failure: Failure) -> None:
         assert self.segment
         self.segment.skip_from(first_step, failure)
+        for turn in self.turns[first_step:]:
+            turn.skip()
         self.failure = failure
         self.segment = None
 

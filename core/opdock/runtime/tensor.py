@@ -148,7 +148,9 @@ class Tensor:
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy of the contents, once the work that was queued to write them is done."""
-        return transfers.read(self._device._context, self._ready(ParameterKind.IN), self._spec)
+        context, region = self._device._context, self._ready(ParameterKind.IN)
+        context.host_read(region)
+        return transfers.read(context, region, self._spec)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:
@@ -166,6 +168,8 @@ class Tensor:
         if mapped is None:
             return self.numpy().__dlpack__(**options)
         shared = mapped.view(self.dtype).reshape(self.shape).view(_LeasedArray)
+        if observer := self._device._context.observer:
+            shared.watch = observer.exported(region.span, mapped)  # first, so that it goes before the lease
         shared.lease = region.lease
         return shared.__dlpack__(**options)
 
@@ -188,9 +192,8 @@ class Tensor:
         if lease is None:
             raise CheckError(f"use after free of a tensor of {self._spec}; free it after its last use")
         start = self._offset + offset
-        return Region(
-            self._allocation, lease, start, start + (self._spec.nbytes if nbytes is None else nbytes), access
-        )
+        stop = start + (self._spec.nbytes if nbytes is None else nbytes)
+        return Region(self._allocation, lease, start, stop, access, self._spec.dtype.itemsize)
 
     def _ready(self, access: ParameterKind) -> Region:
         context = self._device._context
@@ -211,6 +214,7 @@ class _LeasedArray(np.ndarray[Any, Any]):
     """An exported view, which keeps the pool from reusing its memory."""
 
     lease: Lease
+    watch: object
 
 
 def resolved_shape(shape: tuple[int, ...], wanted: Sequence[int]) -> tuple[int, ...]:

@@ -9,12 +9,23 @@ runs Python and never waits for another queue.
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
 
-from opdock.plugin import QUEUE_DEPTH, Fault, LaunchError, Queue, Scheduler, UnsupportedError
+from opdock.plugin import (
+    QUEUE_DEPTH,
+    Fault,
+    LaunchError,
+    ObservedStream,
+    Queue,
+    Scheduler,
+    Site,
+    Turn,
+    UnsupportedError,
+)
 from opdock.runtime.failures import Failure, closed_device
 from opdock.runtime.late import LateLauncher
-from opdock.runtime.sites import Site
+from opdock.runtime.stalls import Stall, host_waiting
 from opdock.runtime.tasks import Task, this_thread, within
 from opdock.runtime.work import Region, Segment, Step, Work
 
@@ -25,7 +36,11 @@ CANCELLED = 107023
 
 
 class Timeline:
-    def __init__(self, scheduler: Scheduler | None) -> None:
+    def __init__(self, name: str, scheduler: Scheduler | None, observed: ObservedStream | None) -> None:
+        self.name = name
+        self.stall: Stall | None = None
+        self.last_turn: Turn | None = None
+        self._observed = observed
         self._scheduler = scheduler
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -63,6 +78,9 @@ class Timeline:
         try:
             for segment in work.segments:
                 self._last = task = Task(self, segment, site)
+                if self._observed:
+                    task.turns = self._observed.queued(site, [step.observed() for step in segment.steps])
+                    self.last_turn = task.turns[-1]
                 if failure:
                     task.abandon(0, failure)
                     continue
@@ -146,12 +164,11 @@ class Timeline:
 
     def wait(self, task: Task | None, timeout: float | None = None) -> bool:
         """Whether the task finished, failed or was skipped in time. Ctrl-C cancels the stream's work."""
+        if task is None or task.is_over():
+            return True
         try:
-            return (
-                task is None
-                or task.is_over()
-                or within(timeout, lambda seconds: self.wait_briefly(task, seconds))
-            )
+            with host_waiting([task], timeout):
+                return within(timeout, lambda seconds: self.wait_briefly(task, seconds))
         except KeyboardInterrupt:
             self.cancel()
             raise
@@ -271,7 +288,12 @@ class Timeline:
         for index, step in enumerate(segment.steps if segment else ()):
             assert callable(step.action)
             try:
-                if not task.is_over():
+                task.stage = index
+                if task.is_over():
+                    break
+                if task.turn:
+                    task.turn.run(partial(step.action, task), task.is_over)
+                else:
                     step.action(task)
             except BaseException as error:  # nobody else can report it: this is the stream's own thread
                 return index, error

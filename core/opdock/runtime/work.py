@@ -5,10 +5,9 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from opdock.plugin import CheckError, Launch, ParameterKind
+from opdock.plugin import CheckError, Launch, ObservedStep, ParameterKind, Site, Span, StepKind
 from opdock.runtime.failures import Failure
 from opdock.runtime.memory import Allocation, Lease
-from opdock.runtime.sites import Site
 from opdock.runtime.tasks import Task
 
 
@@ -20,6 +19,11 @@ class Region(NamedTuple):
     start: int
     stop: int
     access: ParameterKind
+    itemsize: int
+
+    @property
+    def span(self) -> Span:
+        return Span(self.lease.record, self.start, self.stop - self.start, self.access, self.itemsize)
 
     def overlaps(self, other: "Region") -> bool:
         return self.allocation is other.allocation and max(self.start, other.start) < min(
@@ -41,6 +45,18 @@ class Step(NamedTuple):
     on_skip: Callable[[Failure], None] | None = None
     binary: object = None
     """What must stay loaded while it may run."""
+    kind: StepKind = StepKind.OTHER
+    branch: tuple[int, ...] = ()
+    discards: tuple[Region, ...] = ()
+    completes: tuple[Region, ...] = ()
+
+    def observed(self) -> ObservedStep:
+        spans, discards, completes = (
+            [region.span for region in each] for each in (self.regions, self.discards, self.completes)
+        )
+        return ObservedStep(
+            self.name, self.kind, spans, self.captured_at, self.branch, self.may_stall, discards, completes
+        )
 
 
 class Segment:
@@ -108,10 +124,10 @@ class Work:
         """Refuse to read damaged bytes; else clear the damage that this work overwrites."""
         trial = {allocation: copy.copy(allocation) for allocation in self._allocations}
         for step in self.steps:
-            for allocation, _, start, stop, access in step.regions:
+            for allocation, _, start, stop, access, _ in step.regions:
                 if access is not ParameterKind.OUT and (failure := trial[allocation].failure_in(start, stop)):
                     raise failure.report_damage()
-            for allocation, _, start, stop, access in step.regions:
+            for allocation, _, start, stop, access, _ in step.regions:
                 if access is ParameterKind.OUT:
                     trial[allocation].mark_written(start, stop)
         for allocation, repaired in trial.items():

@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from opdock import plugin
-from opdock_cpu_ref import interpreter
+from opdock_cpu_ref import profiles
+from opdock_cpu_ref.checker import Checker
 from opdock_cpu_ref.cores import Cores
+from opdock_cpu_ref.interpreter import Function
 
 
 @dataclass
 class _Device:
     info: plugin.DeviceInfo
     cores: Cores
+    checker: Checker
+    watches_nan: bool
 
 
 class CpuRef(plugin.HostMemory):
@@ -24,27 +28,28 @@ class CpuRef(plugin.HostMemory):
         return plugin.BackendInfo(
             api_version=1,
             summary="interprets kernels, with checks",
-            devices=[self._device_info()] * plugin.MAX_DEVICES,
+            devices=[profiles.device_info()] * plugin.MAX_DEVICES,
             kernel_forms=[plugin.PYTHON_FORM, plugin.FORMULA_FORM],
         )
 
     @plugin.hookimpl
     def opdock_open(self) -> _Device:
-        info = self._device_info()
-        return _Device(info, Cores(info.cores))
+        info, checks = profiles.device_info(), profiles.optional_checks()
+        return _Device(info, Cores(info.cores), Checker("leaks" in checks), "nan" in checks)
 
-    def _device_info(self) -> plugin.DeviceInfo:
-        width = plugin.requested_vector_width() or 8
-        # Blocks mostly run one by one, but a tiling that splits by cores should still be put to the test.
-        return plugin.DeviceInfo(
-            name="interpreter", memory_bytes=self.memory_bytes(), cores=4, vector_width=width
-        )
+    @plugin.hookimpl
+    def opdock_close(self, device: _Device) -> None:
+        device.checker.close()
+
+    @plugin.hookimpl
+    def opdock_observer(self, device: _Device) -> plugin.Observer:
+        return device.checker
 
     @plugin.hookimpl
     def opdock_load_kernel(
         self, device: _Device, kernel: plugin.KernelCode, dtypes: tuple[np.dtype[Any], ...]
     ) -> Callable[[plugin.Launch, Callable[[], bool]], None]:
-        return partial(device.cores.run, interpreter.load(kernel, dtypes, device.info.vector_width))
+        return partial(device.cores.run, Function(kernel, dtypes, device.info, device.watches_nan))
 
     @plugin.hookimpl
     def opdock_register_ops(self, registry: plugin.OpRegistry) -> None:

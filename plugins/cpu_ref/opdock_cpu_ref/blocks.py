@@ -1,59 +1,81 @@
 """The block that an interpreted kernel is given."""
 
-import builtins
-from typing import NoReturn
+import operator
+import sys
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
 from opdock import lang
-from opdock.plugin import ALIGNMENT, CheckError, LaunchConfig, LaunchError
-from opdock_cpu_ref.buffers import CheckedBuffer
+from opdock.plugin import ALIGNMENT, CheckError, DeviceInfo, LaunchConfig, LaunchError
+from opdock_cpu_ref.buffers import CheckedBuffer, Memory
+from opdock_cpu_ref.cells import Argument, Cells
+from opdock_cpu_ref.findings import Place, next_instruction
+from opdock_cpu_ref.grids import Course
+from opdock_cpu_ref.integers import Int64, Range, loop_steps, plain
 
 
 class CheckedBlock:
-    def __init__(self, index: int, config: LaunchConfig, width: int) -> None:
-        self.index = index
-        self.count = config.total_blocks
-        self.width = width
-        self.local_bytes = config.local_memory_size
+    def __init__(self, course: Course, config: LaunchConfig, device: DeviceInfo) -> None:
+        self.index = Int64(course.index)
+        self.count = Int64(config.total_blocks)
+        self.width = Int64(device.vector_width)
+        self.local_bytes = Int64(config.local_memory_size)
+        self._course = course
+        self._device = device
         self._local_used = 0
 
-    def range(self, size: int, step: int = 1, /) -> builtins.range:
+    def __repr__(self) -> str:
+        return f"<block {self.index} of {self.count}>"
+
+    def range(self, size: Any, step: Any = 1, /) -> Range:
+        size, step, index = operator.index(size), operator.index(step), self.index.value
         if step < 1:
             raise ValueError("the step of block.range must be 1 or more")
-        each, spare = divmod(len(range(0, size, step)), self.count)
-        first = self.index * each + min(self.index, spare)
-        last = first + each + (self.index < spare)
-        return range(min(first * step, size), min(last * step, size), step)
+        each, spare = divmod(len(range(0, size, step)), self.count.value)
+        first = index * each + min(index, spare)
+        last = first + each + (index < spare)
+        return Range(min(first * step, size), min(last * step, size), step)
 
-    def local(self, size: int, dtype: npt.DTypeLike, /) -> CheckedBuffer:
+    def local(self, size: Any, dtype: npt.DTypeLike, /) -> CheckedBuffer:
         if not isinstance(dtype, np.dtype):
             raise TypeError("block.local takes a NumPy dtype, such as np.float32")
-        nbytes = size * dtype.itemsize
-        free = max(self.local_bytes - self._local_used, 0)
+        nbytes = operator.index(size) * dtype.itemsize
+        free = max(self.local_bytes.value - self._local_used, 0)
         if not 0 <= nbytes <= free:
             raise CheckError(
                 f"block.local asks for {nbytes} bytes, with {free} of {self.local_bytes} left; "
                 "take less, and take it outside any loop"
             )
         self._local_used += -(-nbytes // ALIGNMENT) * ALIGNMENT
-        # All bits set is NaN in every float dtype, so a read before any write shows in the result.
-        return CheckedBuffer("local", np.full(nbytes, 0xFF, np.uint8).view(dtype), self.width, writable=True)
+        frame = sys._getframe(1)
+        stored = next_instruction(Place(frame.f_code, frame.f_lasti))
+        name = stored.argval if stored.opname == "STORE_FAST" else "local"
+        why = f"nothing has written it since block.local gave it, on line {frame.f_lineno}"
+        memory = Memory(
+            Argument(name, 0, dtype.itemsize),
+            np.zeros(nbytes, np.uint8).view(dtype),
+            True,
+            Cells(dtype.itemsize, lambda runs: [(runs[0], runs[1])]),
+            lambda byte: why,
+            is_local=True,
+        )
+        return CheckedBuffer(memory, self._course, self._device)
 
     def splat(self, value: float, /) -> lang.Vector:
-        return lang.Vector(np.full(self.width, float(value), np.float32))
+        return lang.Vector(np.full(self.width.value, float(value), np.float32))
 
-    def mask(self, count: int, /) -> lang.Mask:
-        return lang.Mask(np.arange(self.width) < count)
+    def mask(self, count: Any, /) -> lang.Mask:
+        return lang.Mask(np.arange(self.width.value) < plain(count))
 
     def fail(self, message: str, /, *values: int) -> NoReturn:
         for value in values:
             message = message.replace("{}", str(value), 1)
         raise LaunchError(message)
 
-    def registers(self, rows: int, columns: int, /) -> "CheckedRegisters":
-        return CheckedRegisters(rows, columns, self.splat(0.0))
+    def registers(self, rows: Any, columns: Any, /) -> "CheckedRegisters":
+        return CheckedRegisters(plain(rows), plain(columns), self.splat(0.0))
 
 
 class CheckedRegisters:
@@ -68,8 +90,10 @@ class CheckedRegisters:
         if not isinstance(value, lang.Vector):
             raise TypeError(f"a register holds a vector, not {value!r}; use block.splat")
         self._vectors[self._checked(index)] = value
+        loop_steps[0] += 1  # a change that the block's variables do not show
 
     def _checked(self, index: tuple[int, int]) -> tuple[int, int]:
+        index = (plain(index[0]), plain(index[1])) if isinstance(index, tuple) and len(index) == 2 else index
         if index not in self._vectors:
             raise CheckError(f"out-of-bounds register {index}; the table's shape is {self._shape}")
         return index

@@ -1,111 +1,246 @@
 """Buffers that check every access."""
 
+import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opdock import lang
-from opdock.plugin import CheckError
+from opdock.plugin import CheckError, DeviceInfo
+from opdock_cpu_ref.cells import PAGE, PAGE_BITS, Access, Argument, Cells, ConflictError, Transitions
+from opdock_cpu_ref.findings import Kind, Place, next_instruction, race_between_blocks, uninitialised
+from opdock_cpu_ref.grids import Course
+from opdock_cpu_ref.integers import Int64, checked, plain
 
+READ, WRITE, ATOMIC = Kind.READ, Kind.WRITE, Kind.ATOMIC
+_serials = itertools.count()
 _ATOMICS = threading.Lock()
 os.register_at_fork(
     before=_ATOMICS.acquire, after_in_parent=_ATOMICS.release, after_in_child=_ATOMICS.release
 )
 
 
+class Memory(NamedTuple):
+    """What all blocks share of a buffer."""
+
+    argument: Argument
+    array: np.ndarray[Any, Any]
+    is_writable: bool
+    cells: Cells
+    why_undefined: Callable[[int], str]
+    """By byte."""
+    is_local: bool = False
+
+
 class CheckedBuffer:
-    def __init__(self, name: str, array: np.ndarray[Any, Any], width: int, writable: bool) -> None:
-        self.size = array.size
+    """One block's view of a buffer."""
+
+    def __init__(self, memory: Memory, course: Course, device: DeviceInfo) -> None:
+        (name, offset, itemsize), array, self._is_writable, self._cells, _, _ = self._memory = memory
+        self.size = Int64(array.size)
+        self._size = array.size
+        self._serial = next(_serials)
         self._name = name
         self._dtype = array.dtype
-        self._width = width
-        self._writable = writable
+        self._is_float = array.dtype.kind == "f"
+        self._course = course
+        self._grid = course.grid
+        self._device = device
+        self._first_cell = offset // self._cells.cell_bytes
+        self._cells_each = itemsize // self._cells.cell_bytes
         # Scalars are int64, so bool loads as 0 or 1, and uint64 as signed.
-        self._array = array.view({"bool": np.uint8, "uint64": np.int64}.get(array.dtype.name, array.dtype))
+        self._array = array.view(_STORED.get(array.dtype, array.dtype))
         # A memoryview gives Python scalars fastest, but knows no float16.
         self._scalars: Any = _HalfScalars(array) if array.dtype == np.float16 else self._array.data
-        self._to_stored = _store_rule(name, self._dtype, self._array.dtype)
 
     def __repr__(self) -> str:
         return f"{self._name}{self._array.tolist()}"
 
-    def __getitem__(self, index: int) -> Any:
-        if type(index) is not int or not 0 <= index < self.size:
-            raise self._bad_index("read", index)
-        return self._scalars[index]
+    def __getitem__(self, index: Any) -> Any:
+        index = self._checked_index("read", index)
+        self._touch(READ, sys._getframe(1), index)
+        value = self._scalars[index]
+        if not self._is_float:
+            return Int64(value)
+        if value != value and not self._memory.is_local:
+            self._course.has_read_nan = True
+        return value
 
-    def __setitem__(self, index: int, value: float) -> None:
-        if type(index) is not int or not 0 <= index < self.size:
-            raise self._bad_index("write", index)
-        self._require_writable()
-        self._scalars[index] = self._to_stored(value)
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"the buffer {self._name} has no attribute {name}; it is flat, and has a size")
+    def __setitem__(self, index: Any, value: Any) -> None:
+        index = self._checked_index("write", index)
+        stored = self._stored(index, value)
+        self._touch(WRITE, sys._getframe(1), index)
+        if stored != stored:
+            self._writes_nan(index)
+        self._scalars[index] = stored
 
     def __iter__(self) -> Any:
         raise TypeError(f"a buffer cannot be iterated; loop over range({self._name}.size)")
 
-    def atomic_add(self, index: int, value: float, /) -> Any:
+    def atomic_add(self, index: Any, value: Any, /) -> Any:
         if self._dtype.itemsize < 4:
             raise TypeError(f"atomic_add needs 32 or 64 bits, but {self._name} is {self._dtype}")
-        with _ATOMICS:  # streams run on threads of their own
-            old = self[index]
-            # The addend is rounded to the buffer's dtype first.
-            self[index] = old + self._array.dtype.type(self._to_stored(value)).item()
-        return old
+        index, frame = self._checked_index("atomic_add", index), sys._getframe(1)
+        addend = self._array.dtype.type(
+            self._stored(index, value)
+        ).item()  # rounded to the buffer's dtype first
+        with self._grid.lock:
+            if self._grid.is_concurrent:
+                element = id(self._cells), self._first_cell + index * self._cells_each
+                takes = next_instruction(Place(frame.f_code, frame.f_lasti)).opname != "POP_TOP"
+                self._course.exchange(element, gives=False, takes=takes)
+            self._touch(ATOMIC, frame, index, changes=bool(addend))
+            with _ATOMICS:  # streams run on threads of their own
+                old = self._scalars[index]
+                new = old + addend if self._is_float else _wrapped(old + addend, self._array.dtype)
+                if addend or self._is_float:  # a poll must not undo a write of the host's
+                    self._scalars[index] = new
+            if self._grid.is_concurrent and addend:
+                self._course.exchange(element, gives=True, takes=False)
+        if new != new and old == old:
+            self._writes_nan(index)
+        return checked(old)
 
-    def load(self, index: int, count: int | None = None, fill: float = 0.0, /) -> lang.Vector:
-        lanes = np.full(self._width, float(fill), np.float32)
-        source = self._lanes("read", index, 1, count)
-        lanes[: len(source)] = source
-        return lang.Vector(lanes)
+    def load(self, index: Any, count: Any = None, fill: Any = 0.0, /) -> lang.Vector:
+        return self._loaded(self._lanes(READ, sys._getframe(1), index, None, count), fill)
 
-    def load_strided(self, index: int, stride: int, count: int, /) -> lang.Vector:
-        lanes = np.zeros(self._width, np.float32)
-        source = self._lanes("read", index, stride, count)
-        lanes[: len(source)] = source
-        return lang.Vector(lanes)
+    def load_strided(self, index: Any, stride: Any, count: Any, /) -> lang.Vector:
+        return self._loaded(self._lanes(READ, sys._getframe(1), index, stride, count), 0.0)
 
-    def store(self, index: int, value: lang.Vector, count: int | None = None, /) -> None:
+    def store(self, index: Any, value: lang.Vector, count: Any = None, /) -> None:
         if not isinstance(value, lang.Vector):
             raise TypeError(f"store takes a vector; write a scalar with {self._name}[index] = value")
-        self._require_writable()
-        target = self._lanes("write", index, 1, count)
-        target[:] = value.lanes[: len(target)]
+        if not self._is_writable:
+            raise self._write_to_input(index)
+        target = self._lanes(WRITE, sys._getframe(1), index, None, count)
+        lanes = value.lanes[: len(target)]
+        if self._grid.watches_nan and (found := np.isnan(lanes)).any():
+            self._writes_nan(plain(index) + int(found.argmax()))
+        target[:] = lanes
 
-    def prefetch(self, index: int, /) -> None:
+    def prefetch(self, index: Any, /) -> None:
         """A hint changes nothing."""
 
-    def _lanes(self, access: str, index: int, stride: int, count: int | None) -> np.ndarray[Any, Any]:
+    def _loaded(self, source: np.ndarray[Any, Any], fill: Any) -> lang.Vector:
+        lanes = np.full(self._device.vector_width, float(fill), np.float32)
+        lanes[: len(source)] = source
+        if self._grid.watches_nan and not self._memory.is_local and np.isnan(source).any():
+            self._course.has_read_nan = True
+        return lang.Vector(lanes)
+
+    def _lanes(
+        self, kind: Kind, frame: FrameType, index: Any, stride: Any, count: Any
+    ) -> np.ndarray[Any, Any]:
         if self._dtype not in (np.float32, np.float16):
             raise TypeError(f"vectors need a float32 or float16 buffer, but {self._name} is {self._dtype}")
-        count = self._width if count is None else max(0, min(count, self._width))
+        width = self._device.vector_width
+        count = width if count is None else max(0, min(plain(count), width))
         if not count:
             return self._array[:0]
-        for end in (index, index + (count - 1) * stride):
-            if type(end) is not int or not 0 <= end < self.size:
-                raise self._bad_index(f"vector {access}", end)
-        if stride == 1:
-            return self._array[index : index + count]
-        return self._array[index + stride * np.arange(count)]
+        access, step = f"vector {kind.name.lower()}", 1 if stride is None else plain(stride)
+        first = self._checked_index(access, index)
+        if not 0 <= (last := first + (count - 1) * step) < self._size:
+            raise CheckError(
+                f"out-of-bounds {access} of {self._name}[{last}], "
+                f"the last of {count} lanes from [{first}] on; "
+                f"it has {self._size} elements, so give the access a count"
+            )
+        if stride is not None:
+            for each in range(count):
+                self._touch(kind, frame, first + each * step)
+            return np.asarray(self._array[first + step * np.arange(count)])
+        self._require_aligned(access, first)
+        self._touch(kind, frame, first, count)
+        return self._array[first : first + count]
 
-    def _require_writable(self) -> None:
-        if not self._writable:
-            raise CheckError(f"write to {self._name}, which is declared od.In; declare it od.Out or od.InOut")
+    def _touch(self, kind: Kind, frame: FrameType, index: int, count: int = 1, changes: bool = True) -> None:
+        course, cells, grid = self._course, self._cells, self._grid
+        key = self._serial, id(frame.f_code), frame.f_lasti
+        if (transitions := course.transitions.get(key)) is None:
+            access = Access(
+                course.index, kind, self._memory.argument, Place(frame.f_code, frame.f_lasti), course.epoch
+            )
+            transitions = course.transitions[key] = Transitions(cells, access, course.known)
+        first = self._first_cell + index * self._cells_each
+        with grid.lock:
+            for cell in range(first, first + count * self._cells_each):
+                page = cells[cell >> PAGE_BITS]
+                try:
+                    page[cell % PAGE] = transitions[page[cell % PAGE]]
+                except OverflowError:
+                    cells.widen(cell >> PAGE_BITS)[cell % PAGE] = transitions[page[cell % PAGE]]
+                except ConflictError as conflict:
+                    raise self._finding(kind, conflict.earlier, cell * cells.cell_bytes) from None
+            if kind is not READ and changes:
+                grid.changes += 1
+            elif course.reads_left:
+                course.reads_left -= 1
+            else:
+                course.probe(frame)
 
-    def _bad_index(self, access: str, index: object) -> Exception:
-        if type(index) is not int:
-            return TypeError(
+    def _finding(self, kind: Kind, earlier: Access | None, byte: int) -> CheckError:
+        _, offset, itemsize = self._memory.argument
+        element = f"{self._name}[{(byte - offset) // itemsize}]"
+        if earlier is None:
+            return uninitialised(kind, element, self._memory.why_undefined(byte))
+        return race_between_blocks(earlier.side_at(byte), kind, element, self._course.index)
+
+    def _checked_index(self, access: str, index: Any) -> int:
+        if type(index) is Int64:
+            index = index.value
+        elif type(index) is not int:
+            raise TypeError(
                 f"the index into {self._name} is {index!r}; buffers are flat, so give one integer"
             )
+        if not 0 <= index < self._size:
+            raise CheckError(
+                f"out-of-bounds {access} of {self._name}[{index}]; "
+                f"it has {self._size} elements, and indices do not wrap around"
+            )
+        return index  # type: ignore[no-any-return]
+
+    def _require_aligned(self, access: str, index: int) -> None:
+        (_, offset, itemsize), alignment = self._memory.argument, self._device.vector_alignment
+        if (byte := offset + index * itemsize) % alignment:
+            raise CheckError(
+                f"misaligned {access} of {self._name}[{index}], at byte {byte} of its memory; "
+                f"this device needs a multiple of {alignment} bytes, so step by whole vectors, or use scalars"
+            )
+
+    def _write_to_input(self, index: Any) -> CheckError:
         return CheckError(
-            f"out-of-bounds {access} of {self._name}[{index}]; it has {self.size} elements, "
-            "and indices do not wrap around"
+            f"write to {self._name}[{index}], which is declared od.In; declare it od.Out or od.InOut"
         )
+
+    def _stored(self, index: int, value: Any) -> float:
+        """A scalar as an element."""
+        if not self._is_writable:
+            raise self._write_to_input(index)
+        if self._is_float:
+            return float(value)
+        if not isinstance(value := plain(checked(value)), int):
+            raise TypeError(
+                f"cannot store {value!r} in {self._name}, which is {self._dtype}; convert it with int()"
+            )
+        return int(value != 0) if self._dtype.kind == "b" else _wrapped(value, self._array.dtype)
+
+    def _writes_nan(self, index: int) -> None:
+        if self._grid.watches_nan and not self._course.has_read_nan and not self._memory.is_local:
+            raise CheckError(
+                f"it makes the first NaN, in {self._name}[{index}], having read none; "
+                "look for 0 / 0, inf - inf or a value outside a function's domain"
+            )
+
+
+_STORED: dict[np.dtype[Any], np.dtype[Any]] = {
+    np.dtype(np.bool_): np.dtype(np.uint8),
+    np.dtype(np.uint64): np.dtype(np.int64),
+}
 
 
 class _HalfScalars:
@@ -119,15 +254,7 @@ class _HalfScalars:
         self._array[index] = np.float32(value)
 
 
-def _store_rule(name: str, dtype: np.dtype[Any], stored: np.dtype[Any]) -> Callable[[Any], float]:
-    """How a scalar becomes an element."""
-    if dtype.kind == "f":
-        return float
-    lowest, modulus = int(np.iinfo(stored).min), 1 << 8 * stored.itemsize
-
-    def to_integer(value: Any) -> int:
-        if not isinstance(value, int):
-            raise TypeError(f"cannot store {value!r} in {name}, which is {dtype}; convert it with int()")
-        return int(value != 0) if dtype.kind == "b" else (value - lowest) % modulus + lowest
-
-    return to_integer
+def _wrapped(value: int, dtype: np.dtype[Any]) -> int:
+    modulus = 1 << 8 * dtype.itemsize
+    lowest = -modulus // 2 if dtype.kind == "i" else 0
+    return (value - lowest) % modulus + lowest

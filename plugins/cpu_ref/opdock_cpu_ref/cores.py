@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from opdock import plugin
+from opdock_cpu_ref.interpreter import Function
 
 CANCEL_CHECK_SECONDS = 0.1
 
@@ -18,13 +19,13 @@ class Cores:
 
     def run(
         self,
-        start: Callable[[plugin.Launch], Callable[[int], None]],
+        function: Function,
         launch: plugin.Launch,
         is_cancelled: Callable[[], bool],
     ) -> None:
         config, needed = launch.config, min(launch.block_dim, self._count)
         is_batch = config.schedule_mode == plugin.ScheduleMode.BATCH
-        run_block = start(launch)
+        run = function.start(launch, needed if is_batch else 1)
         errors: list[Exception] = []
         blocks = iter(range(config.block_offset, config.block_offset + launch.block_dim))
 
@@ -34,11 +35,12 @@ class Cores:
                 if (errors or is_cancelled()) and not (is_batch and launch.block_dim == needed):
                     return
                 try:
-                    run_block(index)
+                    run.block(index)
                     if config.timeout and time.monotonic() > deadline:
                         raise config.overrun()
                 except Exception as error:
                     errors.append(error)
+                    run.abandon()
 
         with self._taken(needed, is_batch, is_cancelled):
             if is_cancelled():
@@ -46,7 +48,7 @@ class Cores:
             deadline = time.monotonic() + config.timeout
             # The blocks of a batch launch may wait for each other, so they need threads.
             helpers = [
-                threading.Thread(target=take_blocks, args=[deadline], daemon=True)
+                threading.Thread(target=take_blocks, args=[deadline], name="opdock-block", daemon=True)
                 for _ in range(needed - 1)
                 if is_batch
             ]
@@ -57,6 +59,7 @@ class Cores:
                 helper.join()
         if errors:
             raise errors[0]
+        run.finish()
 
     @contextmanager
     def _taken(self, needed: int, all_at_once: bool, is_cancelled: Callable[[], bool]) -> Iterator[None]:

@@ -1,65 +1,202 @@
 """Run a kernel's blocks in Python."""
 
-import traceback
-from collections.abc import Callable
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from opdock import plugin
 from opdock_cpu_ref.blocks import CheckedBlock
-from opdock_cpu_ref.buffers import CheckedBuffer
+from opdock_cpu_ref.buffers import CheckedBuffer, Memory
+from opdock_cpu_ref.cells import Argument, Cells
+from opdock_cpu_ref.findings import Place, located
+from opdock_cpu_ref.grids import Course, Grid, is_kernel_frame
+from opdock_cpu_ref.integers import checked, with_checked_integers
+from opdock_cpu_ref.order import world
+from opdock_cpu_ref.runs import Runs
+from opdock_cpu_ref.shadows import Shadow
+from opdock_cpu_ref.turns import CheckedTurn, current
 
 
-def load(
-    kernel: plugin.KernelCode, dtypes: tuple[np.dtype[Any], ...], width: int
-) -> Callable[[plugin.Launch], Callable[[int], None]]:
-    """A function that takes a launch, and gives one that runs a block of it."""
-    # The function must not hold `kernel`: the core drops it when the kernel goes.
-    layout, parameters, body = kernel.layout, kernel.parameters, kernel.body
+class Run(Protocol):
+    """One launch."""
 
-    def unpack(launch: plugin.Launch) -> list[Any]:
-        """A scalar or a flat array for each parameter."""
-        words = iter(enumerate(layout.unpack_from(launch.arguments)))
-        sources = {buffer.slot: (buffer.memory, buffer.offset) for buffer in launch.buffers}
-        sources |= {inline.slot: (launch.arguments, inline.offset) for inline in launch.placeholders}
+    def block(self, index: int) -> None: ...
+
+    def finish(self) -> None:
+        """Called once all of its blocks have run."""
+
+    def abandon(self) -> None:
+        """A block has failed, so others must not wait for it."""
+
+
+class Function:
+    """A loaded kernel. It must not hold the `KernelCode`: the core drops it when that goes."""
+
+    def __init__(
+        self,
+        kernel: plugin.KernelCode,
+        dtypes: Sequence[np.dtype[Any]],
+        device: plugin.DeviceInfo,
+        watches_nan: bool,
+    ) -> None:
+        self.parameters = kernel.parameters
+        self.device = device
+        self.watches_nan = watches_nan
+        self._is_formula = kernel.form == plugin.FORMULA_FORM
+        self.body = kernel.body if self._is_formula else kernel.body.build(with_checked_integers)
+        self.filenames = set() if self._is_formula else kernel.body.filenames
+        self._layout = kernel.layout
+        self._dtypes = dtypes
+
+    def start(self, launch: plugin.Launch, threads: int) -> Run:
+        return _FormulaRun(self, launch) if self._is_formula else _KernelRun(self, launch, threads)
+
+    def unpack(self, launch: plugin.Launch) -> list[tuple[Any, int | None]]:
+        """For each parameter a scalar or a flat array, with its number among the launch's buffers."""
+        words = iter(enumerate(self._layout.unpack_from(launch.arguments)))
+        sources: dict[int, tuple[Any, int, int | None]] = {
+            buffer.slot: (buffer.memory, buffer.offset, number)
+            for number, buffer in enumerate(launch.buffers)
+        }
+        sources |= {inline.slot: (launch.arguments, inline.offset, None) for inline in launch.placeholders}
         values = []
-        for parameter, dtype in zip(parameters, dtypes, strict=True):
+        for parameter, dtype in zip(self.parameters, self._dtypes, strict=True):
             position, value = next(words)
+            number = None
             if parameter.kind.is_buffer:
-                memory, offset = sources[position * 8]
+                memory, offset, number = sources[position * 8]
                 value = np.frombuffer(memory, dtype, next(words)[1], offset)
-            values.append(value)
+            values.append((value, number))
         return values
 
-    if kernel.form == plugin.FORMULA_FORM:
-        return lambda launch: lambda index: body(*unpack(launch))
-    function, filenames = body.build(), body.filenames
 
-    def start(launch: plugin.Launch) -> Callable[[int], None]:
+class _FormulaRun:
+    """A formula is checked by whole buffers."""
+
+    def __init__(self, function: Function, launch: plugin.Launch) -> None:
+        self._function = function
+        self._arrays = [array for array, _ in function.unpack(launch)]
+        self._turn = current.turn
+
+    def block(self, index: int) -> None:
+        parameters = self._function.parameters
+        if self._turn:
+            self._turn.use_whole(zip((name for name, _ in parameters), self._turn.spans, strict=True))
+        is_watched = self._function.watches_nan and not self._first_nan(plugin.ParameterKind.IN)
+        self._function.body(*self._arrays)
+        if is_watched and (element := self._first_nan(plugin.ParameterKind.OUT)):
+            raise plugin.CheckError(
+                f"it makes the first NaN, in {element}, from inputs that have none; look at their range"
+            )
+
+    def finish(self) -> None:
+        pass
+
+    def abandon(self) -> None:
+        pass
+
+    def _first_nan(self, wanted: plugin.ParameterKind) -> str | None:
+        for (name, kind), array in zip(self._function.parameters, self._arrays, strict=True):
+            if kind is wanted and (found := np.isnan(array)).any():
+                return f"element {found.argmax()} of {name}"
+        return None
+
+
+class _KernelRun:
+    def __init__(self, function: Function, launch: plugin.Launch, threads: int) -> None:
+        self._function = function
+        self._config = launch.config
+        self._turn = turn = current.turn
+        # A backend that borrows this interpreter without the observer has no shadows.
+        shadows: list[Shadow | None] = (
+            [span.record for span in turn.spans] if turn else [None] * len(launch.buffers)
+        )
+        is_shared = any(shadow is None or shadow.exports for shadow in shadows)
+        self._grid = Grid(launch.block_dim, threads, is_shared, function.watches_nan)
+        unpacked = function.unpack(launch)
+        # Arguments that lie in one allocation share their cells, so that aliases are seen.
+        sizes: defaultdict[int, int] = defaultdict(int)
+        for value, number in unpacked:
+            if number is not None:
+                buffer = launch.buffers[number]
+                sizes[id(buffer.memory)] = math.gcd(sizes[id(buffer.memory)], value.itemsize, buffer.offset)
+        self._cells: dict[int, tuple[Cells, Shadow | None]] = {}
+        self._arguments: list[Any] = []
+        for (name, kind), (value, number) in zip(function.parameters, unpacked, strict=True):
+            if number is not None:
+                buffer = launch.buffers[number]
+                cells = self._cells_of(id(buffer.memory), sizes[id(buffer.memory)], shadows[number])
+                argument, why = (
+                    Argument(name, buffer.offset, value.itemsize),
+                    partial(_why_undefined, turn, shadows[number]),
+                )
+                value = Memory(argument, value, kind is not plugin.ParameterKind.IN, cells, why)
+            elif kind.is_buffer:
+                value = Memory(
+                    Argument(name, 0, value.itemsize),
+                    value,
+                    False,
+                    Cells(value.itemsize, lambda runs: []),
+                    str,
+                )
+            self._arguments.append(value)
+
+    def block(self, index: int) -> None:
+        course, device = Course(self._grid, index), self._function.device
+        course.has_read_nan = any(isinstance(value, float) and value != value for value in self._arguments)
         arguments = [
-            CheckedBuffer(name, value, width, kind is not plugin.ParameterKind.IN)
-            if kind.is_buffer
-            else value
-            for (name, kind), value in zip(parameters, unpack(launch), strict=True)
+            CheckedBuffer(value, course, device) if isinstance(value, Memory) else checked(value)
+            for value in self._arguments
         ]
+        try:
+            with np.errstate(all="ignore"):
+                self._function.body(CheckedBlock(course, self._config, device), *arguments)
+        except Exception as error:
+            raise _located(error, index, self._function.filenames) from None
+        self._grid.end_block(index)
 
-        def run_block(index: int) -> None:
-            try:
-                with np.errstate(all="ignore"):
-                    function(CheckedBlock(index, launch.config, width), *arguments)
-            except Exception as error:
-                raise _located(error, index, filenames) from error
+    def finish(self) -> None:
+        if self._turn:
+            self._turn.commit(
+                [(shadow, *use) for cells, shadow in self._cells.values() if shadow for use in cells.uses()]
+            )
 
-        return run_block
+    def abandon(self) -> None:
+        self._grid.has_failed = True
 
-    return start
+    def _cells_of(self, key: int, cell_bytes: int, shadow: Shadow | None) -> Cells:
+        def gaps(runs: Runs) -> list[tuple[int, int]]:
+            with world.changed:
+                return [(start, stop) for start, stop, _ in shadow.undefined.under(runs)] if shadow else []
+
+        if key not in self._cells:
+            self._cells[key] = Cells(cell_bytes, gaps, self._grid.is_concurrent), shadow
+        return self._cells[key][0]
+
+
+def _why_undefined(turn: CheckedTurn | None, shadow: Shadow | None, byte: int) -> str:
+    gap = turn.undefined(shadow, (byte, byte + 8)) if turn and shadow else None
+    return gap[1] if gap else "another stream has written it since, in a race with this one"
 
 
 def _located(error: Exception, block: int, filenames: set[str]) -> plugin.Error:
-    """The error again, with the block and the line of the kernel that it came from."""
-    frame = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in filenames][-1]
-    place = f"in block {block}, at {frame.filename}:{frame.lineno}"
+    """The error again, with the block and the lines of the kernel that it came from."""
+    places, trace = [], error.__traceback__
+    while trace:
+        if is_kernel_frame(trace.tb_frame) and trace.tb_frame.f_code.co_filename in filenames:
+            places.append(Place(trace.tb_frame.f_code, trace.tb_lasti))
+        trace = trace.tb_next
+    where = located(block, places[::-1])
     if isinstance(error, plugin.Error):
-        return type(error)(f"{error}\n  {place}")
-    return plugin.LaunchError(f"{type(error).__name__}: {error}\n  {place}")
+        return type(error)(f"{error}\n{where}")
+    if isinstance(error, AttributeError) and isinstance(error.obj, CheckedBuffer):
+        error = AttributeError(
+            f"the buffer {error.obj._name} has no attribute {error.name}; it is flat, and has a size"
+        )
+    if isinstance(error, UnboundLocalError):
+        return plugin.CheckError(f"undefined value: {error}; assign it on every path\n{where}")
+    return plugin.LaunchError(f"{type(error).__name__}: {error}\n{where}")

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -119,8 +120,8 @@ KERNELS: dict[int, od.Kernel] = {
     Key.ROWS: copy_rows,
     Key.STRIPS: copy_strips,
     Key.SCALARS: copy_scalars,
-    Key.ZEROS: fill_zeros,
 }
+"""Those that `copy` chooses from."""
 
 
 class Strided(NamedTuple):
@@ -213,8 +214,10 @@ def _tile_concat(call: od.OpCall) -> list[od.Tiling]:
 
 
 def implementations() -> Iterator[Implementation]:
-    kernels = {key: kernel for key, kernel in KERNELS.items() if key != Key.ZEROS}
-    transpose = Implementation(op_type="Transpose", kernels=kernels, tiling=_tile_transpose)
+    transpose = Implementation(op_type="Transpose", kernels=KERNELS, tiling=_tile_transpose)
     yield from (transpose, static(transpose))
-    for op_type, tiling in {"Slice": _tile_slice, "Concat": _tile_concat}.items():
-        yield Implementation(op_type=op_type, kernels=kernels, tiling=tiling, core_type=od.CoreType.NO_CALC)
+    plain_copy = partial(Implementation, core_type=od.CoreType.NO_CALC)
+    yield plain_copy(op_type="Slice", kernels=KERNELS, tiling=_tile_slice)
+    yield plain_copy(
+        op_type="Concat", kernels={Key.ROWS: copy_rows, Key.SCALARS: copy_scalars}, tiling=_tile_concat
+    )

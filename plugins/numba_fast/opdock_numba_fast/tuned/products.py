@@ -83,10 +83,8 @@ class Products:
     def __init__(self, width: int) -> None:
         vectors = 4 if machine.vector_registers(width) >= 32 else 2
         self._panel_width = vectors * width
-        self._kernels: dict[int, od.Kernel] = {
-            Key.GEMM: gemm.gemm_kernel(vectors),
-            Key.PACK: gemm.pack_kernel(vectors),
-        }
+        self._multiplying: dict[int, od.Kernel] = {Key.GEMM: gemm.gemm_kernel(vectors)}
+        self._packing: dict[int, od.Kernel] = {Key.PACK: gemm.pack_kernel(vectors)}
         self._panels = Format(
             f"PANELS_{self._panel_width}", lambda shape: self._packed_size(_right_factor(shape))
         )
@@ -95,20 +93,21 @@ class Products:
         )
 
     def implementations(self) -> Iterator[Implementation]:
-        implement = partial(Implementation, dtypes=VECTOR_DTYPES, kernels=self._kernels)
-        conv_kernels = self._kernels | copies.KERNELS
-        yield implement(op_type="MatMul", tiling=self._tile_matmul)
-        yield implement(op_type="MatMul", tiling=self._tile_matmul, formats={"b": self._panels})
-        yield implement(op_type="Conv2D", tiling=self._tile_conv, kernels=conv_kernels)
-        yield implement(
-            op_type="Conv2D",
-            tiling=self._tile_conv,
-            kernels=conv_kernels,
-            formats={"w": self._filter_panels},
-            attrs={"groups": 1},
-        )
+        implement = partial(Implementation, dtypes=VECTOR_DTYPES)
+        matmul = partial(implement, op_type="MatMul", tiling=self._tile_matmul)
+        yield matmul(kernels=self._multiplying | self._packing)
+        yield matmul(kernels=self._multiplying, formats={"b": self._panels})
+        conv = partial(implement, op_type="Conv2D", tiling=self._tile_conv)
+        conv_kernels = self._multiplying | copies.KERNELS | {copies.Key.ZEROS: copies.fill_zeros}
+        yield conv(kernels=conv_kernels | self._packing)
+        yield conv(kernels=conv_kernels, formats={"w": self._filter_panels}, attrs={"groups": 1})
         for format in (self._panels, self._filter_panels):
-            yield implement(op_type="TransData", tiling=self._tile_trans_data, attrs={"format": format})
+            yield implement(
+                op_type="TransData",
+                kernels=self._packing,
+                tiling=self._tile_trans_data,
+                attrs={"format": format},
+            )
 
     def _matrix_size(self, matrices: _Matrices) -> int:
         return matrices.depth * ceil_div(matrices.columns, self._panel_width) * self._panel_width

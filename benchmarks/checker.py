@@ -1,0 +1,118 @@
+"""What checking costs on cpu_ref: python benchmarks/checker.py"""
+
+import statistics
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable
+
+import numpy as np
+
+import models
+import opdock as od
+import opdock.onnx
+
+ROUNDS = 5
+MOST_GROWTH = 1.5
+"""Of the cost of one element or launch, at ten times as many."""
+
+
+@od.kernel
+def scale(block: od.Block, x: od.In, y: od.Out, factor: float) -> None:
+    for i in block.range(x.size):
+        y[i] = factor * x[i]
+
+
+@od.kernel
+def scale_in_turns(block: od.Block, x: od.In, y: od.Out, factor: float) -> None:
+    for i in range(block.index, x.size, block.count):
+        y[i] = factor * x[i]
+
+
+@od.kernel
+def scale_every_other(block: od.Block, x: od.In, y: od.Out, factor: float) -> None:
+    for i in block.range(x.size, 2):
+        y[i] = factor * x[i]
+
+
+@od.kernel
+def write_one(block: od.Block, y: od.Out, index: int) -> None:
+    y[index] = index
+
+
+def seconds(action: Callable[[], object], rounds: int = ROUNDS) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        action()
+        return time.perf_counter() - start
+
+    return statistics.median(once() for _ in range(rounds))
+
+
+def over_elements(count: int) -> None:
+    with od.open("cpu_ref") as dev:
+        dev.launch(scale, dev.tensor(np.ones(count, np.float32)), dev.empty(count), 2.0, block_dim=8)
+
+
+def over_launches(count: int) -> None:
+    """Two streams take turns on one tensor, and the host never waits."""
+    with od.open("cpu_ref") as dev:
+        y, streams = dev.empty(count), (dev.stream(), dev.stream())
+        for i in range(count):
+            dev.launch(write_one, y, i, stream=streams[i % 2])
+
+
+def shadow_ratio(kernel: od.Kernel, dtype: str, count: int = 200_000) -> float:
+    """The peak of all that a launch allocates, over the bytes of its buffers."""
+    with od.open("cpu_ref") as dev:
+        x, y = dev.tensor(np.ones(count, dtype)), dev.empty(count, np.float16 if dtype == "i1" else dtype)
+        dev.launch(kernel, x[:1], dev.empty(1, y.dtype), 1.0)
+        dev.synchronize()
+        tracemalloc.start()
+        dev.launch(kernel, x, y, 1.0, block_dim=8)
+        dev.synchronize()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak / (x.nbytes + y.nbytes)
+
+
+def minilm_seconds() -> float:
+    model = opdock.onnx.load(models.minilm_path(), od.open("cpu_ref"))
+    inputs = models.minilm_inputs(1, 128)
+    print(f"MiniLM 1x128, the first run with its planning: {seconds(lambda: model.run(inputs), 1):.2f} s")
+    return seconds(lambda: model.run(inputs))
+
+
+def main() -> None:
+    elements, launches = seconds(lambda: over_elements(100_000)), seconds(lambda: over_launches(2_000))
+    figures = [
+        ("a scalar kernel over 100,000 elements, s", elements, 1.0),
+        ("MiniLM 1x128, s", minilm_seconds(), 2.0),
+        (
+            "cost of an element, 1,000,000 over 100,000",
+            seconds(lambda: over_elements(10**6), 3) / elements / 10,
+            MOST_GROWTH,
+        ),
+        (
+            "cost of a launch, 20,000 over 2,000",
+            seconds(lambda: over_launches(20_000), 3) / launches / 10,
+            MOST_GROWTH,
+        ),
+        *(
+            (f"shadow over buffers, {kernel.name} on {np.dtype(dtype)}", shadow_ratio(kernel, dtype), 2.0)
+            for kernel, dtype in [
+                (scale, "f4"),
+                (scale, "i1"),
+                (scale_in_turns, "f4"),
+                (scale_every_other, "f4"),
+            ]
+        ),
+    ]
+    for name, figure, target in figures:
+        print(f"{name}: {figure:.2f} (at most {target})")
+    print(f"one launch: {launches / 2_000 * 1e6:.0f} us")
+    sys.exit(any(figure > target for _, figure, target in figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,257 @@
+"""Hold an operator's kernels to its formula."""
+
+import random
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import hypothesis
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.errors import Flaky, NoSuchExample, Unsatisfiable
+
+from opdock import backends as installed
+from opdock.operators.definition import INVALID_PARAMETER, Array, spec_of
+from opdock.operators.operator import Operator
+from opdock.operators.plan import Plan
+from opdock.plugin import ArgumentError, CheckError, Error, Implementation, OpImplMode
+from opdock.plugin.modes import checked_mode, each_mode
+from opdock.runtime import device as devices
+from opdock.testing.strategies import arrays, shapes
+
+TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+"""By the bytes of a float."""
+POISON = 0xFF  # NaN in every float dtype
+SHOWN_ELEMENTS = 20
+
+
+@dataclass(frozen=True)
+class OperatorReport:
+    """Each by backend."""
+
+    calls: Mapping[str, int]
+    """How many calls its kernels served."""
+    reached: Mapping[str, list[int]]
+    unreached: Mapping[str, list[int]]
+    """Tiling keys, of your implementations and of any other that served a call."""
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{backend}: {count} calls agree; tiling keys reached {self.reached[backend]}, "
+            f"never reached {self.unreached[backend]}"
+            for backend, count in self.calls.items()
+        )
+
+
+class _Case(NamedTuple):
+    inputs: Sequence[Array | None]
+    attrs: Mapping[str, Any]
+    mode: OpImplMode
+
+    def __str__(self) -> str:
+        inputs = ("None" if array is None else str(spec_of(array)) for array in self.inputs)
+        attrs = (f"{name}={value!r}" for name, value in self.attrs.items())
+        return ", ".join(
+            [*inputs, *attrs, *[f"impl_mode={self.mode.text!r}"] * (self.mode != OpImplMode.DEFAULT)]
+        )
+
+
+def check_operator(
+    op: Operator,
+    *inputs: Any,
+    attrs: Mapping[str, Any] | None = None,
+    backends: Sequence[str] | None = None,
+    impl_mode: OpImplMode | str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_examples: int = 100,
+    seed: int = 0,
+) -> OperatorReport:
+    """Run drawn calls on each backend, and raise for the smallest that fails or differs from the formula.
+
+    Each input and attribute is a strategy or a value. By default the required inputs share one drawn shape,
+    and the dtypes and modes are those of your implementations. The backends default to `cpu_ref` and then
+    that of `OPDOCK_BACKEND`. Calls that the operator refuses are left out.
+    """
+    if not isinstance(op, Operator):
+        raise ArgumentError(f"op is {op!r}; give what @od.operator made, or one of od.ops")
+    if not isinstance(backends, list | tuple | None) or backends in ([], ()):
+        raise ArgumentError(
+            f"backends is {backends!r}; give a list of names, such as ['cpu_ref', 'numba_fast']"
+        )
+    if not isinstance(max_examples, int) or max_examples < 1 or not isinstance(attrs, Mapping | None):
+        raise ArgumentError(
+            f"max_examples is {max_examples!r} and attrs {attrs!r}; give a number from 1, and a dict"
+        )
+    cases = _cases(op, inputs, attrs or {}, impl_mode)
+    names = backends or [installed.DEFAULT_BACKEND, installed.chosen_name()]
+    # The checker goes first: a kernel that it would stop may crash a backend that checks nothing.
+    ordered = sorted(
+        dict.fromkeys(map(installed.chosen_name, names)), key=lambda name: name != installed.DEFAULT_BACKEND
+    )
+    trials = {name: _Trial(op, name, rtol, atol) for name in ordered}
+    for trial in trials.values():
+        trial.search(cases, max_examples, seed)
+    report = OperatorReport(
+        {name: trial.calls for name, trial in trials.items()},
+        {name: trial.keys(reached=True) for name, trial in trials.items()},
+        {name: trial.keys(reached=False) for name, trial in trials.items()},
+    )
+    if not any(report.calls.values()):
+        raise ArgumentError(
+            f"no kernel of {op.op_type} served any call on {', '.join(ordered)}, so nothing was checked; "
+            "give inputs of the dtypes that it implements, or a backend that has kernels for it"
+        )
+    if any(report.unreached.values()):
+        warnings.warn(
+            f"some kernels of {op.op_type} were never run; draw other inputs for them\n{report}", stacklevel=2
+        )
+    return report
+
+
+def _cases(
+    op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any], impl_mode: OpImplMode | str | None
+) -> st.SearchStrategy[_Case]:
+    definition = op._definition
+    own = definition.implementations
+    if not inputs:
+        served = dict.fromkeys(np.dtype(dtype) for each in own for dtype in each.dtypes or [np.float32])
+        shape, dtype = st.shared(shapes()), st.shared(st.sampled_from([*served] or [np.dtype(np.float32)]))
+        inputs = [arrays(shape, dtype)] * max(definition.required_inputs, 1)
+    modes = {mode for each in own for mode in each_mode(each.impl_mode)} - {OpImplMode.HIGH_PRECISION}
+    return st.builds(
+        _Case,
+        st.tuples(
+            *(_drawn(each).map(lambda value: None if value is None else np.asarray(value)) for each in inputs)
+        ),
+        st.fixed_dictionaries({name: _drawn(value) for name, value in attrs.items()}),
+        st.sampled_from(
+            [OpImplMode.DEFAULT, *sorted(modes)] if impl_mode is None else [checked_mode(impl_mode)]
+        ),
+    )
+
+
+def _drawn(value: Any) -> st.SearchStrategy[Any]:
+    return value if isinstance(value, st.SearchStrategy) else st.just(value)
+
+
+class _Trial:
+    """The search on one backend."""
+
+    def __init__(self, op: Operator, backend: str, rtol: float | None, atol: float | None) -> None:
+        self.calls = 0
+        self._op = op
+        self._backend = backend
+        self._rtol, self._atol = rtol, atol
+        self._reached: dict[Implementation, set[int]] = {
+            each: set() for each in op._definition.implementations
+        }
+        self._refusal: Error | None = None
+        self._failure: tuple[_Case, Error] | None = None
+
+    def keys(self, *, reached: bool) -> list[int]:
+        return sorted(
+            {
+                int(key)
+                for each, seen in self._reached.items()
+                for key in each.kernels
+                if (key in seen) == reached
+            }
+        )
+
+    def search(self, cases: st.SearchStrategy[_Case], max_examples: int, seed: int) -> None:
+        settings = hypothesis.settings(
+            max_examples=max_examples,
+            deadline=None,
+            database=None,
+            derandomize=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        )
+        with devices.open(self._backend, fallback="allow") as device:
+            try:
+                hypothesis.find(
+                    cases,
+                    lambda case: self._fails(device, case),
+                    settings=settings,
+                    random=random.Random(seed),
+                )
+            except NoSuchExample:
+                return
+            except Unsatisfiable:
+                raise ArgumentError(
+                    f"{self._op.op_type} refused every drawn call, as in: {self._refusal}. "
+                    "Give strategies for inputs that it takes"
+                ) from None
+            except Flaky:
+                if not self._failure:  # else it failed on some runs only, and the last failure will do
+                    raise
+        assert self._failure
+        case, error = self._failure
+        values = "".join(
+            f"\n  input {i} = {_shown(array)}" for i, array in enumerate(case.inputs) if array is not None
+        )
+        raise type(error)(
+            f"{self._op.op_type}({case}) fails on {self._backend}: {error}{values}", code=error.code
+        ) from None
+
+    def _fails(self, device: devices.Device, case: _Case) -> bool:
+        try:
+            wanted = self._op.formula(*case.inputs, impl_mode=case.mode, **case.attrs)
+        except ArgumentError as error:
+            if error.code != INVALID_PARAMETER:
+                raise
+            self._refusal = error
+            hypothesis.reject()
+        try:
+            self._compare(self._results(device, case), wanted if isinstance(wanted, tuple) else (wanted,))
+        except Error as error:
+            self._failure = case, error
+            return True
+        return False
+
+    def _results(self, device: devices.Device, case: _Case) -> list[Array]:
+        tensors = [None if array is None else device.tensor(array) for array in case.inputs]
+        plan = self._op.plan(*tensors, impl_mode=case.mode, **case.attrs)
+        self._count(plan)
+        # Else recycled memory might hold the right answer.
+        workspace = device.empty(plan.workspace_size, np.uint8)
+        for tensor in (*plan._outputs, workspace):
+            device.memset(tensor, POISON)
+        results = plan.run(workspace=workspace)
+        device.synchronize()
+        return [tensor.numpy() for tensor in (results if isinstance(results, tuple) else [results])]
+
+    def _count(self, plan: Plan) -> None:
+        recipe = plan._recipe
+        if recipe.implementation:
+            self._reached.setdefault(recipe.implementation, set()).update(plan.tiling_keys)
+        self.calls += bool(
+            recipe.implementation or (recipe.host and recipe.host.kernel is self._op._definition.host_kernel)
+        )
+
+    def _compare(self, results: Sequence[Array], references: Sequence[Array]) -> None:
+        for number, (got, wanted) in enumerate(zip(results, references, strict=True)):
+            if spec_of(got) != spec_of(wanted):
+                raise CheckError(
+                    f"output {number} is {spec_of(got)}, but the formula gives {spec_of(wanted)}"
+                )
+            agrees = got == wanted
+            if got.dtype.kind == "f":
+                rtol, atol = (
+                    TOLERANCES[got.itemsize] if given is None else given for given in (self._rtol, self._atol)
+                )
+                agrees = np.isclose(
+                    got.astype(np.float64), wanted.astype(np.float64), rtol, atol, equal_nan=True
+                )
+            if wrong := np.argwhere(~np.asarray(agrees)).tolist():
+                first = tuple(wrong[0])
+                raise CheckError(
+                    f"output {number} differs from the formula in {len(wrong)} of {got.size} elements; "
+                    f"at {list(first)} it is {got[first]}, not {wanted[first]}"
+                )
+
+
+def _shown(array: Array) -> str:
+    return " ".join(np.array2string(array, threshold=SHOWN_ELEMENTS, separator=", ").split())

@@ -1,0 +1,35 @@
+"""A running sum reads what the block before it may not have written yet."""
+
+import numpy as np
+
+import opdock as od
+
+
+@od.kernel
+def faulty_kernel(block: od.Block, x: od.In, y: od.Out) -> None:
+    for i in block.range(x.size):
+        y[i] = x[i] + (y[i - 1] if i else 0.0)
+
+
+@od.kernel
+def mended_kernel(block: od.Block, x: od.In, y: od.Out) -> None:
+    share, total = block.range(x.size), 0.0
+    for i in range(share.start):
+        total += x[i]
+    for i in share:
+        total += x[i]
+        y[i] = total
+
+
+def run(dev: od.Device, kernel: od.Kernel) -> od.Tensor:
+    x, y = dev.tensor(np.arange(4), np.float32), dev.empty(4, np.float32)
+    dev.launch(kernel, x, y, block_dim=2)
+    return y
+
+
+def faulty(dev: od.Device) -> od.Tensor:
+    return run(dev, faulty_kernel)
+
+
+def mended(dev: od.Device) -> od.Tensor:
+    return run(dev, mended_kernel)

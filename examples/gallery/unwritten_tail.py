@@ -1,0 +1,32 @@
+"""Equal shares leave out the remainder, which the host then reads."""
+
+import numpy as np
+
+import opdock as od
+
+
+@od.kernel
+def faulty_kernel(block: od.Block, x: od.In, y: od.Out) -> None:
+    share = x.size // block.count
+    for i in range(block.index * share, (block.index + 1) * share):
+        y[i] = x[i]
+
+
+@od.kernel
+def mended_kernel(block: od.Block, x: od.In, y: od.Out) -> None:
+    for i in block.range(x.size):
+        y[i] = x[i]
+
+
+def run(dev: od.Device, kernel: od.Kernel) -> od.Tensor:
+    x, y = dev.tensor(np.arange(5), np.float32), dev.empty(5, np.float32)
+    dev.launch(kernel, x, y, block_dim=2)
+    return y
+
+
+def faulty(dev: od.Device) -> od.Tensor:
+    return run(dev, faulty_kernel)
+
+
+def mended(dev: od.Device) -> od.Tensor:
+    return run(dev, mended_kernel)
