@@ -205,7 +205,7 @@ def test_long_loops_that_end_are_left_alone(dev):
 NEVER_SIGNALLED = """
 import threading, time, opdock as od
 from opdock.runtime import stalls
-stalls.DAEMON_PATIENCE = 0.5
+stalls.PATIENCE = 0.5
 dev, notify = od.open(), od.Notify()
 {start}
 dev.default_stream.wait(notify)
@@ -396,3 +396,70 @@ with od.open() as dev:
     assert (done.returncode, done.stdout.splitlines()[0]) == (0, "block 00 x[3, 4] 8 8")
     assert "(9, 3, 2)" in done.stdout
     assert done.stdout.endswith("on\n")
+
+
+def test_exports_raise_no_false_alarm_as_they_are_dropped_refilled_or_copied_into(dev):
+    streams, ring, y = (
+        (dev.stream(), dev.stream()),
+        dev.tensor(np.zeros((2, 2**18), "f4")),
+        dev.empty((2, 2**18)),
+    )
+    for turn in range(100):
+        shared = np.from_dlpack(ring)
+        streams[0].memset(ring, turn)
+        del shared
+        streams[0].synchronize()
+    shared = np.from_dlpack(ring)
+    for turn in range(200):
+        dev.copy(ring[turn % 2], np.full(2**18, turn, "f4"))
+        streams[turn % 2].copy(y[turn % 2], ring[turn % 2])
+    dev.synchronize()
+    dev.copy(ring[0], dev.empty(2**18))
+    shared[0] = 0
+    assert (ring[0].numpy().max(), y.numpy()[:, 0].tolist()) == (0, [198, 199])
+
+
+def test_a_host_race_is_found_past_a_later_callback_and_only_by_a_wait(dev):
+    x, y = dev.tensor([1]), dev.tensor([0])
+    site = support.next_line()
+    shared, gate = np.from_dlpack(x), od.Notify()
+    dev.default_stream.copy(y, x)
+    dev.default_stream.wait(gate)
+    dev.default_stream.call(int)
+    time.sleep(0.05)
+    shared[0] = 5
+    dev.stream().signal(gate)
+    assert dev.stream().query()
+    assert f"exported at {site}" in finding_of(dev.synchronize)
+    dev.stream().memset(x, 0)
+
+
+def test_a_failure_that_a_notify_passes_on_orders_what_came_before_it(dev):
+    x, first, second, notify = dev.tensor([1]), dev.stream(), dev.stream(), od.Notify()
+    first.memset(x, 0)
+    first.call(divmod, 1, 0)
+    first.signal(notify)
+    second.wait(notify)
+    with pytest.raises(od.LaunchError):
+        second.synchronize()
+    second.memset(x, 0)
+    second.synchronize()
+    with pytest.raises(od.LaunchError):
+        first.synchronize()
+
+
+def test_only_the_wait_that_the_host_is_stuck_on_fails():
+    program = """
+import opdock as od
+dev, go = od.open(), od.Notify()
+bystander, stuck = dev.stream(), dev.stream()
+bystander.wait(go)
+stuck.wait(od.Notify())
+try:
+    stuck.synchronize()
+except od.CheckError:
+    stuck.signal(go)
+    bystander.synchronize()
+    print("spared")
+"""
+    assert support.output_of("-c", program) == "spared\n"

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -28,11 +28,11 @@ class StepKind(enum.Enum):
     COPY = enum.auto()
     """From its first span to its second."""
     USER_CODE = enum.auto()
-    """A callback, a host kernel or a fallback. It uses all of its spans, and perhaps exported memory."""
+    """A callback or a host kernel. It uses all of its spans, and perhaps exported memory."""
     DUMP = enum.auto()
     """It looks at its spans, whatever they hold."""
     OTHER = enum.auto()
-    """A wait, a signal, or a transfer that uses all of its spans."""
+    """A wait, a signal, or a transfer or fallback that uses all of its spans."""
 
 
 class ObservedStep(NamedTuple):
@@ -68,8 +68,9 @@ class ObservedStream(Protocol):
         """One turn for each step. Called on the thread that queues them."""
 
 
+@runtime_checkable
 class Observer(Protocol):
-    """Its methods may raise `CheckError`, which reaches the user's call."""
+    """A `CheckError` from `host_read` or `report` reaches the user's call."""
 
     def stream(self, name: str) -> ObservedStream:
         """A stream was made."""
@@ -83,8 +84,11 @@ class Observer(Protocol):
     def host_read(self, source: Span, site: Site) -> None:
         """The host has waited for the span's queued writers, and is about to read it."""
 
-    def host_wrote(self, target: Span, source: Span | None, site: Site) -> None:
-        """The host waited for their queued users, and has written `target`, perhaps from another span."""
+    def host_write(self, target: Span, source: Span | None, write: Callable[[], None]) -> None:
+        """The host has waited for the spans' queued users. Call `write`, which may copy from `source`."""
 
-    def exported(self, span: Span, memory: np.ndarray[Any, Any]) -> object:
+    def exported(self, span: Span, memory: np.ndarray[Any, Any], site: Site) -> object:
         """The host has waited for its queued users, and shares these bytes while the result lives."""
+
+    def report(self) -> None:
+        """At the end of a wait of the user's: raise any finding that no step could raise."""

@@ -4,7 +4,7 @@ import itertools
 import threading
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -167,9 +167,15 @@ class Context:
         if self.observer:
             self.observer.host_read(source.span, call_site())
 
-    def host_wrote(self, target: Region, source: Region | None = None) -> None:
+    def host_write(self, target: Region, source: Region | None, write: Callable[[], None]) -> None:
         if self.observer:
-            self.observer.host_wrote(target.span, source.span if source else None, call_site())
+            self.observer.host_write(target.span, source.span if source else None, write)
+        else:
+            write()
+
+    def report_findings(self) -> None:
+        if self.observer:
+            self.observer.report()
 
     # Work
 
@@ -255,6 +261,7 @@ class Context:
             errors[0].add_note(f"On another stream, {other}")
         if errors:
             raise errors[0]
+        self.report_findings()
 
     # Closing
 

@@ -32,10 +32,11 @@ class Transfer(NamedTuple):
         is_internal = bool(sources and targets) and sources[0][0].backend.name == targets[0][0].backend.name
         for context, region in () if is_internal else sources:
             context.host_read(region)
-        self.move()
+        if not targets:
+            self.move()
         for context, region in targets:
+            context.host_write(region, sources[0][1] if is_internal else None, self.move)
             region.allocation.mark_written(region.start, region.stop)
-            context.host_wrote(region, sources[0][1] if is_internal else None)
 
     def as_step(self) -> Step:
         regions = tuple(region for _, region in self.regions)

@@ -134,8 +134,7 @@ class Device:
         array = host_array(data, dtype)
         tensor = self.empty(array.shape, array.dtype, on_host=on_host)
         region = tensor._region(ParameterKind.OUT)
-        transfers.write(self._context, region, array)
-        self._context.host_wrote(region)
+        self._context.host_write(region, None, lambda: transfers.write(self._context, region, array))
         return tensor
 
     def copy(self, target: Tensor | np.ndarray[Any, Any], source: Tensor | npt.ArrayLike) -> None:

@@ -13,6 +13,7 @@ from opdock.runtime.context import Context
 from opdock.runtime.failures import Failure
 from opdock.runtime.stalls import NEVER_ENDS, Stall, Watch
 from opdock.runtime.tasks import Task, checked_timeout
+from opdock.runtime.timeline import Timeline
 from opdock.runtime.work import Step
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Event:
         self._device._context.host_waited(self._turn)
         if task and task.failure:
             raise task.failure.report()
+        self._device._context.report_findings()
 
     def elapsed_ms(self, end: "Event") -> float:
         """The milliseconds from this event to `end`. Waits for both, which must be recorded with timing."""
@@ -82,7 +84,7 @@ class Event:
 
         def wait(task: Task) -> None:
             if other:
-                with _stalled(Stall(task, lambda: not other.is_over(), lambda: True)):
+                with _stalled(Stall(task, lambda: not other.is_over(), lambda: [other.timeline])):
                     task.wait_for(lambda seconds: other.timeline.wait_briefly(other, seconds))
             if turn and task.turn and not task.is_over():
                 task.turn.follow(turn)
@@ -128,7 +130,7 @@ class Notify:
 
     def _wait_step(self, context: Context, timeout: float | None) -> Step:
         def is_taken(task: Task, watch: Watch | None, seconds: float) -> bool:
-            is_hopeless = context.closed_because and not self._is_signalled_elsewhere(task)
+            is_hopeless = context.closed_because and not self._signallers(task)
             if self._take(task, seconds):
                 return True
             if is_hopeless:
@@ -146,7 +148,7 @@ class Notify:
             stall = Stall(
                 task,
                 lambda: timeout is None and not self._is_set,
-                partial(self._is_signalled_elsewhere, task),
+                partial(self._signallers, task),
             )
             with _stalled(stall):
                 if not task.wait_for(partial(is_taken, task, watch), timeout):
@@ -156,11 +158,14 @@ class Notify:
 
         return Step("waiting for a notify", wait, may_stall=True)
 
-    def _is_signalled_elsewhere(self, task: Task) -> bool:
+    def _signallers(self, task: Task) -> list[Timeline]:
+        """The other streams that have a signal queued."""
         others = [timeline for timeline in process.all_timelines() if timeline is not task.timeline]
-        return any(timeline.has_queued(lambda step: step.on_skip == self._set) for timeline in others)
+        return [
+            timeline for timeline in others if timeline.has_queued(lambda step: step.on_skip == self._set)
+        ]
 
-    def _set(self, failure: Failure | None, turn: Turn | None = None) -> None:
+    def _set(self, failure: Failure | None, turn: Turn | None) -> None:
         """A signal that was skipped passes its stream's failure on."""
         with self._changed:
             # Of two signals that count as one, the wait might have taken only the first.
@@ -174,9 +179,9 @@ class Notify:
                 return False
             task.timeline.stall = None  # before the flag is cleared, when it would seem to hold again
             self._is_set = False
-            if self._failure:
-                raise self._failure.passed_on()
-            turn = self._turn
+            turn, failure = self._turn, self._failure
         if task.turn and turn and type(turn) is type(task.turn):  # else it is another backend's
             task.turn.follow(turn)
+        if failure:
+            raise failure.passed_on()
         return True

@@ -96,7 +96,7 @@ class HostLaunch:
                 (*sources, *targets),
                 self.op_type if self.is_fallback else None,
                 may_stall=self.kernel.blocking,
-                kind=StepKind.USER_CODE,
+                kind=StepKind.OTHER if self.is_fallback else StepKind.USER_CODE,
             )
         ]
         if not config.dump:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from opdock.runtime.tasks import Task
     from opdock.runtime.timeline import Timeline
 
-DAEMON_PATIENCE = 5.0
-"""Seconds that daemon threads get to signal. Notebooks and progress bars have some that never will."""
+PATIENCE = 5.0
+"""Seconds that idle threads get to signal. Notebooks and progress bars have some that never will."""
 
 NEVER_ENDS = 107019
 
@@ -25,7 +25,8 @@ class Stall(NamedTuple):
 
     task: "Task"
     holds: Callable[[], bool]
-    has_queued_signal: Callable[[], bool]
+    releasers: Callable[[], Sequence["Timeline"]]
+    """The streams whose queued work would end it."""
 
 
 @contextmanager
@@ -61,15 +62,18 @@ class Watch:
             self._seen, self._since = seen, time.monotonic()
         if not seen or seen != earlier:
             return
-        is_circle = all(stall.has_queued_signal() for stall in stalls)
-        patient = time.monotonic() - self._since < DAEMON_PATIENCE
-        free = [
-            t
-            for t in threading.enumerate()
-            if t not in waiting and not _is_ours(t) and (patient or not t.daemon)
+        releasers = {stall.task.timeline: stall.releasers() for stall in stalls}
+        awaited = [
+            each.timeline for thread in waiting for each in _host_waits.get(thread, ()) if not each.is_over()
         ]
-        if is_circle or not free:
-            raise _never_ends(task, stalls, is_circle)
+        if task.timeline not in _closure(awaited, releasers):
+            return  # the host may yet signal it, once its own wait has failed
+        involved = _closure([task.timeline], releasers)
+        is_circle = all(releasers.get(timeline) for timeline in involved)
+        is_late = time.monotonic() - self._since > PATIENCE
+        free = [t for t in threading.enumerate() if t.is_alive() and t not in waiting and not _is_ours(t)]
+        if all(is_late and (is_circle or thread.daemon) for thread in free):
+            raise _never_ends(task, [stall for stall in stalls if stall.task.timeline in involved], is_circle)
 
     def _stalls(self) -> list[Stall]:
         """All of them, or none if any stream can still move."""
@@ -83,6 +87,17 @@ class Watch:
         return stalls
 
 
+def _closure(
+    start: Sequence["Timeline"], edges: Mapping["Timeline", Sequence["Timeline"]]
+) -> set["Timeline"]:
+    reached, todo = set(), list(start)
+    while todo:
+        if (timeline := todo.pop()) not in reached:
+            reached.add(timeline)
+            todo += edges.get(timeline, ())
+    return reached
+
+
 def _is_ours(thread: threading.Thread) -> bool:
     return thread.name.startswith("opdock-")
 
@@ -91,7 +106,8 @@ def _never_ends(task: "Task", stalls: Sequence[Stall], is_circle: bool) -> Check
     cause = (
         "each signal is queued behind another wait; queue a signal before a wait"
         if is_circle
-        else "the host waits too, and no stream can signal; queue one for each wait before the host waits"
+        else "the host waits too, and no stream can signal; queue one for each wait. "
+        "Two with no wait between count as one"
     )
     others = "".join(
         f"\n  {stall.task.timeline.name} waits too, at {stall.task.site[0]}:{stall.task.site[1]}"

@@ -125,8 +125,10 @@ class Stream:
         if not self._timeline.wait(task, checked_timeout(timeout)):
             raise expired("the stream did not finish", timeout, SYNC_TIMEOUT)
         self._context.host_waited(turn)
+        self._timeline.forget(turn)
         if task and task.failure:
             raise task.failure.report()
+        self._context.report_findings()
 
     # Capture
 

@@ -44,9 +44,9 @@ class Task:
 
     def abandon(self, first_step: int, failure: Failure) -> None:
         assert self.segment
-        self.segment.skip_from(first_step, failure)
         for turn in self.turns[first_step:]:
             turn.skip()
+        self.segment.skip_from(first_step, failure, self.turns[-1] if self.turns else None)
         self.failure = failure
         self.segment = None
 

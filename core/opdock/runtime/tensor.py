@@ -12,6 +12,7 @@ from opdock.kernels import DTYPES
 from opdock.plugin import ND, ArgumentError, CheckError, ParameterKind, TensorSpec
 from opdock.runtime import transfers
 from opdock.runtime.memory import Allocation, Lease
+from opdock.runtime.sites import call_site
 from opdock.runtime.work import Region
 
 if TYPE_CHECKING:
@@ -167,10 +168,9 @@ class Tensor:
             raise BufferError(f"the host cannot address the memory of {self._device.backend}; allow a copy")
         if mapped is None:
             return self.numpy().__dlpack__(**options)
-        shared = mapped.view(self.dtype).reshape(self.shape).view(_LeasedArray)
+        shared = _leased(mapped.view(self.dtype).reshape(self.shape), region)
         if observer := self._device._context.observer:
-            shared.watch = observer.exported(region.span, mapped)  # first, so that it goes before the lease
-        shared.lease = region.lease
+            shared.watch = observer.exported(region.span, _leased(mapped, region), call_site())
         return shared.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -215,6 +215,12 @@ class _LeasedArray(np.ndarray[Any, Any]):
 
     lease: Lease
     watch: object
+
+
+def _leased(array: np.ndarray[Any, Any], region: Region) -> _LeasedArray:
+    view = array.view(_LeasedArray)
+    view.lease = region.lease
+    return view
 
 
 def resolved_shape(shape: tuple[int, ...], wanted: Sequence[int]) -> tuple[int, ...]:

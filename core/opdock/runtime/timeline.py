@@ -89,6 +89,8 @@ class Timeline:
                     self._defer(task)
         except KeyboardInterrupt:
             self.cancel()  # else a wait for this task might never end
+            for turn in task.turns if task else ():
+                turn.skip()
             raise
         return task
 
@@ -146,6 +148,11 @@ class Timeline:
         """The task that stands for all work so far, or None if all went well and is over."""
         with self._lock:
             return self._last if self._pending or self.unreported_failure else None
+
+    def forget(self, turn: Turn | None) -> None:
+        """The host has waited for it, so all that is queued from now on follows it anyway."""
+        with self._lock:
+            self.last_turn = None if self.last_turn is turn else self.last_turn
 
     def last_user(self, region: Region) -> Task | None:
         with self._lock:

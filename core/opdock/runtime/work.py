@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from opdock.plugin import CheckError, Launch, ObservedStep, ParameterKind, Site, Span, StepKind
+from opdock.plugin import CheckError, Launch, ObservedStep, ParameterKind, Site, Span, StepKind, Turn
 from opdock.runtime.failures import Failure
 from opdock.runtime.memory import Allocation, Lease
 from opdock.runtime.tasks import Task
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     captured_at: Site | None = None
     may_stall: bool = False
     """Whether it may wait for something that the user has yet to do."""
-    on_skip: Callable[[Failure], None] | None = None
+    on_skip: Callable[[Failure, Turn | None], None] | None = None
     binary: object = None
     """What must stay loaded while it may run."""
     kind: StepKind = StepKind.OTHER
@@ -82,10 +82,10 @@ class Segment:
 
         return Segment(tuple(step._replace(action=fail) for step in self.steps))
 
-    def skip_from(self, first_step: int, failure: Failure) -> None:
+    def skip_from(self, first_step: int, failure: Failure, turn: Turn | None) -> None:
         for step in self.steps[first_step:]:
             if step.on_skip:
-                step.on_skip(failure)
+                step.on_skip(failure, turn)
             for region in step.regions:
                 if region.access is not ParameterKind.IN:
                     region.allocation.mark_damaged(region.start, region.stop, failure)

@@ -17,7 +17,7 @@ from opdock.runtime.tensor import MAX_RANK, Tensor, checked_dtype, checked_shape
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int] | st.SearchStrategy[Shape]
 DtypeLike = npt.DTypeLike | st.SearchStrategy[Any]
-SPECIAL_FLOATS = 0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan
+SPECIAL_FLOATS = 0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 100.0, -100.0, math.inf, -math.inf, math.nan
 MOST_SPECIAL = 4
 INTEGER_SPREAD = 100
 

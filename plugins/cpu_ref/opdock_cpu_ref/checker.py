@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,42 +30,53 @@ class Checker:
     def allocated(self, nbytes: int, site: Site) -> Shadow:
         shadow = Shadow(nbytes, site)
         if self._shadows is not None:
-            with world.changed:
+            with world.lock:
                 self._shadows.add(shadow)
         return shadow
 
     def host_waited(self, turns: Sequence[Any]) -> None:
-        with world.changed:
+        with world.lock:
             scan_exports()
             world.host_follows(*(turn.until_now for turn in turns))
-            if self._findings:
-                finding, self._findings[:] = self._findings[0], []
-                raise finding
+
+    def report(self) -> None:
+        with world.lock:
+            findings, self._findings[:] = self._findings[:], []
+        if findings:
+            raise findings[0]
 
     def host_read(self, source: Span, site: Site) -> None:
-        with world.changed:
+        with world.lock:
             self._follow_users(source)
+            self.report()
             if gap := source.record.first_undefined(runs_of(source)):
                 element = f"element {(gap[0] - source.offset) // source.itemsize} of a tensor, by the host"
                 raise uninitialised(Kind.READ, element, f"{gap[1]}\n  read at {at(site)}")
 
-    def host_wrote(self, target: Span, source: Span | None, site: Site) -> None:
-        with world.changed:
-            for export in target.record.exports:
-                export.accept(target)
-            gaps = gaps_of(source) if source else []
-            target.record.undefined.paint(runs_of(target), None)
-            pass_on(gaps, target)
+    def host_write(self, target: Span, source: Span | None, write: Callable[[], None]) -> None:
+        shadow: Shadow = target.record
+        with world.lock:
             self._follow_users(target, *filter(None, [source]))
+            gaps = gaps_of(source) if source else []
+            shadow.being_written.append(target)
+        try:
+            write()
+        finally:
+            with world.lock:
+                shadow.being_written.remove(target)
+                for export in shadow.exports:
+                    export.accept(target)
+        with world.lock:
+            shadow.undefined.paint(runs_of(target), None)
+            pass_on(gaps, target)
 
-    def exported(self, span: Span, memory: np.ndarray[Any, Any]) -> Hold:
-        with world.changed:
-            scan_dropped()
+    def exported(self, span: Span, memory: np.ndarray[Any, Any], site: Site) -> Hold:
+        with world.lock:
             self._follow_users(span)
-            return Hold(Export(span, memory, self._findings))
+            return Hold(Export(span, memory, site, self._findings))
 
     def close(self) -> None:
-        with world.changed:
+        with world.lock:
             scan_dropped()
             leaks = [(at(shadow.site), shadow.nbytes) for shadow in self._shadows or ()]
         if leaks:

@@ -6,54 +6,60 @@ from typing import Any
 
 import numpy as np
 
-from opdock.plugin import CheckError, Span
-from opdock_cpu_ref.findings import Kind, Side
+from opdock.plugin import CheckError, Site, Span
+from opdock_cpu_ref.findings import Kind, Side, at
 from opdock_cpu_ref.order import world
 from opdock_cpu_ref.runs import Runs, marked_runs
 from opdock_cpu_ref.shadows import Footprint, Shadow, runs_of
 
 PIECE = 8192
 
-live_exports: set["Export"] = set()
+_in_use: set["Export"] = set()
+"""Those whose allocation has been given to work that the host has yet to wait for."""
 _dropped: deque["Export"] = deque()
 
 
 class Export:
-    def __init__(self, span: Span, memory: np.ndarray[Any, Any], findings: list[CheckError]) -> None:
+    def __init__(
+        self, span: Span, memory: np.ndarray[Any, Any], site: Site, findings: list[CheckError]
+    ) -> None:
         self.shadow: Shadow = span.record
         self._span = span
-        self.memory = memory
+        self._memory = memory
         self._known = memory.copy()
+        self._title = f"the host, through the array that was exported at {at(site)},"
         self._findings = findings
         self.shadow.undefined.paint(runs_of(span), None)  # the host may fill it at any time
         self.shadow.exports |= {self}
-        live_exports.add(self)
+        _in_use.add(self)
 
     def accept(self, written: Span | None = None) -> None:
         """Take these bytes, or all, as they are now: it was not the host that changed them unseen."""
-        part = self._part(written) if written else slice(None)
-        self._known[part] = self.memory[part]
+        part = self._part(written or self._span)
+        self._known[part] = self._memory[part]
 
-    def scan(self) -> None:
+    def scan(self, span: Span | None = None) -> None:
         """Count what has changed as a write by the host, now. Call it before the host's order moves on."""
+        _in_use.add(self)
         if world.running_user_code:  # a callback may be writing, in its stream's order
             return
-        now = self.memory.copy()
-        changed = now != self._known
-        for span in self.shadow.being_written:
-            changed[self._part(span)] = False
-        if not changed.any():
-            return
-        self._known[changed] = now[changed]
-        start, itemsize = self._span.offset, self._span.itemsize
+        part = self._part(span or self._span)
+        now = self._memory[part].copy()
+        changed = now != self._known[part]
+        for written in map(self._part, self.shadow.being_written):
+            changed[max(written.start - part.start, 0) : max(written.stop - part.start, 0)] = False
+        if changed.any():
+            self._known[part][changed] = now[changed]
+            self._count_as_write(changed, self._span.offset + part.start)
 
+    def _count_as_write(self, changed: np.ndarray[Any, Any], first: int) -> None:
         def pieces() -> Iterator[Runs]:
-            return (marked_runs(changed[i : i + PIECE], start + i) for i in range(0, changed.size, PIECE))
+            return (marked_runs(changed[i : i + PIECE], first + i) for i in range(0, changed.size, PIECE))
 
-        moment = world.host.next_moment()
+        start, itemsize, moment = self._span.offset, self._span.itemsize, world.host.next_moment()
         footprint = Footprint(
             moment,
-            "the host, through an exported array,",
+            self._title,
             Kind.WRITE,
             lambda byte: Side(Kind.WRITE, f"element {(byte - start) // itemsize}"),
         )
@@ -76,9 +82,11 @@ class Hold:
         self._export = export
 
     def __del__(self) -> None:
-        # This may run under any lock, so it takes none. The memory itself may soon be reused.
-        self._export.memory = self._export.memory.copy()
         _dropped.append(self._export)
+        # The collector may have come in the middle of the checker's own work.
+        if not world.lock._is_owned():  # type: ignore[attr-defined]
+            with world.lock:
+                scan_dropped()
 
 
 def scan_dropped() -> None:
@@ -87,11 +95,18 @@ def scan_dropped() -> None:
         if not export.shadow.is_settled:
             export.scan()
         export.shadow.exports -= {export}
-        live_exports.discard(export)
+        _in_use.discard(export)
 
 
 def scan_exports() -> None:
     scan_dropped()
-    for export in live_exports:
-        if not export.shadow.is_settled:
+    for export in list(_in_use):
+        if export.shadow.is_settled:
+            _in_use.remove(export)
+        else:
             export.scan()
+
+
+def accept_exports() -> None:
+    for export in _in_use:
+        export.accept()

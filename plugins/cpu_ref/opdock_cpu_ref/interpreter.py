@@ -170,7 +170,7 @@ class _KernelRun:
 
     def _cells_of(self, key: int, cell_bytes: int, shadow: Shadow | None) -> Cells:
         def gaps(runs: Runs) -> list[tuple[int, int]]:
-            with world.changed:
+            with world.lock:
                 return [(start, stop) for start, stop, _ in shadow.undefined.under(runs)] if shadow else []
 
         if key not in self._cells:

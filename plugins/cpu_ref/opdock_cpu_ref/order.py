@@ -50,8 +50,9 @@ class World:
         self.reset()
 
     def reset(self) -> None:
-        self.changed = threading.Condition()
-        """Its lock guards all that the checker knows, but for the insides of a running launch."""
+        self.lock = threading.RLock()
+        """Guards all that the checker knows, but for the insides of a running launch."""
+        self.changed = threading.Condition(self.lock)  # never entered itself: Ctrl-C could leave it held
         self.host = Lane("the host")
         self.unfinished = 0
         self.running_user_code = 0

@@ -120,8 +120,8 @@ def gaps_of(span: Span) -> Gaps:
 
 
 def pass_on(gaps: Gaps, target: Span) -> None:
-    """A copy of undefined bytes is undefined."""
-    for start, stop, reason in gaps:
+    """A copy of undefined bytes is undefined, unless the host may fill them unseen."""
+    for start, stop, reason in () if target.record.exports else gaps:
         target.record.undefined.paint((target.offset + start, target.offset + stop), reason)
 
 

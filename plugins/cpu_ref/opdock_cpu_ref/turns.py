@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from opdock.plugin import CheckError, ObservedStep, Site, Span, StepKind
-from opdock_cpu_ref.exports import live_exports, scan_dropped, scan_exports
+from opdock_cpu_ref.exports import accept_exports, scan_dropped, scan_exports
 from opdock_cpu_ref.findings import Kind, Side, at, uninitialised
 from opdock_cpu_ref.order import Clock, Lane, joined, world
 from opdock_cpu_ref.runs import Pieces, Runs
@@ -34,13 +34,19 @@ class CheckedStream:
         self._lanes: dict[tuple[int, ...], Lane] = {(): Lane(name)}
 
     def queued(self, site: Site, steps: Sequence[ObservedStep]) -> list["CheckedTurn"]:
-        with world.changed:
+        with world.lock:
             scan_dropped()
-            for export in {export for step in steps for span in step.spans for export in span.record.exports}:
-                export.scan()
             if any(step.kind is StepKind.OTHER and not step.spans for step in steps):
                 scan_exports()  # a signal hands on what the host has written so far
-            turns = [CheckedTurn(self._lane(step.branch), step, site, self._stalls) for step in steps]
+            turns: list[CheckedTurn] = []
+            try:
+                for step in steps:
+                    _scan(step)
+                    turns.append(CheckedTurn(self._lane(step.branch), step, site, self._stalls))
+            except KeyboardInterrupt:
+                for turn in turns:
+                    turn.skip()
+                raise
             # A graph ends only when all of its branches have, even if it fails.
             turns[-1].ends = [
                 turn for turn in {turn.moment.lane: turn for turn in turns}.values() if turn is not turns[-1]
@@ -93,7 +99,7 @@ class CheckedTurn:
     # For the core
 
     def run(self, action: Callable[[], None], is_cancelled: Callable[[], bool]) -> None:
-        with world.changed:
+        with world.lock:
             if not (step := self._step):
                 return
             self._begin()
@@ -110,25 +116,25 @@ class CheckedTurn:
                 self._require_complete(step.completes)
         finally:
             current.turn = None
-            with world.changed:
+            with world.lock:
                 self._leave(step, is_kernel)
                 self._finish()
 
     def skip(self) -> None:
-        with world.changed:
+        with world.lock:
             if not self._has_begun:
                 self._begin()
                 self._finish()
 
     def follow(self, earlier: Any) -> None:
-        with world.changed:
+        with world.lock:
             self.clock = self.moment.lane.clock = joined(self.clock, earlier.until_now)
 
     # For a launch
 
     def commit(self, uses: Iterable[Use]) -> None:
         """Check a step's accesses against those of other streams, and then add them."""
-        with world.changed:
+        with world.lock:
             made = [
                 (shadow, pieces, Footprint(self.moment, self.title, kind, side_at))
                 for shadow, pieces, kind, side_at in uses
@@ -151,7 +157,7 @@ class CheckedTurn:
         self.commit(uses)
 
     def undefined(self, shadow: Shadow, runs: Runs) -> tuple[int, str] | None:
-        with world.changed:
+        with world.lock:
             if not (gap := shadow.first_undefined(runs)):
                 return None
             late = [
@@ -192,8 +198,9 @@ class CheckedTurn:
             if not span.record.exports:
                 reason = f"it is an output or the workspace of {self.title}, so its old contents do not count"
                 span.record.undefined.paint(runs_of(span), reason)
-        for export in {export for span in step.spans for export in span.record.exports}:
-            export.scan()
+        _scan(step)
+        if step.kind is StepKind.USER_CODE:
+            scan_exports()  # while changes are still surely the host's
         for span in filter(may_write, step.spans):
             span.record.being_written.append(span)
         world.running_kernels += is_kernel
@@ -206,12 +213,12 @@ class CheckedTurn:
             span.record.being_written.remove(span)
             for export in span.record.exports:
                 export.accept(span)
-        for export in live_exports if step.kind is StepKind.USER_CODE else ():
-            export.accept()
+        if step.kind is StepKind.USER_CODE:
+            accept_exports()
 
     def _use_whole(self, step: ObservedStep) -> None:
         if step.kind is StepKind.COPY:
-            with world.changed:
+            with world.lock:
                 source, target = step.spans
                 gaps = gaps_of(source)
                 self.use_whole([("its source", source), ("its target", target)], needs_values=False)
@@ -225,7 +232,7 @@ class CheckedTurn:
         self.use_whole(roles, needs_values=step.kind is not StepKind.DUMP)
 
     def _require_complete(self, outputs: Sequence[Span]) -> None:
-        with world.changed:
+        with world.lock:
             for number, span in enumerate(outputs):
                 if gaps := gaps_of(span):
                     missing = sum(stop - start for start, stop, _ in gaps) // span.itemsize
@@ -244,6 +251,12 @@ class CheckedTurn:
         self._stalls.pop(self, None)
         world.unfinished -= 1
         world.changed.notify_all()
+
+
+def _scan(step: ObservedStep) -> None:
+    for span in step.spans:
+        for export in span.record.exports:
+            export.scan(span)
 
 
 def _element(name: str, span: Span, byte: int) -> str:
