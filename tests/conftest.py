@@ -27,14 +27,20 @@ def environment(request, tmp_path_factory):
         "test_backends",
         **{
             name: f"support.backends:{name}"
-            for name in ("opaque", "bare", "checked_tuned", "watched", "scripted")
+            for name in ("opaque", "bare", "checked_tuned", "small_tuned", "watched", "scripted")
         },
+        opencl="opdock_opencl",
     )
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("OPDOCK_")]:
             patch.delenv(name)
         patch.setenv("OPDOCK_CACHE_DIR", str(request.config.cache.mkdir("kernels")))
-        patch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(support.ROOT / "tests")]))
+        patch.setenv(
+            "PYTHONPATH",
+            os.pathsep.join(
+                [str(site), *(str(support.ROOT / each) for each in ("tests", "examples/opencl_backend"))]
+            ),
+        )
         patch.setattr(sys, "path", [*sys.path, str(site)])
         yield
 

@@ -88,6 +88,14 @@ def test_only_the_chosen_backend_is_imported(install):
         (HEALTHY.replace("api_version=1", "api_version=1, kernel_forms=['c']"), "opdock_load_kernel"),
         (HEALTHY.replace("2**20)]", "2**20)] * 65"), "65 devices"),
         (with_hook("def opdock_describe(self): return 5"), "opdock_describe returned 5"),
+        (HEALTHY.replace("2**20", "'1 GB'"), "opdock_describe returned '1 GB'.*memory_bytes"),
+        (HEALTHY.replace("2**20", "2**20, cores=0"), "opdock_describe returned 0.*cores"),
+        (HEALTHY.replace("devices=[", "devices=[3, "), "opdock_describe.*list of DeviceInfo"),
+        (HEALTHY.replace("api_version=1", "api_version=1, kernel_forms='c'"), "opdock_describe returned 'c'"),
+        *(
+            (with_hook(f"def opdock_{hook}(self): return 5"), f"opdock_{hook} returned 5")
+            for hook in ("scheduler", "toolchain", "observer")
+        ),
         (with_hook("def opdock_open(self): raise OSError('busy')"), "opdock_open raised OSError: busy"),
     ],
 )
@@ -96,6 +104,47 @@ def test_a_broken_backend_is_refused_with_its_cause(install, source, cause):
     with pytest.raises(od.BackendError, match=f"'mine'.*{cause}"):
         od.open("mine")
     assert od.open("cpu_ref").tensor([1]).numpy() == [1]
+
+
+def with_kernels(load="lambda *_: None", prepare="launches", queue="self", wait="count"):
+    return with_hook(f"def opdock_load_kernel(self): return {load}").replace(
+        "api_version=1", "api_version=1, kernel_forms=['python']"
+    ) + (
+        f"""
+    def prepare(self, launches): return {prepare}
+    def create_queue(self): return {queue}
+    def submit(self, batch): ...
+    def wait(self, count, timeout): return {wait}
+    def close(self): ...
+    @plugin.hookimpl
+    def opdock_scheduler(self): return {"None" if load == "5" else "self"}
+"""
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (with_hook("def opdock_alloc(self): return None"), "opdock_alloc returned None"),
+        (with_hook("def opdock_map(self): return 5"), "opdock_map returned 5"),
+        (with_hook("def opdock_register_ops(self, registry): registry.add(5)"), "opdock_register_ops.*not 5"),
+        (with_kernels(load="5"), "opdock_load_kernel returned 5"),
+        (with_kernels(prepare="None"), "opdock_scheduler's prepare returned None"),
+        (with_kernels(queue="5"), "opdock_scheduler's create_queue returned 5"),
+        (with_kernels(wait="True"), "opdock_scheduler's wait returned True"),
+    ],
+)
+def test_nonsense_from_a_hook_names_the_backend_and_the_hook(install, source, cause):
+    def use():
+        with od.open("mine") as dev:
+            x = dev.tensor(np.float32([1]))
+            np.from_dlpack(x)
+            od.ops.relu.plan(x)
+            dev.launch(kernels.scale, x, x, 2.0)
+
+    install(source)
+    with pytest.raises(od.Error, match=f"'mine'.*{cause}"):
+        use()
 
 
 def test_two_claims_on_a_name_are_both_named(install):

@@ -1,17 +1,37 @@
 """Find, load, validate and unload the chosen backend."""
 
+import dataclasses
 import os
+import reprlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import importlib_metadata
 import pluggy
 
-from opdock.plugin import API_VERSION, MAX_DEVICES, ArgumentError, BackendError, BackendInfo, Error, hookspecs
+from opdock.plugin import (
+    API_VERSION,
+    MAX_DEVICES,
+    ArgumentError,
+    BackendError,
+    BackendInfo,
+    DeviceInfo,
+    Error,
+    Observer,
+    Scheduler,
+    Toolchain,
+    hookspecs,
+)
 
 ENTRY_POINT_GROUP = "opdock.backends"
 DEFAULT_BACKEND = "cpu_ref"
+_RESULTS: dict[str, type] = {
+    "opdock_map": memoryview,
+    "opdock_observer": Observer,
+    "opdock_scheduler": Scheduler,
+    "opdock_toolchain": Toolchain,
+}
 
 
 def installed() -> dict[str, list[importlib_metadata.EntryPoint]]:
@@ -19,7 +39,7 @@ def installed() -> dict[str, list[importlib_metadata.EntryPoint]]:
     claims: dict[str, dict[str, importlib_metadata.EntryPoint]] = {}
     for entry in importlib_metadata.entry_points(group=ENTRY_POINT_GROUP):
         # A plugin that is both bundled and installed on its own shows the same target twice.
-        claims.setdefault(_normalised(entry.name), {})[entry.value] = entry
+        claims.setdefault(normalised(entry.name), {})[entry.value] = entry
     return {name: list(claims[name].values()) for name in sorted(claims)}
 
 
@@ -28,10 +48,10 @@ def chosen_name(requested: str | None = None) -> str:
     if not isinstance(requested, str | None):
         raise ArgumentError(f"backend is {requested!r}; give a backend's name, such as {DEFAULT_BACKEND!r}")
     from_environment = os.environ.get("OPDOCK_BACKEND", "")
-    return _normalised(requested or "") or _normalised(from_environment) or DEFAULT_BACKEND
+    return normalised(requested or "") or normalised(from_environment) or DEFAULT_BACKEND
 
 
-def _normalised(name: str) -> str:
+def normalised(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
@@ -60,7 +80,10 @@ class Backend:
         loaded = self._loaded
         if loaded is None:
             raise BackendError(f"backend {self.name!r} is unloaded; open a new device with od.open()")
-        return self._call(loaded[0], hook, **arguments)
+        result = self._call(loaded[0], hook, **arguments)
+        if result is not None and not isinstance(result, kind := _RESULTS.get(hook, object)):
+            raise self.nonsense(hook, result, f"a {kind.__name__} or None")
+        return result
 
     def require(self, hook: str, **arguments: object) -> Any:
         """Call a hook that must give a result."""
@@ -115,18 +138,38 @@ class Backend:
     def _described(self, manager: pluggy.PluginManager) -> BackendInfo:
         info = self._call(manager, "opdock_describe")
         if not isinstance(info, BackendInfo):
-            raise self._broken(f"its hook opdock_describe returned {info!r}, not a BackendInfo")
+            raise self.nonsense("opdock_describe", info, "a BackendInfo")
         if info.api_version != API_VERSION:
             raise self._broken(f"it needs backend API version {info.api_version}, and this is {API_VERSION}")
+        self._check_fields(info)
         if len(info.devices) > MAX_DEVICES:
             raise self._broken(f"it lists {len(info.devices)} devices, and the most is {MAX_DEVICES}")
         if info.kernel_forms and not manager.hook.opdock_toolchain.get_hookimpls():
             self._require_hooks(manager, "opdock_load_kernel")
         return info
 
+    def _check_fields(self, info: BackendInfo) -> None:
+        for name, kind in [("devices", DeviceInfo), ("kernel_forms", str)]:
+            items = getattr(info, name)
+            is_list = isinstance(items, Sequence) and not isinstance(items, str)
+            if not is_list or not all(isinstance(item, kind) for item in items):
+                raise self.nonsense("opdock_describe", items, f"a list of {kind.__name__} as its {name}")
+        for device in info.devices:
+            limits = dataclasses.asdict(device)
+            for name, text in [("name", limits.pop("name")), ("summary", info.summary)]:
+                if not isinstance(text, str):
+                    raise self.nonsense("opdock_describe", text, f"text as its {name}")
+            for name, value in limits.items():
+                least = 0 if name == "local_memory_bytes" else 1
+                if not isinstance(value, int) or value < least:
+                    raise self.nonsense("opdock_describe", value, f"an int from {least} as its {name}")
+
     def _require_hooks(self, manager: pluggy.PluginManager, *hooks: str) -> None:
         if missing := [hook for hook in hooks if not getattr(manager.hook, hook).get_hookimpls()]:
             raise self._broken(f"it lacks the required hook {', '.join(missing)}")
+
+    def nonsense(self, hook: str, result: object, wanted: str) -> BackendError:
+        return self._broken(f"its hook {hook} returned {reprlib.repr(result)}, not {wanted}")
 
     def _broken(self, cause: str) -> BackendError:
         return BackendError(

@@ -9,6 +9,7 @@ import numpy as np
 import opdock_cpu_ref
 import opdock_numba_fast
 from opdock import plugin
+from opdock_numba_fast.tuned import gemm, normalisation, strides, sums
 
 OPAQUE_MEMORY_BYTES = 2**28
 
@@ -128,6 +129,16 @@ class CheckedTuned(opdock_cpu_ref.CpuRef):
             registry.add(implementation)
 
 
+class SmallTuned(CheckedTuned):
+    """The interpreter is slow, so small tensors must reach every path. Only for a process of its own."""
+
+    @plugin.hookimpl
+    def opdock_register_ops(self, device, registry):
+        strides.ELEMENTS_PER_BLOCK, gemm.MAX_ROWS, gemm.MAX_DEPTH = 16, 12, 5
+        sums.RUN, sums.STRIP, normalisation.COLUMN_RUN = 2, 16, 3
+        super().opdock_register_ops(device, registry)
+
+
 class Watched(opdock_numba_fast.NumbaFast):
     """numba_fast, with a log of the symbols that it loads and unloads."""
 
@@ -168,3 +179,4 @@ class Scripted(plugin.HostMemory):
 
 
 opaque, bare, checked_tuned, watched, scripted = Opaque(), Bare(), CheckedTuned(), Watched(), Scripted()
+small_tuned = SmallTuned()

@@ -8,8 +8,10 @@ import typer
 
 from opdock.cli.backends import list_backends
 from opdock.cli.build import build
+from opdock.cli.conform import conform
 from opdock.cli.explain import explain
 from opdock.cli.inspect import inspect
+from opdock.cli.new_backend import new_backend
 from opdock.cli.run import run
 from opdock.cli.terminal import printable
 from opdock.plugin import Error
@@ -22,6 +24,8 @@ app = typer.Typer(
 )
 app.command("run")(run)
 app.command("backends")(list_backends)
+app.command("conform")(conform)
+app.command("new-backend")(new_backend)
 app.command("build")(build)
 app.command("inspect")(inspect)
 app.command("explain")(explain)

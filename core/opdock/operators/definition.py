@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from types import CodeType
 from typing import Any
 
@@ -41,11 +40,13 @@ class Definition:
         self.revision = 0
         """Counts the changes to how it is served, which outdate cached plans."""
         self._shape_rule = shape_rule
+        self._validate: Callable[[dict[str, Any]], dict[str, Any]] | None = None
         parameters = inspect.signature(formula, eval_str=True).parameters.values()
         self._attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         self._inputs = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         self.input_names = [p.name for p in self._inputs]
+        self.attribute_names = [p.name for p in self._attributes]
         self.required_inputs = sum(p.default is not None for p in self._inputs)
         if clashes := [p.name for p in parameters if p.name in _CALL_OPTIONS]:
             raise ArgumentError(
@@ -70,7 +71,7 @@ class Definition:
                 "Attributes go by keyword",
                 code=INVALID_PARAMETER,
             )
-        return bound, self._validate(attrs) if attrs or self._attributes else attrs
+        return bound, self._validated(attrs) if attrs or self._attributes else attrs
 
     @property
     def knows_shapes_beforehand(self) -> bool:
@@ -141,8 +142,12 @@ class Definition:
     def describe(self, inputs: Iterable[TensorSpec | None]) -> str:
         return f"{self.op_type}({_listed(spec for spec in inputs if spec)})"
 
-    @cached_property
-    def _validate(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    def _validated(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        # Not a cached_property: before Python 3.12 that has a lock, which a forked child may inherit held.
+        self._validate = self._validate or self._validator()
+        return self._validate(attrs)
+
+    def _validator(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
         import pydantic  # slow to import, and many programs use no attribute
 
         fields: dict[str, Any] = {

@@ -44,7 +44,14 @@ class Registry:
         context.backend.call("opdock_register_ops", device=context.handle, registry=self)
 
     def add(self, implementation: Implementation) -> None:
+        if not isinstance(implementation, Implementation):
+            raise TypeError(f"registry.add takes a plugin.Implementation, not {implementation!r}")
         self._implementations.setdefault(OP_TYPES.add(implementation.op_type), []).append(implementation)
+
+    @property
+    def implementations(self) -> list[Implementation]:
+        """The backend's own."""
+        return [each for same_op in self._implementations.values() for each in same_op]
 
     def add_formulas(self) -> None:
         self.has_formulas = True

@@ -25,6 +25,7 @@ from opdock.plugin.launches import (
     FORMULA_FORM,
     PYTHON_FORM,
     QUEUE_DEPTH,
+    Buffer,
     BufferArgument,
     Fault,
     KernelCode,
@@ -35,6 +36,7 @@ from opdock.plugin.launches import (
     Placeholder,
     Queue,
     Scheduler,
+    Signature,
 )
 from opdock.plugin.modes import CoreType, OpExecMode, OpImplMode, OpIOType
 from opdock.plugin.observers import ObservedStep, ObservedStream, Observer, Site, Span, StepKind, Turn
@@ -71,6 +73,7 @@ __all__ = [
     "ArgumentError",
     "BackendError",
     "BackendInfo",
+    "Buffer",
     "BufferArgument",
     "CheckError",
     "CompileError",
@@ -110,6 +113,7 @@ __all__ = [
     "Queue",
     "ScheduleMode",
     "Scheduler",
+    "Signature",
     "Site",
     "Span",
     "StepKind",

@@ -5,8 +5,9 @@ import struct
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 import numpy.typing as npt
 
 from opdock.plugin.config import LaunchConfig
@@ -68,6 +69,10 @@ class KernelCode:
         scalars = {ParameterKind.INT: "q", ParameterKind.FLOAT: "d"}
         return struct.Struct("<" + "".join(scalars.get(kind, "Qq") for _, kind in self.parameters))
 
+    def signature(self, dtypes: Sequence[np.dtype[Any]]) -> "Signature":
+        """For the dtypes that `opdock_load_kernel` was given. It does not keep the kernel alive."""
+        return Signature(self.parameters, tuple(dtypes), self.layout)
+
 
 class Launchable(Protocol):
     """An `@od.kernel`, or a `KernelCode` in a backend's own language."""
@@ -104,6 +109,40 @@ class Launch(NamedTuple):
     config: LaunchConfig
 
 
+class Buffer(NamedTuple):
+    """A buffer argument: `size` elements, from byte `offset` of `memory` on."""
+
+    memory: Any
+    """What `opdock_alloc` returned. For tiling data it is the launch's own `arguments`."""
+    offset: int
+    size: int
+    dtype: np.dtype[Any]
+    position: int | None
+    """In `Launch.buffers`, or None for tiling data."""
+
+
+class Signature(NamedTuple):
+    parameters: tuple[Parameter, ...]
+    dtypes: tuple[np.dtype[Any], ...]
+    layout: struct.Struct
+
+    def unpack(self, launch: Launch) -> list[int | float | Buffer]:
+        """A value for each parameter, for a backend that does not fill slots with addresses."""
+        sources: dict[int, tuple[Any, int, int | None]] = {
+            buffer.slot: (buffer.memory, buffer.offset, position)
+            for position, buffer in enumerate(launch.buffers)
+        }
+        sources |= {inline.slot: (launch.arguments, inline.offset, None) for inline in launch.placeholders}
+        words = enumerate(self.layout.unpack_from(launch.arguments))
+        values = []
+        for (_, kind), dtype, (word, value) in zip(self.parameters, self.dtypes, words, strict=False):
+            if kind.is_buffer:
+                memory, offset, position = sources[8 * word]
+                value = Buffer(memory, offset, next(words)[1], dtype, position)
+            values.append(value)
+        return values
+
+
 class Fault(NamedTuple):
     """Launch number `launch` of batch number `batch` failed. Both count from 0."""
 
@@ -112,6 +151,7 @@ class Fault(NamedTuple):
     error: Exception
 
 
+@runtime_checkable
 class Queue(Protocol):
     """Runs batches one after another, in the order given."""
 
@@ -121,15 +161,16 @@ class Queue(Protocol):
     def wait(self, count: int, timeout: float) -> int | Fault:
         """Wait until `count` batches have finished, or `timeout` seconds have passed.
 
-        Return how many have finished, or the fault if one failed: a queue runs nothing after a
-        fault. A timeout of 0 only asks. Called from any thread, also during and after `close`,
-        and must release the GIL while it waits.
+        Return how many have finished, or the fault if one failed. After a fault a queue runs nothing
+        more, if the device can stop; the core counts all later work as lost. A timeout of 0 only asks.
+        Called from any thread, also during and after `close`, and must release the GIL while it waits.
         """
 
     def close(self) -> None:
-        """Drop the blocks that have not started, and return once nothing is running."""
+        """Drop the work that has not started, if the device can, and return once nothing is running."""
 
 
+@runtime_checkable
 class Scheduler(Protocol):
     """A device's own queues."""
 

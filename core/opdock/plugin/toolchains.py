@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -62,6 +62,7 @@ class LoadedFunction(NamedTuple):
     """At most two, one for each kind of core."""
 
 
+@runtime_checkable
 class Module(Protocol):
     """A binary on a device."""
 
@@ -73,6 +74,7 @@ class Module(Protocol):
         """Called once, when no queued work uses its functions."""
 
 
+@runtime_checkable
 class Toolchain(Protocol):
     """A device's compiler and loader."""
 

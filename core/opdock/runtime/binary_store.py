@@ -74,7 +74,8 @@ class Tally(Counter[BinaryKey]):
 
 
 class BinaryStore:
-    def __init__(self, backend: Backend, device: object) -> None:
+    def __init__(self, backend: Backend, device: object, *, has_scheduler: bool) -> None:
+        self._has_scheduler = has_scheduler
         self.toolchain: Toolchain | None = backend.call("opdock_toolchain", device=device)
         self.lock = threading.RLock()
         self._shipped_runtimes: dict[str, tuple[str, bytes]] = {}
@@ -120,9 +121,12 @@ class BinaryStore:
 
     def load_source(self, source: FunctionSource) -> Any:
         """The function handle of a kernel that the backend takes as it is."""
-        return self._backend.require(
+        function = self._backend.require(
             "opdock_load_kernel", device=self._device, kernel=source.kernel, dtypes=source.dtypes
         )
+        if not self._has_scheduler and not callable(function):
+            raise self._backend.nonsense("opdock_load_kernel", function, "a callable, as it has no scheduler")
+        return function
 
     def offer_runtimes(self, shipment: Shipment) -> None:
         with self.lock:

@@ -17,12 +17,12 @@ from opdock.plugin import (
     Observer,
     OutOfMemoryError,
     ParameterKind,
-    Scheduler,
     Turn,
 )
 from opdock.runtime.binary_store import BinaryStore
 from opdock.runtime.failures import CLOSED, closed_device, unattended
 from opdock.runtime.memory import Allocation, Lease, Pool, host_lease
+from opdock.runtime.schedulers import CheckedScheduler
 from opdock.runtime.sites import call_site
 from opdock.runtime.stalls import host_waiting
 from opdock.runtime.supply import Supply
@@ -56,15 +56,18 @@ class Context:
         self.session_id = next(_session_ids)
         opened = backend.call("opdock_open", index=index)
         self.handle = index if opened is None else opened
-        self.scheduler: Scheduler | None = backend.call("opdock_scheduler", device=self.handle)
-        self.observer: Observer | None = backend.call("opdock_observer", device=self.handle)
-        if self.observer and self.scheduler:
-            backend.call("opdock_close", device=self.handle)
-            raise BackendError(
-                f"backend {backend.name!r} has both opdock_observer and opdock_scheduler; leave one out"
-            )
+        with ExitStack() as on_failure:
+            on_failure.callback(backend.call, "opdock_close", device=self.handle)
+            scheduler = backend.call("opdock_scheduler", device=self.handle)
+            self.scheduler = None if scheduler is None else CheckedScheduler(backend, scheduler)
+            self.observer: Observer | None = backend.call("opdock_observer", device=self.handle)
+            if self.observer and self.scheduler:
+                raise BackendError(
+                    f"backend {backend.name!r} has both opdock_observer and opdock_scheduler; leave one out"
+                )
+            self.binaries = BinaryStore(backend, self.handle, has_scheduler=bool(self.scheduler))
+            on_failure.pop_all()
         self.pool = Pool(backend, self.handle, self.info.memory_bytes)
-        self.binaries = BinaryStore(backend, self.handle)
         self.supply = Supply(backend, self.binaries.toolchain, info.kernel_forms, self.info.vector_width)
         self.launched: weakref.WeakKeyDictionary[
             KernelCode, dict[object, tuple[KernelHandle, LoadedKernel]]
@@ -184,7 +187,7 @@ class Context:
 
     def _prepare(self, launches: list[Launch]) -> Any:
         assert self.scheduler
-        return self.backend.guarded("scheduler", self.scheduler.prepare, launches)
+        return self.scheduler.prepare(launches)
 
     # Streams
 

@@ -1,6 +1,5 @@
 """Hold an operator's kernels to its formula."""
 
-import random
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import hypothesis
 import numpy as np
 from hypothesis import strategies as st
-from hypothesis.errors import Flaky, NoSuchExample, Unsatisfiable
+from hypothesis.errors import Unsatisfiable
 
 from opdock import backends as installed
 from opdock.operators.definition import INVALID_PARAMETER, Array, spec_of
@@ -18,6 +17,7 @@ from opdock.operators.plan import Plan
 from opdock.plugin import ArgumentError, CheckError, Error, Implementation, OpImplMode
 from opdock.plugin.modes import checked_mode, each_mode
 from opdock.runtime import device as devices
+from opdock.testing.search import smallest_failure
 from opdock.testing.strategies import arrays, shapes
 
 TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
@@ -148,7 +148,6 @@ class _Trial:
             each: set() for each in op._definition.implementations
         }
         self._refusal: Error | None = None
-        self._failure: tuple[_Case, Error] | None = None
 
     def keys(self, *, reached: bool) -> list[int]:
         return sorted(
@@ -161,34 +160,19 @@ class _Trial:
         )
 
     def search(self, cases: st.SearchStrategy[_Case], max_examples: int, seed: int) -> None:
-        settings = hypothesis.settings(
-            max_examples=max_examples,
-            deadline=None,
-            database=None,
-            derandomize=False,
-            suppress_health_check=list(hypothesis.HealthCheck),
-            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-        )
         with devices.open(self._backend, fallback="allow") as device:
             try:
-                hypothesis.find(
-                    cases,
-                    lambda case: self._fails(device, case),
-                    settings=settings,
-                    random=random.Random(seed),
+                failure = smallest_failure(
+                    cases, lambda case: self._attempt(device, case), max_examples, seed
                 )
-            except NoSuchExample:
-                return
             except Unsatisfiable:
                 raise ArgumentError(
                     f"{self._op.op_type} refused every drawn call, as in: {self._refusal}. "
                     "Give strategies for inputs that it takes"
                 ) from None
-            except Flaky:
-                if not self._failure:  # else it failed on some runs only, and the last failure will do
-                    raise
-        assert self._failure
-        case, error = self._failure
+        if not failure:
+            return
+        case, error = failure
         values = "".join(
             f"\n  input {i} = {_shown(array)}" for i, array in enumerate(case.inputs) if array is not None
         )
@@ -196,7 +180,7 @@ class _Trial:
             f"{self._op.op_type}({case}) fails on {self._backend}: {error}{values}", code=error.code
         ) from None
 
-    def _fails(self, device: devices.Device, case: _Case) -> bool:
+    def _attempt(self, device: devices.Device, case: _Case) -> None:
         try:
             wanted = self._op.formula(*case.inputs, impl_mode=case.mode, **case.attrs)
         except ArgumentError as error:
@@ -204,12 +188,7 @@ class _Trial:
                 raise
             self._refusal = error
             hypothesis.reject()
-        try:
-            self._compare(self._results(device, case), wanted if isinstance(wanted, tuple) else (wanted,))
-        except Error as error:
-            self._failure = case, error
-            return True
-        return False
+        self._compare(self._results(device, case), wanted if isinstance(wanted, tuple) else (wanted,))
 
     def _results(self, device: devices.Device, case: _Case) -> list[Array]:
         tensors = [None if array is None else device.tensor(array) for array in case.inputs]

@@ -49,29 +49,19 @@ class Function:
         self._is_formula = kernel.form == plugin.FORMULA_FORM
         self.body = kernel.body if self._is_formula else kernel.body.build(with_checked_integers)
         self.filenames = set() if self._is_formula else kernel.body.filenames
-        self._layout = kernel.layout
-        self._dtypes = dtypes
+        self._signature = kernel.signature(dtypes)
 
     def start(self, launch: plugin.Launch, threads: int) -> Run:
         return _FormulaRun(self, launch) if self._is_formula else _KernelRun(self, launch, threads)
 
     def unpack(self, launch: plugin.Launch) -> list[tuple[Any, int | None]]:
         """For each parameter a scalar or a flat array, with its number among the launch's buffers."""
-        words = iter(enumerate(self._layout.unpack_from(launch.arguments)))
-        sources: dict[int, tuple[Any, int, int | None]] = {
-            buffer.slot: (buffer.memory, buffer.offset, number)
-            for number, buffer in enumerate(launch.buffers)
-        }
-        sources |= {inline.slot: (launch.arguments, inline.offset, None) for inline in launch.placeholders}
-        values = []
-        for parameter, dtype in zip(self.parameters, self._dtypes, strict=True):
-            position, value = next(words)
-            number = None
-            if parameter.kind.is_buffer:
-                memory, offset, number = sources[position * 8]
-                value = np.frombuffer(memory, dtype, next(words)[1], offset)
-            values.append((value, number))
-        return values
+        return [
+            (np.frombuffer(value.memory, value.dtype, value.size, value.offset), value.position)
+            if isinstance(value, plugin.Buffer)
+            else (value, None)
+            for value in self._signature.unpack(launch)
+        ]
 
 
 class _FormulaRun:

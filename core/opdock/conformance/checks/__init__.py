@@ -1,0 +1,12 @@
+"""The checks, by area. Each area leans only on those before it, so mend the first failure first."""
+
+import importlib
+
+from opdock.conformance.trials import CHECKS
+
+AREAS = "device", "memory", "launch", "op_types", "operators", "order", "lifetimes", "failures"
+
+for _area in AREAS:
+    importlib.import_module(f"{__name__}.{_area}")
+
+NAMES = sorted(CHECKS, key=lambda name: AREAS.index(name.partition("/")[0]))

@@ -1,0 +1,144 @@
+"""Each operator that the backend claims, against its formula."""
+
+from functools import partial
+
+import hypothesis
+import numpy as np
+
+from opdock.conformance.cases import CASES, Case
+from opdock.conformance.trials import CHECKS, NotProvidedError, Trial, check, expect_equal, expect_where
+from opdock.operators.definition import INVALID_PARAMETER, Array
+from opdock.operators.operator import Operator
+from opdock.operators.planner import registry_of
+from opdock.ops import reduce_sum
+from opdock.plugin import ArgumentError, CoreType, OpImplMode, UnsupportedError
+from opdock.plugin.modes import each_mode
+
+GUARD = 64
+"""Bytes on each side of every tensor. An output's must stay as they are."""
+POISON = 0xFF
+SLACK = 4
+"""Unless the kit is strict, the error may be this many times numba_fast's, and this many units more."""
+ROUGH_ERROR = 1e-3
+ROUGH_MODES = (
+    OpImplMode.HIGH_PERFORMANCE
+    | OpImplMode.SUPER_PERFORMANCE
+    | OpImplMode.ENABLE_HI_FLOAT32_EXECUTION
+    | OpImplMode.KEEP_FP16
+)
+STATIC_EXAMPLES = 2
+"""In the mode that may compile for each shape."""
+
+
+def _claims(trial: Trial, op: Operator) -> list[tuple[np.dtype[np.generic], OpImplMode]]:
+    claims = [(each.dtypes, each.impl_mode) for each in trial.implementations if each.op_type == op.op_type]
+    if registry_of(trial.dev).has_formulas:
+        claims += ((None, mode) for mode in op._definition.formulas)
+    return list(
+        dict.fromkeys(
+            (dtype, mode)
+            for dtype in trial.dtypes
+            for served, modes in claims
+            for mode in each_mode(modes)
+            if dtype.kind in CASES[op].kinds and (served is None or any(dtype == each for each in served))
+        )
+    )
+
+
+def _matches_its_formula(op: Operator, trial: Trial) -> None:
+    served = 0
+    for dtype, mode in _claims(trial, op):
+        cases = CASES[op].draw(dtype, trial.options.max_elements, mode)
+        examples = (
+            STATIC_EXAMPLES
+            if mode == OpImplMode.SUPER_PERFORMANCE
+            else trial.options.examples * CASES[op].effort
+        )
+        try:
+            trial.for_all(
+                cases,
+                partial(_run, trial, op, mode),
+                examples,
+                partial(Case.shown, op_type=op.op_type, mode=mode),
+            )
+            served += 1
+        except NotProvidedError:
+            continue
+    if not served:
+        raise NotProvidedError("it has no kernel for it, so calls fall back")
+
+
+def _run(trial: Trial, op: Operator, mode: OpImplMode, case: Case) -> None:
+    dev = trial.dev
+    try:
+        wanted = op.formula(*case.inputs, impl_mode=mode, **case.attrs)
+    except ArgumentError as error:
+        hypothesis.assume(error.code != INVALID_PARAMETER)
+        raise
+    # Every tensor lies inside a larger one, so that offsets count and neighbours can be watched.
+    tensors = [
+        None if x is None else dev.tensor(_guarded(x))[_inside(x)].reshape(x.shape) for x in case.inputs
+    ]
+    around = (
+        _guarded(np.full(wanted.nbytes, POISON, np.uint8).view(wanted.dtype))
+        if wanted.dtype != np.bool_
+        else _guarded(~wanted)
+    )
+    memory = dev.tensor(around)
+    try:
+        if case.prepack and tensors[1]:
+            tensors[1] = op.prepack(case.prepack, tensors[1], **case.attrs)
+        plan = op.plan(
+            *tensors, out=memory[_inside(wanted)].reshape(wanted.shape), impl_mode=mode, **case.attrs
+        )
+    except UnsupportedError:
+        hypothesis.reject()
+    hypothesis.assume(plan.core_type != CoreType.AI_CPU)
+    plan.run(workspace=dev.tensor(np.full(plan.workspace_size, POISON, np.uint8)))
+    dev.synchronize()
+    after = memory.numpy()
+    got = after[_inside(wanted)].reshape(wanted.shape).copy()
+    after[_inside(wanted)] = around[_inside(wanted)]
+    expect_equal(after.view(np.uint8), around.view(np.uint8), "the memory around the output, in bytes,")
+    expect_where(_agreement(got, wanted, case, mode, trial.options.strict), got, wanted, "the output")
+
+
+def _guarded(array: Array) -> Array:
+    return np.pad(array.ravel(), GUARD // array.itemsize, constant_values=77)
+
+
+def _inside(array: Array) -> slice:
+    return slice(GUARD // array.itemsize, GUARD // array.itemsize + array.size)
+
+
+def _agreement(got: Array, wanted: Array, case: Case, mode: OpImplMode, is_strict: bool) -> Array:
+    """A float may be off by `ulps` of itself plus `magnitude`. NaN and infinity must be exact."""
+    is_same: Array = (got == wanted) | ((got != got) & (wanted != wanted))
+    if wanted.dtype.kind != "f" or case.ulps is None:
+        return is_same
+    limits = np.finfo(wanted.dtype)
+    ulps = min(case.ulps, 1) if wanted.dtype == np.float16 else case.ulps
+    scale = np.abs(wanted.astype(np.float64)) + case.magnitude
+    with np.errstate(all="ignore"):
+        if is_strict:
+            allowed = ulps * (float(limits.eps) * scale + float(limits.smallest_subnormal))
+        else:  # devices may flush subnormal numbers to zero
+            allowed = SLACK * (ulps + 1) * (float(limits.eps) * scale + float(limits.smallest_normal))
+        if mode & ROUGH_MODES and not (is_strict and not case.has_rough_kernel):
+            allowed = allowed + ROUGH_ERROR * (scale + 1)
+        return is_same | (np.isfinite(wanted) & (np.abs(got.astype(np.float64) - wanted) <= allowed))
+
+
+for _op in CASES:
+    CHECKS[f"operators/{_op.op_type}"] = partial(_matches_its_formula, _op)
+
+
+@check
+def a_long_sum_does_not_stall(trial: Trial) -> None:
+    count = 2**24 + 2**20
+    if trial.dev.info.memory_bytes < 16 * count or count > 200 * trial.options.max_elements:
+        raise NotProvidedError("it needs 17 million elements")
+    plan = reduce_sum.plan(trial.dev.tensor(np.ones(count, np.float32)))
+    if plan.core_type == CoreType.AI_CPU:
+        raise NotProvidedError("it has no kernel for it, so calls fall back")
+    expect_equal(plan.run().numpy(), count, "a float32 sum of ones, which a plain loop leaves at 2**24,")

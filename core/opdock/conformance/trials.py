@@ -1,0 +1,115 @@
+"""What a check is given, and how it states its verdict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+from hypothesis import strategies as st
+from hypothesis.errors import Unsatisfiable
+
+from opdock.kernels import DTYPES
+from opdock.operators.planner import registry_of
+from opdock.plugin import PYTHON_FORM, CheckError, Implementation
+from opdock.runtime import device as devices
+from opdock.testing.search import smallest_failure
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    backend: str
+    seed: int = 0
+    examples: int = 30
+    """For each property, and each dtype and mode of an operator."""
+    max_elements: int = 100_000
+    dtypes: Sequence[str] = ()
+    """Of operators. Empty means all that the backend claims."""
+    strict: bool = False
+
+
+class NotProvidedError(Exception):
+    """The backend lacks what a check is about, and says so. That is no failure."""
+
+
+class Trial:
+    """One check's run, on a device of its own where nothing falls back unless the check allows it."""
+
+    def __init__(self, options: Options, announce: Callable[[str], None]) -> None:
+        self.options = options
+        self.announce = announce
+        """Say what runs next, in case it never returns."""
+        self.dev = self.open()
+
+    def open(self, index: int = 0) -> devices.Device:
+        return devices.open(self.options.backend, index, fallback="allow")
+
+    @property
+    def compiles_kernels(self) -> bool:
+        return PYTHON_FORM in self.dev._context.backend.load().kernel_forms
+
+    @property
+    def dtypes(self) -> list[np.dtype[Any]]:
+        chosen = [np.dtype(name) for name in self.options.dtypes]
+        return chosen or sorted(DTYPES, key=lambda dtype: (dtype != np.float32, dtype.name))
+
+    def need_kernels(self) -> None:
+        if not self.compiles_kernels:
+            raise NotProvidedError("it cannot run @od.kernel")
+
+    @property
+    def implementations(self) -> list[Implementation]:
+        return registry_of(self.dev).implementations
+
+    def for_all(
+        self,
+        cases: st.SearchStrategy[T],
+        attempt: Callable[[T], object],
+        examples: int | None = None,
+        shown: Callable[[T], str] = repr,
+    ) -> None:
+        def announced(case: T) -> None:
+            self.announce(shown(case))
+            attempt(case)
+
+        try:
+            failure = smallest_failure(cases, announced, examples or self.options.examples, self.options.seed)
+        except Unsatisfiable:
+            raise NotProvidedError("it serves none of the drawn cases") from None
+        if failure:
+            raise CheckError(f"{failure[1]}\n  smallest case: {shown(failure[0])}")
+
+
+Check = Callable[[Trial], None]
+CHECKS: dict[str, Check] = {}
+"""By AREA/NAME, in the order in which they run."""
+
+
+def check(function: Check) -> Check:
+    """Its module names its area."""
+    CHECKS[f"{function.__module__.rpartition('.')[2]}/{function.__name__}"] = function
+    return function
+
+
+def expect(holds: object, problem: str) -> None:
+    if not holds:
+        raise CheckError(problem)
+
+
+def expect_equal(got: Any, wanted: npt.ArrayLike, what: str) -> None:
+    got, wanted = np.asarray(got), np.asarray(wanted)
+    expect(got.shape == wanted.shape, f"{what} has shape {list(got.shape)}, not {list(wanted.shape)}")
+    expect_where((got == wanted) | ((got != got) & (wanted != wanted)), got, wanted, what)
+
+
+def expect_where(
+    agrees: npt.ArrayLike, got: np.ndarray[Any, Any], wanted: np.ndarray[Any, Any], what: str
+) -> None:
+    if len(wrong := np.argwhere(~np.asarray(agrees))):
+        first = tuple(wrong[0].tolist())
+        raise CheckError(
+            f"{what} is wrong in {len(wrong):,} of {got.size:,} elements; "
+            f"at {list(first)} it is {got[first]}, not {wanted[first]}"
+        )

@@ -1,0 +1,38 @@
+"""The process in which checks run, so that a backend can hang or crash without taking the kit along."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+from opdock.conformance import checks  # noqa: F401 - importing registers them
+from opdock.conformance.trials import CHECKS, NotProvidedError, Options, Trial
+from opdock.plugin import Error
+
+
+def _verdict(name: str, options: Options, announce: Callable[[str], None]) -> tuple[str, str]:
+    try:
+        trial = Trial(options, announce)
+        try:
+            CHECKS[name](trial)
+        except NotProvidedError as lack:
+            trial.dev.close()
+            return "unsupported", str(lack)
+        announce("closing the device")
+        trial.dev.close()
+    except Error as error:
+        return "wrong", "\n".join([str(error), *getattr(error, "__notes__", ())])
+    except Exception:
+        return "wrong", traceback.format_exc()
+    return "passed", ""
+
+
+def _serve(pipe: Connection) -> None:
+    options = pipe.recv()
+    pipe.send("ready")
+    while name := pipe.recv():
+        pipe.send(_verdict(name, options, lambda case: pipe.send(("running", case))))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

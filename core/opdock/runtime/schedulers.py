@@ -1,0 +1,45 @@
+"""A backend's scheduler and queues, held to what the contract says that they return."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opdock.backends import Backend
+from opdock.plugin import Fault, Launch, Queue, Scheduler
+
+
+class CheckedScheduler:
+    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+        self._backend = backend
+        self._scheduler = scheduler
+
+    def prepare(self, launches: Sequence[Launch]) -> Any:
+        batch = self._backend.guarded("scheduler", self._scheduler.prepare, launches)
+        if batch is None:
+            raise self._backend.nonsense("opdock_scheduler's prepare", batch, "a batch")
+        return batch
+
+    def create_queue(self) -> Queue:
+        queue = self._backend.guarded("scheduler", self._scheduler.create_queue)
+        if not isinstance(queue, Queue):
+            raise self._backend.nonsense("opdock_scheduler's create_queue", queue, "a plugin.Queue")
+        return _CheckedQueue(self._backend, queue)
+
+
+class _CheckedQueue:
+    def __init__(self, backend: Backend, queue: Queue) -> None:
+        self._backend = backend
+        self._queue = queue
+
+    def submit(self, batch: Any) -> None:
+        self._queue.submit(batch)
+
+    def close(self) -> None:
+        self._queue.close()
+
+    def wait(self, count: int, timeout: float) -> int | Fault:
+        match progress := self._queue.wait(count, timeout):
+            case Fault(int(), int(), BaseException()):
+                return progress
+            case int() if not isinstance(progress, bool):
+                return progress
+        raise self._backend.nonsense("opdock_scheduler's wait", progress, "a count of batches or a Fault")
