@@ -136,7 +136,7 @@ def with_kernels(load="lambda *_: None", prepare="launches", queue="self", wait=
 )
 def test_nonsense_from_a_hook_names_the_backend_and_the_hook(install, source, cause):
     def use():
-        with od.open("mine") as dev:
+        with od.open("mine", fallback="allow") as dev:
             x = dev.tensor(np.float32([1]))
             np.from_dlpack(x)
             od.ops.relu.plan(x)

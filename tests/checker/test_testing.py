@@ -141,3 +141,27 @@ def test_attributes_are_drawn_and_refused_calls_are_left_out():
 def test_a_check_that_could_not_fail_is_refused(check, message):
     with pytest.raises(od.ArgumentError, match=message):
         check()
+
+
+def test_an_in_place_operator_is_run_in_place():
+    @od.kernel
+    def clears_first(block: od.Block, x: od.In, y: od.Out) -> None:
+        for i in block.range(y.size):
+            y[i] = 0
+            y[i] += 2 * x[i]
+
+    op = od.operator(next(names), shape=lambda x: x, in_place=True)(lambda x: 2 * x)
+    op.implement({0: clears_first})(lambda call: [od.Tiling(block_dim=1, args=(*call.inputs, *call.outputs))])
+    with pytest.raises(od.CheckError, match="with input 0 as out="):
+        testing.check_operator(op)
+
+
+def test_zeros_do_not_pass_for_small_halves():
+    @od.kernel
+    def zeros(block: od.Block, y: od.Out) -> None:
+        y[0] = 0
+
+    op = od.operator(next(names), shape=lambda x: x)(lambda x: x)
+    op.implement({0: zeros})(lambda call: [od.Tiling(block_dim=1, args=call.outputs)])
+    with pytest.raises(od.CheckError, match="differs from the formula"):
+        testing.check_operator(op, np.float16([1e-3]))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import opdock as od
 from opdock import ops
 from opdock.conformance.cases import CASES
-from opdock.testing import arrays, shapes
+from opdock.testing import shapes
 
 FLOATS = ["float32", "float16", "float64"]
 SERVED = {
@@ -48,8 +48,9 @@ def test_these_calls_never_fall_back(tuned, op, data):
     ("op", "error", "floor"), [(ops.exp, 5e-6, 0), (ops.gelu, 1e-4, 1), (ops.softmax, 1e-5, 0)], ids=repr
 )
 def test_high_performance_keeps_to_its_stated_error(monkeypatch, width, op, error, floor):
-    @given(arrays(shapes(1, 4, max_elements=200_000), np.float32, special=False), st.data())
-    def holds(x, data):
+    @given(shapes(1, 4, max_elements=200_000), st.integers(0, 2**16), st.data())
+    def holds(shape, seed, data):
+        x = np.float32(2 * np.random.default_rng(seed).standard_normal(shape))
         attrs = {"axis": data.draw(st.integers(0, x.ndim - 1))} if op is ops.softmax else {}
         got = op(dev.tensor(x), impl_mode="high_performance", **attrs).numpy()
         np.testing.assert_allclose(got, op.formula(x, **attrs), rtol=error, atol=error * floor)

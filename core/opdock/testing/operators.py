@@ -84,6 +84,12 @@ def check_operator(
         raise ArgumentError(
             f"max_examples is {max_examples!r} and attrs {attrs!r}; give a number from 1, and a dict"
         )
+    if not isinstance(seed, int) or not all(
+        isinstance(each, int | float | np.floating | None) for each in (rtol, atol)
+    ):
+        raise ArgumentError(
+            f"seed is {seed!r}, rtol {rtol!r} and atol {atol!r}; give an integer and two numbers"
+        )
     cases = _cases(op, inputs, attrs or {}, impl_mode)
     names = backends or [installed.DEFAULT_BACKEND, installed.chosen_name()]
     # The checker goes first: a kernel that it would stop may crash a backend that checks nothing.
@@ -188,7 +194,22 @@ class _Trial:
                 raise
             self._refusal = error
             hypothesis.reject()
-        self._compare(self._results(device, case), wanted if isinstance(wanted, tuple) else (wanted,))
+        references = wanted if isinstance(wanted, tuple) else (wanted,)
+        self._compare(self._results(device, case), references)
+        if self._op._definition.in_place and len(references) == 1:
+            for number, array in enumerate(case.inputs):
+                if array is not None and spec_of(array) == spec_of(references[0]):
+                    self._compare_in_place(device, case, number, references)
+
+    def _compare_in_place(
+        self, device: devices.Device, case: _Case, number: int, references: Sequence[Array]
+    ) -> None:
+        tensors = [None if array is None else device.tensor(array) for array in case.inputs]
+        try:
+            result = self._op(*tensors, out=tensors[number], impl_mode=case.mode, **case.attrs)
+            self._compare([result.numpy()], references)
+        except CheckError as error:
+            raise CheckError(f"with input {number} as out=, {error}") from None
 
     def _results(self, device: devices.Device, case: _Case) -> list[Array]:
         tensors = [None if array is None else device.tensor(array) for array in case.inputs]
@@ -221,6 +242,8 @@ class _Trial:
                 rtol, atol = (
                     TOLERANCES[got.itemsize] if given is None else given for given in (self._rtol, self._atol)
                 )
+                if self._atol is None and got.dtype == np.float16:  # else zeros would pass for a long softmax
+                    atol *= float(np.clip(np.abs(wanted[np.isfinite(wanted)]).max(initial=0), 1e-5, 1))
                 agrees = np.isclose(
                     got.astype(np.float64), wanted.astype(np.float64), rtol, atol, equal_nan=True
                 )

@@ -13,7 +13,7 @@ from opdock_cpu_ref.buffers import CheckedBuffer, Memory
 from opdock_cpu_ref.cells import Argument, Cells
 from opdock_cpu_ref.findings import Place, next_instruction
 from opdock_cpu_ref.grids import Course
-from opdock_cpu_ref.integers import Int64, Range, loop_steps, plain
+from opdock_cpu_ref.integers import Int64, Range, plain, progress
 
 
 class CheckedBlock:
@@ -46,7 +46,7 @@ class CheckedBlock:
         if not 0 <= nbytes <= free:
             raise CheckError(
                 f"block.local asks for {nbytes} bytes, with {free} of {self.local_bytes} left; "
-                "take less, and take it outside any loop"
+                "take from 0 bytes to what is left, outside any loop"
             )
         self._local_used += -(-nbytes // ALIGNMENT) * ALIGNMENT
         frame = sys._getframe(1)
@@ -90,7 +90,7 @@ class CheckedRegisters:
         if not isinstance(value, lang.Vector):
             raise TypeError(f"a register holds a vector, not {value!r}; use block.splat")
         self._vectors[self._checked(index)] = value
-        loop_steps[0] += 1  # a change that the block's variables do not show
+        progress.register_writes += 1
 
     def _checked(self, index: tuple[int, int]) -> tuple[int, int]:
         index = (plain(index[0]), plain(index[1])) if isinstance(index, tuple) and len(index) == 2 else index

@@ -74,10 +74,12 @@ class CheckedBuffer:
     def __setitem__(self, index: Any, value: Any) -> None:
         index = self._checked_index("write", index)
         stored = self._stored(index, value)
-        self._touch(WRITE, sys._getframe(1), index)
+        self._touch(WRITE, sys._getframe(1), index, changes=False)
         if stored != stored:
             self._writes_nan(index)
-        self._scalars[index] = stored
+        old, self._scalars[index] = self._scalars[index], stored
+        if self._scalars[index] != old:
+            self._grid.changes += 1
 
     def __iter__(self) -> Any:
         raise TypeError(f"a buffer cannot be iterated; loop over range({self._name}.size)")
@@ -102,7 +104,9 @@ class CheckedBuffer:
                     self._scalars[index] = new
             if self._grid.is_concurrent and addend:
                 self._course.exchange(element, gives=True, takes=False)
-        if new != new and old == old:
+        if old != old and not self._memory.is_local:
+            self._course.has_read_nan = True
+        if new != new:
             self._writes_nan(index)
         return checked(old)
 
@@ -162,6 +166,8 @@ class CheckedBuffer:
         course, cells, grid = self._course, self._cells, self._grid
         key = self._serial, id(frame.f_code), frame.f_lasti
         if (transitions := course.transitions.get(key)) is None:
+            if frame.f_code.co_name == "<module>":  # typed into the debugger
+                return
             access = Access(
                 course.index, kind, self._memory.argument, Place(frame.f_code, frame.f_lasti), course.epoch
             )

@@ -6,16 +6,16 @@ from types import FrameType
 from typing import Any
 
 from opdock import lang
-from opdock.plugin import CheckError, LaunchError
-from opdock_cpu_ref.integers import loop_steps, plain
+from opdock.plugin import CheckError, Launch, LaunchError, ScheduleMode
+from opdock_cpu_ref.integers import plain, progress
 
 READS_PER_PROBE = 512
 PROBES_KEPT = 256
 
 
 class Grid:
-    def __init__(self, block_dim: int, threads: int, host_may_write: bool, watches_nan: bool) -> None:
-        self.is_concurrent = threads > 1
+    def __init__(self, launch: Launch, threads: int, host_may_write: bool, watches_nan: bool) -> None:
+        self.is_concurrent = launch.block_dim > 1 and launch.config.schedule_mode == ScheduleMode.BATCH
         self.lock = threading.RLock()
         self.changes = 0
         """Counts the writes of all blocks."""
@@ -24,7 +24,7 @@ class Grid:
         """For each element that atomics have changed, the epochs of the blocks that came before."""
         self.watches_nan = watches_nan
         self._threads = threads
-        self._unfinished = block_dim
+        self._unfinished = launch.block_dim
         self._host_may_write = host_may_write
         self._spinning: dict[int, int] = {}
 
@@ -61,7 +61,7 @@ class Course:
         self.transitions: dict[tuple[int, int, int], Any] = {}
         self.reads_left = READS_PER_PROBE
         self.has_read_nan = False
-        self._progress = -1, -1
+        self._changes = -1, -1
         self._seen: set[Hashable] = set()
 
     def exchange(self, element: Hashable, *, gives: bool, takes: bool) -> None:
@@ -84,12 +84,12 @@ class Course:
         self.reads_left = READS_PER_PROBE
         if self.grid.has_failed and self.grid.is_concurrent:
             raise LaunchError("another block has failed")
-        progress = self.grid.changes, loop_steps[0]
-        if progress != self._progress or len(self._seen) > PROBES_KEPT:
-            self._progress = progress
+        changes = self.grid.changes, progress.register_writes
+        if changes != self._changes or len(self._seen) > PROBES_KEPT:
+            self._changes = changes
             self._seen.clear()
             return
-        state = []
+        state: list[Hashable] = [*progress.ranges.values()]
         while frame and is_kernel_frame(frame):
             state.append((frame.f_lasti, *map(_identity, frame.f_locals.values())))
             frame = frame.f_back

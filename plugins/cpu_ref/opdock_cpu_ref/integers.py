@@ -1,6 +1,7 @@
 """A kernel's integers, which refuse the arithmetic that the language leaves undefined."""
 
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -12,8 +13,17 @@ from opdock.plugin import CheckError
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 Operation = Callable[[Any, Any], Any]
 
-loop_steps = [0]
-"""Counts up while any kernel gets on with a loop over a range."""
+
+class _Progress(threading.local):
+    """What a block's variables do not show of how far it has come."""
+
+    def __init__(self) -> None:
+        self.register_writes = 0
+        self.ranges: dict[int, int] = {}
+        """Where each running loop over a range is."""
+
+
+progress = _Progress()
 
 
 def _undefined(expression: str, rule: str) -> CheckError:
@@ -145,9 +155,13 @@ class Range:
     step = property(lambda self: Int64(self._range.step))
 
     def __iter__(self) -> Iterator[Int64]:
-        for value in self._range:
-            loop_steps[0] += 1
-            yield Int64(value)
+        values, ranges = iter(self._range), progress.ranges
+        try:
+            for value in values:
+                ranges[id(values)] = value
+                yield Int64(value)
+        finally:
+            ranges.pop(id(values), None)
 
     def __contains__(self, value: Any) -> bool:
         return plain(value) in self._range

@@ -106,7 +106,7 @@ class _KernelRun:
             [span.record for span in turn.spans] if turn else [None] * len(launch.buffers)
         )
         is_shared = any(shadow is None or shadow.exports for shadow in shadows)
-        self._grid = Grid(launch.block_dim, threads, is_shared, function.watches_nan)
+        self._grid = Grid(launch, threads, is_shared, function.watches_nan)
         unpacked = function.unpack(launch)
         # Arguments that lie in one allocation share their cells, so that aliases are seen.
         sizes: defaultdict[int, int] = defaultdict(int)

@@ -31,7 +31,7 @@ _SETTINGS: dict[str, tuple[str, Sequence[int]]] = {
 def device_info() -> plugin.DeviceInfo:
     """A profile's name, settings written NAME=VALUE, or both, with commas between."""
     info = plugin.DeviceInfo(memory_bytes=plugin.HostMemory.memory_bytes(), **PROFILES["default"])
-    for item in _items("OPDOCK_DEVICE_PROFILE"):
+    for item in sorted(_items("OPDOCK_DEVICE_PROFILE"), key=lambda item: item not in PROFILES):
         name, _, value = (part.strip() for part in item.partition("="))
         if item in PROFILES:
             info = replace(info, **PROFILES[item])
