@@ -131,6 +131,7 @@ def with_kernels(load="lambda *_: None", prepare="launches", queue="self", wait=
         (with_kernels(load="5"), "opdock_load_kernel returned 5"),
         (with_kernels(prepare="None"), "opdock_scheduler's prepare returned None"),
         (with_kernels(queue="5"), "opdock_scheduler's create_queue returned 5"),
+        (with_kernels(wait="9"), "opdock_scheduler's wait returned 9"),
         (with_kernels(wait="True"), "opdock_scheduler's wait returned True"),
     ],
 )

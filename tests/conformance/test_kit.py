@@ -55,7 +55,7 @@ def test_a_failure_is_shrunk_and_can_be_repeated():
 
 
 @pytest.mark.parametrize(
-    ("backend", "said"), [("crash", "killed by SIGSEGV"), ("hang", "nothing happened for 2 s")]
+    ("backend", "said"), [("crash", "got signal 11"), ("hang", "nothing happened for 2 s")]
 )
 def test_the_kit_outlives_a_backend(backend, said):
     chosen = "--only=launch/every*", "--only=operators/Relu"
@@ -68,6 +68,13 @@ def test_the_kit_outlives_a_backend(backend, said):
 def test_a_backend_that_does_not_open_fails_once():
     report = json.loads(conform("nonesuch", "--json").stdout)
     assert [each["outcome"] for each in report["checks"]] == ["wrong"] + ["not run"] * (len(NAMES) - 1)
+
+
+def test_a_run_that_checks_nothing_does_not_pass(tmp_path):
+    (known := tmp_path / "known.txt").write_text("device  no driver yet")
+    for done in conform("bare", "--only=operators/Add"), conform("nonesuch", "--known-failures", known):
+        assert done.returncode == 1
+        assert "is not shown to conform" in done.stdout
 
 
 def test_known_failures_as_people_save_them(tmp_path):

@@ -100,7 +100,7 @@ def hang():
 
 @fails("launch/every_block_runs_once", "crashed")
 def crash():
-    return with_queues(submit=lambda *_: ctypes.string_at(0))
+    return with_queues(submit=lambda *_: (print("chatter\n" * 99, flush=True), ctypes.string_at(0)))
 
 
 @fails("launch/block_offset_and_total_blocks")

@@ -32,7 +32,7 @@ def conform(
 ) -> None:
     """Check that the chosen backend keeps the contract. Exits with 1 if it does not."""
     from opdock.conformance import reports  # slow to import
-    from opdock.conformance.sessions import FAILURES, Session
+    from opdock.conformance.sessions import Session
     from opdock.conformance.trials import Options
 
     options = Options(
@@ -46,4 +46,4 @@ def conform(
     session = Session(options, known_failures, only or (), timeout)
     reports.run_with_progress(session)
     print(reports.as_json(session) if as_json else "\n".join(map(printable, reports.as_table(session))))
-    raise typer.Exit(any(result.outcome in FAILURES for result in session.results))
+    raise typer.Exit(not session.conforms)

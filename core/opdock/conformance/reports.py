@@ -80,7 +80,7 @@ def as_json(session: Session) -> str:
         {
             "backend": session.options.backend,
             "seed": session.options.seed,
-            "conforms": not _failed(session),
+            "conforms": session.conforms,
             "checks": [
                 result._asdict() | {"seconds": round(result.seconds, 2)} for result in session.results
             ],
@@ -119,6 +119,8 @@ def as_table(session: Session) -> Iterator[str]:
         f"does not conform: {len(failed)} failed, so start with {failed[0].name}"
         if failed
         else f"conforms{part}"
+        if session.conforms
+        else "is not shown to conform: checks were not run, or all were unsupported"
     )
     yield from (
         "",

@@ -18,6 +18,7 @@ from opdock.runtime.tensor import checked_dtype
 
 FAILURES = "wrong", "crashed", "hung"
 MOST_HANGS = 3
+TIMEOUT = 60
 MAX_KNOWN_BYTES = 2**20
 
 
@@ -52,6 +53,7 @@ class Session:
         self._known = _read_known(known_failures) if known_failures else {}
         self._timeout = timeout
         self._worker: Worker | None = None
+        self._failures: dict[str, str] = {}  # the known ones too
 
     def test(self, name: str) -> None:
         """Run a check, and tell pytest how it went."""
@@ -73,7 +75,14 @@ class Session:
         flags += [f"--examples {options.examples}"] * (options.examples != usual.examples)
         flags += [f"--max-elements {options.max_elements}"] * (options.max_elements != usual.max_elements)
         flags += ["--strict"] * options.strict
+        flags += [f"--timeout {self._timeout:g}"] * (self._timeout != TIMEOUT)
         return f"again: OPDOCK_BACKEND={options.backend} opdock conform {' '.join(flags)}"
+
+    @property
+    def conforms(self) -> bool:
+        """A run that checked nothing, or stopped early, shows nothing."""
+        outcomes = {result.outcome for result in self.results}
+        return not outcomes & {*FAILURES, "not run"} and outcomes != {"unsupported"}
 
     def stop(self) -> None:
         if self._worker:
@@ -90,16 +99,18 @@ class Session:
         finally:
             if outcome in FAILURES or name == self.names[-1]:  # a fault may have damaged the process
                 self.stop()
+        if outcome in FAILURES:
+            self._failures[name] = outcome
         if name in self._known and outcome in FAILURES:
             outcome, detail = "known", self._known[name]
         elif name in self._known and outcome == "passed":
-            detail = "it is listed as a known failure; take it off the list"
+            detail = "it is listed as a known failure; take it off the list, or narrow the pattern"
         return Result(name, outcome, detail, time.perf_counter() - start)
 
     def _reason_to_stop(self) -> str | None:
-        if any(result.name == NAMES[0] and result.outcome in FAILURES for result in self.results):
-            return "the device does not open"
-        is_hopeless = sum(result.outcome == "hung" for result in self.results) >= MOST_HANGS
+        if NAMES[0] in self._failures:
+            return "the device does not open and close properly"
+        is_hopeless = list(self._failures.values()).count("hung") >= MOST_HANGS
         return f"{MOST_HANGS} checks have hung" if is_hopeless else None
 
 
@@ -113,7 +124,7 @@ def suite(
     max_elements: int = 100_000,
     dtypes: Sequence[str] = (),
     strict: bool = False,
-    timeout: float = 60,
+    timeout: float = TIMEOUT,
 ) -> Callable[..., None]:
     """A pytest test for each check. Give the result a name that starts with `test_`.
 

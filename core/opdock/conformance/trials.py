@@ -35,7 +35,7 @@ class NotProvidedError(Exception):
 
 
 class Trial:
-    """One check's run, on a device of its own where nothing falls back unless the check allows it."""
+    """One check's run, on a device of its own."""
 
     def __init__(self, options: Options, announce: Callable[[str], None]) -> None:
         self.options = options

@@ -13,18 +13,18 @@ from opdock.plugin import Error
 def _verdict(name: str, options: Options, announce: Callable[[str], None]) -> tuple[str, str]:
     try:
         trial = Trial(options, announce)
+        verdict = "passed", ""
         try:
             CHECKS[name](trial)
         except NotProvidedError as lack:
-            trial.dev.close()
-            return "unsupported", str(lack)
+            verdict = "unsupported", str(lack)
         announce("closing the device")
         trial.dev.close()
     except Error as error:
         return "wrong", "\n".join([str(error), *getattr(error, "__notes__", ())])
     except Exception:
         return "wrong", traceback.format_exc()
-    return "passed", ""
+    return verdict
 
 
 def _serve(pipe: Connection) -> None:

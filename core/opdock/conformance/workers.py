@@ -63,7 +63,9 @@ class Worker:
         except (EOFError, OSError):
             code = self._process.wait()
             ending = (
-                f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+                f"got signal {-code} ({signal.strsignal(-code)})"
+                if code < 0
+                else f"exited with status {code}"
             )
             return "crashed", f"the process {ending}{case}{self._printed(start)}"
         self._process.send_signal(signal.SIGABRT)  # which makes faulthandler print where each thread is
@@ -80,7 +82,9 @@ class Worker:
         self._output.seek(max(start, self._output.seek(0, os.SEEK_END) - 2**16))
         lines = self._output.read().decode(errors="replace").splitlines()
         kept = [line for line in lines if line.strip() and not _NOISE.match(line)]
-        return "".join(f"\n  | {line}" for line in kept[:SHOWN_LINES])
+        dump = next((i for i, line in enumerate(kept) if "Fatal Python error" in line), len(kept))
+        shown = kept[:dump][-SHOWN_LINES:] + kept[dump:][:SHOWN_LINES]
+        return "".join(f"\n  | {line}" for line in shown)
 
 
 def _kill(process: subprocess.Popen[bytes], output: IO[bytes]) -> None:

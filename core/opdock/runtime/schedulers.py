@@ -29,8 +29,10 @@ class _CheckedQueue:
     def __init__(self, backend: Backend, queue: Queue) -> None:
         self._backend = backend
         self._queue = queue
+        self._submitted = 0
 
     def submit(self, batch: Any) -> None:
+        self._submitted += 1  # first, as another thread may see it finish at once
         self._queue.submit(batch)
 
     def close(self) -> None:
@@ -38,8 +40,12 @@ class _CheckedQueue:
 
     def wait(self, count: int, timeout: float) -> int | Fault:
         match progress := self._queue.wait(count, timeout):
-            case Fault(int(), int(), BaseException()):
+            case Fault(int(batch), int(launch), BaseException()) if (
+                0 <= batch < self._submitted and launch >= 0
+            ):
                 return progress
-            case int() if not isinstance(progress, bool):
+            case int() if not isinstance(progress, bool) and 0 <= progress <= self._submitted:
                 return progress
-        raise self._backend.nonsense("opdock_scheduler's wait", progress, "a count of batches or a Fault")
+        raise self._backend.nonsense(
+            "opdock_scheduler's wait", progress, "a count of its batches or a Fault in one"
+        )
