@@ -114,11 +114,11 @@ def as_table(session: Session) -> Iterator[str]:
         yield f"{area:<10}" + "".join(
             f"{counts[area, outcome] or '.':>{len(outcome) + 2}}" for outcome in OUTCOMES
         )
-    part = "" if len(results) == len(NAMES) else f" in the {len(results)} checks that were chosen"
+    totals = Counter(result.outcome for result in results) + Counter({"left out": len(NAMES) - len(results)})
     verdict = (
         f"does not conform: {len(failed)} failed, so start with {failed[0].name}"
         if failed
-        else f"conforms{part}"
+        else "conforms: " + ", ".join(f"{count} {outcome}" for outcome, count in totals.items())
         if session.conforms
         else "is not shown to conform: checks were not run, or all were unsupported"
     )

@@ -41,11 +41,10 @@ class Session:
         ]:
             if not isinstance(value, int) or value < least:
                 raise ArgumentError(f"{name} is {value!r}; give an integer from {least}")
-        if not isinstance(timeout, int | float) or not 0 < timeout <= 86400 or isinstance(only, str):
-            raise ArgumentError(
-                f"timeout is {timeout!r} and only is {only!r}; "
-                "give seconds up to a day, and a list of patterns"
-            )
+        if not isinstance(timeout, int | float) or not 0 < timeout <= 86400:
+            raise ArgumentError(f"timeout is {timeout!r}; give seconds above 0 and up to a day")
+        if isinstance(only, str):
+            raise ArgumentError(f"only is {only!r}; give a list of patterns")
         self.options = replace(options, dtypes=[checked_dtype(dtype).name for dtype in options.dtypes])
         chosen = {name for pattern in only or ["*"] for name in _matching(pattern, "the selection")}
         self.names = [name for name in NAMES if name in chosen]

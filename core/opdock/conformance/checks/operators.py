@@ -11,7 +11,7 @@ from opdock.operators.definition import INVALID_PARAMETER, Array
 from opdock.operators.operator import Operator
 from opdock.operators.planner import registry_of
 from opdock.ops import reduce_sum
-from opdock.plugin import ArgumentError, CoreType, OpImplMode, UnsupportedError
+from opdock.plugin import ArgumentError, CheckError, CoreType, OpImplMode, UnsupportedError
 from opdock.plugin.modes import each_mode
 
 GUARD = 64
@@ -65,7 +65,8 @@ def _matches_its_formula(op: Operator, trial: Trial) -> None:
         except NotProvidedError:
             continue
     if not served:
-        raise NotProvidedError("it has no kernel for it, so calls fall back")
+        chosen = f" in {', '.join(trial.options.dtypes)}" if trial.options.dtypes else ""
+        raise NotProvidedError(f"it has no kernel for it{chosen}, so calls fall back")
 
 
 def _run(trial: Trial, op: Operator, mode: OpImplMode, case: Case) -> None:
@@ -99,8 +100,14 @@ def _run(trial: Trial, op: Operator, mode: OpImplMode, case: Case) -> None:
     after = memory.numpy()
     got = after[_inside(wanted)].reshape(wanted.shape).copy()
     after[_inside(wanted)] = around[_inside(wanted)]
-    expect_equal(after.view(np.uint8), around.view(np.uint8), "the memory around the output, in bytes,")
-    expect_where(_agreement(got, wanted, case, mode, trial.options.strict), got, wanted, "the output")
+    try:
+        expect_equal(after.view(np.uint8), around.view(np.uint8), "the memory around the output, in bytes,")
+        expect_where(_agreement(got, wanted, case, mode, trial.options.strict), got, wanted, "the output")
+    except CheckError as error:
+        raise CheckError(
+            f"{error}\n  each tensor is at offset {GUARD} of its memory; "
+            f"unwritten bytes are {POISON:#x}, a NaN"
+        ) from None
 
 
 def _guarded(array: Array) -> Array:
