@@ -40,6 +40,14 @@ def write_one(block: od.Block, y: od.Out, index: int) -> None:
     y[index] = index
 
 
+@od.kernel
+def last_block_sums(block: od.Block, arrived: od.InOut, parts: od.Out) -> None:
+    parts[block.index] = 1
+    if arrived.atomic_add(0, 1) == block.count - 1:
+        for i in range(1, block.count):
+            parts[0] += parts[i]
+
+
 def seconds(action: Callable[[], object], rounds: int = ROUNDS) -> float:
     def once() -> float:
         start = time.perf_counter()
@@ -47,6 +55,16 @@ def seconds(action: Callable[[], object], rounds: int = ROUNDS) -> float:
         return time.perf_counter() - start
 
     return statistics.median(once() for _ in range(rounds))
+
+
+def growth(action: Callable[[int], object], count: int) -> float:
+    """One run at ten times the size, over ten runs just before it."""
+
+    def ratio() -> float:
+        small = seconds(lambda: [action(count) for _ in range(10)], 1)
+        return seconds(lambda: action(10 * count), 1) / small
+
+    return statistics.median(ratio() for _ in range(3))
 
 
 def over_elements(count: int) -> None:
@@ -62,14 +80,20 @@ def over_launches(count: int) -> None:
             dev.launch(write_one, y, i, stream=streams[i % 2])
 
 
-def shadow_ratio(kernel: od.Kernel, dtype: str, count: int = 200_000) -> float:
+def over_blocks(count: int) -> None:
+    with od.open("cpu_ref") as dev:
+        batch = od.LaunchConfig(schedule_mode=od.ScheduleMode.BATCH)
+        dev.launch(last_block_sums, dev.tensor([0]), dev.empty(count), block_dim=count, config=batch)
+
+
+def shadow_ratio(kernel: od.Kernel, dtype: str, count: int = 200_000, blocks: int = 8) -> float:
     """The peak of all that a launch allocates, over the bytes of its buffers."""
     with od.open("cpu_ref") as dev:
         x, y = dev.tensor(np.ones(count, dtype)), dev.empty(count, np.float16 if dtype == "i1" else dtype)
         dev.launch(kernel, x[:1], dev.empty(1, y.dtype), 1.0)
         dev.synchronize()
         tracemalloc.start()
-        dev.launch(kernel, x, y, 1.0, block_dim=8)
+        dev.launch(kernel, x, y, 1.0, block_dim=blocks)
         dev.synchronize()
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
@@ -88,16 +112,10 @@ def main() -> None:
     figures = [
         ("a scalar kernel over 100,000 elements, s", elements, 1.0),
         ("MiniLM 1x128, s", minilm_seconds(), 2.0),
-        (
-            "cost of an element, 1,000,000 over 100,000",
-            seconds(lambda: over_elements(10**6), 3) / elements / 10,
-            MOST_GROWTH,
-        ),
-        (
-            "cost of a launch, 20,000 over 2,000",
-            seconds(lambda: over_launches(20_000), 3) / launches / 10,
-            MOST_GROWTH,
-        ),
+        ("cost of an element, 1,000,000 over 100,000", growth(over_elements, 100_000), MOST_GROWTH),
+        ("cost of a launch, 20,000 over 2,000", growth(over_launches, 2_000), MOST_GROWTH),
+        ("cost of a block that atomics order, 20,000 over 2,000", growth(over_blocks, 2_000), MOST_GROWTH),
+        ("shadow over buffers, 65,535 blocks of one element", shadow_ratio(scale, "f4", 65_535, 65_535), 2.0),
         *(
             (f"shadow over buffers, {kernel.name} on {np.dtype(dtype)}", shadow_ratio(kernel, dtype), 2.0)
             for kernel, dtype in [

@@ -44,6 +44,24 @@ def test_long_loops_that_repeat_themselves_end():
         assert y.numpy().tolist() == [5, 5]
 
 
+def first_set(x):
+    i = 0
+    while x[i] == 0:
+        i += 1
+    return i
+
+
+def test_a_loop_over_a_tuple_of_equal_items_ends():
+    @od.kernel
+    def thrice(block: od.Block, x: od.In, y: od.Out) -> None:
+        for _ in (1, 1, 1):
+            y[0] = first_set(x)
+
+    with od.open("cpu_ref") as dev:
+        dev.launch(thrice, dev.tensor([0] * 1024 + [1]), y := dev.tensor([1024]))
+        assert y.numpy().tolist() == [1024]
+
+
 def test_atomics_order_a_batch_on_one_core(monkeypatch):
     @od.kernel
     def last_one_sums(block: od.Block, arrived: od.InOut, parts: od.InOut) -> None:

@@ -128,14 +128,21 @@ def _cases(
     modes = {mode for each in own for mode in each_mode(each.impl_mode)} - {OpImplMode.HIGH_PRECISION}
     return st.builds(
         _Case,
-        st.tuples(
-            *(_drawn(each).map(lambda value: None if value is None else np.asarray(value)) for each in inputs)
-        ),
+        st.tuples(*(_drawn(each).map(_as_array) for each in inputs)),
         st.fixed_dictionaries({name: _drawn(value) for name, value in attrs.items()}),
         st.sampled_from(
             [OpImplMode.DEFAULT, *sorted(modes)] if impl_mode is None else [checked_mode(impl_mode)]
         ),
     )
+
+
+def _as_array(value: Any) -> Array | None:
+    try:
+        return None if value is None else np.asarray(value)
+    except ValueError as error:
+        raise ArgumentError(
+            f"the input {value!r} is no array: {error}. Give an array or a strategy"
+        ) from None
 
 
 def _drawn(value: Any) -> st.SearchStrategy[Any]:

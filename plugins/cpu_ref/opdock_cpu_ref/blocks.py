@@ -10,10 +10,11 @@ import numpy.typing as npt
 from opdock import lang
 from opdock.plugin import ALIGNMENT, CheckError, DeviceInfo, LaunchConfig, LaunchError
 from opdock_cpu_ref.buffers import CheckedBuffer, Memory
-from opdock_cpu_ref.cells import Argument, Cells
+from opdock_cpu_ref.cells import Cells
 from opdock_cpu_ref.findings import Place, next_instruction
 from opdock_cpu_ref.grids import Course
 from opdock_cpu_ref.integers import Int64, Range, plain, progress
+from opdock_cpu_ref.states import Argument, SerialStates
 
 
 class CheckedBlock:
@@ -53,11 +54,12 @@ class CheckedBlock:
         stored = next_instruction(Place(frame.f_code, frame.f_lasti))
         name = stored.argval if stored.opname == "STORE_FAST" else "local"
         why = f"nothing has written it since block.local gave it, on line {frame.f_lineno}"
+        index = self.index.value
         memory = Memory(
             Argument(name, 0, dtype.itemsize),
             np.zeros(nbytes, np.uint8).view(dtype),
             True,
-            Cells(dtype.itemsize, lambda runs: [(runs[0], runs[1])]),
+            Cells(dtype.itemsize, lambda runs: [(runs[0], runs[1])], SerialStates(range(index, index + 1))),
             lambda byte: why,
             is_local=True,
         )
@@ -82,6 +84,9 @@ class CheckedRegisters:
     def __init__(self, rows: int, columns: int, zero: lang.Vector) -> None:
         self._shape = rows, columns
         self._vectors = {(row, column): zero for row in range(rows) for column in range(columns)}
+
+    def __repr__(self) -> str:
+        return f"<registers {self._vectors}>"
 
     def __getitem__(self, index: tuple[int, int]) -> lang.Vector:
         return self._vectors[self._checked(index)]

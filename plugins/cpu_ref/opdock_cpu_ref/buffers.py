@@ -1,6 +1,7 @@
 """Buffers that check every access."""
 
 import itertools
+import operator
 import os
 import sys
 import threading
@@ -12,10 +13,12 @@ import numpy as np
 
 from opdock import lang
 from opdock.plugin import CheckError, DeviceInfo
-from opdock_cpu_ref.cells import PAGE, PAGE_BITS, Access, Argument, Cells, ConflictError, Transitions
-from opdock_cpu_ref.findings import Kind, Place, next_instruction, race_between_blocks, uninitialised
+from opdock_cpu_ref.atomics import uses_result
+from opdock_cpu_ref.cells import PAGE, PAGE_BITS, Cells, Transitions
+from opdock_cpu_ref.findings import Kind, Place, race_between_blocks, uninitialised
 from opdock_cpu_ref.grids import Course
 from opdock_cpu_ref.integers import Int64, checked, plain
+from opdock_cpu_ref.states import Access, Argument, ConflictError, Instruction
 
 READ, WRITE, ATOMIC = Kind.READ, Kind.WRITE, Kind.ATOMIC
 _serials = itertools.count()
@@ -59,11 +62,16 @@ class CheckedBuffer:
         self._scalars: Any = _HalfScalars(array) if array.dtype == np.float16 else self._array.data
 
     def __repr__(self) -> str:
-        return f"{self._name}{self._array.tolist()}"
+        values = (
+            "?" if self._cells.is_undefined(self._first_cell + index * self._cells_each) else repr(value)
+            for index, value in enumerate(self._array.tolist())
+        )
+        return f"{self._name}[{', '.join(values)}]"
 
     def __getitem__(self, index: Any) -> Any:
         index = self._checked_index("read", index)
-        self._touch(READ, sys._getframe(1), index)
+        self._count(frame := sys._getframe(1))
+        self._touch(READ, frame, index)
         value = self._scalars[index]
         if not self._is_float:
             return Int64(value)
@@ -74,7 +82,8 @@ class CheckedBuffer:
     def __setitem__(self, index: Any, value: Any) -> None:
         index = self._checked_index("write", index)
         stored = self._stored(index, value)
-        self._touch(WRITE, sys._getframe(1), index, changes=False)
+        self._count(frame := sys._getframe(1))
+        self._touch(WRITE, frame, index)
         if stored != stored:
             self._writes_nan(index)
         old, self._scalars[index] = self._scalars[index], stored
@@ -91,19 +100,19 @@ class CheckedBuffer:
         addend = self._array.dtype.type(
             self._stored(index, value)
         ).item()  # rounded to the buffer's dtype first
-        with self._grid.lock:
-            if self._grid.is_concurrent:
-                element = id(self._cells), self._first_cell + index * self._cells_each
-                takes = next_instruction(Place(frame.f_code, frame.f_lasti)).opname != "POP_TOP"
-                self._course.exchange(element, gives=False, takes=takes)
-            self._touch(ATOMIC, frame, index, changes=bool(addend))
-            with _ATOMICS:  # streams run on threads of their own
-                old = self._scalars[index]
-                new = old + addend if self._is_float else _wrapped(old + addend, self._array.dtype)
-                if addend or self._is_float:  # a poll must not undo a write of the host's
-                    self._scalars[index] = new
-            if self._grid.is_concurrent and addend:
-                self._course.exchange(element, gives=True, takes=False)
+        rota = None if self._memory.is_local else self._grid.rota
+        element = id(self._cells), self._first_cell + index * self._cells_each
+        self._count(frame, changes=bool(addend))
+        if rota and uses_result(Place(frame.f_code, frame.f_lasti)):
+            self._course.before_taking(rota, element, is_poll=not addend)
+        self._touch(ATOMIC, frame, index)
+        with _ATOMICS:  # streams run on threads of their own
+            old = self._scalars[index]
+            new = old + addend if self._is_float else _wrapped(old + addend, self._array.dtype)
+            if addend or self._is_float:  # a poll must not undo a write of the host's
+                self._scalars[index] = new
+        if rota and addend:
+            self._course.after_giving(rota, element)
         if old != old and not self._memory.is_local:
             self._course.has_read_nan = True
         if new != new:
@@ -128,7 +137,8 @@ class CheckedBuffer:
         target[:] = lanes
 
     def prefetch(self, index: Any, /) -> None:
-        """A hint changes nothing."""
+        """A hint changes nothing, and may lie out of bounds."""
+        operator.index(index)
 
     def _loaded(self, source: np.ndarray[Any, Any], fill: Any) -> lang.Vector:
         lanes = np.full(self._device.vector_width, float(fill), np.float32)
@@ -154,6 +164,7 @@ class CheckedBuffer:
                 f"the last of {count} lanes from [{first}] on; "
                 f"it has {self._size} elements, so give the access a count"
             )
+        self._count(frame, changes=kind is WRITE)
         if stride is not None:
             for each in range(count):
                 self._touch(kind, frame, first + each * step)
@@ -162,32 +173,35 @@ class CheckedBuffer:
         self._touch(kind, frame, first, count)
         return self._array[first : first + count]
 
-    def _touch(self, kind: Kind, frame: FrameType, index: int, count: int = 1, changes: bool = True) -> None:
-        course, cells, grid = self._course, self._cells, self._grid
+    def _count(self, frame: FrameType, changes: bool = False) -> None:
+        """Comes before an access, since a probe may let other blocks run."""
+        if changes:
+            self._grid.changes += 1
+        elif self._course.reads_left:
+            self._course.reads_left -= 1
+        else:
+            self._course.probe(frame)
+
+    def _touch(self, kind: Kind, frame: FrameType, index: int, count: int = 1) -> None:
+        course, cells = self._course, self._cells
         key = self._serial, id(frame.f_code), frame.f_lasti
         if (transitions := course.transitions.get(key)) is None:
             if frame.f_code.co_name == "<module>":  # typed into the debugger
                 return
-            access = Access(
-                course.index, kind, self._memory.argument, Place(frame.f_code, frame.f_lasti), course.epoch
+            instruction = Instruction(kind, self._memory.argument, Place(frame.f_code, frame.f_lasti))
+            access = Access(course.index, instruction, course.knowledge.since)
+            transitions = course.transitions[key] = Transitions(
+                cells.states, access, course.knowledge.follows
             )
-            transitions = course.transitions[key] = Transitions(cells, access, course.known)
         first = self._first_cell + index * self._cells_each
-        with grid.lock:
-            for cell in range(first, first + count * self._cells_each):
-                page = cells[cell >> PAGE_BITS]
-                try:
-                    page[cell % PAGE] = transitions[page[cell % PAGE]]
-                except OverflowError:
-                    cells.widen(cell >> PAGE_BITS)[cell % PAGE] = transitions[page[cell % PAGE]]
-                except ConflictError as conflict:
-                    raise self._finding(kind, conflict.earlier, cell * cells.cell_bytes) from None
-            if kind is not READ and changes:
-                grid.changes += 1
-            elif course.reads_left:
-                course.reads_left -= 1
-            else:
-                course.probe(frame)
+        for cell in range(first, first + count * self._cells_each):
+            page = cells[cell >> PAGE_BITS]
+            try:
+                page[cell % PAGE] = transitions[page[cell % PAGE]]
+            except OverflowError:
+                cells.set_wide(cell, transitions[page[cell % PAGE]])
+            except ConflictError as conflict:
+                raise self._finding(kind, conflict.earlier, cell * cells.cell_bytes) from None
 
     def _finding(self, kind: Kind, earlier: Access | None, byte: int) -> CheckError:
         _, offset, itemsize = self._memory.argument

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from opdock import plugin
-from opdock_cpu_ref.interpreter import Function
+from opdock_cpu_ref.interpreter import Function, KernelRun, Run, blocks_of
+from opdock_cpu_ref.rota import Rota
 
 CANCEL_CHECK_SECONDS = 0.1
 
@@ -25,40 +26,18 @@ class Cores:
     ) -> None:
         config, needed = launch.config, min(launch.block_dim, self._count)
         is_batch = config.schedule_mode == plugin.ScheduleMode.BATCH
-        run = function.start(launch, needed if is_batch else 1)
-        errors: list[Exception] = []
-        blocks = iter(range(config.block_offset, config.block_offset + launch.block_dim))
-
-        def take_blocks(deadline: float) -> None:
-            for index in blocks:
-                # Blocks that have a thread each may wait for one another, so none of them is dropped.
-                if (errors or is_cancelled()) and not (is_batch and launch.block_dim == needed):
-                    return
-                try:
-                    run.block(index)
-                    if config.timeout and time.monotonic() > deadline:
-                        raise config.overrun()
-                except Exception as error:
-                    errors.append(error)
-                    run.abandon()
-
         with self._taken(needed, is_batch, is_cancelled):
             if is_cancelled():
                 return
-            deadline = time.monotonic() + config.timeout
-            # The blocks of a batch launch may wait for each other, so they need threads.
-            helpers = [
-                threading.Thread(target=take_blocks, args=[deadline], name="opdock-block", daemon=True)
-                for _ in range(needed - 1)
-                if is_batch
-            ]
-            for helper in helpers:
-                helper.start()
-            take_blocks(deadline)
-            for helper in helpers:
-                helper.join()
-        if errors:
-            raise errors[0]
+            if is_batch and function.may_wait and launch.block_dim > 1:
+                run: Run = _run_together(function, launch, needed, is_cancelled)
+            else:
+                run, on_time = function.start(launch), _clock(config)
+                for index in blocks_of(launch):
+                    if is_cancelled():
+                        break
+                    run.block(index)
+                    on_time()
         run.finish()
 
     @contextmanager
@@ -73,3 +52,54 @@ class Cores:
             with self._freed:
                 self._busy -= needed
                 self._freed.notify_all()
+
+
+def _clock(config: plugin.LaunchConfig) -> Callable[[], None]:
+    deadline = time.monotonic() + config.timeout
+
+    def require_on_time() -> None:
+        if config.timeout and time.monotonic() > deadline:
+            raise config.overrun()
+
+    return require_on_time
+
+
+def _run_together(
+    function: Function, launch: plugin.Launch, cores: int, is_cancelled: Callable[[], bool]
+) -> KernelRun:
+    """If atomics gave order that the launch needed, it may have been luck. The opposite schedule tells."""
+    run = KernelRun(function, launch, Rota(cores))
+    rehearsal = None if run.host_may_write else KernelRun(function, launch, Rota(cores), is_rehearsal=True)
+    _take_turns(run, blocks_of(launch), is_cancelled, _clock(launch.config))
+    if rehearsal and run.grid.ledger.has_ordered and not is_cancelled():
+        try:
+            _take_turns(rehearsal, blocks_of(launch)[::-1], is_cancelled, lambda: None)
+        except plugin.Error as error:
+            raise type(error)(f"{error}\n  this shows when the last block runs first") from None
+    return run
+
+
+def _take_turns(
+    run: KernelRun, blocks: range, is_cancelled: Callable[[], bool], on_time: Callable[[], None]
+) -> None:
+    rota = run.grid.rota
+    errors: list[BaseException] = []
+    assert rota
+
+    def run_block(index: int) -> None:
+        # Blocks that have a core each may wait for one another, so a cancellation drops none of them.
+        if errors or (is_cancelled() and len(blocks) > rota.cores):
+            run.grid.has_failed = True
+            return
+        try:
+            run.block(index)
+            on_time()
+        except (
+            BaseException
+        ) as error:  # the debugger's exit too: other blocks wait for this one's turn to end
+            errors.append(error)
+            run.grid.has_failed = True
+
+    rota.run(iter(blocks), run_block)
+    if errors:
+        raise errors[0]

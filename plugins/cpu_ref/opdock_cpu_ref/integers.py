@@ -21,6 +21,8 @@ class _Progress(threading.local):
         self.register_writes = 0
         self.ranges: dict[int, int] = {}
         """Where each running loop over a range is."""
+        self.is_muted = False
+        """In a launch that is run for a second time."""
 
 
 progress = _Progress()
@@ -187,7 +189,12 @@ def _on_plain_values(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: checked(function(*map(plain, arguments)))
 
 
-_FUNCTIONS: dict[object, object] = {range: Range} | {
+def _print(*values: object, **options: Any) -> None:
+    if not progress.is_muted:
+        print(*values, **options)
+
+
+_FUNCTIONS: dict[object, object] = {range: Range, print: _print} | {
     function: _on_plain_values(function)
     for function in (*STAND_INS.values(), lang.wrapping_add, lang.wrapping_sub, lang.wrapping_mul)
 }

@@ -4,21 +4,27 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any, Protocol
 
 import numpy as np
 
 from opdock import plugin
+from opdock_cpu_ref.atomics import uses_any_result
 from opdock_cpu_ref.blocks import CheckedBlock
 from opdock_cpu_ref.buffers import CheckedBuffer, Memory
-from opdock_cpu_ref.cells import Argument, Cells
+from opdock_cpu_ref.cells import Cells
 from opdock_cpu_ref.findings import Place, located
 from opdock_cpu_ref.grids import Course, Grid, is_kernel_frame
-from opdock_cpu_ref.integers import checked, with_checked_integers
+from opdock_cpu_ref.integers import checked, progress, with_checked_integers
 from opdock_cpu_ref.order import world
+from opdock_cpu_ref.rota import Rota
 from opdock_cpu_ref.runs import Runs
 from opdock_cpu_ref.shadows import Shadow
+from opdock_cpu_ref.states import Argument, OrderedStates, SerialStates, States
 from opdock_cpu_ref.turns import CheckedTurn, current
+
+Unpacked = list[tuple[Any, int | None]]
 
 
 class Run(Protocol):
@@ -28,9 +34,6 @@ class Run(Protocol):
 
     def finish(self) -> None:
         """Called once all of its blocks have run."""
-
-    def abandon(self) -> None:
-        """A block has failed, so others must not wait for it."""
 
 
 class Function:
@@ -47,14 +50,21 @@ class Function:
         self.device = device
         self.watches_nan = watches_nan
         self._is_formula = kernel.form == plugin.FORMULA_FORM
-        self.body = kernel.body if self._is_formula else kernel.body.build(with_checked_integers)
+        self.may_wait = False
+        """Whether its blocks have a means to wait for each other."""
+        self.body = kernel.body if self._is_formula else kernel.body.build(self._adapted)
         self.filenames = set() if self._is_formula else kernel.body.filenames
         self._signature = kernel.signature(dtypes)
 
-    def start(self, launch: plugin.Launch, threads: int) -> Run:
-        return _FormulaRun(self, launch) if self._is_formula else _KernelRun(self, launch, threads)
+    def start(self, launch: plugin.Launch) -> Run:
+        """For blocks that run one by one."""
+        return _FormulaRun(self, launch) if self._is_formula else KernelRun(self, launch)
 
-    def unpack(self, launch: plugin.Launch) -> list[tuple[Any, int | None]]:
+    def _adapted(self, function: FunctionType) -> FunctionType:
+        self.may_wait |= uses_any_result(function.__code__)
+        return with_checked_integers(function)
+
+    def unpack(self, launch: plugin.Launch) -> Unpacked:
         """For each parameter a scalar or a flat array, with its number among the launch's buffers."""
         return [
             (np.frombuffer(value.memory, value.dtype, value.size, value.offset), value.position)
@@ -86,9 +96,6 @@ class _FormulaRun:
     def finish(self) -> None:
         pass
 
-    def abandon(self) -> None:
-        pass
-
     def _first_nan(self, wanted: plugin.ParameterKind) -> str | None:
         for (name, kind), array in zip(self._function.parameters, self._arrays, strict=True):
             if kind is wanted and (found := np.isnan(array)).any():
@@ -96,18 +103,26 @@ class _FormulaRun:
         return None
 
 
-class _KernelRun:
-    def __init__(self, function: Function, launch: plugin.Launch, threads: int) -> None:
+class KernelRun:
+    """A rehearsal works on copies of the buffers, and prints nothing."""
+
+    def __init__(
+        self, function: Function, launch: plugin.Launch, rota: Rota | None = None, is_rehearsal: bool = False
+    ) -> None:
         self._function = function
+        self._is_rehearsal = is_rehearsal
+        self._blocks = blocks_of(launch)
         self._config = launch.config
         self._turn = turn = current.turn
         # A backend that borrows this interpreter without the observer has no shadows.
         shadows: list[Shadow | None] = (
             [span.record for span in turn.spans] if turn else [None] * len(launch.buffers)
         )
-        is_shared = any(shadow is None or shadow.exports for shadow in shadows)
-        self._grid = Grid(launch, threads, is_shared, function.watches_nan)
+        self.host_may_write = any(shadow is None or shadow.exports for shadow in shadows)
+        self.grid = Grid(launch.block_dim, rota, self.host_may_write, function.watches_nan)
         unpacked = function.unpack(launch)
+        if is_rehearsal:
+            unpacked = _on_copies(launch, unpacked)
         # Arguments that lie in one allocation share their cells, so that aliases are seen.
         sizes: defaultdict[int, int] = defaultdict(int)
         for value, number in unpacked:
@@ -130,24 +145,25 @@ class _KernelRun:
                     Argument(name, 0, value.itemsize),
                     value,
                     False,
-                    Cells(value.itemsize, lambda runs: []),
+                    Cells(value.itemsize, lambda runs: [], SerialStates(self._blocks)),
                     str,
                 )
             self._arguments.append(value)
 
     def block(self, index: int) -> None:
-        course, device = Course(self._grid, index), self._function.device
+        course, device = Course(self.grid, index), self._function.device
         course.has_read_nan = any(isinstance(value, float) and value != value for value in self._arguments)
         arguments = [
             CheckedBuffer(value, course, device) if isinstance(value, Memory) else checked(value)
             for value in self._arguments
         ]
+        progress.is_muted = self._is_rehearsal
         try:
             with np.errstate(all="ignore"):
                 self._function.body(CheckedBlock(course, self._config, device), *arguments)
         except Exception as error:
             raise _located(error, index, self._function.filenames) from None
-        self._grid.end_block(index)
+        self.grid.end_block(index)
 
     def finish(self) -> None:
         if self._turn:
@@ -155,17 +171,34 @@ class _KernelRun:
                 [(shadow, *use) for cells, shadow in self._cells.values() if shadow for use in cells.uses()]
             )
 
-    def abandon(self) -> None:
-        self._grid.has_failed = True
-
     def _cells_of(self, key: int, cell_bytes: int, shadow: Shadow | None) -> Cells:
         def gaps(runs: Runs) -> list[tuple[int, int]]:
             with world.lock:
                 return [(start, stop) for start, stop, _ in shadow.undefined.under(runs)] if shadow else []
 
         if key not in self._cells:
-            self._cells[key] = Cells(cell_bytes, gaps, self._grid.is_concurrent), shadow
+            states: States = OrderedStates() if self.grid.rota else SerialStates(self._blocks)
+            self._cells[key] = Cells(cell_bytes, gaps, states), shadow
         return self._cells[key][0]
+
+
+def blocks_of(launch: plugin.Launch) -> range:
+    return range(launch.config.block_offset, launch.config.block_offset + launch.block_dim)
+
+
+def _on_copies(launch: plugin.Launch, unpacked: Unpacked) -> Unpacked:
+    """Arguments that share an allocation share its copy, of which only their own pages are touched."""
+    copies: dict[int, np.ndarray[Any, Any]] = {}
+    arguments: Unpacked = []
+    for value, number in unpacked:
+        if number is not None:
+            buffer = launch.buffers[number]
+            if id(buffer.memory) not in copies:
+                copies[id(buffer.memory)] = np.empty(len(buffer.memory), np.uint8)
+            copy = np.frombuffer(copies[id(buffer.memory)], value.dtype, value.size, buffer.offset)
+            copy[:], value = value, copy
+        arguments.append((value, number))
+    return arguments
 
 
 def _why_undefined(turn: CheckedTurn | None, shadow: Shadow | None, byte: int) -> str:
