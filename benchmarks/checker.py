@@ -13,6 +13,7 @@ import opdock as od
 import opdock.onnx
 
 ROUNDS = 5
+BATCH = od.LaunchConfig(schedule_mode=od.ScheduleMode.BATCH)
 MOST_GROWTH = 1.5
 """Of the cost of one element or launch, at ten times as many."""
 
@@ -46,6 +47,12 @@ def last_block_sums(block: od.Block, arrived: od.InOut, parts: od.Out) -> None:
     if arrived.atomic_add(0, 1) == block.count - 1:
         for i in range(1, block.count):
             parts[0] += parts[i]
+
+
+@od.kernel
+def scale_by_tickets(block: od.Block, tickets: od.InOut, x: od.In, y: od.Out) -> None:
+    while (i := tickets.atomic_add(0, 1)) < x.size:
+        y[i] = 2 * x[i]
 
 
 def seconds(action: Callable[[], object], rounds: int = ROUNDS) -> float:
@@ -82,8 +89,7 @@ def over_launches(count: int) -> None:
 
 def over_blocks(count: int) -> None:
     with od.open("cpu_ref") as dev:
-        batch = od.LaunchConfig(schedule_mode=od.ScheduleMode.BATCH)
-        dev.launch(last_block_sums, dev.tensor([0]), dev.empty(count), block_dim=count, config=batch)
+        dev.launch(last_block_sums, dev.tensor([0]), dev.empty(count), block_dim=count, config=BATCH)
 
 
 def shadow_ratio(kernel: od.Kernel, dtype: str, count: int = 200_000, blocks: int = 8) -> float:
@@ -98,6 +104,17 @@ def shadow_ratio(kernel: od.Kernel, dtype: str, count: int = 200_000, blocks: in
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return peak / (x.nbytes + y.nbytes)
+
+
+def work_queue_ratio(count: int = 20_000) -> float:
+    with od.open("cpu_ref") as dev:
+        tensors = dev.tensor([0]), dev.tensor(np.ones(count, np.float32)), dev.empty(count)
+        tracemalloc.start()
+        dev.launch(scale_by_tickets, *tensors, block_dim=4, config=BATCH)
+        dev.synchronize()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak / sum(tensor.nbytes for tensor in tensors)
 
 
 def minilm_seconds() -> float:
@@ -128,6 +145,7 @@ def main() -> None:
     ]
     for name, figure, target in figures:
         print(f"{name}: {figure:.2f} (at most {target})")
+    print(f"shadow over buffers, a batch launch with a ticket for each element: {work_queue_ratio():.0f}")
     print(f"one launch: {launches / 2_000 * 1e6:.0f} us")
     sys.exit(any(figure > target for _, figure, target in figures))
 

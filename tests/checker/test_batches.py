@@ -86,10 +86,67 @@ def counts_under_a_spin_lock(block: od.Block, lock: od.InOut, total: od.InOut) -
 
 
 @pytest.mark.parametrize("kernel", [counts_under_a_ticket_lock, counts_under_a_spin_lock])
-def test_locks_order_blocks_and_the_second_schedule_leaves_no_trace(dev, kernel, capsys):
+def test_locks_order_blocks_and_the_other_schedules_leave_no_trace(dev, kernel, capsys):
     dev.launch(kernel, dev.tensor([0, 0]), total := dev.tensor([0]), block_dim=9, config=BATCH)
     assert total.numpy().tolist() == [9]
     assert capsys.readouterr().out == "counted\n" * 9
+
+
+def barrier(block, arrived, number):
+    arrived.atomic_add(0, 1)
+    while arrived.atomic_add(0, 0) < number * block.count:
+        pass
+
+
+@od.kernel
+def between_two_barriers(block: od.Block, counter: od.InOut, y: od.InOut) -> None:
+    barrier(block, counter, 1)
+    y[0] += 1
+    barrier(block, counter, 2)
+
+
+@od.kernel
+def in_a_work_queue(block: od.Block, counter: od.InOut, y: od.InOut) -> None:
+    while counter.atomic_add(0, 1) < 10:
+        y[0] += 1
+
+
+@od.kernel
+def under_test_then_set(block: od.Block, counter: od.InOut, y: od.InOut) -> None:
+    while counter.atomic_add(0, 0):
+        pass
+    counter.atomic_add(0, 1)
+    y[0] += 1
+    counter.atomic_add(0, -1)
+
+
+@od.kernel
+def never_unlocks(block: od.Block, counter: od.InOut, y: od.InOut) -> None:
+    while counter.atomic_add(0, 1):
+        counter.atomic_add(0, -1)
+
+
+@od.kernel
+def polls_by_reading(block: od.Block, counter: od.InOut, y: od.InOut) -> None:
+    counter.atomic_add(0, 1)
+    while counter[0] < block.count:
+        pass
+
+
+@pytest.mark.parametrize("blocks", [2, 4])
+@pytest.mark.parametrize(
+    ("kernel", "finding"),
+    [
+        (between_two_barriers, "race between blocks"),
+        (in_a_work_queue, "race between blocks"),
+        (under_test_then_set, "race between blocks"),
+        (never_unlocks, "can never end"),
+        (polls_by_reading, "poll with atomic_add"),
+    ],
+)
+def test_faults_that_one_schedule_would_hide(dev, kernel, finding, blocks):
+    dev.launch(kernel, dev.tensor([0]), dev.tensor([0]), block_dim=blocks, config=BATCH)
+    assert finding in finding_of(dev.synchronize)
 
 
 READ, WRITE, ADD, SIGNAL, WAIT = range(5)

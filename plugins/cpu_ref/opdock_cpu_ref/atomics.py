@@ -2,7 +2,7 @@
 
 import dis
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from types import CodeType
 
 from opdock_cpu_ref.findings import Place, next_instruction
@@ -35,18 +35,15 @@ class Ledger:
     """
 
     def __init__(self) -> None:
-        self.has_ordered = False
-        """Whether any conflict has needed them."""
-        self.blocks = array("q")
+        self.blocks = array("I")
         self.elements = array("q")
         self.takes = array("B")
         self.last_found: dict[int, int] = {}
         """By block, the give that last showed its work to come before another's."""
-        self._numbers: dict[Hashable, int] = {}
 
-    def add(self, block: int, element: Hashable, *, takes: bool) -> int:
+    def add(self, block: int, element: int, *, takes: bool) -> int:
         self.blocks.append(block)
-        self.elements.append(self._numbers.setdefault(element, len(self._numbers)))
+        self.elements.append(element)
         self.takes.append(takes)
         return len(self.blocks) - 1
 
@@ -63,12 +60,12 @@ class Knowledge:
         self._last_take = -1
         self._search: Iterator[int] | None = None
 
-    def take(self, element: Hashable) -> None:
+    def take(self, element: int) -> None:
         self._last_take = self._ledger.add(self._block, element, takes=True)
-        self._taken[self._ledger.elements[-1]] = self._last_take
+        self._taken[element] = self._last_take
         self._search = None
 
-    def give(self, element: Hashable) -> None:
+    def give(self, element: int) -> None:
         self.since = self._ledger.add(self._block, element, takes=False) + 1
 
     def follows(self, earlier: Access) -> bool:
@@ -83,7 +80,6 @@ class Knowledge:
                 if (give := next(gives, -1)) < earlier.since:
                     return False
                 ledger.last_found[earlier.block] = give
-        ledger.has_ordered = True
         return True
 
 

@@ -101,9 +101,10 @@ class CheckedBuffer:
             self._stored(index, value)
         ).item()  # rounded to the buffer's dtype first
         rota = None if self._memory.is_local else self._grid.rota
-        element = id(self._cells), self._first_cell + index * self._cells_each
-        self._count(frame, changes=bool(addend))
-        if rota and uses_result(Place(frame.f_code, frame.f_lasti)):
+        element = hash((id(self._cells), self._first_cell + index * self._cells_each))
+        self._count(frame)
+        takes = rota and uses_result(Place(frame.f_code, frame.f_lasti))
+        if rota and takes:
             self._course.before_taking(rota, element, is_poll=not addend)
         self._touch(ATOMIC, frame, index)
         with _ATOMICS:  # streams run on threads of their own
@@ -111,8 +112,11 @@ class CheckedBuffer:
             new = old + addend if self._is_float else _wrapped(old + addend, self._array.dtype)
             if addend or self._is_float:  # a poll must not undo a write of the host's
                 self._scalars[index] = new
+        self._grid.balance += element * (hash(new) - hash(old) if self._is_float else new - old)
         if rota and addend:
             self._course.after_giving(rota, element)
+        if rota and takes:
+            self._course.after_taking(rota, (element, old), is_poll=not addend)
         if old != old and not self._memory.is_local:
             self._course.has_read_nan = True
         if new != new:

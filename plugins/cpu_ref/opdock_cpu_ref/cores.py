@@ -67,15 +67,23 @@ def _clock(config: plugin.LaunchConfig) -> Callable[[], None]:
 def _run_together(
     function: Function, launch: plugin.Launch, cores: int, is_cancelled: Callable[[], bool]
 ) -> KernelRun:
-    """If atomics gave order that the launch needed, it may have been luck. The opposite schedule tells."""
-    run = KernelRun(function, launch, Rota(cores))
-    rehearsal = None if run.host_may_write else KernelRun(function, launch, Rota(cores), is_rehearsal=True)
-    _take_turns(run, blocks_of(launch), is_cancelled, _clock(launch.config))
-    if rehearsal and run.grid.ledger.has_ordered and not is_cancelled():
+    """What one schedule leaves in order may be luck, so two others are rehearsed."""
+    run, blocks = KernelRun(function, launch, Rota(cores)), blocks_of(launch)
+    rehearsals = [
+        (KernelRun(function, launch, Rota(cores, is_fair), is_rehearsal=True), schedule)
+        for is_fair, schedule in [
+            (True, "blocks take turns at each atomic"),
+            (False, "the last block runs first"),
+        ]
+        if not run.host_may_write
+    ]
+    _take_turns(run, blocks, is_cancelled, _clock(launch.config))
+    while rehearsals and not is_cancelled():
+        rehearsal, schedule = rehearsals.pop()
         try:
-            _take_turns(rehearsal, blocks_of(launch)[::-1], is_cancelled, lambda: None)
+            _take_turns(rehearsal, blocks[::-1], is_cancelled, lambda: None)
         except plugin.Error as error:
-            raise type(error)(f"{error}\n  this shows when the last block runs first") from None
+            raise type(error)(f"{error}\n  this shows when {schedule}") from None
     return run
 
 

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 from opdock import lang
-from opdock.plugin import CheckError, LaunchError
+from opdock.plugin import CheckError, Launch, LaunchError, ScheduleMode
 from opdock_cpu_ref.atomics import Knowledge, Ledger
 from opdock_cpu_ref.integers import plain, progress
 from opdock_cpu_ref.rota import Rota
@@ -22,37 +22,47 @@ LONGEST_TURN = 1000
 class Grid:
     """With a rota, its blocks may wait for each other. Otherwise they run one by one."""
 
-    def __init__(self, blocks: int, rota: Rota | None, host_may_write: bool, watches_nan: bool) -> None:
+    def __init__(self, launch: Launch, rota: Rota | None, host_may_write: bool, watches_nan: bool) -> None:
         self.rota = rota
         self.ledger = Ledger()
         self.changes = 0
-        """Counts the writes of all blocks."""
+        """Counts the plain writes of all blocks."""
+        self.balance = 0
+        """A checksum of all that atomics have added, so that an add and its undoing change nothing."""
         self.has_failed = False
         self.watches_nan = watches_nan
         self._cores = rota.cores if rota else 1
-        self._unfinished = blocks
+        self._blocks = self._unfinished = launch.block_dim
+        self._is_batch = launch.config.schedule_mode == ScheduleMode.BATCH
         self._host_may_write = host_may_write
-        self._spinning: dict[int, int] = {}
+        self.spinning: set[int] = set()
 
     def end_block(self, index: int) -> None:
         self._unfinished -= 1
-        self._spinning.pop(index, None)
+        self.spinning.discard(index)
 
     def spins(self, index: int) -> None:
         """A block goes round in a circle that only others can break."""
-        self._spinning[index] = self.changes
-        stuck = sum(changes == self.changes for changes in self._spinning.values())
-        if self._host_may_write or stuck < min(self._cores, self._unfinished):
-            return
-        waiting = self._unfinished - stuck
-        step = (
+        self.spinning.add(index)
+        if not self._host_may_write and len(self.spinning) >= min(self._cores, self._unfinished):
+            raise CheckError(f"this loop can never end; {self._remedy()}")
+
+    def _remedy(self) -> str:
+        if not (waiting := self._unfinished - len(self.spinning)):
+            return "no other block can change what it reads, and a kernel must not wait for another launch"
+        if self.rota:
+            return (
+                f"{waiting} block(s) start only when it ends, "
+                f"so launch no more than the {self._cores} cores, "
+                f"not {self._blocks}"
+            )
+        if self._is_batch:
+            return "a plain read cannot wait for another block, so poll with atomic_add(index, 0)"
+        return (
             f"{waiting} block(s) start only when it ends, "
             "so blocks may wait for each other only by atomic_add, "
             "with schedule_mode='batch' and no more of them than cores"
-            if waiting
-            else "no other block can change what it reads, and a kernel must not wait for another launch"
         )
-        raise CheckError(f"this loop can never end; {step}")
 
 
 class Course:
@@ -65,12 +75,13 @@ class Course:
         self.transitions: dict[tuple[int, int, int], Any] = {}
         self.reads_left = READS_PER_PROBE
         self.has_read_nan = False
-        self._changes = -1, -1
         self._seen: Counter[Hashable] = Counter()
         self._turn_left = LONGEST_TURN
-        self._polled: dict[Hashable, tuple[int, int]] = {}
+        self._polled: dict[int, tuple[int, int]] = {}
+        self._last_result: object = None
+        self._is_retrying = False
 
-    def before_taking(self, rota: Rota, element: Hashable, *, is_poll: bool) -> None:
+    def before_taking(self, rota: Rota, element: int, *, is_poll: bool) -> None:
         """In a batch launch, of an atomic whose result is used."""
         if is_poll:
             changes, polls = self._polled.get(element, (-1, 0))
@@ -78,10 +89,18 @@ class Course:
             self._polled[element] = rota.changes, polls
             if polls % READS_PER_PROBE == 1:
                 rota.wait()
+        elif self._is_retrying:
+            rota.step_back()
         self._count_down(rota)
         self.knowledge.take(element)
 
-    def after_giving(self, rota: Rota, element: Hashable) -> None:
+    def after_taking(self, rota: Rota, result: object, *, is_poll: bool) -> None:
+        """One that retries a lock yields only once it has undone its try, or nobody might get the lock."""
+        self._is_retrying, self._last_result = not is_poll and result == self._last_result, result
+        if rota.is_fair and not self._is_retrying:
+            rota.step_back()
+
+    def after_giving(self, rota: Rota, element: int) -> None:
         self.knowledge.give(element)
         self.transitions.clear()
         rota.changed()
@@ -92,20 +111,25 @@ class Course:
         rota = self.grid.rota
         if rota:
             self._count_down(rota)
-        changes = self.grid.changes, progress.register_writes
-        if changes != self._changes or len(self._seen) > PROBES_KEPT:
-            self._changes = changes
+        if len(self._seen) > PROBES_KEPT:
             self._seen.clear()
-            return
-        parts: list[Hashable] = [*progress.ranges.values()]
+        grid = self.grid
+        parts: list[Hashable] = [
+            grid.changes,
+            grid.balance,
+            progress.register_writes,
+            *progress.ranges.values(),
+        ]
         while frame and is_kernel_frame(frame):
             parts.append((frame.f_lasti, *map(_identity, frame.f_locals.values())))
             frame = frame.f_back
         self._seen[state := tuple(parts)] += 1
         if self._seen[state] > REPEATS_OF_A_SPIN:
-            self.grid.spins(self.index)
+            grid.spins(self.index)
             if rota:
                 rota.wait()
+        elif self._seen[state] == 1:
+            grid.spinning.discard(self.index)
 
     def _count_down(self, rota: Rota) -> None:
         if self.grid.has_failed:

@@ -119,7 +119,7 @@ class KernelRun:
             [span.record for span in turn.spans] if turn else [None] * len(launch.buffers)
         )
         self.host_may_write = any(shadow is None or shadow.exports for shadow in shadows)
-        self.grid = Grid(launch.block_dim, rota, self.host_may_write, function.watches_nan)
+        self.grid = Grid(launch, rota, self.host_may_write, function.watches_nan)
         unpacked = function.unpack(launch)
         if is_rehearsal:
             unpacked = _on_copies(launch, unpacked)
@@ -188,13 +188,14 @@ def blocks_of(launch: plugin.Launch) -> range:
 
 def _on_copies(launch: plugin.Launch, unpacked: Unpacked) -> Unpacked:
     """Arguments that share an allocation share its copy, of which only their own pages are touched."""
-    copies: dict[int, np.ndarray[Any, Any]] = {}
+    copies = {
+        id(buffer.memory): np.empty(len(buffer.memory), np.uint8)
+        for buffer in launch.buffers
+        if buffer.access is not plugin.ParameterKind.IN
+    }
     arguments: Unpacked = []
     for value, number in unpacked:
-        if number is not None:
-            buffer = launch.buffers[number]
-            if id(buffer.memory) not in copies:
-                copies[id(buffer.memory)] = np.empty(len(buffer.memory), np.uint8)
+        if number is not None and id((buffer := launch.buffers[number]).memory) in copies:
             copy = np.frombuffer(copies[id(buffer.memory)], value.dtype, value.size, buffer.offset)
             copy[:], value = value, copy
         arguments.append((value, number))

@@ -5,9 +5,13 @@ from collections.abc import Callable, Iterator
 
 
 class Rota:
-    """The earliest block that is not waiting runs. So every run of a launch takes the same course."""
+    """The earliest block that is not waiting runs. So every run of a launch takes the same course.
 
-    def __init__(self, cores: int) -> None:
+    In a fair one, a block also steps back after each atomic whose result it uses.
+    """
+
+    def __init__(self, cores: int, is_fair: bool = False) -> None:
+        self.is_fair = is_fair
         self.cores = cores
         self.changes = 0
         """Counts the atomics that have changed an element."""
@@ -56,7 +60,7 @@ class Rota:
             self._switch(self._next())
 
     def step_back(self) -> None:
-        """The running block has gone on for so long that it may be waiting in some other way."""
+        """Let every other block go first."""
         self._started.remove(self._running)
         self._started.append(self._running)
         self._waiting.clear()

@@ -10,6 +10,7 @@ from opdock_cpu_ref.findings import Kind, Place, Side
 
 UNTOUCHED, UNDEFINED = 0, 1
 KIND_BITS = {kind: 1 << number for number, kind in enumerate(Kind)}
+_ROW = 5
 Numbers = np.ndarray[Any, Any]
 
 
@@ -93,52 +94,55 @@ class SerialStates:
         return np.array(bits, np.uint8)[states // np.int64(len(self._blocks))]
 
 
-class _Link(NamedTuple):
-    access: Access
-    peers: "_Link | None"
-    """The others of its group: accesses of one kind, which need no order among themselves."""
-    before: "_Link | None"
-    """The group that they all come after."""
-
-
 class OrderedStates:
-    """For blocks that atomics may order. What follows all of one group follows all earlier groups too."""
+    """For blocks that atomics may order.
+
+    A state is an access with two links: to the others of its group, which are of one kind and need no order
+    among themselves, and to the group that they all come after. To follow one is to follow those before.
+    """
 
     def __init__(self) -> None:
-        self._links: list[_Link | None] = [None, None]
+        self._instructions: list[Instruction] = []
+        self._numbers: dict[Instruction, int] = {}
+        self._rows = array("I", [0] * 2 * _ROW)
         self._kinds = array("B", [0, 0])
 
     def after(self, state: int, access: Access, follows: Follows) -> int:
-        last, kind = self._links[state], access.instruction.kind
-        if not last or last.access.instruction.kind is not kind:
-            link = _Link(access, None, _require_after(last, access, follows))
-        elif last.access.block == access.block:
-            if last.access.since == access.since:
+        kind = access.instruction.kind
+        last, peers, before = self._row(state) if state > UNDEFINED else (None, 0, 0)
+        if not last or last.instruction.kind is not kind:
+            self._require_after(state, access, follows)
+            peers, before = 0, state
+        elif last.block == access.block:
+            if last.since == access.since:
                 return state
-            link = last._replace(access=access)
         elif kind is Kind.WRITE:
-            _require_after(last, access, follows)
-            link = last._replace(access=access)
+            self._require_after(state, access, follows)
         else:
-            link = _Link(access, last, _require_after(last.before, access, follows))
-        self._links.append(link)
+            self._require_after(before, access, follows)
+            peers = state
+        if (number := self._numbers.setdefault(access.instruction, len(self._numbers))) == len(
+            self._instructions
+        ):
+            self._instructions.append(access.instruction)
+        self._rows.extend((access.block, number, access.since, peers, before))
         self._kinds.append(self._kinds[state] | KIND_BITS[kind])
-        return len(self._links) - 1
+        return len(self._kinds) - 1
 
     def accesses(self, state: int) -> Iterator[Access]:
-        link = self._links[state]
-        while link:
-            yield link.access
-            link = link.before
+        while state > UNDEFINED:
+            access, _, state = self._row(state)
+            yield access
 
     def kinds(self, states: Numbers) -> Numbers:
         return np.frombuffer(self._kinds, np.uint8)[states]
 
+    def _row(self, state: int) -> tuple[Access, int, int]:
+        block, number, since, peers, before = self._rows[state * _ROW : (state + 1) * _ROW]
+        return Access(block, self._instructions[number], since), peers, before
 
-def _require_after(group: _Link | None, access: Access, follows: Follows) -> _Link | None:
-    link = group
-    while link:
-        if link.access.block != access.block and not follows(link.access):
-            raise ConflictError(link.access)
-        link = link.peers
-    return group
+    def _require_after(self, group: int, access: Access, follows: Follows) -> None:
+        while group > UNDEFINED:
+            earlier, group, _ = self._row(group)
+            if earlier.block != access.block and not follows(earlier):
+                raise ConflictError(earlier)
