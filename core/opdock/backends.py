@@ -19,9 +19,11 @@ from opdock.plugin import (
     DeviceInfo,
     Error,
     Observer,
+    Primitives,
     Scheduler,
     Toolchain,
     hookspecs,
+    sdma,
 )
 
 ENTRY_POINT_GROUP = "opdock.backends"
@@ -30,6 +32,8 @@ _RESULTS: dict[str, type] = {
     "opdock_map": memoryview,
     "opdock_observer": Observer,
     "opdock_scheduler": Scheduler,
+    "opdock_sdma_open": sdma.Engine,
+    "opdock_shmem_primitives": Primitives,
     "opdock_toolchain": Toolchain,
 }
 
@@ -84,6 +88,9 @@ class Backend:
         if result is not None and not isinstance(result, kind := _RESULTS.get(hook, object)):
             raise self.nonsense(hook, result, f"a {kind.__name__} or None")
         return result
+
+    def has(self, hook: str) -> bool:
+        return bool(self._loaded and getattr(self._loaded[0].hook, hook).get_hookimpls())
 
     def require(self, hook: str, **arguments: object) -> Any:
         """Call a hook that must give a result."""

@@ -13,6 +13,7 @@ from opdock.cli.explain import explain
 from opdock.cli.inspect import inspect
 from opdock.cli.new_backend import new_backend
 from opdock.cli.run import run
+from opdock.cli.spawn import spawn
 from opdock.cli.terminal import printable
 from opdock.plugin import Error
 
@@ -29,6 +30,7 @@ app.command("new-backend")(new_backend)
 app.command("build")(build)
 app.command("inspect")(inspect)
 app.command("explain")(explain)
+app.command("spawn", context_settings={"allow_interspersed_args": False})(spawn)
 
 
 def main() -> None:

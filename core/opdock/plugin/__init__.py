@@ -1,5 +1,6 @@
 """The backend contract: the hook marker, the values that hooks exchange, and the errors."""
 
+from opdock.plugin import sdma
 from opdock.plugin.config import Engine, LaunchConfig, ScheduleMode
 from opdock.plugin.devices import (
     API_VERSION,
@@ -20,7 +21,7 @@ from opdock.plugin.errors import (
     UnsupportedError,
 )
 from opdock.plugin.hookspecs import hookimpl
-from opdock.plugin.host import HostMemory, requested_vector_width
+from opdock.plugin.host import HostMemory, HostSdma, processes_on_host, requested_vector_width
 from opdock.plugin.launches import (
     FORMULA_FORM,
     PYTHON_FORM,
@@ -51,6 +52,7 @@ from opdock.plugin.operators import (
     TensorSpec,
     Tiling,
 )
+from opdock.plugin.primitives import Arrival, AtomicOp, Primitives, Shortcuts
 from opdock.plugin.toolchains import (
     Constants,
     EntryPoint,
@@ -71,6 +73,8 @@ __all__ = [
     "PYTHON_FORM",
     "QUEUE_DEPTH",
     "ArgumentError",
+    "Arrival",
+    "AtomicOp",
     "BackendError",
     "BackendInfo",
     "Buffer",
@@ -87,6 +91,7 @@ __all__ = [
     "Format",
     "FunctionSource",
     "HostMemory",
+    "HostSdma",
     "Implementation",
     "KernelCode",
     "Launch",
@@ -110,9 +115,11 @@ __all__ = [
     "Parameter",
     "ParameterKind",
     "Placeholder",
+    "Primitives",
     "Queue",
     "ScheduleMode",
     "Scheduler",
+    "Shortcuts",
     "Signature",
     "Site",
     "Span",
@@ -125,5 +132,7 @@ __all__ = [
     "Turn",
     "UnsupportedError",
     "hookimpl",
+    "processes_on_host",
     "requested_vector_width",
+    "sdma",
 ]

@@ -15,6 +15,8 @@ from opdock.plugin.devices import BackendInfo
 from opdock.plugin.launches import KernelCode, Scheduler
 from opdock.plugin.observers import Observer
 from opdock.plugin.operators import OpRegistry
+from opdock.plugin.primitives import Primitives
+from opdock.plugin.sdma import Engine
 from opdock.plugin.toolchains import Toolchain
 
 hookimpl = pluggy.HookimplMarker("opdock")
@@ -80,6 +82,14 @@ def opdock_map(device: Any, memory: Any) -> memoryview | None:
     """
 
 
+@_hookspec
+def opdock_wrap(device: Any, data: memoryview) -> Any:
+    """Return a memory object for these bytes of the host's, if kernels can use them in place.
+
+    They are aligned to 16 bytes. The object is just dropped: `opdock_free` is not called for it.
+    """
+
+
 # Launch
 
 
@@ -118,3 +128,33 @@ def opdock_observer(device: Any) -> Observer | None:
 @_hookspec
 def opdock_register_ops(device: Any, registry: OpRegistry) -> None:
     """Add the device's operator implementations. Called once, before its first operator."""
+
+
+# The SDMA query, and SHMEM
+
+
+@_hookspec
+def opdock_sdma_open(device: Any) -> Engine | None:
+    """Make 48 copy channels. A backend has this hook and the query's two, or none of them."""
+
+
+@_hookspec
+def opdock_sdma_query_size(device: Any, engine: Engine, request: np.ndarray[Any, Any]) -> tuple[int, Any]:
+    """Phase 1: return the bytes of scratch memory that phase 2 needs, and any object as its executor.
+
+    `request` is two uint64s: the address of an `sdma.RESOURCE_INFO`, and that of the channels' workspace.
+    """
+    raise NotImplementedError
+
+
+@_hookspec
+def opdock_sdma_query(device: Any, executor: Any, memory: Any, offset: int) -> None:
+    """Phase 2, in a stream's order: fill the header and the channel table. `memory` is the scratch."""
+
+
+@_hookspec
+def opdock_shmem_primitives(device: Any) -> Primitives | None:
+    """Return native atomics, barrier, copy and reduce. Without them the core locks, and uses NumPy.
+
+    With them, its engine must also run descriptors with `sdma.ADD_OPCODE`.
+    """

@@ -1,6 +1,7 @@
 """Ready-made parts for a backend whose device is the host itself."""
 
 import os
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from opdock.plugin.errors import ArgumentError
 from opdock.plugin.hookspecs import hookimpl
 from opdock.plugin.operators import ALIGNMENT
+from opdock.plugin.sdma import Rings
 
 
 class HostMemory:
@@ -34,6 +36,28 @@ class HostMemory:
     @hookimpl
     def opdock_map(self, memory: np.ndarray[Any, Any]) -> memoryview:
         return memory.data
+
+    @hookimpl
+    def opdock_wrap(self, data: memoryview) -> np.ndarray[Any, Any]:
+        return np.frombuffer(data, np.uint8)
+
+
+class HostSdma:
+    """The SDMA query, for a backend whose `opdock_sdma_open` gives an engine derived from `sdma.Rings`."""
+
+    @hookimpl
+    def opdock_sdma_query_size(self, engine: Rings, request: np.ndarray[Any, Any]) -> tuple[int, Any]:
+        return 0, partial(engine.fill_table, request)
+
+    @hookimpl
+    def opdock_sdma_query(self, executor: Any) -> None:
+        executor()
+
+
+def processes_on_host() -> int:
+    """How many processes `opdock spawn` or MPICH started to share this one's cores."""
+    value = os.environ.get("OPDOCK_SPAWNED_PES") or os.environ.get("MPI_LOCALNRANKS", "")
+    return max(int(value), 1) if value.isdecimal() else 1
 
 
 def requested_vector_width() -> int | None:

@@ -105,12 +105,12 @@ class Context:
     def allocate(self, nbytes: int) -> Allocation:
         self.check_open()
         with self.using_memory():
-            return self._allocation(self._lease(nbytes), nbytes)
+            return self.adopt(self._lease(nbytes), nbytes)
 
     def allocate_on_host(self, nbytes: int) -> Allocation:
-        return self._allocation(host_lease(nbytes), nbytes)
+        return self.adopt(host_lease(nbytes), nbytes)
 
-    def _allocation(self, lease: Lease, nbytes: int) -> Allocation:
+    def adopt(self, lease: Lease, nbytes: int) -> Allocation:
         if self.observer:
             lease.record = self.observer.allocated(nbytes, call_site())
         return Allocation(lease)

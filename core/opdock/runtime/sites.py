@@ -1,5 +1,6 @@
 """Where in the user's program a call was made."""
 
+import contextlib
 import sys
 import warnings
 from pathlib import Path
@@ -8,12 +9,13 @@ from opdock.plugin import Site
 from opdock.plugin.errors import FallbackWarning
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # with its separator, so that opdock_x does not match
+_OURS = _PACKAGE, contextlib.__file__
 
 
 def call_site() -> Site:
     """The file and line of the nearest caller outside opdock."""
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

@@ -40,6 +40,11 @@ def host_waiting(tasks: Sequence["Task"], timeout: float | None) -> Iterator[Non
         _host_waits.pop(thread, None)
 
 
+def is_held_up(thread: threading.Thread) -> bool:
+    """Whether it can start nothing new until some stream's work ends."""
+    return thread in _host_waits or _is_ours(thread) or not thread.is_alive()
+
+
 class Watch:
     """Asked again and again by a stream that waits."""
 

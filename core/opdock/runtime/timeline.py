@@ -25,6 +25,7 @@ from opdock.plugin import (
 )
 from opdock.runtime.failures import Failure, closed_device
 from opdock.runtime.late import LateLauncher
+from opdock.runtime.memory import Allocation
 from opdock.runtime.stalls import Stall, host_waiting
 from opdock.runtime.tasks import Task, this_thread, within
 from opdock.runtime.work import Region, Segment, Step, Work
@@ -155,9 +156,19 @@ class Timeline:
             self.last_turn = None if self.last_turn is turn else self.last_turn
 
     def last_user(self, region: Region) -> Task | None:
+        return self._last_with(lambda segment: segment.uses(region))
+
+    def last_holder(self, allocation: Allocation) -> Task | None:
+        return self._last_with(
+            lambda segment: any(
+                each.allocation is allocation for step in segment.steps for each in step.regions
+            )
+        )
+
+    def _last_with(self, holds: Callable[[Segment], bool]) -> Task | None:
         with self._lock:
             return next(
-                (task for task in reversed(self._pending) if task.segment and task.segment.uses(region)), None
+                (task for task in reversed(self._pending) if task.segment and holds(task.segment)), None
             )
 
     def has_queued(self, holds: Callable[[Step], bool]) -> bool:

@@ -12,6 +12,7 @@ from opdock_cpu_ref import profiles
 from opdock_cpu_ref.checker import Checker
 from opdock_cpu_ref.cores import Cores
 from opdock_cpu_ref.interpreter import Function
+from opdock_cpu_ref.sdma import LateEngine
 
 
 @dataclass
@@ -22,7 +23,7 @@ class _Device:
     watches_nan: bool
 
 
-class CpuRef(plugin.HostMemory):
+class CpuRef(plugin.HostMemory, plugin.HostSdma):
     @plugin.hookimpl
     def opdock_describe(self) -> plugin.BackendInfo:
         return plugin.BackendInfo(
@@ -54,6 +55,10 @@ class CpuRef(plugin.HostMemory):
     @plugin.hookimpl
     def opdock_register_ops(self, registry: plugin.OpRegistry) -> None:
         registry.add_formulas()
+
+    @plugin.hookimpl
+    def opdock_sdma_open(self) -> plugin.sdma.Engine:
+        return LateEngine()
 
 
 backend = CpuRef()

@@ -7,7 +7,7 @@ from opdock_numba_fast.requirements import require_package
 
 require_package("llvmlite")
 
-from opdock_numba_fast import abi, machine, queues, toolchain, tuned  # noqa: E402
+from opdock_numba_fast import abi, machine, queues, shmem, toolchain, tuned  # noqa: E402
 
 
 @dataclass
@@ -16,7 +16,7 @@ class _Device:
     scheduler: queues.NativeScheduler
 
 
-class NumbaFast(plugin.HostMemory):
+class NumbaFast(plugin.HostMemory, plugin.HostSdma):
     @plugin.hookimpl
     def opdock_describe(self) -> plugin.BackendInfo:
         return plugin.BackendInfo(
@@ -47,6 +47,14 @@ class NumbaFast(plugin.HostMemory):
     def opdock_register_ops(self, device: _Device, registry: plugin.OpRegistry) -> None:
         for implementation in tuned.implementations(device.info.vector_width):
             registry.add(implementation)
+
+    @plugin.hookimpl
+    def opdock_sdma_open(self) -> plugin.sdma.Engine:
+        return shmem.NativeEngine()
+
+    @plugin.hookimpl
+    def opdock_shmem_primitives(self) -> plugin.Primitives:
+        return shmem.NativePrimitives()
 
     def _device_info(self) -> plugin.DeviceInfo:
         return plugin.DeviceInfo(

@@ -68,3 +68,32 @@ RUNTIME_FUNCTIONS = {
     "stop_queue": 2,
 }
 """The entry points of the native runtime, with the number of int64 arguments of each."""
+
+# The copy engine.
+ENGINE_DOORBELL = 0  # a signal: a channel's doorbell rang, or the engine stops
+ENGINE_PROGRESS = ENGINE_DOORBELL + SIGNAL_BYTES  # a signal: a descriptor finished
+ENGINE_STOP = ENGINE_PROGRESS + SIGNAL_BYTES
+ENGINE_BYTES = ENGINE_STOP + WORD
+
+VECTOR_LINE = 64
+SUMMED_DTYPES = ("f4", "c8"), ("f8", "c16"), ("i4", "u4"), ("i8", "u8")
+"""By the `kind` of `add_up`."""
+SHMEM_FUNCTIONS = {"open_signal": 1, "add_up": 5, "serve_engine": 2, "await_channel": 4, "stop_engine": 1}
+SHMEM_BUILTINS = {"copy": 3, "atomic": 5, "barrier": 5, "ring": 3}
+"""Those that Python calls as `METH_FASTCALL` functions of integers."""
+SHMEM_SHORTCUTS = "address", "put", "get", "update"
+"""Those that take Python's objects as they are."""
+
+# The fields of an object, an array and a dtype, in NumPy 2's C ABI.
+_HEADER = object.__basicsize__
+OBJECT_TYPE = _HEADER - WORD
+ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, _, ARRAY_BASE, ARRAY_DTYPE, ARRAY_FLAGS = range(
+    _HEADER, _HEADER + 56, WORD
+)
+DTYPE_ITEMSIZE = _HEADER + 3 * WORD
+NO_INTEGER = -(2**63)
+
+# What a shortcut knows of its job: addresses of objects, and then the distance to each PE's segment.
+SHORTCUT_ARRAY_TYPE, SHORTCUT_INT_TYPE, SHORTCUT_NONE, SHORTCUT_LIVE = range(0, 4 * WORD, WORD)
+SHORTCUT_INT32, SHORTCUT_INT64, SHORTCUT_UINT32, SHORTCUT_UINT64 = range(4 * WORD, 8 * WORD, WORD)
+SHORTCUT_PES, SHORTCUT_SHIFTS = 8 * WORD, 9 * WORD

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from opdock.plugin import ArgumentError
+from opdock.plugin import ArgumentError, processes_on_host
 
 MAX_THREADS = 1024
 CGROUPS = Path("/sys/fs/cgroup")
@@ -57,11 +57,11 @@ def vector_registers(width: int) -> int:
 
 
 def thread_count() -> int:
-    """`OPDOCK_THREADS`, or else as many as both the affinity mask and the CPU quota allow."""
+    """`OPDOCK_THREADS`, or else this process's share of what the affinity mask and the CPU quota allow."""
     value = os.environ.get("OPDOCK_THREADS", "").strip()
     if not value:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return math.ceil(min(cores, _cpu_quota(), MAX_THREADS))
+        return max(math.ceil(min(cores, _cpu_quota(), MAX_THREADS)) // processes_on_host(), 1)
     if not value.isdecimal() or not 1 <= int(value) <= MAX_THREADS:
         raise ArgumentError(
             f"OPDOCK_THREADS is {value!r}; set it to a number from 1 to {MAX_THREADS}, or unset it"

@@ -24,7 +24,7 @@ def _native(name: str) -> Callable[..., int]:
     return signature(linker.runtime_address(name))
 
 
-class _Shared:
+class Shared:
     """Zeroed memory, aligned to a cache line, that native threads use."""
 
     def __init__(self, nbytes: int, signals: Sequence[int] = ()) -> None:
@@ -41,13 +41,18 @@ class _Shared:
         self._words[offset // abi.WORD] = value
 
 
-def _start(name: str, *arguments: _Shared | int) -> threading.Thread:
+def deadline_after(seconds: float) -> ctypes.Array[ctypes.c_int64]:
+    """A timespec, for a wait on a signal."""
+    return (ctypes.c_int64 * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
+
+
+def _start(name: str, *arguments: Shared | int) -> threading.Thread:
     """Run a native loop, which never takes the GIL, on a thread that keeps its memory alive."""
     loop = _native(name)
 
     def serve() -> None:
-        local = _Shared(abi.LOCAL_MEMORY_BYTES)
-        loop(*(value.address if isinstance(value, _Shared) else value for value in (*arguments, local)))
+        local = Shared(abi.LOCAL_MEMORY_BYTES)
+        loop(*(value.address if isinstance(value, Shared) else value for value in (*arguments, local)))
 
     thread = threading.Thread(target=serve, name=f"opdock-{name}", daemon=True)
     thread.start()
@@ -58,7 +63,7 @@ class _Pool:
     """Workers that help whichever queue has a launch of several blocks. That queue's thread is number 0."""
 
     def __init__(self, threads: int) -> None:
-        self.state = state = _Shared(
+        self.state = state = Shared(
             abi.POOL_SHARES + threads * abi.LINE, [abi.POOL_WORK, abi.POOL_DONE, abi.POOL_RELEASED]
         )
         state[abi.POOL_THREADS] = threads
@@ -67,7 +72,7 @@ class _Pool:
             _start("serve_pool", state, number)
 
 
-def _stop_pool(state: _Shared, pid: int) -> None:
+def _stop_pool(state: Shared, pid: int) -> None:
     if pid == os.getpid():  # a forked child has the memory, but not the threads
         _native("stop_pool")(state.address)
 
@@ -109,7 +114,7 @@ def _address(memory: Any) -> int:
 class NativeQueue:
     def __init__(self, pool: _Pool) -> None:
         self._pool = pool
-        self._state = _Shared(abi.QUEUE_BYTES, [abi.QUEUE_DOORBELL, abi.QUEUE_PROGRESS])
+        self._state = Shared(abi.QUEUE_BYTES, [abi.QUEUE_DOORBELL, abi.QUEUE_PROGRESS])
         self._submit = _native("submit")
         self._reading = threading.Lock()
         self._message: str | None = None
@@ -119,7 +124,7 @@ class NativeQueue:
         self._submit(self._state.address, batch.address)
 
     def wait(self, count: int, timeout: float) -> int | plugin.Fault:
-        deadline = (ctypes.c_int64 * 2)(*divmod(time.time_ns() + int(timeout * 1e9), 10**9))
+        deadline = deadline_after(timeout)
         finished = _native("wait")(self._state.address, count if timeout else 0, ctypes.addressof(deadline))
         return finished if finished >= 0 else self._fault()
 

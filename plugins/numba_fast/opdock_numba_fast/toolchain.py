@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.metadata
 import logging
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -57,6 +58,11 @@ class NativeToolchain:
         if magic is plugin.Magic.ELF_AICPU:
             raise ValueError(f"its magic {magic.text} is that of a host kernel")
         return linker.NativeModule(image, symbols)
+
+
+def compile_shmem() -> bytes:
+    content = "shmem", sys.implementation.cache_tag, object.__basicsize__
+    return _object("SHMEM's operations", content, lambda entries: entries.compile_shmem())
 
 
 def _object(what: str, content: object, build: Callable[[Any], bytes]) -> bytes:

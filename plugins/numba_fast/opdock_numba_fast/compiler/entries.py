@@ -11,7 +11,7 @@ from numba.core.registry import cpu_target
 
 from opdock.plugin import FunctionSource, ParameterKind
 from opdock_numba_fast import abi
-from opdock_numba_fast.compiler import blocks, buffers, runtime  # noqa: F401 - importing registers their rules
+from opdock_numba_fast.compiler import blocks, buffers, runtime, shmem, shortcuts  # noqa: F401 - importing registers their rules
 from opdock_numba_fast.compiler.extension import F64, I64, POINTER
 from opdock_numba_fast.compiler.functions import kernel_function
 from opdock_numba_fast.compiler.kinds import BlockKind, BufferKind
@@ -72,17 +72,54 @@ def _argument_words(builder: Any, source: FunctionSource) -> list[Any]:
 
 
 def compile_runtime() -> bytes:
-    module, libraries = ir.Module(), []
+    module = ir.Module()
     with global_compiler_lock:
-        for name, arity in abi.RUNTIME_FUNCTIONS.items():
-            builder = _begin(module, f"opdock_{name}", I64, [I64] * arity)
-            result = getattr(runtime, name).specialised([types.int64] * arity)
-            _, value = _call(builder, result, builder.function.args)
-            builder.ret(I64(0) if result.signature.return_type is types.none else value)
-            libraries.append(result.library)
+        libraries = [_add_function(module, name, arity) for name, arity in abi.RUNTIME_FUNCTIONS.items()]
         return emit_object(
             "the runtime", module, libraries, [f"opdock_{name}" for name in abi.RUNTIME_FUNCTIONS]
         )
+
+
+def compile_shmem() -> bytes:
+    module = ir.Module()
+    with global_compiler_lock:
+        libraries = [_add_function(module, name, arity) for name, arity in abi.SHMEM_FUNCTIONS.items()]
+        libraries += [_add_builtin(module, name, arity) for name, arity in abi.SHMEM_BUILTINS.items()]
+        libraries += [_add_function(module, name, 2) for name in abi.SHMEM_SHORTCUTS]
+        symbols = [
+            f"opdock_{name}" for name in (*abi.SHMEM_FUNCTIONS, *abi.SHMEM_BUILTINS, *abi.SHMEM_SHORTCUTS)
+        ]
+        return emit_object("SHMEM", module, libraries, symbols, uses_python=True)
+
+
+def _add_function(module: ir.Module, name: str, arity: int) -> Any:
+    builder = _begin(module, f"opdock_{name}", I64, [I64] * arity)
+    value, library = _call_native(builder, name, builder.function.args)
+    builder.ret(value)
+    return library
+
+
+def _add_builtin(module: ir.Module, name: str, arity: int) -> Any:
+    builder = _begin(module, f"opdock_{name}", I64, [I64, I64.as_pointer()])
+    objects = [builder.load(builder.gep(builder.function.args[1], [I64(i)])) for i in range(arity)]
+    integers = [_call_python(builder, "PyLong_AsUnsignedLongLongMask", each) for each in objects]
+    value, library = _call_native(builder, name, integers)
+    builder.ret(_call_python(builder, "PyLong_FromUnsignedLongLong", value))
+    return library
+
+
+def _call_python(builder: Any, name: str, argument: Any) -> Any:
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, ir.FunctionType(I64, [I64]), name), [argument]
+    )
+
+
+def _call_native(builder: Any, name: str, values: Sequence[Any]) -> tuple[Any, Any]:
+    """The result, and the library that must be linked."""
+    function = next(vars(module)[name] for module in (runtime, shmem, shortcuts) if name in vars(module))
+    result = function.specialised([types.int64] * len(values))
+    _, value = _call(builder, result, values)
+    return I64(0) if result.signature.return_type is types.none else value, result.library
 
 
 def _begin(module: ir.Module, symbol: str, result: Any, parameters: Sequence[Any]) -> Any:

@@ -18,7 +18,13 @@ _PICKLED = re.compile(r'^@\.const\.pickledata\.([0-9a-f]+) = .*? c"(.*)"', re.MU
 _RECORD = re.compile(r"^(@\.const\.picklebuf\.\S+) = .*?@\.const\.pickledata\.([0-9a-f]+).*$", re.MULTILINE)
 
 
-def emit_object(name: str, entries: ir.Module, libraries: Iterable[Any], symbols: Collection[str]) -> bytes:
+def emit_object(
+    name: str,
+    entries: ir.Module,
+    libraries: Iterable[Any],
+    symbols: Collection[str],
+    uses_python: bool = False,
+) -> bytes:
     """Link the entry points with the Numba libraries that they call, and optimise the whole."""
     module = llvm.parse_assembly(str(entries))
     for library in libraries:
@@ -32,7 +38,7 @@ def emit_object(name: str, entries: ir.Module, libraries: Iterable[Any], symbols
     passes = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
     needed = [value.name for value in (*module.functions, *module.global_variables) if value.is_declaration]
-    if foreign := [symbol for symbol in needed if not _C_LIBRARY.fullmatch(symbol)]:
+    if not uses_python and (foreign := [symbol for symbol in needed if not _C_LIBRARY.fullmatch(symbol)]):
         raise CompileError(
             f"{name} needs the Python runtime ({foreign[0]}); use only numbers, buffers and vectors"
         )

@@ -15,7 +15,7 @@ from opdock_numba_fast.compiler.extension import I32, I64, POINTER, Emitter, Res
 _CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
 
 
-def _primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make a function that emits code, given its arguments as int64 values, callable in compiled code."""
 
     def define(emitter: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,44 +31,44 @@ def _word(emit: Emitter, address: Any) -> Any:
     return emit.builder.inttoptr(address, I64.as_pointer())
 
 
-@_primitive(types.int64)
+@primitive(types.int64)
 def load(emit: Emitter, address: Any) -> Any:
     return emit.builder.load_atomic(_word(emit, address), "seq_cst", 8)
 
 
-@_primitive(types.none)
+@primitive(types.none)
 def store(emit: Emitter, address: Any, value: Any) -> None:
     """Whoever loads this value also sees all that was written before it."""
     emit.builder.store_atomic(value, _word(emit, address), "release", 8)
 
 
-@_primitive(types.int64)
+@primitive(types.int64)
 def add(emit: Emitter, address: Any, value: Any) -> Any:
     """Returns the old value."""
     return emit.builder.atomic_rmw("add", _word(emit, address), value, "seq_cst")
 
 
-@_primitive(types.boolean)
+@primitive(types.boolean)
 def swap_if(emit: Emitter, address: Any, expected: Any, value: Any) -> Any:
     return emit.builder.extract_value(
         emit.builder.cmpxchg(_word(emit, address), expected, value, "seq_cst"), 1
     )
 
 
-@_primitive(types.int64)
+@primitive(types.int64)
 def call_kernel(emit: Emitter, address: Any, *arguments: Any) -> Any:
     prototype = ir.FunctionType(I64, [I64] * len(arguments))
     return emit.builder.call(emit.builder.inttoptr(address, prototype.as_pointer()), arguments)
 
 
-@_primitive(types.none)
+@primitive(types.none)
 def pause(emit: Emitter) -> None:
     """Tell the processor that this is a spin loop."""
     if machine.IS_X86:
         emit.call("llvm.x86.sse2.pause", ir.VoidType())
 
 
-@_primitive(types.int64)
+@primitive(types.int64)
 def now(emit: Emitter) -> Any:
     """In nanoseconds."""
     builder, moment = emit.builder, cgutils.alloca_once(emit.builder, I64, 2)
@@ -78,7 +78,7 @@ def now(emit: Emitter) -> Any:
 
 
 def _c_function(name: str) -> Callable[..., Any]:
-    @_primitive(types.int64)
+    @primitive(types.int64)
     def call(emit: Emitter, *addresses: Any) -> Any:
         pointers = [emit.builder.inttoptr(address, POINTER) for address in addresses]
         return emit.builder.sext(emit.call(name, I32, *pointers), I64)

@@ -1,0 +1,212 @@
+"""Atomics on one symmetric element of 4 or 8 bytes. Integers wrap around."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opdock.plugin import AtomicOp
+from opdock.shmem import checks
+from opdock.shmem.checks import Array
+from opdock.shmem.constants import AMO
+from opdock.shmem.errors import BadArgumentError
+from opdock.shmem.job import Job, current
+from opdock.shmem.teams import Ctx, route
+
+Number = Any
+FETCH, SWAP, COMPARE_SWAP, ADD, AND, OR, XOR = map(int, AtomicOp)
+_OPS = {AMO.SET: SWAP, AMO.INC: ADD, AMO.ADD: ADD, AMO.AND: AND, AMO.OR: OR, AMO.XOR: XOR}
+_INTEGERS = {np.dtype(name): (np.iinfo(name).min, np.iinfo(name).max) for name in ("i4", "i8", "u4", "u8")}
+
+
+def _apply(op: int, target: Array, value: Number, pe: int, ctx: Ctx | None, cond: Number = 0) -> Number:
+    """Gives the old value."""
+    job = current.job
+    if (
+        ctx is None
+        and op != COMPARE_SWAP
+        and (old := job.shortcuts.update(op, target, value, pe)) is not None
+    ):
+        return old
+    return _apply_checked(job, op, target, value, cond, *route(job, pe, ctx))
+
+
+def _apply_checked(
+    job: Job, op: int, target: Array, value: Number, cond: Number, pe: int, lane: int
+) -> Number:
+    offset = job.heap.offset_of("target", target)
+    if target.size != 1 or offset % target.itemsize:
+        raise BadArgumentError(
+            f"the target has {target.size} element(s), at byte {offset % target.itemsize} of a word; "
+            "give one aligned element, as in a[i : i + 1]"
+        )
+
+    def on_bits(op: int, new: int, expected: int) -> int:
+        return job.delivery.atomic(pe, offset, op, target.itemsize, new, expected, lane)
+
+    if target.dtype in _INTEGERS:
+        least, most = _INTEGERS[target.dtype]
+        value = checks.integer("value", value, -most if op == ADD and not least else least, most)
+        old = on_bits(op, value, checks.integer("cond", cond, least, most))
+        return old if old <= most else old + 2 * least
+    if target.dtype in (np.float32, np.float64) and op in (FETCH, SWAP, ADD):
+        return _on_float(op, target.dtype, value, on_bits)
+    raise BadArgumentError(
+        f"the target is {target.dtype}; atomics take integers of 32 or 64 bits, "
+        "and to fetch, set, swap or add, also such floats"
+    )
+
+
+def _on_float(op: int, dtype: np.dtype[Any], value: Number, on_bits: Callable[[int, int, int], int]) -> float:
+    if (
+        not isinstance(value, int | float | np.number | np.ndarray)
+        or np.iscomplexobj(value)
+        or np.size(value) != 1
+    ):
+        raise BadArgumentError(f"value is {value!r}; give a real number")
+    numbers = np.array([np.asarray(value).item(), 0, 0], dtype)
+    bits = numbers.view(f"u{dtype.itemsize}")
+    bits[1] = on_bits(FETCH if op == ADD else op, int(bits[0]), 0)
+    while op == ADD:
+        numbers[2] = numbers[1] + numbers[0]
+        if (found := on_bits(COMPARE_SWAP, int(bits[2]), int(bits[1]))) == bits[1]:
+            break
+        bits[1] = found
+    return float(numbers[1])
+
+
+def _apply_nbi(
+    op: int, fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None, cond: Number = 0
+) -> None:
+    job = current.job
+    job.heap.offset_of("target", target)
+    result = checks.local_array("array for the result", fetch, target.dtype, is_written=True)
+    if result.size != 1:
+        raise BadArgumentError(f"the array for the result has {result.size} elements; give it one")
+    old = _apply(op, target, value, pe, ctx, cond)
+    if job.late:
+        job.late.at_quiet(route(job, pe, ctx)[1], lambda: result.fill(old))
+    else:
+        result.fill(old)
+
+
+def _operation(op: AMO, value: Number) -> tuple[int, Number]:
+    op = checks.choice("op", op, AMO)
+    return _OPS[op], 1 if op is AMO.INC else value
+
+
+def atomic_op(target: Array, value: Number, op: AMO, pe: int, ctx: Ctx | None = None) -> None:
+    atomic_fetch_op(target, value, op, pe, ctx)
+
+
+def atomic_fetch_op(target: Array, value: Number, op: AMO, pe: int, ctx: Ctx | None = None) -> Number:
+    code, value = _operation(op, value)
+    return _apply(code, target, value, pe, ctx)
+
+
+def atomic_fetch_op_nbi(
+    fetch: Array, target: Array, value: Number, op: AMO, pe: int, ctx: Ctx | None = None
+) -> None:
+    code, value = _operation(op, value)
+    _apply_nbi(code, fetch, target, value, pe, ctx)
+
+
+# With no result
+
+
+def atomic_set(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply(SWAP, target, value, pe, ctx)
+
+
+def atomic_inc(target: Array, pe: int, ctx: Ctx | None = None) -> None:
+    _apply(ADD, target, 1, pe, ctx)
+
+
+def atomic_add(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply(ADD, target, value, pe, ctx)
+
+
+def atomic_and(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply(AND, target, value, pe, ctx)
+
+
+def atomic_or(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply(OR, target, value, pe, ctx)
+
+
+def atomic_xor(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply(XOR, target, value, pe, ctx)
+
+
+# With the old value as the result
+
+
+def atomic_fetch(source: Array, pe: int, ctx: Ctx | None = None) -> Number:
+    return _apply(FETCH, source, 0, pe, ctx)
+
+
+def atomic_swap(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
+    return _apply(SWAP, target, value, pe, ctx)
+
+
+def atomic_compare_swap(
+    target: Array, cond: Number, value: Number, pe: int, ctx: Ctx | None = None
+) -> Number:
+    return _apply(COMPARE_SWAP, target, value, pe, ctx, cond)
+
+
+def atomic_fetch_inc(target: Array, pe: int, ctx: Ctx | None = None) -> Number:
+    return _apply(ADD, target, 1, pe, ctx)
+
+
+def atomic_fetch_add(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
+    return _apply(ADD, target, value, pe, ctx)
+
+
+def atomic_fetch_and(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
+    return _apply(AND, target, value, pe, ctx)
+
+
+def atomic_fetch_or(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
+    return _apply(OR, target, value, pe, ctx)
+
+
+def atomic_fetch_xor(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
+    return _apply(XOR, target, value, pe, ctx)
+
+
+# With the old value in `fetch` after a quiet
+
+
+def atomic_fetch_nbi(fetch: Array, source: Array, pe: int, ctx: Ctx | None = None) -> None:
+    _apply_nbi(FETCH, fetch, source, 0, pe, ctx)
+
+
+def atomic_swap_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply_nbi(SWAP, fetch, target, value, pe, ctx)
+
+
+def atomic_compare_swap_nbi(
+    fetch: Array, target: Array, cond: Number, value: Number, pe: int, ctx: Ctx | None = None
+) -> None:
+    _apply_nbi(COMPARE_SWAP, fetch, target, value, pe, ctx, cond)
+
+
+def atomic_fetch_inc_nbi(fetch: Array, target: Array, pe: int, ctx: Ctx | None = None) -> None:
+    _apply_nbi(ADD, fetch, target, 1, pe, ctx)
+
+
+def atomic_fetch_add_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply_nbi(ADD, fetch, target, value, pe, ctx)
+
+
+def atomic_fetch_and_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply_nbi(AND, fetch, target, value, pe, ctx)
+
+
+def atomic_fetch_or_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply_nbi(OR, fetch, target, value, pe, ctx)
+
+
+def atomic_fetch_xor_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+    _apply_nbi(XOR, fetch, target, value, pe, ctx)

@@ -1,0 +1,66 @@
+"""Checks that the calls share."""
+
+import enum
+import operator
+import reprlib
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from opdock.shmem.errors import BadArgumentError, WrongTypeError
+
+Array = np.ndarray[Any, Any]
+Choice = TypeVar("Choice", bound=enum.Enum)
+
+
+def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or number < least or (most is not None and number > most):
+        bounds = f"from {least}" + ("" if most is None else f" to {most}")
+        raise BadArgumentError(f"{name} is {reprlib.repr(value)}; give an integer {bounds}")
+    return number
+
+
+def choice(name: str, value: Any, kind: type[Choice]) -> Choice:
+    try:
+        return kind(value)
+    except ValueError:
+        names = ", ".join(f"{kind.__name__}_{member}" for member in kind.__members__)
+        raise BadArgumentError(f"{name} is {reprlib.repr(value)}; choose from: {names}") from None
+
+
+def count(size: Any, target_room: int, source_room: int) -> int:
+    """By default, as many elements as the smaller side holds."""
+    if size is None:
+        return min(target_room, source_room)
+    if (wanted := integer("size", size, 0)) > min(target_room, source_room):
+        raise BadArgumentError(
+            f"size is {size}, which runs past the end: the target has room for {target_room} and the source "
+            f"for {source_room}; give at most the smaller"
+        )
+    return wanted
+
+
+def refuse_array(name: str, array: object) -> NoReturn:
+    if not isinstance(array, np.ndarray):
+        raise WrongTypeError(
+            f"the {name} is of type {type(array).__name__}; "
+            "give a NumPy array, such as a[i : i + 1] for one element"
+        )
+    raise BadArgumentError(
+        f"the {name} has strides {array.strides}; give a contiguous array, or use iput or iget with a stride"
+    )
+
+
+def local_array(name: str, array: Any, dtype: np.dtype[Any], is_written: bool = False) -> Array:
+    """Its elements in memory order."""
+    if not isinstance(array, np.ndarray) or not array.flags.forc:
+        refuse_array(name, array)
+    if array.dtype != dtype:
+        raise BadArgumentError(f"the {name} is {array.dtype} and the other side {dtype}; give both one dtype")
+    if is_written and not array.flags.writeable:
+        raise BadArgumentError(f"the {name} is read-only; give a writable array")
+    return np.asarray(array).ravel("K")

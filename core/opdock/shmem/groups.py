@@ -1,0 +1,143 @@
+"""The PEs of a team, and the barrier at which they check that they are in the same call."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opdock.plugin import Arrival, OutOfMemoryError
+from opdock.shmem import segments
+from opdock.shmem.errors import NO_ROOM, JobError
+from opdock.shmem.segments import MAX_TEAMS, decoded, encoded
+from opdock.shmem.transport import Transport, fetched
+from opdock.shmem.waiting import PES_SHOWN, Need, Waiter
+
+WORLD_SLOT, SHARED_SLOT = 0, 1
+_TAKEN = np.dtype([("slots", "u1", MAX_TEAMS // 8), ("count", "i8")])
+
+
+class Call(NamedTuple):
+    """A collective, with all of its arguments that the PEs must agree on."""
+
+    text: str
+    fingerprint: int
+
+
+def call(text: str) -> Call:
+    return Call(text, zlib.crc32(encoded(text)))
+
+
+_MISMATCH = call("the report of a mismatch")
+
+
+class Group:
+    def __init__(self, groups: "Groups", members: Sequence[int], slot: int, count: int = 0) -> None:
+        self.members = members
+        self.me = members.index(groups.transport.me)
+        self.slot = slot
+        self.count = count
+        self.is_destroyed = False
+        self.config = {"num_contexts": 0}
+        self._transport, self._waiter = groups.transport, groups.waiter
+        self._offset = segments.TEAMS + slot * segments.TEAM_BYTES
+        self._words = self._transport.segment[self._offset :][: segments.TEAM_BYTES].view(np.int64)
+        self._arrive, self.release = self._transport.barrier(members, slot)
+
+    def meet(self, call: Call) -> None:
+        """One that raises while it waits can be called again."""
+        if arrival := self._arrive(self.count + 1, call.fingerprint):
+            self._stay(call, arrival)
+        else:
+            self.count += 1
+
+    def exchange(self, call: Call, value: int) -> list[int]:
+        """Every member's value. They must meet again before the next exchange."""
+        self._words[segments.PUBLISHED // 8] = value
+        self.meet(call)
+        return [self._word(pe, segments.PUBLISHED) for pe in self.members]
+
+    def _word(self, pe: int, at: int) -> int:
+        return int(fetched(self._transport, pe, self._offset + at, "i8")[0])
+
+    def _stay(self, call: Call, arrival: int) -> None:
+        count = self.count + 1
+
+        def have_arrived() -> bool:
+            nonlocal arrival
+            arrival = self._arrive(count, call.fingerprint)
+            return arrival != Arrival.WAITING
+
+        def missing() -> list[int]:
+            return [pe for pe in self.members if self._word(pe, 0) < count]
+
+        if arrival == Arrival.WAITING:
+            self._waiter.until(have_arrived, lambda: Need(f"in {call.text}", awaited=missing))
+        self.count = count
+        if arrival == Arrival.MISMATCH:
+            raise self._mismatch(call)
+
+    def _mismatch(self, call: Call) -> JobError:
+        """All members see it, so they stay in step, and all raise the same."""
+        text = np.array([encoded(call.text)], f"S{segments.TEXT_BYTES}")
+        self._transport.put(self._transport.me, segments.CALL_TEXT, text, text.nbytes)
+        self.meet(_MISMATCH)
+        callers = defaultdict(list)
+        for pe in self.members:
+            callers[decoded(fetched(self._transport, pe, segments.CALL_TEXT, text.dtype)[0])].append(str(pe))
+        self.meet(_MISMATCH)
+        return JobError(
+            "the PEs of a team must make the same collective calls, in the same order, but"
+            + "".join(f"\n  PE {', '.join(pes[:PES_SHOWN])} called {text}" for text, pes in callers.items())
+        )
+
+
+class Groups:
+    """The teams that this PE belongs to."""
+
+    def __init__(self, transport: Transport, waiter: Waiter) -> None:
+        self.transport, self.waiter = transport, waiter
+        self.world = Group(self, range(transport.n_pes), WORLD_SLOT)
+        self.shared = Group(self, transport.mapped, SHARED_SLOT)
+        self._by_slot = {WORLD_SLOT: self.world, SHARED_SLOT: self.shared}
+        self._highest_past_count = 0
+
+    def split(self, parent: Group, call: Call, parts: Sequence[Sequence[int]]) -> list[Group | None]:
+        """For each part, which numbers PEs as the parent does, a team if this PE is in it."""
+        slots, count = self._agree_on_slots(parent, call, len(parts))
+        for slot in slots:
+            # So far ahead that a PE which is still leaving a barrier of the slot's last team ignores it.
+            self.transport.segment[segments.TEAMS + slot * segments.TEAM_BYTES :][:8].view(np.int64)[0] = (
+                count
+            )
+        parent.meet(call)
+        made = [
+            Group(self, [parent.members[pe] for pe in part], slot, count) if parent.me in part else None
+            for part, slot in zip(parts, slots, strict=True)
+        ]
+        self._by_slot.update({group.slot: group for group in made if group})
+        self._highest_past_count = max(self._highest_past_count, count)
+        return made
+
+    def destroy(self, group: Group) -> None:
+        group.meet(call("Team.destroy"))
+        group.is_destroyed = True
+        group.release()
+        del self._by_slot[group.slot]
+        self._highest_past_count = max(self._highest_past_count, group.count)
+
+    def _agree_on_slots(self, parent: Group, call: Call, wanted: int) -> tuple[list[int], int]:
+        is_taken = np.zeros(MAX_TEAMS, np.bool_)
+        is_taken[list(self._by_slot)] = True
+        ours = np.array([(np.packbits(is_taken), self._highest_past_count)], _TAKEN)
+        self.transport.put(self.transport.me, segments.TAKEN_TEAMS, ours, ours.nbytes)
+        parent.meet(call)
+        theirs = np.concatenate(
+            [fetched(self.transport, pe, segments.TAKEN_TEAMS, _TAKEN) for pe in parent.members]
+        )
+        free = np.flatnonzero(np.unpackbits(np.bitwise_or.reduce(theirs["slots"])) == 0)
+        if free.size < wanted:
+            parent.meet(call)
+            raise OutOfMemoryError(f"there are {MAX_TEAMS} teams already; destroy some", code=NO_ROOM)
+        return free[:wanted].tolist(), int(theirs["count"].max()) + 2

@@ -1,0 +1,187 @@
+"""This process's part in a job: how it joins, and how it leaves."""
+
+import atexit
+import importlib.util
+import io
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from types import TracebackType
+from typing import NoReturn
+
+from opdock.plugin import Error, Shortcuts, UnsupportedError
+from opdock.runtime import device as devices
+from opdock.runtime.context import Context
+from opdock.shmem import segments, settings
+from opdock.shmem.errors import BOOTSTRAP, NOT_INITIALISED, JobError
+from opdock.shmem.groups import Groups, call
+from opdock.shmem.heap import Heap
+from opdock.shmem.late import LateDelivery
+from opdock.shmem.segments import State
+from opdock.shmem.shared import SharedMemory
+from opdock.shmem.transport import Delivery, Transport
+from opdock.shmem.waiting import Need, Waiter
+
+GRACE_SECONDS = 1.0
+"""What the other PEs get to raise and end by themselves, once one has failed."""
+
+
+class Job:
+    def __init__(self) -> None:
+        timeout = settings.timeout()
+        self.device = devices.open()
+        self._abort_mpi: Callable[[int], None] | None = None
+        self.transport = transport = self._connect(timeout)
+        self.me, self.n_pes = transport.me, transport.n_pes
+        self.heap = Heap(transport.segment, transport.address)
+        self.waiter = Waiter(transport, timeout)
+        self.late = LateDelivery(transport, self.waiter) if self.device._context.observer else None
+        self.delivery: Delivery = self.late or transport
+        self.waiter.delivery = self.delivery
+        self.shortcuts = Shortcuts()
+        if isinstance(transport, SharedMemory) and not self.late:
+            self.shortcuts = transport.shortcuts(self.heap.blocks)
+        self.groups = Groups(transport, self.waiter)
+        self.world = self.groups.world
+        self.streaming_devices: weakref.WeakSet[Context] = weakref.WeakSet([self.device._context])
+        self._has_failed = False
+
+    def _connect(self, timeout: float | None) -> Transport:
+        forces_mpi = settings.forces_mpi()
+        if place := settings.spawned_as():
+            descriptor, me, n_pes = place
+            os.set_inheritable(descriptor, False)
+        elif settings.is_under_mpiexec() or forces_mpi:
+            if not importlib.util.find_spec("mpi4py"):
+                raise UnsupportedError(
+                    "a job under mpiexec needs mpi4py; install opdock with its `mpi` extra", code=BOOTSTRAP
+                )
+            from opdock.shmem import mpi  # importing it starts MPI
+
+            self._abort_mpi = mpi.abort
+            if forces_mpi or not (memory := mpi.memory_on_one_host(settings.heap_bytes())):
+                return mpi.MpiWindow(settings.heap_bytes())
+            descriptor, me, n_pes = memory
+        else:
+            descriptor, me, n_pes = segments.create_memory(1, settings.heap_bytes()), 0, 1
+        return SharedMemory(descriptor, me, n_pes, self.device, timeout)
+
+    def begin(self) -> None:
+        if self.n_pes > 1:
+            os.environ[settings.JOINED_VARIABLE] = "1"
+            if isinstance(sys.stdout, io.TextIOWrapper):  # lines stay whole, and a kill loses none
+                sys.stdout.reconfigure(line_buffering=True, write_through=False)
+        self.world.meet(call(f"init on {self.device.backend}, with a heap of {self.heap.nbytes:,} bytes"))
+
+    def quiet_all(self) -> None:
+        for lane in self.delivery.lanes_in_use:
+            self.delivery.quiet(lane)
+
+    def fail(self, error: BaseException) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            first_line = str(error).partition("\n")[0]
+            self.waiter.leave(
+                State.FAILED, f"raised {type(error).__name__}{': ' * bool(first_line)}{first_line}"
+            )
+
+    def end(self, how: str, waits_for_others: bool) -> None:
+        for context in list(self.streaming_devices):
+            if not context.closed_because:
+                context.drain()
+                context.report_failures()
+        self.quiet_all()
+        self.waiter.leave(State.ENDED, how)
+        if waits_for_others:
+            running = list(range(self.n_pes))
+
+            def all_have_ended() -> bool:
+                while running and self.waiter.status_of(running[-1])["state"] == State.ENDED:
+                    running.pop()
+                return not running
+
+            self.waiter.until(all_have_ended, lambda: Need("for the others to end", is_timed=False))
+        if self.late:
+            self.late.close()
+        self.transport.close()
+
+    def end_at_exit(self) -> None:
+        """Shared memory outlives this process, so no PE is waited for. MPI's window does not."""
+        if not self._has_failed:
+            try:
+                self.end("has exited", waits_for_others=bool(self._abort_mpi))
+            except (Error, KeyboardInterrupt) as error:
+                sys.excepthook(type(error), error, error.__traceback__)
+                self.fail(error)
+                self.exit_all(1, GRACE_SECONDS)  # nothing else can change the exit status now
+        elif self._abort_mpi:
+            self.exit_all(1, GRACE_SECONDS)
+
+    def exit_all(self, status: int, grace: float = 0.0) -> NoReturn:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if self._abort_mpi:
+            time.sleep(grace)
+            self._abort_mpi(status)
+        os._exit(status)
+
+
+class Current:
+    """Holds the process's job, which starts when it is first asked for."""
+
+    def __init__(self) -> None:
+        self._gone_because: str | None = None
+        self._starting = threading.RLock()
+        self._excepthook = sys.excepthook
+
+    @cached_property
+    def job(self) -> Job:
+        with self._starting:
+            if self._gone_because:
+                raise JobError(f"SHMEM cannot be used {self._gone_because}", code=NOT_INITIALISED)
+            if job := self.running:
+                return job
+            self.job = job = Job()
+            self._excepthook, sys.excepthook = sys.excepthook, self._report
+            atexit.register(self._at_exit)
+            os.register_at_fork(after_in_child=self._disown)
+            job.begin()
+            return job
+
+    @property
+    def running(self) -> Job | None:
+        return vars(self).get("job")
+
+    def finalize(self) -> None:
+        if job := self.running:
+            job.end("has called finalize", waits_for_others=True)
+            self._forget("after finalize(); call that last")
+
+    def _forget(self, because: str) -> None:
+        self._gone_because = because
+        vars(self).pop("job", None)
+
+    def _disown(self) -> None:
+        self._forget("in a forked child of a PE; make the call in the PE itself")
+
+    def _report(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        self._excepthook(kind, error, trace)
+        if (job := self.running) and not hasattr(sys, "ps1"):  # at a prompt, the program goes on
+            job.fail(error)
+
+    def _at_exit(self) -> None:
+        if job := self.running:
+            if (
+                (error := getattr(sys, "last_value", None))
+                and sys.excepthook != self._report
+                and job.n_pes > 1
+            ):
+                job.fail(error)
+            job.end_at_exit()
+
+
+current = Current()

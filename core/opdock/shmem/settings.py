@@ -1,0 +1,61 @@
+"""The environment variables of a job."""
+
+import math
+import os
+import re
+
+from opdock.plugin import ArgumentError, HostMemory
+from opdock.shmem.errors import INVALID_VALUE
+
+HEAP_VARIABLE = "SHMEM_SYMMETRIC_SIZE"
+SPAWN_VARIABLE = "OPDOCK_SPAWNED_AS"
+"""From `opdock spawn` to a PE: its process id, the job's memory, the PE's number and their count."""
+JOINED_VARIABLE = "OPDOCK_SHMEM_JOINED"
+DEFAULT_HEAP_BYTES = 256 * 2**20
+DEFAULT_TIMEOUT = 600.0
+
+
+def heap_bytes(given: str | None = None) -> int:
+    text = (given or os.environ.get(HEAP_VARIABLE, "")).strip()
+    if not text:
+        return DEFAULT_HEAP_BYTES
+    most = HostMemory.memory_bytes()
+    match = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+) *(?:([kmgt])i?)?b?", text.lower())
+    nbytes = float(match[1]) * 1024 ** " kmgt".index(match[2] or " ") if match else 0
+    if not 1 <= nbytes <= most:
+        raise ArgumentError(
+            f"{'--heap' if given else HEAP_VARIABLE} is {text!r}; give a size such as 512M or 1.5G, "
+            f"up to this host's {most // 2**20:,}M",
+            code=INVALID_VALUE,
+        )
+    return math.ceil(nbytes)
+
+
+def timeout() -> float | None:
+    text = os.environ.get("OPDOCK_SHMEM_TIMEOUT", "").strip()
+    if text and not re.fullmatch(r"[0-9]{1,9}\.?[0-9]*|\.[0-9]+", text):
+        raise ArgumentError(
+            f"OPDOCK_SHMEM_TIMEOUT is {text!r}; give seconds, or 0 to wait for ever", code=INVALID_VALUE
+        )
+    return float(text or DEFAULT_TIMEOUT) or None
+
+
+def forces_mpi() -> bool:
+    text = os.environ.get("OPDOCK_SHMEM_TRANSPORT", "").strip()
+    if text.lower() not in ("", "mpi"):
+        raise ArgumentError(
+            f"OPDOCK_SHMEM_TRANSPORT is {text!r}; set it to mpi, or unset it", code=INVALID_VALUE
+        )
+    return bool(text)
+
+
+def spawned_as() -> list[int]:
+    """The last three, or nothing if `opdock spawn` did not start this very process."""
+    parent, *place = map(int, os.environ.get(SPAWN_VARIABLE, "-1").split())
+    return place if parent == os.getppid() else []
+
+
+def is_under_mpiexec() -> bool:
+    sizes = (os.environ.get(name, "1") for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
+    # A child of a PE inherits those, but is no rank of the job.
+    return any(size != "1" for size in sizes) and JOINED_VARIABLE not in os.environ

@@ -1,0 +1,212 @@
+"""Waits for, and tests of, this PE's own symmetric elements. A non-zero `status[i]` leaves element i out."""
+
+import itertools
+import operator
+import os
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opdock.runtime.tasks import Task
+from opdock.shmem import checks
+from opdock.shmem.checks import Array
+from opdock.shmem.constants import CMP
+from opdock.shmem.errors import BadArgumentError
+from opdock.shmem.job import current
+from opdock.shmem.rma import signal_offset
+from opdock.shmem.segments import HEAP
+from opdock.shmem.waiting import Need
+
+Number = Any
+Status = Sequence[int] | None
+_COMPARE = dict(
+    zip(CMP, (operator.eq, operator.ne, operator.gt, operator.ge, operator.lt, operator.le), strict=True)
+)
+_turns = itertools.count()
+
+
+class _Condition:
+    def __init__(self, ivars: Array, cmp: CMP | str) -> None:
+        self._job = current.job
+        offset = self._job.heap.offset_of("variable", ivars)
+        if ivars.dtype.kind not in "biuf":
+            raise BadArgumentError(f"the variable is {ivars.dtype}; give integers or real numbers")
+        self._ivars = ivars
+        self._watched = range(offset, offset + ivars.nbytes)
+        self._cmp = checks.choice("cmp", cmp, CMP)
+        self._compare = _COMPARE[self._cmp]
+
+    def _wait(self, holds: Callable[[], bool], value: object, task: Task | None = None) -> None:
+        def is_over() -> bool:
+            self._job.transport.refresh()
+            return holds()
+
+        def describe() -> Need:
+            place = f"{self._ivars.dtype}{list(self._ivars.shape)} at byte {self._watched.start - HEAP:,}"
+            now = reprlib.repr(self._ivars.ravel("K")[:8].tolist())
+            text = f"until its {place}, which held {now}, is {self._cmp.symbol} {reprlib.repr(value)}"
+            return Need(text, self._watched, task=task)
+
+        self._job.waiter.until(is_over, describe)
+        self._job.transport.refresh()
+
+    def _test(self, holds: Callable[[], bool]) -> bool:
+        job = self._job
+        is_met = holds()
+        job.transport.refresh()
+        if not is_met:
+            job.waiter.require_healthy_job()
+            if job.late:
+                job.waiter.tested(self._watched)
+            os.sched_yield()  # a loop of tests must not keep the core from the PE that it waits for
+        return is_met
+
+
+class One(_Condition):
+    def __init__(self, ivar: Array, cmp: CMP | str, value: Number) -> None:
+        super().__init__(ivar, cmp)
+        if ivar.size != 1:
+            raise BadArgumentError(
+                f"the variable has {ivar.size} elements; give one, or use an _all, _any or _some form"
+            )
+        self._value = value if type(value) is int else _numbers("value", value, 1).item()
+        self._seen: Number = None
+
+    def _holds(self) -> bool:
+        self._seen = self._ivars.item()
+        return bool(self._compare(self._seen, self._value))
+
+    def wait(self, task: Task | None = None) -> Number:
+        """The value that met the condition."""
+        self._wait(self._holds, self._value, task)
+        return self._seen
+
+    def test(self) -> bool:
+        return self._test(self._holds)
+
+
+class _Many(_Condition):
+    def __init__(self, ivars: Array, cmp: CMP | str, values: Any, status: Status, is_vector: bool) -> None:
+        super().__init__(ivars, cmp)
+        self._flat = np.asarray(ivars).ravel("K")
+        self._values = (
+            _numbers("values", values, ivars.size) if is_vector else _numbers("value", values, 1).item()
+        )
+        self._counts = (
+            np.ones(ivars.size, bool) if status is None else _numbers("status", status, ivars.size) == 0
+        )
+        self._count = int(np.count_nonzero(self._counts))
+        self._met: list[int] = []
+
+    def _has(self, least: int) -> bool:
+        self._met = np.flatnonzero(self._compare(self._flat, self._values) & self._counts).tolist()
+        return len(self._met) >= min(least, self._count)
+
+    def wait_all(self) -> None:
+        self._wait(lambda: self._has(self._count), self._values)
+
+    def wait_some(self) -> list[int]:
+        self._wait(lambda: self._has(1), self._values)
+        return self._met
+
+    def wait_any(self) -> int | None:
+        return _in_turn(self.wait_some())
+
+    def test_all(self) -> bool:
+        return self._test(lambda: self._has(self._count))
+
+    def test_some(self) -> list[int]:
+        self._test(lambda: self._has(1))
+        return self._met
+
+    def test_any(self) -> int | None:
+        return _in_turn(self.test_some())
+
+
+def _in_turn(indices: list[int]) -> int | None:
+    """OpenSHMEM wants repeated calls to return each index that meets the condition, in the end."""
+    return indices[next(_turns) % len(indices)] if indices else None
+
+
+def _numbers(name: str, given: Any, count: int) -> Array:
+    try:
+        numbers = np.asarray(given).ravel("K")
+    except ValueError:
+        numbers = None
+    if numbers is None or numbers.size != count or numbers.dtype.kind not in "biuf":
+        raise BadArgumentError(f"{name} is {reprlib.repr(given)}; give {count} real number(s)")
+    return numbers
+
+
+def wait_until(ivar: Array, cmp: CMP | str, value: Number) -> None:
+    One(ivar, cmp, value).wait()
+
+
+def test(ivar: Array, cmp: CMP | str, value: Number) -> bool:
+    return One(ivar, cmp, value).test()
+
+
+def signal_wait_until(signal: Array, cmp: CMP | str, value: Number) -> int:
+    """The value that met the condition."""
+    signal_offset(current.job, signal)
+    return int(One(signal, cmp, value).wait())
+
+
+def wait_until_all(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> None:
+    _Many(ivars, cmp, value, status, is_vector=False).wait_all()
+
+
+def wait_until_any(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> int | None:
+    return _Many(ivars, cmp, value, status, is_vector=False).wait_any()
+
+
+def wait_until_some(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> list[int]:
+    return _Many(ivars, cmp, value, status, is_vector=False).wait_some()
+
+
+def wait_until_all_vector(
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+) -> None:
+    _Many(ivars, cmp, values, status, is_vector=True).wait_all()
+
+
+def wait_until_any_vector(
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+) -> int | None:
+    return _Many(ivars, cmp, values, status, is_vector=True).wait_any()
+
+
+def wait_until_some_vector(
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+) -> list[int]:
+    return _Many(ivars, cmp, values, status, is_vector=True).wait_some()
+
+
+def test_all(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> bool:
+    return _Many(ivars, cmp, value, status, is_vector=False).test_all()
+
+
+def test_any(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> int | None:
+    return _Many(ivars, cmp, value, status, is_vector=False).test_any()
+
+
+def test_some(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> list[int]:
+    return _Many(ivars, cmp, value, status, is_vector=False).test_some()
+
+
+def test_all_vector(ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None) -> bool:
+    return _Many(ivars, cmp, values, status, is_vector=True).test_all()
+
+
+def test_any_vector(
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+) -> int | None:
+    return _Many(ivars, cmp, values, status, is_vector=True).test_any()
+
+
+def test_some_vector(
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+) -> list[int]:
+    return _Many(ivars, cmp, values, status, is_vector=True).test_some()
