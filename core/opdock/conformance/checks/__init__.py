@@ -4,7 +4,18 @@ import importlib
 
 from opdock.conformance.trials import CHECKS
 
-AREAS = "device", "memory", "launch", "op_types", "operators", "order", "lifetimes", "failures"
+AREAS = (
+    "device",
+    "memory",
+    "launch",
+    "op_types",
+    "operators",
+    "order",
+    "lifetimes",
+    "failures",
+    "sdma",
+    "shmem",
+)
 
 for _area in AREAS:
     importlib.import_module(f"{__name__}.{_area}")
