@@ -10,6 +10,7 @@ import numpy as np
 
 from opdock import plugin
 from opdock.cli.scaffold import backend as scaffold
+from opdock_cpu_ref.sdma import LateEngine
 from support.backends import LazyQueue, Opaque, OpaqueDevice
 
 FIRST_FAILURES = {}
@@ -183,3 +184,41 @@ def swallowed_error():
 @fails("failures/a_launch_that_overruns_its_timeout_fails")
 def ignored_timeout():
     return configured(timeout=0)
+
+
+class _Engine(LateEngine):
+    def __init__(self, spoil):
+        super().__init__()
+        self._spoil = spoil
+
+    def wait(self, channel, left, timeout):
+        self._spoil(self, channel)
+        super().wait(channel, left, timeout)
+
+
+@fails("sdma/has_all_three_hooks")
+class NoQuery(Opaque):
+    @plugin.hookimpl
+    def opdock_sdma_open(self):
+        return LateEngine()
+
+
+@fails("sdma/the_table_describes_every_channel")
+class SharedRing(Opaque, plugin.HostSdma):
+    @plugin.hookimpl
+    def opdock_sdma_open(self):
+        engine = LateEngine()
+        engine.streams["sq_id"][47] = 0
+        return engine
+
+
+@fails("sdma/copies_land_whole_and_no_further")
+class ShortLength(Opaque, plugin.HostSdma):
+    """It reads only 16 bits of a descriptor's length."""
+
+    @plugin.hookimpl
+    def opdock_sdma_open(self):
+        def spoil(engine, channel):
+            engine.rings["length"][channel] &= 0xFFFF
+
+        return _Engine(spoil)

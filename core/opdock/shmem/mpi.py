@@ -199,6 +199,10 @@ class MpiWindow:
 
     def _issue(self, call: Callable[..., None], pe: int, offset: int, local: Array, nbytes: int) -> None:
         data = bytes_of(local, nbytes)
+        if pe == self.me:  # MPI aborts if the two sides overlap
+            own = self.segment[offset : offset + nbytes]
+            np.copyto(*((own, data) if call == self._window.Put else (data, own)))
+            return
         for start in range(0, nbytes, PIECE_BYTES):
             call([data[start : start + PIECE_BYTES], MPI.BYTE], pe, offset + start)
 

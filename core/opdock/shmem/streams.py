@@ -74,14 +74,11 @@ class _Transfer:
         sizes = (local.size, remote.size) if is_get else (remote.size, local.size)
         self.nbytes = checks.count(size, *sizes) * remote.itemsize
         self.region = local._region(ParameterKind.OUT if is_get else ParameterKind.IN, 0, self.nbytes)
-        # Another PE's bytes are none of this device's, but they must not be freed under the step.
-        is_own = self.pe == job.me
-        self._regions = [
+        # Signals order the remote side, which the device cannot follow. It only keeps that from being freed.
+        self._regions = (
             self.region,
-            _wrapped(job, remote_name, remote, device)._region(
-                ParameterKind.IN if is_get else ParameterKind.OUT, 0, self.nbytes * is_own
-            ),
-        ]
+            _wrapped(job, remote_name, remote, device)._region(ParameterKind.IN, 0, 0),
+        )
 
     def queue(self, name: str, action: Callable[[Task], None], *more: Region) -> None:
         self.stream._queue(Step(name, action, (*self._regions, *more)))

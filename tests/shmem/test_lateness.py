@@ -1,0 +1,89 @@
+"""On cpu_ref, a missing quiet or fence shows on every run."""
+
+import time
+
+import numpy as np
+import pytest
+
+from opdock import shmem
+from support.jobs import Job
+
+
+@pytest.fixture(scope="module", params=["spawn", pytest.param("hosts", marks=pytest.mark.slow)])
+def pair(request, tmp_path_factory):
+    job = Job(tmp_path_factory.mktemp("job"), request.param, 2, "cpu_ref")
+    yield job
+    job.close()
+
+
+def message(me, n_pes, send, receive, delays):
+    """What PE 1 reads on each run, whichever PE is slower."""
+    seen = []
+    for delay in delays:
+        names = {
+            "shmem": shmem,
+            "data": shmem.zeros(1, int),
+            "flag": shmem.zeros(1, int),
+            "one": np.ones(1, int),
+        }
+        time.sleep(delay[me])
+        exec(receive if me else send, names)
+        seen.append(int(names["data"][0]))
+        shmem.barrier_all()
+    return seen
+
+
+WAIT, POLL = "shmem.wait_until(flag, '==', 1)", "while not shmem.test(flag, '==', 1): pass"
+FETCH = "while not shmem.atomic_fetch(flag, 1): pass"
+
+
+@pytest.mark.parametrize("put", ["put", "put_nbi", "iput"])
+@pytest.mark.parametrize(
+    ("mend", "notice", "receive"),
+    [
+        ("fence", "shmem.put(flag, one, 1)", WAIT),
+        ("fence", "shmem.put(flag, one, 1); shmem.quiet()", POLL),
+        ("fence", "shmem.atomic_set(flag, 1, 1)", WAIT),
+        ("fence", "shmem.atomic_inc(flag, 1)", FETCH),
+        (
+            "quiet",
+            "shmem.sync_all(); shmem.sync_all()",
+            "shmem.sync_all(); data = data.copy(); shmem.sync_all()",
+        ),
+    ],
+)
+def test_data_is_stale_without_its_fence_or_quiet(pair, put, mend, notice, receive):
+    delays = [(0, 0), (0.02, 0), (0, 0.02)] * 2
+    for between, wanted in [("pass", 0), (f"shmem.{mend}()", 1)]:
+        send = f"shmem.{put}(data, one, 1); {between}; {notice}"
+        assert pair.run(message, send, receive, delays)[1] == [wanted] * len(delays)
+
+
+def test_a_non_blocking_call_reads_and_writes_only_at_its_contexts_quiet(pair):
+    def hurry(me, n_pes):
+        ours, source, got, old = shmem.array([7, 0]), np.array([1]), np.array([0]), np.array([0])
+        with shmem.Ctx.create() as ctx:
+            shmem.put_nbi(ours[1:], source, 1 - me, ctx=ctx)
+            shmem.get_nbi(got, ours[:1], 1 - me, ctx=ctx)
+            shmem.atomic_fetch_nbi(old, ours[:1], 1 - me, ctx=ctx)
+            source[0] = 2
+            shmem.barrier_all()
+            early = ours[1], got[0], old[0]
+            shmem.barrier_all()
+        shmem.barrier_all()
+        return early, (ours[1], got[0], old[0])
+
+    assert pair.run(hurry) == [((0, 0, 0), (2, 7, 7))] * 2
+
+
+def test_a_blocking_put_lands_in_the_end_and_keeps_its_order_on_the_same_bytes(pair):
+    def spin(me, n_pes):
+        flag = shmem.zeros(2, int)
+        shmem.put(flag, np.array([1, 1]), 1 - me)
+        shmem.put(flag[1:], np.array([2]), 1 - me)
+        while flag[1] != 2:
+            time.sleep(0.01)
+        shmem.barrier_all()
+        return flag.tolist()
+
+    assert pair.run(spin) == [[1, 2]] * 2
