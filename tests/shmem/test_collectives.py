@@ -156,6 +156,7 @@ def test_many_teams_live_at_once_and_their_slots_are_reused(job):
     ("first", "others", "names"),
     [
         ("shmem.zeros(10)", "shmem.zeros(11)", ["an allocation of 80 bytes", "an allocation of 88 bytes"]),
+        ("shmem.full(1, 0)", "shmem.full(1, 0.5)", ["8 bytes of int64", "8 bytes of float64"]),
         ("shmem.zeros(2**40)", "shmem.zeros(1)", ["8,796,093,022,208 bytes", "an allocation of 8 bytes"]),
         ("shmem.barrier_all()", "shmem.sum_reduce(a, a)", ["barrier_all", "sum_reduce of float64[2]"]),
         ("shmem.broadcast(a, a, 0)", "shmem.broadcast(a, a, 1)", ["from PE 0", "from PE 1"]),

@@ -165,6 +165,12 @@ def test_a_pe_that_fails_ends_the_job_and_is_named(run, fault, status, message):
             ["PE 0 has exited, but PE . waits for it in set_lock"],
             marks=slow,
         ),
+        pytest.param(
+            "shmem.set_lock(lock); shmem.sync()",
+            "shmem.sync(); all(iter(lambda: shmem.test_lock(lock), False))",
+            ["PE 0 has exited, but PE . waits for it in test_lock"],
+            marks=slow,
+        ),
         (
             "shmem.barrier_all()",
             "shmem.signal_wait_until_on_stream(a, '>', 4); shmem.device().synchronize()",
@@ -206,6 +212,25 @@ def test_a_timeout_says_who_waits_for_whom(run, launcher):
     )
 
 
+def test_a_lock_outlasts_a_timeout(run):
+    source = """
+        from opdock.shmem.job import current
+        lock = shmem.Lock()
+        me or lock.acquire()
+        shmem.sync()
+        if me:
+            current.job.waiter._timeout = 0.1
+            try:
+                lock.acquire()
+            except od.TimeoutError:
+                current.job.waiter._timeout = 60
+        shmem.sync()
+        print(lock.acquire()) if me else lock.release()
+    """
+    assert run(source, n_pes=2).stdout == "True\n"
+
+
+@slow
 def test_a_thread_may_yet_end_a_wait_but_not_after_the_timeout(run):
     source = """
         import threading

@@ -170,6 +170,17 @@ def test_the_forms_of_test_and_wait(job, rows, cmp):
     assert job.run(look, ivars, values, status, cmp, met) == [wanted] * job.n_pes
 
 
+def test_the_last_signal_stays_and_a_float_is_compared_at_its_own_precision(job):
+    def signal_thrice(me, n_pes):
+        data, flag = shmem.zeros(3, "f4"), shmem.new_signal()
+        for i in range(3):
+            shmem.put_signal(data[i : i + 1], np.float32([0.1]), (me + 1) % n_pes, flag, i, shmem.SIGNAL_SET)
+        shmem.barrier_all()
+        return flag[0], shmem.test(data[:1], "==", 0.1)
+
+    assert job.run(signal_thrice) == [(2, True)] * job.n_pes
+
+
 def test_a_context_numbers_pes_as_its_team_does(job):
     def put_to_the_last(me, n_pes):
         word, team = shmem.zeros(1, int), shmem.TEAM_WORLD.split_strided(n_pes - 1)
@@ -246,6 +257,8 @@ def test_a_tensor_shares_its_arrays_memory_until_that_is_freed(job):
         ("shmem.fcollect(a, np.zeros(5, 'i'))", "the target has 4"),
         ("shmem.collect(a, np.zeros(5, 'i'))", "the target has 4"),
         ("shmem.put(a[::2], a, 0)", "give a contiguous array"),
+        ("shmem.put(a.reshape(2, 2), np.eye(2, dtype='i', order='F'), 0)", "in Fortran order"),
+        ("shmem.sum_reduce(a.reshape(2, 2), np.eye(2, dtype='i', order='F'))", "in Fortran order"),
         ("shmem.put(a, np.zeros(4), 0)", "give both one dtype"),
         ("shmem.put(a, [1], 0)", "of type list"),
         ("shmem.get(np.frombuffer(bytes(16), 'i'), a, 0)", "read-only"),

@@ -22,14 +22,16 @@ Shape = int | Sequence[int]
 Order = Literal["C", "F"]
 
 
-def _allocate(nbytes: int, align: int | None, hints: int | None, fill: Callable[[Array], object]) -> Array:
+def _allocate(
+    nbytes: int, align: int | None, hints: int | None, fill: Callable[[Array], object], of: str = ""
+) -> Array:
     """It is filled before the barrier, so that another PE may write to it straight afterwards."""
     job, alignment = current.job, max(checks.integer("align", align or 1, 1, ALIGNMENT), GRAIN)
     if align and align & (align - 1):
         raise BadArgumentError(f"align is {align}; give a power of two")
     checks.integer("hints", hints or 0, 0, sum(MALLOC))
     allocation = call(
-        f"an allocation of {nbytes:,} bytes" + f", aligned to {alignment}" * (alignment > GRAIN)
+        f"an allocation of {nbytes:,} bytes{of}" + f", aligned to {alignment}" * (alignment > GRAIN)
     )
     job.delivery.quiet(0)
     try:
@@ -61,7 +63,8 @@ def _new(
         except (TypeError, ValueError, OverflowError) as error:
             raise BadArgumentError(f"cannot fill an array of {kind}{list(extents)}: {error}") from None
 
-    return _view(_allocate(math.prod(extents) * kind.itemsize, align, hints, fill), extents, kind, order)
+    root = _allocate(math.prod(extents) * kind.itemsize, align, hints, fill, f" of {kind}")
+    return _view(root, extents, kind, order)
 
 
 _CLEAR, _AS_IS = object(), object()

@@ -51,7 +51,7 @@ def refuse_array(name: str, array: object) -> NoReturn:
             "give a NumPy array, such as a[i : i + 1] for one element"
         )
     raise BadArgumentError(
-        f"the {name} has strides {array.strides}; give a contiguous array, or use iput or iget with a stride"
+        f"the {name} has strides {array.strides}; give a contiguous array, to iput and iget with a stride"
     )
 
 
@@ -64,3 +64,13 @@ def local_array(name: str, array: Any, dtype: np.dtype[Any], is_written: bool = 
     if is_written and not array.flags.writeable:
         raise BadArgumentError(f"the {name} is read-only; give a writable array")
     return np.asarray(array).ravel("K")
+
+
+def require_one_order(target: Array, source: Array) -> None:
+    """Elements move in memory order, which would scramble a transposed array."""
+    for one, other in ((target, source), (source, target)):
+        if not one.flags.c_contiguous and not other.flags.f_contiguous:
+            raise BadArgumentError(
+                "one side is in C order and the other in Fortran order, as a transposed array is; "
+                "copy one into the other's order"
+            )

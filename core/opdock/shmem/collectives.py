@@ -54,6 +54,7 @@ class _Collective:
         self.target = np.asarray(target).ravel("K")
         self.source = checks.local_array("source", source, target.dtype)
         self.size = len(self.group.members)
+        checks.require_one_order(target, source)
 
     def call(self, name: str, count: int | None, *more: str) -> Call:
         elements = f"{self.target.dtype.name}{'' if count is None else [count]}"

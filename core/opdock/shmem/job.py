@@ -48,10 +48,12 @@ class Job:
         self.groups = Groups(transport, self.waiter)
         self.world = self.groups.world
         self.streaming_devices: weakref.WeakSet[Context] = weakref.WeakSet([self.device._context])
+        self.lock_tickets: dict[int, int] = {}
+        """Those whose wait has failed, by the offset of their lock."""
         self._has_failed = False
 
     def _connect(self, timeout: float | None) -> Transport:
-        forces_mpi = settings.forces_mpi()
+        forces_mpi = settings.forces_mpi() and settings.JOINED_VARIABLE not in os.environ
         if place := settings.spawned_as():
             descriptor, me, n_pes = place
             os.set_inheritable(descriptor, False)
@@ -88,6 +90,8 @@ class Job:
             self.waiter.leave(
                 State.FAILED, f"raised {type(error).__name__}{': ' * bool(first_line)}{first_line}"
             )
+            if self._abort_mpi:  # other threads may keep this process from its exit
+                threading.Thread(target=self.exit_all, args=[1, GRACE_SECONDS], daemon=True).start()
 
     def end(self, how: str, waits_for_others: bool) -> None:
         for context in list(self.streaming_devices):

@@ -178,9 +178,10 @@ class LateDelivery:
                     self.quiet(each)
             groups = self._puts[lane].setdefault(pe, deque([_Group()]))
             if is_blocking:
-                if groups[-1].holds(data):
+                if any(map(groups[-1].holds, written)):
                     groups.append(_Group())
-                groups[-1].claim(data)
+                for claimed in written if signal and signal.op == AtomicOp.SWAP else [data]:
+                    groups[-1].claim(claimed)
             is_due = is_blocking or signal
             groups[-1].append(_Put(land, written, time.monotonic() + LATEST_SECONDS if is_due else np.inf))
             self._held_puts += 1

@@ -17,6 +17,10 @@ _NEXT, _SERVED, _HOLDER = 0, 8, 16
 
 class _Words:
     def __init__(self, lock: Array) -> None:
+        if isinstance(lock, Lock):
+            raise BadArgumentError(
+                "the lock is a Lock; call its acquire and release, or give one from new_lock()"
+            )
         self.job = current.job
         self.offset = self.job.heap.offset_of("lock", lock)
         if (lock.dtype, lock.shape) != (np.uint64, (3,)):
@@ -28,6 +32,9 @@ class _Words:
     def holders(self) -> list[int]:
         return [holder - 1] if (holder := self.apply(_HOLDER)) else []
 
+    def need(self, call: str) -> Need:
+        return Need(f"in {call}, on the lock at byte {self.offset - HEAP:,}", awaited=self.holders)
+
     def take(self) -> None:
         self.apply(_HOLDER, AtomicOp.SWAP, self.job.me + 1)
 
@@ -38,16 +45,20 @@ def new_lock() -> Array:
 
 
 def del_lock(lock: Array) -> None:
+    current.job.lock_tickets.pop(_Words(lock).offset, None)
     arrays.free(lock)
 
 
 def set_lock(lock: Array) -> None:
+    """If the wait fails, this PE keeps its place in the line for its next call."""
     words = _Words(lock)
-    ticket = words.apply(_NEXT, AtomicOp.ADD, 1)
-    words.job.waiter.until(
-        lambda: words.apply(_SERVED) == ticket,
-        lambda: Need(f"in set_lock, on the lock at byte {words.offset - HEAP:,}", awaited=words.holders),
-    )
+    ticket = words.job.lock_tickets.pop(words.offset, None)
+    ticket = words.apply(_NEXT, AtomicOp.ADD, 1) if ticket is None else ticket
+    try:
+        words.job.waiter.until(lambda: words.apply(_SERVED) == ticket, lambda: words.need("set_lock"))
+    except BaseException:
+        words.job.lock_tickets[words.offset] = ticket
+        raise
     words.take()
 
 
@@ -59,6 +70,7 @@ def test_lock(lock: Array) -> bool:
         words.take()
         return False
     words.job.waiter.require_healthy_job()
+    words.job.waiter.require_present(words.need("test_lock"))
     os.sched_yield()
     return True
 

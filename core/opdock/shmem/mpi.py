@@ -71,6 +71,7 @@ class MpiWindow:
         self._window = MPI.Win.Create(self.segment, 1, comm=self._world)
         self._window.Lock_all(MPI.MODE_NOCHECK)
         self._started: dict[int, list[Array]] = {}
+        self._flushing = threading.Lock()
         self._is_closing = threading.Event()
         self._progress = threading.Thread(target=self._serve_others, name="opdock-mpi", daemon=True)
         self._progress.start()
@@ -133,10 +134,11 @@ class MpiWindow:
         return int(old[0])
 
     def quiet(self, lane: int) -> None:
-        if held := self._started.get(lane):
-            count = len(held)
-            self._window.Flush_all()
-            del held[:count]
+        with self._flushing:
+            if held := self._started.get(lane):
+                count = len(held)
+                self._window.Flush_all()
+                del held[:count]
 
     fence = quiet
 

@@ -21,6 +21,7 @@ def _checked(
     """The PE, offset, bytes and lane."""
     offset = job.heap.offset_of("source" if is_get else "target", remote)
     checks.local_array("target" if is_get else "source", local, remote.dtype, is_get)
+    checks.require_one_order(remote, local)
     pe, lane = route(job, pe, ctx)
     target, source = (local, remote) if is_get else (remote, local)
     return pe, offset, checks.count(size, target.size, source.size) * local.itemsize, lane

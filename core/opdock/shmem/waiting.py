@@ -95,6 +95,16 @@ class Waiter:
         if pe := self._culprit[0]:
             raise JobError(f"the job has failed: PE {pe - 1} {decoded(self.status_of(pe - 1)['text'])}")
 
+    def require_present(self, need: Need) -> None:
+        if need.awaited is None:
+            return
+        for pe in need.awaited():
+            # It is asked for again, since it may have done its part just before it left.
+            if (status := self.status_of(pe))["state"] == State.ENDED and pe in need.awaited():
+                raise JobError(
+                    f"PE {pe} {decoded(status['text'])}, but PE {self._transport.me} waits for it {need.text}"
+                )
+
     def leave(self, state: State, text: str) -> None:
         with self._lock:
             self.status["text"] = encoded(text)
@@ -124,10 +134,8 @@ class Waiter:
 
     def _look_around(self, need: Need, age: float, picture: "_Picture") -> "_Picture":
         self.require_healthy_job()
+        self.require_present(need)
         me, awaited = self._transport.me, need.awaited() if need.awaited else []
-        for pe in awaited:
-            if (status := self.status_of(pe))["state"] == State.ENDED:
-                raise JobError(f"PE {pe} {decoded(status['text'])}, but PE {me} waits for it {need.text}")
         self.status["is_stuck"] = self._is_stuck()
         if need.is_timed and self._timeout and age > self._timeout:
             whom = f" for PE {', '.join(map(str, awaited[:PES_SHOWN]))}" if awaited else ""

@@ -1,8 +1,8 @@
 """Waits for, and tests of, this PE's own symmetric elements. A non-zero `status[i]` leaves element i out."""
 
-import itertools
 import operator
 import os
+import random
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ Status = Sequence[int] | None
 _COMPARE = dict(
     zip(CMP, (operator.eq, operator.ne, operator.gt, operator.ge, operator.lt, operator.le), strict=True)
 )
-_turns = itertools.count()
+_choose = random.Random(0).choice
 
 
 class _Condition:
@@ -72,6 +72,8 @@ class One(_Condition):
                 f"the variable has {ivar.size} elements; give one, or use an _all, _any or _some form"
             )
         self._value = value if type(value) is int else _numbers("value", value, 1).item()
+        if ivar.dtype.kind == "f":
+            self._value = ivar.dtype.type(self._value).item()
         self._seen: Number = None
 
     def _holds(self) -> bool:
@@ -127,7 +129,7 @@ class _Many(_Condition):
 
 def _in_turn(indices: list[int]) -> int | None:
     """OpenSHMEM wants repeated calls to return each index that meets the condition, in the end."""
-    return indices[next(_turns) % len(indices)] if indices else None
+    return _choose(indices) if indices else None
 
 
 def _numbers(name: str, given: Any, count: int) -> Array:

@@ -9,7 +9,7 @@ from opdock_numba_fast.compiler.runtime import native
 from opdock_numba_fast.compiler.shmem import atomic, copy
 from opdock_numba_fast.compiler.words import peek
 
-CONTIGUOUS, WRITEABLE = 0x3, 0x400
+CONTIGUOUS, WRITEABLE = 0x1, 0x400
 
 
 @native
@@ -20,7 +20,7 @@ def address(owner: int, arguments: int) -> int:
 
 @native
 def nbytes_of(job: int, array: int) -> int:
-    """Of a plain contiguous array, or else -1."""
+    """Of a plain array in C order, or else -1."""
     if peek(array + abi.OBJECT_TYPE) != peek(job + abi.SHORTCUT_ARRAY_TYPE):
         return -1
     if words.load_half(array + abi.ARRAY_FLAGS) & CONTIGUOUS == 0:
