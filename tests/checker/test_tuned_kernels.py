@@ -6,7 +6,7 @@ import pytest
 import opdock as od
 from opdock import ops
 from opdock_numba_fast import tuned
-from opdock_numba_fast.tuned import gemm, normalisation, strides, sums
+from opdock_numba_fast.tuned import gemm, reductions, softmax, strides
 from support import assert_close
 
 MODES = "default", "high_performance", "super_performance", "support_out_of_bound_index"
@@ -54,7 +54,7 @@ def test_every_tiling_key(width, monkeypatch):
     monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", str(width))
     for module, name, value in [
         (strides, "ELEMENTS_PER_BLOCK", 16), (gemm, "MAX_ROWS", 12), (gemm, "MAX_DEPTH", 5),
-        (sums, "RUN", 2), (sums, "STRIP", 16), (normalisation, "COLUMN_RUN", 3),
+        (reductions, "RUN", 2), (reductions, "STRIP", 16), (softmax, "COLUMN_RUN", 3),
     ]:  # fmt: skip
         monkeypatch.setattr(module, name, value)
     random, ran = np.random.default_rng(width), set()

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as hnp
 
 import opdock as od
 from opdock import lang
-from opdock.kernels import DTYPES
+from opdock.plugin import DTYPES, dtype_of
 
 SIZE = 37  # whole vectors and a tail, at every width
 EDGES = [
@@ -90,8 +90,15 @@ def outcome(dev, kernel, inputs, dtype):
         return np.array("division by zero")
 
 
+def comparable(array):
+    """NumPy's assertions do not know bfloat16's NaN."""
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
 def assert_same_bits(pair, loop, expression, inputs, dtype):
-    interpreted, compiled = (outcome(dev, kernel_for(loop, expression), inputs, dtype) for dev in pair)
+    interpreted, compiled = (
+        comparable(outcome(dev, kernel_for(loop, expression), inputs, dtype)) for dev in pair
+    )
     np.testing.assert_array_equal(compiled, interpreted, strict=True, err_msg=expression)
     if interpreted.dtype.kind == "f":
         numbers = ~np.isnan(interpreted)
@@ -115,7 +122,9 @@ FLOAT_EXPRESSIONS = [
     "(a < b) + 2 * (a == c) + 4 * (a != b) + 8 * bool(a)",
     "math.isnan(a) + 2 * math.isinf(b) + 4 * math.isfinite(c)",
     *(f"math.{name}(a)" for name in ("sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "fabs")),
-    "math.pow(a, b)",
+    *(f"math.{name}(a)" for name in ("log1p", "expm1")),
+    *(f"math.{name}(a, b)" for name in ("pow", "fmod")),
+    "math.copysign(a, b) if b == b else c",
 ]
 
 
@@ -155,21 +164,21 @@ def test_integer_scalars(pair, expression, inputs):
     assert_same_bits(pair, SCALAR_LOOP, expression, inputs, np.int64)
 
 
-@pytest.mark.parametrize("dtype", sorted(map(str, DTYPES)))
+@pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=10)
 @given(st.data())
 def test_loads_widen_and_stores_round_or_wrap(pair, dtype, data):
     is_float = "float" in dtype
-    bits = data.draw(hnp.arrays(f"u{np.dtype(dtype).itemsize}", SIZE, fill=st.nothing()))
+    bits = data.draw(hnp.arrays(f"u{dtype_of(dtype).itemsize}", SIZE, fill=st.nothing()))
     narrow = bits > 0 if dtype == "bool" else bits.view(dtype)
     wide = data.draw(floats(64) if is_float else integers(-(2**63), 2**63 - 1))
     for dev in pair:
         with np.errstate(all="ignore"):
             widened = narrow.astype(wide.dtype)
-            stored = (wide.astype(np.float32) if dtype == "float16" else wide).astype(dtype)
+            stored = (wide.astype(np.float32) if dtype.endswith("float16") else wide).astype(dtype)
         copy = kernel_for(SCALAR_LOOP, "a")
         np.testing.assert_array_equal(outcome(dev, copy, [narrow] * 3, wide.dtype), widened)
-        np.testing.assert_array_equal(outcome(dev, copy, [wide] * 3, dtype), stored)
+        np.testing.assert_array_equal(comparable(outcome(dev, copy, [wide] * 3, dtype)), comparable(stored))
 
 
 def test_float16_is_stored_through_float32(pair):
@@ -215,7 +224,7 @@ def test_vectors(pair, form, inputs):
         max_leaves=8,
     ),
     st.tuples(floats(32), floats(32), floats(32)),
-    st.sampled_from([np.float32, np.float16]),
+    st.sampled_from(["float32", "float16", "bfloat16"]).map(dtype_of),
 )
 def test_generated_vector_programs(pair, expression, inputs, dtype):
     with np.errstate(all="ignore"):

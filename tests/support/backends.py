@@ -9,7 +9,7 @@ import numpy as np
 import opdock_cpu_ref
 import opdock_numba_fast
 from opdock import plugin
-from opdock_numba_fast.tuned import gemm, normalisation, strides, sums
+from opdock_numba_fast.tuned import gemm, reductions, softmax, strides
 
 OPAQUE_MEMORY_BYTES = 2**28
 
@@ -135,7 +135,7 @@ class SmallTuned(CheckedTuned):
     @plugin.hookimpl
     def opdock_register_ops(self, device, registry):
         strides.ELEMENTS_PER_BLOCK, gemm.MAX_ROWS, gemm.MAX_DEPTH = 16, 12, 5
-        sums.RUN, sums.STRIP, normalisation.COLUMN_RUN = 2, 16, 3
+        reductions.RUN, reductions.STRIP, softmax.COLUMN_RUN = 2, 16, 3
         super().opdock_register_ops(device, registry)
 
 

@@ -9,9 +9,8 @@ import numpy.typing as npt
 from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
-from opdock.kernels import DTYPES
 from opdock.operators.planner import registry_of
-from opdock.plugin import PYTHON_FORM, CheckError, Implementation
+from opdock.plugin import DTYPES, PYTHON_FORM, CheckError, Implementation, dtype_of
 from opdock.runtime import device as devices
 from opdock.testing.search import smallest_failure
 
@@ -52,8 +51,7 @@ class Trial:
 
     @property
     def dtypes(self) -> list[np.dtype[Any]]:
-        chosen = [np.dtype(name) for name in self.options.dtypes]
-        return chosen or sorted(DTYPES, key=lambda dtype: (dtype != np.float32, dtype.name))
+        return [dtype_of(name) for name in self.options.dtypes or DTYPES]
 
     def need_kernels(self) -> None:
         if not self.compiles_kernels:

@@ -6,12 +6,11 @@ from opdock.kernels.blocks import Block, In, InOut, Out
 from opdock.kernels.ext_info import ExtInfo, Record, RecordType, ShapeAndType, ShapeKind
 from opdock.kernels.host import HostKernel, HostTask, host_kernel
 from opdock.kernels.kernel import Kernel, kernel
-from opdock.kernels.program import DTYPES, Program
+from opdock.kernels.program import Program
 from opdock.kernels.scalars import STAND_INS
 from opdock.kernels.store import KernelStore
 
 __all__ = [
-    "DTYPES",
     "STAND_INS",
     "BinaryFunction",
     "Block",

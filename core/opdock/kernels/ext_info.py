@@ -10,8 +10,6 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opdock.plugin import ArgumentError
 
 MAX_RANK = 8
@@ -22,23 +20,10 @@ INVALID_WORD = 1343225857
 OUT_OF_RANGE = 545000
 FAILED = 0xFFFFFFFF
 
-DTYPE_CODES: dict[np.dtype[Any], int] = {
-    np.dtype(name): code
-    for code, name in {
-        0: "f4",
-        1: "f2",
-        2: "i1",
-        3: "i4",
-        4: "u1",
-        6: "i2",
-        7: "u2",
-        8: "u4",
-        9: "i8",
-        10: "u8",
-        11: "f8",
-        12: "?",
-    }.items()
-}
+DTYPE_CODES = {
+    "float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "int16": 6, "uint16": 7,
+    "uint32": 8, "int64": 9, "uint64": 10, "float64": 11, "bool": 12, "bfloat16": 27,
+}  # fmt: skip
 
 
 class ShapeKind(enum.IntEnum):

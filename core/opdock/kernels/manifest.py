@@ -6,17 +6,24 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import numpy as np
 import pydantic
 
 from opdock.kernels.binaries import BinaryFunction, KernelBinary, sha256
 from opdock.kernels.files import INVALID_FILE, parse_json, read_file, write_whole
 from opdock.kernels.kernel import checked_atomic_clean
-from opdock.kernels.program import DTYPES
 from opdock.kernels.records import Record
 from opdock.kernels.shipments import Shipment
 from opdock.kernels.store import ITEM_MAGIC, KernelStore
-from opdock.plugin import ArgumentError, Magic, PackageError, Parameter, ParameterKind, Target
+from opdock.plugin import (
+    DTYPES,
+    ArgumentError,
+    Magic,
+    PackageError,
+    Parameter,
+    ParameterKind,
+    Target,
+    dtype_of,
+)
 
 FORMAT_VERSION = 1
 MANIFEST_ITEM = ".manifest.json"
@@ -49,12 +56,9 @@ class ArgumentRecord(Record):
     @pydantic.field_validator("dtype")
     @classmethod
     def _is_known(cls, name: str) -> str:
-        if name not in _DTYPE_NAMES:
-            raise ValueError(f"it must be one of {', '.join(_DTYPE_NAMES)}")
+        if name not in DTYPES:
+            raise ValueError(f"it must be one of {', '.join(DTYPES)}")
         return name
-
-
-_DTYPE_NAMES = sorted(dtype.name for dtype in DTYPES)
 
 
 class FunctionRecord(Record):
@@ -91,7 +95,7 @@ class FunctionRecord(Record):
             symbol=self.symbol,
             tiling_key=self.tiling_key,
             parameters=parameters,
-            dtypes=tuple(np.dtype(argument.dtype) for argument in self.arguments),
+            dtypes=tuple(dtype_of(argument.dtype) for argument in self.arguments),
             atomic_clean=fills,
             source_id=self.source_id,
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from opdock.kernels.blocks import Block, Out
 from opdock.kernels.kernel import kernel
-from opdock.plugin import ArgumentError, FunctionSource, KernelCode
+from opdock.plugin import ArgumentError, FunctionSource, KernelCode, kind_of
 
 
 @kernel
@@ -23,7 +23,7 @@ def memset_source(dtype: np.dtype[Any]) -> FunctionSource:
 def fill_pattern(code: KernelCode, name: str, dtype: np.dtype[Any]) -> np.integer[Any]:
     """The bits of the value that the kernel's buffer `name` starts from."""
     value = code.atomic_clean[name]
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         fits = abs(value) <= float(np.finfo(dtype).max)
     else:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

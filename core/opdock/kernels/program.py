@@ -13,14 +13,12 @@ from typing import Any
 import numpy as np
 
 from opdock.kernels import bytecode, elementary, scalars, vectors
-from opdock.plugin import CompileError
+from opdock.plugin import DTYPES, CompileError
 
-DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
-"""What a buffer may hold."""
-
-PRIMITIVES: frozenset[Callable[..., Any]] = frozenset({
+PRIMITIVES: frozenset[Any] = frozenset({
     *(abs, bool, max, min, range, print, breakpoint),
-    *(math.erf, math.fabs, math.isfinite, math.isinf, math.isnan, math.tanh, *scalars.STAND_INS),
+    *(math.copysign, math.erf, math.fabs, math.isfinite, math.isinf, math.isnan, math.tanh),
+    *scalars.STAND_INS,
     *(scalars.wrapping_add, scalars.wrapping_mul, scalars.wrapping_sub),
     *(vectors.fma, vectors.max_lanes, vectors.maximum, vectors.minimum),
     *(vectors.power_of_two, vectors.sqrt, vectors.sum_lanes, vectors.where),
@@ -203,8 +201,9 @@ def _constant(value: Any) -> Any:
     if type(value) is tuple:
         items = tuple(map(_constant, value))
         return items if all(isinstance(item, int | float | tuple) for item in items) else _UNDEFINED
-    if isinstance(value, np.dtype) or value in [dtype.type for dtype in DTYPES if isinstance(value, type)]:
-        return np.dtype(value) if np.dtype(value) in DTYPES else _UNDEFINED
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        name = value.name if isinstance(value, np.dtype) else value.__name__
+        return np.dtype(value) if name in DTYPES and np.dtype(value).isnative else _UNDEFINED
     is_exception = isinstance(value, type) and issubclass(value, Exception) and value.__module__ == "builtins"
     return value if is_exception or any(value is primitive for primitive in PRIMITIVES) else _UNDEFINED
 

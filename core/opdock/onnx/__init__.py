@@ -1,6 +1,7 @@
 """Run ONNX models."""
 
+from opdock.onnx.backend import Backend
+from opdock.onnx.inputs import ModelInput
 from opdock.onnx.model import Model, load
-from opdock.onnx.network import ModelInput
 
-__all__ = ["Model", "ModelInput", "load"]
+__all__ = ["Backend", "Model", "ModelInput", "load"]

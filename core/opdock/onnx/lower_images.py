@@ -1,20 +1,24 @@
-"""Rules for convolution and pooling. One-dimensional ones run as images that are one pixel high."""
+"""Rules for the operators on images. One-dimensional windows slide over images that are one pixel high."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
+
+import numpy as np
 
 from opdock import ops
-from opdock.onnx.nodes import Node, Rule, floating
+from opdock.onnx.lower_shapes import cast
+from opdock.onnx.nodes import Node, Rule, floating, numbers, require_constants
 from opdock.onnx.values import Value, apply, reshape
 from opdock.operators.operator import Operator
+from opdock.ops.resizing import Coordinates
+from opdock.ops.rules import checked_axes
 from opdock.plugin import UnsupportedError
 
 
 def _as_image(x: Value) -> Value:
     if x.rank not in (3, 4):
-        raise UnsupportedError(
-            f"its input has rank {x.rank}; only one- and two-dimensional windows are supported"
-        )
+        raise UnsupportedError(f"its window has {x.rank - 2} dimensions")
     return reshape(x, (*x.shape[:2], *_two(x.shape[2:], 1)))
 
 
@@ -66,11 +70,86 @@ def _pool(op: Operator, node: Node, x: Value, **attrs: Any) -> Value:
     return _slide(op, node, x, window, window=window, ceil_mode=ceil_mode, **attrs)
 
 
+def _max_pool(node: Node, x: Value) -> Value:
+    return cast(
+        _pool(ops.max_pool2d, node, cast(x, np.float32) if x.spec.dtype.itemsize == 1 else x), x.spec.dtype
+    )
+
+
+def _resize(node: Node, x: Value, *inputs: Value | None) -> Value:
+    for name in ("antialias", "exclude_outside"):
+        node.require(name, 0)
+    attrs, is_old = node.attrs, node.opset < 11
+    given = [*inputs[not is_old :], None, None][:2]
+    require_constants(*given)
+    factors, sizes = (numbers(each) if each else [] for each in given)
+    coordinates = "asymmetric" if is_old else attrs.get("coordinate_transformation_mode", "half_pixel")
+    if coordinates not in get_args(Coordinates):
+        raise UnsupportedError(f"its coordinate_transformation_mode is {coordinates!r}")
+    axes, factors = checked_axes(attrs.get("axes"), x.rank), attrs.get("scales", factors)
+    shape, scales, policy = list(x.shape), [1.0] * x.rank, attrs.get("keep_aspect_ratio_policy", "stretch")
+    if sizes and policy != "stretch":
+        ratios = [size / x.shape[axis] for axis, size in zip(axes, sizes, strict=True)]
+        factors = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
+        sizes = [math.floor(x.shape[axis] * factors[0] + 0.5) for axis in axes]
+    if len(sizes or factors) != len(axes):
+        raise ValueError(f"it needs scales or sizes, with one for each of {len(axes)} axes")
+    for i, axis in enumerate(axes):
+        # The product is rounded to float32, as in other runtimes, so that 0.7 of 10 is 7.
+        shape[axis] = sizes[i] if sizes else int(np.float32(x.shape[axis] * factors[i]))
+        scales[axis] = factors[i] if factors else 1.0
+    mode = {"bilinear": "linear"}.get(attrs.get("mode", ""), attrs.get("mode", "nearest"))
+    rounding = (
+        ("floor" if min(scales) >= 1 else "ceil")
+        if is_old
+        else attrs.get("nearest_mode", "round_prefer_floor")
+    )
+    if is_old and mode == "nearest" and min(scales) < 1 < max(scales):
+        raise UnsupportedError("it both shrinks and grows, in an opset before 11")
+    return apply(
+        ops.resize,
+        x if mode == "nearest" else floating(x),
+        shape=shape,
+        mode=mode,
+        coordinates=coordinates,
+        rounding=rounding,
+        cubic_coefficient=attrs.get("cubic_coeff_a", -0.75),
+        scales=scales if factors else None,
+    )
+
+
+def _depth_to_space(node: Node, x: Value) -> Value:
+    (batch, channels, height, width), side = x.shape, node.attrs["blocksize"]
+    depth, is_depth_first = channels // side**2, node.attrs.get("mode", "DCR") == "DCR"
+    split = reshape(
+        x, (batch, *((side, side, depth) if is_depth_first else (depth, side, side)), height, width)
+    )
+    moved = apply(ops.transpose, split, perm=(0, 3, 4, 1, 5, 2) if is_depth_first else (0, 1, 4, 2, 5, 3))
+    return reshape(moved, (batch, depth, height * side, width * side))
+
+
+def _space_to_depth(node: Node, x: Value) -> Value:
+    node.require("mode", "DCR")
+    (batch, channels, height, width), side = x.shape, node.attrs["blocksize"]
+    split = reshape(x, (batch, channels, height // side, side, width // side, side))
+    moved = apply(ops.transpose, split, perm=(0, 3, 5, 1, 2, 4))
+    return reshape(moved, (batch, channels * side**2, height // side, width // side))
+
+
+def _over_image(op: Operator) -> Rule:
+    return lambda node, x: apply(op, x, axes=range(2, x.rank), keepdims=True)
+
+
 RULES: dict[str, Rule] = {
     "AveragePool": lambda node, x: _pool(
         ops.avg_pool2d, node, x, count_pads=node.attrs.get("count_include_pad", 0)
     ),
     "Conv": _conv,
-    "GlobalAveragePool": lambda node, x: apply(ops.reduce_mean, x, axes=range(2, x.rank), keepdims=True),
-    "MaxPool": lambda node, x: _pool(ops.max_pool2d, node, floating(x)),
+    "DepthToSpace": _depth_to_space,
+    "GlobalAveragePool": _over_image(ops.reduce_mean),
+    "GlobalMaxPool": _over_image(ops.reduce_max),
+    "MaxPool": _max_pool,
+    "Resize": _resize,
+    "SpaceToDepth": _space_to_depth,
+    "Upsample": _resize,
 }

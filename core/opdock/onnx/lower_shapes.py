@@ -1,14 +1,25 @@
 """Rules for the ONNX operators that make, reshape or move tensors."""
 
+import itertools
 import math
+from typing import Any
 
 import numpy as np
 
 from opdock import ops
-from opdock.onnx.nodes import Node, Rule, require_constants, supported_dtype
-from opdock.onnx.values import Value, apply, constant, reshape
-from opdock.ops.rules import checked_axes, checked_axis
+from opdock.onnx.nodes import Node, Rule, deferred_operator, numbers, require_constants
+from opdock.onnx.reading import numpy_dtype
+from opdock.onnx.values import Value, apply, constant, like, reshape
+from opdock.operators.operator import Operator
+from opdock.ops.rules import broadcast, checked_axes, checked_axis
 from opdock.plugin import UnsupportedError
+from opdock.runtime.tensor import is_tensor_dtype
+
+
+def tensor_dtype(code: int) -> np.dtype[Any]:
+    if not is_tensor_dtype(dtype := numpy_dtype("its result", code)):
+        raise UnsupportedError(f"no tensor holds its result of {dtype}")
+    return dtype
 
 
 def _constant_of_shape(node: Node, shape: Value) -> Value:
@@ -21,10 +32,11 @@ def _shape(node: Node, x: Value) -> Value:
     return constant(x.shape[node.attrs.get("start") : node.attrs.get("end")], np.int64)
 
 
-def _dropout(node: Node, x: Value, ratio: Value | None = None, training: Value | None = None) -> Value:
-    if any(node.integers("training_mode", training) or ()):
-        raise UnsupportedError("it is in training mode; export the model for inference")
-    return x
+def _dropout(node: Node, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+    if any(node.integers("training_mode", training) or ()) and (not ratio or any(numbers(ratio))):
+        raise UnsupportedError("it is in training mode")
+    kept = constant(True) if node.opset >= 10 else like(x, 1)
+    return [x, apply(ops.expand, kept, shape=x.shape)] if len(node.outputs) > 1 else [x]
 
 
 def _reshape(node: Node, x: Value, shape: Value) -> Value:
@@ -62,6 +74,7 @@ def _slice(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value:
+    require_constants(starts, ends, axes, steps)
     firsts = node.integers("starts", starts) or []
     sliced = checked_axes(node.integers("axes", axes) or range(len(firsts)), x.rank)
     # Going backwards from before the first element, Python takes nothing, but ONNX takes that element.
@@ -81,23 +94,62 @@ def cast(x: Value, dtype: object) -> Value:
 
 
 def _cast(node: Node, x: Value) -> Value:
-    return cast(x, supported_dtype("its result", node.attrs["to"]))
+    return cast(x, tensor_dtype(node.attrs["to"]))
 
 
-def _concat(node: Node, *xs: Value) -> Value:
-    return apply(ops.concat, *xs, axis=node.attrs["axis"])
+def _split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
+    """As slices, each of which stays in the stage and can be dropped if it is of no use."""
+    axis, count = checked_axis(node.attrs.get("axis", 0), x.rank), len(node.outputs)
+    extent, each = x.shape[axis], -(-x.shape[axis] // count)
+    given = node.integers("split", sizes)
+    if given and (sum(given) != extent or min(given) < 0 or len(given) != count):
+        raise ValueError(f"split is {given}; give {count} sizes that add up to {extent}")
+    edges = itertools.accumulate(given or [each] * count, initial=0)
+    return [apply(ops.slice, x, starts=[a], stops=[b], axes=[axis]) for a, b in itertools.pairwise(edges)]
 
 
-def _flatten(node: Node, x: Value) -> Value:
-    return as_matrix(x, node.attrs.get("axis", 1))
+def _expanded(x: Value, shape: Any) -> Value:
+    wanted = broadcast(x.shape, tuple(shape))
+    return reshape(x, wanted) if math.prod(wanted) == x.spec.size > 0 else apply(ops.expand, x, shape=wanted)
 
 
-def _gather(node: Node, x: Value, indices: Value) -> Value:
-    return apply(ops.gather, x, indices, axis=node.attrs.get("axis", 0))
+def _tile(node: Node, x: Value, repeats: Value) -> Value:
+    pairs = list(zip(node.integers("repeats", repeats) or [], x.shape, strict=True))
+    spread = _expanded(reshape(x, [n for size in x.shape for n in (1, size)]), itertools.chain(*pairs))
+    return reshape(spread, map(math.prod, pairs))
 
 
-def _identity(node: Node, x: Value) -> Value:
-    return x
+def _pad(
+    node: Node, x: Value, pads: Value | None = None, fill: Value | None = None, axes: Value | None = None
+) -> Value:
+    require_constants(pads, fill, axes)
+    padded, counts = checked_axes(node.integers("axes", axes), x.rank), node.integers("pads", pads) or []
+    if len(counts) != 2 * len(padded):
+        raise ValueError(f"pads is {counts}, but needs two for each of {len(padded)} axes")
+    before, after = (
+        [dict(zip(padded, side, strict=False)).get(axis, 0) for axis in range(x.rank)]
+        for side in (counts, counts[len(padded) :])
+    )
+    if min(counts, default=0) < 0:
+        stops = [max(size + min(count, 0), 0) for size, count in zip(x.shape, after, strict=True)]
+        shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
+        x = apply(ops.slice, x, starts=[max(-count, 0) for count in before], stops=stops)
+        before = [min(max(count, 0), size) for count, size in zip(before, shape, strict=True)]
+        after = [size - a - kept for size, a, kept in zip(shape, before, x.shape, strict=True)]
+    (value,) = numbers(fill) if fill and fill.spec.size else [node.attrs.get("value", 0)]
+    mode = node.attrs.get("mode", "constant")
+    return apply(ops.pad, x, before=before, after=after, mode=mode, value=value) if any(before + after) else x
+
+
+def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
+    (rows, columns), (diagonal,) = x.shape[-2:], node.integers("k", k) or [0]
+    edges = constant(np.arange(rows)[:, None] + max(min(diagonal, columns), -rows))
+    is_kept = apply(
+        ops.greater_equal if node.attrs.get("upper", 1) else ops.less_equal,
+        constant(np.arange(columns)),
+        edges,
+    )
+    return apply(ops.where, is_kept, x, like(x, 0))
 
 
 def _range(node: Node, *bounds: Value) -> Value:
@@ -105,26 +157,58 @@ def _range(node: Node, *bounds: Value) -> Value:
     return apply(ops.range, *bounds)
 
 
-def _transpose(node: Node, x: Value) -> Value:
-    return apply(ops.transpose, x, perm=node.attrs.get("perm", range(x.rank)[::-1]))
+def _with_attributes(op: Operator) -> Rule:
+    return lambda node, *inputs: apply(op, *inputs, **node.attrs)
+
+
+def _data_dependent(op: Operator) -> Rule:
+    return lambda node, *inputs: deferred_operator(op, len(inputs), **node.attrs)
+
+
+def _element_of(node: Node, x: Value | None) -> Value:
+    if x is None:
+        raise ValueError("its optional is empty; test that with OptionalHasElement first")
+    return x
 
 
 RULES: dict[str, Rule] = {
+    **{
+        op.op_type: _with_attributes(op)
+        for op in (
+            ops.concat,
+            ops.transpose,
+            ops.gather,
+            ops.gather_elements,
+            ops.gather_nd,
+            ops.scatter_elements,
+            ops.scatter_nd,
+        )
+    },
+    **{op.op_type: _data_dependent(op) for op in (ops.compress, ops.nonzero, ops.unique)},
     "Cast": _cast,
-    "Concat": _concat,
+    "CastLike": lambda node, x, other: cast(x, other.spec.dtype),
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
-    "Flatten": _flatten,
-    "Gather": _gather,
-    "Identity": _identity,
+    "Expand": lambda node, x, shape: _expanded(x, node.integers("shape", shape)),
+    "Flatten": lambda node, x: as_matrix(x, node.attrs.get("axis", 1)),
+    "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
-    "Shape": _shape,
+    "Scatter": _with_attributes(ops.scatter_elements),
     "Slice": _slice,
+    "Split": _split,
     "Squeeze": _squeeze,
-    "Transpose": _transpose,
+    "Tile": _tile,
+    "Trilu": _trilu,
     "Unsqueeze": _unsqueeze,
 }
 
-DATA_DEPENDENT = {op.op_type: op for op in (ops.compress, ops.nonzero, ops.unique)}
-"""A graph is split at these. They take ONNX's own inputs and attributes."""
+FOR_ANY_VALUE: dict[str, Rule] = {
+    "Identity": lambda node, x: [x],
+    "Optional": lambda node, x=None: [x],
+    "OptionalGetElement": _element_of,
+    "OptionalHasElement": lambda node, x=None: constant(x is not None),
+    "Shape": _shape,
+    "Size": lambda node, x: constant(x.spec.size, np.int64),
+}
+"""These compute nothing, so they serve the values that stay on the host too."""

@@ -1,57 +1,76 @@
 """A loaded model."""
 
-import os
 import threading
-from collections.abc import Mapping, Sequence
-from functools import partial
+import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import onnx
 
 from opdock.kernels.files import FilePath, checked_path
-from opdock.onnx.network import ModelInput, Network, read
-from opdock.onnx.program import DeviceRunner
-from opdock.onnx.stages import Executable, Stages
-from opdock.onnx.values import Value, evaluate
-from opdock.operators.definition import Array, spec_of
+from opdock.onnx.graphs import Reader
+from opdock.onnx.inputs import ModelInput, declared, fitted, seeded
+from opdock.onnx.program import DeviceRunner, FormulaRunner
+from opdock.onnx.reading import ModelSource, read
+from opdock.onnx.stages import Stages
+from opdock.onnx.values import plain
 from opdock.operators.operator import Operator
 from opdock.operators.planner import Planner
-from opdock.plugin import ArgumentError, KernelCode, OpImplMode
+from opdock.plugin import ArgumentError, KernelCode
 from opdock.runtime import device as devices
 from opdock.runtime.binary_store import Registration
 from opdock.runtime.handles import KernelHandle
 from opdock.runtime.loading import Loader
 from opdock.runtime.sites import warn_of_fallback
-from opdock.runtime.tensor import host_array
+
+SAVED_INPUTS = "opdock.saved_inputs"
+"""A key of the metadata. With it, an input's initializer is fed to each run, and is no constant."""
 
 
 def load(
-    model: str | os.PathLike[str] | onnx.ModelProto,
+    model: ModelSource,
     device: devices.Device | None = None,
     *,
+    operators: Mapping[str, Operator] | None = None,
     kernels: FilePath | None = None,
     progress: bool | None = None,
 ) -> "Model":
     """Read and check a model. Without a device, `od.open()` gives one.
 
-    `kernels` names a kernel store, whose binaries are used in place of compiling. `progress` prints each
-    kernel to standard error as it is compiled; by default, only on a terminal.
+    `operators` serve the nodes that they are named after, as in "com.example.Shift". `kernels` names a
+    kernel store, whose binaries are used in place of compiling. `progress` prints each kernel to standard
+    error as it is compiled; by default, only on a terminal.
     """
     if not isinstance(device, devices.Device | None):
         raise ArgumentError(f"device is {device!r}; give one from od.open()")
-    return Model(Network(read(model)), device or devices.open(), kernels, progress)
+    operators = {} if operators is None else operators
+    if not isinstance(operators, Mapping) or not all(isinstance(op, Operator) for op in operators.values()):
+        raise ArgumentError(
+            f"operators is {operators!r}; give a dict of od.operator's results, by 'domain.OpType'"
+        )
+    proto, path = read(model)
+    return Model(proto, Reader(proto, path, operators), device or devices.open(), kernels, progress)
 
 
 class Model:
     """Runs at any input shapes that the model allows. Safe to share between threads, which take turns."""
 
     def __init__(
-        self, network: Network, device: devices.Device, kernels: FilePath | None, progress: bool | None
+        self,
+        proto: onnx.ModelProto,
+        reader: Reader,
+        device: devices.Device,
+        kernels: FilePath | None,
+        progress: bool | None,
     ) -> None:
-        self._network = network
+        self._reader = reader
+        self._declared = {item.name: declared(item.name, item.type) for item in proto.graph.input}
+        defaults = {name: value for name, value in reader.main.constants.items() if name in self._declared}
+        self._required = {name: each for name, each in self._declared.items() if name not in defaults}
+        has_saved_inputs = any(entry.key == SAVED_INPUTS for entry in proto.metadata_props)
+        self._saved = {name: plain(value) for name, value in defaults.items() if has_saved_inputs}
         self._device = device
         self._handle = KernelHandle(device)
         loader = (
@@ -59,8 +78,7 @@ class Model:
             if kernels is None
             else _store_loader(device, self._handle, checked_path(kernels, "kernels"))
         )
-        runner = DeviceRunner(Planner(device, loader), progress)
-        self._stages: Stages | None = Stages(network, runner.compile, runner.run_operator)
+        self._stages: Stages | None = Stages(reader, DeviceRunner(Planner(device, loader), progress))
         self._lock = threading.Lock()
 
     @property
@@ -69,29 +87,34 @@ class Model:
 
     @property
     def inputs(self) -> dict[str, ModelInput]:
-        """The dtype and shape of each input, by name."""
-        return dict(self._network.inputs)
+        """The dtype and shape of each input that has no initializer, by name."""
+        return dict(self._required)
 
     @property
     def output_names(self) -> list[str]:
-        return list(self._network.output_names)
+        return list(self._reader.main.outputs)
 
     @property
     def binaries(self) -> list[Registration]:
         """Those that its runs so far have needed, and that it holds."""
         return self._handle.binaries
 
-    def run(self, inputs: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Fresh arrays by name, in the graph's order. The first run at new shapes plans them."""
-        arrays = self._checked(inputs)
+        given = self._checked(inputs)
         self._device._context.check_open()
         with self._lock:
-            return self._open_stages().run(arrays)
+            return self._run(self._open_stages(), given)
 
-    def run_formulas(self, inputs: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+    def run_formulas(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """What `run` should give: each node by its NumPy formula on the host, with nothing fused."""
-        by_formulas = partial(_by_formulas, self._device.impl_mode)
-        return Stages(self._network, by_formulas, _operator_by_formula).run(self._checked(inputs))
+        return self._run(Stages(self._reader, FormulaRunner(self._device.impl_mode)), self._checked(inputs))
+
+    def seeded_inputs(self, dims: Mapping[str, int] | None = None, seed: int = 0) -> dict[str, Any]:
+        """Random inputs. `dims` sizes dynamic dimensions by name; by default a first axis has 1, others 64."""
+        if not isinstance(seed, int) or seed < 0:
+            raise ArgumentError(f"seed is {seed!r}; give an integer from 0")
+        return seeded(self._required, dims or {}, seed)
 
     def save_kernels(self, path: FilePath) -> None:
         """Write its `binaries` to one kernel store, for `load` in another process."""
@@ -124,32 +147,43 @@ class Model:
             raise ArgumentError("the model is closed; load it again")
         return self._stages
 
-    def _checked(self, inputs: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
-        declared = self._network.inputs
+    def _run(self, stages: Stages, given: dict[str, Any]) -> dict[str, Any]:
+        graph, taken = self._reader.main, set()
+
+        def fresh(value: Any) -> Any:
+            if not isinstance(value, np.ndarray):
+                return value and [*map(fresh, value)]
+            is_new = value.flags.owndata and value.flags.c_contiguous and id(value) not in taken
+            taken.add(id(value))
+            return value if is_new else value.copy()
+
+        results = [*map(plain, stages.run_graph(graph, {name: _borrowed(x) for name, x in given.items()}))]
+        return dict(zip(graph.outputs, map(fresh, results), strict=True))
+
+    def _name_of(self, name: str) -> str:
+        """An accent may be one character or two, by the system that it was typed on."""
+        if name in self._declared:
+            return name
+        for known in self._declared:
+            if unicodedata.normalize("NFC", known) == unicodedata.normalize("NFC", str(name)):
+                return known
+        raise self._refusal(f"the model has no input {name!r}")
+
+    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
             raise self._refusal(f"the inputs are of type {type(inputs).__name__}, not a dict by name")
-        for name in inputs:
-            if name not in declared:
-                raise self._refusal(f"the model has no input {name!r}")
-        arrays = {}
-        for name, wanted in declared.items():
-            if name not in inputs:
+        given = self._saved | {self._name_of(name): value for name, value in inputs.items()}
+        for name, wanted in self._required.items():
+            if name not in given and wanted.containers[:1] != ("optional",):
                 raise self._refusal(f"input {name!r} is missing")
-            try:
-                arrays[name] = host_array(inputs[name])
-            except ArgumentError as error:
-                raise self._refusal(
-                    f"input {name!r} is unusable, since {str(error).partition(';')[0]}"
-                ) from error
-            if not wanted.fits(arrays[name]):
-                raise ArgumentError(
-                    f"input {name!r} is {spec_of(arrays[name])}, but the model takes {wanted}; "
-                    "convert it with astype, or reshape it"
-                )
-        return arrays
+        return {
+            name: fitted(name, given.get(name), wanted)
+            for name, wanted in self._declared.items()
+            if name in given or name in self._required
+        }
 
     def _refusal(self, problem: str) -> ArgumentError:
-        wanted = ", ".join(f"{name!r} as {declared}" for name, declared in self._network.inputs.items())
+        wanted = ", ".join(f"{name!r} as {each}" for name, each in self._required.items())
         return ArgumentError(f"{problem}; give {wanted or 'no inputs'}")
 
 
@@ -171,16 +205,6 @@ def _store_loader(device: devices.Device, handle: KernelHandle, path: Path) -> L
     return Loader(handle, [open_store(device._context, path)], warn_once)
 
 
-def _by_formulas(mode: OpImplMode, inputs: Mapping[str, Value], outputs: Sequence[Value]) -> Executable:
-    def run(arrays: Mapping[str, Array]) -> list[Array]:
-        return [
-            np.array(result)
-            for result in evaluate(outputs, {inputs[name]: arrays[name] for name in inputs}, mode)
-        ]
-
-    return Executable(run)
-
-
-def _operator_by_formula(op: Operator, inputs: Sequence[Array], attrs: Mapping[str, Any]) -> Sequence[Array]:
-    results = op.formula(*inputs, **attrs)
-    return results if isinstance(results, tuple) else [results]
+def _borrowed(value: Any) -> Any:
+    """Views, which no output is then mistaken to own."""
+    return value.view() if isinstance(value, np.ndarray) else value and [*map(_borrowed, value)]

@@ -1,76 +1,116 @@
-"""An ONNX node, as a lowering rule sees it."""
+"""An ONNX node, and what a rule may make of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import numpy as np
 import onnx
 
-from opdock.kernels import DTYPES
-from opdock.onnx.values import Value, evaluate
-from opdock.plugin import UnsupportedError
+from opdock.onnx.values import Held, Value, evaluate, plain
+from opdock.operators.definition import Array
+from opdock.operators.operator import Operator
+from opdock.plugin import UnsupportedError, kind_of
+
+if TYPE_CHECKING:
+    from opdock.onnx.graphs import Graph
 
 
 class ValuesNeededError(Exception):
-    """A node cannot be traced until these values have been computed."""
+    """A node cannot be traced until these of its inputs have been computed."""
 
     def __init__(self, values: list[Value]) -> None:
         self.values = values
 
 
-def require_constants(*values: Value) -> None:
-    if unknown := [value for value in values if value.key is None]:
+def require_constants(*values: Value | None) -> None:
+    if unknown := [value for value in values if value and value.key is None]:
         raise ValuesNeededError(unknown)
 
 
-@dataclass(frozen=True)
+def numbers(value: Value) -> list[Any]:
+    require_constants(value)
+    return evaluate([value])[0].ravel().tolist()
+
+
+@dataclass(frozen=True, eq=False)
 class Node:
     op_type: str
+    domain: str
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    """Only those that we can make."""
     attrs: dict[str, Any]
-    opset: int
+    opsets: Mapping[str, int]
+    serialised: bytes
+    graphs: tuple["Graph", ...]
+    body: "Graph | None"
+    """If it calls a function of the model's."""
+    operator: Operator | None
+    """If one of the user's serves it."""
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.op_type})"
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get(self.domain, 0)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Its inputs, and then what its graphs take from around it."""
+        if not self.graphs:
+            return self.inputs
+        return (*self.inputs, *(name for graph in self.graphs for name in graph.captures))
+
+    def proto(self) -> onnx.NodeProto:
+        proto = onnx.NodeProto.FromString(self.serialised)
+        proto.domain = self.domain
+        return proto
 
     def integers(self, name: str, given: Value | None) -> list[int] | None:
         """A list that is an attribute in older opsets, and an input in newer ones."""
         if given is None:
             return self.attrs.get(name)
-        require_constants(given)
-        if given.spec.dtype.kind == "f":
+        if kind_of(given.spec.dtype) == "f":
             raise ValueError(f"its {name} is {given.spec.dtype}, but must be integers")
-        return [int(item) for item in evaluate([given])[0].flat]
+        return [*map(int, numbers(given))]
 
     def require(self, name: str, supported: object) -> None:
-        """Refuse an attribute that is not at its default."""
+        """Leave the node to other means, unless an attribute is at its default."""
         if self.attrs.get(name, supported) != supported:
-            raise UnsupportedError(f"{name} is {self.attrs[name]!r}; export the model with {supported!r}")
+            raise UnsupportedError(f"its {name} is {self.attrs[name]!r}")
 
 
-Rule = Callable[..., Value]
-"""Takes the node and a value for each of its inputs, and returns the value of its first output."""
+class Executor(Protocol):
+    """What a deferred node can ask for."""
+
+    def run_graph(self, graph: "Graph", given: Mapping[str, Held]) -> list[Held]: ...
+
+    def run_operator(
+        self, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
+    ) -> Sequence[Array]: ...
+
+    def run_on_host(self, node: Node, reason: str, action: Callable[[], list[Held]]) -> list[Held]: ...
 
 
-def supported_dtype(what: str, code: int) -> np.dtype[Any]:
-    known = code in onnx.helper.get_all_tensor_dtypes()
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(code) if known else None
-    if dtype is None or dtype not in DTYPES:
-        shown = onnx.TensorProto.DataType.Name(code) if known else "not a tensor of a known type"
-        raise UnsupportedError(
-            f"{what} is {shown}; export the model with bool, integer and float tensors only"
-        )
-    return dtype
+class Deferred(NamedTuple):
+    """A node that runs between two stages, on what `Node.reads` names, since its shapes depend on data."""
+
+    run: Callable[[Executor, Sequence[Held]], Sequence[Held]]
+
+
+def deferred_operator(op: Operator, inputs: int, **attrs: Any) -> Deferred:
+    """On the first few inputs of the node."""
+    return Deferred(lambda executor, held: executor.run_operator(op, [*map(plain, held[:inputs])], attrs))
+
+
+Lowered = Value | Sequence[Value | None] | Deferred
+Rule = Callable[..., Lowered]
+"""Takes the node and a value for each input. UnsupportedError says why our operators cannot serve it."""
 
 
 def floating(x: Value) -> Value:
     """For an operator that ONNX defines on integers too, and we do not."""
-    if x.spec.dtype.kind != "f":
-        raise UnsupportedError(
-            f"its input is {x.spec.dtype}; export the model with a cast to float before it"
-        )
+    if kind_of(x.spec.dtype) != "f":
+        raise UnsupportedError(f"its input is {x.spec.dtype}")
     return x

@@ -1,7 +1,7 @@
 """A stage of a model, planned and captured on a device."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,18 @@ import numpy as np
 from opdock.onnx import arena
 from opdock.onnx.fusions import fused
 from opdock.onnx.layouts import channels_last
+from opdock.onnx.nodes import Node
 from opdock.onnx.progress import compile_progress
 from opdock.onnx.stages import Executable
-from opdock.onnx.values import Value, computed_in_order, evaluate, view
+from opdock.onnx.values import Held, Value, computed_in_order, evaluate, view
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator, converted, planned
 from opdock.operators.plan import Plan
 from opdock.operators.planner import Planner
-from opdock.plugin import ND, Format
+from opdock.plugin import ND, Format, LaunchError, OpImplMode
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
+from opdock.runtime.work import Label, Step
 
 
 class Weights:
@@ -57,12 +59,12 @@ class Program:
         stream: Stream,
         planner: Planner,
         weights: Weights,
-        inputs: Mapping[str, Value],
+        inputs: Sequence[Value],
         outputs: Sequence[Value],
     ) -> None:
         device = stream.device
         computed = computed_in_order(outputs)
-        ordered = [*inputs.values(), *computed]
+        ordered = [*inputs, *computed]
         offsets, size = arena.place(ordered, outputs)
         memory = device.empty(size, np.uint8)
         tensors = {value: memory._view(offsets[arena.owner_of(value)], value.spec) for value in ordered}
@@ -72,7 +74,7 @@ class Program:
                 x and (weights.as_input(value, i) if x.key else tensors[x])
                 for i, x in enumerate(value.inputs)
             ]
-            return planned(planner, op, given, value.attrs, tensors[value])
+            return planned(planner, op, given, value.attrs, tensors[value], value.origin)
 
         # The plans hold the weights, which keeps those shared.
         self._plans = [plan_of(value.op, value) for value in computed if value.op and value.op is not view]
@@ -82,12 +84,12 @@ class Program:
                 plan.run(workspace=workspace if plan.workspace_size else None, stream=stream)
         self.nbytes = memory.nbytes + workspace.nbytes
         self._stream = stream
-        self._inputs = {name: tensors[value] for name, value in inputs.items()}
-        self._outputs = [weights.plain(value) if value.key else tensors[value] for value in outputs]
+        self._inputs = [tensors[value] for value in inputs]
+        self._outputs = [tensors[value] for value in outputs]
 
-    def run(self, arrays: Mapping[str, Array]) -> list[Array]:
-        for name, tensor in self._inputs.items():
-            self._stream.device.copy(tensor, arrays[name])
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        for tensor, array in zip(self._inputs, arrays, strict=True):
+            self._stream.device.copy(tensor, array)
         self._graph.run(self._stream)
         self._stream.synchronize()
         return [tensor.numpy() for tensor in self._outputs]
@@ -102,15 +104,49 @@ class DeviceRunner:
         self._weights = Weights(planner)
         self._progress = progress
 
-    def compile(self, inputs: Mapping[str, Value], outputs: Sequence[Value]) -> Executable:
+    def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Executable:
         with compile_progress(self._progress):
             program = Program(
                 self._stream, self._planner, self._weights, inputs, channels_last(fused(outputs))
             )
         return Executable(program.run, program.nbytes)
 
-    def run_operator(self, op: Operator, inputs: Sequence[Array], attrs: Mapping[str, Any]) -> list[Array]:
-        results = planned(self._planner, op, [*map(self._stream.device.tensor, inputs)], attrs).run(
-            stream=self._stream
-        )
+    def run_operator(self, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> list[Array]:
+        tensors = [None if array is None else self._stream.device.tensor(array) for array in inputs]
+        results = planned(self._planner, op, tensors, attrs).run(stream=self._stream)
         return [tensor.numpy() for tensor in (results if isinstance(results, tuple) else [results])]
+
+    def run_on_host(self, node: Node, reason: str, action: Callable[[], list[Held]]) -> list[Held]:
+        """As a step of the stream. Its values go beside it, since ext info cannot describe them all."""
+        self._planner.permit_fallback(
+            node.op_type, lambda: f"no kernel serves {node}, since {reason}", "onnx.reference"
+        )
+        results: list[Held] = []
+        label = Label(node.op_type, "onnx.reference", node=node.name)
+        self._stream._queue(
+            Step(str(node), lambda task: results.extend(action()), fallback=node.op_type, label=label)
+        )
+        self._stream.synchronize()
+        return results
+
+
+class FormulaRunner:
+    """Runs every operator by its formula, with nothing fused."""
+
+    def __init__(self, mode: OpImplMode) -> None:
+        self._mode = mode
+
+    def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Executable:
+        return Executable(
+            lambda arrays: evaluate(outputs, dict(zip(inputs, arrays, strict=True)), self._mode)
+        )
+
+    def run_operator(self, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Sequence[Array]:
+        results = op.formula(*inputs, **attrs)
+        return results if isinstance(results, tuple) else [results]
+
+    def run_on_host(self, node: Node, reason: str, action: Callable[[], list[Held]]) -> list[Held]:
+        try:
+            return action()
+        except Exception as error:
+            raise LaunchError(f"{node} failed: {type(error).__name__}: {error}") from error

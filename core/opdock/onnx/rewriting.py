@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opdock.onnx.values import Value, apply, computed_in_order, count_uses
+from opdock.onnx.values import Value, apply, computed_in_order, count_uses, name_after
 
 Uses = Counter[Value]
 Rewrite = Callable[[Value, Uses], Value | None]
@@ -18,8 +18,15 @@ def rewritten(outputs: Sequence[Value], *rules: Rewrite) -> list[Value]:
     uses = old_uses.copy()
     replaced: dict[Value, Value] = {}
     for old in ordered:
-        new = Value(old.spec, old.op, tuple(replaced.get(source, source) for source in old.inputs), old.attrs)
+        new = Value(
+            old.spec,
+            old.op,
+            tuple(replaced.get(source, source) for source in old.inputs),
+            old.attrs,
+            origin=old.origin,
+        )
         replaced[old] = next(filter(None, (rule(new, uses) for rule in rules)), new)
+        name_after(old.origin, [replaced[old]])
         uses[replaced[old]] += old_uses[old]
     return [replaced.get(output, output) for output in outputs]
 

@@ -1,101 +1,152 @@
-"""Run a network in stages, split wherever a shape depends on data. Most networks are one stage."""
+"""Run a graph in stages, split wherever a shape depends on data. Most models are one stage."""
 
 import hashlib
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from opdock.onnx.lower_shapes import DATA_DEPENDENT
-from opdock.onnx.network import Network, Trace
+import numpy as np
+
+from opdock.onnx.graphs import Graph, Reader
 from opdock.onnx.nodes import Node
-from opdock.onnx.values import Value, constant
-from opdock.operators.definition import Array, spec_of
+from opdock.onnx.tracing import Halt, Trace
+from opdock.onnx.values import Held, Value, constant, in_order
+from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
+from opdock.plugin import ArgumentError, Error
 
 MAX_STAGES = 32
+"""For each place where one starts."""
 MAX_STAGE_BYTES = 2**30
 """Past either limit, the stages that were used longest ago are dropped."""
 
 
-@dataclass(frozen=True)
-class Executable:
+class Executable(NamedTuple):
     """Computes the outputs of a graph of values from its inputs' arrays."""
 
-    run: Callable[[Mapping[str, Array]], Sequence[Array]]
+    run: Callable[[Sequence[Array]], Sequence[Array]]
     nbytes: int = 0
 
 
-Compile = Callable[[Mapping[str, Value], Sequence[Value]], Executable]
-RunOperator = Callable[[Operator, Sequence[Array], Mapping[str, Any]], Sequence[Array]]
+class Runner(Protocol):
+    def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Executable: ...
+
+    def run_operator(
+        self, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
+    ) -> Sequence[Array]: ...
+
+    def run_on_host(self, node: Node, reason: str, action: Callable[[], list[Held]]) -> list[Held]: ...
 
 
 @dataclass(frozen=True)
 class _Stage:
-    trace: Trace
-    computed: list[str]
+    inputs: list[str]
     executable: Executable
+    computed: list[str]
+    constants: dict[str, Value | None]
+    aliases: dict[str, str]
+    dead: list[str]
+    """What is of no more use, once the node at its halt has run."""
+    halt: Halt | None
 
 
 class Stages:
     """Each stage is compiled once for the shapes, and the shape-giving values, of it and all before it."""
 
-    def __init__(self, network: Network, compile: Compile, run_operator: RunOperator) -> None:
-        self._network = network
-        self._compile = compile
-        self._run_operator = run_operator
-        self._stages: OrderedDict[object, _Stage] = OrderedDict()
-        self._most_per_run = 1
+    def __init__(self, reader: Reader, runner: Runner) -> None:
+        self._reader = reader
+        self._compile = runner.compile
+        self.run_operator = runner.run_operator
+        self.run_on_host = runner.run_on_host
+        self._stages: OrderedDict[tuple[Graph, bytes], _Stage] = OrderedDict()
+        self._places: set[tuple[Graph, int]] = set()
+        self._nbytes = 0
 
     @property
     def is_empty(self) -> bool:
         return not self._stages
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        arrays, start, history = dict(inputs), 0, hashlib.blake2b()
-        constants: dict[str, Value] = {}
-        for count in itertools.count(1):
-            self._most_per_run = max(self._most_per_run, count)
-            history.update(repr([array.shape for array in arrays.values()]).encode())
-            stage = self._stage(history.digest(), start, arrays, constants)
-            trace = stage.trace
-            arrays = dict(zip(stage.computed, stage.executable.run(arrays), strict=True))
-            if trace.node is None:
-                break
-            constants = {name: value for name, value in trace.live.items() if name not in arrays}
-            for name in trace.needed:
-                constants[name] = constant(arrays.pop(name))
-                history.update(f"{constants[name].key}".encode())
-            start = trace.stop
-            if not trace.needed:
-                arrays |= self._run_node(trace.node, arrays)
-                start += 1
-        return arrays
+    def run_graph(self, graph: Graph, given: Mapping[str, Held]) -> list[Held]:
+        held: dict[str, Any] = dict(given)
+        news, start, history = given, 0, hashlib.blake2b()
+        while True:
+            history.update(
+                repr([(name, _signature(each)) for name, each in news.items()]).encode() + b"%d" % start
+            )
+            stage = self._stage(graph, history.digest(), start, held)
+            results = stage.executable.run([held[name] for name in stage.inputs])
+            held.update(zip(stage.computed, results, strict=True))
+            held.update(stage.constants)
+            held.update({name: held[source] for name, source in stage.aliases.items()})
+            if stage.halt is None:
+                return [_looked_up(name, held, graph) for name in graph.outputs]
+            start, needed, _ = stage.halt
+            news = {name: constant(held[name]) for name in needed} or self._run_deferred(
+                graph, stage.halt, held
+            )
+            start += not needed
+            held.update(news)
+            for name in stage.dead:
+                held.pop(name, None)
 
-    def _run_node(self, node: Node, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        results = self._run_operator(
-            DATA_DEPENDENT[node.op_type], [arrays[name] for name in node.inputs], node.attrs
-        )
+    def _run_deferred(self, graph: Graph, halt: Halt, held: Mapping[str, Held]) -> dict[str, Held]:
+        assert halt.deferred
+        node = graph.nodes[halt.position]
+        try:
+            results = halt.deferred.run(self, [_looked_up(name, held, graph) for name in node.reads])
+            if any(name and name in graph.last_uses for name in node.outputs[len(results) :]):
+                raise ValueError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            if isinstance(error, Error) and not isinstance(error, ArgumentError):
+                raise
+            raise ArgumentError(f"{node} fails: {error}") from error
         return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
 
-    def _stage(
-        self, key: bytes, start: int, arrays: Mapping[str, Array], constants: Mapping[str, Value]
-    ) -> _Stage:
-        if key not in self._stages:
-            inputs = {name: Value(spec_of(array)) for name, array in arrays.items()}
-            trace = self._network.trace(start, {**constants, **inputs})
-            # Constants stay constants for later stages, unless their arrays are wanted now.
-            wanted = trace.live if trace.node is None else () if trace.needed else trace.node.inputs
-            computed = [name for name, value in trace.live.items() if not value.key or name in wanted]
-            self._stages[key] = _Stage(
-                trace, computed, self._compile(inputs, [trace.live[name] for name in computed])
-            )
-            while len(self._stages) > self._most_per_run and self._holds_too_much():
-                self._stages.popitem(last=False)
+    def _stage(self, graph: Graph, digest: bytes, start: int, held: Mapping[str, Held]) -> _Stage:
+        if (key := (graph, digest)) not in self._stages:
+            self._stages[key] = stage = self._traced(graph, start, held)
+            self._places.add((graph, start))
+            self._nbytes += stage.executable.nbytes
+            while len(self._stages) > 2 * len(self._places) - 1 and self._holds_too_much():
+                self._nbytes -= self._stages.popitem(last=False)[1].executable.nbytes
         self._stages.move_to_end(key)
         return self._stages[key]
 
     def _holds_too_much(self) -> bool:
-        nbytes = sum(stage.executable.nbytes for stage in self._stages.values())
-        return len(self._stages) > MAX_STAGES * self._most_per_run or nbytes > MAX_STAGE_BYTES
+        return len(self._stages) > MAX_STAGES * len(self._places) or self._nbytes > MAX_STAGE_BYTES
+
+    def _traced(self, graph: Graph, start: int, held: Mapping[str, Held]) -> _Stage:
+        trace = Trace(self._reader, graph, held)
+        halt = trace.run(start)
+        stop = halt.position if halt else len(graph.nodes)
+        live = {name: value for name, value in trace.made.items() if graph.last_uses.get(name, -1) >= stop}
+        constants = {name: value for name, value in live.items() if value is None or value.key}
+        aliases = {name: trace.inputs[value] for name, value in live.items() if value in trace.inputs}
+        computed = {
+            name: value for name, value in live.items() if value and not value.key and name not in aliases
+        }
+        inputs = [
+            value for value in in_order(computed.values(), lambda v: not v.key) if value in trace.inputs
+        ]
+        passed = graph.nodes[start : stop + bool(halt and halt.deferred)]
+        touched = (name for node in passed for name in (*node.reads, *node.outputs))
+        return _Stage(
+            [trace.inputs[value] for value in inputs],
+            self._compile(inputs, [*computed.values()]) if computed else Executable(lambda arrays: ()),
+            [*computed],
+            constants,
+            aliases,
+            [name for name in touched if graph.last_uses.get(name, -1) < start + len(passed)] if halt else [],
+            halt,
+        )
+
+
+def _signature(held: Held) -> object:
+    if isinstance(held, np.ndarray):
+        return held.shape, held.dtype.num
+    return held.key if isinstance(held, Value) else held is None
+
+
+def _looked_up(name: str, held: Mapping[str, Held], graph: Graph) -> Held:
+    return held[name] if name in held else graph.constants.get(name)

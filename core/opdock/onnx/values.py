@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from opdock.onnx.reading import require_room
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.operator import Operator, operator
 from opdock.plugin import OpImplMode, OutOfMemoryError, TensorSpec
-from opdock.runtime.tensor import resolved_shape
+from opdock.runtime.tensor import is_tensor_dtype, resolved_shape
 
 FOLD_AT_ONCE = 1024
 """Constants up to this many elements are computed on sight. Larger ones wait until a device lacks them."""
@@ -27,6 +28,8 @@ class Value:
     array: Array | None = None
     key: str | None = None
     """Set for a constant. Constants with one key are equal, whatever the input shapes."""
+    origin: str | None = None
+    """The name of the node that it comes from."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,6 +43,44 @@ class Value:
     def sources(self) -> list["Value"]:
         return [value for value in self.inputs if value]
 
+    @property
+    def fits_a_tensor(self) -> bool:
+        """Else it stays on the host: a sequence, strings, or numbers of a type that devices lack."""
+        return is_tensor_dtype(self.spec.dtype)
+
+
+Held = Value | Array | list[Any] | None
+"""What a name stands for while a model runs: a constant, an array, a sequence, or nothing."""
+LIST = TensorSpec((), np.dtype(object))
+
+
+def held_spec(held: Held) -> TensorSpec | None:
+    if isinstance(held, np.ndarray):
+        return spec_of(held)
+    return held.spec if isinstance(held, Value) else None if held is None else LIST
+
+
+def standing_for(held: Held) -> Value | None:
+    spec = held_spec(held)
+    return held if isinstance(held, Value) else None if spec is None else Value(spec)
+
+
+def plain(held: Held) -> Any:
+    """With a read-only array in place of a constant."""
+    if not isinstance(held, Value):
+        return held
+    require_room("a constant", held.shape, held.spec.dtype)
+    return np.broadcast_to(evaluate([held])[0], held.shape)
+
+
+def name_after(origin: str | None, values: Iterable[Value | None]) -> None:
+    """Give an origin to these values, and to the new ones that they are made from."""
+    stack = list(values)
+    while stack:
+        if (value := stack.pop()) and value.op and value.origin is None:
+            value.origin = origin or ""
+            stack += value.inputs
+
 
 def _digest(*content: object) -> str:
     return hashlib.blake2b(repr(content).encode(), digest_size=16).hexdigest()
@@ -48,6 +89,11 @@ def _digest(*content: object) -> str:
 def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
     array = np.asarray(data, dtype)
     return Value(spec_of(array), array=array, key=key or _digest(spec_of(array), array.tobytes()))
+
+
+def like(x: Value, data: Any) -> Value:
+    """A constant of the same dtype."""
+    return constant(data, x.spec.dtype)
 
 
 def apply(op: Operator, *inputs: Value | None, **attrs: Any) -> Value:
@@ -60,6 +106,11 @@ def apply(op: Operator, *inputs: Value | None, **attrs: Any) -> Value:
             return constant(evaluate([result])[0])
         result.key = _digest(op.op_type, attrs, [value and value.key for value in given])
     return result
+
+
+def output_count(op: Operator, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) -> int:
+    given, attrs = op._definition.bind(inputs, attrs)
+    return len(op._definition.infer([value and value.spec for value in given], attrs, list))
 
 
 def _reshaped(x: TensorSpec, *, shape: tuple[int, ...]) -> TensorSpec:
@@ -114,6 +165,7 @@ def evaluate(
     arrays = dict(given or {})
     for value in ordered:
         if value.op:
+            require_room(f"the result of {value.op.op_type}", value.shape, value.spec.dtype)
             inputs = [source and arrays[source] for source in value.inputs]
             try:
                 (arrays[value],) = value.op._definition.compute(inputs, value.attrs, [value.spec], mode)

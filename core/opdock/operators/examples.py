@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from opdock.operators.calls import Call, Preference
 from opdock.operators.definition import Array, Definition, spec_of
-from opdock.plugin import OpImplMode, TensorSpec
+from opdock.plugin import OpImplMode, TensorSpec, dtype_of
 from opdock.runtime.tensor import checked_dtype, checked_shape
 
 DEFAULT_SHAPE = 64, 64
@@ -27,7 +27,7 @@ class Example:
 
     def _calls(self, definition: Definition, dtypes: Sequence[npt.DTypeLike]) -> Iterator[Call]:
         for dtype in dtypes:
-            yield self._call(definition, np.dtype(dtype))
+            yield self._call(definition, dtype_of(dtype))
 
     def _call(self, definition: Definition, dtype: np.dtype[Any]) -> Call:
         given, attrs = definition.bind(self._inputs, self._attrs)

@@ -217,11 +217,12 @@ def planned(
     inputs: Sequence[Tensor | None],
     attrs: Mapping[str, Any],
     out: Tensor | None = None,
+    node: str | None = None,
 ) -> Plan:
     """As `op.plan`, but with this planner's cache and handle."""
     device, tensors, attrs = op._bound(inputs, attrs)
     recipe = planner.recipe(op._definition, tensors, attrs, preference_of(device))
-    return Plan(device, recipe, tensors, out, checked_config(None))
+    return Plan(device, recipe, tensors, out, checked_config(None), node)
 
 
 def converted(planner: Planner, weights: Tensor, format: Format) -> Tensor:
@@ -281,8 +282,7 @@ _defined: dict[str, tuple[str, Operator]] = {}
 """By op type, each with the module that defined it."""
 
 
-def find_operator(op_type: str) -> Operator:
-    """The operator of this op type that the process has defined, or else that a package defines."""
+def _known(op_type: str) -> Operator | None:
     if isinstance(op_type, str) and op_type in _defined:
         return _defined[op_type][1]
     for folder in package_folders():
@@ -291,6 +291,19 @@ def find_operator(op_type: str) -> Operator:
         package = Package(folder)
         if package.defines(op_type) and (found := package.host_code().operators.get(op_type)):
             return found
+    return None
+
+
+def users_operator(op_type: str) -> Operator | None:
+    """Never a built-in one, since another domain may mean something else by its name."""
+    owner, _ = _defined.get(op_type, ("", None))
+    return None if owner.partition(".")[0] == "opdock" else _known(op_type)
+
+
+def find_operator(op_type: str) -> Operator:
+    """The operator of this op type that the process has defined, or else that a package defines."""
+    if found := _known(op_type):
+        return found
     raise ArgumentError(
         f"no operator has the op type {op_type!r}; "
         "import its definition, add its package to OPDOCK_OPP_PATH, "

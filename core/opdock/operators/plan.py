@@ -39,8 +39,10 @@ class Plan:
         inputs: tuple[Tensor | None, ...],
         out: Outputs | None,
         config: LaunchConfig,
+        node: str | None = None,
     ) -> None:
         self._device = device
+        self._node = node
         # Copying a host launch gives it a kernel id of its own.
         self._recipe = replace(recipe, host=replace(recipe.host)) if recipe.host else recipe
         self._inputs = inputs
@@ -107,7 +109,12 @@ class Plan:
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], workspace: Tensor | None
     ) -> Work:
         context = self._device._context
-        return context.work(self._recipe.steps(context, inputs, outputs, workspace, self._config))
+        steps = self._recipe.steps(context, inputs, outputs, workspace, self._config)
+        if self._node:
+            steps = [
+                step._replace(label=step.label and step.label._replace(node=self._node)) for step in steps
+            ]
+        return context.work(steps)
 
     def _promise(self, inputs: Sequence[Tensor | None], stream: Stream) -> tuple[Tensor, ...]:
         """Queue an operator whose shapes are known only afterwards. Each run has outputs of its own."""

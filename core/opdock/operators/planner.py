@@ -3,7 +3,7 @@
 import enum
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,16 +92,19 @@ class Planner:
             return recipes.on_host(call)
         if self.registry.has_formulas:
             return recipes.formula_as_kernel(device._context, call)
-        if device._fallback == "error":
+        self.permit_fallback(definition.op_type, lambda: self._lack(call), "its NumPy formula")
+        return recipes.on_host(call, is_fallback=True)
+
+    def permit_fallback(self, op_type: str, lack: Callable[[], str], means: str) -> None:
+        """Refuse it, warn of it once, or let it pass, as the device says."""
+        if self.device._fallback == "error":
             raise UnsupportedError(
-                f"{self._lack(call)}, and fallback is 'error'; "
-                "change the call, or allow its NumPy formula with fallback='allow'",
+                f"{lack()}, and fallback is 'error'; change the call, or allow {means} with fallback='allow'",
                 code=NO_KERNEL,
             )
-        if device._fallback == "warn" and definition.op_type not in self.registry.warned_of:
-            self.registry.warned_of.add(definition.op_type)
-            warn_of_fallback(f"{self._lack(call)}, so its NumPy formula runs on the host")
-        return recipes.on_host(call, is_fallback=True)
+        if self.device._fallback == "warn" and op_type not in self.registry.warned_of:
+            self.registry.warned_of.add(op_type)
+            warn_of_fallback(f"{lack()}, so {means} runs on the host")
 
     def _lack(self, call: Call) -> str:
         reasons = in_short(self.registry.verdicts(call))

@@ -8,6 +8,7 @@ import numpy as np
 from opdock.kernels.binaries import BINARY_FORM
 from opdock.operators.calls import Call, Mismatch, Verdict
 from opdock.plugin import ND, PYTHON_FORM, Implementation, KernelCode, OpImplMode
+from opdock.plugin.dtypes import dtype_name
 from opdock.plugin.modes import each_mode, mode_names
 
 
@@ -59,8 +60,8 @@ class Shelf:
     def _basic_mismatches(
         self, implementation: Implementation, dtype: np.dtype[Any], attrs: Any
     ) -> Iterator[Mismatch]:
-        if implementation.dtypes is not None and not any(dtype == served for served in implementation.dtypes):
-            offered = "/".join(sorted(np.dtype(served).name for served in implementation.dtypes))
+        if implementation.dtypes is not None and dtype.name not in map(dtype_name, implementation.dtypes):
+            offered = "/".join(sorted(map(dtype_name, implementation.dtypes)))
             yield Mismatch("inputs[0].dtype", offered or "none", dtype.name)
         for name, value in implementation.attrs.items():
             if attrs.get(name) != value:

@@ -8,10 +8,8 @@ import numpy as np
 from opdock.kernels import ShapeKind
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.operator import operator
-from opdock.ops.rules import NUMBERS, checked_axis, common_dtype
+from opdock.ops.rules import INT64, NUMBERS, checked_axis, common_dtype, widened
 from opdock.plugin import TensorSpec
-
-INT64 = np.dtype(np.int64)
 
 
 def _range_length(start: Array, limit: Array, delta: Array) -> int:
@@ -33,9 +31,7 @@ def _ranged(*bounds: Array) -> TensorSpec:
 @operator("Range", shape=_ranged, shape_kind=ShapeKind.INPUT_VALUES)
 def range(start: Array, limit: Array, delta: Array) -> Any:
     """`start`, `start + delta` and so on, up to but without `limit`."""
-    steps = np.arange(_range_length(start, limit, delta)).astype(
-        np.float64 if start.dtype.kind == "f" else start.dtype
-    )
+    steps = np.arange(_range_length(start, limit, delta)).astype(widened(start).dtype)
     return start.reshape(()) + steps * delta.reshape(())
 
 
@@ -75,7 +71,7 @@ def unique(x: Array, *, axis: int | None = None, sorted: bool = True) -> Any:
     Those say where each first occurs, each input's place among them, and how often each occurs.
     Unless `sorted`, they come in the order of their first occurrence.
     """
-    values, firsts, inverse, counts = np.unique(x, True, True, True, axis)
+    values, firsts, inverse, counts = np.unique(widened(x), True, True, True, axis)
     if sorted:
         return values, firsts, inverse.ravel(), counts
     order = np.argsort(firsts)

@@ -1,16 +1,18 @@
 """Operators that move elements without changing them."""
 
 import builtins
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from annotated_types import Ge
 
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
-from opdock.ops.rules import ANY, checked_axes, checked_axis, common_dtype
-from opdock.plugin import LaunchError, OpImplMode, TensorSpec
+from opdock.ops.rules import ANY, broadcast, checked_axes, checked_axis, common_dtype, with_extent
+from opdock.plugin import TensorSpec, kind_of
 
 Integers = tuple[int, ...]
+Sizes = tuple[Annotated[int, Ge(0)], ...]
 
 
 def _transposed(x: TensorSpec, *, perm: Integers | None) -> TensorSpec:
@@ -71,28 +73,46 @@ def concat(*xs: Array, axis: int = 0) -> Any:
     return np.concatenate(xs, axis)
 
 
-def _gathered(x: TensorSpec, indices: TensorSpec, *, axis: int) -> TensorSpec:
+def _parts(x: TensorSpec, *, sizes: Sizes, axis: int) -> list[TensorSpec]:
     axis = checked_axis(axis, x.ndim)
-    if indices.dtype not in (np.int32, np.int64):
-        raise ValueError("the indices must be int32 or int64; cast them first")
-    return TensorSpec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    if not sizes or sum(sizes) != x.shape[axis]:
+        raise ValueError(f"sizes is {list(sizes)}; give one or more that add up to {x.shape[axis]}")
+    return [TensorSpec(with_extent(x.shape, axis, size), x.dtype) for size in sizes]
 
 
-@operator("Gather", shape=_gathered)
-def gather(x: Array, indices: Array, *, axis: int = 0) -> Any:
-    """Take `indices` along `axis`. Negative ones count from the end.
-
-    One that is out of range is an error, or in the mode SUPPORT_OUT_OF_BOUND_INDEX gives zeros.
-    """
-    extent = x.shape[axis]
-    for index in indices[(indices < -extent) | (indices >= extent)].flat:
-        raise LaunchError(f"index {index} is out of range; give indices from {-extent} to {extent - 1}")
-    return np.take(x, indices, axis)
+@operator("Split", shape=_parts)
+def split(x: Array, *, sizes: Sizes, axis: int = 0) -> Any:
+    """Cut a tensor along `axis` into parts of these sizes."""
+    return tuple(np.split(x, np.cumsum(sizes[:-1], dtype=int), axis))
 
 
-@gather.formula_in(OpImplMode.SUPPORT_OUT_OF_BOUND_INDEX)
-def _gather_or_zero(x: Array, indices: Array, *, axis: int) -> Any:
-    extent = x.shape[axis]
-    with_zeros = np.insert(x, extent, 0, axis)
-    is_inside = (-extent <= indices) & (indices < extent)
-    return np.take(with_zeros, np.where(is_inside, indices % max(extent, 1), extent), axis)
+def _expanded(x: TensorSpec, *, shape: Sizes) -> TensorSpec:
+    return TensorSpec(broadcast(x.shape, shape), x.dtype)
+
+
+@operator("Expand", shape=_expanded)
+def expand(x: Array, *, shape: Sizes) -> Any:
+    """Broadcast with a tensor of this shape."""
+    return np.broadcast_to(x, broadcast(x.shape, shape))
+
+
+PadMode = Literal["constant", "edge", "reflect", "wrap"]
+
+
+def _padded(x: TensorSpec, *, before: Sizes, after: Sizes, mode: PadMode, value: int | float) -> TensorSpec:
+    if not len(before) == len(after) == x.ndim:
+        raise ValueError(f"before and after each need a size for all {x.ndim} axes")
+    shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
+    if mode != "constant" and any(new and not old for new, old in zip(shape, x.shape, strict=True)):
+        raise ValueError(f"an empty axis has nothing to pad with in the mode {mode!r}; use 'constant'")
+    with np.errstate(all="ignore"):
+        if kind_of(x.dtype) != "f" and np.array(value).astype(x.dtype).item() != value:
+            raise ValueError(f"value is {value}; give one that {x.dtype} holds")
+    return TensorSpec(shape, x.dtype)
+
+
+@operator("Pad", shape=_padded)
+def pad(x: Array, *, before: Sizes, after: Sizes, mode: PadMode = "constant", value: int | float = 0) -> Any:
+    """Lengthen each axis at both ends, as `numpy.pad` does."""
+    options: Any = {"constant_values": np.array(value).astype(x.dtype)} if mode == "constant" else {}
+    return np.pad(x, [*zip(before, after, strict=True)], mode, **options) if x.ndim else x

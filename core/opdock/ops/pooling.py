@@ -7,7 +7,7 @@ import numpy as np
 
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
-from opdock.ops.rules import FLOATS, common_dtype
+from opdock.ops.rules import FLOATS, common_dtype, widened
 from opdock.ops.windows import Layout, Pads, Pair, Window, from_nhwc, nhwc_shape, shape_in, to_nhwc
 from opdock.plugin import TensorSpec
 
@@ -40,7 +40,9 @@ def max_pool2d(
     layout: Layout = "NCHW",
 ) -> Any:
     """The largest element under each window, or NaN if any is. Padding counts as -inf."""
-    taps = Window(window, strides, pads, dilations, ceil_mode).taps(to_nhwc(x, layout), -np.inf, -np.inf)
+    taps = Window(window, strides, pads, dilations, ceil_mode).taps(
+        to_nhwc(widened(x), layout), -np.inf, -np.inf
+    )
     return from_nhwc(reduce(np.maximum, taps), layout)
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
-from opdock.ops.elementwise import wide_gelu
-from opdock.ops.rules import FLOATS, NUMBERS, broadcast, common_dtype, require_shape
+from opdock.ops.activations import wide_gelu
+from opdock.ops.rules import FLOATS, NUMBERS, broadcast, common_dtype, require_shape, widened
 from opdock.ops.windows import Layout, Pads, Pair, Positive, Window, from_nhwc, nhwc_shape, shape_in, to_nhwc
 from opdock.plugin import TensorSpec
 
@@ -51,8 +51,7 @@ def matmul(
     activation: Activation = "none",
 ) -> Any:
     """`a @ b` as in NumPy. `bias` has one element for each column, and `residual` the result's shape."""
-    wide = np.float64 if a.dtype.kind == "f" else a.dtype
-    return _finished(a.astype(wide) @ b.astype(wide), bias, residual, activation)
+    return _finished(widened(a) @ widened(b), bias, residual, activation)
 
 
 def _convolved(

@@ -1,4 +1,4 @@
-"""Reductions and normalisations. The formulas sum in float64, where float32 would stall at 2**24."""
+"""Reductions, and searches along an axis. The formulas sum in float64, where float32 would stall at 2**24."""
 
 import math
 from typing import Annotated, Any
@@ -8,7 +8,17 @@ from annotated_types import Ge
 
 from opdock.operators.definition import Array, ShapeRule
 from opdock.operators.operator import operator
-from opdock.ops.rules import FLOATS, NUMBERS, checked_axes, checked_axis, common_dtype, require_shape
+from opdock.ops.rules import (
+    ANY,
+    FLOATS,
+    INT64,
+    NUMBERS,
+    along_axis,
+    checked_axes,
+    common_dtype,
+    widened,
+    with_extent,
+)
 from opdock.plugin import TensorSpec
 
 Axes = tuple[int, ...] | None
@@ -23,7 +33,7 @@ def _reduced(kinds: str) -> ShapeRule:
     return rule
 
 
-def _wide_mean(x: Array, axes: Axes, keepdims: bool = True) -> Any:
+def wide_mean(x: Array, axes: Axes, keepdims: bool = True) -> Any:
     count = math.prod(x.shape[axis] for axis in checked_axes(axes, x.ndim))
     return np.sum(x, axes, np.float64, keepdims=keepdims) / count
 
@@ -31,48 +41,90 @@ def _wide_mean(x: Array, axes: Axes, keepdims: bool = True) -> Any:
 @operator("ReduceSum", shape=_reduced(NUMBERS))
 def reduce_sum(x: Array, *, axes: Axes = None, keepdims: bool = False) -> Any:
     """The sum over `axes`: None means all of them, and an empty list none."""
-    return np.sum(x, axes, np.float64 if x.dtype.kind == "f" else x.dtype, keepdims=keepdims)
+    wide = widened(x)
+    return np.sum(wide, axes, wide.dtype, keepdims=keepdims)
 
 
 @operator("ReduceMean", shape=_reduced(FLOATS))
 def reduce_mean(x: Array, *, axes: Axes = None, keepdims: bool = False) -> Any:
     """The mean over `axes`. The mean of nothing is NaN."""
-    return _wide_mean(x, axes, keepdims)
+    return wide_mean(x, axes, keepdims)
 
 
-def _along_axis(x: TensorSpec, *, axis: int) -> TensorSpec:
-    checked_axis(axis, max(x.ndim, 1))
-    return TensorSpec(x.shape, common_dtype(FLOATS, x))
+@operator("ReduceProd", shape=_reduced(NUMBERS))
+def reduce_prod(x: Array, *, axes: Axes = None, keepdims: bool = False) -> Any:
+    """The product over `axes`."""
+    wide = widened(x)
+    return np.prod(wide, axes, wide.dtype, keepdims=keepdims)
 
 
-@operator("Softmax", shape=_along_axis, in_place=True)
-def softmax(x: Array, *, axis: int = -1) -> Any:
-    """`exp(x)`, scaled to sum to 1 along `axis`. Elements of -inf get 0."""
-    wide = np.atleast_1d(x.astype(np.float64))
-    weights = np.exp(wide - wide.max(axis, keepdims=True, initial=-np.inf))
-    return (weights / weights.sum(axis, keepdims=True)).reshape(x.shape)
+def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
 
 
-def _normalised(
-    x: TensorSpec, scale: TensorSpec, bias: TensorSpec | None, *, axis: int, epsilon: float
-) -> TensorSpec:
-    row = x.shape[checked_axis(axis, x.ndim) :]
-    require_shape("scale", scale, row)
-    require_shape("bias", bias, row)
-    return TensorSpec(x.shape, common_dtype(FLOATS, x, scale, bias))
+@operator("ReduceMax", shape=_reduced(ANY))
+def reduce_max(x: Array, *, axes: Axes = None, keepdims: bool = False) -> Any:
+    """The largest element over `axes`, or NaN if any is. That of nothing is the dtype's lowest value."""
+    return np.max(widened(x), axes, keepdims=keepdims, initial=_limits(x.dtype)[0])
 
 
-@operator("LayerNorm", shape=_normalised)
-def layer_norm(
-    x: Array,
-    scale: Array,
-    bias: Array | None = None,
-    *,
-    axis: int = -1,
-    epsilon: Annotated[float, Ge(0)] = 1e-5,
-) -> Any:
-    """Give the axes from `axis` on mean 0 and variance 1, then scale and shift them."""
-    axes = tuple(range(axis % x.ndim, x.ndim))
-    centred = x - _wide_mean(x, axes)
-    scaled = centred / np.sqrt(_wide_mean(centred * centred, axes) + epsilon) * scale
-    return scaled if bias is None else scaled + bias
+@operator("ReduceMin", shape=_reduced(ANY))
+def reduce_min(x: Array, *, axes: Axes = None, keepdims: bool = False) -> Any:
+    """The smallest element over `axes`, or NaN if any is. That of nothing is the dtype's highest value."""
+    return np.min(widened(x), axes, keepdims=keepdims, initial=_limits(x.dtype)[1])
+
+
+def _one_index(x: TensorSpec, *, axis: int, keepdims: bool, last: bool) -> TensorSpec:
+    shape = with_extent(x.shape, axis, *[1] * keepdims)
+    common_dtype(NUMBERS, x)
+    if not x.shape[axis]:
+        raise ValueError(f"axis {axis} is empty, so no index can be found; give it an element")
+    return TensorSpec(shape, INT64)
+
+
+def _index(search: Any, x: Array, axis: int, keepdims: bool, last: bool) -> Any:
+    found = search(widened(np.flip(x, axis) if last else x), axis, keepdims=keepdims)
+    return x.shape[axis] - 1 - found if last else found
+
+
+@operator("ArgMax", shape=_one_index)
+def argmax(x: Array, *, axis: int = -1, keepdims: bool = False, last: bool = False) -> Any:
+    """The index of the first, or the `last`, largest element along `axis`. A NaN comes before all."""
+    return _index(np.argmax, x, axis, keepdims, last)
+
+
+@operator("ArgMin", shape=_one_index)
+def argmin(x: Array, *, axis: int = -1, keepdims: bool = False, last: bool = False) -> Any:
+    """The index of the first, or the `last`, smallest element along `axis`. A NaN comes before all."""
+    return _index(np.argmin, x, axis, keepdims, last)
+
+
+def _top(x: TensorSpec, *, k: int, axis: int, largest: bool) -> list[TensorSpec]:
+    shape = with_extent(x.shape, axis, k)
+    if k > x.shape[axis]:
+        raise ValueError(f"k is {k}; give at most {x.shape[axis]}, the size of axis {axis}")
+    return [TensorSpec(shape, common_dtype(NUMBERS, x)), TensorSpec(shape, INT64)]
+
+
+@operator("TopK", shape=_top)
+def top_k(x: Array, *, k: Annotated[int, Ge(0)], axis: int = -1, largest: bool = True) -> Any:
+    """The `k` largest or smallest elements in order, and their indices. NaN is above infinity.
+
+    Of equal elements the earlier comes first.
+    """
+    order = np.argsort(widened(np.flip(x, axis) if largest else x), axis, kind="stable")
+    indices = np.take(x.shape[axis] - 1 - np.flip(order, axis) if largest else order, range(k), axis)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+@operator("CumSum", shape=along_axis(NUMBERS))
+def cumsum(x: Array, *, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Any:
+    """The running sum along `axis`. If `exclusive`, each sum stops short of its own element."""
+    wide = np.atleast_1d(widened(x))
+    sums = np.cumulative_sum(
+        np.flip(wide, axis) if reverse else wide, axis=axis, dtype=wide.dtype, include_initial=True
+    )
+    sums = np.delete(sums, -1 if exclusive else 0, axis)
+    return (np.flip(sums, axis) if reverse else sums).reshape(x.shape)

@@ -1,12 +1,21 @@
 """Pieces that the shape rules share. Each refuses a call by raising ValueError."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from opdock.plugin import TensorSpec
+from opdock.operators.definition import Array, ShapeRule
+from opdock.plugin import TensorSpec, kind_of
 
-FLOATS, NUMBERS, ANY = "f", "fiu", "fiub"
+FLOATS, NUMBERS, INTEGERS, BITS, ANY = "f", "fiu", "iu", "iub", "fiub"
+_WANTED = {
+    FLOATS: "a float",
+    NUMBERS: "a float or an integer",
+    INTEGERS: "an integer",
+    BITS: "an integer or bool",
+}
+BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
 
 
 def common_dtype(kinds: str, *inputs: TensorSpec | None) -> np.dtype[np.generic]:
@@ -14,9 +23,8 @@ def common_dtype(kinds: str, *inputs: TensorSpec | None) -> np.dtype[np.generic]
     first, *others = (spec.dtype for spec in inputs if spec)
     if any(other != first for other in others):
         raise ValueError("the inputs must have one dtype; cast them first")
-    if first.kind not in kinds:
-        wanted = "a float" if kinds == FLOATS else "a float or an integer"
-        raise ValueError(f"the dtype must be {wanted}; cast it first")
+    if kind_of(first) not in kinds:
+        raise ValueError(f"the dtype must be {_WANTED[kinds]}; cast it first")
     return first
 
 
@@ -47,3 +55,32 @@ def checked_axes(axes: Sequence[int] | None, rank: int) -> tuple[int, ...]:
 def require_shape(name: str, spec: TensorSpec | None, shape: tuple[int, ...]) -> None:
     if spec and spec.shape != shape:
         raise ValueError(f"{name} has shape {list(spec.shape)}; give it {list(shape)}")
+
+
+def elementwise(kinds: str, result: np.dtype[Any] | None = None) -> ShapeRule:
+    def rule(*inputs: TensorSpec, **attrs: Any) -> TensorSpec:
+        dtype = common_dtype(kinds, *inputs)
+        return TensorSpec(broadcast(*(spec.shape for spec in inputs)), dtype if result is None else result)
+
+    return rule
+
+
+def widened(x: Array) -> Array:
+    """Floats as float64, in which the formulas compute."""
+    return x.astype(np.float64) if kind_of(x.dtype) == "f" else x
+
+
+def with_extent(shape: tuple[int, ...], axis: int, *extents: int) -> tuple[int, ...]:
+    """The shape with these extents in place of one axis."""
+    axis = checked_axis(axis, len(shape))
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def along_axis(kinds: str) -> ShapeRule:
+    """For an operator that keeps the shape. A tensor of rank 0 counts as one of one element."""
+
+    def rule(x: TensorSpec, *, axis: int, **attrs: Any) -> TensorSpec:
+        checked_axis(axis, max(x.ndim, 1))
+        return TensorSpec(x.shape, common_dtype(kinds, x))
+
+    return rule

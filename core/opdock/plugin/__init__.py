@@ -8,6 +8,7 @@ from opdock.plugin.devices import (
     BackendInfo,
     DeviceInfo,
 )
+from opdock.plugin.dtypes import DTYPES, dtype_of, kind_of
 from opdock.plugin.errors import (
     ArgumentError,
     BackendError,
@@ -67,6 +68,7 @@ from opdock.plugin.toolchains import (
 __all__ = [
     "ALIGNMENT",
     "API_VERSION",
+    "DTYPES",
     "FORMULA_FORM",
     "MAX_DEVICES",
     "ND",
@@ -131,7 +133,9 @@ __all__ = [
     "Toolchain",
     "Turn",
     "UnsupportedError",
+    "dtype_of",
     "hookimpl",
+    "kind_of",
     "processes_on_host",
     "requested_vector_width",
     "sdma",

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from opdock.plugin.devices import DeviceInfo
+from opdock.plugin.dtypes import dtype_of, kind_of
 from opdock.plugin.launches import Launchable
 from opdock.plugin.modes import CoreType, OpImplMode, OpIOType
 
@@ -75,7 +76,7 @@ class Operand:
 
     def view(self, dtype: npt.DTypeLike) -> "Operand":
         """The same bytes as a flat buffer of another dtype."""
-        dtype = np.dtype(dtype)
+        dtype = dtype_of(dtype)
         return replace(self, shape=(self.nbytes // dtype.itemsize,), dtype=dtype)
 
 
@@ -91,10 +92,10 @@ class OpCall:
 
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> Operand:
         """Reserve uninitialised scratch memory that all launches of this call share."""
-        spec = TensorSpec(tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype))
+        spec = TensorSpec(tuple(np.atleast_1d(shape).tolist()), dtype_of(dtype))
         if (
             not all(isinstance(size, int) and size >= 0 for size in spec.shape)
-            or spec.dtype.kind not in "biuf"
+            or kind_of(spec.dtype) not in "biuf"
         ):
             raise ValueError(f"a workspace of {spec} is impossible; give sizes from 0 up, and a real dtype")
         offset = -(-self.workspace_size // ALIGNMENT) * ALIGNMENT

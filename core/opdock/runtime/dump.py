@@ -53,7 +53,11 @@ class Dumper:
             "time": time.time(),
             "tensors": {key: _statistics(*entry) for key, entry in arrays.items()},
         }
-        entries: dict[str, Any] = {key: array for key, (array, _) in arrays.items() if self._data == "tensor"}
+        entries: dict[str, Any] = {
+            key: array.astype(np.float32) if array.dtype.name == "bfloat16" else array  # which .npy lacks
+            for key, (array, _) in arrays.items()
+            if self._data == "tensor"
+        }
         stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_NAME_LENGTH]
         for number in self._numbers:  # past the files of earlier dumps, which stay as they are
             path = self._folder / f"{number:06}.{stem}.npz"
@@ -74,7 +78,11 @@ def _statistics(array: Array, spec: TensorSpec) -> dict[str, Any]:
     summary = dict.fromkeys(("min", "max", "mean"))
     if finite.size:
         mean = float(np.sum(np.divide(finite, finite.size, dtype=np.float64)))
-        summary = {"min": finite.min().item(), "max": finite.max().item(), "mean": mean}
+        summary = {
+            "min": finite.min(keepdims=True).item(),
+            "max": finite.max(keepdims=True).item(),
+            "mean": mean,
+        }
     counts = {"nan": np.isnan(array), "neg_inf": array == -math.inf, "pos_inf": array == math.inf}
     described = {
         "dtype": spec.dtype.name,

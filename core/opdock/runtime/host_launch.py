@@ -28,6 +28,7 @@ from opdock.plugin import (
     StepKind,
     TensorSpec,
     TimeoutError,
+    dtype_of,
 )
 from opdock.runtime import dump, transfers
 from opdock.runtime.context import Context
@@ -252,12 +253,12 @@ def snapshot(op_type: str, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _described(spec: TensorSpec) -> ShapeAndType:
     """Ext info holds 8 axes, so a tensor with more is described as flat."""
-    return ShapeAndType(spec.shape if spec.ndim <= MAX_RANK else (spec.size,), DTYPE_CODES[spec.dtype])
+    return ShapeAndType(spec.shape if spec.ndim <= MAX_RANK else (spec.size,), DTYPE_CODES[spec.dtype.name])
 
 
 def _spec_in(record: ShapeAndType, planned: TensorSpec | None) -> TensorSpec:
     shape = planned.shape if planned and planned.ndim > MAX_RANK else record.dims
-    return TensorSpec(shape, _DTYPE_OF_CODE[record.dtype_code])
+    return TensorSpec(shape, dtype_of(_DTYPE_OF_CODE[record.dtype_code]))
 
 
 def _wrong(problem: str) -> LaunchError:

@@ -3,13 +3,13 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
-from opdock.kernels import DTYPES
-from opdock.plugin import ND, ArgumentError, CheckError, ParameterKind, TensorSpec
+from opdock.plugin import DTYPES, ND, ArgumentError, CheckError, ParameterKind, TensorSpec, dtype_of
 from opdock.runtime import transfers
 from opdock.runtime.memory import Allocation, Lease
 from opdock.runtime.sites import call_site
@@ -24,13 +24,21 @@ _DLPACK_CPU = (1, 0)
 
 def checked_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
     try:
-        native = np.dtype(dtype).newbyteorder("=")
+        native = _native(dtype_of(dtype))
     except (TypeError, ValueError, SyntaxError):
         native = None
-    if native is None or native not in DTYPES:
-        known = ", ".join(sorted(map(str, DTYPES)))
-        raise ArgumentError(f"a tensor cannot hold dtype {dtype}; convert it to one of: {known}")
-    return np.dtype(native.name)
+    if native is None:
+        raise ArgumentError(f"a tensor cannot hold dtype {dtype}; convert it to one of: {', '.join(DTYPES)}")
+    return native
+
+
+def is_tensor_dtype(dtype: np.dtype[Any]) -> bool:
+    return _native(dtype) is not None
+
+
+@lru_cache
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    return np.dtype(dtype.name) if dtype.name in DTYPES else None
 
 
 def checked_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -162,6 +170,8 @@ class Tensor:
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """Export to the host, once queued work on it is done. Shares memory if the backend can map it."""
+        if self.dtype.name == "bfloat16":
+            raise BufferError("NumPy exports no bfloat16; cast the tensor, or copy it with numpy()")
         region = self._ready(ParameterKind.INOUT)
         mapped = None if copy else transfers.mapped(self._device._context, region)
         if mapped is None and copy is False:

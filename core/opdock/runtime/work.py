@@ -5,7 +5,17 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from opdock.plugin import CheckError, Launch, ObservedStep, ParameterKind, Site, Span, StepKind, Turn
+from opdock.plugin import (
+    CheckError,
+    Launch,
+    LaunchConfig,
+    ObservedStep,
+    ParameterKind,
+    Site,
+    Span,
+    StepKind,
+    Turn,
+)
 from opdock.runtime.failures import Failure
 from opdock.runtime.memory import Allocation, Lease
 from opdock.runtime.tasks import Task
@@ -31,6 +41,18 @@ class Region(NamedTuple):
         )
 
 
+class Label(NamedTuple):
+    """What a profile says of a launch."""
+
+    op_type: str | None
+    kernel: str
+    tiling_key: int | None = None
+    node: str | None = None
+    block_dim: int | None = None
+    """None for a host kernel."""
+    config: LaunchConfig | None = None
+
+
 class Step(NamedTuple):
     """A launch for the backend's queue, or a function for a thread of the core's."""
 
@@ -49,6 +71,7 @@ class Step(NamedTuple):
     branch: tuple[int, ...] = ()
     discards: tuple[Region, ...] = ()
     completes: tuple[Region, ...] = ()
+    label: Label | None = None
 
     def observed(self) -> ObservedStep:
         spans, discards, completes = (

@@ -14,13 +14,13 @@ from opdock import backends as installed
 from opdock.operators.definition import INVALID_PARAMETER, Array, spec_of
 from opdock.operators.operator import Operator
 from opdock.operators.plan import Plan
-from opdock.plugin import ArgumentError, CheckError, Error, Implementation, OpImplMode
+from opdock.plugin import ArgumentError, CheckError, Error, Implementation, OpImplMode, dtype_of, kind_of
 from opdock.plugin.modes import checked_mode, each_mode
 from opdock.runtime import device as devices
 from opdock.testing.search import smallest_failure
 from opdock.testing.strategies import arrays, shapes
 
-TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+TOLERANCES = {"bfloat16": 8e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
 """By the bytes of a float."""
 POISON = 0xFF  # NaN in every float dtype
 SHOWN_ELEMENTS = 20
@@ -122,7 +122,7 @@ def _cases(
     definition = op._definition
     own = definition.implementations
     if not inputs:
-        served = dict.fromkeys(np.dtype(dtype) for each in own for dtype in each.dtypes or [np.float32])
+        served = dict.fromkeys(dtype_of(dtype) for each in own for dtype in each.dtypes or [np.float32])
         shape, dtype = st.shared(shapes()), st.shared(st.sampled_from([*served] or [np.dtype(np.float32)]))
         inputs = [arrays(shape, dtype)] * max(definition.required_inputs, 1)
     modes = {mode for each in own for mode in each_mode(each.impl_mode)} - {OpImplMode.HIGH_PRECISION}
@@ -245,11 +245,12 @@ class _Trial:
                     f"output {number} is {spec_of(got)}, but the formula gives {spec_of(wanted)}"
                 )
             agrees = got == wanted
-            if got.dtype.kind == "f":
+            if kind_of(got.dtype) == "f":
                 rtol, atol = (
-                    TOLERANCES[got.itemsize] if given is None else given for given in (self._rtol, self._atol)
+                    TOLERANCES[got.dtype.name] if given is None else given
+                    for given in (self._rtol, self._atol)
                 )
-                if self._atol is None and got.dtype == np.float16:  # else zeros would pass for a long softmax
+                if self._atol is None and got.itemsize == 2:  # else zeros would pass for a long softmax
                     atol *= float(np.clip(np.abs(wanted[np.isfinite(wanted)]).max(initial=0), 1e-5, 1))
                 agrees = np.isclose(
                     got.astype(np.float64), wanted.astype(np.float64), rtol, atol, equal_nan=True

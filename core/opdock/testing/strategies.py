@@ -8,9 +8,8 @@ import numpy as np
 import numpy.typing as npt
 from hypothesis import strategies as st
 
-from opdock.kernels import DTYPES
 from opdock.operators.definition import Array
-from opdock.plugin import ArgumentError
+from opdock.plugin import DTYPES, ArgumentError, dtype_of, kind_of
 from opdock.runtime.device import Device
 from opdock.runtime.tensor import MAX_RANK, Tensor, checked_dtype, checked_shape
 
@@ -64,8 +63,7 @@ def dtypes(kinds: str = "fiub") -> st.SearchStrategy[np.dtype[Any]]:
     """Those that a tensor can hold, of these NumPy kinds: floats, signed and unsigned integers, bool."""
     if not isinstance(kinds, str) or not kinds or set(kinds) - set("fiub"):
         raise ArgumentError(f"kinds is {kinds!r}; give letters from 'fiub', or use st.sampled_from on dtypes")
-    chosen = [dtype for dtype in DTYPES if dtype.kind in kinds]
-    return st.sampled_from(sorted(chosen, key=lambda d: ("fiub".index(d.kind), d.itemsize != 4, d.itemsize)))
+    return st.sampled_from([dtype for dtype in map(dtype_of, DTYPES) if kind_of(dtype) in kinds])
 
 
 def arrays(
@@ -105,14 +103,14 @@ def _values(shape: Shape, dtype: np.dtype[Any], seed: int) -> Array:
     if not seed:  # which failures shrink to, and which is easy to follow by hand
         return (np.arange(math.prod(shape)) % INTEGER_SPREAD + 1).astype(dtype).reshape(shape)
     random = np.random.default_rng(seed)
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         return np.array(random.standard_normal(shape) * 2, dtype)
     low, high = {"i": (-INTEGER_SPREAD, INTEGER_SPREAD), "u": (0, INTEGER_SPREAD), "b": (0, 1)}[dtype.kind]
     return np.array(random.integers(low, high, shape, endpoint=True), dtype)
 
 
 def _extremes(dtype: np.dtype[Any]) -> Sequence[float]:
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         return SPECIAL_FLOATS
     return (0, 1) if dtype.kind == "b" else (0, 1, np.iinfo(dtype).min, np.iinfo(dtype).max)
 

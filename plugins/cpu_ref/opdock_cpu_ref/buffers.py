@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opdock import lang
-from opdock.plugin import CheckError, DeviceInfo
+from opdock.plugin import CheckError, DeviceInfo, kind_of
 from opdock_cpu_ref.atomics import uses_result
 from opdock_cpu_ref.cells import PAGE, PAGE_BITS, Cells, Transitions
 from opdock_cpu_ref.findings import Kind, Place, race_between_blocks, uninitialised
@@ -50,7 +50,7 @@ class CheckedBuffer:
         self._serial = next(_serials)
         self._name = name
         self._dtype = array.dtype
-        self._is_float = array.dtype.kind == "f"
+        self._is_float = kind_of(array.dtype) == "f"
         self._course = course
         self._grid = course.grid
         self._device = device
@@ -58,8 +58,8 @@ class CheckedBuffer:
         self._cells_each = itemsize // self._cells.cell_bytes
         # Scalars are int64, so bool loads as 0 or 1, and uint64 as signed.
         self._array = array.view(_STORED.get(array.dtype, array.dtype))
-        # A memoryview gives Python scalars fastest, but knows no float16.
-        self._scalars: Any = _HalfScalars(array) if array.dtype == np.float16 else self._array.data
+        # A memoryview gives Python scalars fastest, but knows no 16-bit floats.
+        self._scalars: Any = _HalfScalars(array) if self._is_float and itemsize == 2 else self._array.data
 
     def __repr__(self) -> str:
         values = (
@@ -154,8 +154,10 @@ class CheckedBuffer:
     def _lanes(
         self, kind: Kind, frame: FrameType, index: Any, stride: Any, count: Any
     ) -> np.ndarray[Any, Any]:
-        if self._dtype not in (np.float32, np.float16):
-            raise TypeError(f"vectors need a float32 or float16 buffer, but {self._name} is {self._dtype}")
+        if not self._is_float or self._dtype.itemsize > 4:
+            raise TypeError(
+                f"vectors need a float32, float16 or bfloat16 buffer, but {self._name} is {self._dtype}"
+            )
         width = self._device.vector_width
         count = width if count is None else max(0, min(plain(count), width))
         if not count:

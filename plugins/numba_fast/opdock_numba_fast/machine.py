@@ -49,11 +49,11 @@ def vector_width() -> int:
     return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
 
 
-def vector_registers(width: int) -> int:
-    """How many vectors of this width the processor's registers hold."""
+def tile_vectors(width: int) -> int:
+    """How many vectors of this width each row of a product's tile has, so that it fits the registers."""
     native = vector_width()
-    count = 16 if IS_X86 and native < 16 else 32
-    return count * min(native, width) // width
+    registers = 16 if IS_X86 and native < 16 else 32
+    return 4 if registers * min(native, width) // width >= 32 else 2
 
 
 def thread_count() -> int:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from opdock.conformance.trials import NotProvidedError, Trial, check, expect_equal
 from opdock.kernels import Block, In, InOut, Kernel, Out, kernel, lang
 from opdock.operators.definition import Array
-from opdock.plugin import LaunchConfig, ScheduleMode
+from opdock.plugin import LaunchConfig, ScheduleMode, dtype_of
 from opdock.testing import arrays, sizes
 
 INT64S = st.integers(-(2**63), 2**63 - 1)
@@ -116,10 +116,8 @@ def buffers_have_their_offset_size_and_dtype(trial: Trial) -> None:
 @check
 def vectors_stop_at_their_count(trial: Trial) -> None:
     trial.need_kernels()
-    for dtype in (np.float32, np.float16):
-        _copy_views(
-            trial, copy_vectors, dtype, max(trial.dev.info.vector_alignment // np.dtype(dtype).itemsize, 1)
-        )
+    for dtype in map(dtype_of, ("float32", "float16", "bfloat16")):
+        _copy_views(trial, copy_vectors, dtype, max(trial.dev.info.vector_alignment // dtype.itemsize, 1))
 
 
 @kernel

@@ -5,13 +5,14 @@ from functools import partial
 import hypothesis
 import numpy as np
 
-from opdock.conformance.cases import CASES, Case
+from opdock.conformance.cases import CASES
+from opdock.conformance.cases.drawing import Case
 from opdock.conformance.trials import CHECKS, NotProvidedError, Trial, check, expect_equal, expect_where
 from opdock.operators.definition import INVALID_PARAMETER, Array
 from opdock.operators.operator import Operator
 from opdock.operators.planner import registry_of
 from opdock.ops import reduce_sum
-from opdock.plugin import ArgumentError, CheckError, CoreType, OpImplMode, UnsupportedError
+from opdock.plugin import ArgumentError, CheckError, CoreType, OpImplMode, UnsupportedError, dtype_of, kind_of
 from opdock.plugin.modes import each_mode
 
 GUARD = 64
@@ -40,7 +41,7 @@ def _claims(trial: Trial, op: Operator) -> list[tuple[np.dtype[np.generic], OpIm
             for dtype in trial.dtypes
             for served, modes in claims
             for mode in each_mode(modes)
-            if dtype.kind in CASES[op].kinds and (served is None or any(dtype == each for each in served))
+            if kind_of(dtype) in CASES[op].kinds and (served is None or dtype in map(dtype_of, served))
         )
     )
 
@@ -72,7 +73,7 @@ def _matches_its_formula(op: Operator, trial: Trial) -> None:
 def _run(trial: Trial, op: Operator, mode: OpImplMode, case: Case) -> None:
     dev = trial.dev
     try:
-        wanted = op.formula(*case.inputs, impl_mode=mode, **case.attrs)
+        references = op.formula(*case.inputs, impl_mode=mode, **case.attrs)
     except ArgumentError as error:
         hypothesis.assume(error.code != INVALID_PARAMETER)
         raise
@@ -80,34 +81,38 @@ def _run(trial: Trial, op: Operator, mode: OpImplMode, case: Case) -> None:
     tensors = [
         None if x is None else dev.tensor(_guarded(x))[_inside(x)].reshape(x.shape) for x in case.inputs
     ]
-    around = (
-        _guarded(np.full(wanted.nbytes, POISON, np.uint8).view(wanted.dtype))
-        if wanted.dtype != np.bool_
-        else _guarded(~wanted)
-    )
-    memory = dev.tensor(around)
+    results = references if isinstance(references, tuple) else (references,)
+    memories = [dev.tensor(_poisoned(wanted)) for wanted in results]
+    out = [memory[_inside(each)].reshape(each.shape) for memory, each in zip(memories, results, strict=True)]
     try:
         if case.prepack and tensors[1]:
             tensors[1] = op.prepack(case.prepack, tensors[1], **case.attrs)
-        plan = op.plan(
-            *tensors, out=memory[_inside(wanted)].reshape(wanted.shape), impl_mode=mode, **case.attrs
-        )
+        plan = op.plan(*tensors, out=out, impl_mode=mode, **case.attrs)
     except UnsupportedError:
         hypothesis.reject()
     hypothesis.assume(plan.core_type != CoreType.AI_CPU)
     plan.run(workspace=dev.tensor(np.full(plan.workspace_size, POISON, np.uint8)))
     dev.synchronize()
-    after = memory.numpy()
-    got = after[_inside(wanted)].reshape(wanted.shape).copy()
-    after[_inside(wanted)] = around[_inside(wanted)]
-    try:
-        expect_equal(after.view(np.uint8), around.view(np.uint8), "the memory around the output, in bytes,")
-        expect_where(_agreement(got, wanted, case, mode, trial.options.strict), got, wanted, "the output")
-    except CheckError as error:
-        raise CheckError(
-            f"{error}\n  each tensor is at offset {GUARD} of its memory; "
-            f"unwritten bytes are {POISON:#x}, a NaN"
-        ) from None
+    for memory, wanted in zip(memories, results, strict=True):
+        after, around = memory.numpy(), _poisoned(wanted)
+        got = after[_inside(wanted)].reshape(wanted.shape).copy()
+        after[_inside(wanted)] = around[_inside(wanted)]
+        try:
+            expect_equal(
+                after.view(np.uint8), around.view(np.uint8), "the memory around the output, in bytes,"
+            )
+            expect_where(_agreement(got, wanted, case, mode, trial.options.strict), got, wanted, "the output")
+        except CheckError as error:
+            raise CheckError(
+                f"{error}\n  each tensor is at offset {GUARD} of its memory; "
+                f"unwritten bytes are {POISON:#x}, a NaN"
+            ) from None
+
+
+def _poisoned(like: Array) -> Array:
+    if like.dtype == np.bool_:
+        return _guarded(~like)
+    return _guarded(np.full(like.nbytes, POISON, np.uint8).view(like.dtype))
 
 
 def _guarded(array: Array) -> Array:
@@ -120,11 +125,12 @@ def _inside(array: Array) -> slice:
 
 def _agreement(got: Array, wanted: Array, case: Case, mode: OpImplMode, is_strict: bool) -> Array:
     """A float may be off by `ulps` of itself plus `magnitude`. NaN and infinity must be exact."""
-    is_same: Array = (got == wanted) | ((got != got) & (wanted != wanted))
-    if wanted.dtype.kind != "f" or case.ulps is None:
+    with np.errstate(all="ignore"):
+        is_same: Array = (got == wanted) | ((got != got) & (wanted != wanted))
+    if kind_of(wanted.dtype) != "f" or case.ulps is None:
         return is_same
     limits = np.finfo(wanted.dtype)
-    ulps = min(case.ulps, 1) if wanted.dtype == np.float16 else case.ulps
+    ulps = min(case.ulps, 1) if wanted.itemsize == 2 else case.ulps
     scale = np.abs(wanted.astype(np.float64)) + case.magnitude
     with np.errstate(all="ignore"):
         if is_strict:
@@ -133,7 +139,9 @@ def _agreement(got: Array, wanted: Array, case: Case, mode: OpImplMode, is_stric
             allowed = SLACK * (ulps + 1) * (float(limits.eps) * scale + float(limits.smallest_normal))
         if mode & ROUGH_MODES and not (is_strict and not case.has_rough_kernel):
             allowed = allowed + ROUGH_ERROR * (scale + 1)
-        return is_same | (np.isfinite(wanted) & (np.abs(got.astype(np.float64) - wanted) <= allowed))
+        return is_same | (
+            np.isfinite(wanted) & (np.abs(got.astype(np.float64) - wanted.astype(np.float64)) <= allowed)
+        )
 
 
 for _op in CASES:

@@ -226,7 +226,7 @@ def _simplified_keys(call: Call, modes: OpImplMode, flags: Sequence[int]) -> lis
         *call.inputs[len(definition.input_names) :][:1],
         *call.outputs,
     ]
-    codes = "".join(f"/{DTYPE_CODES[spec.dtype]},{ND_CODE}" for spec in tensors if spec)
+    codes = "".join(f"/{DTYPE_CODES[spec.dtype.name]},{ND_CODE}" for spec in tensors if spec)
     if OpImplMode.HIGH_PRECISION in modes:
         modes |= OpImplMode.DEFAULT
     return [

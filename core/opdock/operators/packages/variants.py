@@ -10,7 +10,7 @@ from opdock.operators.examples import DEFAULT_SHAPE, default_example
 from opdock.operators.host_code import Offer
 from opdock.operators.shelves import by_mode, is_deterministic, preferred_modes
 from opdock.operators.tilings import tile
-from opdock.plugin import ArgumentError, DeviceInfo, FunctionSource, Implementation, OpImplMode
+from opdock.plugin import ArgumentError, DeviceInfo, FunctionSource, Implementation, OpImplMode, dtype_of
 from opdock.plugin.modes import each_mode
 
 CORE_COUNTS = 1, 64
@@ -82,7 +82,7 @@ def _reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
             "so their dtypes are unknown; give its implement() more examples=[od.Example(...)]"
         )
     firsts = {next(spec for spec in variant.call.inputs if spec).dtype for variant in variants.values()}
-    if left_out := [np.dtype(dtype).name for dtype in implementation.dtypes or () if dtype not in firsts]:
+    if left_out := [dtype_of(dtype).name for dtype in implementation.dtypes or () if dtype not in firsts]:
         raise ArgumentError(
             f"no example of {op_type} has a first input of {left_out[0]}; "
             "add one, or give shapes, which stand for all of its dtypes"
@@ -92,7 +92,7 @@ def _reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
 
 def _calls(offer: Offer) -> Iterator[Call]:
     definition, implementation, examples = offer
-    dtypes = [np.dtype(dtype) for dtype in implementation.dtypes or [np.float32]]
+    dtypes = [dtype_of(dtype) for dtype in implementation.dtypes or [np.float32]]
     for example in examples or [default_example(definition)]:
         try:
             calls = list(example._calls(definition, dtypes))

@@ -7,6 +7,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
+from opdock.plugin import kind_of
 from opdock_numba_fast.compiler.extension import (
     F32,
     F64,
@@ -32,11 +33,35 @@ _SECOND_LEVEL_CACHE = 2
 
 
 def _element_type(dtype: np.dtype[Any]) -> Any:
+    """A bfloat16 is moved as an integer, since LLVM would call a library to convert it."""
     return _FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(8 * dtype.itemsize)
 
 
+def _like(value: Any, element: Any) -> Any:
+    """The type of a scalar or vector like `value`, with other elements."""
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+
+def _to_single(builder: Any, stored: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.name != "bfloat16":
+        return builder.fpext(stored, _like(stored, F32))
+    word = _like(stored, I32)
+    return builder.bitcast(builder.shl(builder.zext(stored, word), word(16)), _like(stored, F32))
+
+
+def _from_single(builder: Any, single: Any, dtype: np.dtype[Any]) -> Any:
+    stored = _like(single, _element_type(dtype))
+    if dtype.name != "bfloat16":
+        return builder.fptrunc(single, stored)
+    bits = builder.bitcast(single, word := _like(single, I32))
+    to_even = builder.add(builder.and_(builder.lshr(bits, word(16)), word(1)), word(0x7FFF))
+    is_nan = builder.fcmp_unordered("uno", single, single)
+    rounded = builder.select(is_nan, word(0x7FC00000), builder.add(bits, to_even))
+    return builder.trunc(builder.lshr(rounded, word(16)), stored)
+
+
 def _scalar_kind(buffer: BufferKind) -> Any:
-    return types.float64 if buffer.element.kind == "f" else types.int64
+    return types.float64 if kind_of(buffer.element) == "f" else types.int64
 
 
 def _address(emit: Emitter) -> Any:
@@ -48,8 +73,12 @@ def _address(emit: Emitter) -> Any:
 
 def _widened(emit: Emitter, element: Any) -> Any:
     dtype = emit.types[0].element
-    if dtype.kind == "f":
-        return emit.builder.fpext(element, F64)
+    if kind_of(dtype) == "f":
+        return (
+            element
+            if dtype == np.float64
+            else emit.builder.fpext(_to_single(emit.builder, element, dtype), F64)
+        )
     return emit.builder.sext(element, I64) if dtype.kind == "i" else emit.builder.zext(element, I64)
 
 
@@ -57,13 +86,13 @@ def _narrowed(emit: Emitter, position: int) -> Any:
     builder, dtype = emit.builder, emit.types[0].element
     if dtype.kind == "b":
         return builder.zext(builder.icmp_signed("!=", emit.integer(position), I64(0)), I8)
-    if dtype.kind != "f":
+    if kind_of(dtype) != "f":
         return builder.trunc(emit.integer(position), _element_type(dtype))
-    if dtype != np.float16:
+    if dtype.itemsize > 2:
         return builder.fptrunc(emit.real(position), _element_type(dtype))
     # The fence keeps LLVM from merging the two roundings into one, which processors lack.
     single = emit.call("llvm.arithmetic.fence.f32", F32, builder.fptrunc(emit.real(position), F32))
-    return builder.fptrunc(single, _element_type(dtype))
+    return _from_single(builder, single, dtype)
 
 
 def _require_writable(buffer: BufferKind) -> None:
@@ -76,7 +105,7 @@ def _require_storable(buffer: BufferKind, index: Any, value: Any) -> None:
     require_integers("an index", index)
     if not is_scalar(value):
         raise refuse("an element takes a scalar; write a vector with buffer.store(index, vector)")
-    if buffer.element.kind != "f" and not is_integer(value):
+    if kind_of(buffer.element) != "f" and not is_integer(value):
         raise refuse(f"cannot store a float in a buffer of {buffer.element}; convert it with int()")
 
 
@@ -131,13 +160,15 @@ class _VectorAccess:
     """How a buffer's elements are moved a vector at a time."""
 
     def __init__(self, buffer: BufferKind, *integers: Any) -> None:
-        if buffer.element not in (np.float32, np.float16):
-            raise refuse(f"vectors need a float32 or float16 buffer, but this one is {buffer.element}")
+        if kind_of(buffer.element) != "f" or buffer.element.itemsize > 4:
+            raise refuse(
+                f"vectors need a float32, float16 or bfloat16 buffer, but this one is {buffer.element}"
+            )
         require_integers("an index, stride or count", *(kind for kind in integers if kind is not None))
         self.vector = VectorKind(buffer.width)
         self.stored = ir.VectorType(_element_type(buffer.element), buffer.width)
         self.alignment = buffer.element.itemsize
-        self.suffix = f"v{buffer.width}f{8 * buffer.element.itemsize}"
+        self.suffix = f"v{buffer.width}{self.stored.element.intrinsic_name}"
 
     def address(self, emit: Emitter) -> Any:
         return emit.builder.bitcast(_address(emit), self.stored.as_pointer())
@@ -155,11 +186,11 @@ def _load(buffer: BufferKind, index: Any, count: Any = None, fill: Any = None) -
     def load(emit: Emitter) -> Any:
         builder, address = emit.builder, access.address(emit)
         if count is None:
-            return builder.fpext(builder.load(address, align=access.alignment), access.vector.llvm_type)
+            return _to_single(builder, builder.load(address, align=access.alignment), buffer.element)
         mask = first_lanes(emit, emit.integer(2), buffer.width)
         name = f"llvm.masked.load.{access.suffix}.p0"
         loaded = emit.call(name, access.stored, address, I32(access.alignment), mask, access.zeros())
-        loaded = builder.fpext(loaded, access.vector.llvm_type)
+        loaded = _to_single(builder, loaded, buffer.element)
         return loaded if fill is None else builder.select(mask, loaded, lanes(emit, 3, buffer.width))
 
     return Resolved(access.vector, load)
@@ -178,7 +209,7 @@ def _load_strided(buffer: BufferKind, index: Any, stride: Any, count: Any) -> Re
         mask = first_lanes(emit, emit.integer(3), width)
         name = f"llvm.masked.gather.{access.suffix}.v{width}p0"
         loaded = emit.call(name, access.stored, pointers, I32(access.alignment), mask, access.zeros())
-        return builder.fpext(loaded, access.vector.llvm_type)
+        return _to_single(builder, loaded, buffer.element)
 
     return Resolved(access.vector, gather)
 
@@ -191,7 +222,7 @@ def _store(buffer: BufferKind, index: Any, value: Any, count: Any = None) -> Res
         raise refuse("store takes a vector; write a scalar with buffer[index] = value")
 
     def store(emit: Emitter) -> None:
-        stored, address = emit.builder.fptrunc(emit.values[2], access.stored), access.address(emit)
+        stored, address = _from_single(emit.builder, emit.values[2], buffer.element), access.address(emit)
         if count is None:
             emit.builder.store(stored, address, align=access.alignment)
         else:

@@ -38,7 +38,7 @@ def _define_rounding(python_function: Callable[..., Any], intrinsic: str) -> Non
         return Resolved(types.int64, (lambda emit: emit.integer(0)) if is_integer(x) else saturated)
 
 
-def _define_real(python_function: Callable[..., Any], arity: int = 1) -> None:
+def _define_real(python_function: Callable[..., Any], arity: int = 1, symbol: str = "llvm.{}.f64") -> None:
     name = python_function.__name__
 
     @function(STAND_INS[python_function])
@@ -47,7 +47,7 @@ def _define_real(python_function: Callable[..., Any], arity: int = 1) -> None:
         if len(kinds) != arity:
             raise refuse(f"math.{name} takes {arity} argument(s) in a kernel")
         return Resolved(
-            types.float64, lambda emit: emit.call(f"llvm.{name}.f64", F64, *map(emit.real, range(arity)))
+            types.float64, lambda emit: emit.call(symbol.format(name), F64, *map(emit.real, range(arity)))
         )
 
 
@@ -82,6 +82,9 @@ _define_rounding(math.ceil, "ceil")
 for _real in (math.sqrt, math.exp, math.log, math.sin, math.cos):
     _define_real(_real)
 _define_real(math.pow, 2)
+_define_real(math.expm1, symbol="{}")
+_define_real(math.log1p, symbol="{}")
+_define_real(math.fmod, 2, symbol="{}")
 _define_wrapping(lang.wrapping_add, "add")
 _define_wrapping(lang.wrapping_sub, "sub")
 _define_wrapping(lang.wrapping_mul, "mul")

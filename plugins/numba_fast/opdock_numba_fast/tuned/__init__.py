@@ -3,11 +3,29 @@
 from functools import cache
 
 from opdock.plugin import Implementation
-from opdock_numba_fast.tuned import copies, elementwise, gather, normalisation, pooling, sums
-from opdock_numba_fast.tuned.products import Products
+from opdock_numba_fast.tuned import (
+    arithmetic,
+    attention,
+    copies,
+    elementwise,
+    functions,
+    gather,
+    normalisation,
+    pooling,
+    products,
+    reductions,
+    resampling,
+    scatter,
+    searches,
+    softmax,
+)
 
 
 @cache
 def implementations(vector_width: int) -> tuple[Implementation, ...]:
-    families = elementwise, copies, gather, sums, normalisation, pooling, Products(vector_width)
+    families = (
+        *(arithmetic, functions, elementwise, copies, gather, scatter, resampling, reductions, searches),
+        *(softmax, normalisation, pooling, products, products.Products(vector_width)),
+        *(attention, attention.Attention(vector_width)),
+    )
     return tuple(implementation for family in families for implementation in family.implementations())

@@ -11,7 +11,16 @@ import numpy as np
 import opdock as od
 from opdock.plugin import DeviceInfo, Implementation, Operand
 from opdock_numba_fast.tuned.modes import static
-from opdock_numba_fast.tuned.strides import block_count, ceil_div, contiguous, merged, offset_of, walk_of
+from opdock_numba_fast.tuned.strides import (
+    as_integers,
+    block_count,
+    broadcast,
+    ceil_div,
+    contiguous,
+    merged,
+    offset_of,
+    walk_of,
+)
 
 STRIP_LENGTH = 256
 
@@ -22,7 +31,7 @@ class Key(enum.IntEnum):
     ROWS = 100
     STRIPS = 101
     SCALARS = 102
-    ZEROS = 103
+    FILL = 103
 
 
 def copy_vectors(block: od.Block, x: od.In, x_at: int, y: od.Out, y_at: int, length: int) -> None:
@@ -111,9 +120,9 @@ def copy_scalars(
 
 
 @od.kernel
-def fill_zeros(block: od.Block, y: od.Out) -> None:
+def fill(block: od.Block, y: od.Out, pattern: int) -> None:
     for i in block.range(y.size):
-        y[i] = 0
+        y[i] = pattern
 
 
 KERNELS: dict[int, od.Kernel] = {
@@ -122,6 +131,8 @@ KERNELS: dict[int, od.Kernel] = {
     Key.SCALARS: copy_scalars,
 }
 """Those that `copy` chooses from."""
+ROW_KERNELS: dict[int, od.Kernel] = {Key.ROWS: copy_rows, Key.SCALARS: copy_scalars}
+"""Those that it needs if the elements keep their order."""
 
 
 class Strided(NamedTuple):
@@ -139,11 +150,6 @@ def whole(operand: Operand) -> Strided:
 def permuted(operand: Operand, perm: Sequence[int]) -> Strided:
     strides = contiguous(operand.shape)
     return Strided(operand, [strides[axis] for axis in perm])
-
-
-def as_integers(operand: Operand) -> Operand:
-    """Scalars move as integers, which keeps every bit of a NaN."""
-    return operand.view(f"i{operand.dtype.itemsize}")
 
 
 def copy(device: DeviceInfo, shape: Sequence[int], source: Strided, target: Strided) -> list[od.Tiling]:
@@ -183,8 +189,18 @@ def copy(device: DeviceInfo, shape: Sequence[int], source: Strided, target: Stri
     return [od.Tiling(key=Key.SCALARS, block_dim=blocks, args=(*places(integers), length, total, x_step))]
 
 
-def zeros(device: DeviceInfo, y: Operand) -> od.Tiling:
-    return od.Tiling(key=Key.ZEROS, block_dim=block_count(device, y.size), args=(as_integers(y),))
+def padded(
+    device: DeviceInfo, x: Strided, shape: Sequence[int], y: Operand, before: Sequence[int], value: float = 0
+) -> list[od.Tiling]:
+    """The launches that put a block of this shape inside `y`, with `value` all around it."""
+    strides, filled = contiguous(y.shape), as_integers(y)
+    start = sum(count * stride for count, stride in zip(before, strides, strict=True))
+    inside = copy(device, shape, x, Strided(y, strides, start))
+    if math.prod(shape) == y.size:
+        return inside
+    with np.errstate(over="ignore"):
+        pattern = int(np.array(value).astype(y.dtype).view(filled.dtype))
+    return [od.Tiling(key=Key.FILL, block_dim=block_count(device, y.size), args=(filled, pattern)), *inside]
 
 
 def _tile_transpose(call: od.OpCall) -> list[od.Tiling]:
@@ -213,11 +229,32 @@ def _tile_concat(call: od.OpCall) -> list[od.Tiling]:
     return launches
 
 
+def _tile_split(call: od.OpCall) -> list[od.Tiling]:
+    (x,), axis = call.inputs, call.attrs["axis"]
+    strides, start, launches = contiguous(x.shape), 0, []
+    for y in call.outputs:
+        launches += copy(call.device, y.shape, Strided(x, strides, start), whole(y))
+        start += y.shape[axis] * strides[axis]
+    return launches
+
+
+def _tile_expand(call: od.OpCall) -> list[od.Tiling]:
+    (x,), (y,) = call.inputs, call.outputs
+    return copy(call.device, y.shape, Strided(x, broadcast(x.shape, len(y.shape))), whole(y))
+
+
+def _tile_pad(call: od.OpCall) -> list[od.Tiling]:
+    (x,), (y,) = call.inputs, call.outputs
+    return padded(call.device, whole(x), x.shape, y, call.attrs["before"], call.attrs["value"])
+
+
 def implementations() -> Iterator[Implementation]:
     transpose = Implementation(op_type="Transpose", kernels=KERNELS, tiling=_tile_transpose)
     yield from (transpose, static(transpose))
     plain_copy = partial(Implementation, core_type=od.CoreType.NO_CALC)
-    yield plain_copy(op_type="Slice", kernels=KERNELS, tiling=_tile_slice)
+    for op_type, tile in {"Slice": _tile_slice, "Split": _tile_split, "Expand": _tile_expand}.items():
+        yield plain_copy(op_type=op_type, kernels=KERNELS, tiling=tile)
+    yield plain_copy(op_type="Concat", kernels=ROW_KERNELS, tiling=_tile_concat)
     yield plain_copy(
-        op_type="Concat", kernels={Key.ROWS: copy_rows, Key.SCALARS: copy_scalars}, tiling=_tile_concat
+        op_type="Pad", kernels=ROW_KERNELS | {Key.FILL: fill}, tiling=_tile_pad, attrs={"mode": "constant"}
     )

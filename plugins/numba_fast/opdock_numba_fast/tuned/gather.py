@@ -1,16 +1,15 @@
 """Gather: copy the rows that the indices name."""
 
 import enum
-import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 import opdock as od
-from opdock.plugin import Implementation
-from opdock_numba_fast.tuned.copies import as_integers, copy_vectors
+from opdock.plugin import DeviceInfo, Implementation, Operand
+from opdock_numba_fast.tuned.copies import copy_vectors
 from opdock_numba_fast.tuned.elementwise import named
-from opdock_numba_fast.tuned.strides import block_count
+from opdock_numba_fast.tuned.strides import around_axis, as_integers, block_count
 
 
 class Key(enum.IntEnum):
@@ -45,25 +44,38 @@ def _gather_kernel(name: str, copy_row: Callable[..., None], out_of_range: Calla
     return named(name, gather)
 
 
+def along(
+    device: DeviceInfo, x: Operand, indices: Operand | tuple[int, ...], y: Operand, axis: int
+) -> od.Tiling:
+    _, extent, length = around_axis(x.shape, axis)
+    blocks = block_count(device, y.size, y.size // length)
+    if length > 1 and length * x.dtype.itemsize % 4 == 0:
+        args = x.view(np.float32), indices, y.view(np.float32), extent, length * x.dtype.itemsize // 4
+        return od.Tiling(key=Key.VECTORS, block_dim=blocks, args=args)
+    args = as_integers(x), indices, as_integers(y), extent, length
+    return od.Tiling(key=Key.SCALARS, block_dim=blocks, args=args)
+
+
 def _tile(call: od.OpCall) -> list[od.Tiling]:
     (x, indices), (y,) = call.inputs, call.outputs
-    axis = call.attrs["axis"] % len(x.shape)
-    length = math.prod(x.shape[axis + 1 :])
-    blocks = block_count(call.device, y.size, y.size // length)
-    if length > 1 and length * x.dtype.itemsize % 4 == 0:
-        args = x.view(np.float32), indices, y.view(np.float32), x.shape[axis], length * x.dtype.itemsize // 4
-        return [od.Tiling(key=Key.VECTORS, block_dim=blocks, args=args)]
-    args = as_integers(x), indices, as_integers(y), x.shape[axis], length
-    return [od.Tiling(key=Key.SCALARS, block_dim=blocks, args=args)]
+    return [along(call.device, x, indices, y, call.attrs["axis"])]
+
+
+def _kernels(name: str, out_of_range: Callable[..., None]) -> dict[int, od.Kernel]:
+    return {
+        Key.VECTORS: _gather_kernel(name, copy_vectors, out_of_range),
+        Key.SCALARS: _gather_kernel(name, _copy_scalars, out_of_range),
+    }
+
+
+KERNELS = _kernels("gather", _refuse)
 
 
 def implementations() -> Iterator[Implementation]:
-    for name, mode, out_of_range in [
-        ("gather", od.OpImplMode.HIGH_PRECISION, _refuse),
-        ("gather_or_zero", od.OpImplMode.SUPPORT_OUT_OF_BOUND_INDEX, _write_zeros),
-    ]:
-        kernels: dict[int, od.Kernel] = {
-            Key.VECTORS: _gather_kernel(name, copy_vectors, out_of_range),
-            Key.SCALARS: _gather_kernel(name, _copy_scalars, out_of_range),
-        }
-        yield Implementation(op_type="Gather", kernels=kernels, tiling=_tile, impl_mode=mode)
+    yield Implementation(op_type="Gather", kernels=KERNELS, tiling=_tile)
+    yield Implementation(
+        op_type="Gather",
+        kernels=_kernels("gather_or_zero", _write_zeros),
+        tiling=_tile,
+        impl_mode=od.OpImplMode.SUPPORT_OUT_OF_BOUND_INDEX,
+    )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import opdock as od
 from opdock.plugin import Operand
 from opdock_numba_fast.tuned import copies
-from opdock_numba_fast.tuned.strides import contiguous
 
 
 class ChannelsLast:
@@ -26,11 +25,8 @@ class ChannelsLast:
         top, left, bottom, right = pads
         batch, height, width, channels = shape = self._nhwc_shape(x)
         image = self._call.workspace((batch, top + height + bottom, left + width + right, channels), x.dtype)
-        strides = contiguous(image.shape)
-        if any(pads):
-            self._before.append(copies.zeros(self._call.device, image))
-        interior = copies.Strided(image, strides, top * strides[1] + left * strides[2])
-        self._before += copies.copy(self._call.device, shape, copies.permuted(x, self._to_nhwc), interior)
+        source = copies.permuted(x, self._to_nhwc)
+        self._before += copies.padded(self._call.device, source, shape, image, (0, top, left, 0))
         return image
 
     def around(self, launches: Sequence[od.Tiling]) -> list[od.Tiling]:

@@ -1,16 +1,18 @@
-"""Max and average pooling."""
+"""Windows over each channel by itself: pooling, and depthwise convolution."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import opdock as od
 from opdock import lang
-from opdock.plugin import Implementation
+from opdock.plugin import Implementation, Operand
 from opdock_numba_fast.tuned import copies
-from opdock_numba_fast.tuned.elementwise import VECTOR_DTYPES
+from opdock_numba_fast.tuned.arithmetic import divide_floats
+from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, is_less, larger
+from opdock_numba_fast.tuned.gemm import ACTIVATIONS, finish_vector
 from opdock_numba_fast.tuned.images import ChannelsLast
 from opdock_numba_fast.tuned.modes import static
-from opdock_numba_fast.tuned.strides import block_count, ceil_div
+from opdock_numba_fast.tuned.strides import block_count, ceil_div, nothing
 
 # The tiling data of one axis of the image. An average divides by the window's taps in the counted span.
 EXTENT, POSITIONS, TAPS, STRIDE, DILATION, PADDING, COUNTED_START, COUNTED_STOP = range(8)
@@ -30,6 +32,14 @@ def _counted(axis: od.In, position: int) -> int:
     return max(ceil_div(taps.stop - taps.start, taps.step), 0)
 
 
+def _window_of(pixel: int, down: od.In, across: od.In) -> tuple[int, int, int, range, range]:
+    """The first line of its image, its row and column, and the lines and columns that it covers."""
+    line, column = pixel // across[POSITIONS], pixel % across[POSITIONS]
+    image, row = line // down[POSITIONS], line % down[POSITIONS]
+    rows, columns = _taps_within(down, row, 0, down[EXTENT]), _taps_within(across, column, 0, across[EXTENT])
+    return image * down[EXTENT], row, column, rows, columns
+
+
 def _pool_kernel(is_max: bool) -> od.Kernel:
     identity = -math.inf if is_max else 0.0
 
@@ -39,19 +49,14 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
     @od.kernel
     def pool(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
         for pixel in block.range(y.size // channels):
-            line, column = pixel // across[POSITIONS], pixel % across[POSITIONS]
-            image, row = line // down[POSITIONS], line % down[POSITIONS]
-            rows, columns = (
-                _taps_within(down, row, 0, down[EXTENT]),
-                _taps_within(across, column, 0, across[EXTENT]),
-            )
+            top, row, column, rows, columns = _window_of(pixel, down, across)
             divisor = 1 if is_max else _counted(down, row) * _counted(across, column)
             for channel in range(0, channels, block.width):
                 result = block.splat(identity)
                 for i in rows:
                     of_row = block.splat(identity)
                     for j in columns:
-                        at = ((image * down[EXTENT] + i) * across[EXTENT] + j) * channels + channel
+                        at = ((top + i) * across[EXTENT] + j) * channels + channel
                         of_row = combine(x.load(at, channels - channel), of_row)
                     result = combine(of_row, result)
                 y.store(
@@ -61,25 +66,88 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
     return pool
 
 
-def _tile(call: od.OpCall) -> list[od.Tiling]:
-    images, attrs = ChannelsLast(call), call.attrs
-    x, y = images.input(call.inputs[0]), images.output
+def _scalar_pool_kernel(is_max: bool) -> od.Kernel:
+    identity, combine = (-math.inf, larger(is_less)) if is_max else (0.0, lambda a, b: a + b)
 
-    def axis(i: int) -> tuple[int, ...]:
+    @od.kernel
+    def pool_scalars(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
+        for pixel in block.range(y.size // channels):
+            top, row, column, rows, columns = _window_of(pixel, down, across)
+            divisor = 1 if is_max else _counted(down, row) * _counted(across, column)
+            for channel in range(channels):
+                result = identity
+                for i in rows:
+                    for j in columns:
+                        result = combine(x[((top + i) * across[EXTENT] + j) * channels + channel], result)
+                y[pixel * channels + channel] = divide_floats(result, float(divisor))
+
+    return pool_scalars
+
+
+@od.kernel
+def depthwise(
+    block: od.Block,
+    x: od.In,
+    w: od.In,
+    bias: od.In,
+    residual: od.In,
+    y: od.Out,
+    down: od.In,
+    across: od.In,
+    channels: int,
+    activation: int,
+) -> None:
+    """The weights are [height, width, channels]."""
+    ending = bias, residual, y, activation
+    for pixel in block.range(y.size // channels):
+        top, row, column, rows, columns = _window_of(pixel, down, across)
+        first_tap = _tap_at(down, row, rows.start) * across[TAPS] + _tap_at(across, column, columns.start)
+        for channel in range(0, channels, block.width):
+            total, count, line_tap = block.splat(0.0), channels - channel, first_tap
+            for i in rows:
+                of_row, tap = block.splat(0.0), line_tap
+                for j in columns:
+                    value = x.load(((top + i) * across[EXTENT] + j) * channels + channel, count)
+                    of_row = lang.fma(value, w.load(tap * channels + channel, count), of_row)
+                    tap += 1
+                total, line_tap = total + of_row, line_tap + across[TAPS]
+            finish_vector(total, ending, channel, pixel * channels + channel, count)
+
+
+def _tap_at(axis: od.In, position: int, coordinate: int) -> int:
+    return int((coordinate - position * axis[STRIDE] + axis[PADDING]) // axis[DILATION])
+
+
+def _axes(call: od.OpCall, x: Operand, y: Operand, window: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    attrs = call.attrs
+    for i, taps in enumerate(window):
         extent, before, after = x.shape[1 + i], attrs["pads"][i], attrs["pads"][2 + i]
         counted = (-before, extent + after) if attrs.get("count_pads") else (0, extent)
-        return (
-            extent,
-            y.shape[1 + i],
-            attrs["window"][i],
-            attrs["strides"][i],
-            attrs["dilations"][i],
-            before,
-            *counted,
-        )
+        yield extent, y.shape[1 + i], taps, attrs["strides"][i], attrs["dilations"][i], before, *counted
 
-    blocks = block_count(call.device, y.size * math.prod(attrs["window"]), y.size // y.shape[3])
-    return images.around([od.Tiling(block_dim=blocks, args=(x, y, axis(0), axis(1), y.shape[3]))])
+
+def _blocks(call: od.OpCall, y: Operand, window: Sequence[int]) -> int:
+    return block_count(call.device, y.size * math.prod(window), y.size // y.shape[3])
+
+
+def _tile(call: od.OpCall) -> list[od.Tiling]:
+    images, window = ChannelsLast(call), call.attrs["window"]
+    x, y = images.input(call.inputs[0]), images.output
+    args = x, y, *_axes(call, x, y, window), y.shape[3]
+    return images.around([od.Tiling(block_dim=_blocks(call, y, window), args=args)])
+
+
+def tile_depthwise(call: od.OpCall, key: int) -> list[od.Tiling]:
+    (x, w, bias, residual), images = call.inputs, ChannelsLast(call)
+    x, y, residual = images.input(x), images.output, residual and images.input(residual)
+    channels, _, *window = w.shape
+    by_tap = call.workspace((*window, 1, channels), w.dtype)
+    transposing = copies.copy(
+        call.device, by_tap.shape, copies.permuted(w, (2, 3, 1, 0)), copies.whole(by_tap)
+    )
+    buffers = x, by_tap, bias or nothing(x), residual or nothing(x), y
+    args = *buffers, *_axes(call, x, y, window), channels, ACTIVATIONS.index(call.attrs["activation"])
+    return images.around([*transposing, od.Tiling(key=key, block_dim=_blocks(call, y, window), args=args)])
 
 
 def implementations() -> Iterator[Implementation]:
@@ -87,3 +155,5 @@ def implementations() -> Iterator[Implementation]:
         kernels = {0: _pool_kernel(is_max), **copies.KERNELS}
         pool = Implementation(op_type=op_type, dtypes=VECTOR_DTYPES, kernels=kernels, tiling=_tile)
         yield from (pool, static(pool))
+        kernels = {0: _scalar_pool_kernel(is_max), **copies.ROW_KERNELS}
+        yield Implementation(op_type=op_type, dtypes=FLOAT64, kernels=kernels, tiling=_tile)

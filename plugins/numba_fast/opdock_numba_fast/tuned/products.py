@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 import opdock as od
 from opdock.plugin import ND, Format, Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned import copies, gemm
-from opdock_numba_fast.tuned.elementwise import VECTOR_DTYPES
+from opdock_numba_fast.tuned import copies, gemm, pooling
+from opdock_numba_fast.tuned.dtypes import FLOAT64, INTEGERS, VECTOR_DTYPES
 from opdock_numba_fast.tuned.images import ChannelsLast
 from opdock_numba_fast.tuned.strides import (
     BLOCKS_PER_CORE,
@@ -31,6 +31,7 @@ MULTIPLIES_PER_ELEMENT = 8
 class Key(enum.IntEnum):
     GEMM = 0
     PACK = 1
+    DEPTHWISE = 2
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Products:
     """The kernels and formats for one vector width."""
 
     def __init__(self, width: int) -> None:
-        vectors = 4 if machine.vector_registers(width) >= 32 else 2
+        vectors = machine.tile_vectors(width)
         self._panel_width = vectors * width
         self._multiplying: dict[int, od.Kernel] = {Key.GEMM: gemm.gemm_kernel(vectors)}
         self._packing: dict[int, od.Kernel] = {Key.PACK: gemm.pack_kernel(vectors)}
@@ -98,8 +99,8 @@ class Products:
         yield matmul(kernels=self._multiplying | self._packing)
         yield matmul(kernels=self._multiplying, formats={"b": self._panels})
         conv = partial(implement, op_type="Conv2D", tiling=self._tile_conv)
-        conv_kernels = self._multiplying | copies.KERNELS | {copies.Key.ZEROS: copies.fill_zeros}
-        yield conv(kernels=conv_kernels | self._packing)
+        conv_kernels = self._multiplying | copies.KERNELS | {copies.Key.FILL: copies.fill}
+        yield conv(kernels=conv_kernels | self._packing | {Key.DEPTHWISE: pooling.depthwise})
         yield conv(kernels=conv_kernels, formats={"w": self._filter_panels}, attrs={"groups": 1})
         for format in (self._panels, self._filter_panels):
             yield implement(
@@ -159,55 +160,103 @@ class Products:
     def _tile_matmul(self, call: od.OpCall) -> list[od.Tiling]:
         (a, b, _, residual), (c,) = call.inputs, call.outputs
         matrices = _right_factor(b.shape)
-        depth, columns = matrices.depth, matrices.columns
-        a_batches: tuple[int, ...]
-        b_batches: tuple[int, ...]
-        if matrices.count == 1:  # then all rows of all of A's matrices are one tall matrix
-            rows, a_batches, b_batches = c.size // columns, (1, 0), (1, 0)
-        else:
-            rows = math.prod(a.shape[-2:-1])
-            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-            a_batches = walk(batch, [step * rows * depth for step in broadcast(a.shape[:-2], len(batch))])
-            b_batches = walk(
-                batch, [step * self._matrix_size(matrices) for step in broadcast(b.shape[:-2], len(batch))]
-            )
-        product = _Product(
-            batches=c.size // (rows * columns),
-            a_batches=a_batches,
-            b_batches=b_batches,
-            c_batch_step=rows * columns,
-            rows=rows,
-            a_rows=(rows, depth),
-            c_row_step=columns,
-            run=depth,
-            columns=columns,
-        )
         packed, packing = self._packed(call, b, matrices)
+        product = _matmul_product(call, self._matrix_size(matrices))
         return [*packing, self._multiply(call, a, packed, residual, c, product)]
 
     def _tile_conv(self, call: od.OpCall) -> list[od.Tiling]:
-        (x, w, _, residual), attrs = call.inputs, call.attrs
-        images, groups = ChannelsLast(call), attrs["groups"]
-        x, y, residual = images.input(x, attrs["pads"]), images.output, residual and images.input(residual)
-        filters, channels, height, width = w.shape
-        per_image, per_line, per_pixel, _ = contiguous(x.shape)
-        (down, across), (tap_down, tap_across) = attrs["strides"], attrs["dilations"]
-        if groups == 1 and tap_across == 1:  # then each line of the window is one run
-            width, channels = 1, width * channels
-        matrices = _filters(w.shape, groups)
-        product = _Product(
-            batches=groups,
-            a_batches=(groups, channels),
-            b_batches=(groups, self._matrix_size(matrices)),
-            c_batch_step=matrices.columns,
-            bias_batch_step=matrices.columns,
-            rows=y.size // filters,
-            a_rows=walk(y.shape[:3], (per_image, down * per_line, across * per_pixel)),
-            c_row_step=filters,
-            taps=height * width,
-            a_taps=walk((height, width), (tap_down * per_line, tap_across * per_pixel)),
-            run=channels,
-            columns=matrices.columns,
-        )
+        (x, w, _, residual), groups = call.inputs, call.attrs["groups"]
+        if groups > 1 and w.shape[:2] == (groups, 1):
+            return pooling.tile_depthwise(call, Key.DEPTHWISE)
+        images, matrices = ChannelsLast(call), _filters(w.shape, groups)
+        x, residual = images.input(x, call.attrs["pads"]), residual and images.input(residual)
+        product = _conv_product(call, x, images.output, self._matrix_size(matrices))
         packed, packing = self._packed(call, w, matrices)
-        return images.around([*packing, self._multiply(call, x, packed, residual, y, product)])
+        return images.around([*packing, self._multiply(call, x, packed, residual, images.output, product)])
+
+
+def _matmul_product(call: od.OpCall, matrix_size: int) -> _Product:
+    """`matrix_size` is how many elements each of B's matrices takes."""
+    (a, b, *_), (c,) = call.inputs, call.outputs
+    matrices = _right_factor(b.shape)
+    depth, columns = matrices.depth, matrices.columns
+    a_batches: tuple[int, ...]
+    b_batches: tuple[int, ...]
+    if matrices.count == 1:  # then all rows of all of A's matrices are one tall matrix
+        rows, a_batches, b_batches = c.size // columns, (1, 0), (1, 0)
+    else:
+        rows = math.prod(a.shape[-2:-1])
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a_batches = walk(batch, [step * rows * depth for step in broadcast(a.shape[:-2], len(batch))])
+        b_batches = walk(batch, [step * matrix_size for step in broadcast(b.shape[:-2], len(batch))])
+    return _Product(
+        batches=c.size // (rows * columns),
+        a_batches=a_batches,
+        b_batches=b_batches,
+        c_batch_step=rows * columns,
+        rows=rows,
+        a_rows=(rows, depth),
+        c_row_step=columns,
+        run=depth,
+        columns=columns,
+    )
+
+
+def _conv_product(call: od.OpCall, x: Operand, y: Operand, matrix_size: int) -> _Product:
+    """The images are NHWC, and padded."""
+    attrs, groups = call.attrs, call.attrs["groups"]
+    filters, channels, height, width = call.inputs[1].shape
+    per_image, per_line, per_pixel, _ = contiguous(x.shape)
+    (down, across), (tap_down, tap_across) = attrs["strides"], attrs["dilations"]
+    if groups == 1 and tap_across == 1:  # then each line of the window is one run
+        width, channels = 1, width * channels
+    return _Product(
+        batches=groups,
+        a_batches=(groups, channels),
+        b_batches=(groups, matrix_size),
+        c_batch_step=filters // groups,
+        bias_batch_step=filters // groups,
+        rows=y.size // filters,
+        a_rows=walk(y.shape[:3], (per_image, down * per_line, across * per_pixel)),
+        c_row_step=filters,
+        taps=height * width,
+        a_taps=walk((height, width), (tap_down * per_line, tap_across * per_pixel)),
+        run=channels,
+        columns=filters // groups,
+    )
+
+
+def _multiply_scalars(
+    call: od.OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: _Product
+) -> od.Tiling:
+    activation = "none" if c.dtype.kind == "u" else call.attrs["activation"]
+    buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
+    blocks = block_count(call.device, c.size * product.taps * product.run)
+    return od.Tiling(block_dim=blocks, args=(*buffers, *astuple(product), gemm.ACTIVATIONS.index(activation)))
+
+
+def _tile_scalar_matmul(call: od.OpCall) -> list[od.Tiling]:
+    (a, b, _, residual), (c,) = call.inputs, call.outputs
+    return [_multiply_scalars(call, a, b, residual, c, _matmul_product(call, math.prod(b.shape[-2:])))]
+
+
+def _tile_scalar_conv(call: od.OpCall) -> list[od.Tiling]:
+    (x, w, _, residual), images, groups = call.inputs, ChannelsLast(call), call.attrs["groups"]
+    x, residual = images.input(x, call.attrs["pads"]), residual and images.input(residual)
+    filters, channels, height, width = w.shape
+    grouped = replace(w, shape=(groups, filters // groups, channels, height * width))
+    rows = call.workspace((groups, height * width, channels, filters // groups), w.dtype)
+    transposing = copies.copy(
+        call.device, rows.shape, copies.permuted(grouped, (0, 3, 2, 1)), copies.whole(rows)
+    )
+    product = _conv_product(call, x, images.output, w.size // groups)
+    return images.around([*transposing, _multiply_scalars(call, x, rows, residual, images.output, product)])
+
+
+def implementations() -> Iterator[Implementation]:
+    """Those that use no vectors."""
+    floats, integers = ({0: gemm.scalar_gemm_kernel(is_float)} for is_float in (True, False))
+    for dtypes, kernels in [(FLOAT64, floats), (INTEGERS, integers)]:
+        yield Implementation(op_type="MatMul", dtypes=dtypes, kernels=kernels, tiling=_tile_scalar_matmul)
+    kernels = floats | copies.ROW_KERNELS | {copies.Key.FILL: copies.fill}
+    yield Implementation(op_type="Conv2D", dtypes=FLOAT64, kernels=kernels, tiling=_tile_scalar_conv)

@@ -70,3 +70,15 @@ def block_count(device: DeviceInfo, elements: int, units: int | None = None) -> 
 def nothing(like: Operand) -> Operand:
     """An empty buffer, to stand for an absent input."""
     return dataclasses.replace(like, shape=(0,), nbytes=0)
+
+
+def as_integers(operand: Operand) -> Operand:
+    """Scalars move as integers, which keeps every bit of a NaN."""
+    return operand.view(f"i{operand.dtype.itemsize}")
+
+
+def around_axis(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
+    """The shape as three extents: all before the axis, its own, and all after it. Rank 0 counts as 1."""
+    shape = shape or (1,)
+    axis %= len(shape)
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])

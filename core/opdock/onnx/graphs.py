@@ -1,0 +1,288 @@
+"""A model's graphs and functions, read and checked once, whatever the input shapes."""
+
+import graphlib
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from opdock.onnx.nodes import Node
+from opdock.onnx.reading import REDO, array_of
+from opdock.onnx.values import Value, constant
+from opdock.operators.operator import Operator, users_operator
+from opdock.plugin import UnsupportedError
+from opdock.plugin.errors import ModelError
+
+OLDEST_OPSET = 7
+MAX_DEPTH = 32
+MAX_NODES = 1_000_000
+"""With every call of a function counted in full."""
+
+Attributes = Mapping[str, onnx.AttributeProto]
+_CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
+_serials = itertools.count()
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[str]
+    outputs: list[str]
+    output_types: list[bytes]
+    """Serialised, since any part of a message keeps all of the model's bytes alive."""
+    constants: dict[str, Value]
+    nodes: list[Node]
+    captures: tuple[str, ...]
+    """The names that it takes from the graphs around it."""
+
+    def __post_init__(self) -> None:
+        self.last_uses = {name: position for position, node in enumerate(self.nodes) for name in node.reads}
+        self.last_uses |= dict.fromkeys(self.outputs, len(self.nodes))
+        inner = [graph for node in self.nodes for graph in node.graphs]
+        self.size: int = len(self.nodes) + sum(graph.size for graph in inner)
+        self.depth: int = 1 + max((graph.depth for graph in inner), default=0)
+        _require_limits(self.size, self.depth)
+
+
+def _require_limits(size: int, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ModelError(
+            f"a function calls itself, or graphs are nested more than {MAX_DEPTH} deep; flatten them"
+        )
+    if size > MAX_NODES:
+        raise ModelError(f"the model expands to more than {MAX_NODES:,} nodes, which is the most; split it")
+
+
+class Reader:
+    """Makes the graphs of one model, and the bodies of the functions that it calls."""
+
+    def __init__(self, model: onnx.ModelProto, path: Path | None, operators: Mapping[str, Operator]) -> None:
+        if not model.graph.output or not model.opset_import:
+            raise ModelError(f"the model has no outputs or no opset, so it is empty or cut short; {REDO}")
+        self._path = path
+        self._operators = operators
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._bodies: dict[object, Graph] = {}
+        self._unknown: Counter[str] = Counter()
+        self._depth = self._size = 0
+        self.main = self._graph(model.graph, _opsets(model.opset_import), None)
+        self._functions = {}
+        if self._unknown:
+            listed = ", ".join(f"{name!r} ({count}x)" for name, count in self._unknown.most_common(10))
+            raise UnsupportedError(
+                f"the model uses operators that neither ONNX nor you define: {listed}; "
+                "define each with od.operator, or export the model without them"
+            )
+        _require_wired(self.main)
+
+    def standard_body(self, node: Node, types: Sequence[onnx.TypeProto]) -> Graph | None:
+        """The function by which ONNX defines this node, if it has one."""
+        schema, proto = onnx.defs.get_schema(node.op_type, node.opset, node.domain), node.proto()
+        schema_: Any = schema
+        if versions := schema_.function_opset_versions:
+            body = schema_.get_function_with_opset_version(_nearest(versions, node.opset))
+        elif versions := schema_.context_dependent_function_opset_versions:
+            body = schema_.get_context_dependent_function_with_opset_version(
+                _nearest(versions, node.opset), node.serialised, [each.SerializeToString() for each in types]
+            )
+        else:
+            return None
+        function = onnx.FunctionProto.FromString(body)
+        defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
+        self._size = 0
+        return (
+            self._body(body, function, [*defaults, *proto.attribute], node.opsets) if function.node else None
+        )
+
+    def _body(
+        self,
+        key: object,
+        function: onnx.FunctionProto,
+        given: Iterable[onnx.AttributeProto],
+        outer: Mapping[str, int],
+    ) -> Graph:
+        attributes = {each.name: each for each in (*function.attribute_proto, *given)}
+        key = key, *(each.SerializeToString() for each in attributes.values())
+        if key not in self._bodies:
+            opsets = {**outer, **_opsets(function.opset_import)}
+            self._bodies[key] = self._assembled(
+                function.input, function.output, [], {}, function.node, opsets, attributes
+            )
+            _require_wired(self._bodies[key])
+        return self._bodies[key]
+
+    def _graph(self, graph: onnx.GraphProto, opsets: Mapping[str, int], bound: Attributes | None) -> Graph:
+        constants = {tensor.name: self._weights(tensor) for tensor in graph.initializer}
+        constants |= {tensor.values.name: self._weights(tensor) for tensor in graph.sparse_initializer}
+        inputs, outputs = ([item.name for item in items] for items in (graph.input, graph.output))
+        types = [item.type.SerializeToString() for item in graph.output]
+        return self._assembled(inputs, outputs, types, constants, graph.node, opsets, bound)
+
+    def _assembled(
+        self,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        output_types: list[bytes],
+        constants: dict[str, Value],
+        protos: Sequence[onnx.NodeProto],
+        opsets: Mapping[str, int],
+        bound: Attributes | None,
+    ) -> Graph:
+        _require_text([*inputs, *outputs, *constants])
+        self._depth += 1
+        self._size += len(protos)
+        nodes, made = [], Counter([*{*inputs, *constants}])
+        try:
+            _require_limits(self._size, self._depth)
+            for proto in protos:
+                made.update(filter(None, proto.output))
+                proto = proto if bound is None else _with_references_bound(proto, bound)
+                if proto.op_type == "Constant" and _domain(proto.domain) == "":
+                    constants |= self._constant(proto)
+                else:
+                    nodes.append(self._node(proto, opsets, bound))
+        finally:
+            self._depth -= 1
+        if twice := [name for name, count in made.items() if count > 1]:
+            raise ModelError(f"the value {twice[0]!r} is made twice; {REDO}")
+        read = [*(name for node in nodes for name in node.reads), *outputs]
+        captures = tuple(dict.fromkeys(name for name in read if name and name not in made))
+        return Graph([*inputs], [*outputs], output_types, constants, _in_order(nodes), captures)
+
+    def _weights(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+        return constant(array_of(tensor, self._path), key=f"weights {next(_serials)}")
+
+    def _constant(self, proto: onnx.NodeProto) -> dict[str, Value]:
+        _require_text([*proto.output, *(each.name for each in proto.attribute)])
+        if len(proto.attribute) == len(proto.output) == 1:
+            value = self._attribute(proto.attribute[0], {}, None)
+            dtype = _CONSTANT_DTYPES.get(proto.attribute[0].name.removeprefix("value_").removesuffix("s"))
+            if isinstance(value, np.ndarray) or (dtype and _fits(value, dtype)):
+                return {proto.output[0]: constant(value, dtype, key=f"weights {next(_serials)}")}
+        raise ModelError(
+            f"the Constant {proto.name!r} is malformed: it needs one value and one output; {REDO}"
+        )
+
+    def _node(self, proto: onnx.NodeProto, opsets: Mapping[str, int], bound: Attributes | None) -> Node:
+        names = proto.name, proto.op_type, proto.domain, *proto.input, *proto.output
+        _require_text([*names, *(each.name for each in proto.attribute)])
+        domain, name = _domain(proto.domain), proto.name or "".join(proto.output[:1])
+        qualified = f"{domain}.{proto.op_type}".removeprefix(".")
+        call, body, operator = (
+            (proto.domain, proto.op_type, proto.overload),
+            None,
+            self._operators.get(qualified),
+        )
+        is_standard = onnx.defs.has(proto.op_type, opsets.get(domain, 0), domain)
+        if is_standard:
+            _check(proto, name, opsets)
+        elif not operator and call in self._functions:
+            body = self._body(call, self._functions[call], proto.attribute, opsets)
+        elif not (operator := operator or (users_operator(proto.op_type) if domain else None)):
+            self._unknown[qualified] += 1
+        attrs = {each.name: self._attribute(each, opsets, bound) for each in proto.attribute if not body}
+        graphs = [body] if body else [value for value in attrs.values() if isinstance(value, Graph)]
+        is_ours = qualified in ("If", "Loop", "Scan")
+        return Node(
+            proto.op_type, domain, name, (*proto.input,), (*proto.output,), attrs, opsets,
+            b"" if is_ours else proto.SerializeToString(), tuple(graphs), body, operator,
+        )  # fmt: skip
+
+    def _attribute(
+        self, attribute: onnx.AttributeProto, opsets: Mapping[str, int], bound: Attributes | None
+    ) -> Any:
+        def plain(value: Any) -> Any:
+            if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+                return array_of(value, self._path)
+            if isinstance(value, onnx.GraphProto):
+                return self._graph(value, opsets, bound)
+            if isinstance(value, list):
+                return [*map(plain, value)]
+            return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+        try:
+            return plain(onnx.helper.get_attribute_value(attribute))
+        except ValueError as error:
+            raise ModelError(f"the attribute {attribute.name!r} is malformed; {REDO}") from error
+
+
+def _fits(value: object, dtype: type) -> bool:
+    kind = {np.float32: float, np.int64: int, object: str}[dtype]
+    return all(isinstance(item, kind) for item in (value if isinstance(value, list) else [value]))
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    opsets, newest = (
+        {_domain(entry.domain): entry.version for entry in imports},
+        onnx.defs.onnx_opset_version(),
+    )
+    _require_text(opsets)
+    if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
+        raise UnsupportedError(
+            f"the model's opset is {opsets['']}; "
+            f"convert it to one from {OLDEST_OPSET} to {newest} with onnx.version_converter"
+        )
+    return {domain: max(min(version, 2**31 - 1), 0) for domain, version in opsets.items()}
+
+
+def _with_references_bound(proto: onnx.NodeProto, bound: Attributes) -> onnx.NodeProto:
+    """In a function, an attribute may stand for one of the call's. If the call lacks that, it is left out."""
+    copy = onnx.NodeProto.FromString(proto.SerializeToString())
+    del copy.attribute[:]
+    for attribute in proto.attribute:
+        if source := bound.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+            copy.attribute.append(source)
+            copy.attribute[-1].name = attribute.name
+    return copy
+
+
+def _check(proto: onnx.NodeProto, name: str, opsets: Mapping[str, int]) -> None:
+    alone = onnx.NodeProto.FromString(proto.SerializeToString())
+    alone.domain = _domain(proto.domain)
+    for attribute in alone.attribute:
+        if attribute.HasField("g"):  # it is checked as it is read, with the names around it
+            attribute.g.CopyFrom(onnx.GraphProto(name="inner"))
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(opsets)
+    try:
+        onnx.checker.check_node(alone, context)
+    except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
+        if "is deprecated" not in str(error):
+            raise ModelError(f"node {name!r} is malformed: {str(error).splitlines()[0]}; {REDO}") from error
+
+
+def _require_text(names: Iterable[object]) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    if garbled := [name for name in names if not isinstance(name, str)]:
+        raise ModelError(f"the name {garbled[0]!r} is not UTF-8 text, so the model is damaged; {REDO}")
+
+
+def _require_wired(graph: Graph) -> None:
+    for name in graph.captures:
+        user = next((node for node in graph.nodes if name in node.reads), "the list of outputs")
+        raise ModelError(f"{user} needs {name!r}, which nothing makes; {REDO}")
+
+
+def _in_order(nodes: list[Node]) -> list[Node]:
+    """ONNX asks for sorted nodes, but tools that edit graphs leave them otherwise."""
+    makers = {name: position for position, node in enumerate(nodes) for name in node.outputs if name}
+    sources = {i: [makers[name] for name in node.reads if name in makers] for i, node in enumerate(nodes)}
+    if all(source < position for position, each in sources.items() for source in each):
+        return nodes
+    try:
+        return [nodes[position] for position in graphlib.TopologicalSorter(sources).static_order()]
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(repr(nodes[position].name) for position in error.args[1][:10])
+        raise ModelError(f"the graph has a cycle, through the nodes {cycle}; {REDO}") from None

@@ -1,0 +1,127 @@
+"""Read a model's file, and the tensors in it and beside it."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from opdock.operators.definition import Array
+from opdock.plugin import ArgumentError, OutOfMemoryError
+from opdock.plugin.errors import ModelError
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto
+REDO = "export or download the model again"
+_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_MISTAKEN_FILES = {
+    (b"version https://git-lfs",): "a Git LFS pointer; fetch the file itself with `git lfs pull`",
+    tuple(b"\x80%c" % protocol for protocol in range(2, 6)): "a pickle, which is never run; export to ONNX",
+    (b"PK\x03\x04",): "a zip archive, as PyTorch and Keras save; export the model to ONNX",
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page; download the raw file",
+    (b"\x1f\x8b",): "compressed with gzip; unpack it first",
+}
+
+
+def mistaken_for(start: bytes) -> str | None:
+    """What a file that begins so is, and the way out, if people often give such a one by mistake."""
+    start = start.removeprefix(b"\xef\xbb\xbf").lstrip(b"\r\n")
+    return next((what for marks, what in _MISTAKEN_FILES.items() if start.startswith(marks)), None)
+
+
+def read(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
+    """The model without its external data, and the path that those are found from."""
+    if isinstance(source, onnx.ModelProto):
+        return source, None
+    if not isinstance(source, str | os.PathLike) or "\0" in str(source):
+        raise ArgumentError(
+            f"the model is of type {type(source).__name__}; give a path or an onnx.ModelProto"
+        )
+    path = Path(os.path.expanduser(source))
+    try:
+        with path.open("rb") as file:
+            if what := mistaken_for(file.peek()):
+                raise ModelError(f"{str(path)!r} is no ONNX model, but {what}")
+            if (size := os.fstat(file.fileno()).st_size) > onnx.checker.MAXIMUM_PROTOBUF:
+                raise ModelError(
+                    f"{str(path)!r} has {size:,} bytes, and ONNX allows 2 GiB; give the .onnx file"
+                )
+            return onnx.ModelProto.FromString(file.read(size or onnx.checker.MAXIMUM_PROTOBUF)), path
+    except OSError as error:
+        raise ModelError(f"cannot read the model {str(path)!r}: {error.strerror}; check the path") from error
+    except DecodeError as error:
+        raise ModelError(f"{str(path)!r} is cut short, or is not an ONNX model; {REDO}") from error
+
+
+def numpy_dtype(what: str, code: int) -> np.dtype[Any]:
+    if code not in onnx.helper.get_all_tensor_dtypes():
+        raise ModelError(f"{what} has the element type {code}, which ONNX does not define; {REDO}")
+    return onnx.helper.tensor_dtype_to_np_dtype(code)
+
+
+def require_room(what: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if (nbytes := math.prod(shape) * dtype.itemsize) > _HOST_BYTES:
+        raise OutOfMemoryError(
+            f"{what} is {dtype}{list(shape)}, and this host has no room for {nbytes:,} bytes in its {_HOST_BYTES:,}; "
+            "use smaller tensors"
+        )
+
+
+def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:
+    name = (tensor if isinstance(tensor, onnx.TensorProto) else tensor.values).name
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError("a size is negative")
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return _densified(tensor, model_path)
+        require_room(repr(name), tuple(tensor.dims), numpy_dtype(repr(name), tensor.data_type))
+        if onnx.external_data_helper.uses_external_data(tensor):
+            tensor = onnx.TensorProto(
+                data_type=tensor.data_type, dims=tensor.dims, raw_data=_external_bytes(tensor, model_path)
+            )
+        return numpy_helper.to_array(tensor)
+    except (ValueError, IndexError, TypeError) as error:
+        raise ModelError(
+            f"the data of {name!r} does not fit its shape {list(tensor.dims)}; {REDO}"
+        ) from error
+
+
+def _densified(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array:
+    values, indices = array_of(tensor.values, model_path), array_of(tensor.indices, model_path)
+    require_room(repr(tensor.values.name), tuple(tensor.dims), values.dtype)
+    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    return dense
+
+
+def _external_bytes(tensor: onnx.TensorProto, model_path: Path | None) -> bytes:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    location, what = fields.get("location", ""), f"the external data of {tensor.name!r}"
+    if model_path is None:
+        raise ModelError(f"{what} is in another file; give the model's path, so that it is found")
+    path = Path(os.path.realpath(model_path.parent / location))
+    # In the Hugging Face cache every file is a link into one other folder.
+    homes = os.path.realpath(model_path.parent), Path(os.path.realpath(model_path)).parent
+    if os.path.isabs(location) or not any(map(path.is_relative_to, homes)):  # noqa: PTH117
+        raise ModelError(
+            f"{what} is at {location!r}, which leaves the model's folder; keep it beside the model"
+        )
+    if not os.path.isfile(path):
+        raise ModelError(f"{what} is in {location!r}, which is missing; put that file beside the model")
+    try:
+        with path.open("rb") as file:
+            offset, size = int(fields.get("offset", 0)), path.stat().st_size
+            length = int(fields.get("length", 0)) or size - offset
+            if size < 1024 and (pointer := mistaken_for(file.peek())) and "LFS" in pointer:
+                raise ModelError(f"{what} is in {location!r}, which is {pointer}")
+            if not 0 <= offset <= offset + length <= size:
+                raise ModelError(
+                    f"{what} ends at byte {offset + length:,}, but {location!r} has {size:,}; {REDO}"
+                )
+            file.seek(offset)
+            return file.read(length)
+    except OSError as error:
+        raise ModelError(f"cannot read {what} in {location!r}: {error.strerror}; check the file") from error

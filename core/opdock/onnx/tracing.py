@@ -1,0 +1,127 @@
+"""Turn a graph's nodes into our operators, for given shapes, up to one that needs data to go on."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from opdock.kernels import ShapeKind
+from opdock.onnx import control, lower_images, lower_math, lower_shapes, lower_transformers, quantised
+from opdock.onnx.graphs import Graph, Reader
+from opdock.onnx.nodes import Deferred, Lowered, Node, ValuesNeededError, deferred_operator, numbers
+from opdock.onnx.reference import by_reference, type_of
+from opdock.onnx.values import Held, Value, apply, name_after, output_count, standing_for
+from opdock.plugin import ArgumentError, LaunchError, UnsupportedError
+from opdock.plugin.errors import ModelError
+
+RULES = (
+    lower_images.RULES | lower_math.RULES | lower_shapes.RULES | lower_transformers.RULES | quantised.RULES
+)
+_FOR_ANY_VALUE = {**lower_shapes.FOR_ANY_VALUE, **control.RULES}
+
+
+class Halt(NamedTuple):
+    position: int
+    needed: tuple[str, ...] = ()
+    """The values that the node there must know."""
+    deferred: Deferred | None = None
+
+
+class Trace:
+    """All arithmetic on shapes and constants is done as it goes."""
+
+    def __init__(self, reader: Reader, graph: Graph, given: Mapping[str, Held]) -> None:
+        self.inputs: dict[Value, str] = {}
+        """Those that stand for what is given."""
+        self.made: dict[str, Value | None] = {}
+        self._reader = reader
+        self._graph = graph
+        self._given = given
+        self._read: dict[str, Value | None] = {"": None}
+
+    def value(self, name: str) -> Value | None:
+        if name in self.made:
+            return self.made[name]
+        if name not in self._read:
+            held = self._given[name] if name in self._given else self._graph.constants[name]
+            self._read[name] = value = standing_for(held)
+            if value and value is not held:
+                self.inputs[value] = name
+        return self._read[name]
+
+    def run(self, start: int, is_outermost: bool = True) -> Halt | None:
+        for position in range(start, len(self._graph.nodes)):
+            node = self._graph.nodes[position]
+            values = [self.value(name) for name in node.reads]
+            try:
+                lowered = self._lowered(node, values)
+            except ValuesNeededError as needed:
+                names = (
+                    name for name, value in zip(node.reads, values, strict=True) if value in needed.values
+                )
+                return Halt(position, tuple(dict.fromkeys(names)))
+            except (
+                ValueError,
+                LookupError,
+                ArithmeticError,
+                TypeError,
+                AttributeError,
+                LaunchError,
+            ) as error:
+                if not is_outermost:
+                    raise
+                shown = ", ".join(f"{name!r} as {value.spec}" for value, name in [*self.inputs.items()][:8])
+                raise ArgumentError(f"with {shown or 'no inputs'}, {node} fails: {error}") from error
+            if isinstance(lowered, Deferred):
+                return Halt(position, deferred=lowered)
+            results = [lowered] if isinstance(lowered, Value) else lowered
+            if self._lacks_outputs(node, results):
+                raise ModelError(
+                    f"{node} has {len(node.outputs)} outputs, but gives {len(results)}; mend the model"
+                )
+            self.made.update(pair for pair in zip(node.outputs, results, strict=False) if pair[0])
+            if is_outermost:
+                name_after(node.name, results)
+        return None
+
+    def _lacks_outputs(self, node: Node, results: Sequence[object]) -> bool:
+        return any(name and name in self._graph.last_uses for name in node.outputs[len(results) :])
+
+    def _lowered(self, node: Node, values: list[Value | None]) -> Lowered:
+        """By the first that serves: the user's operator, a function, our rule, ONNX's function or reference."""
+        if op := node.operator:
+            if (
+                op._definition.shape_kind == ShapeKind.INPUT_SHAPES
+                and output_count(op, values, node.attrs) == 1
+            ):
+                return apply(op, *values, **node.attrs)
+            return deferred_operator(op, len(node.inputs), **node.attrs)
+        if node.body:
+            return self._called(node, node.body, values)
+        if not node.domain and node.op_type == "If" and (condition := values[0]) and condition.key:
+            return self._called(node, control.branch(node, numbers(condition)), values)
+        if not node.domain and (rule := _FOR_ANY_VALUE.get(node.op_type)):
+            return rule(node, *values[: len(node.inputs)])
+        if foreign := [value for value in values if value and not value.fits_a_tensor]:
+            return by_reference(node, f"no tensor holds its input of {foreign[0].spec.dtype}")
+        reason = "opdock has no operator for it"
+        if not node.domain and (rule := RULES.get(node.op_type)):
+            try:
+                lowered = rule(node, *values)
+                if isinstance(lowered, Deferred) or not self._lacks_outputs(
+                    node, [lowered] if isinstance(lowered, Value) else lowered
+                ):
+                    return lowered
+                reason = "its later outputs are used"
+            except UnsupportedError as error:
+                reason = str(error)
+        types = [type_of(value and value.spec) for value in values[: len(node.inputs)]]
+        body = self._reader.standard_body(node, types)
+        return self._called(node, body, values) if body else by_reference(node, reason)
+
+    def _called(self, node: Node, graph: Graph, values: Sequence[Value | None]) -> Lowered:
+        """In line, if that needs no data."""
+        inner = Trace(self._reader, graph, control.arguments(node, graph, values))
+        if inner.run(0, is_outermost=False) is None:
+            return [inner.value(name) for name in graph.outputs]
+        return Deferred(
+            lambda executor, held: executor.run_graph(graph, control.arguments(node, graph, held))
+        )

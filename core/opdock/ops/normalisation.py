@@ -1,0 +1,94 @@
+"""Softmax and the normalisations."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from annotated_types import Ge
+
+from opdock.operators.definition import Array
+from opdock.operators.operator import operator
+from opdock.ops.reductions import wide_mean
+from opdock.ops.rules import FLOATS, along_axis, checked_axis, common_dtype, require_shape, widened
+from opdock.ops.windows import Positive
+from opdock.plugin import TensorSpec
+
+Epsilon = Annotated[float, Ge(0)]
+
+
+def wide_softmax(wide: Array, axis: int) -> Any:
+    weights = np.exp(wide - wide.max(axis, keepdims=True, initial=-np.inf))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+@operator("Softmax", shape=along_axis(FLOATS), in_place=True)
+def softmax(x: Array, *, axis: int = -1) -> Any:
+    """`exp(x)`, scaled to sum to 1 along `axis`. Elements of -inf get 0."""
+    return wide_softmax(np.atleast_1d(widened(x)), axis).reshape(x.shape)
+
+
+def _by_rows(
+    x: TensorSpec, scale: TensorSpec, bias: TensorSpec | None = None, *, axis: int, epsilon: float
+) -> TensorSpec:
+    row = x.shape[checked_axis(axis, x.ndim) :]
+    require_shape("scale", scale, row)
+    require_shape("bias", bias, row)
+    return TensorSpec(x.shape, common_dtype(FLOATS, x, scale, bias))
+
+
+def _over_root_mean_square(wide: Array, axis: int, epsilon: float) -> Any:
+    return wide / np.sqrt(wide_mean(wide * wide, tuple(range(axis % wide.ndim, wide.ndim))) + epsilon)
+
+
+@operator("LayerNorm", shape=_by_rows)
+def layer_norm(
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: Epsilon = 1e-5
+) -> Any:
+    """Give the axes from `axis` on mean 0 and variance 1, then scale and shift them."""
+    centred = x - wide_mean(x, tuple(range(axis % x.ndim, x.ndim)))
+    scaled = _over_root_mean_square(centred, axis, epsilon) * scale
+    return scaled if bias is None else scaled + bias
+
+
+@operator("RMSNorm", shape=_by_rows)
+def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: Epsilon = 1e-5) -> Any:
+    """Give the axes from `axis` on a mean square of 1, then scale them."""
+    return _over_root_mean_square(widened(x), axis, epsilon) * scale
+
+
+def _by_channels(x: TensorSpec, *statistics: TensorSpec, axis: int, **attrs: Any) -> TensorSpec:
+    for name, each in zip(("scale", "bias", "mean", "variance"), statistics, strict=True):
+        require_shape(name, each, (x.shape[checked_axis(axis, x.ndim)],))
+    common_dtype(FLOATS, *statistics)
+    return TensorSpec(x.shape, common_dtype(FLOATS, x))
+
+
+@operator("BatchNorm", shape=_by_channels, in_place=True)
+def batch_norm(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    axis: int = 1,
+    epsilon: Epsilon = 1e-5,
+    activation: Literal["none", "relu"] = "none",
+) -> Any:
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with the channels along `axis`.
+
+    The four vectors may be of another float dtype than `x`.
+    """
+    gain = widened(scale) / np.sqrt(widened(variance) + epsilon)
+    y = np.moveaxis((np.moveaxis(widened(x), axis, -1) - mean) * gain + bias, -1, axis)
+    return np.maximum(y, 0) if activation == "relu" else y
+
+
+@operator("LRN", shape=along_axis(FLOATS))
+def lrn(
+    x: Array, *, size: Positive, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, axis: int = 1
+) -> Any:
+    """`x / (bias + alpha / size * total) ** beta`, with the total of squares over `size` nearby channels."""
+    wide = np.moveaxis(np.atleast_1d(widened(x)), axis, 0)
+    squares = np.pad(wide * wide, [((size - 1) // 2, size // 2)] + [(0, 0)] * (wide.ndim - 1))
+    total = sum(squares[i : i + len(wide)] for i in range(size))
+    return np.moveaxis(wide / (bias + alpha / size * total) ** beta, 0, axis).reshape(x.shape)

@@ -1,0 +1,143 @@
+"""Functions of one element. Each takes the operator's attributes, at most two, after the element."""
+
+import math
+from collections.abc import Iterator
+
+from opdock import lang
+from opdock.plugin import Implementation
+from opdock_numba_fast.tuned.dtypes import (
+    BOOL,
+    FLOAT64,
+    FLOATS,
+    INTEGERS,
+    ORDERED_INTEGERS,
+    UINT64,
+    VECTOR_DTYPES,
+    Dtypes,
+    Function,
+)
+from opdock_numba_fast.tuned.elementwise import on_scalars, on_vectors, unary
+from opdock_numba_fast.tuned.modes import FAST, rough_exp, rough_gelu
+
+SQRT_HALF = math.sqrt(0.5)
+GELU_SLOPE = math.sqrt(8 / math.pi)
+WHOLE = 2.0**52
+"""From here on, a float64 has no fraction."""
+
+
+def gelu(x: lang.Vector) -> lang.Vector:
+    half = x * 0.5
+    return lang.fma(half, lang.erf(x * SQRT_HALF), half)
+
+
+def relu(x: lang.Vector) -> lang.Vector:
+    return lang.maximum(0.0, x)
+
+
+def _clip(x: lang.Vector, low: float, high: float) -> lang.Vector:
+    return lang.minimum(high, lang.maximum(low, x))
+
+
+def _sigmoid(x: lang.Vector) -> lang.Vector:
+    small = lang.exp(-abs(x))
+    return lang.where(x < 0.0, small, 1.0) / (1.0 + small)
+
+
+def _tanh(x: lang.Vector) -> lang.Vector:
+    square, small = x * x, lang.exp(-2.0 * abs(x))
+    # Near 0 the quotient would cancel, so a fitted polynomial takes over.
+    series = lang.fma(lang.fma(square, -0.00571889155, 0.0206530639), square, -0.0537446403)
+    series = lang.fma(lang.fma(series, square, 0.133315125), square, -0.333332852)
+    far = lang.where(x < 0.0, small - 1.0, 1.0 - small) / (1.0 + small)
+    return lang.where(abs(x) < 0.625, lang.fma(x * square, series, x), far)
+
+
+def _elu(x: lang.Vector, alpha: float) -> lang.Vector:
+    series = lang.fma(lang.fma(lang.fma(x, 1 / 40320, 1 / 5040), x, 1 / 720), x, 1 / 120)
+    series = lang.fma(lang.fma(lang.fma(series, x, 1 / 24), x, 1 / 6), x, 0.5)
+    below = lang.where(x > -0.5, lang.fma(x * x, series, x), lang.exp(x) - 1.0)
+    return lang.where(x < 0.0, alpha * below, x)
+
+
+def scalar_gelu(x: float) -> float:
+    return 0.5 * x * (1.0 + math.erf(x * SQRT_HALF))
+
+
+def _scalar_clip(x: float, low: float, high: float) -> float:
+    raised = low if x < low or low != low else x
+    return high if raised > high or high != high else raised
+
+
+def _scalar_sigmoid(x: float) -> float:
+    small = math.exp(-abs(x))
+    return (small if x < 0.0 else 1.0) / (1.0 + small)
+
+
+def _rounding(to_integer: Function) -> Function:
+    return lambda x: math.copysign(float(to_integer(x)), x) if abs(x) < WHOLE else x
+
+
+_VECTOR_AND_SCALAR: dict[str, tuple[Function, Function]] = {
+    "Abs": (abs, abs),
+    "Clip": (_clip, _scalar_clip),
+    "Elu": (_elu, lambda x, alpha: alpha * math.expm1(x) if x < 0.0 else x),
+    "Erf": (lang.erf, math.erf),
+    "Exp": (lang.exp, math.exp),
+    "Gelu": (gelu, scalar_gelu),
+    "GeluTanh": (
+        lambda x: x * _sigmoid(x * lang.fma(x * x, 0.044715 * GELU_SLOPE, GELU_SLOPE)),
+        lambda x: x * _scalar_sigmoid(GELU_SLOPE * (x + 0.044715 * x * x * x)),
+    ),
+    "HardSigmoid": (
+        lambda x, alpha, beta: _clip(lang.fma(x, alpha, beta), 0.0, 1.0),
+        lambda x, alpha, beta: _scalar_clip(alpha * x + beta, 0.0, 1.0),
+    ),
+    "HardSwish": (
+        lambda x: x * _clip(lang.fma(x, 1 / 6, 0.5), 0.0, 1.0),
+        lambda x: x * _scalar_clip(x / 6 + 0.5, 0.0, 1.0),
+    ),
+    "LeakyRelu": (
+        lambda x, alpha: lang.where(x < 0.0, alpha * x, x),
+        lambda x, alpha: alpha * x if x < 0.0 else x,
+    ),
+    "Neg": (lambda x: -x, lambda x: -x),
+    "Reciprocal": (lambda x: 1.0 / x, lambda x: 1.0 / x if x != 0.0 else math.copysign(math.inf, x)),
+    "Relu": (relu, lambda x: 0.0 if x < 0.0 else x),
+    "Sigmoid": (_sigmoid, _scalar_sigmoid),
+    "Sqrt": (lang.sqrt, math.sqrt),
+    "Swish": (lambda x, alpha: x * _sigmoid(alpha * x), lambda x, alpha: x * _scalar_sigmoid(alpha * x)),
+    "Tanh": (_tanh, math.tanh),
+}
+
+_SCALAR: list[tuple[str, Dtypes, Function]] = [
+    ("Abs", ORDERED_INTEGERS, lambda x: lang.wrapping_sub(0, x) if x < 0 else x),
+    ("Abs", UINT64, int),
+    ("BitwiseNot", INTEGERS, lambda x: ~x),
+    ("BitwiseNot", BOOL, lambda x: x == 0),
+    ("Ceil", FLOATS, _rounding(math.ceil)),
+    ("Cos", FLOATS, math.cos),
+    ("Expm1", FLOATS, math.expm1),
+    ("Floor", FLOATS, _rounding(math.floor)),
+    ("IsInf", FLOATS, math.isinf),
+    ("IsNaN", FLOATS, math.isnan),
+    ("Log", FLOATS, math.log),
+    ("Log1p", FLOATS, math.log1p),
+    ("Neg", INTEGERS, lambda x: lang.wrapping_sub(0, x)),
+    ("Relu", ORDERED_INTEGERS, lambda x: max(x, 0)),
+    ("Relu", UINT64, int),
+    ("Round", FLOATS, _rounding(round)),
+    ("Sign", (*FLOATS, *ORDERED_INTEGERS), lambda x: 1 if x > 0 else -1 if x < 0 else x),
+    ("Sign", UINT64, lambda x: x != 0),
+    ("Sin", FLOATS, math.sin),
+    ("Softplus", FLOATS, lambda x: (x if x > 0.0 else 0.0) + math.log1p(math.exp(-abs(x)))),
+]
+
+
+def implementations() -> Iterator[Implementation]:
+    for op_type, (vector, scalar) in _VECTOR_AND_SCALAR.items():
+        yield unary(op_type, VECTOR_DTYPES, on_vectors(op_type.lower(), vector))
+        yield unary(op_type, FLOAT64, on_scalars(op_type.lower(), scalar))
+    for op_type, rough in {"Exp": rough_exp, "Gelu": rough_gelu}.items():
+        yield unary(op_type, VECTOR_DTYPES, on_vectors(rough.__name__, rough), FAST)
+    for op_type, dtypes, scalar in _SCALAR:
+        yield unary(op_type, dtypes, on_scalars(op_type.lower(), scalar))

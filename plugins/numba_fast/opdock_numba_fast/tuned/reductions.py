@@ -1,0 +1,300 @@
+"""Sums, means, products and extremes. Float32 adds only short runs, whose totals go into float64."""
+
+import enum
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import opdock as od
+from opdock import lang
+from opdock.plugin import Implementation, kind_of
+from opdock_numba_fast.tuned.dtypes import (
+    BOOL,
+    FLOATS,
+    INTEGERS,
+    ORDERED_INTEGERS,
+    UINT64,
+    VECTOR_DTYPES,
+    Function,
+    is_less,
+    is_less_unsigned,
+    larger,
+    smaller,
+)
+from opdock_numba_fast.tuned.elementwise import named
+from opdock_numba_fast.tuned.modes import FAST
+from opdock_numba_fast.tuned.strides import (
+    BLOCKS_PER_CORE,
+    block_count,
+    ceil_div,
+    contiguous,
+    offset_of,
+    walk,
+)
+
+RUN = 32
+"""How many terms a float32 lane adds up."""
+
+STRIP = 1024
+"""How many columns are summed side by side."""
+
+
+class Key(enum.IntEnum):
+    ROWS = 0
+    COLUMNS = 1
+    SCALARS = 2
+    ATOMIC = 3
+
+
+class Fold(NamedTuple):
+    """How float32 terms are combined."""
+
+    name: str
+    identity: float
+    on_vectors: Function
+    on_lanes: Function
+    on_scalars: Function
+
+
+SUM = Fold("sum", 0.0, lambda a, b: a + b, lang.sum_lanes, lambda a, b: a + b)
+_MAX = Fold("max", -math.inf, lang.maximum, lang.max_lanes, larger(is_less))
+_MIN = Fold("min", math.inf, lang.minimum, lambda x: -lang.max_lanes(-x), smaller(is_less))
+
+
+def over_row(term: Callable[..., lang.Vector], fold: Fold = SUM) -> Callable[..., Any]:
+    """A kernel function that combines `term(operands, i, count)` over the vectors of a row."""
+    _, identity, on_vectors, on_lanes, on_scalars = fold
+
+    def total(block: od.Block, operands: Any, length: int) -> Any:
+        result = identity
+        whole = length - length % block.width
+        for start in range(0, whole, RUN * block.width):
+            run = block.splat(identity)
+            for i in range(start, min(start + RUN * block.width, whole), block.width):
+                run = on_vectors(term(operands, i, block.width), run)
+            result = on_scalars(result, on_lanes(run))
+        if whole < length:
+            last = lang.where(block.mask(length - whole), term(operands, whole, length - whole), identity)
+            result = on_scalars(result, on_lanes(last))
+        return result
+
+    return total
+
+
+def _element(operands: tuple[od.In, int], i: int, count: int) -> lang.Vector:
+    x, at = operands
+    return x.load(at + i, count)
+
+
+# Each kernel splits the `terms` of a sum into `parts`, and writes part p of output o to y[p * outputs + o].
+# An atomic one adds it to y[o] instead, which needs neither a workspace nor a second pass.
+# `kept` walks the outputs and `summed` the terms, both without the axis that the kernel runs along.
+
+
+def _write(y: od.Out, unit: int, value: Any) -> None:
+    y[unit] = value
+
+
+def _accumulate(y: od.Out, unit: int, value: Any) -> None:
+    y.atomic_add(unit % y.size, value)
+
+
+def _kernel(name: str, function: Callable[..., None], is_atomic: bool) -> od.Kernel:
+    function.__name__ = f"{name}_atomically" if is_atomic else name
+    return od.kernel(atomic_clean={"y": 0} if is_atomic else {})(function)
+
+
+def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
+    deliver, of_row = _accumulate if is_atomic else _write, over_row(_element, fold)
+    identity, combine = fold.identity, fold.on_scalars
+
+    def rows(
+        block: od.Block,
+        x: od.In,
+        y: od.Out,
+        kept: od.In,
+        summed: od.In,
+        terms: int,
+        parts: int,
+        scale: float,
+        row_length: int,
+    ) -> None:
+        outputs = y.size if is_atomic else y.size // parts
+        for unit in block.range(parts * outputs):
+            part, first = unit // outputs, offset_of(unit % outputs, kept)
+            at, stop = terms * part // parts, terms * (part + 1) // parts
+            total = identity
+            while at < stop:
+                column = at % row_length
+                length = min(row_length - column, stop - at)
+                row = x, first + offset_of(at // row_length, summed) + column
+                total = combine(total, of_row(block, row, length))
+                at += length
+            deliver(y, unit, total * scale)
+
+    return _kernel(f"{fold.name}_rows", rows, is_atomic)
+
+
+def _column_kernel(fold: Fold) -> od.Kernel:
+    name, identity, on_vectors, _, on_scalars = fold
+
+    def columns(
+        block: od.Block,
+        x: od.In,
+        y: od.Out,
+        kept: od.In,
+        summed: od.In,
+        terms: int,
+        parts: int,
+        scale: float,
+        row_length: int,
+    ) -> None:
+        runs, totals = block.local(STRIP, np.float32), block.local(STRIP, np.float64)
+        rows, strips = y.size // parts // row_length, ceil_div(row_length, STRIP)
+        for unit in block.range(parts * rows * strips):
+            part, row, column = unit // strips // rows, unit // strips % rows, unit % strips * STRIP
+            first, length = offset_of(row, kept) + column, min(STRIP, row_length - column)
+            stop = terms * (part + 1) // parts
+            for i in range(length):
+                totals[i] = identity
+            for start in range(terms * part // parts, stop, RUN):
+                for i in range(0, length, block.width):
+                    runs.store(i, block.splat(identity))
+                for term in range(start, min(start + RUN, stop)):
+                    at = first + offset_of(term, summed)
+                    for i in range(0, length, block.width):
+                        runs.store(i, on_vectors(x.load(at + i, length - i), runs.load(i)))
+                for i in range(length):
+                    totals[i] = on_scalars(totals[i], runs[i])
+            for i in range(length):
+                y[unit // strips * row_length + column + i] = totals[i] * scale
+
+    return named(f"{name}_columns", columns)
+
+
+def _scalar_kernel(name: str, identity: Any, combine: Function, is_atomic: bool = False) -> od.Kernel:
+    deliver = _accumulate if is_atomic else _write
+    finish = (lambda total, scale: total * scale) if isinstance(identity, float) else (lambda total, _: total)
+
+    def scalars(
+        block: od.Block, x: od.In, y: od.Out, kept: od.In, summed: od.In, terms: int, parts: int, scale: float
+    ) -> None:
+        outputs = y.size if is_atomic else y.size // parts
+        for unit in block.range(parts * outputs):
+            part, first = unit // outputs, offset_of(unit % outputs, kept)
+            total = identity
+            for term in range(terms * part // parts, terms * (part + 1) // parts):
+                total = combine(total, x[first + offset_of(term, summed)])
+            deliver(y, unit, finish(total, scale))
+
+    return _kernel(f"{name}_scalars", scalars, is_atomic)
+
+
+def _tile(
+    call: od.OpCall, is_mean: bool = False, has_vectors: bool = True, atomic_for: Key | None = None
+) -> list[od.Tiling]:
+    """`atomic_for` is the key whose kernel has an atomic twin."""
+    (x,), (y,), rank = call.inputs, call.outputs, len(call.inputs[0].shape)
+    reduced = range(rank) if call.attrs["axes"] is None else [axis % rank for axis in call.attrs["axes"]]
+    strides = contiguous(x.shape)
+
+    def walk_over(axes: list[int]) -> tuple[int, ...]:
+        return walk([x.shape[axis] for axis in axes], [strides[axis] for axis in axes])
+
+    kept, summed = (
+        walk_over([axis for axis in range(rank) if axis not in reduced]),
+        walk_over(sorted(reduced)),
+    )
+    terms, units, row_length = x.size // y.size, y.size, []
+    if not has_vectors or x.dtype.name not in VECTOR_DTYPES or x.size < 2:
+        key = Key.SCALARS
+    elif summed[1] == 1:
+        key, row_length, summed = Key.ROWS, [summed[0]], summed[2:] or (1, 0)
+    else:
+        units = y.size // kept[0] * ceil_div(kept[0], STRIP)
+        key, row_length, kept = Key.COLUMNS, [kept[0]], kept[2:] or (1, 0)
+    blocks = block_count(call.device, x.size)
+    parts = 1 if units >= call.device.cores * BLOCKS_PER_CORE else ceil_div(blocks, units)
+    scale = 1.0 if not is_mean else 1 / terms if terms else math.nan
+    if parts == 1:
+        return [
+            od.Tiling(
+                key=key, block_dim=min(blocks, units), args=(x, y, kept, summed, terms, 1, scale, *row_length)
+            )
+        ]
+    if key is atomic_for:
+        return [
+            od.Tiling(
+                key=Key.ATOMIC, block_dim=blocks, args=(x, y, kept, summed, terms, parts, scale, *row_length)
+            )
+        ]
+    subtotals = call.workspace((parts, y.size), np.float64 if kind_of(x.dtype) == "f" else np.int64)
+    return [
+        od.Tiling(
+            key=key, block_dim=blocks, args=(x, subtotals, kept, summed, terms, parts, 1.0, *row_length)
+        ),
+        od.Tiling(
+            key=Key.SCALARS, block_dim=1, args=(subtotals, y, (y.size, 1), (parts, y.size), parts, 1, scale)
+        ),
+    ]
+
+
+def _float_kernels(fold: Fold) -> dict[int, od.Kernel]:
+    return {
+        Key.ROWS: _row_kernel(fold),
+        Key.COLUMNS: _column_kernel(fold),
+        Key.SCALARS: _scalar_kernel(fold.name, fold.identity, fold.on_scalars),
+    }
+
+
+def _on_scalars(op_type: str, dtypes: tuple[str, ...], identity: Any, combine: Function) -> Implementation:
+    kernels: dict[int, od.Kernel] = {
+        Key.SCALARS: _scalar_kernel(op_type.removeprefix("Reduce").lower(), identity, combine)
+    }
+    return Implementation(
+        op_type=op_type, dtypes=dtypes, kernels=kernels, tiling=partial(_tile, has_vectors=False)
+    )
+
+
+def _sums() -> Iterator[Implementation]:
+    on_integers = partial(_scalar_kernel, "sum", 0, lang.wrapping_add)
+    wide = tuple(dtype for dtype in INTEGERS if np.dtype(dtype).itemsize >= 4)
+    yield Implementation(
+        op_type="ReduceSum",
+        dtypes=wide,
+        kernels={Key.SCALARS: on_integers(), Key.ATOMIC: on_integers(is_atomic=True)},
+        tiling=partial(_tile, atomic_for=Key.SCALARS),
+        deterministic=True,  # integers add up alike in any order
+    )
+    yield _on_scalars(
+        "ReduceSum", tuple(dtype for dtype in INTEGERS if dtype not in wide), 0, lang.wrapping_add
+    )
+    floats = _float_kernels(SUM)
+    atomic_floats = floats | {Key.ATOMIC: _row_kernel(SUM, is_atomic=True)}
+    for op_type, is_mean in {"ReduceSum": False, "ReduceMean": True}.items():
+        tile = partial(_tile, is_mean=is_mean)
+        yield Implementation(op_type=op_type, dtypes=FLOATS, kernels=floats, tiling=tile)
+        yield Implementation(
+            op_type=op_type,
+            dtypes=["float32"],
+            kernels=atomic_floats,
+            tiling=partial(tile, atomic_for=Key.ROWS),
+            impl_mode=FAST,
+        )
+
+
+def implementations() -> Iterator[Implementation]:
+    yield from _sums()
+    yield _on_scalars("ReduceProd", FLOATS, 1.0, lambda a, b: a * b)
+    yield _on_scalars("ReduceProd", INTEGERS, 1, lang.wrapping_mul)
+    for op_type, fold, choose, end in [("ReduceMax", _MAX, larger, 0), ("ReduceMin", _MIN, smaller, 1)]:
+        yield Implementation(op_type=op_type, dtypes=FLOATS, kernels=_float_kernels(fold), tiling=_tile)
+        yield _on_scalars(op_type, BOOL, end, fold.on_scalars)
+        yield _on_scalars(op_type, UINT64, -end, choose(is_less_unsigned))
+        for dtype in ORDERED_INTEGERS:
+            yield _on_scalars(
+                op_type, (dtype,), (np.iinfo(dtype).min, np.iinfo(dtype).max)[end], fold.on_scalars
+            )

@@ -1,0 +1,161 @@
+"""Softmax."""
+
+import enum
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import opdock as od
+from opdock import lang
+from opdock.plugin import Implementation
+from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES
+from opdock_numba_fast.tuned.elementwise import named
+from opdock_numba_fast.tuned.modes import FAST, rough_exp, static
+from opdock_numba_fast.tuned.reductions import over_row
+from opdock_numba_fast.tuned.strides import around_axis, block_count, ceil_div
+
+COLUMN_RUN = 32
+BODY_VECTORS = 4
+"""The width of a whole strip of columns. Wide ones use up the cache lines and pages that they touch."""
+
+
+Exp = Callable[[lang.Vector], lang.Vector]
+
+
+class Key(enum.IntEnum):
+    ROWS = 0
+    COLUMNS_BODY = 1
+    COLUMNS_TAIL = 2
+
+
+def _rows_kernel(exp: Exp, keeps_weights: bool) -> Callable[..., None]:
+    def store_weight(operands: tuple[od.In, od.Out, int, float], i: int, count: int) -> lang.Vector:
+        x, y, at, peak = operands
+        weight = exp(x.load(at + i, count, peak) - peak)
+        if keeps_weights:
+            y.store(at + i, weight, count)
+        return weight
+
+    def weight_at(x: od.In, y: od.In, at: int, peak: float, count: int) -> lang.Vector:
+        return y.load(at, count) if keeps_weights else exp(x.load(at, count, peak) - peak)
+
+    store_weights = over_row(store_weight)
+
+    def softmax_rows(block: od.Block, x: od.In, y: od.Out, length: int) -> None:
+        whole = length - length % block.width
+        for row in block.range(y.size // length):
+            at = row * length
+            peaks = x.load(at + whole, length - whole, -math.inf)
+            for i in range(at, at + whole, block.width):
+                peaks = lang.maximum(x.load(i), peaks)
+            peak = lang.max_lanes(peaks)
+            scale = 1.0 / block.splat(store_weights(block, (x, y, at, peak), length))
+            for i in range(at, at + whole, block.width):
+                y.store(i, weight_at(x, y, i, peak, block.width) * scale)
+            if whole < length:
+                y.store(at + whole, weight_at(x, y, at + whole, peak, length - whole) * scale, length - whole)
+
+    return softmax_rows
+
+
+def _columns_kernel(exp: Exp, keeps_weights: bool, is_tail: bool) -> Callable[..., None]:
+    """The body takes whole strips, with no masks. The tail takes what is left, a vector at a time."""
+    vectors = 1 if is_tail else BODY_VECTORS
+
+    def softmax_columns(block: od.Block, x: od.In, y: od.Out, length: int, columns: int) -> None:
+        width = block.width
+        whole = columns - columns % (BODY_VECTORS * width)
+        left, right = (whole, columns) if is_tail else (0, whole)
+        strips = ceil_div(right - left, vectors * width)
+        for unit in block.range(y.size // (length * columns) * strips):
+            column = left + unit % strips * vectors * width
+            first, count = unit // strips * length * columns + column, columns - column if is_tail else width
+            stop = first + length * columns
+            peaks, totals = block.registers(1, vectors), block.registers(1, vectors)
+            excess = block.registers(1, vectors)  # what rounding has added to the totals
+            for j in range(vectors):
+                peaks[0, j] = block.splat(-math.inf)
+            for at in range(first, stop, columns):
+                for j in range(vectors):
+                    peaks[0, j] = lang.maximum(x.load(at + j * width, count), peaks[0, j])
+            for start in range(first, stop, COLUMN_RUN * columns):
+                runs = block.registers(1, vectors)
+                for at in range(start, min(start + COLUMN_RUN * columns, stop), columns):
+                    for j in range(vectors):
+                        weight = exp(x.load(at + j * width, count) - peaks[0, j])
+                        if keeps_weights:
+                            y.store(at + j * width, weight, count)
+                        runs[0, j] = runs[0, j] + weight
+                for j in range(vectors):
+                    addend = runs[0, j] - excess[0, j]
+                    total = totals[0, j] + addend
+                    excess[0, j] = total - totals[0, j] - addend
+                    totals[0, j] = total
+            for at in range(first, stop, columns):
+                for j in range(vectors):
+                    i = at + j * width
+                    weight = y.load(i, count) if keeps_weights else exp(x.load(i, count) - peaks[0, j])
+                    y.store(i, weight / totals[0, j], count)
+
+    return softmax_columns
+
+
+def _softmax_kernels(exp: Exp, name: str, keeps_weights: bool = True) -> dict[int, od.Kernel]:
+    """A narrow output would round the weights that it keeps, so those are computed twice."""
+    return {
+        Key.ROWS: named(f"{name}_rows", _rows_kernel(exp, keeps_weights)),
+        Key.COLUMNS_BODY: named(f"{name}_columns_body", _columns_kernel(exp, keeps_weights, is_tail=False)),
+        Key.COLUMNS_TAIL: named(f"{name}_columns_tail", _columns_kernel(exp, keeps_weights, is_tail=True)),
+    }
+
+
+def _tile_softmax(call: od.OpCall) -> list[od.Tiling]:
+    (x,), (y,) = call.inputs, call.outputs
+    planes, length, columns = around_axis(x.shape, call.attrs["axis"])
+    if columns == 1:
+        blocks = block_count(call.device, x.size, x.size // length)
+        return [od.Tiling(key=Key.ROWS, block_dim=blocks, args=(x, y, length))]
+    width, args = call.device.vector_width, (x, y, length, columns)
+    strips, spare = divmod(columns, BODY_VECTORS * width)
+    body = block_count(call.device, planes * length * (columns - spare), planes * strips)
+    tail = block_count(call.device, planes * length * spare, planes * ceil_div(spare, width))
+    if not strips:
+        return [od.Tiling(key=Key.COLUMNS_TAIL, block_dim=tail, args=args)]
+    tail_key = Key.COLUMNS_TAIL if spare else None
+    return [
+        od.Tiling(key=Key.COLUMNS_BODY, block_dim=body, tail_key=tail_key, tail_block_dim=tail, args=args)
+    ]
+
+
+@od.kernel
+def softmax_scalars(block: od.Block, x: od.In, y: od.Out, length: int, columns: int) -> None:
+    for lane in block.range(y.size // length):
+        first = lane // columns * length * columns + lane % columns
+        places = range(first, first + length * columns, columns)
+        peak, total, excess = -math.inf, 0.0, 0.0
+        for at in places:
+            peak = max(peak, x[at])
+        for at in places:
+            y[at] = math.exp(x[at] - peak)
+            addend = y[at] - excess
+            total, excess = total + addend, total + addend - total - addend
+        for at in places:
+            y[at] = y[at] / total
+
+
+def _tile_scalars(call: od.OpCall) -> list[od.Tiling]:
+    (x,), (y,) = call.inputs, call.outputs
+    _, length, columns = around_axis(x.shape, call.attrs["axis"])
+    return [
+        od.Tiling(block_dim=block_count(call.device, x.size, x.size // length), args=(x, y, length, columns))
+    ]
+
+
+def implementations() -> Iterator[Implementation]:
+    softmax = partial(Implementation, op_type="Softmax", dtypes=["float32"], tiling=_tile_softmax)
+    rough = softmax(kernels=_softmax_kernels(rough_exp, "rough_softmax"), impl_mode=FAST)
+    yield from (softmax(kernels=_softmax_kernels(lang.exp, "softmax")), rough, static(rough))
+    yield softmax(
+        kernels=_softmax_kernels(lang.exp, "softmax", keeps_weights=False), dtypes=VECTOR_DTYPES[1:]
+    )
+    yield softmax(kernels={0: softmax_scalars}, dtypes=FLOAT64, tiling=_tile_scalars)
