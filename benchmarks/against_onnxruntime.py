@@ -118,7 +118,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         resnet = Path(folder) / "resnet50.onnx"
-        onnx.save(models.resnet50(), resnet)
+        onnx.save(models.network("resnet50"), resnet)
         cases = [
             (f"MiniLM {batch}x{length}", models.minilm_path(), models.minilm_inputs(batch, length))
             for batch, length in [(1, 16), (1, 128), (8, 128)]

@@ -10,10 +10,14 @@ from onnx import helper, numpy_helper
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 MINILM_REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+NETWORKS = [
+    *("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50"),
+    *("shufflenet", "squeezenet", "vgg19", "zfnet512"),
+]
 
 
-def minilm_path() -> Path:
-    return Path(hf_hub_download(MINILM_REPOSITORY, "onnx/model.onnx"))
+def minilm_path(file: str = "model.onnx") -> Path:
+    return Path(hf_hub_download(MINILM_REPOSITORY, f"onnx/{file}"))
 
 
 def minilm_inputs(batch: int, length: int, padded: bool = False) -> Arrays:
@@ -25,12 +29,12 @@ def minilm_inputs(batch: int, length: int, padded: bool = False) -> Arrays:
     return {"input_ids": tokens, "attention_mask": mask, "token_type_ids": np.zeros_like(tokens)}
 
 
-def resnet50() -> onnx.ModelProto:
-    """The ResNet-50 that ships with onnx, with seeded weights in place of its constant ones.
+def network(title: str) -> onnx.ModelProto:
+    """One of the `NETWORKS` that ship with onnx, with seeded weights in place of its constant ones.
 
     It ends at the logits, since a softmax would hide all errors but those in the largest.
     """
-    model = onnx.load(Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx")
+    model = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{title}.onnx")
     graph, random = model.graph, np.random.default_rng(0)
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     positive = {node.input[i] for node in graph.node if node.op_type == "BatchNormalization" for i in (1, 4)}
@@ -44,12 +48,13 @@ def resnet50() -> onnx.ModelProto:
                 else random.standard_normal(shape) * spread
             )
             weights[name] = values.astype(np.float32)
-    *nodes, softmax = (node for node in graph.node if node.op_type != "ConstantOfShape")
-    graph.output[0].name = softmax.input[0]
+    nodes = [node for node in graph.node if node.op_type != "ConstantOfShape"]
+    if nodes[-1].op_type == "Softmax":
+        graph.output[0].name = nodes.pop().input[0]
     used = {name for node in nodes for name in node.input}
     inputs = [item for item in graph.input if item.name in used - weights.keys()]
     tensors = [numpy_helper.from_array(array, name) for name, array in weights.items() if name in used]
-    seeded = helper.make_graph(nodes, "resnet50", inputs, list(graph.output), tensors)
+    seeded = helper.make_graph(nodes, title, inputs, list(graph.output), tensors)
     return helper.make_model(seeded, opset_imports=list(model.opset_import), ir_version=7)
 
 

@@ -51,6 +51,7 @@ from opdock.runtime.events import Event, Notify
 from opdock.runtime.functions import Function, HostFunction
 from opdock.runtime.handles import KernelHandle
 from opdock.runtime.memory import MemoryStats
+from opdock.runtime.profiles import Profile, ProfileRecord
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
 
@@ -91,6 +92,8 @@ __all__ = [
     "PackageError",
     "Placeholder",
     "Plan",
+    "Profile",
+    "ProfileRecord",
     "Registration",
     "ScheduleMode",
     "ShapeKind",

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import models
@@ -36,5 +37,25 @@ def test_minilm_refuses_too_many_tokens_and_unknown_ones_and_goes_on(real, minil
     assert_close(model.run(inputs)["last_hidden_state"], before, 0)
 
 
-def test_resnet50_agrees_with_onnx_runtime(real):
-    assert_agrees(real, models.resnet50(), [models.resnet50_inputs()])
+QUICK = "resnet50", "shufflenet", "squeezenet"
+
+
+@pytest.mark.parametrize(
+    "title",
+    [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in models.NETWORKS],
+)
+def test_networks_agree_with_onnx_runtime(real, title):
+    network = models.network(title)
+    assert_agrees(real, network, [{network.graph.input[0].name: graphs.normal(1, 3, 224, 224)}])
+
+
+@pytest.mark.slow
+def test_quantised_minilm_agrees_with_onnx_runtime(real, minilm_path):
+    """A rounding that flips moves a value by a whole step, so the two agree only as well as the steps."""
+    path, inputs = models.minilm_path("model_quantized.onnx"), models.minilm_inputs(2, 19, padded=True)
+    (got,), (wanted,) = (
+        opdock.onnx.load(path, real).run(inputs).values(),
+        graphs.oracle(path)(inputs).values(),
+    )
+    (exact,) = graphs.oracle(minilm_path)(inputs).values()
+    assert np.linalg.norm(got - wanted) < np.linalg.norm(exact - wanted) / 2

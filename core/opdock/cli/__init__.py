@@ -8,14 +8,15 @@ import typer
 
 from opdock.cli.backends import list_backends
 from opdock.cli.build import build
+from opdock.cli.compare import compare
 from opdock.cli.conform import conform
 from opdock.cli.explain import explain
 from opdock.cli.inspect import inspect
 from opdock.cli.new_backend import new_backend
 from opdock.cli.run import run
 from opdock.cli.spawn import spawn
-from opdock.cli.terminal import printable
 from opdock.plugin import Error
+from opdock.runtime.text import printable
 
 app = typer.Typer(
     help="An accelerator operator runtime with pluggable backends. OPDOCK_BACKEND chooses the backend.",
@@ -24,6 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run")(run)
+app.command("compare")(compare)
 app.command("backends")(list_backends)
 app.command("conform")(conform)
 app.command("new-backend")(new_backend)

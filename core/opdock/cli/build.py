@@ -1,25 +1,17 @@
 """`opdock build`."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import numpy as np
 import typer
 
-from opdock.cli import files
-from opdock.cli.terminal import Deterministic, Inputs, Mode, show
+from opdock.cli.terminal import Deterministic, Dims, Inputs, Mode, Shapes, show
 from opdock.kernels.files import checked_path
 from opdock.operators.calls import Call
-from opdock.operators.definition import Array, spec_of
 from opdock.plugin import ArgumentError, OpImplMode
 from opdock.plugin.modes import mode_names
 from opdock.runtime import device as devices
-from opdock.runtime.tensor import checked_shape
-
-if TYPE_CHECKING:
-    from opdock.onnx import ModelInput
 
 
 def build(
@@ -27,10 +19,8 @@ def build(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The package's folder, or the kernel store's file.")
     ],
-    shapes: Annotated[
-        list[str] | None,
-        typer.Option("--shape", help="The shape of one of the model's inputs.", metavar="NAME=1,128"),
-    ] = None,
+    shapes: Shapes = None,
+    dims: Dims = None,
     inputs: Inputs = None,
     mode: Mode = "default",
     deterministic: Deterministic = False,
@@ -43,8 +33,8 @@ def build(
         target = target_of(device._context)
         show("backend", f"{device.backend} ({target.cpu}, vectors of {target.vector_width})")
         if source.suffix.lower() != ".py":
-            _build_store(device, source, output, shapes or [], inputs or [])
-        elif shapes or inputs or deterministic or device.impl_mode != OpImplMode.DEFAULT:
+            _build_store(device, source, output, inputs, dims, shapes)
+        elif shapes or dims or inputs or deterministic or device.impl_mode != OpImplMode.DEFAULT:
             raise ArgumentError(
                 f"{source} holds operators, and only a model takes options other than --output; "
                 "say the rest in implement()"
@@ -81,58 +71,33 @@ def _never_given(calls: Iterable[Call]) -> list[tuple[str, str]]:
 
 
 def _build_store(
-    device: devices.Device, source: Path, output: Path, shapes: Sequence[str], inputs: Sequence[str]
+    device: devices.Device,
+    source: Path,
+    output: Path,
+    inputs: Sequence[str] | None,
+    dims: Sequence[str] | None,
+    shapes: Sequence[str] | None,
 ) -> None:
     import opdock.onnx
+    from opdock.cli.inputs import gathered, shapes_by_name, sizes_by_name
 
     model = opdock.onnx.load(source, device)
-    arrays = _arrays(model.inputs, files.by_name("--shape", "NAME=1,128", shapes), files.read_inputs(inputs))
-    show("inputs", ", ".join(f"{name} {spec_of(array)}" for name, array in arrays.items()))
-    model.run(arrays)
-    model.save_kernels(output)
-    if device.fallbacks:
-        show("fallback", f"{', '.join(device.fallbacks)} had no kernel, and will run as NumPy formulas")
-    if not inputs and model._network.depends_on_data:
-        show(
-            "note",
-            "some of its shapes depend on the data, and zeros may leave kernels out; give real --input files",
-        )
-    show("store", f"{output}, {output.stat().st_size:,} bytes")
-
-
-def _arrays(
-    declared: Mapping[str, "ModelInput"], shapes: Mapping[str, str], given: Mapping[str, Array]
-) -> dict[str, Array]:
-    """Those that are not given are zeros, which every index may be."""
-    for name in shapes:
-        if name not in declared or name in given:
-            raise ArgumentError(
-                f"--shape names {name!r}; give each input one --shape or one --input, "
-                f"and choose from {list(declared)}"
-            )
-    arrays = dict(given)
-    for name, wanted in declared.items():
-        if name in given:
-            continue
-        shape = _shape(name, shapes[name]) if name in shapes else wanted.shape
-        if shape is None or not all(isinstance(size, int) for size in shape):
+    # A store serves only the shapes that it was built for, so none is guessed.
+    shaped, sized = {*map(model._name_of, shapes_by_name(shapes))}, sizes_by_name(dims)
+    for name, wanted in () if inputs else model.inputs.items():
+        is_known = wanted.shape is not None and all(isinstance(n, int) or n in sized for n in wanted.shape)
+        if not is_known and name not in shaped:
             raise ArgumentError(
                 f"input {name!r} is {wanted}, which leaves its shape open; "
                 f"give it, as in --shape {name}=1,128"
             )
-        try:
-            arrays[name] = np.zeros(checked_shape(shape), wanted.dtype)  # type: ignore[arg-type]
-        except (MemoryError, ValueError) as error:
-            raise ArgumentError(
-                f"input {name!r} cannot have the shape {list(shape)}: {error}; give a smaller one"
-            ) from None
-    return arrays
-
-
-def _shape(name: str, text: str) -> tuple[int, ...]:
-    sizes = [size for size in re.split(r"[x,\s]+", text.strip(" []()").lower()) if size]
-    if not all(re.fullmatch(r"\d{1,18}", size) for size in sizes):
-        raise ArgumentError(
-            f"--shape of {name!r} is {text!r}; give sizes with commas between, as in {name}=1,128"
+    model.run(gathered(model, inputs, dims, shapes, seed=0))
+    model.save_kernels(output)
+    if device.fallbacks:
+        show("fallback", f"{', '.join(device.fallbacks)} had no kernel, and will run on the host")
+    if not inputs and model._open_stages().is_split:
+        show(
+            "note",
+            "some of its shapes depend on the data, so kernels may be left out; give real --input files",
         )
-    return tuple(map(int, sizes))
+    show("store", f"{output}, {output.stat().st_size:,} bytes")

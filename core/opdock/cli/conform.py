@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from opdock import backends
-from opdock.cli.terminal import printable
+from opdock.runtime.text import printable
 
 
 def conform(

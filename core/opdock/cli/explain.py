@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-from opdock.cli import files
-from opdock.cli.terminal import Deterministic, Mode, printable
+from opdock.cli.terminal import Deterministic, Mode, by_name
 from opdock.kernels.files import JSON_SUFFIX, checked_path
 from opdock.operators.calls import Call, Preference, Verdict, in_full
 from opdock.operators.definition import Definition
@@ -22,6 +21,7 @@ from opdock.plugin import ArgumentError, TensorSpec
 from opdock.plugin.modes import checked_mode
 from opdock.runtime import device as devices
 from opdock.runtime.tensor import checked_dtype
+from opdock.runtime.text import printable
 
 if TYPE_CHECKING:
     from opdock.operators.packages.matching import TensorInfo
@@ -63,7 +63,7 @@ def explain(
     """Say which binary a call gets, and why it gets no other."""
     preference = Preference(checked_mode(mode), deterministic)
     slots = [_slot("--input", text) for text in inputs or ()]
-    values = {name: _value(text) for name, text in files.by_name("--attr", "NAME=VALUE", attrs or ()).items()}
+    values = {name: _value(text) for name, text in by_name("--attr", "NAME=VALUE", attrs).items()}
     if target.lower().endswith(JSON_SUFFIX):
         if source:
             raise ArgumentError("--source is for an op type; leave it out for a config")

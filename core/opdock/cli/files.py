@@ -1,58 +1,113 @@
 """The command line's array files."""
 
+import re
 import tokenize
 import zipfile
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
 
-from opdock.kernels.files import checked_path, write_whole
+from opdock.kernels.files import write_whole
+from opdock.onnx.reading import array_of, mistaken_for
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError
 
-
-def by_name(flag: str, form: str, options: Sequence[str]) -> dict[str, str]:
-    """The values of an option that is written NAME=VALUE."""
-    values: dict[str, str] = {}
-    for option in options:
-        name, _, value = option.partition("=")
-        if not name or not value:
-            raise ArgumentError(f"{flag} is {option!r}; write it as {form}")
-        if name in values:
-            raise ArgumentError(f"{flag} names {name!r} twice; give each one once")
-        values[name] = value
-    return values
+_RESAVE = "save the array with numpy.save"
+_DAMAGE = (
+    ValueError,
+    OverflowError,
+    SyntaxError,
+    EOFError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
-def read_inputs(options: Sequence[str]) -> dict[str, Array]:
-    files = by_name("--input", "NAME=FILE.npy", options)
-    return {name: _read_array(checked_path(file, "--input")) for name, file in files.items()}
-
-
-def _read_array(path: Path) -> Array:
+def read_values(path: Path, containers: tuple[str, ...] = ()) -> dict[str, Any]:
+    """By the names that the file gives them, which may be empty. A .pb file needs its `containers` told."""
     try:
+        with path.open("rb") as file:
+            start = file.peek()
+        if start.startswith(b"PK"):
+            return _archived(path)
+        if what := mistaken_for(start):
+            raise ArgumentError(f"{str(path)!r} is no array, but {what.replace('export to ONNX', _RESAVE)}")
+        if path.suffix.lower() == ".pb":
+            return _from_protobuf(path, containers)
         # Mapping, unlike reading, refuses a header that claims more than the file holds.
-        return np.lib.format.open_memmap(path, mode="r")
+        return {"": np.lib.format.open_memmap(path, mode="r")}
     except OSError as error:
         raise ArgumentError(
             f"cannot read the input {str(path)!r}: {error.strerror}; check the path"
         ) from error
-    except (ValueError, OverflowError, SyntaxError, tokenize.TokenError) as error:
+    except MemoryError as error:
+        raise ArgumentError(f"{str(path)!r} claims more memory than there is ({error}); {_RESAVE}") from error
+    except ArgumentError:
+        raise
+    except (*_DAMAGE, DecodeError) as error:
+        if re.search("object|pickle", str(error), re.IGNORECASE):
+            raise ArgumentError(
+                f"{str(path)!r} holds Python objects as a pickle, which is never run; save numbers or str arrays"
+            ) from error
         raise ArgumentError(
-            f"{str(path)!r} is cut short, or is not a .npy file of numbers ({error}); "
-            "save the array with numpy.save"
+            f"{str(path)!r} is cut short, or is no .npy, .npz or .pb file ({error}); {_RESAVE}"
         ) from error
 
 
-def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
+def _archived(path: Path) -> dict[str, Array]:
+    with np.load(path) as archive:
+        arrays = {name: archive[name] for name in archive if not name.startswith("__MACOSX/")}
+    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise ArgumentError(
+            f"{str(path)!r} is a zip archive of other things than arrays, as PyTorch saves; use numpy.savez"
+        )
+    return arrays
+
+
+def _from_protobuf(path: Path, containers: tuple[str, ...]) -> dict[str, Any]:
+    if containers[:1] == ("sequence",):
+        return {"": numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))}
+    if containers:
+        return {"": numpy_helper.to_optional(onnx.OptionalProto.FromString(path.read_bytes()))}
+    tensor = onnx.TensorProto.FromString(path.read_bytes())
+    if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
+        raise ValueError("it is no TensorProto")
+    return {str(tensor.name): array_of(tensor, path)}
+
+
+def write_outputs(path: Path, values: Mapping[str, Any]) -> None:
     """Write an .npz file whole, or not at all."""
 
     def write(draft: Path) -> None:
         # numpy.savez takes the names as keywords, so it cannot save an output that is called "file".
         with zipfile.ZipFile(draft, "x") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
+            for name, array in flattened(values):
+                with archive.open(name.replace("\0", "\\0") + ".npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, _storable(array))
 
     write_whole(path, write)
+
+
+def flattened(values: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    """The items of a sequence are name/0, name/1 and so on. An empty optional is left out."""
+    for name, value in values.items():
+        if isinstance(value, list):
+            yield from flattened({f"{name}/{position}": item for position, item in enumerate(value)})
+        elif value is not None:
+            yield name, value
+
+
+def _storable(array: Array) -> Array:
+    """The format would pickle strings, and lacks the types of ml_dtypes."""
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    return array.astype(np.int8 if "int" in array.dtype.name else np.float32)

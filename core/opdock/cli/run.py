@@ -2,16 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import numpy as np
 import typer
 
-from opdock.cli import files
-from opdock.cli.terminal import Deterministic, Inputs, Mode, show
-from opdock.operators.definition import Array, spec_of
+from opdock.cli.terminal import Deterministic, Dims, Inputs, Mode, Seed, Shapes, show
+from opdock.operators.definition import spec_of
 from opdock.runtime import device as devices
 
 REPEAT_SECONDS = 0.5
@@ -25,8 +23,16 @@ def run(
         typer.Argument(help="An ONNX file. Without one, a small built-in network.", metavar="[MODEL.onnx]"),
     ] = None,
     inputs: Inputs = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    seed: Seed = 0,
     output: Annotated[Path | None, typer.Option(help="Save the outputs by name.", metavar="OUT.npz")] = None,
     check: Annotated[bool, typer.Option(help="Compare the outputs with the NumPy formulas.")] = True,
+    profile: Annotated[bool, typer.Option("--profile", help="Print one run's time by operator.")] = False,
+    trace: Annotated[
+        Path | None, typer.Option(help="Write one run's timeline, for Perfetto.", metavar="FILE.json")
+    ] = None,
+    fallback: Annotated[bool, typer.Option(help="Let the host run what has no kernel.")] = True,
     kernels: Annotated[
         Path | None, typer.Option(help="A kernel store from `opdock build`.", metavar="STORE")
     ] = None,
@@ -35,42 +41,51 @@ def run(
 ) -> None:
     """Run a model, and print its outputs, its time and its agreement with the formulas."""
     import opdock.onnx  # slow to import, and other commands do without it
-    from opdock.cli import sample
+    from opdock.cli import files, sample
+    from opdock.cli.inputs import gathered
+    from opdock.onnx.agreement import error_between
 
-    arrays = files.read_inputs(inputs or [])
-    if model is None and not arrays:
-        arrays = sample.sample_inputs()
     # Fallbacks are reported below, in place of a Python warning.
-    with devices.open(fallback="allow", impl_mode=mode, deterministic=deterministic) as device:
+    policy: Any = "allow" if fallback else "error"
+    with devices.open(fallback=policy, impl_mode=mode, deterministic=deterministic) as device:
         show("backend", f"{device.backend} ({device.info.name})")
         loaded = opdock.onnx.load(model or sample.sample_model(), device, kernels=kernels, progress=True)
         show("model", str(model or "built-in residual network, seeded weights"))
+        values = loaded._checked(gathered(loaded, inputs, dims, shapes, seed))
         start = time.perf_counter()
-        results = loaded.run(arrays)
+        results = loaded.run(values)
         first = time.perf_counter() - start
         fallbacks = ", ".join(f"{op_type} x{count}" for op_type, count in device.fallbacks.items())
-        for name, array in results.items():
-            show("output", f"{name} {spec_of(array)} = {_preview(array)}")
+        for name, value in results.items():
+            show("output", f"{name} {_preview(value)}")
         if output:
             files.write_outputs(output, results)
             show("saved", str(output))
-        show(
-            "time",
-            f"{_median_time(lambda: loaded.run(arrays)) * 1e3:.2f} ms a run; the first took {first:.2f} s",
-        )
+        median = _median_time(lambda: loaded.run(values))
+        show("time", f"{median * 1e3:.2f} ms a run; the first took {first:.2f} s")
         if fallbacks:
-            show("fallback", f"{fallbacks} had no kernel, and ran as NumPy formulas")
+            show("fallback", f"{fallbacks} had no kernel, and ran on the host")
+        if profile or trace:
+            with device.profile() as profiled:
+                loaded.run(values)
+        if trace:
+            profiled.write_trace(trace)
+            show("trace", str(trace))
         if check:
-            difference = _difference(results, loaded.run_formulas(arrays))
-            show("agreement", f"differs from the NumPy formulas by {difference:.1e} of the largest output")
+            error = error_between([*loaded.run_formulas(values).values()], [*results.values()])
+            show("agreement", f"differs from the NumPy formulas by {error:.1e} of the largest output")
+        if profile:
+            print(f"\n{profiled}")
 
 
-def _preview(array: Array) -> str:
+def _preview(value: Any) -> str:
+    if value is None or isinstance(value, list):
+        return "is an empty optional" if value is None else f"is a sequence of {len(value)}"
     shown = [
         f"{item:.4g}" if isinstance(item, float) else str(item)
-        for item in array.ravel()[:SHOWN_ELEMENTS].tolist()
+        for item in value.ravel()[:SHOWN_ELEMENTS].tolist()
     ]
-    return f"[{' '.join(shown)}{' ...' if array.size > SHOWN_ELEMENTS else ''}]"
+    return f"{spec_of(value)} = [{' '.join(shown)}{' ...' if value.size > SHOWN_ELEMENTS else ''}]"
 
 
 def _median_time(action: Callable[[], object]) -> float:
@@ -80,14 +95,3 @@ def _median_time(action: Callable[[], object]) -> float:
         action()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
-
-
-def _difference(results: Mapping[str, Array], references: Mapping[str, Array]) -> float:
-    """The worst of the outputs, each relative to its largest finite element. NaN agrees only with NaN."""
-    worst = 0.0
-    for name, reference in references.items():
-        got, wanted = results[name].astype(np.float64), reference.astype(np.float64)
-        differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
-        errors = np.nan_to_num(np.abs(got[differs] - wanted[differs]), nan=np.inf, posinf=np.inf)
-        worst = max(worst, errors.max(initial=0) / (np.abs(wanted[np.isfinite(wanted)]).max(initial=0) or 1))
-    return worst

@@ -55,7 +55,3 @@ def sample_model() -> onnx.ModelProto:
     output = helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["batch", CLASSES])
     graph = helper.make_graph(net.nodes, "sample", [image], [output], net.weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-
-
-def sample_inputs() -> dict[str, Array]:
-    return {"image": np.random.default_rng(1).standard_normal((1, 3, 64, 64), np.float32)}

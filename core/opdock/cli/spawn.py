@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from opdock.cli.terminal import printable
 from opdock.plugin import ArgumentError
+from opdock.runtime.text import printable
 
 
 def spawn(

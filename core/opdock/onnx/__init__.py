@@ -1,7 +1,8 @@
 """Run ONNX models."""
 
 from opdock.onnx.backend import Backend
+from opdock.onnx.comparison import Difference, compare
 from opdock.onnx.inputs import ModelInput
 from opdock.onnx.model import Model, load
 
-__all__ = ["Backend", "Model", "ModelInput", "load"]
+__all__ = ["Backend", "Difference", "Model", "ModelInput", "compare", "load"]

@@ -19,27 +19,52 @@ def place(ordered: Sequence[Value], outputs: Sequence[Value]) -> tuple[dict[Valu
     last_user = {owner_of(source): value for value in ordered for source in value.sources}
     kept = {owner_of(output) for output in outputs}
     offsets: dict[Value, int] = {}
-    taken: list[tuple[int, int]] = []
-    size = 0
+    space = _Space()
     for value in ordered:
         if value.op is not view:
-            offsets[value] = start = _first_gap(taken, _room(value))
-            bisect.insort(taken, (start, start + _room(value)))
-            size = max(size, start + _room(value))
-        for owner in {owner_of(source) for source in value.sources} - kept:
-            if owner in offsets and last_user[owner] is value:
-                taken.remove((offsets[owner], offsets[owner] + _room(owner)))
-    return offsets, size
+            offsets[value] = space.take(_room(value))
+        for owner in dict.fromkeys(map(owner_of, value.sources)):
+            if owner in offsets and owner not in kept and last_user[owner] is value:
+                space.give_back(offsets[owner], offsets[owner] + _room(owner))
+    return offsets, space.size
 
 
 def _room(value: Value) -> int:
-    return -(-value.spec.nbytes // ALIGNMENT) * ALIGNMENT
+    return max(-(-value.spec.nbytes // ALIGNMENT), 1) * ALIGNMENT
 
 
-def _first_gap(taken: Sequence[tuple[int, int]], room: int) -> int:
-    start = 0
-    for begin, end in taken:
-        if begin - start >= room:
-            break
-        start = max(start, end)
-    return start
+class _Space:
+    """Gives the smallest gap that fits, and else grows."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []  # as length and start, in order
+        self._stop_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def take(self, room: int) -> int:
+        position = bisect.bisect_left(self._gaps, (room, 0))
+        start = (
+            self._gaps[position][1]
+            if position < len(self._gaps)
+            else self._start_of.get(self.size, self.size)
+        )
+        stop = self._close_gap(start) if start in self._stop_of else start
+        if stop > start + room:
+            self.give_back(start + room, stop)
+        self.size = max(self.size, start + room)
+        return start
+
+    def give_back(self, start: int, stop: int) -> None:
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._close_gap(start)
+        if stop in self._stop_of:
+            stop = self._close_gap(stop)
+        self._stop_of[start], self._start_of[stop] = stop, start
+        bisect.insort(self._gaps, (stop - start, start))
+
+    def _close_gap(self, start: int) -> int:
+        stop = self._stop_of.pop(start)
+        del self._start_of[stop], self._gaps[bisect.bisect_left(self._gaps, (stop - start, start))]
+        return stop

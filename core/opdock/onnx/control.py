@@ -43,11 +43,8 @@ def _if(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held]:
 
 def _loop(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held]:
     body, (limit, condition, *carried) = node.attrs["body"], map(plain, held[: len(node.inputs)])
-    goes_on, steps, most = (
-        condition is None or condition.item(),
-        [],
-        math.inf if limit is None else limit.item(),
-    )
+    goes_on, most = condition is None or condition.item(), math.inf if limit is None else limit.item()
+    steps: list[Any] = []
     while goes_on and len(steps) < most:
         given = arguments(node, body, held, [np.array(len(steps)), _GO_ON, *carried])
         next_condition, *results = map(plain, executor.run_graph(body, given))

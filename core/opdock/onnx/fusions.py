@@ -8,13 +8,14 @@ import numpy as np
 
 from opdock import ops
 from opdock.onnx.rewriting import Uses, altered, either_way, rewritten
-from opdock.onnx.values import Value, apply, constant, evaluate, reshape
+from opdock.onnx.values import Value, apply, evaluate, like, reshape
+from opdock.operators.definition import Array
 
 
 def fused(outputs: Sequence[Value]) -> list[Value]:
     # Two passes, since a product looks shared until the pieces of its GELU have become one.
     outputs = rewritten(outputs, _layer_norm, _layer_norm_bias, _gelu)
-    return rewritten(outputs, _channel_affine, _bias, _residual, _activation)
+    return rewritten(outputs, _folded_batch_norm, _channel_affine, _bias, _residual, _activation)
 
 
 def _scalar(value: Value) -> float:
@@ -100,27 +101,52 @@ def _is_gate_of(gate: Value, x: Value) -> bool:
 # What a product does after it multiplies: bias, residual, activation
 
 
-def _is_open_product(value: Value, uses: Uses) -> bool:
+def _is_open(value: Value, uses: Uses) -> bool:
     """Whether more can be folded into it. If it has other users, that would compute it twice."""
-    return value.op in (ops.matmul, ops.conv2d) and uses[value] == 1 and value.attrs["activation"] == "none"
+    return uses[value] == 1 and value.attrs.get("activation") == "none"
+
+
+def _is_open_product(value: Value, uses: Uses) -> bool:
+    return value.op in (ops.matmul, ops.conv2d) and _is_open(value, uses)
+
+
+def _scaled_channels(x: Value, uses: Uses, gain: Array, shift: Array) -> Value | None:
+    """`x * gain + shift` along axis 1, if the convolution or batch normalisation that makes `x` can do it."""
+    # Narrow weights may overflow once scaled, and an infinite gain would turn zeros into NaN.
+    if x.spec.dtype.itemsize < 4 or not np.isfinite([gain, shift]).all() or not _is_open(x, uses):
+        return None
+    if x.op is ops.conv2d:
+        image, w, bias, residual = x.inputs
+        if w.key and not residual and (not bias or bias.key):
+            w = w if (gain == 1).all() else apply(ops.mul, w, like(w, gain.reshape(-1, 1, 1, 1)))
+            return altered(x, image, w, like(x, _wide(bias) * gain + shift if bias else shift))
+    if x.op is ops.batch_norm and all(vector.key for vector in x.inputs[1:3]):
+        image, scale, bias, *statistics = x.inputs
+        return altered(
+            x, image, like(scale, _wide(scale) * gain), like(bias, _wide(bias) * gain + shift), *statistics
+        )
+    return None
+
+
+def _wide(vector: Value) -> Array:
+    return evaluate([vector])[0].astype(np.float64)
+
+
+def _folded_batch_norm(value: Value, uses: Uses) -> Value | None:
+    if value.op is not ops.batch_norm or not all(vector.key for vector in value.inputs[1:]):
+        return None
+    scale, bias, mean, variance = map(_wide, value.inputs[1:])
+    with np.errstate(all="ignore"):
+        gain = scale / np.sqrt(variance + value.attrs["epsilon"])
+        return _scaled_channels(value.inputs[0], uses, gain, bias - mean * gain)
 
 
 def _channel_affine(value: Value, uses: Uses) -> Value | None:
-    """A constant shift or scale of each channel, as from batch normalisation, goes into a convolution."""
-    if value.op not in (ops.add, ops.sub, ops.mul):
-        return None
-    for conv, operand in either_way(value)[: 1 if value.op is ops.sub else 2]:
-        if conv.op is not ops.conv2d or not _is_open_product(conv, uses) or not operand.key:
-            continue
-        x, w, bias, residual = conv.inputs
-        vector = _along(operand, 1, conv)
-        # Float16 weights may overflow once scaled, and an infinite factor would turn zeros into NaN.
-        is_safe = vector and w.spec.dtype != np.float16 and np.isfinite(evaluate([vector])[0]).all()
-        if vector and is_safe and w.key and not residual:
-            bias = altered(value, bias or constant(np.zeros(vector.shape, vector.spec.dtype)), vector)
-            return altered(
-                conv, x, apply(ops.mul, w, reshape(vector, (-1, 1, 1, 1))) if value.op is ops.mul else w, bias
-            )
+    """A constant shift or scale of each channel."""
+    for x, operand in either_way(value) if value.op in (ops.add, ops.mul) else ():
+        if x.op in (ops.conv2d, ops.batch_norm) and operand.key and (vector := _along(operand, 1, x)):
+            given, ones = _wide(vector), np.ones(vector.shape)
+            return _scaled_channels(x, uses, *((given, 0 * ones) if value.op is ops.mul else (ones, given)))
     return None
 
 
@@ -141,6 +167,8 @@ def _residual(value: Value, uses: Uses) -> Value | None:
 
 
 def _activation(value: Value, uses: Uses) -> Value | None:
-    if value.op in (ops.relu, ops.gelu) and _is_open_product(product := value.inputs[0], uses):
-        return altered(product, *product.inputs, activation="relu" if value.op is ops.relu else "gelu")
+    if value.op is ops.relu and _is_open(x := value.inputs[0], uses):
+        return altered(x, *x.inputs, activation="relu")
+    if value.op is ops.gelu and _is_open_product(x := value.inputs[0], uses):
+        return altered(x, *x.inputs, activation="gelu")
     return None

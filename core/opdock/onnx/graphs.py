@@ -92,6 +92,8 @@ class Reader:
         else:
             return None
         function = onnx.FunctionProto.FromString(body)
+        made = {*function.input, *(name for each in function.node for name in each.output)}
+        function.output[:] = [name if name in made else "" for name in function.output]  # optional ones
         defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
         self._size = 0
         return (
@@ -211,7 +213,7 @@ class Reader:
 
 
 def _fits(value: object, dtype: type) -> bool:
-    kind = {np.float32: float, np.int64: int, object: str}[dtype]
+    kind = float if dtype is np.float32 else int if dtype is np.int64 else str
     return all(isinstance(item, kind) for item in (value if isinstance(value, list) else [value]))
 
 

@@ -73,7 +73,7 @@ def fitted(name: str, given: Any, wanted: ModelInput) -> Any:
         n != size for n, size in zip(shape, array.shape, strict=True) if type(n) is int
     ):
         raise ArgumentError(f"input {name!r} is {spec_of(array)}, but the model takes {wanted}; reshape it")
-    if array.dtype == wanted.dtype != object:
+    if array.dtype == wanted.dtype and array.dtype.kind != "O":
         return array
     require_room(f"input {name!r}", array.shape, wanted.dtype)
     if wanted.dtype == object:
@@ -119,8 +119,8 @@ def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     if not fits.all():
         place = np.unravel_index(np.argmin(fits), array.shape)
         raise ArgumentError(
-            f"input {name!r} holds {array[place]} at {[*map(int, place)]}, which does not fit the model's {dtype}; "
-            "change or clip it"
+            f"input {name!r} holds {array[place]} at {[*map(int, place)]}, "
+            f"which does not fit the model's {dtype}; change or clip it"
         )
     return converted
 
@@ -159,7 +159,7 @@ def _dynamic_size(sizes: dict[str, int], name: str, axis: int) -> int:
 
 
 def _drawn(random: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    if dtype == object:
+    if dtype.kind == "O":
         return np.asarray(random.choice(["red", "green", "blue"], shape), object)
     if _is_integral(dtype):
         return np.asarray(random.integers(0, 256 if dtype == np.uint8 else 2, shape, np.uint8)).astype(dtype)

@@ -1,17 +1,25 @@
 """Keep images as NHWC between the operators that slide over them, so that kernels can vectorise on channels.
 
-Each such operator gets a transpose before and after it. Transposes then sink through elementwise
-operators and cancel, until few are left but the first and the last.
+Each such operator gets a transpose before and after it. Transposes then sink through the operators
+that work in any layout, and cancel, until few are left but the first and the last.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from opdock import ops
 from opdock.onnx.rewriting import Uses, altered, rewritten
 from opdock.onnx.values import Value, apply, reshape
+from opdock.operators.operator import Operator
+from opdock.ops import activations, elementwise, functions
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-_ELEMENTWISE = ops.add, ops.sub, ops.mul, ops.div, ops.relu, ops.gelu
+_ELEMENTWISE = {
+    op
+    for module in (activations, elementwise, functions)
+    for op in vars(module).values()
+    if isinstance(op, Operator)
+}
 
 
 def channels_last(outputs: Sequence[Value]) -> list[Value]:
@@ -32,13 +40,27 @@ def _slide_in_nhwc(value: Value, uses: Uses) -> Value | None:
     return _transposed(altered(value, *inputs, layout="NHWC"), TO_NCHW)
 
 
+def _attributes_in_nhwc(value: Value) -> dict[str, Any] | None:
+    """Those that must change. None if the operator is tied to its layout."""
+    attrs = value.attrs
+    if value.op in (ops.concat, ops.batch_norm):
+        return {"axis": TO_NCHW[attrs["axis"]]}
+    if value.op in (ops.reduce_mean, ops.reduce_sum, ops.reduce_max) and attrs["keepdims"] and attrs["axes"]:
+        return {"axes": [TO_NCHW[axis] for axis in attrs["axes"]]}
+    if value.op in (ops.pad, ops.resize):
+        by_axis = ("before", "after") if value.op is ops.pad else ("shape", "scales")
+        return {name: attrs[name] and [attrs[name][axis] for axis in TO_NHWC] for name in by_axis}
+    return {} if value.op in _ELEMENTWISE else None
+
+
 def _sink(value: Value, uses: Uses) -> Value | None:
-    if value.op not in _ELEMENTWISE or value.rank != 4:
+    if value.rank != 4 or (attrs := _attributes_in_nhwc(value)) is None:
         return None
-    if not all(x.key or (x.op is ops.transpose and x.attrs["perm"] == TO_NCHW) for x in value.inputs):
+    images = value.inputs[:1] if value.op is ops.batch_norm else value.inputs
+    if not all(x.key or (x.op is ops.transpose and x.attrs["perm"] == TO_NCHW) for x in images):
         return None
-    inputs = [_transposed(reshape(x, (1,) * (4 - x.rank) + x.shape), TO_NHWC) for x in value.inputs]
-    return _transposed(altered(value, *inputs), TO_NCHW)
+    moved = [_transposed(reshape(x, (1,) * (4 - x.rank) + x.shape), TO_NHWC) for x in images]
+    return _transposed(altered(value, *moved, *value.inputs[len(images) :], **attrs), TO_NCHW)
 
 
 def _drop_idle_transpose(value: Value, uses: Uses) -> Value | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opdock import ops
-from opdock.onnx.lower_shapes import as_matrix, cast
+from opdock.onnx.lower_shapes import as_matrix, cast, with_attributes
 from opdock.onnx.nodes import Deferred, Node, Rule, deferred_operator, floating
 from opdock.onnx.values import Value, apply, constant, like, reshape
 from opdock.operators.operator import Operator
@@ -18,11 +18,6 @@ from opdock.plugin import kind_of
 Reduce = Callable[[Operator, Value], Value]
 
 # Elements
-
-
-def _direct(op: Operator) -> Rule:
-    """ONNX's attributes are the operator's own."""
-    return lambda node, *inputs: apply(op, *inputs, **node.attrs)
 
 
 def _chained(op: Operator) -> Callable[..., Value]:
@@ -126,14 +121,14 @@ def _search(op: Operator, node: Node, x: Value) -> Value:
 
 
 def _top_k(node: Node, x: Value, k: Value | None = None) -> Deferred:
-    (count,) = node.integers("k", k) or () if k else [node.attrs["k"]]
+    (count,) = node.integers("k", k) or [] if k else [node.attrs["k"]]
     return deferred_operator(
         ops.top_k, 1, k=count, axis=node.attrs.get("axis", -1), largest=node.attrs.get("largest", 1)
     )
 
 
 def _cumsum(node: Node, x: Value, axis: Value) -> Value:
-    (number,) = node.integers("axis", axis) or ()
+    (number,) = node.integers("axis", axis) or []
     return apply(ops.cumsum, x, axis=number, **node.attrs)
 
 
@@ -150,8 +145,12 @@ def _like_softmax(formula: Callable[[Value, int], Value]) -> Rule:
 
 def _log_softmax(x: Value, axis: int) -> Value:
     shifted = apply(ops.sub, wide := _wide(x), apply(ops.reduce_max, wide, axes=[axis], keepdims=True))
-    total = apply(ops.reduce_sum, apply(ops.exp, shifted), axes=[axis], keepdims=True)
-    return cast(apply(ops.sub, shifted, apply(ops.log, total)), x.spec.dtype)
+    # The peak's own term of 1 stays out of the sum, where it would swamp the small ones.
+    is_peak = apply(ops.equal, shifted, like(wide, 0))
+    total = partial(apply, ops.reduce_sum, axes=[axis], keepdims=True)
+    lesser = total(apply(ops.where, is_peak, like(wide, 0), apply(ops.exp, shifted)))
+    ties = apply(ops.sub, total(cast(is_peak, wide.spec.dtype)), like(wide, 1))
+    return cast(apply(ops.sub, shifted, apply(ops.log1p, apply(ops.add, lesser, ties))), x.spec.dtype)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
@@ -273,13 +272,13 @@ _SAME_NAME = (
 )
 
 RULES: dict[str, Rule] = {
-    **{op.op_type: _direct(op) for op in _SAME_NAME},
+    **{op.op_type: with_attributes(op) for op in _SAME_NAME},
     **{
         op.op_type: _reduction(_by(op))
         for op in (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min)
     },
     **{op.op_type: partial(_search, op) for op in (ops.argmax, ops.argmin)},
-    "And": _direct(ops.bitwise_and),
+    "And": with_attributes(ops.bitwise_and),
     "BatchNormalization": _batch_norm,
     "BitShift": _by_attribute("direction", None, {"LEFT": ops.shift_left, "RIGHT": ops.shift_right}),
     "Clip": _clip,
@@ -298,8 +297,8 @@ RULES: dict[str, Rule] = {
     "MeanVarianceNormalization": _mean_variance_norm,
     "Min": _chained(ops.minimum),
     "Mod": _by_attribute("fmod", 0, {0: ops.mod, 1: ops.fmod}),
-    "Not": _direct(ops.bitwise_not),
-    "Or": _direct(ops.bitwise_or),
+    "Not": with_attributes(ops.bitwise_not),
+    "Or": with_attributes(ops.bitwise_or),
     "Pow": _pow,
     "RMSNormalization": _rms_norm,
     "ReduceL1": _reduction(lambda over, x: over(ops.reduce_sum, apply(ops.abs, x))),
@@ -312,5 +311,5 @@ RULES: dict[str, Rule] = {
     "Softmax": _like_softmax(lambda x, axis: apply(ops.softmax, x, axis=axis)),
     "Sum": _chained(ops.add),
     "TopK": _top_k,
-    "Xor": _direct(ops.bitwise_xor),
+    "Xor": with_attributes(ops.bitwise_xor),
 }

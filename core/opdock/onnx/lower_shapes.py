@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from opdock.onnx.nodes import Node, Rule, deferred_operator, numbers, require_co
 from opdock.onnx.reading import numpy_dtype
 from opdock.onnx.values import Value, apply, constant, like, reshape
 from opdock.operators.operator import Operator
+from opdock.ops.indexing import Reduction
 from opdock.ops.rules import broadcast, checked_axes, checked_axis
 from opdock.plugin import UnsupportedError
 from opdock.runtime.tensor import is_tensor_dtype
@@ -157,7 +159,18 @@ def _range(node: Node, *bounds: Value) -> Value:
     return apply(ops.range, *bounds)
 
 
-def _with_attributes(op: Operator) -> Rule:
+def _transpose(node: Node, x: Value) -> Value:
+    return apply(ops.transpose, x, perm=checked_axes(node.attrs.get("perm") or range(x.rank)[::-1], x.rank))
+
+
+def _scatter(op: Operator, node: Node, *inputs: Value) -> Value:
+    if (reduction := node.attrs.get("reduction", "none")) not in get_args(Reduction):
+        raise UnsupportedError(f"its reduction is {reduction!r}")
+    return apply(op, *inputs, **node.attrs)
+
+
+def with_attributes(op: Operator) -> Rule:
+    """ONNX's attributes are the operator's own."""
     return lambda node, *inputs: apply(op, *inputs, **node.attrs)
 
 
@@ -173,17 +186,9 @@ def _element_of(node: Node, x: Value | None) -> Value:
 
 RULES: dict[str, Rule] = {
     **{
-        op.op_type: _with_attributes(op)
-        for op in (
-            ops.concat,
-            ops.transpose,
-            ops.gather,
-            ops.gather_elements,
-            ops.gather_nd,
-            ops.scatter_elements,
-            ops.scatter_nd,
-        )
+        op.op_type: with_attributes(op) for op in (ops.concat, ops.gather, ops.gather_elements, ops.gather_nd)
     },
+    **{op.op_type: partial(_scatter, op) for op in (ops.scatter_elements, ops.scatter_nd)},
     **{op.op_type: _data_dependent(op) for op in (ops.compress, ops.nonzero, ops.unique)},
     "Cast": _cast,
     "CastLike": lambda node, x, other: cast(x, other.spec.dtype),
@@ -194,11 +199,12 @@ RULES: dict[str, Rule] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
-    "Scatter": _with_attributes(ops.scatter_elements),
+    "Scatter": with_attributes(ops.scatter_elements),
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,
+    "Transpose": _transpose,
     "Trilu": _trilu,
     "Unsqueeze": _unsqueeze,
 }

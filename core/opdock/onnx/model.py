@@ -2,7 +2,8 @@
 
 import threading
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from opdock.runtime.binary_store import Registration
 from opdock.runtime.handles import KernelHandle
 from opdock.runtime.loading import Loader
 from opdock.runtime.sites import warn_of_fallback
+from opdock.runtime.tensor import checked_shape
 
 SAVED_INPUTS = "opdock.saved_inputs"
 """A key of the metadata. With it, an input's initializer is fed to each run, and is no constant."""
@@ -45,13 +47,18 @@ def load(
     """
     if not isinstance(device, devices.Device | None):
         raise ArgumentError(f"device is {device!r}; give one from od.open()")
+    proto, path = read(model)
+    reader = Reader(proto, path, checked_operators(operators))
+    return Model(proto, reader, device or devices.open(), kernels, progress)
+
+
+def checked_operators(operators: Mapping[str, Operator] | None) -> Mapping[str, Operator]:
     operators = {} if operators is None else operators
     if not isinstance(operators, Mapping) or not all(isinstance(op, Operator) for op in operators.values()):
         raise ArgumentError(
             f"operators is {operators!r}; give a dict of od.operator's results, by 'domain.OpType'"
         )
-    proto, path = read(model)
-    return Model(proto, Reader(proto, path, operators), device or devices.open(), kernels, progress)
+    return operators
 
 
 class Model:
@@ -110,11 +117,25 @@ class Model:
         """What `run` should give: each node by its NumPy formula on the host, with nothing fused."""
         return self._run(Stages(self._reader, FormulaRunner(self._device.impl_mode)), self._checked(inputs))
 
-    def seeded_inputs(self, dims: Mapping[str, int] | None = None, seed: int = 0) -> dict[str, Any]:
-        """Random inputs. `dims` sizes dynamic dimensions by name; by default a first axis has 1, others 64."""
+    def seeded_inputs(
+        self,
+        *,
+        dims: Mapping[str, int] | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        seed: int = 0,
+    ) -> dict[str, Any]:
+        """Random inputs. `dims` sizes dynamic dimensions by their names, and `shapes` whole inputs.
+
+        Any other dynamic axis has 1 element if it is the first, and else 64.
+        """
         if not isinstance(seed, int) or seed < 0:
             raise ArgumentError(f"seed is {seed!r}; give an integer from 0")
-        return seeded(self._required, dims or {}, seed)
+        wanted = self.inputs
+        for name, shape in (shapes or {}).items():
+            wanted[self._name_of(name)] = replace(
+                self._declared[self._name_of(name)], shape=checked_shape(shape)
+            )
+        return seeded(wanted, dims or {}, seed)
 
     def save_kernels(self, path: FilePath) -> None:
         """Write its `binaries` to one kernel store, for `load` in another process."""

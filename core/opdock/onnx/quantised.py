@@ -42,7 +42,7 @@ def _dequantise(node: Node, x: Value, scale: Value, zero: Value | None = None) -
 def _quantise_dynamically(node: Node, x: Value) -> list[Value]:
     low = apply(ops.clip, apply(ops.reduce_min, x), high=0)
     span = apply(ops.sub, apply(ops.clip, apply(ops.reduce_max, x), low=0), low)
-    scale = apply(ops.div, apply(ops.where, cast(span, np.bool_), span, like(x, 1)), like(x, 255))
+    scale = apply(ops.where, cast(span, np.bool_), apply(ops.div, span, like(x, 255)), like(x, 1))
     zero = _quantise(node, apply(ops.neg, low), scale)
     return [_quantise(node, x, scale, zero), scale, zero]
 

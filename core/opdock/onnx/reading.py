@@ -65,8 +65,8 @@ def numpy_dtype(what: str, code: int) -> np.dtype[Any]:
 def require_room(what: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     if (nbytes := math.prod(shape) * dtype.itemsize) > _HOST_BYTES:
         raise OutOfMemoryError(
-            f"{what} is {dtype}{list(shape)}, and this host has no room for {nbytes:,} bytes in its {_HOST_BYTES:,}; "
-            "use smaller tensors"
+            f"{what} is {dtype}{list(shape)}, and this host has no room for {nbytes:,} bytes "
+            f"in its {_HOST_BYTES:,}; use smaller tensors"
         )
 
 
@@ -104,8 +104,8 @@ def _external_bytes(tensor: onnx.TensorProto, model_path: Path | None) -> bytes:
         raise ModelError(f"{what} is in another file; give the model's path, so that it is found")
     path = Path(os.path.realpath(model_path.parent / location))
     # In the Hugging Face cache every file is a link into one other folder.
-    homes = os.path.realpath(model_path.parent), Path(os.path.realpath(model_path)).parent
-    if os.path.isabs(location) or not any(map(path.is_relative_to, homes)):  # noqa: PTH117
+    homes = Path(os.path.realpath(model_path.parent)), Path(os.path.realpath(model_path)).parent
+    if os.path.isabs(location) or not any(path.is_relative_to(home) for home in homes):  # noqa: PTH117
         raise ModelError(
             f"{what} is at {location!r}, which leaves the model's folder; keep it beside the model"
         )

@@ -49,7 +49,8 @@ def _evaluator(node: Node, feeds: dict[str, Any]) -> Any:
     except Exception as error:
         problem = str(error).partition("\n")[0][:200]
         raise UnsupportedError(
-            f"neither opdock nor onnx.reference can run {node} ({problem}); serve it with an operator of your own"
+            f"neither opdock nor onnx.reference can run {node} ({problem}); "
+            "serve it with an operator of your own"
         ) from error
 
 

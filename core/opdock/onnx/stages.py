@@ -67,6 +67,10 @@ class Stages:
     def is_empty(self) -> bool:
         return not self._stages
 
+    @property
+    def is_split(self) -> bool:
+        return len(self._places) > 1
+
     def run_graph(self, graph: Graph, given: Mapping[str, Held]) -> list[Held]:
         held: dict[str, Any] = dict(given)
         news, start, history = given, 0, hashlib.blake2b()

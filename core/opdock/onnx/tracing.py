@@ -86,7 +86,7 @@ class Trace:
         return any(name and name in self._graph.last_uses for name in node.outputs[len(results) :])
 
     def _lowered(self, node: Node, values: list[Value | None]) -> Lowered:
-        """By the first that serves: the user's operator, a function, our rule, ONNX's function or reference."""
+        """By the first of the user's operator, a function, our rule, ONNX's function and its reference."""
         if op := node.operator:
             if (
                 op._definition.shape_kind == ShapeKind.INPUT_SHAPES
@@ -113,7 +113,7 @@ class Trace:
                 reason = "its later outputs are used"
             except UnsupportedError as error:
                 reason = str(error)
-        types = [type_of(value and value.spec) for value in values[: len(node.inputs)]]
+        types = [type_of(value.spec if value else None) for value in values[: len(node.inputs)]]
         body = self._reader.standard_body(node, types)
         return self._called(node, body, values) if body else by_reference(node, reason)
 

@@ -10,7 +10,7 @@ from opdock.kernels import HostKernel, HostTask, KernelTask
 from opdock.operators.calls import Call
 from opdock.operators.definition import Array
 from opdock.operators.selection import Choice
-from opdock.operators.tilings import operand, tile
+from opdock.operators.tilings import TiledLaunch, operand, tile
 from opdock.plugin import (
     FORMULA_FORM,
     CoreType,
@@ -31,7 +31,7 @@ from opdock.runtime.host_launch import HostLaunch
 from opdock.runtime.launch import PackedLaunch, pack
 from opdock.runtime.loading import Entry, LoadedKernel, Loader
 from opdock.runtime.tensor import Tensor
-from opdock.runtime.work import Step
+from opdock.runtime.work import Label, Step
 
 
 @dataclass(frozen=True)
@@ -112,16 +112,7 @@ def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
     return Recipe(
         call,
         launches=tuple(
-            (
-                PackedLaunch(
-                    f"operator {op_type} (kernel {launch.kernel.name})",
-                    kernel,
-                    launch.block_dim,
-                    launch.arguments,
-                    launch.tail_block_dim,
-                ),
-                launch.operands,
-            )
+            (_packed(op_type, launch, kernel), launch.operands)
             for launch, (_, kernel) in zip(launches, loaded, strict=True)
         ),
         tiling_keys=tuple(
@@ -133,6 +124,19 @@ def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
         tasks=tuple(task for task, _ in loaded),
         handle=loader.handle,
         implementation=choice.source or implementation,
+    )
+
+
+def _packed(op_type: str, launch: TiledLaunch, kernel: LoadedKernel) -> PackedLaunch:
+    name, tail = launch.kernel.name, launch.request.tail
+    return PackedLaunch(
+        f"operator {op_type} (kernel {name})",
+        Label(op_type, name, int(launch.request.key)),
+        kernel,
+        launch.block_dim,
+        launch.arguments,
+        launch.tail_block_dim,
+        tail and Label(op_type, tail[1].kernel.name, int(tail[0])),
     )
 
 
@@ -149,7 +153,9 @@ def formula_as_kernel(context: Context, call: Call) -> Recipe:
     context.supply.require_form(code)
     arguments = pack(code, (*inputs, *outputs), Operand)
     function = context.binaries.load_source(FunctionSource(code, arguments.dtypes))
-    packed = PackedLaunch(f"operator {op_type}", LoadedKernel(Entry(function)), 1, arguments)
+    packed = PackedLaunch(
+        f"operator {op_type}", Label(op_type, "formula"), LoadedKernel(Entry(function)), 1, arguments
+    )
     return Recipe(
         call, ((packed, (*inputs, *outputs)),), core_type=CoreType.AI_CORE, tasks=(KernelTask(op_type),)
     )

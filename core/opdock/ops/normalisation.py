@@ -44,7 +44,10 @@ def layer_norm(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: Epsilon = 1e-5
 ) -> Any:
     """Give the axes from `axis` on mean 0 and variance 1, then scale and shift them."""
-    centred = x - wide_mean(x, tuple(range(axis % x.ndim, x.ndim)))
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    # A second pass takes off what rounding left of the mean, which matters if that dwarfs the spread.
+    roughly = x - wide_mean(x, axes)
+    centred = roughly - wide_mean(roughly, axes)
     scaled = _over_root_mean_square(centred, axis, epsilon) * scale
     return scaled if bias is None else scaled + bias
 

@@ -28,7 +28,7 @@ def _resized(x: TensorSpec, *, shape: Sizes, mode: Mode, scales: Scales, **attrs
 def _positions(old: int, new: int, scale: float | None, coordinates: Coordinates) -> Any:
     """Where each new element lies among the old ones."""
     if coordinates == "align_corners":
-        return np.arange(new) * (old - 1) / ((new if scale is None else old * scale) - 1 if new > 1 else 1)
+        return np.arange(new) * (old - 1) / max(new - 1, 1)
     if coordinates == "pytorch_half_pixel" and new == 1:
         return np.zeros(1)
     centre = 0.0 if coordinates == "asymmetric" else 0.5

@@ -39,6 +39,7 @@ from opdock.plugin.launches import (
     Queue,
     Scheduler,
     Signature,
+    TimingScheduler,
 )
 from opdock.plugin.modes import CoreType, OpExecMode, OpImplMode, OpIOType
 from opdock.plugin.observers import ObservedStep, ObservedStream, Observer, Site, Span, StepKind, Turn
@@ -130,6 +131,7 @@ __all__ = [
     "TensorSpec",
     "Tiling",
     "TimeoutError",
+    "TimingScheduler",
     "Toolchain",
     "Turn",
     "UnsupportedError",

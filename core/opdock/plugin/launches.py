@@ -182,3 +182,14 @@ class Scheduler(Protocol):
 
     def create_queue(self) -> Queue:
         """Make an empty queue."""
+
+
+@runtime_checkable
+class TimingScheduler(Scheduler, Protocol):
+    """One that times its launches for a profile. Any other's are run one at a time, and timed by the host."""
+
+    def prepare_timed(self, launches: Sequence[Launch], times: npt.NDArray[np.int64]) -> Any:
+        """Make a batch that is run once, and that writes a row of `times` for each launch that finishes.
+
+        The row is its start and its end, on the clock of `time.monotonic_ns`.
+        """

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from opdock.runtime.dump import Dumper
     from opdock.runtime.handles import KernelHandle
     from opdock.runtime.loading import LoadedKernel
+    from opdock.runtime.profiler import Profiler
 
 FallbackPolicy = Literal["allow", "warn", "error"]
 STALL_SECONDS = 1.0
@@ -76,6 +77,7 @@ class Context:
         self.fallbacks: Counter[str] = Counter()
         self.captures: list[Capture] = []
         self.dumper: Dumper | None = None
+        self.profiler: Profiler | None = None
         self.lock = threading.RLock()
         self.closed_because: str | None = None
         self._transfers_changed = threading.Condition()

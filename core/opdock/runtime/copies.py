@@ -9,7 +9,7 @@ from opdock.plugin import ArgumentError, ParameterKind, StepKind, TensorSpec
 from opdock.runtime import transfers
 from opdock.runtime.context import Context
 from opdock.runtime.tensor import Tensor, host_array
-from opdock.runtime.work import Region, Step
+from opdock.runtime.work import COPY, MEMSET, Region, Step
 
 if TYPE_CHECKING:
     from opdock.runtime.device import Device
@@ -60,7 +60,7 @@ def copy(device: "Device", target: Any, source: Any, *, is_queued: bool) -> Tran
         array = host_array(source)
         _require_alike(target._spec, TensorSpec(array.shape, array.dtype))
         kept = array.copy() if is_queued else array  # the caller may edit its array at once
-        return Transfer("a copy", lambda: transfers.write(context, written, kept), ((context, written),))
+        return Transfer(COPY, lambda: transfers.write(context, written, kept), ((context, written),))
     _require_alike(target._spec, source._spec)
     if is_queued and source.device is not device:
         raise ArgumentError(
@@ -70,7 +70,7 @@ def copy(device: "Device", target: Any, source: Any, *, is_queued: bool) -> Tran
     theirs, read = source.device._context, source._region(ParameterKind.IN)
     theirs.check_open()
     return Transfer(
-        "a copy", lambda: transfers.copy(context, written, theirs, read), ((theirs, read), (context, written))
+        COPY, lambda: transfers.copy(context, written, theirs, read), ((theirs, read), (context, written))
     )
 
 
@@ -79,9 +79,7 @@ def _to_array(context: Context, target: transfers.Array, source: Tensor) -> Tran
     if not target.flags.writeable:
         raise ArgumentError("the target of a copy is a read-only array; give a writable one")
     read, spec = source._region(ParameterKind.IN), source._spec
-    return Transfer(
-        "a copy", lambda: np.copyto(target, transfers.read(context, read, spec)), ((context, read),)
-    )
+    return Transfer(COPY, lambda: np.copyto(target, transfers.read(context, read, spec)), ((context, read),))
 
 
 def memset(device: "Device", tensor: Tensor, byte: int) -> Transfer:
@@ -90,7 +88,7 @@ def memset(device: "Device", tensor: Tensor, byte: int) -> Transfer:
     if not isinstance(byte, int | np.integer) or not 0 <= byte <= 255:
         raise ArgumentError(f"memset's value is {byte!r}; it sets every byte, so give one from 0 to 255")
     region = device._own(tensor, "the target of a memset", on_host=True)._region(ParameterKind.OUT)
-    return Transfer("a memset", lambda: transfers.fill(context, region, np.uint8(byte)), ((context, region),))
+    return Transfer(MEMSET, lambda: transfers.fill(context, region, np.uint8(byte)), ((context, region),))
 
 
 def _require_alike(target: TensorSpec, source: TensorSpec) -> None:

@@ -34,9 +34,12 @@ from opdock.runtime.events import expired
 from opdock.runtime.launch import PackedLaunch, checked_block_dim, checked_config, dumped, pack
 from opdock.runtime.loading import for_launch
 from opdock.runtime.memory import MemoryStats
+from opdock.runtime.profiler import Profiler
+from opdock.runtime.profiles import Profile
 from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
 from opdock.runtime.tasks import checked_timeout
 from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
+from opdock.runtime.work import Label
 
 
 def open(
@@ -187,7 +190,11 @@ class Device:
             for slot in arguments.slots
         }
         packed = PackedLaunch(
-            f"kernel {code.name}", for_launch(self, code, arguments.dtypes), block_dim, arguments
+            f"kernel {code.name}",
+            Label(None, code.name),
+            for_launch(self, code, arguments.dtypes),
+            block_dim,
+            arguments,
         )
         regions = tuple(tensor._region(slot.access) for slot, tensor in tensors.items())
         target._queue(*dumped(context, code, packed.steps(context, regions, config), tensors, config))
@@ -227,6 +234,22 @@ class Device:
             self.synchronize()
         finally:
             context.dumper = None
+
+    @contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Time the launches and copies that are queued inside, on any stream. Its end waits for them."""
+        context, profile = self._context, Profile()
+        self._drain(None)
+        with context.lock:
+            if context.profiler:
+                raise ArgumentError("the device has a profile open already; end that `with` block first")
+            context.profiler = profiler = Profiler(context.scheduler)
+        try:
+            yield profile
+            self.synchronize()
+        finally:
+            context.profiler = None
+            profile.records += profiler.records()
 
     # Waiting and closing
 

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import os
-import re
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -18,12 +17,12 @@ from opdock.runtime import transfers
 from opdock.runtime.context import Context
 from opdock.runtime.tasks import Task
 from opdock.runtime.tensor import Tensor
+from opdock.runtime.text import file_stem
 from opdock.runtime.timeline import Timeline
 from opdock.runtime.transfers import Array
 from opdock.runtime.work import Step
 
 FORMAT_VERSION = 1
-MAX_NAME_LENGTH = 80
 DumpMode = Literal["input", "output", "all"]
 DumpData = Literal["tensor", "stats"]
 Arrays = dict[str, tuple[Array, TensorSpec]]
@@ -58,7 +57,7 @@ class Dumper:
             for key, (array, _) in arrays.items()
             if self._data == "tensor"
         }
-        stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_NAME_LENGTH]
+        stem = file_stem(name)
         for number in self._numbers:  # past the files of earlier dumps, which stay as they are
             path = self._folder / f"{number:06}.{stem}.npz"
             try:

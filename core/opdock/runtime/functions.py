@@ -26,7 +26,7 @@ from opdock.runtime.loading import for_launch
 from opdock.runtime.stream import Stream
 from opdock.runtime.tasks import Task
 from opdock.runtime.tensor import Tensor, checked_dtype
-from opdock.runtime.work import Region, Step
+from opdock.runtime.work import Label, Region, Step
 
 if TYPE_CHECKING:
     from opdock.runtime.device import Device
@@ -121,6 +121,7 @@ class Function:
         arguments = Arguments(b"", tuple(dtypes), slots, inline)
         return PackedLaunch(
             f"kernel {self.name}",
+            Label(None, self.name),
             for_launch(self._device, self._code, arguments.dtypes),
             block_dim,
             arguments,
@@ -143,7 +144,10 @@ class Function:
             task.timeline.late_launcher.run(task, unfinished._replace(arguments=arguments))
 
         name, binary = f"kernel {self.name}", packed.kernel.body.binary
-        launching = Step(name, read_and_run, (*regions, source), binary=binary, kind=StepKind.LAUNCH)
+        label = packed.label._replace(block_dim=packed.block_dim, config=config)
+        launching = Step(
+            name, read_and_run, (*regions, source), binary=binary, kind=StepKind.LAUNCH, label=label
+        )
         return (
             [Step(f"reading the arguments of {name}", lambda task: None, (source,)), launching]
             if context.observer

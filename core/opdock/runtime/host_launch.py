@@ -35,7 +35,7 @@ from opdock.runtime.context import Context
 from opdock.runtime.tasks import Task
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.transfers import Array
-from opdock.runtime.work import Region, Step
+from opdock.runtime.work import Label, Region, Step
 
 HOST_ONLY = 0x20
 HOST_KERNEL_FAILED, HOST_KERNEL_TIMEOUT = 507018, 507017
@@ -98,6 +98,9 @@ class HostLaunch:
                 self.op_type if self.is_fallback else None,
                 may_stall=self.kernel.blocking,
                 kind=StepKind.OTHER if self.is_fallback else StepKind.USER_CODE,
+                label=Label(
+                    self.op_type, "formula" if self.kernel.name == self.op_type else self.kernel.name
+                ),
             )
         ]
         if not config.dump:

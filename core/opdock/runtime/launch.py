@@ -27,7 +27,7 @@ from opdock.runtime import dump, transfers
 from opdock.runtime.context import Context
 from opdock.runtime.loading import Entry, Fill, LoadedKernel
 from opdock.runtime.tensor import Tensor
-from opdock.runtime.work import Region, Step
+from opdock.runtime.work import Label, Region, Step
 
 INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 WORD = 8
@@ -66,19 +66,23 @@ class PackedLaunch(NamedTuple):
     """A launch that is checked, loaded and packed, and lacks only its memory: a region for each slot."""
 
     name: str
+    label: Label
     kernel: LoadedKernel
     block_dim: int
     arguments: Arguments
     tail_block_dim: int = 1
+    tail_label: Label | None = None
 
     def steps(self, context: Context, regions: tuple[Region, ...], config: LaunchConfig) -> list[Step]:
         body, tail, _ = self.kernel
         steps = [
             *self.fills(context, regions, config),
-            self._step(context, body, self.block_dim, regions, config),
+            self._step(context, body, self.label, self.block_dim, regions, config),
         ]
         if tail:
-            steps.append(self._step(context, tail, self.tail_block_dim, regions, config))
+            steps.append(
+                self._step(context, tail, self.tail_label or self.label, self.tail_block_dim, regions, config)
+            )
         return steps
 
     def fills(self, context: Context, regions: tuple[Region, ...], config: LaunchConfig) -> list[Step]:
@@ -98,7 +102,8 @@ class PackedLaunch(NamedTuple):
                     f"{self.name} cleans a buffer that overlaps another of its arguments; "
                     "give that buffer memory of its own"
                 )
-            steps += _fill_steps(context, f"the atomic clean of {self.name}", fill, filled)
+            label = Label(self.label.op_type, "atomic clean")
+            steps += _fill_steps(context, f"the atomic clean of {self.name}", label, fill, filled)
         return steps
 
     def launch(
@@ -124,23 +129,27 @@ class PackedLaunch(NamedTuple):
         self,
         context: Context,
         entry: Entry,
+        label: Label,
         block_dim: int,
         regions: tuple[Region, ...],
         config: LaunchConfig,
     ) -> Step:
         launch = self.launch(context, entry, block_dim, regions, config)
         action = launch if context.scheduler else lambda task: launch.function(launch, task.is_over)
-        return Step(self.name, action, regions, binary=entry.binary, kind=StepKind.LAUNCH)
+        label = label._replace(block_dim=block_dim, config=config)
+        return Step(self.name, action, regions, binary=entry.binary, kind=StepKind.LAUNCH, label=label)
 
 
-def _fill_steps(context: Context, name: str, fill: Fill, region: Region) -> list[Step]:
+def _fill_steps(context: Context, name: str, label: Label, fill: Fill, region: Region) -> list[Step]:
     count = (region.stop - region.start) // fill.pattern.itemsize
     if fill.memset is None:
-        return [Step(name, lambda task: transfers.fill(context, region, fill.pattern), (region,))]
+        return [
+            Step(name, lambda task: transfers.fill(context, region, fill.pattern), (region,), label=label)
+        ]
     data = struct.pack("<Qqq", 0, count, fill.pattern)
     arguments = Arguments(data, (fill.pattern.dtype, INT64), (Slot(0, 0, ParameterKind.OUT),))
     blocks = max(min(count // FILL_ELEMENTS_PER_BLOCK, context.info.cores), 1)
-    return PackedLaunch(name, LoadedKernel(fill.memset), blocks, arguments).steps(
+    return PackedLaunch(name, label, LoadedKernel(fill.memset), blocks, arguments).steps(
         context, (region,), _DEFAULT_CONFIG
     )
 

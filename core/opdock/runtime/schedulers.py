@@ -4,16 +4,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from opdock.backends import Backend
-from opdock.plugin import Fault, Launch, Queue, Scheduler
+from opdock.plugin import Fault, Launch, Queue, Scheduler, TimingScheduler
 
 
 class CheckedScheduler:
     def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
         self._backend = backend
-        self._scheduler = scheduler
+        self._scheduler: Any = scheduler
+        self.keeps_time = isinstance(scheduler, TimingScheduler)
 
     def prepare(self, launches: Sequence[Launch]) -> Any:
-        batch = self._backend.guarded("scheduler", self._scheduler.prepare, launches)
+        return self._checked(self._backend.guarded("scheduler", self._scheduler.prepare, launches))
+
+    def prepare_timed(self, launches: Sequence[Launch], times: Any) -> Any:
+        return self._checked(
+            self._backend.guarded("scheduler", self._scheduler.prepare_timed, launches, times)
+        )
+
+    def _checked(self, batch: Any) -> Any:
         if batch is None:
             raise self._backend.nonsense("opdock_scheduler's prepare", batch, "a batch")
         return batch

@@ -190,6 +190,8 @@ class Stream:
                     work.check()
                     self._capture.add(self, work, site)
                     return None
+        if profiler := context.profiler:
+            work = profiler.timed(work, self._timeline.name)
         task = self._timeline.submit(work, site)
         if work.fallbacks:
             with context.lock:

@@ -1,5 +1,6 @@
 """Move bytes now, whatever is queued. The caller sees to the order."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -22,20 +23,25 @@ def read(context: Context, region: Region, spec: TensorSpec) -> Array:
         array = np.empty(spec.shape, spec.dtype)
     except MemoryError as error:
         raise host_is_full(spec.nbytes) from error
-    chunk, out = region.lease.chunk, _bytes(array)
+    chunk, out, began = region.lease.chunk, _bytes(array), time.monotonic_ns()
     if chunk.on_host:
         out[:] = chunk.memory[region.start : region.start + out.size]
     elif out.size:
         _call(context, "opdock_read", chunk, offset=region.start, out=out.data)
+    if profiler := context.profiler:
+        profiler.note_copy("a copy to the host", began)
     return array
 
 
 def write(context: Context, region: Region, array: Array, offset: int = 0) -> None:
+    began = time.monotonic_ns()
     chunk, data, start = region.lease.chunk, _bytes(np.ascontiguousarray(array)), region.start + offset
     if chunk.on_host:
         chunk.memory[start : start + data.size] = data
     elif data.size:
         _call(context, "opdock_write", chunk, offset=start, data=data.data)
+    if profiler := context.profiler:
+        profiler.note_copy("a copy to the device", began)
 
 
 def mapped(context: Context, region: Region) -> Array | None:

@@ -20,6 +20,9 @@ from opdock.runtime.failures import Failure
 from opdock.runtime.memory import Allocation, Lease
 from opdock.runtime.tasks import Task
 
+COPY, MEMSET = COPIES = "a copy", "a memset"
+"""Names of steps."""
+
 
 class Region(NamedTuple):
     """Bytes of an allocation that a step uses. The lease keeps them from being reused."""

@@ -25,7 +25,8 @@ MUTEX = LINE
 CONDITION = 2 * LINE
 SIGNAL_BYTES = 3 * LINE
 
-# A batch is the number of its launches, and then these words for each.
+# A batch has a header, and then words for each launch.
+BATCH_COUNT, BATCH_TIMES, BATCH_LAUNCHES = range(0, 3 * WORD, WORD)  # the times' address is 0 with no profile
 LAUNCH_FUNCTION, LAUNCH_ARGUMENTS, LAUNCH_BLOCKS, LAUNCH_FIRST_BLOCK = range(0, 4 * WORD, WORD)
 LAUNCH_TOTAL_BLOCKS, LAUNCH_LOCAL_BYTES, LAUNCH_NANOSECONDS, LAUNCH_IS_BATCH = range(4 * WORD, 8 * WORD, WORD)
 LAUNCH_WORDS = 8

@@ -83,13 +83,14 @@ _pools: weakref.WeakValueDictionary[tuple[int, int], _Pool] = weakref.WeakValueD
 class _Batch:
     """Launches in the form that a queue's thread reads, with every slot filled in."""
 
-    __slots__ = ("_memory", "address")
+    __slots__ = ("_memory", "_times", "address")
 
-    def __init__(self, launches: Sequence[plugin.Launch]) -> None:
-        start = (1 + abi.LAUNCH_WORDS * len(launches)) * abi.WORD
+    def __init__(self, launches: Sequence[plugin.Launch], times: Any = None) -> None:
+        self._times = times
+        start = abi.BATCH_LAUNCHES + abi.LAUNCH_WORDS * len(launches) * abi.WORD
         self._memory = memory = bytearray(start) + b"".join(launch.arguments for launch in launches)
         self.address = _address(memory)
-        table = [len(launches)]
+        table = [len(launches), 0 if times is None else _address(times)]
         for launch in launches:
             config = launch.config
             table += launch.function, self.address + start, launch.block_dim, config.block_offset
@@ -173,6 +174,9 @@ class NativeScheduler:
 
     def prepare(self, launches: Sequence[plugin.Launch]) -> _Batch:
         return _Batch(launches)
+
+    def prepare_timed(self, launches: Sequence[plugin.Launch], times: Any) -> _Batch:
+        return _Batch(launches, times)
 
     def create_queue(self) -> NativeQueue:
         return NativeQueue(self.start())

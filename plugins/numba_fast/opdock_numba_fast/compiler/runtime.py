@@ -188,11 +188,16 @@ def stop_pool(pool: int) -> None:
 
 @native
 def run_batch(queue: int, pool: int, batch: int, local: int) -> bool:
-    for number in range(load(batch)):
-        run_launch(queue, pool, batch + (1 + number * abi.LAUNCH_WORDS) * abi.WORD, local)
+    times = load(batch + abi.BATCH_TIMES)
+    for number in range(load(batch + abi.BATCH_COUNT)):
+        if times:
+            store(times + 2 * number * abi.WORD, system.exact_now())
+        run_launch(queue, pool, batch + abi.BATCH_LAUNCHES + number * abi.LAUNCH_WORDS * abi.WORD, local)
         if is_halted(queue):
             store(queue + abi.FAULT_LAUNCH, number)
             return False
+        if times:
+            store(times + (2 * number + 1) * abi.WORD, system.exact_now())
     return True
 
 

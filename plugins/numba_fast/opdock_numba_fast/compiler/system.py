@@ -70,9 +70,17 @@ def pause(emit: Emitter) -> None:
 
 @primitive(types.int64)
 def now(emit: Emitter) -> Any:
-    """In nanoseconds."""
+    return _nanoseconds(emit, _CLOCK)
+
+
+@primitive(types.int64)
+def exact_now(emit: Emitter) -> Any:
+    return _nanoseconds(emit, time.CLOCK_MONOTONIC)
+
+
+def _nanoseconds(emit: Emitter, clock: int) -> Any:
     builder, moment = emit.builder, cgutils.alloca_once(emit.builder, I64, 2)
-    emit.call("clock_gettime", I32, I32(_CLOCK), moment)
+    emit.call("clock_gettime", I32, I32(clock), moment)
     seconds, nanoseconds = (builder.load(builder.gep(moment, [I64(field)])) for field in (0, 1))
     return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 

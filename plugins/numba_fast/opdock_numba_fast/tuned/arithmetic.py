@@ -185,7 +185,13 @@ def _from_uint64(x: int) -> float:
 
 def _casts(dtypes: Dtypes, to_float: Function, to_uint64: Function) -> Implementation:
     """LLVM vectorises these loops by itself."""
-    converters = {"f": to_float, "i": int, "u": int, "b": lambda x: x != 0, "uint64": to_uint64}
+    converters: dict[str, Function] = {
+        "f": to_float,
+        "i": int,
+        "u": int,
+        "b": lambda x: x != 0,
+        "uint64": to_uint64,
+    }
 
     def tile(call: od.OpCall) -> list[od.Tiling]:
         (x,), (y,) = call.inputs, call.outputs

@@ -150,7 +150,7 @@ def _tile_binary(call: od.OpCall) -> list[od.Tiling]:
 
 
 def binary(op_type: str, dtypes: Dtypes, make_row: Function, compute: Function) -> Implementation:
-    kernels = {key: _binary_kernel(op_type.lower(), make_row(compute, key), key) for key in Key}
+    kernels = {int(key): _binary_kernel(op_type.lower(), make_row(compute, key), key) for key in Key}
     return Implementation(
         op_type=op_type,
         dtypes=dtypes,

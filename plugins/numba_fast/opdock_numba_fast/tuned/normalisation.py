@@ -64,12 +64,13 @@ def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
     return named(name, norm)
 
 
-def _scalar_moment(x: od.In, at: int, length: int, centre: float, is_squared: bool) -> float:
+def _scalar_moment(x: od.In, at: int, length: int, pivot: float, shift: float, is_squared: bool) -> float:
     total = 0.0
     for start in range(at, at + length, RUN * RUN):
         run = 0.0
         for i in range(start, min(start + RUN * RUN, at + length)):
-            run += (x[i] - centre) * (x[i] - centre if is_squared else 1.0)
+            deviation = x[i] - pivot - shift
+            run += deviation * deviation if is_squared else deviation
         total += run
     return total / length
 
@@ -79,10 +80,11 @@ def _scalar_norm_kernel(name: str, is_centred: bool) -> od.Kernel:
         length = scale.size
         for number in block.range(y.size // length):
             at = number * length
-            mean = x[at] + _scalar_moment(x, at, length, x[at], False) if is_centred else 0.0
-            gain = divide_floats(1.0, math.sqrt(_scalar_moment(x, at, length, mean, True) + epsilon))
+            pivot = x[at] if is_centred else 0.0
+            shift = _scalar_moment(x, at, length, pivot, 0.0, False) if is_centred else 0.0
+            gain = divide_floats(1.0, math.sqrt(_scalar_moment(x, at, length, pivot, shift, True) + epsilon))
             for i in range(length):
-                y[at + i] = (x[at + i] - mean) * gain * scale[i] + (bias[i] if bias.size else 0.0)
+                y[at + i] = (x[at + i] - pivot - shift) * gain * scale[i] + (bias[i] if bias.size else 0.0)
 
     return named(name, norm)
 

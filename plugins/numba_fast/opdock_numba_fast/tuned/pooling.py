@@ -8,7 +8,7 @@ from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast.tuned import copies
 from opdock_numba_fast.tuned.arithmetic import divide_floats
-from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, is_less, larger
+from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, Function, is_less, larger
 from opdock_numba_fast.tuned.gemm import ACTIVATIONS, finish_vector
 from opdock_numba_fast.tuned.images import ChannelsLast
 from opdock_numba_fast.tuned.modes import static
@@ -67,7 +67,8 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
 
 
 def _scalar_pool_kernel(is_max: bool) -> od.Kernel:
-    identity, combine = (-math.inf, larger(is_less)) if is_max else (0.0, lambda a, b: a + b)
+    identity = -math.inf if is_max else 0.0
+    combine: Function = larger(is_less) if is_max else lambda a, b: a + b
 
     @od.kernel
     def pool_scalars(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
@@ -133,7 +134,8 @@ def _blocks(call: od.OpCall, y: Operand, window: Sequence[int]) -> int:
 def _tile(call: od.OpCall) -> list[od.Tiling]:
     images, window = ChannelsLast(call), call.attrs["window"]
     x, y = images.input(call.inputs[0]), images.output
-    args = x, y, *_axes(call, x, y, window), y.shape[3]
+    down, across = _axes(call, x, y, window)
+    args = x, y, down, across, y.shape[3]
     return images.around([od.Tiling(block_dim=_blocks(call, y, window), args=args)])
 
 

@@ -177,7 +177,9 @@ def _column_kernel(fold: Fold) -> od.Kernel:
 
 def _scalar_kernel(name: str, identity: Any, combine: Function, is_atomic: bool = False) -> od.Kernel:
     deliver = _accumulate if is_atomic else _write
-    finish = (lambda total, scale: total * scale) if isinstance(identity, float) else (lambda total, _: total)
+    finish: Function = (
+        (lambda total, scale: total * scale) if isinstance(identity, float) else (lambda total, _: total)
+    )
 
     def scalars(
         block: od.Block, x: od.In, y: od.Out, kept: od.In, summed: od.In, terms: int, parts: int, scale: float

@@ -75,7 +75,7 @@ def _positions(attrs: Mapping[str, Any], axis: int, old: int) -> Any:
     if new == 1 and coordinates in ("align_corners", "pytorch_half_pixel"):
         return np.zeros(1)
     if coordinates == "align_corners":
-        return np.arange(new) * (old - 1) / ((old * scale if scale else new) - 1)
+        return np.arange(new) * (old - 1) / (new - 1)
     half = 0.5 * (coordinates != "asymmetric")
     return ((np.arange(new) + half) / scale if scale else (np.arange(new) + half) * old / new) - half
 

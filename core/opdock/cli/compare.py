@@ -1,0 +1,57 @@
+"""`opdock compare`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opdock.cli.terminal import Deterministic, Dims, Inputs, Mode, Seed, Shapes, show
+from opdock.plugin import ArgumentError
+from opdock.runtime import device as devices
+from opdock.runtime.text import file_stem
+
+
+def compare(
+    model: Annotated[Path, typer.Argument(help="An ONNX file.", metavar="MODEL.onnx")],
+    backends: Annotated[
+        str, typer.Option(help="The one to trust, and the one to test.", metavar="A,B")
+    ] = "cpu_ref,numba_fast",
+    inputs: Inputs = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    seed: Seed = 0,
+    tolerance: Annotated[
+        float | None, typer.Option(help="For floats, as a share of the largest element.")
+    ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(help="Where the reproducer goes; by default MODEL.NODE.onnx, here.", metavar="FILE"),
+    ] = None,
+    mode: Mode = "default",
+    deterministic: Deterministic = False,
+) -> None:
+    """Name the first node on which two backends differ, and save it as a model. The status is then 1."""
+    import opdock.onnx  # slow to import, and other commands do without it
+    from opdock.cli.inputs import gathered
+
+    names = re.findall(r"[^,\s]+", backends)
+    if len(names) != 2:
+        raise ArgumentError(f"--backends is {backends!r}; give two names, as in cpu_ref,numba_fast")
+    first, second = (
+        devices.open(name, fallback="allow", impl_mode=mode, deterministic=deterministic) for name in names
+    )
+    with first, second:
+        show("backends", f"{second.backend} against {first.backend}")
+        values = gathered(opdock.onnx.load(model, first), inputs, dims, shapes, seed)
+        difference = opdock.onnx.compare(model, first, second, values, tolerance=tolerance)
+        if second.fallbacks:
+            show("fallback", f"{second.backend} has no kernel for {', '.join(second.fallbacks)}")
+    if difference is None:
+        show("agreement", "every node and the whole model are within the tolerance")
+        return
+    show("differs", str(difference))
+    path = save or Path(f"{model.stem[:100]}.{file_stem(difference.node)}.onnx")
+    difference.save(path)
+    show("saved", f"{path}, with {len(difference.reproducer.graph.node)} node(s) and their inputs")
+    raise typer.Exit(1)

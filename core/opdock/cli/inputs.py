@@ -1,0 +1,117 @@
+"""A model's inputs, from the options that give or describe them."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opdock.cli.files import flattened, read_values
+from opdock.cli.terminal import by_name, show
+from opdock.kernels.files import checked_path
+from opdock.onnx import Model
+from opdock.operators.definition import spec_of
+from opdock.plugin import ArgumentError
+
+
+def gathered(
+    model: Model,
+    files: Sequence[str] | None,
+    dims: Sequence[str] | None,
+    shapes: Sequence[str] | None,
+    seed: int,
+) -> dict[str, Any]:
+    """From files, or else seeded."""
+    if files and (dims or shapes or seed):
+        raise ArgumentError(
+            "--dim, --shape and --seed describe seeded inputs; give those or --input, not both"
+        )
+    if files:
+        return from_files(model, files)
+    values = model.seeded_inputs(dims=sizes_by_name(dims), shapes=shapes_by_name(shapes), seed=seed)
+    if model._saved:
+        show("inputs", "saved in the model")
+    if values:
+        show("inputs", f"seeded: {described(values)}")
+    return values
+
+
+def described(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {spec_of(array)}" for name, array in flattened(values))
+
+
+def from_files(model: Model, options: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for option in options:
+        for name, value in _named_values(model, option):
+            if name in values:
+                raise ArgumentError(f"--input gives {name!r} twice; give each one once")
+            # NumPy saves the types of ml_dtypes as raw bytes.
+            wanted = model._declared[name].dtype
+            is_raw = isinstance(value, np.ndarray) and value.dtype == f"V{wanted.itemsize}"
+            values[name] = value.view(wanted) if is_raw and wanted.type.__module__ != "numpy" else value
+    return values
+
+
+def _named_values(model: Model, option: str) -> Iterator[tuple[str, Any]]:
+    name, file = _split(model, option)
+    path, names = checked_path(file, "--input"), list(model.inputs)
+    if (
+        not name
+        and (numbered := re.fullmatch(r"input_(\d{1,6})", path.stem))
+        and path.stem not in model._declared
+    ):
+        name = next(iter(names[int(numbered[1]) :]), "")  # as ONNX's test data are laid out
+    likely = (
+        model._name_of(name) if name else _known(model, path.stem) or (names[0] if len(names) == 1 else "")
+    )
+    values = read_values(path, model._declared[likely].containers if likely else ())
+    if name and len(values) > 1:
+        if likely not in values:
+            raise ArgumentError(
+                f"{str(path)!r} holds {list(values)}, but not {name!r}; give a file of one array"
+            )
+        values = {likely: values[likely]}
+    for stored, value in values.items():
+        chosen = likely if name else _known(model, stored) or (likely if len(values) == 1 else stored)
+        if not chosen:
+            raise ArgumentError(f"--input is {option!r}; write it as NAME=FILE, with a name from {names}")
+        yield model._name_of(chosen), value
+
+
+def _split(model: Model, option: str) -> tuple[str, str]:
+    """Both a name and a path may have = in them."""
+    cuts = [(option[:i], option[i + 1 :]) for i, character in enumerate(option) if character == "="]
+    named = [cut for cut in cuts if _known(model, cut[0])]
+    if named or (cuts and not os.path.exists(option)):
+        return named[-1] if named else cuts[0]
+    return "", option
+
+
+def _known(model: Model, name: str) -> str:
+    try:
+        return model._name_of(name)
+    except ArgumentError:
+        return ""
+
+
+def sizes_by_name(options: Sequence[str] | None) -> dict[str, int]:
+    sizes = by_name("--dim", "NAME=SIZE", options)
+    for name, text in sizes.items():
+        if not re.fullmatch(r"\d{1,18}", text.strip()):
+            raise ArgumentError(f"--dim of {name!r} is {text!r}; give one size from 0, as in {name}=8")
+    return {name: int(text) for name, text in sizes.items()}
+
+
+def shapes_by_name(options: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    return {name: _shape(name, text) for name, text in by_name("--shape", "NAME=1,128", options).items()}
+
+
+def _shape(name: str, text: str) -> tuple[int, ...]:
+    sizes = [size for size in re.split(r"[x,\s]+", text.strip(" []()").lower()) if size]
+    if not all(re.fullmatch(r"\d{1,18}", size) for size in sizes):
+        raise ArgumentError(
+            f"--shape of {name!r} is {text!r}; give sizes with commas between, as in {name}=1,128"
+        )
+    return tuple(map(int, sizes))

@@ -1,0 +1,47 @@
+"""How far two results of a model are apart."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opdock.operators.definition import Array
+
+MASKED = 1e30
+"""Models hide elements behind numbers beyond this, which say nothing of the scale of the rest."""
+_TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 1e-2}
+_NARROW_TOLERANCE = 5e-2
+
+
+def error_between(wanted: Any, got: Any) -> float:
+    """The largest difference, as a share of the largest element. NaN agrees only with NaN."""
+    if isinstance(wanted, list) and isinstance(got, list) and len(wanted) == len(got):
+        return max(map(error_between, wanted, got), default=0.0)
+    if not isinstance(wanted, np.ndarray) or not isinstance(got, np.ndarray):
+        return 0.0 if wanted is got else math.inf
+    if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
+        return math.inf
+    if wanted.dtype == object:
+        return 0.0 if np.array_equal(wanted, got) else math.inf
+    with np.errstate(all="ignore"):
+        differs = (wanted != got) & ((wanted == wanted) | (got == got))
+        return _relative_error(wanted, got, differs) if differs.any() else 0.0
+
+
+def _relative_error(wanted: Array, got: Array, differs: Array) -> float:
+    wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
+    sizes = np.abs(wanted.astype(wide))
+    scales = np.maximum(sizes[differs], sizes[sizes < MASKED].max(initial=0) or 1)
+    errors = np.abs(wanted[differs].astype(wide) - got[differs].astype(wide)) / scales
+    # Large integers that differ may be one float.
+    return max(float(np.where(np.isnan(errors), math.inf, errors).max()), 2.0**-64)
+
+
+def tolerance_for(value: Any, chosen: float | None) -> float:
+    """Only floats may differ."""
+    if isinstance(value, list):
+        return max((tolerance_for(item, chosen) for item in value), default=0.0)
+    name = value.dtype.name if isinstance(value, np.ndarray) else ""
+    if "float" not in name and "complex" not in name:
+        return 0.0
+    return _TOLERANCES.get(name, _NARROW_TOLERANCE) if chosen is None else chosen

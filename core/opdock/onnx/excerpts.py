@@ -1,0 +1,55 @@
+"""Some nodes of a model as a model of their own, which holds its inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from opdock.onnx.graphs import Graph
+from opdock.onnx.model import SAVED_INPUTS
+from opdock.onnx.reference import type_of
+from opdock.onnx.values import Held, held_spec, plain
+
+FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
+
+
+def excerpt(
+    model: onnx.ModelProto, span: Graph, values: Mapping[str, Held], results: Mapping[str, Held]
+) -> onnx.ModelProto:
+    """What was computed stays an input, with its value as the default, so that it is not folded away."""
+    graph = onnx.GraphProto(name="excerpt")
+    made = {name for node in span.nodes for name in node.outputs}
+    for name in dict.fromkeys(
+        name for node in span.nodes for name in node.reads if name and name not in made
+    ):
+        _hold(graph, name, values[name] if name in values else span.constants[name])
+    by_outputs = {tuple(node.output): node for node in model.graph.node}
+    graph.node.extend(by_outputs[node.outputs] for node in span.nodes)
+    graph.output.extend(
+        helper.make_value_info(name, type_of(held_spec(results[name]))) for name in span.outputs
+    )
+    small = helper.make_model(
+        graph,
+        opset_imports=model.opset_import,
+        functions=model.functions,
+        ir_version=max(model.ir_version, FIRST_IR_WITH_CONSTANT_WEIGHTS),
+    )
+    helper.set_model_props(small, {SAVED_INPUTS: "1"})
+    return small
+
+
+def _hold(graph: onnx.GraphProto, name: str, value: Any) -> None:
+    if value is None:
+        kind = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+        graph.node.append(helper.make_node("Optional", [], [name], type=kind))
+    elif isinstance(value, list):
+        items = [f"{name}/{position}" for position in range(len(value))]
+        for item, each in zip(items, value, strict=True):
+            _hold(graph, item, each)
+        graph.node.append(helper.make_node("SequenceConstruct" if items else "SequenceEmpty", items, [name]))
+    else:
+        graph.initializer.append(numpy_helper.from_array(plain(value), name))
+        if isinstance(value, np.ndarray):
+            graph.input.append(helper.make_value_info(name, type_of(held_spec(value))))

@@ -1,0 +1,14 @@
+"""Users' text, made safe to show and to name a file by."""
+
+import re
+
+MAX_STEM_LENGTH = 80
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def file_stem(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_STEM_LENGTH]

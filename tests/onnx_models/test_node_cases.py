@@ -1,0 +1,54 @@
+"""ONNX's own node cases, through `opdock.onnx.Backend`."""
+
+import tomllib
+import warnings
+from functools import cache
+from pathlib import Path
+
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import opdock as od
+from opdock.onnx import Backend
+
+REMAINING = tomllib.loads(Path(__file__).with_name("remaining_node_cases.toml").read_text())
+
+
+@cache
+def cases():
+    with warnings.catch_warnings(action="ignore"):  # some are made by overflowing
+        return load_model_tests(kind="node")
+
+
+def outcome(case, device):
+    """Anything but an `od.Error` is raised."""
+    for data in case.data_sets:
+        inputs, wanted = (
+            [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in side]
+            for side in data
+        )
+        try:
+            got = Backend.prepare(case.model, device).run(inputs)
+        except od.Error:
+            return "refused"
+        try:
+            Runner.assert_similar_outputs(wanted, got, case.rtol, case.atol)
+        except AssertionError:
+            return "differs"
+    return "passes"
+
+
+@pytest.mark.parametrize("backend", ["cpu_ref", pytest.param("numba_fast", marks=pytest.mark.slow)])
+def test_all_pass_but_those_that_are_listed(backend):
+    assert len(cases()) == 2228
+    with od.open(backend, fallback="allow") as lenient, od.open(backend, fallback="error") as strict:
+        outcomes = {case.name: outcome(case, lenient) for case in cases()}
+        without_fallback = {case.name: outcome(case, strict) for case in cases()}
+    listed = {name: group["outcome"] for group in REMAINING["group"] for name in group["cases"]}
+    assert {name: each for name, each in outcomes.items() if each != "passes"} == listed
+    assert len(cases()) - len(listed) >= 2000
+    assert all(each in ("refused", outcomes[name]) for name, each in without_fallback.items())
+    assert [*without_fallback.values()].count("passes") >= 1000
