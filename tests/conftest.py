@@ -27,7 +27,7 @@ def environment(request, tmp_path_factory):
         "test_backends",
         **{
             name: f"support.backends:{name}"
-            for name in ("opaque", "bare", "checked_tuned", "small_tuned", "watched", "scripted")
+            for name in ("opaque", "bare", "checked_tuned", "small_tuned", "watched", "scripted", "planted")
         },
         opencl="opdock_opencl",
     )

@@ -1,32 +1,87 @@
 """Every kernel of numba_fast, under every tiling key that it has, runs clean under the checker."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import opdock as od
 from opdock import ops
+from opdock.ops import activations, elementwise, functions
+from opdock.plugin import dtype_of
 from opdock_numba_fast import tuned
 from opdock_numba_fast.tuned import gemm, reductions, softmax, strides
 from support import assert_close
 
 MODES = "default", "high_performance", "super_performance", "support_out_of_bound_index"
+ELEMENTWISE = [
+    op
+    for module in (activations, elementwise, functions)
+    for op in vars(module).values()
+    if isinstance(op, od.Operator)
+]
+DTYPES = (
+    "float32",
+    "bfloat16",
+    "float64",
+    "int64",
+    "int32",
+    "int16",
+    "int8",
+    "uint64",
+    "uint32",
+    "uint16",
+    "uint8",
+    "bool",
+)
 WINDOW = {"window": (2, 2), "strides": (2, 1), "pads": (1, 0, 1, 1)}
 
 
 def calls(width):
     """Shapes stand for arrays of the dtype under test. They straddle vectors, tiles and blocks."""
     odd, wide = width + 3, 4 * width + 1
-    for op in (ops.add, ops.sub, ops.mul, ops.div, ops.pow):
-        yield from ((op, pair, {}) for pair in [((3, odd), (3, odd)), ((3, 1), (3, odd)), ((3, odd), (3, 1))])
-    yield from ((op, [(5, odd)], {}) for op in (ops.sqrt, ops.exp, ops.erf, ops.gelu, ops.relu))
-    yield from ((ops.cast, [(odd,)], {"dtype": dtype}) for dtype in ("f8", "i2", "u1", "?"))
-    for op in (ops.reduce_sum, ops.reduce_mean):
+    for op in ELEMENTWISE:
+        if len(op._definition.input_names) == 2:
+            yield from (
+                (op, pair, {}) for pair in [((3, odd), (3, odd)), ((3, 1), (3, odd)), ((3, odd), (3, 1))]
+            )
+        elif op not in (ops.cast, ops.where):
+            yield op, [(5, odd)], {}
+    yield from ((ops.cast, [(odd,)], {"dtype": dtype}) for dtype in ("f8", "i2", "u1", "u8", "?"))
+    for pair in itertools.product([(3, 1), (3, odd)], repeat=2):
+        yield ops.where, [np.arange(odd) % 3 == 0, *pair], {}
+    for op in (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min, ops.reduce_prod):
         yield from (
             (op, [shape], {"axes": axes})
             for shape, axes in [((17, 5), [1]), ((7, odd), [0]), ((wide + 32,), None)]
         )
     yield from ((ops.softmax, [shape], {"axis": 1}) for shape in [(3, odd), (1, 4, wide)])
     yield ops.layer_norm, [(3, odd), (odd,), (odd,)], {}
+    yield ops.rms_norm, [(3, odd), (odd,)], {}
+    yield from ((ops.batch_norm, [(2, 3, pixels), *[(3,)] * 4], {}) for pixels in (1, odd))
+    yield ops.lrn, [(2, 3, odd)], {"size": 3}
+    for op, axis in itertools.product((ops.argmax, ops.argmin, ops.cumsum), (0, 1)):
+        yield op, [(3, odd)], {"axis": axis}
+    yield from ((op, [(3, odd)], {"last": True}) for op in (ops.argmax, ops.argmin))
+    yield from ((ops.top_k, [(3, odd)], {"k": 4, "largest": largest}) for largest in (True, False))
+    yield ops.split, [(odd, 4)], {"sizes": (1, 3), "axis": 1}
+    yield from ((ops.expand, [shape], {"shape": (3, odd)}) for shape in [(3, 1), (odd,)])
+    yield ops.pad, [(3, odd)], {"before": (1, 2), "after": (0, 1)}
+    for mode, before in itertools.product(("reflect", "edge", "wrap"), [(0, 2), (2, 0)]):
+        yield ops.pad, [(3, odd)], {"before": before, "after": (0, 0), "mode": mode}
+    for mode, shape in itertools.product(("nearest", "linear", "cubic"), [(3, 5), (5, odd), (3, odd)]):
+        yield ops.resize, [(3, odd)], {"shape": shape, "mode": mode}
+    places = np.array([[2, -1], [0, 1]])
+    yield ops.gather_elements, [(3, odd), places], {}
+    yield from ((ops.gather_nd, [shape, places], {}) for shape in [(3, odd), (3, 2, odd)])
+    for reduction in ("none", "add", "mul", "max", "min"):
+        yield ops.scatter_elements, [(3, odd), places, (2, 2)], {"reduction": reduction}
+        yield ops.scatter_nd, [(3, 2, odd), places, (2, odd)], {"reduction": reduction}
+    for depth, keys in [(5, odd), (1, odd), (5, 1)]:
+        yield ops.attention, [(1, 2, 7, depth), *[(1, 1, keys, depth)] * 2, (keys,)], {"causal": True}
+    yield from (
+        (ops.rotary_embedding, [(3, 7), (3, 3), (3, 3)], {"interleaved": each}) for each in (False, True)
+    )
     for op, attrs in [(ops.transpose, {"perm": (1, 0, 2)}), (ops.transpose, {"perm": (0, 2, 1)})]:
         yield op, [(2, 3, odd)], attrs
     yield from (
@@ -37,6 +92,7 @@ def calls(width):
     yield ops.matmul, [(2, 13, 7), (7, wide), (wide,)], {"activation": "gelu"}
     for layout, shape in [("NCHW", (1, 3, 5, 4)), ("NCHW", (1, 3, 1, 1)), ("NHWC", (1, 5, 4, 3))]:
         yield ops.conv2d, [shape, (5, 3, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1)}
+        yield ops.conv2d, [shape, (3, 1, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1), "groups": 3}
         yield from ((op, [shape], WINDOW | {"layout": layout}) for op in (ops.max_pool2d, ops.avg_pool2d))
 
 
@@ -59,7 +115,7 @@ def test_every_tiling_key(width, monkeypatch):
         monkeypatch.setattr(module, name, value)
     random, ran = np.random.default_rng(width), set()
     with od.open("checked_tuned", fallback="error") as dev:
-        for dtype in ("f4", "f2", "f8", "i8", "i1"):
+        for dtype in map(dtype_of, DTYPES):
             for op, shapes, attrs in calls(width):
                 arrays = [
                     s if isinstance(s, np.ndarray) else random.uniform(1, 3, s).astype(dtype) for s in shapes
@@ -68,15 +124,20 @@ def test_every_tiling_key(width, monkeypatch):
                     planned = list(plans(dev, op, arrays, attrs))
                 except (od.ArgumentError, od.UnsupportedError):  # the operator lacks this dtype
                     continue
-                for mode, plan in {
-                    plan._recipe.implementation: (mode, plan) for mode, plan in planned
-                }.values():
-                    wanted = op.formula(*arrays, impl_mode=mode, **attrs)
-                    assert_close(plan.run().numpy(), wanted, 2e-3 if dtype == "f2" else 1e-4)
+                for mode, plan in planned:
+                    if (keys := {(plan._recipe.implementation, key) for key in plan.tiling_keys}) - ran:
+                        ran |= keys
+                        results = op.formula(*arrays, impl_mode=mode, **attrs), plan.run()
+                        for wanted, got in zip(
+                            *(x if isinstance(x, tuple) else [x] for x in results), strict=True
+                        ):
+                            wide = [x.astype(np.float64) for x in (got.numpy(), wanted)]
+                            assert_close(*wide, 2**-7 if wanted.itemsize == 2 else 1e-4)
                 ran |= {
                     (recipe.implementation, key)
                     for recipe in dev._context.plans.values()
                     for key in recipe.tiling_keys
+                    if recipe.call.definition.op_type == "TransData"
                 }
     unreached = [
         (each.op_type, each.impl_mode.text, kernel.name, int(key))

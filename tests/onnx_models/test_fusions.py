@@ -17,6 +17,7 @@ WEIGHTS = {name: np.float32(value) for name, value in SCALARS.items()} | {
     "column": normal(4, 1),
     "k": normal(4, 4, 3, 3),
     "channel": normal(4, 1, 1),
+    "pads": np.array([0, 1, 2, 0, 0, 0, 1, 3]),
     "var": np.abs(normal(4)),
 }
 CONV = "c = Conv<pads=[1,1,1,1]>(x, k)"
@@ -63,6 +64,14 @@ CASES = {
         {"Conv2D": 1, "Sub": 1, "Transpose": 2},
     ),
     "no folding of a scale by column": (f"{CONV} y = Mul(c, v)", {"Conv2D": 1, "Mul": 1, "Transpose": 2}),
+    "batch norm takes a scale, a shift and a rectifier": (
+        "b = BatchNormalization(x, v, var, v, var) m = Mul(b, channel) a = Add(channel, m) y = Relu(a)",
+        {"BatchNorm": 1},
+    ),
+    "joins, padding and means stay channels-last": (
+        f"{CONV} s = Sigmoid(c) j = Concat<axis=1>(c, s) p = Pad(j, pads) y = GlobalAveragePool(p)",
+        {"Conv2D": 1, "Sigmoid": 1, "Concat": 1, "Pad": 1, "ReduceMean": 1, "Transpose": 1},
+    ),
     "images stay channels-last": (
         f"{CONV} p = MaxPool<kernel_shape=[1,2]>(c) r = Relu(p) y = Conv(r, k)",
         {"Conv2D": 2, "MaxPool2D": 1, "Relu": 1, "Transpose": 2},

@@ -15,6 +15,7 @@ import opdock as od
 from opdock.onnx import Backend
 
 REMAINING = tomllib.loads(Path(__file__).with_name("remaining_node_cases.toml").read_text())
+LISTED = {name: group["outcome"] for group in REMAINING["group"] for name in group["cases"]}
 
 
 @cache
@@ -34,9 +35,11 @@ def outcome(case, device):
             got = Backend.prepare(case.model, device).run(inputs)
         except od.Error:
             return "refused"
+        if LISTED.get(case.name) == "random":
+            return "random"
         try:
             Runner.assert_similar_outputs(wanted, got, case.rtol, case.atol)
-        except AssertionError:
+        except (AssertionError, TypeError):
             return "differs"
     return "passes"
 
@@ -47,8 +50,7 @@ def test_all_pass_but_those_that_are_listed(backend):
     with od.open(backend, fallback="allow") as lenient, od.open(backend, fallback="error") as strict:
         outcomes = {case.name: outcome(case, lenient) for case in cases()}
         without_fallback = {case.name: outcome(case, strict) for case in cases()}
-    listed = {name: group["outcome"] for group in REMAINING["group"] for name in group["cases"]}
-    assert {name: each for name, each in outcomes.items() if each != "passes"} == listed
-    assert len(cases()) - len(listed) >= 2000
+    assert {name: each for name, each in outcomes.items() if each != "passes"} == LISTED
+    assert len(cases()) - len(LISTED) >= 2000
     assert all(each in ("refused", outcomes[name]) for name, each in without_fallback.items())
     assert [*without_fallback.values()].count("passes") >= 1000

@@ -8,20 +8,12 @@ from hypothesis import strategies as st
 import opdock as od
 from opdock import ops
 from opdock.conformance.cases import CASES
+from opdock.plugin import dtype_of, kind_of
 from opdock.testing import shapes
 
-FLOATS = ["float32", "float16", "float64"]
-SERVED = {
-    **{
-        op: [*FLOATS, "int8", "int32", "int64", "uint8", "uint32"]
-        for op in (ops.add, ops.sub, ops.mul, ops.div)
-    },
-    **dict.fromkeys([ops.pow, ops.relu, ops.sqrt, ops.exp, ops.erf, ops.gelu, ops.reduce_mean], FLOATS),
-    **{op: [*FLOATS, "int64", "bool"] for op in (ops.cast, ops.transpose, ops.slice, ops.concat, ops.gather)},
-    **dict.fromkeys([ops.layer_norm, ops.matmul, ops.conv2d, ops.max_pool2d, ops.avg_pool2d], FLOATS[:2]),
-    ops.reduce_sum: [*FLOATS, "int8", "int32"],
-    ops.softmax: ["float32"],
-}
+DTYPES = [
+    *map(dtype_of, ["float32", "float16", "bfloat16", "float64", "int8", "int64", "uint32", "uint64", "bool"])
+]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +27,7 @@ def tuned():
 @given(data=st.data())
 def test_these_calls_never_fall_back(tuned, op, data):
     """The kit passes over what a backend does not claim."""
-    dtype = np.dtype(data.draw(st.sampled_from(SERVED[op])))
+    dtype = data.draw(st.sampled_from([each for each in DTYPES if kind_of(each) in CASES[op].kinds]))
     case = data.draw(CASES[op].draw(dtype, 400, od.OpImplMode.DEFAULT))
     tensors = [None if x is None else tuned.tensor(x) for x in case.inputs]
     assert op.plan(*tensors, **case.attrs).core_type != od.CoreType.AI_CPU

@@ -1,11 +1,14 @@
 """Backends that keep the contract honest."""
 
 import itertools
+import math
+import os
 import threading
 from collections import deque
 
 import numpy as np
 
+import opdock as od
 import opdock_cpu_ref
 import opdock_numba_fast
 from opdock import plugin
@@ -178,5 +181,42 @@ class Scripted(plugin.HostMemory):
         return lambda launch, _: script(*(b.memory[b.offset : b.offset + b.nbytes] for b in launch.buffers))
 
 
+@od.kernel
+def high_sigmoid(block: od.Block, x: od.In, y: od.Out) -> None:
+    for i in block.range(y.size):
+        y[i] = 1.01 / (1.0 + math.exp(-x[i]))
+
+
+@od.kernel
+def one_more(block: od.Block, x: od.In, y: od.Out) -> None:
+    for i in block.range(y.size):
+        y[i] = x[0] + 1
+
+
+@od.kernel
+def past_the_end(block: od.Block, x: od.In, y: od.Out) -> None:
+    y[0] = x[x.size]
+
+
+PLANTED = {
+    "Sigmoid": ("Sigmoid", high_sigmoid, {}),
+    "Abs": ("Abs", one_more, {}),
+    "fused": ("MatMul", one_more, {"activation": "relu"}),
+    "raises": ("Tanh", past_the_end, {}),
+}
+
+
+class Planted(opdock_cpu_ref.CpuRef):
+    """One operator is wrong: the one that PLANTED_FAULT names."""
+
+    @plugin.hookimpl
+    def opdock_register_ops(self, device, registry):
+        def tile(call):
+            return [od.Tiling(block_dim=1, args=(call.inputs[0], call.outputs[0]))]
+
+        op_type, kernel, attrs = PLANTED[os.environ.get("PLANTED_FAULT", "Sigmoid")]
+        registry.add(plugin.Implementation(op_type=op_type, kernels={0: kernel}, tiling=tile, attrs=attrs))
+
+
 opaque, bare, checked_tuned, watched, scripted = Opaque(), Bare(), CheckedTuned(), Watched(), Scripted()
-small_tuned = SmallTuned()
+small_tuned, planted = SmallTuned(), Planted()

@@ -54,7 +54,8 @@ def read_values(path: Path, containers: tuple[str, ...] = ()) -> dict[str, Any]:
     except (*_DAMAGE, DecodeError) as error:
         if re.search("object|pickle", str(error), re.IGNORECASE):
             raise ArgumentError(
-                f"{str(path)!r} holds Python objects as a pickle, which is never run; save numbers or str arrays"
+                f"{str(path)!r} holds Python objects as a pickle, which is never run; "
+                "save arrays of numbers or of str"
             ) from error
         raise ArgumentError(
             f"{str(path)!r} is cut short, or is no .npy, .npz or .pb file ({error}); {_RESAVE}"
