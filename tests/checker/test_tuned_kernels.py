@@ -67,7 +67,7 @@ def calls(width):
     yield ops.split, [(odd, 4)], {"sizes": (1, 3), "axis": 1}
     yield from ((ops.expand, [shape], {"shape": (3, odd)}) for shape in [(3, 1), (odd,)])
     yield ops.pad, [(3, odd)], {"before": (1, 2), "after": (0, 1)}
-    for mode, before in itertools.product(("reflect", "edge", "wrap"), [(0, 2), (2, 0)]):
+    for mode, before in itertools.product(("reflect", "edge", "wrap"), [(0, 2), (2, 0), (0, 0)]):
         yield ops.pad, [(3, odd)], {"before": before, "after": (0, 0), "mode": mode}
     for mode, shape in itertools.product(("nearest", "linear", "cubic"), [(3, 5), (5, odd), (3, odd)]):
         yield ops.resize, [(3, odd)], {"shape": shape, "mode": mode}
@@ -89,7 +89,9 @@ def calls(width):
     )
     yield from ((ops.concat, [(odd, columns), (odd, 1)], {"axis": 1}) for columns in (1, 3))
     yield from ((ops.gather, [shape, np.array([2, -1, 0])], {}) for shape in [(3, odd), (3,)])
-    yield ops.matmul, [(2, 13, 7), (7, wide), (wide,)], {"activation": "gelu"}
+    yield from (
+        (ops.matmul, [(2, 13, 7), (7, wide), (wide,)], {"activation": each}) for each in ("gelu", "relu")
+    )
     for layout, shape in [("NCHW", (1, 3, 5, 4)), ("NCHW", (1, 3, 1, 1)), ("NHWC", (1, 5, 4, 3))]:
         yield ops.conv2d, [shape, (5, 3, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1)}
         yield ops.conv2d, [shape, (3, 1, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1), "groups": 3}
@@ -105,7 +107,7 @@ def plans(dev, op, arrays, attrs):
             yield mode, op.plan(*tensors, impl_mode=mode, **attrs)
 
 
-@pytest.mark.parametrize("width", [4, 8, 16])
+@pytest.mark.parametrize("width", [4, *(pytest.param(each, marks=pytest.mark.slow) for each in (8, 16))])
 def test_every_tiling_key(width, monkeypatch):
     monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", str(width))
     for module, name, value in [

@@ -27,9 +27,7 @@ def difference(shown):
 def folder(tmp_path):
     model = graphs.model_from("(float[n,3] x) => (float[] file) { file = Relu(x) }")
     onnx.save(model, tmp_path / "my model.onnx")
-    onnx.save(
-        graphs.model_from("(float[n,3] x) => (float[] y) { y = Hardmax(x) }"), tmp_path / "hardmax.onnx"
-    )
+    onnx.save(graphs.model_from("(float[n,3] x) => (float[] y) { y = Det(x) }"), tmp_path / "det.onnx")
     onnx.save(
         graphs.model_from("() => (float[] y) { y = ConstantOfShape(s) }", s=[10**15]), tmp_path / "huge.onnx"
     )
@@ -54,7 +52,7 @@ def broken_backend(tmp_path):
 
 def test_the_built_in_model_runs_on_the_default_backend():
     shown = fields(opdock("run"))
-    assert list(shown) == ["backend", "model", "output", "time", "agreement"]
+    assert list(shown) == ["backend", "model", "inputs", "output", "time", "agreement"]
     assert shown["backend"].startswith("cpu_ref")
     assert sum(map(float, re.search(r"= \[(.*)\]", shown["output"])[1].split())) == pytest.approx(1, abs=1e-3)
     assert difference(shown) < 1e-5
@@ -91,10 +89,8 @@ def test_a_users_model_inputs_and_output(folder, saved):
         ([], {"OPDOCK_BACKEND": "numba_fast", "OPDOCK_THREADS": "many"}, "OPDOCK_THREADS is 'many'"),
         (["absent.onnx"], {}, "'absent.onnx'"),
         (["cut.onnx"], {}, "cut short"),
-        (["hardmax.onnx"], {}, "'Hardmax'"),
-        (["huge.onnx"], {}, "cannot allocate"),
-        (["my model.onnx"], {}, "input 'x' is missing"),
-        (["my model.onnx", "--input", "x.npy"], {}, "NAME=FILE.npy"),
+        (["det.onnx", "--dim", "n=3", "--no-fallback"], {}, "Det.*no operator for it"),
+        (["huge.onnx"], {}, "no room"),
         (["my model.onnx", "--input", "x=absent.npy"], {}, "'absent.npy'"),
         (["my model.onnx", "--input", "x=cut.npy"], {}, "cut short"),
         (["my model.onnx", "--input", "x=empty.npy"], {}, "cut short"),

@@ -106,14 +106,15 @@ def test_seeded_inputs_follow_the_options():
     assert run("--dim", "n=4", "--shape", "ids=7").shape == (4, 7)
     assert (run("--seed", "1") == run("--seed", "1")).all()
     assert (run("--seed", "1") != run()).any()
-    with pytest.raises(od.ArgumentError, match="'batch'.*k, n"):
+    with pytest.raises(od.ArgumentError, match=r"'batch'.*k, n"):
         run("--dim", "batch=4")
     with pytest.raises(od.ArgumentError, match="not both"):
         run("--dim", "n=4", "--input", "ids.npy")
 
 
 def test_host_values_go_in_and_come_out():
-    text = """(bfloat16[2] x, string[1] words, seq(float[1]) items) => (bfloat16[2] y, string[1] same, seq(float[1]) all)
+    text = """(bfloat16[2] x, string[1] words, seq(float[1]) items)
+    => (bfloat16[2] y, string[1] same, seq(float[1]) all)
     { y = Neg(x)  same = Identity(words)  all = Identity(items) }"""
     onnx.save(graphs.model_from(text), "host.onnx")
     np.savez("in.npz", x=np.array([1, 2], ml_dtypes.bfloat16), words=["é"])

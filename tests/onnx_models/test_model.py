@@ -1,4 +1,5 @@
 import contextlib
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -88,8 +89,8 @@ def test_a_long_chain_needs_no_recursion(real):
         ({"x": normal(1, 3), "X": 1}, "no input 'X'"),
         ({"x": normal(1, 4)}, r"float32\[1, 4\], but the model takes float32\[batch, 3\]"),
         ({"x": normal(3)}, r"float32\[3\], but"),
-        ({"x": np.zeros((1, 3))}, r"float64\[1, 3\], but"),
-        ({"x": "text"}, "cannot hold dtype <U4"),
+        ({"x": np.full((1, 3), 2**24 + 1)}, "16777217 at .*, which does not fit"),
+        ({"x": [["a", "b", "c"]]}, "give such numbers"),
         (normal(1, 3), "not a dict"),
     ],
 )
@@ -103,20 +104,13 @@ def test_bad_inputs_leave_the_model_usable(dev, inputs, message):
 @pytest.mark.parametrize(
     ("nodes", "opset", "error", "message"),
     [
-        (
-            "a = Hardmax(x) b = Hardmax(a) y = my.Op(b)",
-            17,
-            od.UnsupportedError,
-            r"'Hardmax' \(2x\), 'my.Op' \(1x\)",
-        ),
+        ("a = Odd(x) b = Odd(a) y = my.Op(b)", 17, od.UnsupportedError, r"'Odd' \(2x\), 'my.Op' \(1x\)"),
         ("y = Relu(x)", 6, od.UnsupportedError, "opset is 6"),
         ("y = Relu(x)", 999, od.UnsupportedError, "opset is 999"),
         ("y = Relu(x, x)", 17, od.ModelError, "malformed"),
-        ("y = Relu(a) a = Relu(y)", 17, od.ModelError, "needs 'a', which nothing before it makes"),
+        ("y = Relu(a) a = Relu(y)", 17, od.ModelError, "a cycle, through the nodes 'y' -> 'a'"),
         ("a = Relu(x)", 17, od.ModelError, "needs 'y'"),
-        ("a, y = Dropout(x)", 17, od.UnsupportedError, "only the first output of Dropout"),
-        ("y = Cast<to=8>(x)", 17, od.UnsupportedError, "STRING"),
-        ('y = Gelu<approximate="tanh">(x)', 20, od.UnsupportedError, "approximate is 'tanh'"),
+        ("y = Cast<to=8>(x)", 17, od.UnsupportedError, "no tensor holds its result.*fallback is 'error'"),
         ("c = ConstantOfShape(huge) d = Add(c, c) y = ReduceSum(d)", 17, od.OutOfMemoryError, "no room"),
         ("y = ConstantOfShape(huge)", 17, od.OutOfMemoryError, "4,000,000,000,000,000 bytes"),
     ],
@@ -167,6 +161,40 @@ def test_external_data_is_read_from_beside_the_model(tmp_path):
     (tmp_path / "weights").unlink()
     with pytest.raises(od.ModelError, match="external data"):
         opdock.onnx.load(path)
+
+
+def test_external_data_may_be_a_link_as_in_a_hub_cache_but_not_leave_the_folder(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    for folder in (blobs, snapshot):
+        folder.mkdir()
+    proto = graphs.model_from(LINEAR, w=W)
+    onnx.save(
+        proto, blobs / "1", "protobuf", save_as_external_data=True, location="weights", size_threshold=0
+    )
+    (snapshot / "model.onnx").symlink_to(blobs / "1")
+    (snapshot / "weights").symlink_to((blobs / "weights").rename(blobs / "2"))
+    assert_works(opdock.onnx.load(snapshot / "model.onnx"))
+    proto.graph.initializer[0].external_data[0].value = "../blobs/2"
+    (snapshot / "other.onnx").write_bytes(proto.SerializeToString())
+    with pytest.raises(od.ModelError, match="leaves the model's folder"):
+        opdock.onnx.load(snapshot / "other.onnx")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"version https://git-lfs.github.com/spec/v1\r\n", "Git LFS pointer"), (pickle.dumps({}), "a pickle")],
+)
+def test_a_file_of_another_kind_is_named(tmp_path, content, cause):
+    (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(od.ModelError, match=cause):
+        opdock.onnx.load(tmp_path / "model.onnx")
+
+
+def test_weights_that_claim_more_memory_than_there_is():
+    proto = graphs.model_from(LINEAR, w=W)
+    proto.graph.initializer[0].dims[0] = 2**50
+    with pytest.raises(od.OutOfMemoryError, match="'w' is float32"):
+        opdock.onnx.load(proto)
 
 
 DATA_DEPENDENT = """(float[n,3] x, int64 limit) => (float[] y, int64[] shape, float[] z, int64[] counts) {

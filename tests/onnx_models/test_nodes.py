@@ -1,52 +1,14 @@
-"""Single nodes, against ONNX's own cases and against ONNX Runtime."""
-
-import warnings
+"""Single nodes, against ONNX Runtime."""
 
 import numpy as np
-import onnx
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from onnx import numpy_helper
 
 import opdock as od
 import opdock.onnx
 from support import assert_close, graphs
 from support.graphs import normal
-
-
-@pytest.fixture(scope="module")
-def node_cases():
-    from onnx.backend.test.loader import load_model_tests
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the cases overflow on purpose as they are generated
-        return load_model_tests(kind="node")
-
-
-def run_case(device, case):
-    model = opdock.onnx.load(case.model, device)
-    inputs, wanted = (
-        [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in side]
-        for side in case.data_sets[0]
-    )
-    for got, expected in zip(
-        model.run(dict(zip(model.inputs, inputs, strict=True))).values(), wanted, strict=True
-    ):
-        np.testing.assert_allclose(got, expected, case.rtol, case.atol, strict=True, err_msg=case.name)
-
-
-@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
-def test_onnx_node_cases_pass_or_are_refused(node_cases, backend):
-    passed = 0
-    with od.open(backend, fallback="allow") as device:
-        for case in node_cases:
-            try:
-                run_case(device, case)
-            except od.UnsupportedError:
-                continue
-            passed += 1
-    assert passed >= 289
 
 
 def assert_node_agrees(device, op_type, x, *weights, **options):

@@ -8,7 +8,7 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast.tuned import copies
-from opdock_numba_fast.tuned.dtypes import FLOATS, INTEGERS, ORDERS, Dtypes, Function, larger, smaller
+from opdock_numba_fast.tuned.dtypes import FLOATS, INTEGERS, ORDERS, UINT64, Dtypes, Function, larger, smaller
 from opdock_numba_fast.tuned.strides import as_integers, block_count, contiguous, offset_of, walk
 
 Places = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -108,6 +108,9 @@ def implementations() -> Iterator[Implementation]:
                 op_type=f"Scatter{suffix}",
                 dtypes=dtypes,
                 attrs={"reduction": reduction},
-                kernels={0: kernel, **copies.ROW_KERNELS},
+                kernels={
+                    0: kernel,
+                    **({copies.Key.ROWS: copies.copy_rows} if dtypes == UINT64 else copies.ROW_KERNELS),
+                },
                 tiling=partial(_tile_scatter, places),
             )
