@@ -13,7 +13,8 @@ from peers.contest import OURS, Outcome
 from peers.libraries import ORT, TORCH
 
 _FIRST_SUM = {
-    OURS: "import opdock as od; x = od.open('numba_fast').tensor([1.0], 'f4'); assert od.ops.add(x, x).numpy() == 2",
+    OURS: "import opdock as od; x = od.open('numba_fast').tensor([1], 'f4')\n"
+    "assert od.ops.add(x, x).numpy() == 2",
     TORCH: "import torch; x = torch.tensor([1.0]); assert torch.add(x, x) == 2",
 }
 _MODEL = """

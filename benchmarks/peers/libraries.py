@@ -1,5 +1,6 @@
 """Each library, set to the same threads and to float32. None is imported until it is needed."""
 
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,7 @@ def loaded(contender: str, path: Path, inputs: Mapping[str, Any], mode: str = "d
     if contender == ORT:
         running = session(path)
         return lambda: running.run(None, inputs)[0]
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # else importing it reports home
     import openvino
 
     core = openvino.Core()

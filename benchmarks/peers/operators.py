@@ -85,6 +85,10 @@ def _on_numpy(case: Case, arrays: list[Any], out: Any) -> Run:
         np.exp(np.subtract(x, x.max(attrs["axis"], keepdims=True), out), out)
         return np.divide(out, out.sum(attrs["axis"], keepdims=True), out)
 
+    def transpose() -> Any:
+        np.copyto(out, x.transpose(attrs["perm"]))
+        return out
+
     def layer_norm() -> Any:
         np.subtract(x, x.mean(-1, keepdims=True), out)
         np.divide(out, np.sqrt(np.vecdot(out, out)[..., None] / x.shape[-1] + 1e-5), out)
@@ -95,7 +99,7 @@ def _on_numpy(case: Case, arrays: list[Any], out: Any) -> Run:
         "layer_norm": layer_norm,
         "mul": lambda: np.multiply(x, arrays[1], out),
         "reduce_sum": lambda: x.sum(attrs["axes"], out=out),
-        "transpose": lambda: (np.copyto(out, x.transpose(attrs["perm"])), out)[1],
+        "transpose": transpose,
         "nonzero": lambda: np.nonzero(x != 0),
     }
     return special.get(case.op) or partial(getattr(np, case.op), *arrays, out=out)

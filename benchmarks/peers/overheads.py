@@ -23,7 +23,7 @@ class Call(NamedTuple):
     def prepare(self, contender: str) -> Run:
         if contender != OURS:
             torch = libraries.torch()
-            return _calls(torch.add, *(torch.tensor(X) for _ in "aby"), lambda: None)
+            return _calls(torch.add, torch.tensor(X), torch.tensor(X), torch.tensor(X), lambda: None)
         import opdock
 
         device = libraries.device()

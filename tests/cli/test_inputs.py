@@ -52,6 +52,16 @@ def test_a_pb_goes_by_its_own_name_or_its_number():
     onnx.save_tensor(numpy_helper.from_array(X, NAME), "named.pb")
     onnx.save_tensor(numpy_helper.from_array(IDS), "input_1.pb")
     assert (result("named.pb", "input_1.pb")["y"] == X[:, IDS]).all()
+    onnx.save_tensor(numpy_helper.from_array(X, NAME), "input_1.pb")
+    assert (result("input_1.pb", "ids.npy")["y"] == X[:, IDS]).all()
+
+
+@pytest.mark.parametrize("options", [["my model.onnx"], ["o", "--trace", "./o"], ["o", "--trace", "no/t"]])
+def test_no_file_is_lost_to_another(options, tmp_path):
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(od.ArgumentError, match=r"also uses|writable folder"):
+        command("run", "my model.onnx", "--output", *options)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_wider_and_narrower_types_are_converted_aloud_unless_a_value_does_not_fit():
@@ -122,3 +132,8 @@ def test_host_values_go_in_and_come_out():
         file.write(numpy_helper.from_list([np.float32([3]), np.float32([4])]).SerializeToString())
     got = {name: array.tolist() for name, array in result("in.npz", "items.pb", model="host.onnx").items()}
     assert got == {"y": [-1, -2], "same": ["é"], "all/0": [3], "all/1": [4]}
+    np.savez("items.npz", **{"items/0": np.float32([3]), "items/1": np.float32([4])})
+    assert result("in.npz", "items.npz", model="host.onnx")["all/1"] == 4
+    onnx.save_tensor(numpy_helper.from_array(np.float32([3]), "items"), "items.pb")
+    with pytest.raises(od.ArgumentError, match="no SequenceProto"):
+        result("in.npz", "items.pb", model="host.onnx")

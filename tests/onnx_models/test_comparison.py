@@ -30,7 +30,9 @@ def planted(monkeypatch):
 
 
 def test_our_backends_agree_even_on_what_is_random():
-    noisy = graphs.model_from("(float[9] x) => (float[9] y) { a = RandomNormalLike(x)  y = Add(a, x) }")
+    noisy = graphs.model_from(
+        "(float[9] x) => (float[9] y) { p = Sigmoid(x)  a = Bernoulli(p)  y = Add(a, x) }"
+    )
     with od.open("cpu_ref", fallback="allow") as first, od.open("numba_fast", fallback="allow") as second:
         assert opdock.onnx.compare(network(), first, second) is None
         assert opdock.onnx.compare(noisy, first, second) is None

@@ -95,3 +95,55 @@ def test_a_window_that_makes_no_sense_is_refused(attrs):
     x = normal(1, 1, 4, 4)
     with pytest.raises(od.Error, match=f"{next(iter(attrs))} is"):
         opdock.onnx.load(graphs.one_node("Conv", x, normal(1, 1, 3, 3), **attrs)).run({"x": x})
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_transposed_convolution_agrees_with_onnx_runtime(real, data):
+    rank, groups = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 2))
+
+    def each(low, high, count=rank):
+        return data.draw(st.lists(st.integers(low, high), min_size=count, max_size=count))
+
+    attrs = {"strides": (strides := each(1, 3)), "dilations": each(1, 2), "group": groups}
+    choices = [{"pads": each(0, 1, 2 * rank)}, {"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}]
+    attrs |= data.draw(st.sampled_from(choices))
+    if "pads" in attrs:
+        attrs["output_padding"] = [data.draw(st.integers(0, stride - 1)) for stride in strides]
+    x, w = normal(2, 2 * groups, *each(3, 5)), normal(2 * groups, 3, *each(3, 4))
+    assert_node_agrees(real, "ConvTranspose", x, w, normal(3 * groups), **attrs)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "v, i = MaxPool<kernel_shape=[2,2]>(x)  y = Cast<to=1>(i)",
+        "u = Unsqueeze(x, two)  y = MaxPool<kernel_shape=[3,3,3], pads=[1,1,1,1,1,1]>(u)",
+        """n = Neg(x)  s = SequenceConstruct(x, x)  t = SequenceInsert(s, n, end)
+            y = ConcatFromSequence<axis=0>(t)""",
+        "c = Conv(x, huge)  m = Mul(c, gain)  y = Sign(m)",
+        """y = Loop(two, yes) <body = g (int64[1] i, bool[1] go) => (bool[1] on, float[2] pair) {
+            on = Identity(go)  a = Cast<to=1>(i)  b = Cast<to=1>(go)  pair = Concat<axis=0>(a, b) }>""",
+    ],
+)
+def test_rare_forms_agree_with_onnx_runtime(dev, nodes):
+    weights = {"two": [2], "end": 2, "yes": [True], "huge": np.full((1, 2, 1, 1), 1e20, np.float32)}
+    weights["gain"] = np.float32([1e20])
+    model = graphs.model_from(f"(float[1,2,3,3] x) => (float[] y) {{ {nodes} }}", **weights)
+    inputs = {"x": normal(1, 2, 3, 3) * np.float32(1e-20)}
+    assert_close(opdock.onnx.load(model, dev).run(inputs)["y"], graphs.oracle(model)(inputs)["y"], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("node", "ignored"),
+    [
+        ('RNN<hidden_size=2>(x, w, w, "", lengths)', "sequence_lens"),
+        ("RNN<hidden_size=2, clip=0.1>(x, w, w)", "clip"),
+        ('RNN<hidden_size=2, activations=["Relu"]>(x, w, w)', "activations"),
+    ],
+)
+def test_what_the_reference_gets_wrong_is_refused(dev, node, ignored):
+    text = f"(float[3,2,2] x) => (float[] y) {{ y = {node} }}"
+    model = opdock.onnx.load(graphs.model_from(text, w=normal(1, 2, 2), lengths=np.int32([3, 1])), dev)
+    with pytest.raises(od.UnsupportedError, match=f"gets its {ignored} wrong"):
+        model.run({"x": normal(3, 2, 2)})

@@ -156,7 +156,7 @@ def test_the_forms_of_test_and_wait(job, rows, cmp):
         found = [
             getattr(shmem, f"test_{form}_vector")(ivars, cmp, values, status) for form in ("all", "some")
         ]
-        found.append({shmem.test_any_vector(ivars, cmp, values, status) for _ in range(4)})
+        found.append({shmem.test_any_vector(ivars, cmp, values, status) for _ in range(100)})
         if met or all(status):
             found.append(shmem.wait_until_some_vector(ivars, cmp, values, status))
         found.append(shmem.test_some(ivars, cmp, 0))

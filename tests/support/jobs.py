@@ -61,7 +61,7 @@ class Job:
         """
         if self._process is None or self._process.poll() is not None:
             # Between calls, the others wait for PE 0 while it reads its input.
-            patience = {"OPDOCK_SHMEM_TIMEOUT": "280"}
+            patience = {"OPDOCK_SHMEM_TIMEOUT": "3600"}
             self._process = start(
                 self.launcher, self.n_pes, self.backend, __file__, self._folder, variables=patience
             )

@@ -33,8 +33,10 @@ def compare(
 ) -> None:
     """Name the first node on which two backends differ, and save it as a model. The status is then 1."""
     import opdock.onnx  # slow to import, and other commands do without it
+    from opdock.cli.files import writable
     from opdock.cli.inputs import gathered
 
+    (save,) = writable({"--save": save}, [model])
     names = re.findall(r"[^,\s]+", backends)
     if len(names) != 2:
         raise ArgumentError(f"--backends is {backends!r}; give two names, as in cpu_ref,numba_fast")

@@ -1,10 +1,11 @@
 """The command line's array files."""
 
+import os
 import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from opdock.kernels.files import write_whole
+from opdock.kernels.files import checked_path, write_whole
 from opdock.onnx.reading import array_of, mistaken_for
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError
+from opdock.plugin.errors import ModelError
 
 _RESAVE = "save the array with numpy.save"
 _DAMAGE = (
@@ -27,6 +29,7 @@ _DAMAGE = (
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
+    RuntimeError,  # an archive that is encrypted, or packed in a way that Python lacks
 )
 
 
@@ -51,7 +54,7 @@ def read_values(path: Path, containers: tuple[str, ...] = ()) -> dict[str, Any]:
         raise ArgumentError(f"{str(path)!r} claims more memory than there is ({error}); {_RESAVE}") from error
     except ArgumentError:
         raise
-    except (*_DAMAGE, DecodeError) as error:
+    except (*_DAMAGE, DecodeError, ModelError, TypeError) as error:
         if re.search("object|pickle", str(error), re.IGNORECASE):
             raise ArgumentError(
                 f"{str(path)!r} holds Python objects as a pickle, which is never run; "
@@ -73,14 +76,32 @@ def _archived(path: Path) -> dict[str, Array]:
 
 
 def _from_protobuf(path: Path, containers: tuple[str, ...]) -> dict[str, Any]:
-    if containers[:1] == ("sequence",):
-        return {"": numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))}
-    if containers:
-        return {"": numpy_helper.to_optional(onnx.OptionalProto.FromString(path.read_bytes()))}
-    tensor = onnx.TensorProto.FromString(path.read_bytes())
-    if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
-        raise ValueError("it is no TensorProto")
-    return {str(tensor.name): array_of(tensor, path)}
+    """The bytes do not say what they are, but the first field of a container is its name."""
+    kind: Any = {"sequence": onnx.SequenceProto, "optional": onnx.OptionalProto}.get(
+        next(iter(containers), ""), onnx.TensorProto
+    )
+    message = kind.FromString(content := path.read_bytes())
+    message.DiscardUnknownFields()
+    if not content or message.ByteSize() < len(content):
+        raise ValueError(f"it is no {kind.__name__}, which the input takes")
+    if kind is onnx.TensorProto:
+        return {str(message.name): array_of(message, path)}
+    return {
+        "": numpy_helper.to_list(message) if kind is onnx.SequenceProto else numpy_helper.to_optional(message)
+    }
+
+
+def writable(targets: Mapping[str, Path | None], sources: Iterable[Path | None]) -> list[Path | None]:
+    """Checked before any work, so that none is replaced by a run that must fail, or by another."""
+    taken = {os.path.realpath(os.path.expanduser(path)) for path in sources if path}
+    paths = [path and checked_path(path, flag) for flag, path in targets.items()]
+    for flag, path in zip(targets, paths, strict=True):
+        if path and (real := os.path.realpath(path)) in taken:
+            raise ArgumentError(f"{flag} is {str(path)!r}, which the command also uses; name another file")
+        if path and not os.access(Path(real).parent, os.W_OK):
+            raise ArgumentError(f"cannot write {str(path)!r}; give {flag} a file in a writable folder")
+        taken |= {real} if path else set()
+    return paths
 
 
 def write_outputs(path: Path, values: Mapping[str, Any]) -> None:

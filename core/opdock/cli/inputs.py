@@ -55,29 +55,38 @@ def from_files(model: Model, options: Sequence[str]) -> dict[str, Any]:
 
 
 def _named_values(model: Model, option: str) -> Iterator[tuple[str, Any]]:
-    name, file = _split(model, option)
-    path, names = checked_path(file, "--input"), list(model.inputs)
-    if (
-        not name
-        and (numbered := re.fullmatch(r"input_(\d{1,6})", path.stem))
-        and path.stem not in model._declared
-    ):
-        name = next(iter(names[int(numbered[1]) :]), "")  # as ONNX's test data are laid out
-    likely = (
-        model._name_of(name) if name else _known(model, path.stem) or (names[0] if len(names) == 1 else "")
-    )
-    values = read_values(path, model._declared[likely].containers if likely else ())
-    if name and len(values) > 1:
+    given, file = _split(model, option)
+    path = checked_path(file, "--input")
+    likely = model._name_of(given) if given else _named_by_its_file(model, path.stem)
+    values = _with_sequences(model, read_values(path, model._declared[likely].containers if likely else ()))
+    if given and len(values) > 1:
         if likely not in values:
             raise ArgumentError(
-                f"{str(path)!r} holds {list(values)}, but not {name!r}; give a file of one array"
+                f"{str(path)!r} holds {list(values)}, but not {given!r}; give a file of one array"
             )
         values = {likely: values[likely]}
     for stored, value in values.items():
-        chosen = likely if name else _known(model, stored) or (likely if len(values) == 1 else stored)
+        chosen = likely if given else _known(model, stored) or (likely if len(values) == 1 else stored)
         if not chosen:
-            raise ArgumentError(f"--input is {option!r}; write it as NAME=FILE, with a name from {names}")
+            raise ArgumentError(
+                f"--input is {option!r}; write it as NAME=FILE, with a name from {list(model.inputs)}"
+            )
         yield model._name_of(chosen), value
+
+
+def _named_by_its_file(model: Model, stem: str) -> str:
+    names = list(model.inputs)
+    numbered = {f"input_{i}": name for i, name in enumerate(names)}  # as ONNX's test data are
+    return _known(model, stem) or numbered.get(stem) or (names[0] if len(names) == 1 else "")
+
+
+def _with_sequences(model: Model, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Joins name/0, name/1 and so on, which is how --output saves a sequence."""
+    values = dict(stored)
+    for name in (name for name, wanted in model.inputs.items() if "sequence" in wanted.containers):
+        while (item := f"{name}/{len(values.get(name, ()))}") in values:
+            values.setdefault(name, []).append(values.pop(item))
+    return values
 
 
 def _split(model: Model, option: str) -> tuple[str, str]:

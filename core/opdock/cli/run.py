@@ -45,6 +45,7 @@ def run(
     from opdock.cli.inputs import gathered
     from opdock.onnx.agreement import error_between
 
+    output, trace = files.writable({"--output": output, "--trace": trace}, [model, kernels])
     # Fallbacks are reported below, in place of a Python warning.
     policy: Any = "allow" if fallback else "error"
     with devices.open(fallback=policy, impl_mode=mode, deterministic=deterministic) as device:

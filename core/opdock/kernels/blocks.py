@@ -37,6 +37,9 @@ class InOut(In, Protocol):
     def store(self, index: int, value: Vector, count: int = ..., /) -> None:
         """Store a vector from `index` on, or only its first `count` lanes."""
 
+    def stream(self, index: int, value: Vector, /) -> None:
+        """Store a whole vector, with a hint that it will not be read soon and may bypass the caches."""
+
     def atomic_add(self, index: int, value: float, /) -> Any:
         """Add to an element in one step that no other block can split, and return its old value."""
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -105,6 +106,8 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     draft = path.parent / f".opdock-{uuid.uuid4().hex}.tmp"
     try:
         write(draft)
+        if os.path.exists(path):
+            shutil.copymode(path, draft)
         draft.replace(path)
     except OSError as error:
         raise ArgumentError(

@@ -20,7 +20,7 @@ PRIMITIVES: frozenset[Any] = frozenset({
     *(math.copysign, math.erf, math.fabs, math.isfinite, math.isinf, math.isnan, math.tanh),
     *scalars.STAND_INS,
     *(scalars.wrapping_add, scalars.wrapping_mul, scalars.wrapping_sub),
-    *(vectors.fma, vectors.max_lanes, vectors.maximum, vectors.minimum),
+    *(vectors.fma, vectors.interleave, vectors.max_lanes, vectors.maximum, vectors.minimum),
     *(vectors.power_of_two, vectors.sqrt, vectors.sum_lanes, vectors.where),
 })  # fmt: skip
 """The functions that a backend supplies. Every other one is part of the program."""
@@ -67,6 +67,7 @@ class Program:
         """Differs whenever the kernel, a function that it calls or a constant differs."""
         self.place = hashlib.sha256(repr([*map(bytecode.place, codes)]).encode()).hexdigest()
         """Differs whenever one of its lines has moved."""
+        self.streams = any("stream" in code.co_names for code in codes)
         self.uses_atomics = any("atomic_add" in code.co_names for code in codes)
 
     def is_current(self) -> bool:

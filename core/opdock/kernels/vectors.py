@@ -145,6 +145,14 @@ def power_of_two(n: Vector, /) -> Vector:
     return Vector(((exponent + np.float32(12583039.0)).view(np.uint32) << 23).view(np.float32))
 
 
+def interleave(a: Vector, b: Vector, /) -> tuple[Vector, Vector]:
+    """The lanes of both in turn, `a[0], b[0], a[1], b[1]` and so on, as two vectors."""
+    if not isinstance(a, Vector) or not isinstance(b, Vector):
+        raise TypeError("lang.interleave takes two vectors; make one of a scalar with block.splat")
+    low, high = np.stack([a.lanes, b.lanes], axis=1).reshape(2, -1)
+    return Vector(low), Vector(high)
+
+
 def _fold(lanes: Any, combine: Callable[[Any, Any], Any]) -> float:
     while len(lanes) > 1:
         half = len(lanes) // 2

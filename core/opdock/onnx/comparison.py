@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from opdock.onnx.agreement import error_between, tolerance_for
 from opdock.onnx.excerpts import excerpt
 from opdock.onnx.graphs import Graph, Reader
 from opdock.onnx.model import Model, checked_operators
+from opdock.onnx.nodes import Node
 from opdock.onnx.program import DeviceRunner
 from opdock.onnx.reading import ModelSource, read
 from opdock.onnx.stages import Stages
@@ -78,7 +79,7 @@ def compare(
         return None
     span, values, output, error, allowed, failure = found
     node = next((each for each in span.nodes if output in each.outputs), span.nodes[-1])
-    reproducer = excerpt(proto, span, values, search.run(0, span, values))
+    reproducer = excerpt(proto, path, span, values, search.run(0, span, values))
     return Difference(node.name, node.op_type, output, error, allowed, failure, reproducer)
 
 
@@ -123,17 +124,17 @@ class _Search:
             return self._difference(span, values, self.run(0, span, values))
 
         count = len(self._graph.nodes)
-        if not between(0, count):
+        if _is_random(self._graph) or not between(0, count):
             return None
         stop = bisect.bisect_left(range(count), True, key=lambda stop: bool(between(0, stop)))
         start = bisect.bisect_left(range(1, stop), True, key=lambda start: not between(start, stop))
         return between(start, stop)
 
     def _span(self, start: int, stop: int) -> Graph:
-        nodes: Sequence[Any] = self._graph.nodes[start:stop]
+        nodes = self._graph.nodes[start:stop]
         used = self._graph.last_uses
         outputs = [name for node in nodes for name in node.outputs if name and used.get(name, -1) >= stop]
-        return replace(self._graph, inputs=[], outputs=outputs, output_types=[], nodes=[*nodes])
+        return replace(self._graph, inputs=[], outputs=outputs, nodes=nodes)
 
     def _difference(self, span: Graph, values: Values, wanted: Values) -> _Found | None:
         try:
@@ -144,8 +145,14 @@ class _Search:
         for name in span.outputs:
             reference = plain(wanted[name])
             allowed = tolerance_for(reference, self._tolerance)
-            size = error_between(reference, plain(got[name]))
-            # What is random differs even on one device.
-            if size > allowed >= error_between(reference, plain(self.run(0, span, values)[name])):
+            if (size := error_between(reference, plain(got[name]))) > allowed and not _is_random(span):
                 return _Found(span, values, name, size, allowed)
         return None
+
+
+def _is_random(graph: Graph) -> bool:
+    def draws(node: Node) -> bool:
+        may_train = node.op_type == "Dropout" and len(node.inputs) > 2
+        return may_train or node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+
+    return any(draws(node) or any(map(_is_random, node.graphs)) for node in graph.nodes)

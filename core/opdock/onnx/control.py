@@ -15,8 +15,6 @@ from opdock.onnx.reading import numpy_dtype
 from opdock.onnx.values import Held, constant, plain
 from opdock.operators.definition import Array
 
-_GO_ON = constant(True)
-
 
 def arguments(
     node: Node, graph: Graph, held: Sequence[Held], inputs: Sequence[Held] | None = None
@@ -45,8 +43,10 @@ def _loop(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held
     body, (limit, condition, *carried) = node.attrs["body"], map(plain, held[: len(node.inputs)])
     goes_on, most = condition is None or condition.item(), math.inf if limit is None else limit.item()
     steps: list[Any] = []
+    turn_shape, condition_shape = ([1] * len(_declared(each).shape.dim) for each in body.input_types[:2])
+    go_on = constant(np.ones(condition_shape if condition is None else condition.shape, bool))
     while goes_on and len(steps) < most:
-        given = arguments(node, body, held, [np.array(len(steps)), _GO_ON, *carried])
+        given = arguments(node, body, held, [np.full(turn_shape, len(steps)), go_on, *carried])
         next_condition, *results = map(plain, executor.run_graph(body, given))
         goes_on = condition is None or next_condition.item()
         carried = results[: len(carried)]
@@ -54,10 +54,18 @@ def _loop(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held
     return [*carried, *_stacked(steps, body.output_types[1 + len(carried) :])]
 
 
+def _declared(kind: bytes) -> Any:
+    return onnx.TypeProto.FromString(kind).tensor_type
+
+
 def _stacked(steps: Sequence[Sequence[Array]], types: Sequence[bytes]) -> list[Array]:
     if steps:
         return [np.stack(column) for column in zip(*steps, strict=True)]
-    declared = [onnx.TypeProto.FromString(each).tensor_type for each in types]
+    declared = [*map(_declared, types)]
+    if not all(each.elem_type for each in declared):
+        raise ValueError(
+            "it takes no step, and its body gives a scan output no type; run onnx.shape_inference on it"
+        )
     return [
         np.empty(
             [0, *(size.dim_value for size in each.shape.dim)], numpy_dtype("a scan output", each.elem_type)

@@ -1,6 +1,7 @@
 """Some nodes of a model as a model of their own, which holds its inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,22 +10,34 @@ from onnx import helper, numpy_helper
 
 from opdock.onnx.graphs import Graph
 from opdock.onnx.model import SAVED_INPUTS
+from opdock.onnx.reading import array_of
 from opdock.onnx.reference import type_of
 from opdock.onnx.values import Held, held_spec, plain
 
 FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
+_TAKE_OPTIONALS = "OptionalHasElement", "OptionalGetElement"
 
 
 def excerpt(
-    model: onnx.ModelProto, span: Graph, values: Mapping[str, Held], results: Mapping[str, Held]
+    model: onnx.ModelProto,
+    path: Path | None,
+    span: Graph,
+    values: Mapping[str, Held],
+    results: Mapping[str, Held],
 ) -> onnx.ModelProto:
     """What was computed stays an input, with its value as the default, so that it is not folded away."""
     graph = onnx.GraphProto(name="excerpt")
+    optionals = {node.inputs[0] for node in span.nodes if node.op_type in _TAKE_OPTIONALS and node.inputs}
     made = {name for node in span.nodes for name in node.outputs}
     for name in dict.fromkeys(
         name for node in span.nodes for name in node.reads if name and name not in made
     ):
-        _hold(graph, name, values[name] if name in values else span.constants[name])
+        value = values[name] if name in values else span.constants[name]
+        if value is not None and name in optionals:
+            _hold(graph, f"{name}/element", value)
+            graph.node.append(helper.make_node("Optional", [f"{name}/element"], [name]))
+        else:
+            _hold(graph, name, value)
     by_outputs = {tuple(node.output): node for node in model.graph.node}
     graph.node.extend(by_outputs[node.outputs] for node in span.nodes)
     graph.output.extend(
@@ -36,8 +49,16 @@ def excerpt(
         functions=model.functions,
         ir_version=max(model.ir_version, FIRST_IR_WITH_CONSTANT_WEIGHTS),
     )
+    for nodes in (small.graph.node, *(function.node for function in small.functions)):
+        for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors_in(nodes)):
+            tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, path), tensor.name))
     helper.set_model_props(small, {SAVED_INPUTS: "1"})
     return small
+
+
+def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        yield from (attribute.t, *attribute.g.initializer, *_tensors_in(attribute.g.node))
 
 
 def _hold(graph: onnx.GraphProto, name: str, value: Any) -> None:

@@ -11,6 +11,9 @@ from opdock.onnx.rewriting import Uses, altered, either_way, rewritten
 from opdock.onnx.values import Value, apply, evaluate, like, reshape
 from opdock.operators.definition import Array
 
+MAX_GAIN = 2.0**16
+"""A larger one stays out of the weights, which it might overflow."""
+
 
 def fused(outputs: Sequence[Value]) -> list[Value]:
     # Two passes, since a product looks shared until the pieces of its GELU have become one.
@@ -117,7 +120,7 @@ def _scaled_channels(x: Value, uses: Uses, gain: Array, shift: Array) -> Value |
         return None
     if x.op is ops.conv2d:
         image, w, bias, residual = x.inputs
-        if w.key and not residual and (not bias or bias.key):
+        if w.key and not residual and (not bias or bias.key) and np.abs(gain).max(initial=0) <= MAX_GAIN:
             w = w if (gain == 1).all() else apply(ops.mul, w, like(w, gain.reshape(-1, 1, 1, 1)))
             return altered(x, image, w, like(x, _wide(bias) * gain + shift if bias else shift))
     if x.op is ops.batch_norm and all(vector.key for vector in x.inputs[1:3]):

@@ -32,6 +32,7 @@ _serials = itertools.count()
 class Graph:
     inputs: list[str]
     outputs: list[str]
+    input_types: list[bytes]
     output_types: list[bytes]
     """Serialised, since any part of a message keeps all of the model's bytes alive."""
     constants: dict[str, Value]
@@ -112,7 +113,7 @@ class Reader:
         if key not in self._bodies:
             opsets = {**outer, **_opsets(function.opset_import)}
             self._bodies[key] = self._assembled(
-                function.input, function.output, [], {}, function.node, opsets, attributes
+                function.input, function.output, ([], []), {}, function.node, opsets, attributes
             )
             _require_wired(self._bodies[key])
         return self._bodies[key]
@@ -121,14 +122,14 @@ class Reader:
         constants = {tensor.name: self._weights(tensor) for tensor in graph.initializer}
         constants |= {tensor.values.name: self._weights(tensor) for tensor in graph.sparse_initializer}
         inputs, outputs = ([item.name for item in items] for items in (graph.input, graph.output))
-        types = [item.type.SerializeToString() for item in graph.output]
+        types = [[item.type.SerializeToString() for item in items] for items in (graph.input, graph.output)]
         return self._assembled(inputs, outputs, types, constants, graph.node, opsets, bound)
 
     def _assembled(
         self,
         inputs: Sequence[str],
         outputs: Sequence[str],
-        output_types: list[bytes],
+        types: Sequence[list[bytes]],
         constants: dict[str, Value],
         protos: Sequence[onnx.NodeProto],
         opsets: Mapping[str, int],
@@ -153,7 +154,7 @@ class Reader:
             raise ModelError(f"the value {twice[0]!r} is made twice; {REDO}")
         read = [*(name for node in nodes for name in node.reads), *outputs]
         captures = tuple(dict.fromkeys(name for name in read if name and name not in made))
-        return Graph([*inputs], [*outputs], output_types, constants, _in_order(nodes), captures)
+        return Graph([*inputs], [*outputs], types[0], types[1], constants, _in_order(nodes), captures)
 
     def _weights(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
         return constant(array_of(tensor, self._path), key=f"weights {next(_serials)}")

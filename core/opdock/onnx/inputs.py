@@ -86,9 +86,12 @@ def fitted(name: str, given: Any, wanted: ModelInput) -> Any:
 
 
 def _strings(name: str, array: Array) -> Array:
-    items = [
-        item.decode(errors="replace") if isinstance(item, bytes) else item for item in array.ravel().tolist()
-    ]
+    try:
+        items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
+    except UnicodeDecodeError as error:
+        raise ArgumentError(
+            f"input {name!r} holds {error.object!r}, which is not UTF-8; decode it first"
+        ) from None
     if not all(isinstance(item, str) for item in items):
         raise ArgumentError(
             f"input {name!r} is {spec_of(array)}, but the model takes strings; give an array of str"
@@ -116,6 +119,8 @@ def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
             fits = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
         else:
             fits = np.isfinite(converted) == np.isfinite(array)
+            if dtype.itemsize == 1:  # some of these saturate
+                fits &= ~np.isfinite(array) | (np.abs(array) <= float(np.finfo(dtype).max))
     if not fits.all():
         place = np.unravel_index(np.argmin(fits), array.shape)
         raise ArgumentError(
@@ -125,7 +130,12 @@ def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     return converted
 
 
-def seeded(inputs: Mapping[str, ModelInput], sizes: Mapping[str, int], seed: int) -> dict[str, Any]:
+def seeded(
+    inputs: Mapping[str, ModelInput],
+    sizes: Mapping[str, int],
+    shapes: Mapping[str, tuple[int, ...]],
+    seed: int,
+) -> dict[str, Any]:
     """Integers are 0 or 1, which suits tokens, masks and indices alike; bytes take all their values."""
     known = {size for wanted in inputs.values() for size in wanted.shape or () if isinstance(size, str)}
     for name, size in sizes.items():
@@ -135,18 +145,21 @@ def seeded(inputs: Mapping[str, ModelInput], sizes: Mapping[str, int], seed: int
                 f"give a size from 0 for one of the model's, which are: {', '.join(sorted(known)) or 'none'}"
             )
     random, sizes, values = np.random.default_rng(seed), dict(sizes), {}
+    for name, shape in shapes.items():
+        for dimension, size in zip(inputs[name].shape or (), shape, strict=False):
+            if isinstance(dimension, str) and dimension != "?":
+                sizes.setdefault(dimension, size)
     for name, wanted in inputs.items():
-        if wanted.shape is None:
+        if (outline := shapes.get(name, wanted.shape)) is None:
             raise ArgumentError(
                 f"the model gives no shape for input {name!r}, so none can be made; give the inputs"
             )
         shape = tuple(
             size if isinstance(size, int) else _dynamic_size(sizes, size, axis)
-            for axis, size in enumerate(wanted.shape)
+            for axis, size in enumerate(outline)
         )
-        require_room(
-            f"input {name!r}", shape, np.promote_types(np.float32, f"u{min(wanted.dtype.itemsize, 8)}")
-        )
+        require_room(f"input {name!r}", shape, wanted.dtype)
+        require_room(f"the draw for input {name!r}", shape, np.dtype(np.float32))
         array = _drawn(random, shape, wanted.dtype)
         values[name] = [array] if "sequence" in wanted.containers else array
     return values

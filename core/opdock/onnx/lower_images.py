@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 
 from opdock import ops
-from opdock.onnx.lower_shapes import cast
+from opdock.onnx.lower_shapes import cast, padded
 from opdock.onnx.nodes import Node, Rule, floating, numbers, require_constants
 from opdock.onnx.values import Value, apply, reshape
 from opdock.operators.operator import Operator
@@ -61,6 +61,37 @@ def _conv(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     if tuple(node.attrs.get("kernel_shape", w.shape[2:])) != w.shape[2:]:
         raise ValueError(f"kernel_shape is {node.attrs['kernel_shape']}, but the weights are {w.spec}")
     return _slide(ops.conv2d, node, x, filters.shape[2:], filters, bias, groups=node.attrs.get("group", 1))
+
+
+def _conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
+    """A convolution with the flipped weights, over the image with zeros between its pixels."""
+    image, w, groups = _as_image(x), _as_image(w), node.attrs.get("group", 1)
+    (batch, channels, *sides), (_, filters, *taps) = image.shape, w.shape
+    strides, dilations = (np.array(_two(node.attrs.get(name, []), 1)) for name in ("strides", "dilations"))
+    extra, reach = np.array(_two(node.attrs.get("output_padding", []), 0)), np.subtract(taps, 1) * dilations
+    before, after = _cropped(
+        node, np.array(sides) * strides, np.subtract(sides, 1) * strides + reach + 1 + extra
+    )
+    pixels = reshape(image, (batch, channels, sides[0], 1, sides[1], 1))
+    spaced = padded(pixels, [0] * 6, [0, 0, 0, strides[0] - 1, 0, strides[1] - 1])
+    spaced = reshape(spaced, (batch, channels, *(sides * strides)))
+    framed = padded(spaced, [0, 0, *(reach - before)], [0, 0, *(reach - after + extra - strides + 1)])
+    by_group = reshape(w, (groups, channels // groups, filters, math.prod(taps)))
+    flipped = apply(ops.slice, by_group, starts=[-1], stops=[-(2**62)], steps=[-1], axes=[3])
+    weights = reshape(apply(ops.transpose, flipped, perm=(0, 2, 1, 3)), (-1, channels // groups, *taps))
+    y = apply(ops.conv2d, framed, weights, bias, dilations=dilations.tolist(), groups=groups)
+    return y if x.rank == 4 else reshape(y, (*y.shape[:2], y.shape[3]))
+
+
+def _cropped(node: Node, scaled: Any, full: Any) -> tuple[Any, Any]:
+    """How much of the full result goes at the start and at the end of each axis."""
+    mode, shape = node.attrs.get("auto_pad", "NOTSET"), node.attrs.get("output_shape")
+    if not shape and not mode.startswith("SAME"):
+        pads = np.array(_pads(node, (), (), (), ()))
+        return pads[:2], pads[2:]
+    total = full - (_two(shape[-2:], 1) if shape else scaled)
+    before = np.maximum(total // 2 if mode == "SAME_UPPER" else total - total // 2, 0)
+    return before, total - before
 
 
 def _pool(op: Operator, node: Node, x: Value, **attrs: Any) -> Value:
@@ -145,6 +176,7 @@ RULES: dict[str, Rule] = {
         ops.avg_pool2d, node, x, count_pads=node.attrs.get("count_include_pad", 0)
     ),
     "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
     "DepthToSpace": _depth_to_space,
     "GlobalAveragePool": _over_image(ops.reduce_mean),
     "GlobalMaxPool": _over_image(ops.reduce_max),

@@ -123,7 +123,7 @@ def _search(op: Operator, node: Node, x: Value) -> Value:
 def _top_k(node: Node, x: Value, k: Value | None = None) -> Deferred:
     (count,) = node.integers("k", k) or [] if k else [node.attrs["k"]]
     return deferred_operator(
-        ops.top_k, 1, k=count, axis=node.attrs.get("axis", -1), largest=node.attrs.get("largest", 1)
+        node, ops.top_k, 1, k=count, axis=node.attrs.get("axis", -1), largest=node.attrs.get("largest", 1)
     )
 
 

@@ -125,22 +125,26 @@ def _pad(
     node: Node, x: Value, pads: Value | None = None, fill: Value | None = None, axes: Value | None = None
 ) -> Value:
     require_constants(pads, fill, axes)
-    padded, counts = checked_axes(node.integers("axes", axes), x.rank), node.integers("pads", pads) or []
-    if len(counts) != 2 * len(padded):
-        raise ValueError(f"pads is {counts}, but needs two for each of {len(padded)} axes")
+    named, counts = checked_axes(node.integers("axes", axes), x.rank), node.integers("pads", pads) or []
+    if len(counts) != 2 * len(named):
+        raise ValueError(f"pads is {counts}, but needs two for each of {len(named)} axes")
     before, after = (
-        [dict(zip(padded, side, strict=False)).get(axis, 0) for axis in range(x.rank)]
-        for side in (counts, counts[len(padded) :])
+        [dict(zip(named, side, strict=False)).get(axis, 0) for axis in range(x.rank)]
+        for side in (counts, counts[len(named) :])
     )
-    if min(counts, default=0) < 0:
+    (value,) = numbers(fill) if fill and fill.spec.size else [node.attrs.get("value", 0)]
+    return padded(x, before, after, mode=node.attrs.get("mode", "constant"), value=value)
+
+
+def padded(x: Value, before: list[int], after: list[int], **attrs: Any) -> Value:
+    """A negative count crops."""
+    if min(before + after, default=0) < 0:
         stops = [max(size + min(count, 0), 0) for size, count in zip(x.shape, after, strict=True)]
         shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
         x = apply(ops.slice, x, starts=[max(-count, 0) for count in before], stops=stops)
         before = [min(max(count, 0), size) for count, size in zip(before, shape, strict=True)]
         after = [size - a - kept for size, a, kept in zip(shape, before, x.shape, strict=True)]
-    (value,) = numbers(fill) if fill and fill.spec.size else [node.attrs.get("value", 0)]
-    mode = node.attrs.get("mode", "constant")
-    return apply(ops.pad, x, before=before, after=after, mode=mode, value=value) if any(before + after) else x
+    return apply(ops.pad, x, before=before, after=after, **attrs) if any(before + after) else x
 
 
 def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
@@ -175,7 +179,7 @@ def with_attributes(op: Operator) -> Rule:
 
 
 def _data_dependent(op: Operator) -> Rule:
-    return lambda node, *inputs: deferred_operator(op, len(inputs), **node.attrs)
+    return lambda node, *inputs: deferred_operator(node, op, len(inputs), **node.attrs)
 
 
 def _element_of(node: Node, x: Value | None) -> Value:

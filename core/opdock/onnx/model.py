@@ -3,7 +3,6 @@
 import threading
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -130,12 +129,10 @@ class Model:
         """
         if not isinstance(seed, int) or seed < 0:
             raise ArgumentError(f"seed is {seed!r}; give an integer from 0")
-        wanted = self.inputs
-        for name, shape in (shapes or {}).items():
-            wanted[self._name_of(name)] = replace(
-                self._declared[self._name_of(name)], shape=checked_shape(shape)
-            )
-        return seeded(wanted, dims or {}, seed)
+        chosen = {self._name_of(name): checked_shape(shape) for name, shape in (shapes or {}).items()}
+        return seeded(
+            self._required | {name: self._declared[name] for name in chosen}, dims or {}, chosen, seed
+        )
 
     def save_kernels(self, path: FilePath) -> None:
         """Write its `binaries` to one kernel store, for `load` in another process."""

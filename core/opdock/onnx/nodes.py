@@ -87,7 +87,7 @@ class Executor(Protocol):
     def run_graph(self, graph: "Graph", given: Mapping[str, Held]) -> list[Held]: ...
 
     def run_operator(
-        self, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
+        self, node: Node, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
     ) -> Sequence[Array]: ...
 
     def run_on_host(self, node: Node, reason: str, action: Callable[[], list[Held]]) -> list[Held]: ...
@@ -99,9 +99,11 @@ class Deferred(NamedTuple):
     run: Callable[[Executor, Sequence[Held]], Sequence[Held]]
 
 
-def deferred_operator(op: Operator, inputs: int, **attrs: Any) -> Deferred:
+def deferred_operator(node: Node, op: Operator, inputs: int, **attrs: Any) -> Deferred:
     """On the first few inputs of the node."""
-    return Deferred(lambda executor, held: executor.run_operator(op, [*map(plain, held[:inputs])], attrs))
+    return Deferred(
+        lambda executor, held: executor.run_operator(node, op, [*map(plain, held[:inputs])], attrs)
+    )
 
 
 Lowered = Value | Sequence[Value | None] | Deferred

@@ -111,9 +111,11 @@ class DeviceRunner:
             )
         return Executable(program.run, program.nbytes)
 
-    def run_operator(self, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> list[Array]:
+    def run_operator(
+        self, node: Node, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
+    ) -> list[Array]:
         tensors = [None if array is None else self._stream.device.tensor(array) for array in inputs]
-        results = planned(self._planner, op, tensors, attrs).run(stream=self._stream)
+        results = planned(self._planner, op, tensors, attrs, node=node.name).run(stream=self._stream)
         return [tensor.numpy() for tensor in (results if isinstance(results, tuple) else [results])]
 
     def run_on_host(self, node: Node, reason: str, action: Callable[[], list[Held]]) -> list[Held]:
@@ -141,7 +143,9 @@ class FormulaRunner:
             lambda arrays: evaluate(outputs, dict(zip(inputs, arrays, strict=True)), self._mode)
         )
 
-    def run_operator(self, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Sequence[Array]:
+    def run_operator(
+        self, node: Node, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
+    ) -> Sequence[Array]:
         results = op.formula(*inputs, **attrs)
         return results if isinstance(results, tuple) else [results]
 

@@ -23,8 +23,11 @@ def by_reference(node: Node, reason: str) -> Deferred:
     evaluators: list[Any] = []
 
     def run(executor: Executor, held: Sequence[Held]) -> list[Held]:
+        from opdock.onnx.reference_faults import refuse_what_it_ignores  # slow to import
+
         # Some of the reference's operators write to their inputs.
         feeds = {name: copy.copy(plain(each)) for name, each in zip(node.reads, held, strict=True) if name}
+        refuse_what_it_ignores(node, [feeds.get(name) for name in node.inputs])
         if not evaluators:
             evaluators.append(_evaluator(node, feeds))
 
@@ -41,11 +44,15 @@ def by_reference(node: Node, reason: str) -> Deferred:
 def _evaluator(node: Node, feeds: dict[str, Any]) -> Any:
     from onnx.reference import ReferenceEvaluator  # slow to import
 
+    from opdock.onnx.reference_faults import MENDED
+
     inputs = [helper.make_value_info(name, type_of(held_spec(value))) for name, value in feeds.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.outputs if name]
     graph = helper.make_graph([node.proto()], "node", inputs, outputs)
     try:
-        return ReferenceEvaluator(graph, opsets={"": onnx.defs.onnx_opset_version(), **node.opsets})
+        return ReferenceEvaluator(
+            graph, opsets={"": onnx.defs.onnx_opset_version(), **node.opsets}, new_ops=MENDED
+        )
     except Exception as error:
         problem = str(error).partition("\n")[0][:200]
         raise UnsupportedError(

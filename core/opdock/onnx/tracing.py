@@ -93,7 +93,7 @@ class Trace:
                 and output_count(op, values, node.attrs) == 1
             ):
                 return apply(op, *values, **node.attrs)
-            return deferred_operator(op, len(node.inputs), **node.attrs)
+            return deferred_operator(node, op, len(node.inputs), **node.attrs)
         if node.body:
             return self._called(node, node.body, values)
         if not node.domain and node.op_type == "If" and (condition := values[0]) and condition.key:

@@ -19,6 +19,8 @@ class DeviceInfo:
     """Float32 lanes in a vector of the kernel language."""
     local_memory_bytes: int = 2**20
     """What one block may take with `block.local`."""
+    cache_bytes: int = 2**25
+    """The last-level cache. Tilings let much larger outputs bypass it."""
     max_block_dim: int = 65535
     vector_alignment: int = 1
     """A vector is loaded and stored only at multiples of this many bytes."""

@@ -114,7 +114,7 @@ class _Many(_Condition):
         return self._met
 
     def wait_any(self) -> int | None:
-        return _in_turn(self.wait_some())
+        return _any_of(self.wait_some())
 
     def test_all(self) -> bool:
         return self._test(lambda: self._has(self._count))
@@ -124,10 +124,10 @@ class _Many(_Condition):
         return self._met
 
     def test_any(self) -> int | None:
-        return _in_turn(self.test_some())
+        return _any_of(self.test_some())
 
 
-def _in_turn(indices: list[int]) -> int | None:
+def _any_of(indices: list[int]) -> int | None:
     """OpenSHMEM wants repeated calls to return each index that meets the condition, in the end."""
     return _choose(indices) if indices else None
 

@@ -140,6 +140,8 @@ class CheckedBuffer:
             self._writes_nan(plain(index) + int(found.argmax()))
         target[:] = lanes
 
+    stream = store
+
     def prefetch(self, index: Any, /) -> None:
         """A hint changes nothing, and may lie out of bounds."""
         operator.index(index)

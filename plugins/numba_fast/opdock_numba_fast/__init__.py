@@ -63,6 +63,7 @@ class NumbaFast(plugin.HostMemory, plugin.HostSdma):
             cores=machine.thread_count(),
             vector_width=plugin.requested_vector_width() or machine.vector_width(),
             local_memory_bytes=abi.LOCAL_MEMORY_BYTES,
+            cache_bytes=machine.cache_bytes() or plugin.DeviceInfo.cache_bytes,
         )
 
 

@@ -56,6 +56,13 @@ def tile_vectors(width: int) -> int:
     return 4 if registers * min(native, width) // width >= 32 else 2
 
 
+@cache
+def cache_bytes() -> int:
+    """Of the last level, or 0 if the system does not say."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(path.read_text().strip().removesuffix("K")) * 1024 for path in sizes), default=0)
+
+
 def thread_count() -> int:
     """`OPDOCK_THREADS`, or else this process's share of what the affinity mask and the CPU quota allow."""
     value = os.environ.get("OPDOCK_THREADS", "").strip()

@@ -231,3 +231,26 @@ def _store(buffer: BufferKind, index: Any, value: Any, count: Any = None) -> Res
             emit.call(name, ir.VoidType(), stored, address, I32(access.alignment), mask)
 
     return Resolved(types.none, store)
+
+
+@method(BufferKind, "stream")
+def _stream(buffer: BufferKind, index: Any, value: Any) -> Resolved:
+    plain, access = _store(buffer, index, value), _VectorAccess(buffer, index)
+    nbytes = buffer.width * buffer.element.itemsize
+    assert plain
+
+    def stream(emit: Emitter) -> None:
+        builder, address = emit.builder, access.address(emit)
+        misalignment = builder.and_(builder.ptrtoint(address, I64), I64(nbytes - 1))
+        with builder.if_else(builder.icmp_unsigned("==", misalignment, I64(0))) as (aligned, otherwise):
+            with aligned:
+                stored = builder.store(
+                    _from_single(builder, emit.values[2], buffer.element), address, align=nbytes
+                )
+                stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+                # Else LLVM merges the two stores into one plain one.
+                builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+            with otherwise:
+                plain.emit(emit)
+
+    return Resolved(types.none, stream)

@@ -45,6 +45,8 @@ def _add_kernel(module: ir.Module, symbol: str, source: FunctionSource, width: i
             values.append(builder.bitcast(next(words), I64 if kind is ParameterKind.INT else F64))
     result = kernel.body.build(kernel_function).specialised(kinds)
     status, _ = _call(builder, result, values)
+    if kernel.body.streams:
+        builder.fence("seq_cst")  # no weaker one orders the stores that bypass the caches
     builder.ret(builder.select(status.is_error, builder.bitcast(status.excinfoptr, POINTER), POINTER(None)))
     return result.library
 

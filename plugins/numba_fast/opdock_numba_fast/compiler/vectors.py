@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 
 from opdock import lang
 from opdock_numba_fast.compiler.extension import F32, F64, I32, Emitter, Resolved, function, is_scalar, refuse
@@ -141,6 +141,22 @@ def _where(mask: Any, a: Any, b: Any) -> Resolved:
         vector,
         lambda emit: emit.builder.select(emit.values[0], *(lanes(emit, i, mask.width) for i in (1, 2))),
     )
+
+
+@function(lang.interleave)
+def _interleave(a: Any, b: Any) -> Resolved:
+    if not isinstance(a, VectorKind) or a != b:
+        raise refuse("lang.interleave takes two vectors; make one of a scalar with block.splat")
+    order = [lane // 2 + lane % 2 * a.width for lane in range(2 * a.width)]
+
+    def shuffle(emit: Emitter) -> Any:
+        halves = order[: a.width], order[a.width :]
+        return cgutils.pack_array(
+            emit.builder,
+            [emit.builder.shuffle_vector(*emit.values, constant_lanes(I32, each)) for each in halves],
+        )
+
+    return Resolved(types.UniTuple(a, 2), shuffle)
 
 
 @function(lang.power_of_two)
