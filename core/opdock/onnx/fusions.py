@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opdock import ops
+from opdock.onnx.layouts import transposed
 from opdock.onnx.rewriting import Uses, altered, either_way, rewritten
 from opdock.onnx.values import Value, apply, evaluate, like, reshape
 from opdock.operators.definition import Array
@@ -17,7 +18,7 @@ MAX_GAIN = 2.0**16
 
 def fused(outputs: Sequence[Value]) -> list[Value]:
     # Two passes, since a product looks shared until the pieces of its GELU have become one.
-    outputs = rewritten(outputs, _layer_norm, _layer_norm_bias, _gelu)
+    outputs = rewritten(outputs, _layer_norm, _layer_norm_bias, _gelu, _attention)
     return rewritten(outputs, _folded_batch_norm, _channel_affine, _bias, _residual, _activation)
 
 
@@ -99,6 +100,41 @@ def _is_gate_of(gate: Value, x: Value) -> bool:
             pairs = either_way(scaled) if scaled.op is ops.mul else ()
             return any(a is x and _is_about(b, math.sqrt(0.5)) for a, b in pairs)
     return False
+
+
+# Attention
+
+
+def _attention(value: Value, uses: Uses) -> Value | None:
+    """softmax(q @ k * scale + mask) @ v, with the heads on axis 1. The scale and the mask are optional."""
+    if value.op is not ops.matmul or any(value.inputs[2:]):
+        return None
+    weights, v = value.inputs[:2]
+    if weights.op is not ops.softmax or weights.attrs["axis"] not in (-1, 3) or uses[weights] > 1:
+        return None
+    (scores,) = weights.inputs
+    for scaled, mask in either_way(scores) if scores.op is ops.add else [(scores, None)]:
+        product, scale = _without_scale(scaled)
+        is_alone = all(uses[each] == 1 for each in (scores, scaled, product))
+        if product.op is not ops.matmul or not is_alone or product.shape != scores.shape:
+            continue
+        q, k = product.inputs[:2]
+        is_by_heads = all(x.rank == 4 and x.shape[:2] == q.shape[:2] and x.spec.size for x in (q, k, v))
+        if is_by_heads and (not mask or mask.shape[-1:] == k.shape[3:]) and value.spec.dtype.itemsize > 2:
+            # Heads are mostly cut from a sequence of rows, and then these transposes cancel with the model's.
+            by_rows = transposed(q, (0, 2, 1, 3)), transposed(k, (0, 3, 1, 2)), transposed(v, (0, 2, 1, 3))
+            attended = apply(ops.attention, *by_rows, mask, scale=scale, layout="BSHD", masked_out=math.nan)
+            return transposed(attended, (0, 2, 1, 3))
+    return None
+
+
+def _without_scale(value: Value) -> tuple[Value, float]:
+    if value.op is ops.div and 0 < _scalar(value.inputs[1]) < math.inf:
+        return value.inputs[0], 1 / _scalar(value.inputs[1])
+    for x, factor in either_way(value) if value.op is ops.mul else ():
+        if math.isfinite(_scalar(factor)):
+            return x, _scalar(factor)
+    return value, 1.0
 
 
 # What a product does after it multiplies: bias, residual, activation

@@ -23,10 +23,10 @@ _ELEMENTWISE = {
 
 
 def channels_last(outputs: Sequence[Value]) -> list[Value]:
-    return rewritten(rewritten(outputs, _slide_in_nhwc, _sink), _drop_idle_transpose)
+    return rewritten(rewritten(outputs, _slide_in_nhwc, _sink), _simpler_transpose)
 
 
-def _transposed(x: Value, perm: Sequence[int]) -> Value:
+def transposed(x: Value, perm: Sequence[int]) -> Value:
     if x.op is ops.transpose:
         x, perm = x.inputs[0], [x.attrs["perm"][axis] for axis in perm]
     return x if list(perm) == list(range(x.rank)) else apply(ops.transpose, x, perm=perm)
@@ -36,8 +36,8 @@ def _slide_in_nhwc(value: Value, uses: Uses) -> Value | None:
     if value.op not in (ops.conv2d, ops.max_pool2d, ops.avg_pool2d):
         return None
     images = 0, 3  # the input, and a convolution's residual
-    inputs = [_transposed(x, TO_NHWC) if x and i in images else x for i, x in enumerate(value.inputs)]
-    return _transposed(altered(value, *inputs, layout="NHWC"), TO_NCHW)
+    inputs = [transposed(x, TO_NHWC) if x and i in images else x for i, x in enumerate(value.inputs)]
+    return transposed(altered(value, *inputs, layout="NHWC"), TO_NCHW)
 
 
 def _attributes_in_nhwc(value: Value) -> dict[str, Any] | None:
@@ -59,14 +59,16 @@ def _sink(value: Value, uses: Uses) -> Value | None:
     images = value.inputs[:1] if value.op is ops.batch_norm else value.inputs
     if not all(x.key or (x.op is ops.transpose and x.attrs["perm"] == TO_NCHW) for x in images):
         return None
-    moved = [_transposed(reshape(x, (1,) * (4 - x.rank) + x.shape), TO_NHWC) for x in images]
-    return _transposed(altered(value, *moved, *value.inputs[len(images) :], **attrs), TO_NCHW)
+    moved = [transposed(reshape(x, (1,) * (4 - x.rank) + x.shape), TO_NHWC) for x in images]
+    return transposed(altered(value, *moved, *value.inputs[len(images) :], **attrs), TO_NCHW)
 
 
-def _drop_idle_transpose(value: Value, uses: Uses) -> Value | None:
-    """A transpose that moves only axes of size 1 is a view."""
+def _simpler_transpose(value: Value, uses: Uses) -> Value | None:
+    """Two in a row are one, and one that moves only axes of size 1 is a view."""
     if value.op is not ops.transpose:
         return None
+    if (value := transposed(value.inputs[0], value.attrs["perm"])).op is not ops.transpose:
+        return value
     (x,) = value.inputs
     moved = [axis % x.rank for axis in value.attrs["perm"] if x.shape[axis] != 1]
-    return reshape(x, value.shape) if moved == sorted(moved) else None
+    return reshape(x, value.shape) if moved == sorted(moved) else value

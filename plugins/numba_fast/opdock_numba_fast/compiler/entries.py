@@ -10,7 +10,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from opdock.plugin import FunctionSource, ParameterKind
-from opdock_numba_fast import abi
+from opdock_numba_fast import abi, machine
 from opdock_numba_fast.compiler import blocks, buffers, runtime, shmem, shortcuts  # noqa: F401 - importing registers their rules
 from opdock_numba_fast.compiler.extension import F64, I64, POINTER
 from opdock_numba_fast.compiler.functions import kernel_function
@@ -45,8 +45,12 @@ def _add_kernel(module: ir.Module, symbol: str, source: FunctionSource, width: i
             values.append(builder.bitcast(next(words), I64 if kind is ParameterKind.INT else F64))
     result = kernel.body.build(kernel_function).specialised(kinds)
     status, _ = _call(builder, result, values)
-    if kernel.body.streams:
-        builder.fence("seq_cst")  # no weaker one orders the stores that bypass the caches
+    if (
+        kernel.body.streams and machine.IS_X86
+    ):  # there, a release does not order stores that bypass the caches
+        builder.call(
+            module.declare_intrinsic("llvm.x86.sse.sfence", (), ir.FunctionType(ir.VoidType(), [])), []
+        )
     builder.ret(builder.select(status.is_error, builder.bitcast(status.excinfoptr, POINTER), POINTER(None)))
     return result.library
 

@@ -196,7 +196,7 @@ def _casts(dtypes: Dtypes, to_float: Function, to_uint64: Function) -> Implement
     def tile(call: od.OpCall) -> list[od.Tiling]:
         (x,), (y,) = call.inputs, call.outputs
         key = list(converters).index("uint64" if y.dtype == "uint64" else kind_of(y.dtype))
-        return [od.Tiling(key=key, block_dim=block_count(call.device, y.size), args=(x, y, 0.0, 0.0))]
+        return [od.Tiling(key=key, block_dim=block_count(call.device, y.size), args=(x, y, 0.0, 0.0, False))]
 
     kernels = {key: on_scalars("cast", convert) for key, convert in enumerate(converters.values())}
     return Implementation(op_type="Cast", dtypes=dtypes, kernels=kernels, tiling=tile)

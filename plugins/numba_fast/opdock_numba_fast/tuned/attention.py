@@ -11,6 +11,7 @@ from opdock.plugin import Implementation, Operand
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned import copies
 from opdock_numba_fast.tuned.dtypes import FLOAT64, FLOATS, VECTOR_DTYPES
+from opdock_numba_fast.tuned.functions import softmax_weight
 from opdock_numba_fast.tuned.gemm import TILE_ROWS
 from opdock_numba_fast.tuned.reductions import over_row
 from opdock_numba_fast.tuned.strides import (
@@ -70,7 +71,7 @@ def _tile_function(vectors: int) -> Callable[..., None]:
 
 def _store_weight(row: tuple[od.InOut, int, float], i: int, count: int) -> lang.Vector:
     scores, at, peak = row
-    weight = lang.exp(scores.load(at + i, count, -math.inf) - peak)
+    weight = softmax_weight(scores.load(at + i, count, -math.inf) - peak)
     scores.store(at + i, weight, count)
     return weight
 

@@ -11,6 +11,7 @@ import numpy as np
 import opdock as od
 from opdock.plugin import DeviceInfo, Implementation, Operand
 from opdock_numba_fast.tuned.modes import static
+from opdock_numba_fast.tuned.moves import should_stream, transpose_tile
 from opdock_numba_fast.tuned.strides import (
     as_integers,
     block_count,
@@ -23,6 +24,8 @@ from opdock_numba_fast.tuned.strides import (
 )
 
 STRIP_LENGTH = 256
+STRIP_VECTORS = 2
+FLOATS_PER_LINE = 16
 
 
 class Key(enum.IntEnum):
@@ -79,20 +82,29 @@ def copy_strips(
     y_row_step: int,
     columns: int,
     x_column_step: int,
+    streams: int,
 ) -> None:
-    """Go down a strip that is one vector wide, to use up each cache line of `x` while it is at hand."""
-    across, down = ceil_div(columns, block.width), ceil_div(rows, STRIP_LENGTH)
+    """Go down a narrow strip, to use up each cache line of `x` while it is at hand."""
+    width = STRIP_VECTORS * block.width
+    across, down = ceil_div(columns, width), ceil_div(rows, STRIP_LENGTH)
     for strip in block.range(planes * down * across):
-        plane, top, column = (
+        plane, top, left = (
             strip // across // down,
             strip // across % down * STRIP_LENGTH,
-            strip % across * block.width,
+            strip % across * width,
         )
-        x_at = x_start + offset_of(plane, x_planes) + column * x_column_step
-        y_at = y_start + offset_of(plane, y_planes) + column
-        for row in range(top, min(top + STRIP_LENGTH, rows)):
-            values = x.load_strided(x_at + row * x_row_step, x_column_step, columns - column)
-            y.store(y_at + row * y_row_step, values, columns - column)
+        x_first, y_first = x_start + offset_of(plane, x_planes), y_start + offset_of(plane, y_planes)
+        for row in range(top, min(top + STRIP_LENGTH, rows), block.width if x_row_step == 1 else 1):
+            for column in range(left, min(left + width, columns), block.width):
+                x_at, y_at = (
+                    x_first + row * x_row_step + column * x_column_step,
+                    y_first + row * y_row_step + column,
+                )
+                if x_row_step == 1:
+                    source, target = (x, x_at, x_column_step), (y, y_at, y_row_step)
+                    transpose_tile(block, source, target, columns - column, rows - row, streams)
+                else:
+                    y.store(y_at, x.load_strided(x_at, x_column_step, columns - column), columns - column)
 
 
 @od.kernel
@@ -183,24 +195,12 @@ def copy(device: DeviceInfo, shape: Sequence[int], source: Strided, target: Stri
     if words == 1:
         rows = min(axes, key=lambda axis: abs(axis[1]), default=(1, 0, 0))
         axes = [axis for axis in axes if axis is not rows]
-        args = *places(floats), total // length // rows[0], *rows, length, x_step
+        # Parts of a cache line that bypass the caches are slow to write.
+        streams = should_stream(device, target.operand) and device.vector_width == FLOATS_PER_LINE
+        args = *places(floats), total // length // rows[0], *rows, length, x_step, streams
         return [od.Tiling(key=Key.STRIPS, block_dim=blocks, args=args)]
     integers = [as_integers(side.operand) for side in (source, target)]
     return [od.Tiling(key=Key.SCALARS, block_dim=blocks, args=(*places(integers), length, total, x_step))]
-
-
-def padded(
-    device: DeviceInfo, x: Strided, shape: Sequence[int], y: Operand, before: Sequence[int], value: float = 0
-) -> list[od.Tiling]:
-    """The launches that put a block of this shape inside `y`, with `value` all around it."""
-    strides, filled = contiguous(y.shape), as_integers(y)
-    start = sum(count * stride for count, stride in zip(before, strides, strict=True))
-    inside = copy(device, shape, x, Strided(y, strides, start))
-    if math.prod(shape) == y.size:
-        return inside
-    with np.errstate(over="ignore"):
-        pattern = int(np.array(value).astype(y.dtype).view(filled.dtype))
-    return [od.Tiling(key=Key.FILL, block_dim=block_count(device, y.size), args=(filled, pattern)), *inside]
 
 
 def _tile_transpose(call: od.OpCall) -> list[od.Tiling]:
@@ -245,7 +245,17 @@ def _tile_expand(call: od.OpCall) -> list[od.Tiling]:
 
 def _tile_pad(call: od.OpCall) -> list[od.Tiling]:
     (x,), (y,) = call.inputs, call.outputs
-    return padded(call.device, whole(x), x.shape, y, call.attrs["before"], call.attrs["value"])
+    strides, filled = contiguous(y.shape), as_integers(y)
+    start = sum(count * stride for count, stride in zip(call.attrs["before"], strides, strict=True))
+    inside = copy(call.device, x.shape, whole(x), Strided(y, strides, start))
+    if x.size == y.size:
+        return inside
+    with np.errstate(over="ignore"):
+        pattern = int(np.array(call.attrs["value"]).astype(y.dtype).view(filled.dtype))
+    return [
+        od.Tiling(key=Key.FILL, block_dim=block_count(call.device, y.size), args=(filled, pattern)),
+        *inside,
+    ]
 
 
 def implementations() -> Iterator[Implementation]:

@@ -1,13 +1,17 @@
 """The kernels and tilings that elementwise operators share. Each supplies only a function of elements."""
 
 import enum
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 import opdock as od
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast.tuned.dtypes import Dtypes, Function
 from opdock_numba_fast.tuned.modes import PRECISE
+from opdock_numba_fast.tuned.moves import put, should_stream
 from opdock_numba_fast.tuned.strides import (
     as_integers,
     block_count,
@@ -18,13 +22,19 @@ from opdock_numba_fast.tuned.strides import (
     walk_of,
 )
 
+SHORT_ROW, LEAST_CYCLE, MAX_CYCLE = 64, 1024, 2**14
+CYCLES_PER_BLOCK = 16
+"""Fewer would not repay laying the cycle out."""
+
 
 class Key(enum.IntEnum):
-    """For a binary operator, which input repeats one element along a row."""
+    """For a binary operator, which input repeats one element along a row, or a cycle of short rows."""
 
     NEITHER = 0
     FIRST = 1
     SECOND = 2
+    FIRST_CYCLES = 3
+    SECOND_CYCLES = 4
 
 
 def named(name: str, function: Callable[..., None]) -> od.Kernel:
@@ -43,11 +53,11 @@ def _with_two_attributes(compute: Function) -> Function:
 def on_vectors(name: str, function: Function) -> od.Kernel:
     compute = _with_two_attributes(function)
 
-    def kernel(block: od.Block, x: od.In, y: od.Out, first: float, second: float) -> None:
+    def kernel(block: od.Block, x: od.In, y: od.Out, first: float, second: float, streams: int) -> None:
         share = block.range(y.size, block.width)
         whole = share.stop - (share.stop - share.start) % block.width
         for i in range(share.start, whole, block.width):
-            y.store(i, compute(x.load(i), first, second))
+            put(y, i, compute(x.load(i), first, second), streams)
         if whole < share.stop:
             y.store(whole, compute(x.load(whole, share.stop - whole), first, second), share.stop - whole)
 
@@ -57,7 +67,7 @@ def on_vectors(name: str, function: Function) -> od.Kernel:
 def on_scalars(name: str, function: Function) -> od.Kernel:
     compute = _with_two_attributes(function)
 
-    def kernel(block: od.Block, x: od.In, y: od.Out, first: float, second: float) -> None:
+    def kernel(block: od.Block, x: od.In, y: od.Out, first: float, second: float, streams: int) -> None:
         for i in block.range(y.size):
             y[i] = compute(x[i], first, second)
 
@@ -66,7 +76,8 @@ def on_scalars(name: str, function: Function) -> od.Kernel:
 
 def _tile_unary(call: od.OpCall) -> list[od.Tiling]:
     (x,), (y,), attributes = call.inputs, call.outputs, (*call.attrs.values(), 0.0, 0.0)
-    return [od.Tiling(block_dim=block_count(call.device, y.size), args=(x, y, *attributes[:2]))]
+    args = x, y, *attributes[:2], should_stream(call.device, y)
+    return [od.Tiling(block_dim=block_count(call.device, y.size), args=args)]
 
 
 def unary(op_type: str, dtypes: Dtypes, kernel: od.Kernel, mode: od.OpImplMode = PRECISE) -> Implementation:
@@ -87,11 +98,19 @@ def vector_row(compute: Function, key: Key) -> Function:
         return compute(left, right)
 
     def row(
-        block: od.Block, a: od.In, a_at: int, b: od.In, b_at: int, y: od.Out, y_at: int, length: int
+        block: od.Block,
+        a: od.In,
+        a_at: int,
+        b: od.In,
+        b_at: int,
+        y: od.Out,
+        y_at: int,
+        length: int,
+        streams: int,
     ) -> None:
         whole = length - length % block.width
         for i in range(0, whole, block.width):
-            y.store(y_at + i, vector(block, a, a_at, b, b_at, i, block.width))
+            put(y, y_at + i, vector(block, a, a_at, b, b_at, i, block.width), streams)
         if whole < length:
             y.store(y_at + whole, vector(block, a, a_at, b, b_at, whole, length - whole), length - whole)
 
@@ -102,7 +121,15 @@ def scalar_row(compute: Function, key: Key) -> Function:
     a_step, b_step = _steps(key)
 
     def row(
-        block: od.Block, a: od.In, a_at: int, b: od.In, b_at: int, y: od.Out, y_at: int, length: int
+        block: od.Block,
+        a: od.In,
+        a_at: int,
+        b: od.In,
+        b_at: int,
+        y: od.Out,
+        y_at: int,
+        length: int,
+        streams: int,
     ) -> None:
         for i in range(length):
             y[y_at + i] = compute(a[a_at + i * a_step], b[b_at + i * b_step])
@@ -118,17 +145,52 @@ def _binary_kernel(name: str, row: Function, key: Key) -> od.Kernel:
     a_step, b_step = _steps(key)
 
     def kernel(
-        block: od.Block, a: od.In, b: od.In, y: od.Out, a_rows: od.In, b_rows: od.In, row_length: int
+        block: od.Block,
+        a: od.In,
+        b: od.In,
+        y: od.Out,
+        a_rows: od.In,
+        b_rows: od.In,
+        row_length: int,
+        streams: int,
     ) -> None:
         share = block.range(y.size, block.width)
         at = share.start
+        number = at // row_length if at >= row_length else 0
         while at < share.stop:
-            number, column = at // row_length, at % row_length
+            column = at - number * row_length
             length = min(row_length - column, share.stop - at)
             a_at = offset_of(number, a_rows) + column * a_step
             b_at = offset_of(number, b_rows) + column * b_step
-            row(block, a, a_at, b, b_at, y, at, length)
-            at += length
+            row(block, a, a_at, b, b_at, y, at, length, streams)
+            at, number = at + length, number + 1
+
+    return named(name, kernel)
+
+
+def _cycle_kernel(name: str, row: Function, is_first: bool) -> od.Kernel:
+    """The cycle is laid out in local memory, which makes one long row of many short ones."""
+
+    def kernel(
+        block: od.Block,
+        a: od.In,
+        b: od.In,
+        y: od.Out,
+        elements: od.In,
+        cycle: od.In,
+        row_length: int,
+        streams: int,
+    ) -> None:
+        laid_out, period = block.local(row_length, np.float32), cycle[0]
+        for i in range(period):
+            laid_out[i] = a[offset_of(i, elements)] if is_first else b[offset_of(i, elements)]
+        for i in range(period, row_length):
+            laid_out[i] = laid_out[i - period]
+        for at in block.range(y.size, row_length):
+            if is_first:
+                row(block, laid_out, 0, b, at, y, at, min(row_length, y.size - at), streams)
+            else:
+                row(block, a, at, laid_out, 0, y, at, min(row_length, y.size - at), streams)
 
     return named(name, kernel)
 
@@ -144,19 +206,33 @@ def _tile_binary(call: od.OpCall) -> list[od.Tiling]:
     (y,) = call.outputs
     walks, length, (a_step, b_step) = _rows(call.inputs, y)
     key = Key.FIRST if a_step == 0 else Key.SECOND if b_step == 0 else Key.NEITHER
-    return [
-        od.Tiling(key=key, block_dim=block_count(call.device, y.size), args=(*call.inputs, y, *walks, length))
-    ]
+    args = *call.inputs, y, *walks, length, should_stream(call.device, y)
+    return [od.Tiling(key=key, block_dim=block_count(call.device, y.size), args=args)]
+
+
+def _tile_binary_vectors(call: od.OpCall) -> list[od.Tiling]:
+    (a, b), (y,) = call.inputs, call.outputs
+    key, small, large = (Key.FIRST_CYCLES, a, b) if a.size < b.size else (Key.SECOND_CYCLES, b, a)
+    (_, outer_step), *inner = merged(y.shape, broadcast(small.shape, len(y.shape))) or [(1, 1)]
+    period = math.prod(extent for extent, _ in inner)
+    length = math.lcm(period, call.device.vector_width) if period < LEAST_CYCLE else period
+    length *= ceil_div(LEAST_CYCLE, length)
+    repeats = large.size == y.size and not outer_step and inner and inner[-1][0] < SHORT_ROW
+    if not repeats or length > MAX_CYCLE or not (most_blocks := y.size // (length * CYCLES_PER_BLOCK)):
+        return _tile_binary(call)
+    args = a, b, y, walk_of(inner, 0), (period,), length, should_stream(call.device, y)
+    return [od.Tiling(key=key, block_dim=block_count(call.device, y.size, most_blocks), args=args)]
 
 
 def binary(op_type: str, dtypes: Dtypes, make_row: Function, compute: Function) -> Implementation:
-    kernels = {int(key): _binary_kernel(op_type.lower(), make_row(compute, key), key) for key in Key}
+    name, keys = op_type.lower(), (Key.NEITHER, Key.FIRST, Key.SECOND)
+    kernels = {int(key): _binary_kernel(name, make_row(compute, key), key) for key in keys}
+    if make_row is not vector_row:
+        return Implementation(op_type=op_type, dtypes=dtypes, kernels=kernels, tiling=_tile_binary)
+    for key in (Key.FIRST_CYCLES, Key.SECOND_CYCLES):
+        kernels[key] = _cycle_kernel(name, vector_row(compute, Key.NEITHER), key is Key.FIRST_CYCLES)
     return Implementation(
-        op_type=op_type,
-        dtypes=dtypes,
-        kernels=kernels,
-        tiling=_tile_binary,
-        one_binary=make_row is vector_row,
+        op_type=op_type, dtypes=dtypes, kernels=kernels, tiling=_tile_binary_vectors, one_binary=True
     )
 
 

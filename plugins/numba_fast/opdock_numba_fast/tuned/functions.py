@@ -17,17 +17,40 @@ from opdock_numba_fast.tuned.dtypes import (
     Function,
 )
 from opdock_numba_fast.tuned.elementwise import on_scalars, on_vectors, unary
-from opdock_numba_fast.tuned.modes import FAST, rough_exp, rough_gelu
+from opdock_numba_fast.tuned.modes import FAST, LOG2_E, ROUNDER, rough_exp, rough_gelu
 
 SQRT_HALF = math.sqrt(0.5)
 GELU_SLOPE = math.sqrt(8 / math.pi)
+GELU_EDGE = 6.0
+LN2_HIGH = 0.693359375  # 9 bits, so its product with an exponent is exact
+LN2_LOW = math.log(2) - LN2_HIGH
 WHOLE = 2.0**52
 """From here on, a float64 has no fraction."""
 
 
 def gelu(x: lang.Vector) -> lang.Vector:
-    half = x * 0.5
-    return lang.fma(half, lang.erf(x * SQRT_HALF), half)
+    """The tail of the normal distribution is 2 to the power of a polynomial. Both are minimax fits."""
+    size = lang.minimum(GELU_EDGE, abs(x))
+    power = lang.fma(
+        lang.fma(lang.fma(size, 8.85185273e-06, -5.76448874e-05), size, -0.0004071359), size, 0.00736334361
+    )
+    power = lang.fma(lang.fma(lang.fma(power, size, -0.0526667535), size, -0.459164292), size, -1.15110886)
+    power = lang.fma(power, size, -1.0)
+    whole = power + ROUNDER - ROUNDER
+    r = power - whole
+    series = lang.fma(lang.fma(lang.fma(r, 0.00132647273, 0.00967151299), r, 0.0555073358), r, 0.240222424)
+    tail = lang.fma(lang.fma(series, r, 0.693147004), r, 1.0) * lang.power_of_two(whole)
+    tail = lang.where(size < GELU_EDGE, tail, 0.0)
+    return x * lang.where(x < 0.0, tail, 1.0 - tail)
+
+
+def softmax_weight(x: lang.Vector) -> lang.Vector:
+    """`exp(x) * 2**32`, for x up to 0. The factor cancels, and keeps every weight a normal number."""
+    n = lang.fma(x, LOG2_E, ROUNDER) - ROUNDER
+    r = lang.fma(n, -LN2_LOW, lang.fma(n, -LN2_HIGH, x))
+    series = lang.fma(lang.fma(lang.fma(r, 0.00138145604, 0.0083687352), r, 0.041668389), r, 0.166665211)
+    series = lang.fma(lang.fma(lang.fma(series, r, 0.49999994), r, 1.0), r, 1.0)
+    return lang.where(x < -104.0, 0.0, series * lang.power_of_two(lang.maximum(-151.0, n) + 32.0))
 
 
 def relu(x: lang.Vector) -> lang.Vector:

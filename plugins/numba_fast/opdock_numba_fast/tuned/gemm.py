@@ -60,30 +60,29 @@ def pack_kernel(vectors: int) -> od.Kernel:
     return pack_panels
 
 
-def _tile_function(rows: int, vectors: int) -> Callable[..., None]:
+def tile_function(rows: int, vectors: int) -> Callable[..., None]:
     def multiply_tile(
         block: od.Block,
-        a: od.In,
+        left: tuple[od.In, int],
         starts: od.In,
         top: int,
-        a_at: int,
-        b: od.In,
-        b_at: int,
+        right: tuple[od.In, int],
         depth: int,
-        ahead: int,
-        sums: od.InOut,
-        is_first: bool,
+        fetched: tuple[od.In, int],
+        target: tuple[od.InOut, int, bool],
     ) -> None:
+        """Each operand is a buffer and a place in it. The sums start anew if the target says so."""
+        (a, a_at), (b, b_at), (ahead, ahead_at), (sums, sums_at, is_first) = left, right, fetched, target
         tile, origins = block.registers(rows, vectors), _origins(starts, top)
         for k in range(depth):
-            b.prefetch(ahead + k * FLOATS_PER_LINE)
+            ahead.prefetch(ahead_at + k * FLOATS_PER_LINE)
             for i in range(rows):
                 element = block.splat(a[origins[i] + a_at + k])
                 for j in range(vectors):
                     tile[i, j] = lang.fma(element, b.load(b_at + (k * vectors + j) * block.width), tile[i, j])
         for i in range(rows):
             for j in range(vectors):
-                at = ((top + i) * vectors + j) * block.width
+                at = sums_at + ((top + i) * vectors + j) * block.width
                 sums.store(at, tile[i, j] if is_first else sums.load(at) + tile[i, j])
 
     return multiply_tile
@@ -122,7 +121,7 @@ def _finish_row(
 
 
 def gemm_kernel(vectors: int) -> od.Kernel:
-    six_rows, four_rows, two_rows = (_tile_function(rows, vectors) for rows in (6, 4, 2))
+    six_rows, four_rows, two_rows = (tile_function(rows, vectors) for rows in (6, 4, 2))
 
     @od.kernel
     def gemm(
@@ -172,13 +171,13 @@ def gemm_kernel(vectors: int) -> od.Kernel:
                 for top in range(0, height, TILE_ROWS):
                     # The first tiles of a pass fetch, between them, the part of B that comes next.
                     fetched = min(top // TILE_ROWS * FLOATS_PER_LINE, panel_width)
-                    ahead = b_at + depth * (panel_width + fetched)
+                    ahead, target = (b, b_at + depth * (panel_width + fetched)), (sums, 0, step == 0)
                     if height - top > 4:
-                        six_rows(block, a, starts, top, a_at, b, b_at, depth, ahead, sums, step == 0)
+                        six_rows(block, (a, a_at), starts, top, (b, b_at), depth, ahead, target)
                     elif height - top > 2:
-                        four_rows(block, a, starts, top, a_at, b, b_at, depth, ahead, sums, step == 0)
+                        four_rows(block, (a, a_at), starts, top, (b, b_at), depth, ahead, target)
                     else:
-                        two_rows(block, a, starts, top, a_at, b, b_at, depth, ahead, sums, step == 0)
+                        two_rows(block, (a, a_at), starts, top, (b, b_at), depth, ahead, target)
                     if step == taps * passes - 1:
                         for i in range(top, min(top + TILE_ROWS, height)):
                             c_at = batch * c_batch_step + (first_row + i) * c_row_step + left

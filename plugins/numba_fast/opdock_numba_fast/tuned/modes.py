@@ -11,7 +11,7 @@ FAST = od.OpImplMode.HIGH_PERFORMANCE
 
 LOG2_E = 1.4426950408889634
 ROUNDER = 12582912.0  # 1.5 * 2**23: float32 has no fraction at this size
-GELU_EDGE = 4.25
+ROUGH_GELU_EDGE = 4.25
 
 
 def rough_exp(x: lang.Vector) -> lang.Vector:
@@ -27,14 +27,14 @@ def rough_exp(x: lang.Vector) -> lang.Vector:
 
 def rough_gelu(x: lang.Vector) -> lang.Vector:
     """Within 1e-4, or for x above 1, within 1e-4 of x."""
-    bounded = lang.minimum(GELU_EDGE, x)
+    bounded = lang.minimum(ROUGH_GELU_EDGE, x)
     square = bounded * bounded
     # A minimax fit of the normal distribution function.
     series = lang.fma(lang.fma(square, 4.76080184e-11, -4.69414662e-09), square, 2.04883019e-07)
     series = lang.fma(lang.fma(series, square, -5.26670902e-06), square, 8.98213309e-05)
     series = lang.fma(lang.fma(series, square, -0.00108791716), square, 0.00975214857)
     series = lang.fma(lang.fma(series, square, -0.066254057), square, 0.398864518)
-    return lang.where(x < -GELU_EDGE, 0.0, x * lang.fma(series, bounded, 0.5))
+    return lang.where(x < -ROUGH_GELU_EDGE, 0.0, x * lang.fma(series, bounded, 0.5))
 
 
 def static(implementation: Implementation) -> Implementation:

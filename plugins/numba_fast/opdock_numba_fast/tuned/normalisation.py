@@ -13,6 +13,7 @@ from opdock_numba_fast.tuned.arithmetic import divide_floats
 from opdock_numba_fast.tuned.dtypes import FLOAT64, FLOATS, VECTOR_DTYPES
 from opdock_numba_fast.tuned.elementwise import named
 from opdock_numba_fast.tuned.modes import static
+from opdock_numba_fast.tuned.moves import put, should_stream
 from opdock_numba_fast.tuned.reductions import RUN, over_row
 from opdock_numba_fast.tuned.strides import around_axis, block_count, nothing
 
@@ -45,7 +46,9 @@ def _normalised(
 
 
 def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
-    def norm(block: od.Block, x: od.In, scale: od.In, bias: od.In, y: od.Out, epsilon: float) -> None:
+    def norm(
+        block: od.Block, x: od.In, scale: od.In, bias: od.In, y: od.Out, epsilon: float, streams: int
+    ) -> None:
         length = scale.size
         whole = length - length % block.width
         for number in block.range(y.size // length):
@@ -55,7 +58,8 @@ def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
                 row = x, at, x[at], _sum_centred(block, (x, at, x[at], 0.0), length) / length
             gain = 1.0 / block.splat(math.sqrt(_sum_squared(block, row, length) / length + epsilon))
             for i in range(0, whole, block.width):
-                y.store(at + i, _normalised(row, gain, scale, bias, i, block.width))
+                x.prefetch(at + length + i)
+                put(y, at + i, _normalised(row, gain, scale, bias, i, block.width), streams)
             if whole < length:
                 y.store(
                     at + whole, _normalised(row, gain, scale, bias, whole, length - whole), length - whole
@@ -76,7 +80,9 @@ def _scalar_moment(x: od.In, at: int, length: int, pivot: float, shift: float, i
 
 
 def _scalar_norm_kernel(name: str, is_centred: bool) -> od.Kernel:
-    def norm(block: od.Block, x: od.In, scale: od.In, bias: od.In, y: od.Out, epsilon: float) -> None:
+    def norm(
+        block: od.Block, x: od.In, scale: od.In, bias: od.In, y: od.Out, epsilon: float, streams: int
+    ) -> None:
         length = scale.size
         for number in block.range(y.size // length):
             at = number * length
@@ -91,7 +97,14 @@ def _scalar_norm_kernel(name: str, is_centred: bool) -> od.Kernel:
 
 def _tile_norm(call: od.OpCall) -> list[od.Tiling]:
     (x, scale, *optional), (y,) = call.inputs, call.outputs
-    args = x, scale, next(filter(None, optional), nothing(scale)), y, call.attrs["epsilon"]
+    args = (
+        x,
+        scale,
+        next(filter(None, optional), nothing(scale)),
+        y,
+        call.attrs["epsilon"],
+        should_stream(call.device, y),
+    )
     return [od.Tiling(block_dim=block_count(call.device, x.size, x.size // scale.size), args=args)]
 
 

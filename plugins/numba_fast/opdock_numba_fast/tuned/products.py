@@ -11,9 +11,10 @@ import numpy as np
 import opdock as od
 from opdock.plugin import ND, Format, Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned import copies, gemm, pooling
+from opdock_numba_fast.tuned import copies, gemm, pooling, winograd
 from opdock_numba_fast.tuned.dtypes import FLOAT64, INTEGERS, VECTOR_DTYPES
-from opdock_numba_fast.tuned.images import ChannelsLast
+from opdock_numba_fast.tuned.images import FRAME, ChannelsLast, clear_frame, nhwc_shape
+from opdock_numba_fast.tuned.modes import FAST
 from opdock_numba_fast.tuned.strides import (
     BLOCKS_PER_CORE,
     block_count,
@@ -86,6 +87,10 @@ class Products:
         self._panel_width = vectors * width
         self._multiplying: dict[int, od.Kernel] = {Key.GEMM: gemm.gemm_kernel(vectors)}
         self._packing: dict[int, od.Kernel] = {Key.PACK: gemm.pack_kernel(vectors)}
+        self._winograd: dict[int, od.Kernel] = {
+            winograd.SPREAD: winograd.winograd_spread,
+            winograd.MULTIPLY: winograd.multiply_kernel(vectors),
+        }
         self._panels = Format(
             f"PANELS_{self._panel_width}", lambda shape: self._packed_size(_right_factor(shape))
         )
@@ -99,9 +104,14 @@ class Products:
         yield matmul(kernels=self._multiplying | self._packing)
         yield matmul(kernels=self._multiplying, formats={"b": self._panels})
         conv = partial(implement, op_type="Conv2D", tiling=self._tile_conv)
-        conv_kernels = self._multiplying | copies.KERNELS | {copies.Key.FILL: copies.fill}
+        conv_kernels = self._multiplying | copies.KERNELS | {FRAME: clear_frame}
         yield conv(kernels=conv_kernels | self._packing | {Key.DEPTHWISE: pooling.depthwise})
         yield conv(kernels=conv_kernels, formats={"w": self._filter_panels}, attrs={"groups": 1})
+        fast = partial(
+            conv, dtypes=["float32"], tiling=self._tile_fast_conv, impl_mode=FAST, attrs={"groups": 1}
+        )
+        yield fast(kernels=conv_kernels | self._winograd | self._packing)
+        yield fast(kernels=conv_kernels | self._winograd, formats={"w": self._filter_panels})
         for format in (self._panels, self._filter_panels):
             yield implement(
                 op_type="TransData",
@@ -173,6 +183,15 @@ class Products:
         product = _conv_product(call, x, images.output, self._matrix_size(matrices))
         packed, packing = self._packed(call, w, matrices)
         return images.around([*packing, self._multiply(call, x, packed, residual, images.output, product)])
+
+    def _tile_fast_conv(self, call: od.OpCall) -> list[od.Tiling]:
+        if not winograd.pays(call, nhwc_shape(call, call.outputs[0])):
+            return self._tile_conv(call)
+        (x, w, _, residual), images = call.inputs, ChannelsLast(call)
+        x, residual = images.input(x), residual and images.input(residual)
+        packed, packing = self._packed(call, w, _filters(w.shape))
+        launches = winograd.launches(call, x, packed, residual, images.output, self._panel_width)
+        return images.around([*packing, *launches])
 
 
 def _matmul_product(call: od.OpCall, matrix_size: int) -> _Product:
@@ -258,5 +277,5 @@ def implementations() -> Iterator[Implementation]:
     floats, integers = ({0: gemm.scalar_gemm_kernel(is_float)} for is_float in (True, False))
     for dtypes, kernels in [(FLOAT64, floats), (INTEGERS, integers)]:
         yield Implementation(op_type="MatMul", dtypes=dtypes, kernels=kernels, tiling=_tile_scalar_matmul)
-    kernels = floats | copies.ROW_KERNELS | {copies.Key.FILL: copies.fill}
+    kernels = floats | copies.ROW_KERNELS | {FRAME: clear_frame}
     yield Implementation(op_type="Conv2D", dtypes=FLOAT64, kernels=kernels, tiling=_tile_scalar_conv)

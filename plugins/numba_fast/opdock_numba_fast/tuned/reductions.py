@@ -26,6 +26,7 @@ from opdock_numba_fast.tuned.dtypes import (
 )
 from opdock_numba_fast.tuned.elementwise import named
 from opdock_numba_fast.tuned.modes import FAST
+from opdock_numba_fast.tuned.moves import transpose_tile
 from opdock_numba_fast.tuned.strides import (
     BLOCKS_PER_CORE,
     block_count,
@@ -38,7 +39,8 @@ from opdock_numba_fast.tuned.strides import (
 RUN = 32
 """How many terms a float32 lane adds up."""
 
-STRIP = 1024
+SHORT_ROW = 32
+STRIP = 4096
 """How many columns are summed side by side."""
 
 
@@ -47,6 +49,7 @@ class Key(enum.IntEnum):
     COLUMNS = 1
     SCALARS = 2
     ATOMIC = 3
+    SHORT_ROWS = 4
 
 
 class Fold(NamedTuple):
@@ -89,6 +92,22 @@ def _element(operands: tuple[od.In, int], i: int, count: int) -> lang.Vector:
     return x.load(at + i, count)
 
 
+def _of_four(fold: Fold) -> Function:
+    """Memory gives four distant places at once sooner than one after another."""
+    combine = fold.on_vectors
+
+    def of_four(operands: tuple[od.In, int, int, int, int], i: int, count: int) -> lang.Vector:
+        x, a, b, c, d = operands
+        first, second = (
+            combine(x.load(a + i, count), x.load(b + i, count)),
+            combine(x.load(c + i, count), x.load(d + i, count)),
+        )
+        result: lang.Vector = combine(first, second)
+        return result
+
+    return of_four
+
+
 # Each kernel splits the `terms` of a sum into `parts`, and writes part p of output o to y[p * outputs + o].
 # An atomic one adds it to y[o] instead, which needs neither a workspace nor a second pass.
 # `kept` walks the outputs and `summed` the terms, both without the axis that the kernel runs along.
@@ -109,7 +128,7 @@ def _kernel(name: str, function: Callable[..., None], is_atomic: bool) -> od.Ker
 
 def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
     deliver, of_row = _accumulate if is_atomic else _write, over_row(_element, fold)
-    identity, combine = fold.identity, fold.on_scalars
+    identity, combine, of_quarters = fold.identity, fold.on_scalars, over_row(_of_four(fold), fold)
 
     def rows(
         block: od.Block,
@@ -130,16 +149,40 @@ def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
             while at < stop:
                 column = at % row_length
                 length = min(row_length - column, stop - at)
-                row = x, first + offset_of(at // row_length, summed) + column
-                total = combine(total, of_row(block, row, length))
+                start = first + offset_of(at // row_length, summed) + column
+                step = length // (4 * block.width) * block.width
+                if step:
+                    quarters = x, start, start + step, start + 2 * step, start + 3 * step
+                    total = combine(total, of_quarters(block, quarters, step))
+                total = combine(total, of_row(block, (x, start + 4 * step), length - 4 * step))
                 at += length
             deliver(y, unit, total * scale)
 
     return _kernel(f"{fold.name}_rows", rows, is_atomic)
 
 
+def _short_row_kernel(fold: Fold) -> od.Kernel:
+    """Each lane takes one of the rows, which lie one after another."""
+    name, identity, on_vectors, _, _ = fold
+
+    def short_rows(block: od.Block, x: od.In, y: od.Out, length: int, scale: float) -> None:
+        width = block.width
+        columns = block.local(width * width, np.float32)
+        for top in block.range(y.size, width):
+            totals, rows = block.splat(identity), y.size - top
+            for left in range(0, length, width):
+                transpose_tile(
+                    block, (x, top * length + left, length), (columns, 0, width), rows, length - left, False
+                )
+                for i in range(min(width, length - left)):
+                    totals = on_vectors(columns.load(i * width, rows), totals)
+            y.store(top, totals * scale, rows)
+
+    return named(f"{name}_short_rows", short_rows)
+
+
 def _column_kernel(fold: Fold) -> od.Kernel:
-    name, identity, on_vectors, _, on_scalars = fold
+    (name, identity, on_vectors, _, on_scalars), of_four = fold, _of_four(fold)
 
     def columns(
         block: od.Block,
@@ -157,13 +200,22 @@ def _column_kernel(fold: Fold) -> od.Kernel:
         for unit in block.range(parts * rows * strips):
             part, row, column = unit // strips // rows, unit // strips % rows, unit % strips * STRIP
             first, length = offset_of(row, kept) + column, min(STRIP, row_length - column)
-            stop = terms * (part + 1) // parts
+            stop, whole = terms * (part + 1) // parts, length - length % block.width
             for i in range(length):
                 totals[i] = identity
             for start in range(terms * part // parts, stop, RUN):
                 for i in range(0, length, block.width):
                     runs.store(i, block.splat(identity))
-                for term in range(start, min(start + RUN, stop)):
+                end = min(start + RUN, stop)
+                fours = end - (end - start) % 4
+                for term in range(start, fours, 4):
+                    a, b = first + offset_of(term, summed), first + offset_of(term + 1, summed)
+                    four = x, a, b, first + offset_of(term + 2, summed), first + offset_of(term + 3, summed)
+                    for i in range(0, whole, block.width):
+                        runs.store(i, on_vectors(of_four(four, i, block.width), runs.load(i)))
+                    if whole < length:
+                        runs.store(whole, on_vectors(of_four(four, whole, length - whole), runs.load(whole)))
+                for term in range(fours, end):
                     at = first + offset_of(term, summed)
                     for i in range(0, length, block.width):
                         runs.store(i, on_vectors(x.load(at + i, length - i), runs.load(i)))
@@ -219,8 +271,15 @@ def _tile(
         units = y.size // kept[0] * ceil_div(kept[0], STRIP)
         key, row_length, kept = Key.COLUMNS, [kept[0]], kept[2:] or (1, 0)
     blocks = block_count(call.device, x.size)
-    parts = 1 if units >= call.device.cores * BLOCKS_PER_CORE else ceil_div(blocks, units)
     scale = 1.0 if not is_mean else 1 / terms if terms else math.nan
+    if (
+        key is Key.ROWS
+        and row_length == [terms]
+        and terms <= SHORT_ROW
+        and y.size >= call.device.vector_width
+    ):
+        return [od.Tiling(key=Key.SHORT_ROWS, block_dim=blocks, args=(x, y, terms, scale))]
+    parts = 1 if units >= call.device.cores * BLOCKS_PER_CORE else ceil_div(blocks, units)
     if parts == 1:
         return [
             od.Tiling(
@@ -247,6 +306,7 @@ def _tile(
 def _float_kernels(fold: Fold) -> dict[int, od.Kernel]:
     return {
         Key.ROWS: _row_kernel(fold),
+        Key.SHORT_ROWS: _short_row_kernel(fold),
         Key.COLUMNS: _column_kernel(fold),
         Key.SCALARS: _scalar_kernel(fold.name, fold.identity, fold.on_scalars),
     }

@@ -5,16 +5,23 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
+
 import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation
 from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES
 from opdock_numba_fast.tuned.elementwise import named
+from opdock_numba_fast.tuned.functions import softmax_weight
 from opdock_numba_fast.tuned.modes import FAST, rough_exp, static
+from opdock_numba_fast.tuned.moves import put, should_stream, transpose_tile
 from opdock_numba_fast.tuned.reductions import over_row
 from opdock_numba_fast.tuned.strides import around_axis, block_count, ceil_div
 
 COLUMN_RUN = 32
+SHORT_ROW = 48
+KEPT_WEIGHTS = 2**15
+"""Of a row, in local memory. A longer row's later ones are computed twice."""
 BODY_VECTORS = 4
 """The width of a whole strip of columns. Wide ones use up the cache lines and pages that they touch."""
 
@@ -26,36 +33,77 @@ class Key(enum.IntEnum):
     ROWS = 0
     COLUMNS_BODY = 1
     COLUMNS_TAIL = 2
+    SHORT_ROWS = 3
 
 
-def _rows_kernel(exp: Exp, keeps_weights: bool) -> Callable[..., None]:
-    def store_weight(operands: tuple[od.In, od.Out, int, float], i: int, count: int) -> lang.Vector:
-        x, y, at, peak = operands
+def _rows_kernel(exp: Exp) -> Callable[..., None]:
+    def weigh(operands: tuple[od.In, od.Out, int, int, float], i: int, count: int) -> lang.Vector:
+        x, weights, at, length, peak = operands
+        x.prefetch(at + length + i)  # the next row arrives while this one is computed
         weight = exp(x.load(at + i, count, peak) - peak)
-        if keeps_weights:
-            y.store(at + i, weight, count)
+        if i < weights.size:
+            weights.store(i, weight)
         return weight
 
-    def weight_at(x: od.In, y: od.In, at: int, peak: float, count: int) -> lang.Vector:
-        return y.load(at, count) if keeps_weights else exp(x.load(at, count, peak) - peak)
+    def weight_at(x: od.In, weights: od.In, at: int, i: int, peak: float, count: int) -> lang.Vector:
+        return weights.load(i) if i < weights.size else exp(x.load(at + i, count, peak) - peak)
 
-    store_weights = over_row(store_weight)
+    weigh_row = over_row(weigh)
 
-    def softmax_rows(block: od.Block, x: od.In, y: od.Out, length: int) -> None:
+    def softmax_rows(block: od.Block, x: od.In, y: od.Out, length: int, streams: int) -> None:
         whole = length - length % block.width
+        weights = block.local(ceil_div(min(length, KEPT_WEIGHTS), block.width) * block.width, np.float32)
         for row in block.range(y.size // length):
             at = row * length
-            peaks = x.load(at + whole, length - whole, -math.inf)
-            for i in range(at, at + whole, block.width):
-                peaks = lang.maximum(x.load(i), peaks)
-            peak = lang.max_lanes(peaks)
-            scale = 1.0 / block.splat(store_weights(block, (x, y, at, peak), length))
-            for i in range(at, at + whole, block.width):
-                y.store(i, weight_at(x, y, i, peak, block.width) * scale)
+            peak = row_peak(block, x, at, length)
+            scale = 1.0 / block.splat(weigh_row(block, (x, weights, at, length, peak), length))
+            for i in range(0, whole, block.width):
+                put(y, at + i, weight_at(x, weights, at, i, peak, block.width) * scale, streams)
             if whole < length:
-                y.store(at + whole, weight_at(x, y, at + whole, peak, length - whole) * scale, length - whole)
+                y.store(
+                    at + whole, weight_at(x, weights, at, whole, peak, length - whole) * scale, length - whole
+                )
 
     return softmax_rows
+
+
+def row_peak(block: od.Block, x: od.In, at: int, length: int) -> float:
+    """The largest element. A NaN may be passed over, since it spoils the sum of the weights anyway."""
+    whole = length - length % block.width
+    peaks = x.load(at + whole, length - whole, -math.inf)
+    for i in range(at, at + whole, block.width):
+        peaks = lang.where(peaks > x.load(i), peaks, x.load(i))
+    return lang.max_lanes(peaks)
+
+
+def _short_rows_kernel(exp: Exp) -> Callable[..., None]:
+    """Each lane takes a row."""
+
+    def softmax_short_rows(block: od.Block, x: od.In, y: od.Out, length: int, streams: int) -> None:
+        width = block.width
+        columns, places = block.local(length * width, np.float32), range(0, length * width, width)
+        for top in block.range(y.size // length, width):
+            at, rows = top * length, y.size // length - top
+            for i in range(0, length, width):
+                transpose_tile(
+                    block, (x, at + i, length), (columns, i * width, width), rows, length - i, False
+                )
+            peaks, totals = block.splat(-math.inf), block.splat(0.0)
+            for i in places:
+                peaks = lang.maximum(columns.load(i, rows), peaks)
+            for i in places:
+                weight = exp(columns.load(i, rows) - peaks)
+                columns.store(i, weight)
+                totals += weight
+            scales = 1.0 / totals
+            for i in places:
+                columns.store(i, columns.load(i) * scales)
+            for i in range(0, length, width):
+                transpose_tile(
+                    block, (columns, i * width, width), (y, at + i, length), length - i, rows, False
+                )
+
+    return softmax_short_rows
 
 
 def _columns_kernel(exp: Exp, keeps_weights: bool, is_tail: bool) -> Callable[..., None]:
@@ -91,19 +139,22 @@ def _columns_kernel(exp: Exp, keeps_weights: bool, is_tail: bool) -> Callable[..
                     total = totals[0, j] + addend
                     excess[0, j] = total - totals[0, j] - addend
                     totals[0, j] = total
+            for j in range(vectors):
+                totals[0, j] = 1.0 / totals[0, j]
             for at in range(first, stop, columns):
                 for j in range(vectors):
                     i = at + j * width
                     weight = y.load(i, count) if keeps_weights else exp(x.load(i, count) - peaks[0, j])
-                    y.store(i, weight / totals[0, j], count)
+                    y.store(i, weight * totals[0, j], count)
 
     return softmax_columns
 
 
 def _softmax_kernels(exp: Exp, name: str, keeps_weights: bool = True) -> dict[int, od.Kernel]:
-    """A narrow output would round the weights that it keeps, so those are computed twice."""
+    """A narrow output would round the weights of columns, so those are computed twice."""
     return {
-        Key.ROWS: named(f"{name}_rows", _rows_kernel(exp, keeps_weights)),
+        Key.ROWS: named(f"{name}_rows", _rows_kernel(exp)),
+        Key.SHORT_ROWS: named(f"{name}_short_rows", _short_rows_kernel(exp)),
         Key.COLUMNS_BODY: named(f"{name}_columns_body", _columns_kernel(exp, keeps_weights, is_tail=False)),
         Key.COLUMNS_TAIL: named(f"{name}_columns_tail", _columns_kernel(exp, keeps_weights, is_tail=True)),
     }
@@ -114,7 +165,8 @@ def _tile_softmax(call: od.OpCall) -> list[od.Tiling]:
     planes, length, columns = around_axis(x.shape, call.attrs["axis"])
     if columns == 1:
         blocks = block_count(call.device, x.size, x.size // length)
-        return [od.Tiling(key=Key.ROWS, block_dim=blocks, args=(x, y, length))]
+        key = Key.SHORT_ROWS if length <= SHORT_ROW and planes >= call.device.vector_width else Key.ROWS
+        return [od.Tiling(key=key, block_dim=blocks, args=(x, y, length, should_stream(call.device, y)))]
     width, args = call.device.vector_width, (x, y, length, columns)
     strips, spare = divmod(columns, BODY_VECTORS * width)
     body = block_count(call.device, planes * length * (columns - spare), planes * strips)
@@ -154,8 +206,8 @@ def _tile_scalars(call: od.OpCall) -> list[od.Tiling]:
 def implementations() -> Iterator[Implementation]:
     softmax = partial(Implementation, op_type="Softmax", dtypes=["float32"], tiling=_tile_softmax)
     rough = softmax(kernels=_softmax_kernels(rough_exp, "rough_softmax"), impl_mode=FAST)
-    yield from (softmax(kernels=_softmax_kernels(lang.exp, "softmax")), rough, static(rough))
+    yield from (softmax(kernels=_softmax_kernels(softmax_weight, "softmax")), rough, static(rough))
     yield softmax(
-        kernels=_softmax_kernels(lang.exp, "softmax", keeps_weights=False), dtypes=VECTOR_DTYPES[1:]
+        kernels=_softmax_kernels(softmax_weight, "softmax", keeps_weights=False), dtypes=VECTOR_DTYPES[1:]
     )
     yield softmax(kernels={0: softmax_scalars}, dtypes=FLOAT64, tiling=_tile_scalars)

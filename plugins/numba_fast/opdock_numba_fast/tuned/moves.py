@@ -1,0 +1,56 @@
+"""Ways to move vectors that many kernels share."""
+
+import opdock as od
+from opdock import lang
+from opdock.plugin import DeviceInfo, Operand
+
+MAX_USEFUL_CACHE = 2**26
+"""A larger one is shared by so many cores that no program gets more of it."""
+
+
+def should_stream(device: DeviceInfo, y: Operand) -> bool:
+    """Whether an output would leave the cache, pushed out by the inputs and itself, before it is read."""
+    return y.nbytes >= min(device.cache_bytes, MAX_USEFUL_CACHE) // 4
+
+
+def put(y: od.Out, at: int, value: lang.Vector, streams: int) -> None:
+    if streams:
+        y.stream(at, value)
+    else:
+        y.store(at, value)
+
+
+Matrix = tuple[od.InOut, int, int]
+"""A buffer, where the matrix starts, and the step between its rows."""
+
+
+def transpose_tile(
+    block: od.Block, source: tuple[od.In, int, int], target: Matrix, rows: int, columns: int, streams: int
+) -> None:
+    """Of at most one vector's width each way, in registers. `rows` and `columns` are the source's."""
+    (x, x_at, x_step), (y, y_at, y_step), half = source, target, block.width // 2
+    tile, mixed = block.registers(block.width, 1), block.registers(block.width, 1)
+    is_whole = rows >= block.width and columns >= block.width
+    if is_whole:
+        for i in range(block.width):
+            tile[i, 0] = x.load(x_at + i * x_step)
+    else:
+        for i in range(block.width):
+            tile[i, 0] = x.load(x_at + min(i, rows - 1) * x_step, columns)
+    # Shuffling the two halves like cards, once for each bit of the width, swaps rows and columns.
+    for bit in range(4):
+        if 1 << bit < block.width:
+            for i in range(half):
+                mixed[2 * i, 0], mixed[2 * i + 1, 0] = lang.interleave(tile[i, 0], tile[half + i, 0])
+            for i in range(block.width):
+                tile[i, 0] = mixed[i, 0]
+    if is_whole and streams:
+        for i in range(block.width):
+            y.stream(y_at + i * y_step, tile[i, 0])
+    elif is_whole:
+        for i in range(block.width):
+            y.store(y_at + i * y_step, tile[i, 0])
+    else:
+        for i in range(block.width):
+            if i < columns:
+                y.store(y_at + i * y_step, tile[i, 0], rows)
