@@ -136,9 +136,10 @@ def _like_softmax(formula: Callable[[Value, int], Value]) -> Rule:
     """Before opset 13, these take all axes from `axis` on as one."""
 
     def rule(node: Node, x: Value) -> Value:
-        if node.opset >= 13:
-            return formula(x, node.attrs.get("axis", -1))
-        return reshape(formula(as_matrix(x, node.attrs.get("axis", 1)), -1), x.shape)
+        axis = node.attrs.get("axis", -1 if node.opset >= 13 else 1)
+        if node.opset >= 13 or axis in (-1, x.rank - 1):
+            return formula(x, axis)
+        return reshape(formula(as_matrix(x, axis), -1), x.shape)
 
     return rule
 

@@ -22,6 +22,8 @@ from opdock_numba_fast.tuned.strides import (
     walk_of,
 )
 
+AT_ONCE, AHEAD = 4, 512
+"""Long functions overlap if several vectors go together, and hide the loads that the processor would foresee."""
 SHORT_ROW, LEAST_CYCLE, MAX_CYCLE = 64, 1024, 2**14
 CYCLES_PER_BLOCK = 16
 """Fewer would not repay laying the cycle out."""
@@ -55,11 +57,16 @@ def on_vectors(name: str, function: Function) -> od.Kernel:
 
     def kernel(block: od.Block, x: od.In, y: od.Out, first: float, second: float, streams: int) -> None:
         share = block.range(y.size, block.width)
-        whole = share.stop - (share.stop - share.start) % block.width
-        for i in range(share.start, whole, block.width):
-            put(y, i, compute(x.load(i), first, second), streams)
-        if whole < share.stop:
-            y.store(whole, compute(x.load(whole, share.stop - whole), first, second), share.stop - whole)
+        whole = share.stop - (share.stop - share.start) % (AT_ONCE * block.width)
+        results = block.registers(1, AT_ONCE)
+        for i in range(share.start, whole, AT_ONCE * block.width):
+            for j in range(AT_ONCE):
+                x.prefetch(i + j * block.width + AHEAD)
+                results[0, j] = compute(x.load(i + j * block.width), first, second)
+            for j in range(AT_ONCE):
+                put(y, i + j * block.width, results[0, j], streams)
+        for i in range(whole, share.stop, block.width):
+            y.store(i, compute(x.load(i, share.stop - i), first, second), share.stop - i)
 
     return named(name, kernel)
 

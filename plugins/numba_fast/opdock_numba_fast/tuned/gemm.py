@@ -5,6 +5,7 @@ of it is `taps` runs of contiguous elements, which lets a convolution read its w
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -60,7 +61,10 @@ def pack_kernel(vectors: int) -> od.Kernel:
     return pack_panels
 
 
-def tile_function(rows: int, vectors: int) -> Callable[..., None]:
+def tile_function(rows: int, vectors: int, used: int) -> Callable[..., None]:
+    """For the first `used` of a panel's vectors. A low tile has time to fetch more lines."""
+    lines = max(2 * vectors // rows, 1)
+
     def multiply_tile(
         block: od.Block,
         left: tuple[od.In, int],
@@ -73,19 +77,42 @@ def tile_function(rows: int, vectors: int) -> Callable[..., None]:
     ) -> None:
         """Each operand is a buffer and a place in it. The sums start anew if the target says so."""
         (a, a_at), (b, b_at), (ahead, ahead_at), (sums, sums_at, is_first) = left, right, fetched, target
-        tile, origins = block.registers(rows, vectors), _origins(starts, top)
+        tile, origins = block.registers(rows, used), _origins(starts, top)
         for k in range(depth):
-            ahead.prefetch(ahead_at + k * FLOATS_PER_LINE)
+            for j in range(lines):
+                ahead.prefetch(ahead_at + (k * lines + j) * FLOATS_PER_LINE)
             for i in range(rows):
                 element = block.splat(a[origins[i] + a_at + k])
-                for j in range(vectors):
+                for j in range(used):
                     tile[i, j] = lang.fma(element, b.load(b_at + (k * vectors + j) * block.width), tile[i, j])
         for i in range(rows):
-            for j in range(vectors):
+            for j in range(used):
                 at = sums_at + ((top + i) * vectors + j) * block.width
                 sums.store(at, tile[i, j] if is_first else sums.load(at) + tile[i, j])
 
     return multiply_tile
+
+
+def any_tile_function(vectors: int) -> Callable[..., None]:
+    """It takes the smallest tile that covers `height` rows and `width` columns."""
+    six_rows, four_rows, two_rows = (tile_function(rows, vectors, vectors) for rows in (6, 4, 2))
+    half = vectors // 2
+    half_wide, narrow = (tile_function(TILE_ROWS, vectors, used) for used in (half, 1))
+
+    def multiply_any_tile(block: od.Block, height: int, width: int, operands: Any) -> None:
+        left, starts, top, right, depth, fetched, target = operands
+        if width <= block.width:
+            narrow(block, left, starts, top, right, depth, fetched, target)
+        elif half > 1 and width <= half * block.width:
+            half_wide(block, left, starts, top, right, depth, fetched, target)
+        elif height > 4:
+            six_rows(block, left, starts, top, right, depth, fetched, target)
+        elif height > 2:
+            four_rows(block, left, starts, top, right, depth, fetched, target)
+        else:
+            two_rows(block, left, starts, top, right, depth, fetched, target)
+
+    return multiply_any_tile
 
 
 def _origins(starts: od.In, top: int) -> tuple[int, ...]:
@@ -121,7 +148,7 @@ def _finish_row(
 
 
 def gemm_kernel(vectors: int) -> od.Kernel:
-    six_rows, four_rows, two_rows = (tile_function(rows, vectors) for rows in (6, 4, 2))
+    multiply = any_tile_function(vectors)
 
     @od.kernel
     def gemm(
@@ -164,7 +191,10 @@ def gemm_kernel(vectors: int) -> od.Kernel:
             for i in range(ceil_div(height, TILE_ROWS) * TILE_ROWS):
                 starts[i] = a_first + offset_of(first_row + min(i, height - 1), a_rows)
             b_at = offset_of(batch, b_batches) + left * taps * run
-            bias_at = batch * bias_batch_step + left
+            bias_at, c_first = (
+                batch * bias_batch_step + left,
+                batch * c_batch_step + first_row * c_row_step + left,
+            )
             for step in range(taps * passes):
                 k = step % passes * pass_depth
                 a_at, depth = offset_of(step // passes, a_taps) + k, min(pass_depth, run - k)
@@ -172,16 +202,19 @@ def gemm_kernel(vectors: int) -> od.Kernel:
                     # The first tiles of a pass fetch, between them, the part of B that comes next.
                     fetched = min(top // TILE_ROWS * FLOATS_PER_LINE, panel_width)
                     ahead, target = (b, b_at + depth * (panel_width + fetched)), (sums, 0, step == 0)
-                    if height - top > 4:
-                        six_rows(block, (a, a_at), starts, top, (b, b_at), depth, ahead, target)
-                    elif height - top > 2:
-                        four_rows(block, (a, a_at), starts, top, (b, b_at), depth, ahead, target)
-                    else:
-                        two_rows(block, (a, a_at), starts, top, (b, b_at), depth, ahead, target)
-                    if step == taps * passes - 1:
-                        for i in range(top, min(top + TILE_ROWS, height)):
-                            c_at = batch * c_batch_step + (first_row + i) * c_row_step + left
-                            _finish_row(block, sums, i * panel_width, width, ending, bias_at, c_at)
+                    is_last, bottom = step == taps * passes - 1, min(top + TILE_ROWS, height)
+                    for i in range(top, bottom if is_last else top):
+                        for j in range(0, panel_width, FLOATS_PER_LINE):
+                            c.prefetch(c_first + i * c_row_step + j)
+                            if residual.size:
+                                residual.prefetch(c_first + i * c_row_step + j)
+                    multiply(
+                        block, height - top, width, ((a, a_at), starts, top, (b, b_at), depth, ahead, target)
+                    )
+                    for i in range(top, bottom if is_last else top):
+                        _finish_row(
+                            block, sums, i * panel_width, width, ending, bias_at, c_first + i * c_row_step
+                        )
                 b_at += depth * panel_width
 
     return gemm

@@ -12,7 +12,7 @@ import numpy as np
 import opdock as od
 from opdock import lang
 from opdock.plugin import Operand
-from opdock_numba_fast.tuned.gemm import ACTIVATIONS, TILE_ROWS, finish_vector, tile_function
+from opdock_numba_fast.tuned.gemm import ACTIVATIONS, TILE_ROWS, any_tile_function, finish_vector
 from opdock_numba_fast.tuned.strides import block_count, ceil_div, nothing
 
 SPREAD, MULTIPLY = 10, 11
@@ -20,7 +20,7 @@ SPREAD, MULTIPLY = 10, 11
 SIDE, POINTS, OUTPUTS = 6, 36, 4
 MAX_TILES, MAX_CHANNELS = 9 * TILE_ROWS, 64
 """Of one pass, so that its sums and its filters stay in the second-level cache."""
-LEAST_CHANNELS, LEAST_TILES = 16, 4
+LEAST_CHANNELS, LEAST_TILES = 16, 8
 """With fewer, the transforms cost more than they save."""
 _FILTER_ROWS = (
     (1 / 4, 0.0, 0.0),
@@ -124,7 +124,7 @@ def _spread_filters(
 
 
 def multiply_kernel(vectors: int) -> od.Kernel:
-    six_rows, four_rows, two_rows = (tile_function(rows, vectors) for rows in (6, 4, 2))
+    multiply = any_tile_function(vectors)
 
     @od.kernel
     def winograd_multiply(
@@ -169,12 +169,9 @@ def multiply_kernel(vectors: int) -> od.Kernel:
                         w_at + (point // 4 * channels + MAX_CHANNELS + point % 4 * depth // 4) * panel_width,
                     )
                     for top in range(0, height, TILE_ROWS):
-                        if height - top > 4:
-                            six_rows(block, a, starts, top, b, depth, fetched, target)
-                        elif height - top > 2:
-                            four_rows(block, a, starts, top, b, depth, fetched, target)
-                        else:
-                            two_rows(block, a, starts, top, b, depth, fetched, target)
+                        multiply(
+                            block, height - top, columns - left, (a, starts, top, b, depth, fetched, target)
+                        )
             for tile in range(height):
                 line, top, start = _place(first + tile, image)
                 for column in range(left, min(left + panel_width, columns), width):
