@@ -1,9 +1,11 @@
 """What a new process pays: time to its first result, and peak memory. The kernel cache is warm."""
 
+import os
 import pickle
 import subprocess
 import sys
 import time
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +14,8 @@ import models
 from peers.contest import OURS, Outcome
 from peers.libraries import ORT, TORCH
 
+_WITH_BYTECODE = ChainMap({"PYTHONDONTWRITEBYTECODE": ""}, os.environ)
+"""As an installed package has."""
 _FIRST_SUM = {
     OURS: "import opdock as od; x = od.open('numba_fast').tensor([1], 'f4')\n"
     "assert od.ops.add(x, x).numpy() == 2",
@@ -28,7 +32,7 @@ megabytes = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())
 print({figure})
 """
 _FIRST_RUNS = {
-    OURS: ("import opdock.onnx", "opdock.onnx.load(path, opdock.open('numba_fast')).run(inputs)"),
+    OURS: ("import opdock.onnx; dev = opdock.open('numba_fast')", "opdock.onnx.load(path, dev).run(inputs)"),
     ORT: (
         "import onnxruntime as ort",
         "options = ort.SessionOptions(); options.intra_op_num_threads = int(os.environ['OPDOCK_THREADS'])\n"
@@ -49,7 +53,7 @@ class Start(NamedTuple):
 
     def _figure(self, contender: str) -> float:
         command, start = [sys.executable, "-c", self.programs[contender]], time.perf_counter()
-        printed = subprocess.check_output(command, input=pickle.dumps(self.given))
+        printed = subprocess.check_output(command, input=pickle.dumps(self.given), env=_WITH_BYTECODE)
         return float(printed or time.perf_counter() - start)
 
 

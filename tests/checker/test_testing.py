@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import opdock as od
 import support
 from opdock import testing
+from opdock.plugin import kind_of
 
 BOTH = ["numba_fast", "cpu_ref"]
 names = (f"Tested{number}" for number in itertools.count())
@@ -72,7 +73,7 @@ def test_the_draws_lean_towards_edges():
 @given(st.data(), st.sampled_from(["f", "iu", "b"]), st.booleans())
 def test_tensors_have_the_shape_and_kind_asked_for(real, data, kinds, special):
     array = data.draw(testing.tensors(real, (2, 3), testing.dtypes(kinds), special=special)).numpy()
-    assert (array.shape, array.dtype.kind in kinds) == ((2, 3), True)
+    assert (array.shape, kind_of(array.dtype) in kinds) == ((2, 3), True)
     assert special or np.abs(array).max() <= 100
 
 

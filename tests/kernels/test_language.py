@@ -94,7 +94,7 @@ def test_recursive_and_variadic_helpers_are_refused(real, run):
         ("y[0] = x[x[0]]", "integer", "# here"),
         ("y[0] = x.load(0)", "vector|Vector", "# here"),
         ("y.store(0, 1.0)", "takes a vector", "# here"),
-        ("whole.load(0)", "float32 or float16", "# here"),
+        ("whole.load(0)", "float32, float16 or bfloat16", "# here"),
         ("x[0] = 1", r"od\.In", "# here"),
         ("y[0] = lang.exp(x[0])", "needs a vector", "# here"),
         ("lang.where(i > 0, 1.0, 2.0)", "comparison of vectors", "# here"),

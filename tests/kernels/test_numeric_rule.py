@@ -198,6 +198,7 @@ VECTOR_FORMS = [
     "lang.fma({}, s, {})",
     "lang.maximum({}, {})",
     "lang.minimum({}, {})",
+    "(lang.interleave({}, b)[0] - lang.interleave(c, {})[1])",
     "lang.sqrt({})",
     "lang.exp({})",
     "lang.erf({})",
@@ -230,6 +231,23 @@ def test_generated_vector_programs(pair, expression, inputs, dtype):
     with np.errstate(all="ignore"):
         inputs = [array.astype(dtype) for array in inputs]
     assert_same_bits(pair, VECTOR_LOOP, expression, inputs, dtype)
+
+
+@od.kernel
+def shuffle(block: od.Block, a: od.In, b: od.In, y: od.Out, offset: int) -> None:
+    low, high = lang.interleave(a.load(0), b.load(0))
+    y.stream(offset, low)
+    y.stream(offset + block.width, high)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_interleaved_lanes_are_streamed_to_any_place(pair, offset, dtype):
+    for dev in pair:
+        lanes = np.arange(2 * dev.info.vector_width, dtype=dtype)
+        y = dev.empty(offset + lanes.size, dtype)
+        dev.launch(shuffle, dev.tensor(lanes[::2]), dev.tensor(lanes[1::2]), y, offset, block_dim=1)
+        np.testing.assert_array_equal(y[offset:].numpy(), lanes)
 
 
 def test_fma_rounds_once(pair):

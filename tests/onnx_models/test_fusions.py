@@ -28,7 +28,13 @@ def layer_norm(axis=-1, square="Pow(d, two)", scale="v"):
         e = Add(q, epsilon) r = Sqrt(e) n = Div(d, r) g = Mul(n, {scale}) y = Add(g, v)"""
 
 
+def attention(scores, x="x", y="y", axis=-1):
+    return f"""t = Transpose<perm=[0,1,3,2]>({x}) p = MatMul({x}, t) {scores}
+        s = Softmax<axis={axis}>(m) {y} = MatMul(s, {x})"""
+
+
 SPELT_OUT = {"ReduceMean": 2, "Sub": 1, "Pow": 1, "Add": 2, "Sqrt": 1, "Div": 1, "Mul": 1}
+HEADS = "Transpose<perm=[0,2,1,3]>"
 GATE = "d = Div(x, root) e = Erf(d) g = Add(e, one)"
 CASES = {
     "layer norm": (layer_norm(), {"LayerNorm": 1}),
@@ -44,6 +50,16 @@ CASES = {
     "no gelu with another factor": (
         f"{GATE} p = Mul(x, g) y = Mul(p, two)",
         {"Div": 1, "Erf": 1, "Add": 1, "Mul": 2},
+    ),
+    "attention": (attention("d = Div(p, two) m = Add(v, d)"), {"Attention": 1, "Transpose": 3}),
+    "attention with no mask": (attention("m = Mul(half, p)"), {"Attention": 1, "Transpose": 3}),
+    "attention between the transposes of its heads": (
+        f"h = {HEADS}(x) {attention('m = Identity(p)', 'h', 'a')} y = {HEADS}(a)",
+        {"Attention": 1},
+    ),
+    "no attention with a softmax down the queries": (
+        attention("m = Identity(p)", axis=2),
+        {"MatMul": 2, "Softmax": 1, "Transpose": 1},
     ),
     "bias, residual and activation": (
         "p = MatMul(x, w) b = Add(v, p) r = Add(b, x) y = Relu(r)",

@@ -52,7 +52,7 @@ def test_the_rough_functions_over_their_whole_range(fast):
     x[:3] = np.nan, np.inf, -np.inf
     exp, gelu = (op(fast.tensor(x), impl_mode="high_performance").numpy() for op in (ops.exp, ops.gelu))
     np.testing.assert_allclose(exp, np.where(x < -86, 0, ops.exp.formula(x)), rtol=5e-6)
-    assert (np.abs(gelu - ops.gelu.formula(x))[3:] <= 1e-4 * np.maximum(x[3:], 1)).all()
+    assert (np.abs(gelu[3:] - ops.gelu.formula(x[3:])) <= 1e-4 * np.maximum(x[3:], 1)).all()
     np.testing.assert_array_equal(gelu[:2], x[:2])
 
 
@@ -160,7 +160,7 @@ def test_one_dynamic_binary_serves_every_broadcast(fast):
     plans = [ops.add.plan(*pair) for pair in [(matrix, matrix), (column, matrix), (matrix, column)]]
     assert [plan.tiling_keys for plan in plans] == [(0,), (1,), (2,)]
     ((_, binary, references),) = fast.binaries
-    assert ([function.tiling_key for function in binary.functions], references) == ([0, 1, 2], 3)
+    assert ([function.tiling_key for function in binary.functions], references) == ([0, 1, 2, 3, 4], 3)
 
 
 def test_a_softmax_down_columns_is_sliced_into_body_and_tail(fast):
@@ -174,7 +174,7 @@ def test_a_softmax_down_columns_is_sliced_into_body_and_tail(fast):
 
 def test_core_types(fast):
     x = fast.tensor(normal(4))
-    plans = ops.relu.plan(x), ops.nonzero.plan(x), ops.concat.plan(x, x), ops.relu.plan(x[:0])
+    plans = ops.relu.plan(x), ops.unique.plan(x), ops.concat.plan(x, x), ops.relu.plan(x[:0])
     assert [plan.core_type.name for plan in plans] == ["AI_CORE", "AI_CPU", "NO_CALC", "NO_CALC"]
     assert [[task.is_device_task for task in plan.tasks] for plan in plans] == [
         [True],

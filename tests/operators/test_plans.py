@@ -112,21 +112,24 @@ def test_a_fallback_is_counted_on_every_run():
         assert dev.fallbacks == {"Relu": 2, "Exp": 1}
 
 
+cube_root = od.operator("CubeRoot", shape=lambda x: x)(lambda x: np.cbrt(x))
+
+
 def test_a_fallback_warns_once_at_the_callers_line():
     with od.open("numba_fast") as dev, warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         for size in (2, 3):
             site = support.next_line()
-            ops.softmax(dev.tensor(np.zeros(size)))
+            cube_root(dev.tensor(np.zeros(size)))
     assert [(w.category, f"{w.filename}:{w.lineno}") for w in seen] == [(od.FallbackWarning, site)]
 
 
 def test_a_fallback_can_be_refused_and_cpu_refs_formulas_are_none():
     with (
         od.open("numba_fast", fallback="error") as dev,
-        pytest.raises(od.UnsupportedError, match=r"Softmax\(float64"),
+        pytest.raises(od.UnsupportedError, match=r"CubeRoot\(float64"),
     ):
-        ops.softmax(dev.tensor(np.zeros(2)))
+        cube_root(dev.tensor(np.zeros(2)))
     with od.open("cpu_ref", fallback="error") as dev:
-        assert ops.softmax(dev.tensor(np.zeros(2))).numpy().tolist() == [0.5, 0.5]
+        assert cube_root(dev.tensor([8.0])).numpy() == 2
         assert dev.fallbacks == {}

@@ -161,7 +161,7 @@ def test_damage_is_named_before_any_code_is_loaded(store, spoil, message):
     ("options", "message"),
     [
         ("-o out", r"float32\[n, 3\], which leaves its shape open.*--shape x="),
-        ("-o out --shape y=1", r"names 'y'.*\['x'\]"),
+        ("-o out --shape y=1", "no input 'y'; give 'x'"),
         ("-o out --shape x=2,-3", "give sizes"),
         ("-o out --shape x=2,4", r"float32\[2, 4\], but the model takes"),
         ("-o model.onnx --shape x=2,3", "would be lost"),

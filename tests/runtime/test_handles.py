@@ -235,12 +235,13 @@ def test_a_failed_registration_leaves_nothing_behind(dev, tasks, spoil, message)
 
 def test_a_held_binary_can_be_launched_with_the_dtypes_it_was_built_for(dev, tasks):
     kernel, y = tasks[0].binaries[0].kernel("relu"), dev.empty(2)
-    dev.launch(kernel, dev.tensor(X["x"]), y)
+    scalars = 0.0, 0.0, 0
+    dev.launch(kernel, dev.tensor(X["x"]), y, *scalars)
     assert y.numpy().tolist() == [0, 2]
     with pytest.raises(od.ArgumentError, match=r"x of kernel relu is float64.*built for float32"):
-        dev.launch(kernel, dev.tensor([1.0, 2.0]), y)
+        dev.launch(kernel, dev.tensor([1.0, 2.0]), y, *scalars)
     with od.open("cpu_ref") as other:
         with pytest.raises(od.UnsupportedError, match="cannot run kernel relu"):
-            other.launch(kernel, other.empty(2), other.empty(2))
+            other.launch(kernel, other.empty(2), other.empty(2), *scalars)
         with pytest.raises(od.UnsupportedError, match="not for backend 'cpu_ref'"):
             od.KernelHandle(other).register(tasks[0])

@@ -3,6 +3,7 @@
 import dis
 import inspect
 from collections.abc import Iterator
+from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
@@ -34,25 +35,28 @@ class Reference(NamedTuple):
     path: list[str]
 
 
-def _instructions(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
-    line = code.co_firstlineno
+@lru_cache(maxsize=256)
+def _instructions(code: CodeType, place: object) -> list[tuple[int, dis.Instruction]]:
+    """Equal code may lie on other lines, which `place` tells apart."""
+    line, found = code.co_firstlineno, []
     for instruction in dis.get_instructions(code):
         line = (instruction.positions and instruction.positions.lineno) or line
         if instruction.opname != "EXTENDED_ARG":
-            yield line, instruction
+            found.append((line, instruction))
+    return found
 
 
 def foreign_constructs(code: CodeType) -> Iterator[tuple[int, str]]:
     """The line and name of each construct that the kernel language lacks."""
     if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
         yield code.co_firstlineno, "a parameter with * or **"
-    for line, instruction in _instructions(code):
+    for line, instruction in _instructions(code, place(code)):
         if instruction.argval == "@pytest_ar":
             yield (
                 line,
                 "an assert that pytest has rewritten (call block.fail, or move the kernel out of the test)",
             )
-    for line, instruction in _instructions(code):
+    for line, instruction in _instructions(code, place(code)):
         captures_variable = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_cellvars
         if instruction.opname in _CONSTRUCT_OF_OPCODE and not captures_variable:
             yield line, _CONSTRUCT_OF_OPCODE[instruction.opname]
@@ -61,7 +65,7 @@ def foreign_constructs(code: CodeType) -> Iterator[tuple[int, str]]:
 
 
 def literals(code: CodeType) -> Iterator[tuple[int, object]]:
-    for line, instruction in _instructions(code):
+    for line, instruction in _instructions(code, place(code)):
         if instruction.opname in ("LOAD_CONST", "RETURN_CONST"):
             yield line, instruction.argval
 
@@ -69,7 +73,7 @@ def literals(code: CodeType) -> Iterator[tuple[int, object]]:
 def references(code: CodeType) -> list[Reference]:
     found: list[Reference] = []
     in_path = False
-    for line, instruction in _instructions(code):
+    for line, instruction in _instructions(code, place(code)):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
             found.append(Reference(line, [instruction.argval]))
             in_path = True

@@ -1,5 +1,7 @@
 """Run ONNX models."""
 
+import pydantic.main  # noqa: F401 - every model needs it, so its first run need not wait for it
+
 from opdock.onnx.backend import Backend
 from opdock.onnx.comparison import Difference, compare
 from opdock.onnx.inputs import ModelInput

@@ -69,8 +69,8 @@ def compare(
         raise ArgumentError(f"the devices are {first!r} and {second!r}; give two from od.open()")
     if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
         raise ArgumentError(f"tolerance is {tolerance!r}; give a number from 0, such as 1e-4")
-    proto, path = read(model)
-    reader = Reader(proto, path, checked_operators(operators))
+    proto, path, _ = stored = read(model)
+    reader = Reader(stored, checked_operators(operators))
     with Model(proto, reader, first, None, False) as loaded:
         given = loaded._checked(loaded.seeded_inputs() if inputs is None else inputs)
     search = _Search(reader, first, second, tolerance)

@@ -5,15 +5,15 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
 from opdock.onnx.nodes import Node
-from opdock.onnx.reading import REDO, array_of
-from opdock.onnx.values import Value, constant
+from opdock.onnx.reading import REDO, Stored, array_of
+from opdock.onnx.values import WEIGHTS, Value, constant
+from opdock.operators.definition import Array
 from opdock.operators.operator import Operator, users_operator
 from opdock.plugin import UnsupportedError
 from opdock.plugin.errors import ModelError
@@ -61,16 +61,16 @@ def _require_limits(size: int, depth: int) -> None:
 class Reader:
     """Makes the graphs of one model, and the bodies of the functions that it calls."""
 
-    def __init__(self, model: onnx.ModelProto, path: Path | None, operators: Mapping[str, Operator]) -> None:
+    def __init__(self, stored: Stored, operators: Mapping[str, Operator]) -> None:
+        model, self._path, weights = stored
         if not model.graph.output or not model.opset_import:
             raise ModelError(f"the model has no outputs or no opset, so it is empty or cut short; {REDO}")
-        self._path = path
         self._operators = operators
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._bodies: dict[object, Graph] = {}
         self._unknown: Counter[str] = Counter()
         self._depth = self._size = 0
-        self.main = self._graph(model.graph, _opsets(model.opset_import), None)
+        self.main = self._graph(model.graph, _opsets(model.opset_import), None, weights)
         self._functions = {}
         if self._unknown:
             listed = ", ".join(f"{name!r} ({count}x)" for name, count in self._unknown.most_common(10))
@@ -118,8 +118,16 @@ class Reader:
             _require_wired(self._bodies[key])
         return self._bodies[key]
 
-    def _graph(self, graph: onnx.GraphProto, opsets: Mapping[str, int], bound: Attributes | None) -> Graph:
-        constants = {tensor.name: self._weights(tensor) for tensor in graph.initializer}
+    def _graph(
+        self,
+        graph: onnx.GraphProto,
+        opsets: Mapping[str, int],
+        bound: Attributes | None,
+        read: Mapping[str, Array],
+    ) -> Graph:
+        constants = {
+            tensor.name: self._weights(tensor, read.get(tensor.name)) for tensor in graph.initializer
+        }
         constants |= {tensor.values.name: self._weights(tensor) for tensor in graph.sparse_initializer}
         inputs, outputs = ([item.name for item in items] for items in (graph.input, graph.output))
         types = [[item.type.SerializeToString() for item in items] for items in (graph.input, graph.output)]
@@ -156,8 +164,12 @@ class Reader:
         captures = tuple(dict.fromkeys(name for name in read if name and name not in made))
         return Graph([*inputs], [*outputs], types[0], types[1], constants, _in_order(nodes), captures)
 
-    def _weights(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
-        return constant(array_of(tensor, self._path), key=f"weights {next(_serials)}")
+    def _weights(
+        self, tensor: onnx.TensorProto | onnx.SparseTensorProto, array: Array | None = None
+    ) -> Value:
+        return constant(
+            array_of(tensor, self._path) if array is None else array, key=f"{WEIGHTS} {next(_serials)}"
+        )
 
     def _constant(self, proto: onnx.NodeProto) -> dict[str, Value]:
         _require_text([*proto.output, *(each.name for each in proto.attribute)])
@@ -165,7 +177,7 @@ class Reader:
             value = self._attribute(proto.attribute[0], {}, None)
             dtype = _CONSTANT_DTYPES.get(proto.attribute[0].name.removeprefix("value_").removesuffix("s"))
             if isinstance(value, np.ndarray) or (dtype and _fits(value, dtype)):
-                return {proto.output[0]: constant(value, dtype, key=f"weights {next(_serials)}")}
+                return {proto.output[0]: constant(value, dtype, key=f"{WEIGHTS} {next(_serials)}")}
         raise ModelError(
             f"the Constant {proto.name!r} is malformed: it needs one value and one output; {REDO}"
         )
@@ -202,7 +214,7 @@ class Reader:
             if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
                 return array_of(value, self._path)
             if isinstance(value, onnx.GraphProto):
-                return self._graph(value, opsets, bound)
+                return self._graph(value, opsets, bound, {})
             if isinstance(value, list):
                 return [*map(plain, value)]
             return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -46,9 +46,9 @@ def load(
     """
     if not isinstance(device, devices.Device | None):
         raise ArgumentError(f"device is {device!r}; give one from od.open()")
-    proto, path = read(model)
-    reader = Reader(proto, path, checked_operators(operators))
-    return Model(proto, reader, device or devices.open(), kernels, progress)
+    stored = read(model)
+    reader = Reader(stored, checked_operators(operators))
+    return Model(stored.proto, reader, device or devices.open(), kernels, progress)
 
 
 def checked_operators(operators: Mapping[str, Operator] | None) -> Mapping[str, Operator]:

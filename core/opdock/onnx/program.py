@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.onnx import arena
+from opdock.onnx import arena, wire
 from opdock.onnx.fusions import fused
 from opdock.onnx.layouts import channels_last
 from opdock.onnx.nodes import Node
@@ -17,7 +17,9 @@ from opdock.operators.definition import Array
 from opdock.operators.operator import Operator, converted, planned
 from opdock.operators.plan import Plan
 from opdock.operators.planner import Planner
-from opdock.plugin import ND, Format, LaunchError, OpImplMode
+from opdock.plugin import ALIGNMENT, ND, Format, LaunchError, OpImplMode, ParameterKind
+from opdock.runtime import transfers
+from opdock.runtime.memory import Allocation, Chunk, unpooled
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Label, Step
@@ -35,9 +37,24 @@ class Weights:
 
     def plain(self, value: Value) -> Tensor:
         if (tensor := self._tensors.get((value.key, ND))) is None:
-            tensor = self._device._allocate(value.spec)  # first, so that one too large is refused quickly
-            self._device.copy(tensor, evaluate([value])[0])
-            self._tensors[value.key, ND] = tensor
+            tensor = self._tensors[value.key, ND] = self._in_place(value) or self._copied(value)
+        return tensor
+
+    def _in_place(self, value: Value) -> Tensor | None:
+        """A large initializer is not copied, if the device can use the host's memory."""
+        context, array = self._device._context, value.array
+        if context.observer or array is None or not value.is_weights or array.nbytes < wire.LARGE:
+            return None
+        if array.ctypes.data % ALIGNMENT or not array.flags.carray:
+            return None
+        data = array.reshape(-1).view(np.uint8).data
+        if (memory := context.backend.call("opdock_wrap", device=context.handle, data=data)) is None:
+            return None
+        return Tensor(self._device, Allocation(unpooled(Chunk(memory, array.nbytes))), 0, value.spec)
+
+    def _copied(self, value: Value) -> Tensor:
+        tensor = self._device._allocate(value.spec)  # first, so that one too large is refused quickly
+        self._device.copy(tensor, evaluate([value])[0])
         return tensor
 
     def as_input(self, user: Value, position: int) -> Tensor:
@@ -86,13 +103,31 @@ class Program:
         self._stream = stream
         self._inputs = [tensors[value] for value in inputs]
         self._outputs = [tensors[value] for value in outputs]
+        self._memory = memory._allocation
+        self._views = _host_views(memory, [*self._inputs, *self._outputs])
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
+        # Only this stream uses the arena, and it is idle between runs, unless the last one went wrong.
+        if self._views and not self._memory.damage and not self._stream._context.profiler:
+            for target, array in zip(self._views, arrays, strict=False):
+                target[...] = array
+            self._replay()
+            return [source.copy() for source in self._views[len(arrays) :]]
         for tensor, array in zip(self._inputs, arrays, strict=True):
             self._stream.device.copy(tensor, array)
+        self._replay()
+        return [tensor.numpy() for tensor in self._outputs]
+
+    def _replay(self) -> None:
         self._graph.run(self._stream)
         self._stream.synchronize()
-        return [tensor.numpy() for tensor in self._outputs]
+
+
+def _host_views(memory: Tensor, tensors: Sequence[Tensor]) -> list[Array]:
+    """None at all, if the host cannot address the memory or must report its accesses."""
+    context = memory.device._context
+    mapped = None if context.observer else transfers.mapped(context, memory._region(ParameterKind.INOUT))
+    return [] if mapped is None else [np.ndarray(x.shape, x.dtype, mapped, x._offset) for x in tensors]
 
 
 class DeviceRunner:

@@ -2,14 +2,16 @@
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from opdock.onnx import wire
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError, OutOfMemoryError
 from opdock.plugin.errors import ModelError
@@ -32,10 +34,17 @@ def mistaken_for(start: bytes) -> str | None:
     return next((what for marks, what in _MISTAKEN_FILES.items() if start.startswith(marks)), None)
 
 
-def read(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """The model without its external data, and the path that those are found from."""
+class Stored(NamedTuple):
+    proto: onnx.ModelProto
+    path: Path | None = None
+    """What its external data are found from."""
+    weights: Mapping[str, Array] = {}
+    """The initializers whose data are not in `proto`."""
+
+
+def read(source: ModelSource) -> Stored:
     if isinstance(source, onnx.ModelProto):
-        return source, None
+        return Stored(source)
     if not isinstance(source, str | os.PathLike) or "\0" in str(source):
         raise ArgumentError(
             f"the model is of type {type(source).__name__}; give a path or an onnx.ModelProto"
@@ -49,7 +58,8 @@ def read(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
                 raise ModelError(
                     f"{str(path)!r} has {size:,} bytes, and ONNX allows 2 GiB; give the .onnx file"
                 )
-            return onnx.ModelProto.FromString(file.read(size or onnx.checker.MAXIMUM_PROTOBUF)), path
+            proto, weights = wire.parse(file)
+            return Stored(proto, path, weights)
     except OSError as error:
         raise ModelError(f"cannot read the model {str(path)!r}: {error.strerror}; check the path") from error
     except DecodeError as error:
@@ -79,9 +89,7 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path
             return _densified(tensor, model_path)
         require_room(repr(name), tuple(tensor.dims), numpy_dtype(repr(name), tensor.data_type))
         if onnx.external_data_helper.uses_external_data(tensor):
-            tensor = onnx.TensorProto(
-                data_type=tensor.data_type, dims=tensor.dims, raw_data=_external_bytes(tensor, model_path)
-            )
+            return _external_array(tensor, model_path)
         return numpy_helper.to_array(tensor)
     except (ValueError, IndexError, TypeError) as error:
         raise ModelError(
@@ -97,7 +105,7 @@ def _densified(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array
     return dense
 
 
-def _external_bytes(tensor: onnx.TensorProto, model_path: Path | None) -> bytes:
+def _external_array(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location, what = fields.get("location", ""), f"the external data of {tensor.name!r}"
     if model_path is None:
@@ -121,7 +129,12 @@ def _external_bytes(tensor: onnx.TensorProto, model_path: Path | None) -> bytes:
                 raise ModelError(
                     f"{what} ends at byte {offset + length:,}, but {location!r} has {size:,}; {REDO}"
                 )
+            if (array := wire.read_array(file, tensor, offset, offset + length)) is not None:
+                return array
             file.seek(offset)
-            return file.read(length)
+            packed = onnx.TensorProto(
+                data_type=tensor.data_type, dims=tensor.dims, raw_data=file.read(length)
+            )
+            return numpy_helper.to_array(packed)
     except OSError as error:
         raise ModelError(f"cannot read {what} in {location!r}: {error.strerror}; check the file") from error

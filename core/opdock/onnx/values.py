@@ -14,6 +14,7 @@ from opdock.operators.operator import Operator, operator
 from opdock.plugin import OpImplMode, OutOfMemoryError, TensorSpec
 from opdock.runtime.tensor import is_tensor_dtype, resolved_shape
 
+WEIGHTS = "weights"
 FOLD_AT_ONCE = 1024
 """Constants up to this many elements are computed on sight. Larger ones wait until a device lacks them."""
 
@@ -42,6 +43,11 @@ class Value:
     @property
     def sources(self) -> list["Value"]:
         return [value for value in self.inputs if value]
+
+    @property
+    def is_weights(self) -> bool:
+        """Whether it is a constant of the model's own, whose array nothing else can change."""
+        return bool(self.key and self.key.startswith(WEIGHTS))
 
     @property
     def fits_a_tensor(self) -> bool:

@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from opdock.kernels import HostKernel, ShapeKind
 from opdock.kernels.files import package_folders
-from opdock.operators import host_code
+from opdock.operators import host_code, repeats
 from opdock.operators.calls import Preference, in_full
 from opdock.operators.definition import INVALID_PARAMETER, Definition, ShapeRule, spec_of
 from opdock.operators.examples import Example
@@ -31,6 +31,7 @@ from opdock.plugin.operators import TilingFunction
 from opdock.runtime.binary import is_tiling_key
 from opdock.runtime.device import Device
 from opdock.runtime.launch import checked_config
+from opdock.runtime.sites import call_site
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor, checked_dtype, host_array
 
@@ -49,9 +50,25 @@ class Operator:
     def __repr__(self) -> str:
         return f"<operator {self.op_type}>"
 
-    def __call__(self, *inputs: Tensor | None, stream: Stream | None = None, **options: Any) -> Any:
+    def __call__(
+        self, *inputs: Tensor | None, out: Outputs | None = None, stream: Stream | None = None, **options: Any
+    ) -> Any:
         """Both phases in one call. Takes what `plan` takes, and returns what `Plan.run` returns."""
-        return self.plan(*inputs, **options).run(stream=stream)
+        if type(out) is not Tensor:
+            return self.plan(*inputs, out=out, **options).run(stream=stream)
+        key = (
+            self,
+            self._definition.revision,
+            repeats.options_key(options) if options else (),
+            id(out),
+            *map(id, inputs),
+        )
+        if repeat := out._device._context.repeats.get(key):
+            out._device._resubmit(repeat[0], stream, call_site())
+            return out
+        plan = self.plan(*inputs, out=out, **options)
+        repeats.remember(key, plan, [*inputs, out])
+        return plan.run(stream=stream)
 
     def plan(
         self,

@@ -21,10 +21,11 @@ from opdock.plugin import (
 from opdock.runtime.device import Device
 from opdock.runtime.events import Event
 from opdock.runtime.host_launch import Outcome
-from opdock.runtime.promises import PromisedTensor
+from opdock.runtime.promises import PromisedTensor, reading_shapes
+from opdock.runtime.sites import call_site
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
-from opdock.runtime.work import Work
+from opdock.runtime.work import Step, Work
 
 Outputs = Tensor | Sequence[Tensor]
 
@@ -59,7 +60,7 @@ class Plan:
             self._outputs = tuple(map(device._allocate, recipe.call.outputs))
         self._check_overlap(inputs, self._outputs)
         if self._outputs and not recipe.workspace_size:
-            self._work = self._bind(inputs, self._outputs, None)
+            self._work, self._result = self._bind(inputs, self._outputs, None), _unpacked(self._outputs)
 
     @property
     def workspace_size(self) -> int:
@@ -92,42 +93,47 @@ class Plan:
         `inputs` and `out` replace the planned tensors for this run, and must have their shapes and
         dtypes. Without a `workspace`, the run takes one from the device's pool.
         """
+        if self._work and not inputs and out is None and workspace is None:
+            self._device._resubmit(self._work, stream, call_site())
+            return self._result
         target = self._device._stream(stream)
-        work, outputs = self._work, self._outputs
-        if work is None or inputs or out is not None or workspace is not None:
-            self._device._context.check_open()
-            inputs = self._checked_inputs(inputs) if inputs else self._inputs
-            outputs = outputs if out is None else self._checked_outputs(out)
-            self._check_overlap(inputs, outputs)
-            if not outputs:
-                return _unpacked(self._promise(inputs, target))
-            work = self._bind(inputs, outputs, self._workspace(workspace, (*inputs, *outputs)))
-        target._submit(work)
+        self._device._context.check_open()
+        inputs = self._checked_inputs(inputs) if inputs else self._inputs
+        outputs = self._outputs if out is None else self._checked_outputs(out)
+        self._check_overlap(inputs, outputs)
+        if not outputs:
+            return _unpacked(self._promise(inputs, target))
+        target._submit(self._bind(inputs, outputs, self._workspace(workspace, (*inputs, *outputs))))
         return _unpacked(outputs)
 
     def _bind(
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], workspace: Tensor | None
     ) -> Work:
         context = self._device._context
-        steps = self._recipe.steps(context, inputs, outputs, workspace, self._config)
-        if self._node:
-            steps = [
-                step._replace(label=step.label and step.label._replace(node=self._node)) for step in steps
-            ]
-        return context.work(steps)
+        return context.work(
+            self._named(self._recipe.steps(context, inputs, outputs, workspace, self._config))
+        )
+
+    def _named(self, steps: list[Step]) -> list[Step]:
+        if not self._node:
+            return steps
+        return [step._replace(label=step.label and step.label._replace(node=self._node)) for step in steps]
 
     def _promise(self, inputs: Sequence[Tensor | None], stream: Stream) -> tuple[Tensor, ...]:
         """Queue an operator whose shapes are known only afterwards. Each run has outputs of its own."""
-        device, host, outcome = self._device, self._recipe.host, Outcome()
-        assert host
-        stream._require_running(f"run {host.op_type}, whose shapes depend on the data,", 107030)
-        bounds = [device._allocate(spec) for spec in host.outputs if host.shape_kind == ShapeKind.BOUNDED]
-        done = Event(
-            device, stream._queue(*host.steps(device._context, inputs, bounds, self._config, outcome))
-        )
+        device, recipe, outcome = self._device, self._recipe, Outcome()
+        definition, specs, context = recipe.call.definition, recipe.call.outputs, device._context
+        stream._require_running(f"run {definition.op_type}, whose shapes depend on the data,", 107030)
+        bounds = [device._allocate(spec) for spec in specs if definition.shape_kind == ShapeKind.BOUNDED]
+        if recipe.host:
+            steps = recipe.host.steps(context, inputs, bounds, self._config, outcome)
+        else:
+            workspace = device.empty(self.workspace_size, np.uint8)
+            steps = recipe.steps(context, inputs, bounds, workspace, self._config)
+            steps.append(reading_shapes(definition.op_type, workspace, specs, outcome))
+        done = Event(device, stream._queue(*self._named(steps)))
         return tuple(
-            PromisedTensor(device, done, outcome, i, bounds[i] if bounds else None)
-            for i in range(len(host.outputs))
+            PromisedTensor(device, done, outcome, i, bounds[i] if bounds else None) for i in range(len(specs))
         )
 
     def _checked_inputs(self, inputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

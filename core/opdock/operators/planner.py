@@ -137,26 +137,26 @@ def _cache_key(
     if definition.shape_kind == ShapeKind.INPUT_VALUES:
         return None
     try:
-        return definition, definition.revision, inputs, _exact_key(attrs), preference
-    except _NoExactKeyError:
+        return definition, definition.revision, inputs, exact_key(attrs), preference
+    except NoExactKeyError:
         return None
 
 
-class _NoExactKeyError(Exception):
+class NoExactKeyError(Exception):
     """An attribute is of a type whose equality we cannot judge, so its call is not cached."""
 
 
-def _exact_key(value: Any) -> tuple[object, ...]:
+def exact_key(value: Any) -> tuple[object, ...]:
     """Equal only for identical attributes, where == would confuse 0.0 with -0.0, and 1 with True."""
     if isinstance(value, list | tuple):
-        return type(value), *map(_exact_key, value)
+        return type(value), *map(exact_key, value)
     if isinstance(value, dict):
-        return dict, *map(_exact_key, value.items())
+        return dict, *map(exact_key, value.items())
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return type(value), value.dtype.str, value.shape, value.tobytes()
     if value is None or isinstance(value, int | float | str | bytes | type | np.dtype | enum.Enum | Format):
         return repr(value), value
-    raise _NoExactKeyError
+    raise NoExactKeyError
 
 
 _registries: weakref.WeakKeyDictionary[Device, Registry] = weakref.WeakKeyDictionary()

@@ -93,7 +93,8 @@ class Recipe:
         scratch = [] if workspace is None else [workspace._region(ParameterKind.OUT, 0, self.workspace_size)]
         fresh = [result for result in results if not any(map(result.overlaps, sources))]
         steps[0] = steps[0]._replace(discards=(*fresh, *scratch))
-        steps[-1] = steps[-1]._replace(completes=results)
+        if self.call.definition.knows_shapes_beforehand:
+            steps[-1] = steps[-1]._replace(completes=results)
 
 
 def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:

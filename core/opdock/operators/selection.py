@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from opdock.kernels import ShapeKind
 from opdock.kernels.shipments import Shipment
 from opdock.operators.calls import Call, Mismatch, Verdict
 from opdock.operators.definition import Definition
@@ -60,7 +61,12 @@ class Registry:
         """None leaves the call to the operator's host kernel or formula."""
         definition = call.definition
         if not definition.knows_shapes_beforehand:
-            return None
+            bounded = (
+                _may_have_kernels(call)
+                and not uses_host_kernel(call)
+                and self._backends(definition).choose(call)
+            )
+            return Choice(bounded) if bounded else None
         shared = [package.shared for package in self._packages]
         if implementation := self._users(definition).choose(call):
             kernels = [(kernel, kernel.code()) for kernel in implementation.kernels.values()]
@@ -88,6 +94,7 @@ class Registry:
             )
         if definition.knows_shapes_beforehand:
             verdicts += (verdict for package in self._packages for verdict in package.verdicts(call))
+        if definition.knows_shapes_beforehand or _may_have_kernels(call):
             verdicts += self._backends(definition).verdicts(call)
         first = next((verdict for verdict in verdicts if verdict.is_chosen), None)
         return [verdict._replace(is_chosen=verdict is first) for verdict in verdicts]
@@ -110,6 +117,11 @@ class Registry:
 
     def _backends(self, definition: Definition) -> Shelf:
         return Shelf(f"{self._backend}'s", self._implementations.get(definition.type_id, ()))
+
+
+def _may_have_kernels(call: Call) -> bool:
+    """Among the operators whose shapes depend on the data, a backend may serve the bounded ones."""
+    return call.definition.shape_kind == ShapeKind.BOUNDED and all(spec.size for spec in call.outputs)
 
 
 def uses_host_kernel(call: Call) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opdock.operators.calls import Call
 from opdock.plugin import (
     ArgumentError,
@@ -50,6 +52,8 @@ def tile(call: Call, implementation: Implementation, device: DeviceInfo) -> Tile
         call.attrs,
         device,
     )
+    if not call.definition.knows_shapes_beforehand:
+        given.shapes = given.workspace(sum(spec.ndim for spec in call.outputs), np.int64)
     try:
         tilings = implementation.tiling(given)
     except Error:

@@ -89,6 +89,8 @@ class OpCall:
     attrs: Mapping[str, Any]
     device: DeviceInfo
     workspace_size: int = 0
+    shapes: Any = None
+    """Where the outputs are only bounded: an int64 operand, for the kernels to write their true sizes to."""
 
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> Operand:
         """Reserve uninitialised scratch memory that all launches of this call share."""

@@ -74,6 +74,7 @@ class Context:
             KernelCode, dict[object, tuple[KernelHandle, LoadedKernel]]
         ] = weakref.WeakKeyDictionary()
         self.plans: OrderedDict[object, Any] = OrderedDict()
+        self.repeats: dict[object, tuple[Work, list[weakref.ref[Any]]]] = {}
         self.fallbacks: Counter[str] = Counter()
         self.captures: list[Capture] = []
         self.dumper: Dumper | None = None
@@ -220,6 +221,7 @@ class Context:
 
     def forget_calls(self) -> None:
         with self.lock:
+            self.repeats.clear()
             self.plans.clear()
             self.launched.clear()
 

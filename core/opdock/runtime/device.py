@@ -22,6 +22,7 @@ from opdock.plugin import (
     LaunchConfig,
     OpImplMode,
     ParameterKind,
+    Site,
     TensorSpec,
 )
 from opdock.plugin.modes import checked_deterministic, checked_mode
@@ -37,9 +38,9 @@ from opdock.runtime.memory import MemoryStats
 from opdock.runtime.profiler import Profiler
 from opdock.runtime.profiles import Profile
 from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
-from opdock.runtime.tasks import checked_timeout
+from opdock.runtime.tasks import checked_timeout, this_thread
 from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
-from opdock.runtime.work import Label
+from opdock.runtime.work import Label, Work
 
 
 def open(
@@ -311,6 +312,17 @@ class Device:
                 code=107016,
             )
         return tensor
+
+    def _resubmit(self, work: Work, stream: Stream | None, site: Site) -> None:
+        """Queue work that may have run before. This is the path of every replay, so it is kept short."""
+        context = self._context
+        if not (context.closed_because or context.profiler or this_thread.serves_a_stream):
+            if stream is None:
+                if self._default_timeline.resubmit(work, site):
+                    return
+            elif not self._stream(stream)._capture and stream._timeline.resubmit(work, site):
+                return
+        self._stream(stream)._submit(work)
 
     def _stream(self, stream: Stream | None) -> Stream:
         if stream is None:

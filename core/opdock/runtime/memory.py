@@ -53,6 +53,14 @@ class Damage(NamedTuple):
     failure: "Failure"
 
 
+class _Spoilage:
+    mark = object()
+
+
+spoilage = _Spoilage()
+"""Its `mark` is replaced whenever any memory is freed or damaged. Until then, checked work stays sound."""
+
+
 class Allocation:
     """What a tensor and its views share."""
 
@@ -61,6 +69,10 @@ class Allocation:
     def __init__(self, lease: Lease) -> None:
         self.lease: Lease | None = lease
         self.damage: tuple[Damage, ...] = ()
+
+    def free(self) -> None:
+        self.lease = None
+        spoilage.mark = object()
 
     def failure_in(self, start: int, stop: int) -> "Failure | None":
         overlapping = (part for part in self.damage if max(part.start, start) < min(part.stop, stop))
@@ -74,6 +86,7 @@ class Allocation:
     def mark_damaged(self, start: int, stop: int, failure: "Failure") -> None:
         self.mark_written(start, stop)
         self.damage += (Damage(start, stop, failure),)
+        spoilage.mark = object()
 
 
 class MemoryStats(NamedTuple):
@@ -89,9 +102,12 @@ class MemoryStats(NamedTuple):
     """The device's size."""
 
 
+def unpooled(chunk: Chunk) -> Lease:
+    return Lease(chunk, deque(maxlen=0))
+
+
 def host_lease(nbytes: int) -> Lease:
-    """Host memory, which needs no pool."""
-    return Lease(Chunk(HostMemory().opdock_alloc(nbytes), nbytes, on_host=True), deque(maxlen=0))
+    return unpooled(Chunk(HostMemory().opdock_alloc(nbytes), nbytes, on_host=True))
 
 
 def size_class(nbytes: int) -> int:

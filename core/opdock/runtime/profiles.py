@@ -1,7 +1,6 @@
 """What ran on a device and for how long, as a table and as a timeline."""
 
 import json
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,7 +52,7 @@ class Profile:
             figures = (
                 f"{len(durations)}",
                 f"{sum(durations) * 1e3:.3f}",
-                f"{statistics.fmean(durations) * 1e6:.1f}",
+                f"{sum(durations) / len(durations) * 1e6:.1f}",
                 f"{sum(durations) / (total or 1):.1%}",
             )
             rows.append((*map(printable, names), *figures))  # type: ignore[arg-type]

@@ -1,11 +1,19 @@
 """Tensors whose shapes depend on data that is not computed yet."""
 
+import itertools
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from opdock.plugin import LaunchError, ParameterKind, TensorSpec
+from opdock.runtime import transfers
 from opdock.runtime.events import Event
 from opdock.runtime.host_launch import Outcome
+from opdock.runtime.tasks import Task
 from opdock.runtime.tensor import Tensor
+from opdock.runtime.work import Step
 
 if TYPE_CHECKING:
     from opdock.runtime.device import Device
@@ -43,3 +51,22 @@ class PromisedTensor(Tensor):
     def __repr__(self) -> str:
         is_known = self._device._context.closed_because is None and self._done.query() and self._outcome.specs
         return super().__repr__() if is_known else f"<Tensor of unknown shape on {self._device.backend}>"
+
+
+def reading_shapes(op_type: str, workspace: Tensor, bounds: Sequence[TensorSpec], outcome: Outcome) -> Step:
+    """Follows the kernels of a bounded operator, which leave the true sizes at the start of the workspace."""
+    stored = TensorSpec((sum(bound.ndim for bound in bounds),), np.dtype(np.int64))
+    context, region = workspace.device._context, workspace._region(ParameterKind.IN, 0, stored.nbytes)
+
+    def read(task: Task) -> None:
+        sizes = iter(transfers.read(context, region, stored).tolist())
+        for bound in bounds:
+            shape = tuple(itertools.islice(sizes, bound.ndim))
+            if not all(0 <= size <= most for size, most in zip(shape, bound.shape, strict=True)):
+                raise LaunchError(
+                    f"its kernels gave the shape {list(shape)}; keep within {list(bound.shape)}"
+                )
+            outcome.specs.append(bound._replace(shape=shape))
+            outcome.arrays.append(None)
+
+    return Step(f"reading the shapes of {op_type}", read, (region,))

@@ -15,9 +15,9 @@ _OURS = _PACKAGE, contextlib.__file__
 def call_site() -> Site:
     """The file and line of the nearest caller outside opdock."""
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+    while (filename := frame.f_code.co_filename).startswith(_OURS) and frame.f_back:
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    return filename, frame.f_lineno
 
 
 def warn_of_fallback(message: str) -> None:

@@ -195,7 +195,8 @@ class Tensor:
             raise CheckError(
                 f"double free of a tensor of {self._spec}; free a tensor, or a view of it, only once"
             )
-        self._allocation.lease = None
+        self._allocation.free()
+        self._device._context.repeats.clear()
 
     def _region(self, access: ParameterKind, offset: int = 0, nbytes: int | None = None) -> Region:
         lease = self._allocation.lease

@@ -25,7 +25,7 @@ from opdock.plugin import (
 )
 from opdock.runtime.failures import Failure, closed_device
 from opdock.runtime.late import LateLauncher
-from opdock.runtime.memory import Allocation
+from opdock.runtime.memory import Allocation, spoilage
 from opdock.runtime.stalls import Stall, host_waiting
 from opdock.runtime.tasks import Task, this_thread, within
 from opdock.runtime.work import Region, Segment, Step, Work
@@ -66,6 +66,24 @@ class Timeline:
                     return self._accept(work, site)
                 halfway = self._pending[QUEUE_DEPTH // 2]
             self.wait(halfway)
+
+    def resubmit(self, work: Work, site: Site) -> bool:
+        """The short way, for one batch that was accepted before. False means that it needs `submit`."""
+        with self._lock:
+            segment, pending, failure = work.lone_batch, self._pending, self._failure
+            if not segment or work.sound_at is not spoilage.mark or len(pending) >= QUEUE_DEPTH:
+                return False
+            if self._backlog or self._closed or (failure and not failure.reported):
+                return False
+            try:
+                self._last = task = Task(self, segment, site)
+                pending.append(task)
+                if not self._dispatch(task):
+                    self._defer(task)
+            except KeyboardInterrupt:
+                self.cancel()
+                raise
+            return True
 
     def _accept(self, work: Work, site: Site) -> Task | None:
         if self._closed:

@@ -17,7 +17,7 @@ from opdock.plugin import (
     Turn,
 )
 from opdock.runtime.failures import Failure
-from opdock.runtime.memory import Allocation, Lease
+from opdock.runtime.memory import Allocation, Lease, spoilage
 from opdock.runtime.tasks import Task
 
 COPY, MEMSET = COPIES = "a copy", "a memset"
@@ -120,7 +120,7 @@ class Segment:
 class Work:
     """Steps in order, prepared for one device. Make it with `Context.work`."""
 
-    __slots__ = ("_allocations", "fallbacks", "needs_host", "segments", "steps")
+    __slots__ = ("_allocations", "fallbacks", "lone_batch", "needs_host", "segments", "sound_at", "steps")
 
     def __init__(self, steps: Iterable[Step], prepare: Callable[[list[Launch]], Any]) -> None:
         self.steps = tuple(steps)
@@ -131,11 +131,13 @@ class Work:
             self.segments.append(Segment(run, prepare(launches) if is_launch else None))
         self.needs_host = any(segment.batch is None for segment in self.segments)
         self.fallbacks = [step.fallback for step in self.steps if step.fallback]
+        self.lone_batch = self.segments[0] if len(self.segments) == 1 and not self.needs_host else None
+        self.sound_at: object = None
         self._allocations = {region.allocation: step.name for step in self.steps for region in step.regions}
 
     def check(self) -> bool:
         """Refuse freed memory. Return whether any of the memory is damaged."""
-        damaged = False
+        damaged, mark = False, spoilage.mark
         for allocation in self._allocations:
             if allocation.lease is None:
                 raise CheckError(
@@ -144,6 +146,7 @@ class Work:
                 )
             if allocation.damage:
                 damaged = True
+        self.sound_at = None if damaged else mark
         return damaged
 
     def repair(self) -> None:

@@ -46,7 +46,7 @@ class Block:
 
     def invalidate_tensors(self) -> None:
         for allocation in self._allocations.values():
-            allocation.lease = None
+            allocation.free()
 
 
 class Heap:

@@ -117,7 +117,12 @@ def _matmul(activation: str) -> plugin.Implementation:
         long left = (PLACE(a_axes, batch) * rows + row) * depth;
         long right = PLACE(b_axes, batch) * depth * columns + column;
         float sum = 0;
-        for (long k = 0; k < depth; k++) sum += a[left + k] * b[right + k * columns];
+        for (long start = 0; start < depth; start += 256) {{
+            float run = 0;  // short runs keep a long sum accurate
+            for (long k = start; k < min(start + 256, depth); k++)
+                run += a[left + k] * b[right + k * columns];
+            sum += run;
+        }}
         if (bias_size) sum += bias[column];
         if (residual_size) sum += residual[i];
         y[i] = {ACTIVATIONS[activation]}(sum);

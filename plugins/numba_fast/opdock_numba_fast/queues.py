@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from opdock import plugin
@@ -80,20 +80,21 @@ def _stop_pool(state: Shared, pid: int) -> None:
 _pools: weakref.WeakValueDictionary[tuple[int, int], _Pool] = weakref.WeakValueDictionary()
 
 
-class _Batch:
-    """Launches in the form that a queue's thread reads, with every slot filled in."""
+class _Batch(int):
+    """The address of launches in the form that a queue's thread reads, with every slot filled in."""
 
-    __slots__ = ("_memory", "_times", "address")
+    _held: object
 
-    def __init__(self, launches: Sequence[plugin.Launch], times: Any = None) -> None:
-        self._times = times
+    @classmethod
+    def of(cls, launches: Sequence[plugin.Launch], times: Any = None) -> "_Batch":
         start = abi.BATCH_LAUNCHES + abi.LAUNCH_WORDS * len(launches) * abi.WORD
-        self._memory = memory = bytearray(start) + b"".join(launch.arguments for launch in launches)
-        self.address = _address(memory)
+        memory = bytearray(start) + b"".join(launch.arguments for launch in launches)
+        batch = cls(_address(memory))
+        batch._held = memory, times
         table = [len(launches), 0 if times is None else _address(times)]
         for launch in launches:
             config = launch.config
-            table += launch.function, self.address + start, launch.block_dim, config.block_offset
+            table += launch.function, batch + start, launch.block_dim, config.block_offset
             table += (
                 config.total_blocks,
                 config.local_memory_size,
@@ -103,9 +104,10 @@ class _Batch:
             for buffer in launch.buffers:
                 struct.pack_into("<Q", memory, start + buffer.slot, _address(buffer.memory) + buffer.offset)
             for inline in launch.placeholders:
-                struct.pack_into("<Q", memory, start + inline.slot, self.address + start + inline.offset)
+                struct.pack_into("<Q", memory, start + inline.slot, batch + start + inline.offset)
             start += len(launch.arguments)
         struct.pack_into(f"<{len(table)}q", memory, 0, *table)
+        return batch
 
 
 def _address(memory: Any) -> int:
@@ -116,13 +118,10 @@ class NativeQueue:
     def __init__(self, pool: _Pool) -> None:
         self._pool = pool
         self._state = Shared(abi.QUEUE_BYTES, [abi.QUEUE_DOORBELL, abi.QUEUE_PROGRESS])
-        self._submit = _native("submit")
+        self.submit: Any = partial(_native("submit"), self._state.address)
         self._reading = threading.Lock()
         self._message: str | None = None
         self._thread = _start("serve_queue", self._state, pool.state)
-
-    def submit(self, batch: _Batch) -> None:
-        self._submit(self._state.address, batch.address)
 
     def wait(self, count: int, timeout: float) -> int | plugin.Fault:
         deadline = deadline_after(timeout)
@@ -173,10 +172,10 @@ class NativeScheduler:
         self._pool = None
 
     def prepare(self, launches: Sequence[plugin.Launch]) -> _Batch:
-        return _Batch(launches)
+        return _Batch.of(launches)
 
     def prepare_timed(self, launches: Sequence[plugin.Launch], times: Any) -> _Batch:
-        return _Batch(launches, times)
+        return _Batch.of(launches, times)
 
     def create_queue(self) -> NativeQueue:
         return NativeQueue(self.start())

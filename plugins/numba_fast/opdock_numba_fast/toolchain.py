@@ -2,7 +2,7 @@
 
 import hashlib
 import importlib
-import importlib.metadata
+import importlib.util
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from opdock import plugin
@@ -96,5 +97,7 @@ def _compiler_digest() -> str:
 
 @cache
 def _versions() -> list[str]:
+    """Importing Numba, or parsing its metadata, would take longer than all the rest of a warm start."""
     require_package("numba")
-    return [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
+    spec: Any = importlib.util.find_spec("numba")
+    return [Path(spec.origin).with_name("_version.py").read_text(), llvmlite.__version__]

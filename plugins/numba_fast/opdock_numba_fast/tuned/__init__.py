@@ -10,6 +10,7 @@ from opdock_numba_fast.tuned import (
     elementwise,
     functions,
     gather,
+    nonzero,
     normalisation,
     pooling,
     products,
@@ -25,7 +26,7 @@ from opdock_numba_fast.tuned import (
 def implementations(vector_width: int) -> tuple[Implementation, ...]:
     families = (
         *(arithmetic, functions, elementwise, copies, gather, scatter, resampling, reductions, searches),
-        *(softmax, normalisation, pooling, products, products.Products(vector_width)),
+        *(nonzero, softmax, normalisation, pooling, products, products.Products(vector_width)),
         *(attention, attention.Attention(vector_width)),
     )
     return tuple(implementation for family in families for implementation in family.implementations())

@@ -37,14 +37,22 @@ def _power_row(compute: Function, key: Key) -> Function:
     general, squared, rooted = scalar_row(compute, key), vector_row(_square, key), vector_row(_root, key)
 
     def row(
-        block: od.Block, a: od.In, a_at: int, b: od.In, b_at: int, y: od.Out, y_at: int, length: int
+        block: od.Block,
+        a: od.In,
+        a_at: int,
+        b: od.In,
+        b_at: int,
+        y: od.Out,
+        y_at: int,
+        length: int,
+        streams: int,
     ) -> None:
         if b[b_at] == 2.0:
-            squared(block, a, a_at, b, b_at, y, y_at, length)
+            squared(block, a, a_at, b, b_at, y, y_at, length, streams)
         elif b[b_at] == 0.5:
-            rooted(block, a, a_at, b, b_at, y, y_at, length)
+            rooted(block, a, a_at, b, b_at, y, y_at, length, streams)
         else:
-            general(block, a, a_at, b, b_at, y, y_at, length)
+            general(block, a, a_at, b, b_at, y, y_at, length, streams)
 
     return row if key is Key.SECOND else general
 

@@ -12,7 +12,7 @@ from opdock_numba_fast import machine
 from opdock_numba_fast.tuned import copies
 from opdock_numba_fast.tuned.dtypes import FLOAT64, FLOATS, VECTOR_DTYPES
 from opdock_numba_fast.tuned.functions import softmax_weight
-from opdock_numba_fast.tuned.gemm import TILE_ROWS
+from opdock_numba_fast.tuned.gemm import MAX_DEPTH, TILE_ROWS
 from opdock_numba_fast.tuned.reductions import over_row
 from opdock_numba_fast.tuned.strides import (
     block_count,
@@ -55,12 +55,17 @@ def _tile_function(vectors: int) -> Callable[..., None]:
         """A matrix is a buffer, its start and the step between its rows. Each row of `c` has its gain."""
         (left, a_at, a_step), (right, b_at, b_step), (product, c_at, c_step) = a, b, c
         tile = block.registers(TILE_ROWS, vectors)
-        for k in range(depth):
+        for start in range(0, depth, MAX_DEPTH):
+            run = block.registers(TILE_ROWS, vectors)
+            for k in range(start, min(start + MAX_DEPTH, depth)):
+                for i in range(TILE_ROWS):
+                    element = block.splat(left[a_at + min(i, rows - 1) * a_step + k])
+                    for j in range(vectors):
+                        row = right.load(b_at + k * b_step + j * block.width, columns - j * block.width)
+                        run[i, j] = lang.fma(element, row, run[i, j])
             for i in range(TILE_ROWS):
-                element = block.splat(left[a_at + min(i, rows - 1) * a_step + k])
                 for j in range(vectors):
-                    row = right.load(b_at + k * b_step + j * block.width, columns - j * block.width)
-                    tile[i, j] = lang.fma(element, row, tile[i, j])
+                    tile[i, j] = tile[i, j] + run[i, j]
         for i in range(TILE_ROWS):
             for j in range(vectors):
                 count = columns - j * block.width if i < rows else 0

@@ -23,7 +23,7 @@ from opdock_numba_fast.tuned.strides import (
 )
 
 AT_ONCE, AHEAD = 4, 512
-"""Long functions overlap if several vectors go together, and hide the loads that the processor would foresee."""
+"""Several vectors overlap the steps of a long function, which also needs its input fetched ahead."""
 SHORT_ROW, LEAST_CYCLE, MAX_CYCLE = 64, 1024, 2**14
 CYCLES_PER_BLOCK = 16
 """Fewer would not repay laying the cycle out."""

@@ -1,0 +1,31 @@
+"""A call that is made again on the very same tensors needs no new plan."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opdock.kernels import ShapeKind
+from opdock.operators.plan import Plan
+from opdock.operators.planner import NoExactKeyError, exact_key
+from opdock.runtime.tensor import Tensor
+
+MAX_REPEATS = 1024
+
+
+def options_key(options: Mapping[str, Any]) -> object:
+    """None if they cannot be compared."""
+    try:
+        return exact_key(options)
+    except NoExactKeyError:
+        return None
+
+
+def remember(key: tuple[object, ...], plan: Plan, tensors: Sequence[Tensor | None]) -> None:
+    """The key holds the tensors' ids, so it goes as soon as any of them does."""
+    recipe, repeats = plan._recipe, plan._device._context.repeats
+    is_fixed = recipe.call.definition.shape_kind == ShapeKind.INPUT_SHAPES and not recipe.user_kernels
+    if plan._work and plan._work.lone_batch and is_fixed and None not in key:
+        if len(repeats) >= MAX_REPEATS:
+            repeats.clear()
+        watchers = [weakref.ref(x, lambda _: repeats.pop(key, None)) for x in tensors if x is not None]
+        repeats[key] = plan._work, watchers

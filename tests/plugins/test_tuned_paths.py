@@ -1,0 +1,94 @@
+"""Kernels that only large or special calls reach, against NumPy and the float64 formulas."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import opdock as od
+from opdock import ops
+from opdock_numba_fast.tuned import moves
+from support import assert_close
+from support.graphs import normal
+
+
+@pytest.fixture
+def fast(monkeypatch):
+    monkeypatch.setenv("OPDOCK_THREADS", "3")
+    with od.open("numba_fast", fallback="error") as device:
+        yield device
+
+
+def kernel_names(plan):
+    return {function.name for task in plan.tasks for binary in task.binaries for function in binary.functions}
+
+
+@settings(max_examples=30)
+@given(
+    image=st.tuples(st.integers(1, 2), st.integers(16, 80), st.integers(13, 35), st.integers(13, 35)),
+    filters=st.integers(16, 80),
+    pads=st.tuples(*[st.integers(0, 2)] * 4),
+    layout=st.sampled_from(["NCHW", "NHWC"]),
+    activation=st.sampled_from(["none", "relu", "gelu"]),
+    is_packed=st.booleans(),
+)
+def test_winograd_keeps_to_its_stated_error(fast, image, filters, pads, layout, activation, is_packed):
+    attrs = {"pads": pads, "layout": layout}
+    x = normal(*image).transpose(["NCHW".index(axis) for axis in layout]).copy()
+    w = normal(filters, image[1], 3, 3)
+    arrays = x, w, normal(filters), normal(*ops.conv2d.formula(x, w, **attrs).shape)
+    tensors = [*map(fast.tensor, arrays)]
+    tensors[1] = ops.conv2d.prepack("w", tensors[1]) if is_packed else tensors[1]
+    for mode, tolerance in [("default", 1e-6), ("high_performance", 3e-5)]:
+        plan = ops.conv2d.plan(*tensors, activation=activation, impl_mode=mode, **attrs)
+        assert ("winograd_multiply" in kernel_names(plan)) == (mode != "default")
+        assert_close(
+            plan.run().numpy(), ops.conv2d.formula(*arrays, activation=activation, **attrs), tolerance
+        )
+
+
+@given(
+    shape=st.lists(st.sampled_from([1, 2, 7, 300]), max_size=3) | st.just([100_003]),
+    density=st.sampled_from([0, 1e-3, 0.5, 1]),
+    dtype=st.sampled_from(["f4", "i8", "?"]),
+)
+def test_nonzero(fast, shape, density, dtype):
+    x = np.asarray(
+        np.random.default_rng(0).random(shape[-2:] if np.prod(shape) > 1e6 else shape) < density, dtype
+    )
+    np.testing.assert_array_equal(ops.nonzero(fast.tensor(x)).numpy(), np.argwhere(x).T, strict=True)
+
+
+def test_nan_is_nonzero_and_minus_zero_is_not(fast):
+    assert ops.nonzero(fast.tensor(np.float32([-0.0, np.nan, 1e-45]))).numpy().tolist() == [[1, 2]]
+
+
+@given(
+    outer=st.integers(20_000, 20_020),
+    inner=st.sampled_from([((3,), (3,)), ((5, 7), (5, 1)), ((2, 1, 9), (2, 1, 1)), ((16,), (16,))]),
+    is_first=st.booleans(),
+)
+def test_a_short_cycle_broadcast_over_many_rows(fast, outer, inner, is_first):
+    pair = [normal(outer, *inner[0]), normal(*inner[1])][:: -1 if is_first else 1]
+    np.testing.assert_array_equal(ops.sub(*map(fast.tensor, pair)).numpy(), np.subtract(*pair))
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+@pytest.mark.parametrize("columns", [128, 131])
+def test_outputs_that_bypass_the_cache_have_the_same_bits(monkeypatch, offset, columns):
+    def results():
+        with od.open("numba_fast") as dev:
+            x, row = dev.tensor(normal(columns, columns)), dev.tensor(normal(columns))
+            out = dev.empty(offset + x.size)[offset:].reshape(x.shape)
+            calls = [
+                (ops.add, x, x),
+                (ops.gelu, x),
+                (ops.softmax, x),
+                (ops.layer_norm, x, row),
+                (ops.transpose, x),
+            ]
+            return [op(*inputs, out=out).numpy() for op, *inputs in calls]
+
+    cached = results()
+    monkeypatch.setattr(moves, "MAX_USEFUL_CACHE", 1024)
+    np.testing.assert_array_equal(results(), cached)
