@@ -59,7 +59,7 @@ def test_it_sees_a_free_a_close_and_a_new_implementation(fast):
         call()
     x.free()
     for call in calls:
-        with pytest.raises(od.CheckError, match="freed"):
+        with pytest.raises(od.CheckError, match="free"):
             call()
     ops.relu(y, out=y)
     fast.close()
@@ -92,4 +92,4 @@ def test_it_is_captured_and_profiled(fast):
     with fast.profile() as profile:
         graph.run(stream)
         ops.add(total, one, out=total, stream=stream)
-    assert (total.numpy(), [record.op_type for record in profile.records]) == (4, ["Add", "Add"])
+    assert (total.numpy(), [record.name for record in profile.records]) == (4, ["Add", "Add"])

@@ -118,7 +118,7 @@ class Tensor:
     @property
     def on_host(self) -> bool:
         """Whether it is in host memory, which copies can use but kernels cannot."""
-        return self._region(ParameterKind.IN).lease.chunk.on_host
+        return self._lease().chunk.on_host
 
     def __repr__(self) -> str:
         return f"<Tensor {self._spec} on {self._device.backend}>"
@@ -198,11 +198,13 @@ class Tensor:
         self._allocation.free()
         self._device._context.repeats.clear()
 
-    def _region(self, access: ParameterKind, offset: int = 0, nbytes: int | None = None) -> Region:
-        lease = self._allocation.lease
-        if lease is None:
+    def _lease(self) -> Lease:
+        if (lease := self._allocation.lease) is None:
             raise CheckError(f"use after free of a tensor of {self._spec}; free it after its last use")
-        start = self._offset + offset
+        return lease
+
+    def _region(self, access: ParameterKind, offset: int = 0, nbytes: int | None = None) -> Region:
+        lease, start = self._lease(), self._offset + offset
         stop = start + (self._spec.nbytes if nbytes is None else nbytes)
         return Region(self._allocation, lease, start, stop, access, self._spec.dtype.itemsize)
 

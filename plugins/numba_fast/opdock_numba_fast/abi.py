@@ -45,10 +45,9 @@ SHARE_LEFT = 0
 SHARE_END = WORD
 
 # A queue.
-QUEUE_DOORBELL = 0  # a signal: a batch was submitted, or the queue stops
+QUEUE_DOORBELL = 0  # a signal: counts the submitted batches, and one more once the queue stops
 QUEUE_PROGRESS = QUEUE_DOORBELL + SIGNAL_BYTES  # a signal: a batch finished, or the queue ended
-QUEUE_SUBMITTED = QUEUE_PROGRESS + SIGNAL_BYTES
-QUEUE_FINISHED = QUEUE_SUBMITTED + LINE
+QUEUE_FINISHED = QUEUE_PROGRESS + SIGNAL_BYTES
 QUEUE_ENDED = QUEUE_FINISHED + WORD
 QUEUE_STOP = QUEUE_FINISHED + LINE
 FAULT_MESSAGE = QUEUE_STOP + WORD
@@ -64,11 +63,12 @@ RUNTIME_FUNCTIONS = {
     "serve_pool": 3,
     "stop_pool": 1,
     "serve_queue": 3,
-    "submit": 2,
     "wait": 3,
     "stop_queue": 2,
 }
 """The entry points of the native runtime, with the number of int64 arguments of each."""
+RUNTIME_BUILTINS = {"submit": 2}
+"""Those that Python calls as `METH_FASTCALL` functions of integers."""
 
 # The copy engine.
 ENGINE_DOORBELL = 0  # a signal: a channel's doorbell rang, or the engine stops
@@ -81,7 +81,6 @@ SUMMED_DTYPES = ("f4", "c8"), ("f8", "c16"), ("i4", "u4"), ("i8", "u8")
 """By the `kind` of `add_up`."""
 SHMEM_FUNCTIONS = {"open_signal": 1, "add_up": 5, "serve_engine": 2, "await_channel": 4, "stop_engine": 1}
 SHMEM_BUILTINS = {"copy": 3, "atomic": 5, "barrier": 5, "ring": 3}
-"""Those that Python calls as `METH_FASTCALL` functions of integers."""
 SHMEM_SHORTCUTS = "address", "put", "get", "update"
 """Those that take Python's objects as they are."""
 

@@ -78,7 +78,9 @@ def link_runtime(image: bytes) -> None:
     """It stays until the process ends, since threads run in it."""
     with lock:
         if not _runtime:
-            _runtime.append(_Library(image, [f"opdock_{name}" for name in abi.RUNTIME_FUNCTIONS]))
+            _runtime.append(
+                _Library(image, [f"opdock_{name}" for name in abi.RUNTIME_FUNCTIONS | abi.RUNTIME_BUILTINS])
+            )
 
 
 def runtime_address(name: str) -> int:

@@ -13,14 +13,12 @@ from functools import cache, partial
 from typing import Any
 
 from opdock import plugin
-from opdock_numba_fast import abi, linker
+from opdock_numba_fast import abi, fast_calls, linker
 
 
 @cache
 def _native(name: str) -> Callable[..., int]:
-    # submit is too short to be worth releasing the GIL for.
-    prototype = ctypes.PYFUNCTYPE if name == "submit" else ctypes.CFUNCTYPE
-    signature = prototype(ctypes.c_int64, *[ctypes.c_int64] * abi.RUNTIME_FUNCTIONS[name])
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * abi.RUNTIME_FUNCTIONS[name])
     return signature(linker.runtime_address(name))
 
 
@@ -118,7 +116,9 @@ class NativeQueue:
     def __init__(self, pool: _Pool) -> None:
         self._pool = pool
         self._state = Shared(abi.QUEUE_BYTES, [abi.QUEUE_DOORBELL, abi.QUEUE_PROGRESS])
-        self.submit: Any = partial(_native("submit"), self._state.address)
+        self.submit: Any = partial(
+            fast_calls.builtin("submit", linker.runtime_address("submit")), self._state.address
+        )
         self._reading = threading.Lock()
         self._message: str | None = None
         self._thread = _start("serve_queue", self._state, pool.state)

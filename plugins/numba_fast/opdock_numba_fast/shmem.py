@@ -9,23 +9,10 @@ from typing import Any
 import numpy as np
 
 from opdock import plugin
-from opdock_numba_fast import abi, linker, toolchain
+from opdock_numba_fast import abi, fast_calls, linker, toolchain
 from opdock_numba_fast.queues import Shared, deadline_after
 
-_METH_FASTCALL = 0x80
 _SUM_KINDS = {np.dtype(name): kind for kind, names in enumerate(abi.SUMMED_DTYPES) for name in names}
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
 
 
 class _Native:
@@ -33,23 +20,18 @@ class _Native:
 
     def __init__(self) -> None:
         _require_known_layout()
-        builtins = *abi.SHMEM_BUILTINS, *abi.SHMEM_SHORTCUTS
-        names = *builtins, *abi.SHMEM_FUNCTIONS
+        names = *abi.SHMEM_BUILTINS, *abi.SHMEM_SHORTCUTS, *abi.SHMEM_FUNCTIONS
         self._module = linker.NativeModule(toolchain.compile_shmem(), [f"opdock_{name}" for name in names])
-        addresses = {name: self._module.functions[f"opdock_{name}"].handle for name in names}
-        self._definitions = {
-            name: _MethodDef(name.encode(), addresses[name], _METH_FASTCALL, None) for name in builtins
-        }
+        self._addresses = {name: self._module.functions[f"opdock_{name}"].handle for name in names}
         self.calls: dict[str, Callable[..., Any]] = {
             name: self.builtin(name) for name in abi.SHMEM_BUILTINS
         } | {
-            name: ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)(addresses[name])
+            name: ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)(self._addresses[name])
             for name, arity in abi.SHMEM_FUNCTIONS.items()
         }
 
     def builtin(self, name: str, owner: object = None) -> Any:
-        """It is entered five times as fast as a ctypes function, but holds the GIL."""
-        return _new_builtin(ctypes.addressof(self._definitions[name]), owner, None)
+        return fast_calls.builtin(name, self._addresses[name], owner)
 
 
 def _require_known_layout() -> None:

@@ -81,9 +81,9 @@ def compile_runtime() -> bytes:
     module = ir.Module()
     with global_compiler_lock:
         libraries = [_add_function(module, name, arity) for name, arity in abi.RUNTIME_FUNCTIONS.items()]
-        return emit_object(
-            "the runtime", module, libraries, [f"opdock_{name}" for name in abi.RUNTIME_FUNCTIONS]
-        )
+        libraries += [_add_builtin(module, name, arity) for name, arity in abi.RUNTIME_BUILTINS.items()]
+        symbols = [f"opdock_{name}" for name in abi.RUNTIME_FUNCTIONS | abi.RUNTIME_BUILTINS]
+        return emit_object("the runtime", module, libraries, symbols, uses_python=True)
 
 
 def compile_shmem() -> bytes:

@@ -152,7 +152,8 @@ def run_launch(queue: int, pool: int, launch: int, local: int) -> None:
     """While another queue has the pool, a normal launch runs its blocks alone."""
     blocks = load(launch + abi.LAUNCH_BLOCKS)
     has_pool = blocks > 1 and load(launch + abi.LAUNCH_IS_BATCH) != 0 and await_pool(queue, pool)
-    store(queue + abi.QUEUE_DEADLINE, system.now() + load(launch + abi.LAUNCH_NANOSECONDS))
+    if load(launch + abi.LAUNCH_NANOSECONDS):
+        store(queue + abi.QUEUE_DEADLINE, system.now() + load(launch + abi.LAUNCH_NANOSECONDS))
     for block in range(blocks):
         if not has_pool and is_halted(queue):
             return
@@ -208,7 +209,7 @@ def serve_queue(queue: int, pool: int, local: int) -> None:
         seen = load(queue + abi.QUEUE_DOORBELL)
         if is_halted(queue):
             break
-        if finished == load(queue + abi.QUEUE_SUBMITTED):
+        if finished == seen:
             await_change(queue + abi.QUEUE_DOORBELL, seen, BUSY_ROUNDS, NO_DEADLINE)
         elif run_batch(queue, pool, load(queue + abi.QUEUE_RING + finished % QUEUE_DEPTH * abi.WORD), local):
             finished += 1
@@ -220,9 +221,8 @@ def serve_queue(queue: int, pool: int, local: int) -> None:
 
 @native
 def submit(queue: int, batch: int) -> None:
-    submitted = load(queue + abi.QUEUE_SUBMITTED)
+    submitted = load(queue + abi.QUEUE_DOORBELL)
     store(queue + abi.QUEUE_RING + submitted % QUEUE_DEPTH * abi.WORD, batch)
-    store(queue + abi.QUEUE_SUBMITTED, submitted + 1)
     advance(queue + abi.QUEUE_DOORBELL, 1)
 
 
