@@ -27,6 +27,8 @@ def implementations(vector_width: int) -> tuple[Implementation, ...]:
     families = (
         *(arithmetic, functions, elementwise, copies, gather, scatter, resampling, reductions, searches),
         *(nonzero, softmax, normalisation, pooling, products, products.Products(vector_width)),
-        *(attention, attention.Attention(vector_width)),
     )
-    return tuple(implementation for family in families for implementation in family.implementations())
+    return (
+        *(implementation for family in families for implementation in family.implementations()),
+        *attention.implementations(vector_width),
+    )

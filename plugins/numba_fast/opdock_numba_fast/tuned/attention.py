@@ -1,7 +1,12 @@
-"""Attention, a few queries at a time so that their scores stay in the cache; and the rotary embedding."""
+"""Attention, and the rotary embedding.
+
+In attention each lane takes a query, so the softmax needs no work across lanes, and the keys and values are
+read where they lie. The keys come in runs, whose scores stay in the cache.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -9,11 +14,10 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned import copies
 from opdock_numba_fast.tuned.dtypes import FLOAT64, FLOATS, VECTOR_DTYPES
 from opdock_numba_fast.tuned.functions import softmax_weight
-from opdock_numba_fast.tuned.gemm import MAX_DEPTH, TILE_ROWS
-from opdock_numba_fast.tuned.reductions import over_row
+from opdock_numba_fast.tuned.gemm import TILE_ROWS, any_tile_function
+from opdock_numba_fast.tuned.moves import Matrix, transpose_tile
 from opdock_numba_fast.tuned.strides import (
     block_count,
     broadcast,
@@ -27,9 +31,10 @@ from opdock_numba_fast.tuned.strides import (
 # The tiling data of an operand: how far apart its batches, heads and rows lie.
 PER_BATCH, PER_HEAD, PER_ROW = range(3)
 # And the sizes. Query `i` sees the keys before `i + FIRST_SEES`, and `SHARING` heads share theirs.
-HEADS, SHARING, QUERIES, KEYS, DEPTH, VALUE_DEPTH, FIRST_SEES, SCORE_STEP = range(8)
-VALUE_VECTORS = 2
-"""Heads are narrow, so the tile over the values is too."""
+HEADS, SHARING, QUERIES, KEYS, DEPTH, VALUE_DEPTH, FIRST_SEES = range(7)
+KEY_RUN = 22 * TILE_ROWS
+WEIGHT_SCALE = 2.0**-32
+"""It takes the factor off a `softmax_weight`."""
 
 
 def _start(steps: od.In, sizes: od.In, head: int, sharing: int, row: int) -> int:
@@ -41,64 +46,78 @@ def _visible(sizes: od.In, query: int) -> int:
     return int(max(min(query + sizes[FIRST_SEES], sizes[KEYS]), 0))
 
 
-def _tile_function(vectors: int) -> Callable[..., None]:
-    def multiply_tile(
-        block: od.Block,
-        a: tuple[od.In, int, int],
-        b: tuple[od.In, int, int],
-        c: tuple[od.Out, int, int],
-        rows: int,
-        depth: int,
-        columns: int,
-        gains: od.In,
-    ) -> None:
-        """A matrix is a buffer, its start and the step between its rows. Each row of `c` has its gain."""
-        (left, a_at, a_step), (right, b_at, b_step), (product, c_at, c_step) = a, b, c
-        tile = block.registers(TILE_ROWS, vectors)
-        for start in range(0, depth, MAX_DEPTH):
-            run = block.registers(TILE_ROWS, vectors)
-            for k in range(start, min(start + MAX_DEPTH, depth)):
-                for i in range(TILE_ROWS):
-                    element = block.splat(left[a_at + min(i, rows - 1) * a_step + k])
-                    for j in range(vectors):
-                        row = right.load(b_at + k * b_step + j * block.width, columns - j * block.width)
-                        run[i, j] = lang.fma(element, row, run[i, j])
-            for i in range(TILE_ROWS):
-                for j in range(vectors):
-                    tile[i, j] = tile[i, j] + run[i, j]
-        for i in range(TILE_ROWS):
-            for j in range(vectors):
-                count = columns - j * block.width if i < rows else 0
-                product.store(c_at + i * c_step + j * block.width, tile[i, j] * gains[i], count)
-
-    return multiply_tile
+def _transpose(
+    block: od.Block, source: tuple[od.In, int, int], target: Matrix, rows: int, columns: int
+) -> None:
+    (x, x_at, x_step), (y, y_at, y_step) = source, target
+    for i in range(0, rows, block.width):
+        for j in range(0, columns, block.width):
+            tile = (x, x_at + i * x_step + j, x_step), (y, y_at + j * y_step + i, y_step)
+            transpose_tile(block, tile[0], tile[1], rows - i, columns - j, False)
 
 
-def _store_weight(row: tuple[od.InOut, int, float], i: int, count: int) -> lang.Vector:
-    scores, at, peak = row
-    weight = softmax_weight(scores.load(at + i, count, -math.inf) - peak)
-    scores.store(at + i, weight, count)
-    return weight
+def _scale_and_mask(
+    block: od.Block,
+    scores: Matrix,
+    keys: int,
+    scale: float,
+    mask: tuple[od.In, int, int],
+    lanes: int,
+    tile: od.InOut,
+) -> None:
+    """For one vector of queries. The mask has a row for each of them, unless the step between those is 0."""
+    (s, at, step), (addends, mask_at, mask_step) = scores, mask
+    for left in range(0, keys, block.width):
+        if mask_step:
+            source = addends, mask_at + left, mask_step
+            transpose_tile(block, source, (tile, 0, block.width), lanes, keys - left, False)
+        for i in range(left, min(left + block.width, keys)):
+            score = s.load(at + i * step) * scale
+            if mask_step:
+                score += tile.load((i - left) * block.width, lanes)
+            elif addends.size:
+                score += addends[mask_at + i]
+            s.store(at + i * step, score)
 
 
-_store_weights = over_row(_store_weight)
+def _peak(block: od.Block, scores: Matrix, keys: int, hidden: int, peak: lang.Vector) -> lang.Vector:
+    """Key `i` is hidden from the first `hidden + i` queries. A NaN may be passed over: it spoils the sum."""
+    s, at, step = scores
+    for i in range(max(1 - hidden, 0), keys):
+        s.store(at + i * step, lang.where(block.mask(hidden + i), -math.inf, s.load(at + i * step)))
+    for i in range(at, at + keys * step, step):
+        peak = lang.where(s.load(i) > peak, s.load(i), peak)
+    return peak
 
 
-def _weigh(block: od.Block, scores: od.InOut, at: int, mask: od.In, mask_at: int, visible: int) -> float:
-    """Turn a row of scores into weights, and return their sum, or 0 if all are -inf."""
-    peaks = block.splat(-math.inf)
-    for i in range(0, visible, block.width):
-        masked = scores.load(at + i, visible - i, -math.inf)
-        if mask.size:
-            masked += mask.load(mask_at + i, visible - i)
-            scores.store(at + i, masked, visible - i)
-        peaks = lang.maximum(masked, peaks)
-    peak = lang.max_lanes(peaks)
-    return 0.0 if peak == -math.inf else float(_store_weights(block, (scores, at, peak), visible))
+def _weigh(block: od.Block, scores: Matrix, keys: int, peak: lang.Vector) -> lang.Vector:
+    """Turn the scores into weights, and return their sum."""
+    (s, first, step), total = scores, block.splat(0.0)
+    for at in range(first, first + keys * step, step):
+        weight = softmax_weight(s.load(at) - peak)
+        s.store(at, weight)
+        total += weight
+    return total
 
 
 def _attention_kernel(vectors: int) -> od.Kernel:
-    score_tile, value_tile = _tile_function(vectors), _tile_function(VALUE_VECTORS)
+    multiply_tile = any_tile_function(vectors, fetches=False)
+
+    def multiply(
+        block: od.Block,
+        a: tuple[od.In, int, int, int],
+        b: tuple[od.In, int],
+        c: tuple[od.InOut, int, bool],
+        shape: tuple[int, int, int],
+        starts: od.InOut,
+    ) -> None:
+        """`a` has its start, and its steps between rows and along them. `b` and `c` are panels."""
+        (x, x_at, row_step, step), (sums, sums_at, is_first), (rows, depth, width) = a, c, shape
+        for top in range(0, rows, TILE_ROWS):
+            for i in range(TILE_ROWS):
+                starts[i] = min(top + i, rows - 1) * row_step
+            target = sums, sums_at + top * vectors * block.width, is_first
+            multiply_tile(block, rows - top, width, ((x, x_at, step), starts, 0, b, depth, b, target))
 
     @od.kernel
     def attend(
@@ -108,7 +127,7 @@ def _attention_kernel(vectors: int) -> od.Kernel:
         v: od.In,
         mask: od.In,
         y: od.Out,
-        scores: od.Out,
+        scratch: od.Out,
         q_steps: od.In,
         k_steps: od.In,
         v_steps: od.In,
@@ -118,39 +137,49 @@ def _attention_kernel(vectors: int) -> od.Kernel:
         scale: float,
         masked_out: float,
     ) -> None:
-        """`k` is transposed, so that its rows run along the keys."""
-        scales, gains = block.local(TILE_ROWS, np.float32), block.local(TILE_ROWS, np.float32)
-        for i in range(TILE_ROWS):
-            scales[i] = gains[i] = scale
-        tiles, step, depth = ceil_div(sizes[QUERIES], TILE_ROWS), sizes[SCORE_STEP], sizes[VALUE_DEPTH]
-        at = block.index * TILE_ROWS * step
-        for unit in block.range(y.size // (sizes[QUERIES] * depth) * tiles):
-            head, top = unit // tiles, unit % tiles * TILE_ROWS
-            rows = min(TILE_ROWS, sizes[QUERIES] - top)
-            keys, queries = (
-                _visible(sizes, top + rows - 1),
-                (q, _start(q_steps, sizes, head, 1, top), q_steps[PER_ROW]),
-            )
-            k_at, v_at = (
-                _start(k_steps, sizes, head, sizes[SHARING], 0),
-                _start(v_steps, sizes, head, sizes[SHARING], 0),
-            )
-            for left in range(0, keys, vectors * block.width):
-                columns, target = (k, k_at + left, k_steps[PER_ROW]), (scores, at + left, step)
-                score_tile(block, queries, columns, target, rows, sizes[DEPTH], keys - left, scales)
-            mask_at, y_at = _start(mask_steps, sizes, head, 1, top), _start(y_steps, sizes, head, 1, top)
-            for i in range(rows):
-                visible = _visible(sizes, top + i)
-                total = _weigh(block, scores, at + i * step, mask, mask_at + i * mask_steps[PER_ROW], visible)
-                gains[i] = 1.0 / total if total != 0.0 else 0.0
-                for j in range(visible, keys):
-                    scores[at + i * step + j] = 0.0
-            for left in range(0, depth, VALUE_VECTORS * block.width):
-                columns, target = (v, v_at + left, v_steps[PER_ROW]), (y, y_at + left, y_steps[PER_ROW])
-                value_tile(block, (scores, at, step), columns, target, rows, keys, depth - left, gains)
-            for i in range(rows):
-                for j in range(depth if gains[i] == 0.0 else 0):
-                    y[y_at + i * y_steps[PER_ROW] + j] = masked_out
+        """A block's scratch has a panel of queries and one of results, both with a lane for each query."""
+        step, depth, value_depth = vectors * block.width, sizes[DEPTH], sizes[VALUE_DEPTH]
+        scores, starts = block.local(KEY_RUN * step, np.float32), block.local(TILE_ROWS, np.int64)
+        tile = block.local(block.width * block.width, np.float32)
+        peaks, totals = block.local(step, np.float32), block.local(step, np.float32)
+        queries = block.index * (scratch.size // block.count)
+        results, panels = queries + depth * step, ceil_div(sizes[QUERIES], step)
+        for unit in block.range(y.size // (sizes[QUERIES] * value_depth) * panels):
+            head, top = unit // panels, unit % panels * step
+            width = min(step, sizes[QUERIES] - top)
+            for at in range(queries if width < step else results, results + value_depth * step, block.width):
+                scratch.store(at, block.splat(0.0))
+            for j in range(0, width, block.width):
+                peaks.store(j, block.splat(-math.inf))
+                totals.store(j, block.splat(0.0))
+            rows = q, _start(q_steps, sizes, head, 1, top), q_steps[PER_ROW]
+            _transpose(block, rows, (scratch, queries, step), width, depth)
+            visible = _visible(sizes, top + width - 1)
+            for first in range(0, visible, KEY_RUN):
+                keys = min(KEY_RUN, visible - first)
+                a = k, _start(k_steps, sizes, head, sizes[SHARING], first), k_steps[PER_ROW], 1
+                multiply(block, a, (scratch, queries), (scores, 0, True), (keys, depth, width), starts)
+                for j in range(0, width, block.width):
+                    column, earlier = (scores, j, step), peaks.load(j)
+                    addends = mask, _start(mask_steps, sizes, head, 1, top + j) + first, mask_steps[PER_ROW]
+                    _scale_and_mask(block, column, keys, scale, addends, width - j, tile)
+                    peak = _peak(block, column, keys, first - top - j - sizes[FIRST_SEES] + 1, earlier)
+                    peaks.store(j, peak)
+                    peak = lang.where(peak == -math.inf, 0.0, peak)
+                    fading = softmax_weight(earlier - peak) * WEIGHT_SCALE
+                    totals.store(j, totals.load(j) * fading + _weigh(block, column, keys, peak))
+                    for at in range(results + j, results + (value_depth * step if first else 0), step):
+                        scratch.store(at, scratch.load(at) * fading)
+                a = v, _start(v_steps, sizes, head, sizes[SHARING], first), 1, v_steps[PER_ROW]
+                multiply(
+                    block, a, (scores, 0), (scratch, results, first == 0), (value_depth, keys, width), starts
+                )
+            for j in range(0, width, block.width):
+                total = totals.load(j)
+                for at in range(results + j, results + value_depth * step, step):
+                    scratch.store(at, lang.where(total == 0.0, masked_out, scratch.load(at) / total))
+            target = y, _start(y_steps, sizes, head, 1, top), y_steps[PER_ROW]
+            _transpose(block, (scratch, results, step), target, value_depth, width)
 
     return attend
 
@@ -173,7 +202,7 @@ def attend_scalars(
     scale: float,
     masked_out: float,
 ) -> None:
-    at = block.index * sizes[SCORE_STEP]
+    at = block.index * sizes[KEYS]
     for unit in block.range(y.size // sizes[VALUE_DEPTH]):
         head, query = unit // sizes[QUERIES], unit % sizes[QUERIES]
         q_at, mask_at = _start(q_steps, sizes, head, 1, query), _start(mask_steps, sizes, head, 1, query)
@@ -204,47 +233,24 @@ def _by_heads(call: od.OpCall, x: Operand) -> tuple[list[int], list[int]]:
     return [x.shape[axis] for axis in order], [strides[axis] for axis in order]
 
 
-def _attend(call: od.OpCall, k: Operand, k_strides: list[int], rows: int, score_step: int) -> od.Tiling:
-    (q, _, v, mask), (y,), attrs = call.inputs, call.outputs, call.attrs
+def _tile_attention(call: od.OpCall, panel_width: int | None = None) -> list[od.Tiling]:
+    """With no panels, the kernel takes one query at a time."""
+    (q, k, v, mask), (y,), attrs = call.inputs, call.outputs, call.attrs
     ((batch, heads, queries, depth), q_strides), ((_, shared, keys, value_depth), v_strides) = (
         _by_heads(call, x) for x in (q, v)
     )
-    blocks = block_count(call.device, y.size * max(keys, 1), batch * heads * ceil_div(queries, rows))
-    scores = call.workspace(blocks * rows * score_step, np.promote_types(q.dtype, np.float32))
-    strides = q_strides, k_strides, v_strides, broadcast(mask.shape if mask else (), 4), _by_heads(call, y)[1]
+    units = batch * heads * ceil_div(queries, panel_width or 1)
+    blocks = block_count(call.device, y.size * max(keys, 1), units)
+    each = (depth + ceil_div(value_depth, TILE_ROWS) * TILE_ROWS) * panel_width if panel_width else keys
+    scratch = call.workspace(blocks * each, np.promote_types(q.dtype, np.float32))
+    mask_strides = broadcast(mask.shape if mask else (), 4)
+    strides = q_strides, _by_heads(call, k)[1], v_strides, mask_strides, _by_heads(call, y)[1]
     first_sees = max(min(attrs["offset"] + 1, keys), -queries) if attrs["causal"] else keys
-    sizes = heads, heads // shared, queries, keys, depth, value_depth, first_sees, score_step
+    sizes = heads, heads // shared, queries, keys, depth, value_depth, first_sees
     scale = depth**-0.5 if attrs["scale"] is None else attrs["scale"]
-    buffers = q, k, v, mask or nothing(q), y, scores
-    args = *buffers, *(tuple(each[:3]) for each in strides), sizes, scale, attrs["masked_out"]
-    return od.Tiling(block_dim=blocks, args=args)
-
-
-def _tile_vectors(call: od.OpCall) -> list[od.Tiling]:
-    k, width = call.inputs[1], call.device.vector_width
-    (batch, heads, keys, depth), (*leading, per_key, _) = _by_heads(call, k)
-    step = (ceil_div(keys, width) | 1) * width  # an odd number of vectors spreads the rows over the cache
-    columns = call.workspace((batch, heads, depth, step), k.dtype)
-    source = copies.Strided(k, (*leading, 1, per_key))
-    transposing = copies.copy(call.device, (batch, heads, depth, keys), source, copies.whole(columns))
-    return [*transposing, _attend(call, columns, contiguous(columns.shape), TILE_ROWS, step)]
-
-
-def _tile_scalars(call: od.OpCall) -> list[od.Tiling]:
-    shape, strides = _by_heads(call, call.inputs[1])
-    return [_attend(call, call.inputs[1], strides, 1, shape[2])]
-
-
-class Attention:
-    """The kernels for one vector width."""
-
-    def __init__(self, width: int) -> None:
-        self._kernels = {0: _attention_kernel(machine.tile_vectors(width)), **copies.KERNELS}
-
-    def implementations(self) -> Iterator[Implementation]:
-        yield Implementation(
-            op_type="Attention", dtypes=VECTOR_DTYPES, kernels=self._kernels, tiling=_tile_vectors
-        )
+    buffers = q, k, v, mask or nothing(q), y, scratch
+    args = *buffers, *(tuple(steps[:3]) for steps in strides), sizes, scale, attrs["masked_out"]
+    return [od.Tiling(block_dim=blocks, args=args)]
 
 
 def _rotary_kernel(step: int) -> od.Kernel:
@@ -287,10 +293,10 @@ def _tile_rotary(call: od.OpCall) -> list[od.Tiling]:
     return [od.Tiling(key=int(call.attrs["interleaved"]), block_dim=blocks, args=args)]
 
 
-def implementations() -> Iterator[Implementation]:
-    """Those that use no vectors."""
-    yield Implementation(
-        op_type="Attention", dtypes=FLOAT64, kernels={0: attend_scalars}, tiling=_tile_scalars
-    )
+def implementations(vector_width: int) -> Iterator[Implementation]:
+    vectors, attention = machine.tile_vectors(vector_width), partial(Implementation, op_type="Attention")
+    by_panels = partial(_tile_attention, panel_width=vectors * vector_width)
+    yield attention(dtypes=VECTOR_DTYPES, kernels={0: _attention_kernel(vectors)}, tiling=by_panels)
+    yield attention(dtypes=FLOAT64, kernels={0: attend_scalars}, tiling=_tile_attention)
     kernels = {key: _rotary_kernel(1 + key) for key in (0, 1)}
     yield Implementation(op_type="RotaryEmbedding", dtypes=FLOATS, kernels=kernels, tiling=_tile_rotary)

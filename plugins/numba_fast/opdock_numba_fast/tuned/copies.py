@@ -11,7 +11,7 @@ import numpy as np
 import opdock as od
 from opdock.plugin import DeviceInfo, Implementation, Operand
 from opdock_numba_fast.tuned.modes import static
-from opdock_numba_fast.tuned.moves import should_stream, transpose_tile
+from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE, should_stream, transpose_tile
 from opdock_numba_fast.tuned.strides import (
     as_integers,
     block_count,
@@ -25,7 +25,6 @@ from opdock_numba_fast.tuned.strides import (
 
 STRIP_LENGTH = 256
 STRIP_VECTORS = 2
-FLOATS_PER_LINE = 16
 
 
 class Key(enum.IntEnum):

@@ -11,7 +11,9 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
+from opdock_numba_fast.tuned.elementwise import named
 from opdock_numba_fast.tuned.functions import gelu, relu, scalar_gelu
+from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
 from opdock_numba_fast.tuned.strides import ceil_div, offset_of
 
 TILE_ROWS = 6
@@ -21,7 +23,7 @@ MAX_DEPTH = 384
 """The most rows of a panel in one pass: they stay in the second-level cache, and sums stay short."""
 STRIP = 128
 """How many columns the scalar kernel sums side by side."""
-FLOATS_PER_LINE = 16
+STREAMS, ROWS_AHEAD = 4, 16
 ACTIVATIONS = "none", "relu", "gelu"
 _RELU, _GELU = 1, 2
 
@@ -61,13 +63,13 @@ def pack_kernel(vectors: int) -> od.Kernel:
     return pack_panels
 
 
-def tile_function(rows: int, vectors: int, used: int) -> Callable[..., None]:
+def tile_function(rows: int, vectors: int, used: int, fetches: bool) -> Callable[..., None]:
     """For the first `used` of a panel's vectors. A low tile has time to fetch more lines."""
-    lines = max(2 * vectors // rows, 1)
+    lines = max(2 * vectors // rows, 1) if fetches else 0
 
     def multiply_tile(
         block: od.Block,
-        left: tuple[od.In, int],
+        left: tuple[od.In, int, int],
         starts: od.In,
         top: int,
         right: tuple[od.In, int],
@@ -75,14 +77,15 @@ def tile_function(rows: int, vectors: int, used: int) -> Callable[..., None]:
         fetched: tuple[od.In, int],
         target: tuple[od.InOut, int, bool],
     ) -> None:
-        """Each operand is a buffer and a place in it. The sums start anew if the target says so."""
-        (a, a_at), (b, b_at), (ahead, ahead_at), (sums, sums_at, is_first) = left, right, fetched, target
+        """Each is a buffer and a place in it. `left` adds its step, and `target` whether to start anew."""
+        (a, a_at, a_step), (b, b_at), (ahead, ahead_at) = left, right, fetched
+        sums, sums_at, is_first = target
         tile, origins = block.registers(rows, used), _origins(starts, top)
         for k in range(depth):
             for j in range(lines):
                 ahead.prefetch(ahead_at + (k * lines + j) * FLOATS_PER_LINE)
             for i in range(rows):
-                element = block.splat(a[origins[i] + a_at + k])
+                element = block.splat(a[origins[i] + a_at + k * a_step])
                 for j in range(used):
                     tile[i, j] = lang.fma(element, b.load(b_at + (k * vectors + j) * block.width), tile[i, j])
         for i in range(rows):
@@ -93,11 +96,36 @@ def tile_function(rows: int, vectors: int, used: int) -> Callable[..., None]:
     return multiply_tile
 
 
-def any_tile_function(vectors: int) -> Callable[..., None]:
+def row_function(vectors: int) -> Callable[..., None]:
+    """One row waits for memory, which gives several distant places at once sooner than one after another."""
+
+    def multiply_row(block: od.Block, operands: Any) -> None:
+        (a, a_at, a_step), starts, top, (b, b_at), depth, _, (sums, sums_at, is_first) = operands
+        tile, origin, part = block.registers(STREAMS, vectors), starts[top] + a_at, depth // STREAMS
+        for k in range(part):
+            for i in range(STREAMS):
+                element = block.splat(a[origin + (i * part + k) * a_step])
+                for j in range(vectors):
+                    at = b_at + ((i * part + k) * vectors + j) * block.width
+                    tile[i, j] = lang.fma(element, b.load(at), tile[i, j])
+        for k in range(STREAMS * part, depth):
+            element = block.splat(a[origin + k * a_step])
+            for j in range(vectors):
+                tile[0, j] = lang.fma(element, b.load(b_at + (k * vectors + j) * block.width), tile[0, j])
+        for j in range(vectors):
+            at, total = sums_at + (top * vectors + j) * block.width, tile[0, j]
+            for i in range(1, STREAMS):
+                total += tile[i, j]
+            sums.store(at, total if is_first else sums.load(at) + total)
+
+    return multiply_row
+
+
+def any_tile_function(vectors: int, fetches: bool = True) -> Callable[..., None]:
     """It takes the smallest tile that covers `height` rows and `width` columns."""
-    six_rows, four_rows, two_rows = (tile_function(rows, vectors, vectors) for rows in (6, 4, 2))
-    half = vectors // 2
-    half_wide, narrow = (tile_function(TILE_ROWS, vectors, used) for used in (half, 1))
+    six_rows, four_rows, two_rows = (tile_function(rows, vectors, vectors, fetches) for rows in (6, 4, 2))
+    half, one_row = vectors // 2, row_function(vectors)
+    half_wide, narrow = (tile_function(TILE_ROWS, vectors, used, fetches) for used in (half, 1))
 
     def multiply_any_tile(block: od.Block, height: int, width: int, operands: Any) -> None:
         left, starts, top, right, depth, fetched, target = operands
@@ -109,8 +137,10 @@ def any_tile_function(vectors: int) -> Callable[..., None]:
             six_rows(block, left, starts, top, right, depth, fetched, target)
         elif height > 2:
             four_rows(block, left, starts, top, right, depth, fetched, target)
-        else:
+        elif height > 1:
             two_rows(block, left, starts, top, right, depth, fetched, target)
+        else:
+            one_row(block, operands)
 
     return multiply_any_tile
 
@@ -147,10 +177,39 @@ def _finish_row(
         finish_vector(sums.load(at + whole), ending, bias_at + whole, c_at + whole, length - whole)
 
 
-def gemm_kernel(vectors: int) -> od.Kernel:
-    multiply = any_tile_function(vectors)
+def _fetch_row(ending: Ending, at: int, length: int) -> None:
+    residual, c = ending[1], ending[2]
+    for i in range(0, length, FLOATS_PER_LINE):
+        c.prefetch(at + i)
+        if residual.size:
+            residual.prefetch(at + i)
 
-    @od.kernel
+
+def _panel_function(vectors: int, packs: bool) -> Callable[..., Any]:
+    """It gives the rows of a panel from `k` on: where they lie, or else packed into local memory."""
+
+    def in_place(
+        block: od.Block, b: od.In, local: od.InOut, place: tuple[int, ...], k: int, depth: int
+    ) -> Any:
+        first, left, rows, _ = place
+        return b, first + left * rows + k * vectors * block.width
+
+    def packed(block: od.Block, b: od.In, local: od.InOut, place: tuple[int, ...], k: int, depth: int) -> Any:
+        first, left, _, columns = place
+        for i in range(depth):
+            for j in range(vectors):
+                at = first + (k + i) * columns + left + j * block.width
+                b.prefetch(at + ROWS_AHEAD * columns)
+                local.store((i * vectors + j) * block.width, b.load(at, columns - left - j * block.width))
+        return local, 0
+
+    return packed if packs else in_place
+
+
+def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
+    """If it `packs`, B is plain rows. That saves a pass over memory where few rows of A use each panel."""
+    multiply, panel_from = any_tile_function(vectors, fetches=not packs), _panel_function(vectors, packs)
+
     def gemm(
         block: od.Block,
         a: od.In,
@@ -177,6 +236,7 @@ def gemm_kernel(vectors: int) -> od.Kernel:
         panel_width = vectors * block.width
         starts = block.local(MAX_ROWS, np.int64)
         sums = block.local(MAX_ROWS * panel_width, np.float32)
+        local = block.local(MAX_DEPTH * panel_width if packs else 0, np.float32)
         chunks, panels = ceil_div(rows, chunk_rows), ceil_div(columns, panel_width)
         passes = max(ceil_div(run, MAX_DEPTH), 1)
         pass_depth = ceil_div(run, passes)
@@ -186,38 +246,45 @@ def gemm_kernel(vectors: int) -> od.Kernel:
             first_row = (place % chunks if by_panel else place // panels) * chunk_rows
             left = (place // chunks if by_panel else place % panels) * panel_width
             height, width = min(chunk_rows, rows - first_row), min(panel_width, columns - left)
-            a_first = offset_of(batch, a_batches)
+            a_first, b_place = (
+                offset_of(batch, a_batches),
+                (offset_of(batch, b_batches), left, taps * run, columns),
+            )
             # The spare rows of the last tile repeat the last row.
             for i in range(ceil_div(height, TILE_ROWS) * TILE_ROWS):
                 starts[i] = a_first + offset_of(first_row + min(i, height - 1), a_rows)
-            b_at = offset_of(batch, b_batches) + left * taps * run
-            bias_at, c_first = (
-                batch * bias_batch_step + left,
-                batch * c_batch_step + first_row * c_row_step + left,
-            )
+            bias_at = batch * bias_batch_step + left
+            c_first = batch * c_batch_step + first_row * c_row_step + left
             for step in range(taps * passes):
-                k = step % passes * pass_depth
-                a_at, depth = offset_of(step // passes, a_taps) + k, min(pass_depth, run - k)
+                tap, k = step // passes, step % passes * pass_depth
+                a_at, depth = offset_of(tap, a_taps) + k, min(pass_depth, run - k)
+                panel, panel_at = panel_from(block, b, local, b_place, tap * run + k, depth)
                 for top in range(0, height, TILE_ROWS):
                     # The first tiles of a pass fetch, between them, the part of B that comes next.
                     fetched = min(top // TILE_ROWS * FLOATS_PER_LINE, panel_width)
-                    ahead, target = (b, b_at + depth * (panel_width + fetched)), (sums, 0, step == 0)
-                    is_last, bottom = step == taps * passes - 1, min(top + TILE_ROWS, height)
-                    for i in range(top, bottom if is_last else top):
-                        for j in range(0, panel_width, FLOATS_PER_LINE):
-                            c.prefetch(c_first + i * c_row_step + j)
-                            if residual.size:
-                                residual.prefetch(c_first + i * c_row_step + j)
-                    multiply(
-                        block, height - top, width, ((a, a_at), starts, top, (b, b_at), depth, ahead, target)
+                    ahead = panel, panel_at + depth * (panel_width + fetched)
+                    finished = range(top, min(top + TILE_ROWS, height) if step == taps * passes - 1 else top)
+                    if c_row_step > 2 * panel_width:  # the processor foresees rows that lie closer
+                        for i in finished:
+                            _fetch_row(ending, c_first + i * c_row_step, panel_width)
+                    operands = (
+                        (a, a_at, 1),
+                        starts,
+                        top,
+                        (panel, panel_at),
+                        depth,
+                        ahead,
+                        (sums, 0, step == 0),
                     )
-                    for i in range(top, bottom if is_last else top):
-                        _finish_row(
-                            block, sums, i * panel_width, width, ending, bias_at, c_first + i * c_row_step
-                        )
-                b_at += depth * panel_width
+                    multiply(block, height - top, width, operands)
+                    for i in finished:
+                        c_at = c_first + i * c_row_step
+                        if width == panel_width:  # a length that the compiler knows
+                            _finish_row(block, sums, i * panel_width, panel_width, ending, bias_at, c_at)
+                        else:
+                            _finish_row(block, sums, i * panel_width, width, ending, bias_at, c_at)
 
-    return gemm
+    return named("gemm_packing" if packs else "gemm", gemm)
 
 
 def scalar_gemm_kernel(is_float: bool) -> od.Kernel:

@@ -4,6 +4,7 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import DeviceInfo, Operand
 
+FLOATS_PER_LINE = 16
 MAX_USEFUL_CACHE = 2**26
 """A larger one is shared by so many cores that no program gets more of it."""
 

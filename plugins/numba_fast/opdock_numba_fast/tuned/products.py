@@ -33,6 +33,7 @@ class Key(enum.IntEnum):
     GEMM = 0
     PACK = 1
     DEPTHWISE = 2
+    GEMM_PACKING = 3
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Products:
         self._panel_width = vectors * width
         self._multiplying: dict[int, od.Kernel] = {Key.GEMM: gemm.gemm_kernel(vectors)}
         self._packing: dict[int, od.Kernel] = {Key.PACK: gemm.pack_kernel(vectors)}
+        self._both: dict[int, od.Kernel] = {Key.GEMM_PACKING: gemm.gemm_kernel(vectors, packs=True)}
         self._winograd: dict[int, od.Kernel] = {
             winograd.SPREAD: winograd.winograd_spread,
             winograd.MULTIPLY: winograd.multiply_kernel(vectors),
@@ -101,7 +103,7 @@ class Products:
     def implementations(self) -> Iterator[Implementation]:
         implement = partial(Implementation, dtypes=VECTOR_DTYPES)
         matmul = partial(implement, op_type="MatMul", tiling=self._tile_matmul)
-        yield matmul(kernels=self._multiplying | self._packing)
+        yield matmul(kernels=self._multiplying | self._packing | self._both)
         yield matmul(kernels=self._multiplying, formats={"b": self._panels})
         conv = partial(implement, op_type="Conv2D", tiling=self._tile_conv)
         conv_kernels = self._multiplying | copies.KERNELS | {FRAME: clear_frame}
@@ -170,6 +172,9 @@ class Products:
     def _tile_matmul(self, call: od.OpCall) -> list[od.Tiling]:
         (a, b, _, residual), (c,) = call.inputs, call.outputs
         matrices = _right_factor(b.shape)
+        plain = _matmul_product(call, matrices.depth * matrices.columns)
+        if b.format is ND and plain.rows <= gemm.MAX_ROWS:
+            return [replace(self._multiply(call, a, b, residual, c, plain), key=Key.GEMM_PACKING)]
         packed, packing = self._packed(call, b, matrices)
         product = _matmul_product(call, self._matrix_size(matrices))
         return [*packing, self._multiply(call, a, packed, residual, c, product)]

@@ -42,6 +42,8 @@ RUN = 32
 SHORT_ROW = 32
 STRIP = 4096
 """How many columns are summed side by side."""
+SPAN = 512
+"""Up to this many elements of short rows that lie one after another are taken as one long row."""
 
 
 class Key(enum.IntEnum):
@@ -184,6 +186,26 @@ def _short_row_kernel(fold: Fold) -> od.Kernel:
 def _column_kernel(fold: Fold) -> od.Kernel:
     (name, identity, on_vectors, _, on_scalars), of_four = fold, _of_four(fold)
 
+    def add_run(
+        block: od.Block, source: tuple[od.In, int, od.In], terms: range, runs: od.InOut, length: int
+    ) -> None:
+        (x, first, summed), step, whole = source, terms.step, length - length % block.width
+        fours = terms.stop - (terms.stop - terms.start) % (4 * step)
+        for i in range(0, length, block.width):
+            runs.store(i, block.splat(identity))
+        for term in range(terms.start, fours, 4 * step):
+            a, b = first + offset_of(term, summed), first + offset_of(term + step, summed)
+            c, d = first + offset_of(term + 2 * step, summed), first + offset_of(term + 3 * step, summed)
+            four = x, a, b, c, d
+            for i in range(0, whole, block.width):
+                runs.store(i, on_vectors(of_four(four, i, block.width), runs.load(i)))
+            if whole < length:
+                runs.store(whole, on_vectors(of_four(four, whole, length - whole), runs.load(whole)))
+        for term in range(fours, terms.stop, step):
+            at = first + offset_of(term, summed)
+            for i in range(0, length, block.width):
+                runs.store(i, on_vectors(x.load(at + i, length - i), runs.load(i)))
+
     def columns(
         block: od.Block,
         x: od.In,
@@ -194,33 +216,28 @@ def _column_kernel(fold: Fold) -> od.Kernel:
         parts: int,
         scale: float,
         row_length: int,
+        together: int,
     ) -> None:
         runs, totals = block.local(STRIP, np.float32), block.local(STRIP, np.float64)
         rows, strips = y.size // parts // row_length, ceil_div(row_length, STRIP)
         for unit in block.range(parts * rows * strips):
             part, row, column = unit // strips // rows, unit // strips % rows, unit % strips * STRIP
             first, length = offset_of(row, kept) + column, min(STRIP, row_length - column)
-            stop, whole = terms * (part + 1) // parts, length - length % block.width
-            for i in range(length):
+            begin, stop, span = terms * part // parts, terms * (part + 1) // parts, length * together
+            spare = (stop - begin) % together
+            for i in range(span):
                 totals[i] = identity
-            for start in range(terms * part // parts, stop, RUN):
-                for i in range(0, length, block.width):
-                    runs.store(i, block.splat(identity))
-                end = min(start + RUN, stop)
-                fours = end - (end - start) % 4
-                for term in range(start, fours, 4):
-                    a, b = first + offset_of(term, summed), first + offset_of(term + 1, summed)
-                    four = x, a, b, first + offset_of(term + 2, summed), first + offset_of(term + 3, summed)
-                    for i in range(0, whole, block.width):
-                        runs.store(i, on_vectors(of_four(four, i, block.width), runs.load(i)))
-                    if whole < length:
-                        runs.store(whole, on_vectors(of_four(four, whole, length - whole), runs.load(whole)))
-                for term in range(fours, end):
-                    at = first + offset_of(term, summed)
-                    for i in range(0, length, block.width):
-                        runs.store(i, on_vectors(x.load(at + i, length - i), runs.load(i)))
-                for i in range(length):
+            for start in range(begin, stop - spare, RUN * together):
+                end = min(start + RUN * together, stop - spare)
+                add_run(block, (x, first, summed), range(start, end, together), runs, span)
+                for i in range(span):
                     totals[i] = on_scalars(totals[i], runs[i])
+            at = first + offset_of(stop - spare, summed)
+            for i in range(spare * length):
+                totals[i] = on_scalars(totals[i], x[at + i])
+            for at in range(length, span, length):
+                for i in range(length):
+                    totals[i] = on_scalars(totals[i], totals[at + i])
             for i in range(length):
                 y[unit // strips * row_length + column + i] = totals[i] * scale
 
@@ -262,43 +279,41 @@ def _tile(
         walk_over([axis for axis in range(rank) if axis not in reduced]),
         walk_over(sorted(reduced)),
     )
-    terms, units, row_length = x.size // y.size, y.size, []
+    terms, units, along_row = x.size // y.size, y.size, []
     if not has_vectors or x.dtype.name not in VECTOR_DTYPES or x.size < 2:
         key = Key.SCALARS
     elif summed[1] == 1:
-        key, row_length, summed = Key.ROWS, [summed[0]], summed[2:] or (1, 0)
+        key, along_row, summed = Key.ROWS, [summed[0]], summed[2:] or (1, 0)
     else:
         units = y.size // kept[0] * ceil_div(kept[0], STRIP)
-        key, row_length, kept = Key.COLUMNS, [kept[0]], kept[2:] or (1, 0)
+        together = max(min(min(SPAN, STRIP) // kept[0], terms // RUN), 1) if summed == (terms, kept[0]) else 1
+        key, along_row, kept = Key.COLUMNS, [kept[0], together], kept[2:] or (1, 0)
     blocks = block_count(call.device, x.size)
     scale = 1.0 if not is_mean else 1 / terms if terms else math.nan
-    if (
-        key is Key.ROWS
-        and row_length == [terms]
-        and terms <= SHORT_ROW
-        and y.size >= call.device.vector_width
-    ):
+    if key is Key.ROWS and along_row == [terms] and terms <= SHORT_ROW and y.size >= call.device.vector_width:
         return [od.Tiling(key=Key.SHORT_ROWS, block_dim=blocks, args=(x, y, terms, scale))]
     parts = 1 if units >= call.device.cores * BLOCKS_PER_CORE else ceil_div(blocks, units)
     if parts == 1:
         return [
             od.Tiling(
-                key=key, block_dim=min(blocks, units), args=(x, y, kept, summed, terms, 1, scale, *row_length)
+                key=key, block_dim=min(blocks, units), args=(x, y, kept, summed, terms, 1, scale, *along_row)
             )
         ]
     if key is atomic_for:
         return [
             od.Tiling(
-                key=Key.ATOMIC, block_dim=blocks, args=(x, y, kept, summed, terms, parts, scale, *row_length)
+                key=Key.ATOMIC, block_dim=blocks, args=(x, y, kept, summed, terms, parts, scale, *along_row)
             )
         ]
     subtotals = call.workspace((parts, y.size), np.float64 if kind_of(x.dtype) == "f" else np.int64)
     return [
         od.Tiling(
-            key=key, block_dim=blocks, args=(x, subtotals, kept, summed, terms, parts, 1.0, *row_length)
+            key=key, block_dim=blocks, args=(x, subtotals, kept, summed, terms, parts, 1.0, *along_row)
         ),
         od.Tiling(
-            key=Key.SCALARS, block_dim=1, args=(subtotals, y, (y.size, 1), (parts, y.size), parts, 1, scale)
+            key=Key.SCALARS,
+            block_dim=block_count(call.device, subtotals.size, y.size),
+            args=(subtotals, y, (y.size, 1), (parts, y.size), parts, 1, scale),
         ),
     ]
 

@@ -161,7 +161,7 @@ def multiply_kernel(vectors: int) -> od.Kernel:
                     if point % SIDE == 0:
                         size, tap_step = depth * panel_width, channels * panel_width
                         _spread_filters(block, w, w_at, tap_step, size, point // SIDE, filters, filters_step)
-                    a, b = (points, point * plane + k), (filters, point % SIDE * filters_step)
+                    a, b = (points, point * plane + k, 1), (filters, point % SIDE * filters_step)
                     target = sums, point * sums_step, k == 0
                     # Meanwhile, fetch a quarter of one tap of the filters that come next.
                     fetched = (
