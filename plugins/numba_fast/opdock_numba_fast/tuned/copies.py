@@ -23,8 +23,7 @@ from opdock_numba_fast.tuned.strides import (
     walk_of,
 )
 
-STRIP_LENGTH = 256
-STRIP_VECTORS = 2
+STRIP_LENGTH = 1024
 
 
 class Key(enum.IntEnum):
@@ -84,7 +83,7 @@ def copy_strips(
     streams: int,
 ) -> None:
     """Go down a narrow strip, to use up each cache line of `x` while it is at hand."""
-    width = STRIP_VECTORS * block.width
+    width = FLOATS_PER_LINE
     across, down = ceil_div(columns, width), ceil_div(rows, STRIP_LENGTH)
     for strip in block.range(planes * down * across):
         plane, top, left = (

@@ -23,7 +23,7 @@ MAX_DEPTH = 384
 """The most rows of a panel in one pass: they stay in the second-level cache, and sums stay short."""
 STRIP = 128
 """How many columns the scalar kernel sums side by side."""
-STREAMS, ROWS_AHEAD = 4, 16
+ROWS_AHEAD = 8
 ACTIVATIONS = "none", "relu", "gelu"
 _RELU, _GELU = 1, 2
 
@@ -63,31 +63,37 @@ def pack_kernel(vectors: int) -> od.Kernel:
     return pack_panels
 
 
-def tile_function(rows: int, vectors: int, used: int, fetches: bool) -> Callable[..., None]:
-    """For the first `used` of a panel's vectors. A low tile has time to fetch more lines."""
-    lines = max(2 * vectors // rows, 1) if fetches else 0
+def tile_function(rows: int, vectors: int, used: int, fetches: bool, parts: int = 1) -> Callable[..., None]:
+    """For the first `used` of a panel's vectors. A low tile has time to fetch more lines.
 
-    def multiply_tile(
-        block: od.Block,
-        left: tuple[od.In, int, int],
-        starts: od.In,
-        top: int,
-        right: tuple[od.In, int],
-        depth: int,
-        fetched: tuple[od.In, int],
-        target: tuple[od.InOut, int, bool],
-    ) -> None:
-        """Each is a buffer and a place in it. `left` adds its step, and `target` whether to start anew."""
-        (a, a_at, a_step), (b, b_at), (ahead, ahead_at) = left, right, fetched
+    A small tile sums several `parts` of the depth side by side, so that no sum waits for its last step.
+    For one row they lie far apart, since memory gives distant places at once sooner than in a row.
+    """
+    lines, all_rows = max(2 * vectors // rows, 1) * parts * fetches, rows * parts
+
+    def multiply_tile(block: od.Block, operands: Any) -> None:
+        """Each is a buffer and a place in it. A adds its step, and the sums whether to start anew."""
+        (a, a_at, a_step), starts, top, (b, b_at), depth, (ahead, ahead_at), target = operands
         sums, sums_at, is_first = target
-        tile, origins = block.registers(rows, used), _origins(starts, top)
-        for k in range(depth):
+        tile, origins, steps = block.registers(all_rows, used), _origins(starts, top), depth // parts
+        for step in range(steps):
             for j in range(lines):
-                ahead.prefetch(ahead_at + (k * lines + j) * FLOATS_PER_LINE)
+                ahead.prefetch(ahead_at + (step * lines + j) * FLOATS_PER_LINE)
+            for part in range(parts):
+                k = part * steps + step if rows == 1 else step * parts + part
+                for i in range(rows):
+                    n, element = part * rows + i, block.splat(a[origins[i] + a_at + k * a_step])
+                    for j in range(used):
+                        factor = b.load(b_at + (k * vectors + j) * block.width)
+                        tile[n, j] = lang.fma(element, factor, tile[n, j])
+        for k in range(steps * parts, depth):
             for i in range(rows):
                 element = block.splat(a[origins[i] + a_at + k * a_step])
                 for j in range(used):
                     tile[i, j] = lang.fma(element, b.load(b_at + (k * vectors + j) * block.width), tile[i, j])
+        for n in range(all_rows - 1, rows - 1, -1):
+            for j in range(used):
+                tile[n - rows, j] = tile[n - rows, j] + tile[n, j]
         for i in range(rows):
             for j in range(used):
                 at = sums_at + ((top + i) * vectors + j) * block.width
@@ -96,49 +102,24 @@ def tile_function(rows: int, vectors: int, used: int, fetches: bool) -> Callable
     return multiply_tile
 
 
-def row_function(vectors: int) -> Callable[..., None]:
-    """One row waits for memory, which gives several distant places at once sooner than one after another."""
-
-    def multiply_row(block: od.Block, operands: Any) -> None:
-        (a, a_at, a_step), starts, top, (b, b_at), depth, _, (sums, sums_at, is_first) = operands
-        tile, origin, part = block.registers(STREAMS, vectors), starts[top] + a_at, depth // STREAMS
-        for k in range(part):
-            for i in range(STREAMS):
-                element = block.splat(a[origin + (i * part + k) * a_step])
-                for j in range(vectors):
-                    at = b_at + ((i * part + k) * vectors + j) * block.width
-                    tile[i, j] = lang.fma(element, b.load(at), tile[i, j])
-        for k in range(STREAMS * part, depth):
-            element = block.splat(a[origin + k * a_step])
-            for j in range(vectors):
-                tile[0, j] = lang.fma(element, b.load(b_at + (k * vectors + j) * block.width), tile[0, j])
-        for j in range(vectors):
-            at, total = sums_at + (top * vectors + j) * block.width, tile[0, j]
-            for i in range(1, STREAMS):
-                total += tile[i, j]
-            sums.store(at, total if is_first else sums.load(at) + total)
-
-    return multiply_row
-
-
 def any_tile_function(vectors: int, fetches: bool = True) -> Callable[..., None]:
     """It takes the smallest tile that covers `height` rows and `width` columns."""
     six_rows, four_rows, two_rows = (tile_function(rows, vectors, vectors, fetches) for rows in (6, 4, 2))
-    half, one_row = vectors // 2, row_function(vectors)
-    half_wide, narrow = (tile_function(TILE_ROWS, vectors, used, fetches) for used in (half, 1))
+    one_row, half = tile_function(1, vectors, vectors, fetches=False, parts=4), vectors // 2
+    half_wide = tile_function(TILE_ROWS, vectors, half, fetches)
+    narrow = tile_function(TILE_ROWS, vectors, 1, fetches, parts=2)
 
     def multiply_any_tile(block: od.Block, height: int, width: int, operands: Any) -> None:
-        left, starts, top, right, depth, fetched, target = operands
         if width <= block.width:
-            narrow(block, left, starts, top, right, depth, fetched, target)
+            narrow(block, operands)
         elif half > 1 and width <= half * block.width:
-            half_wide(block, left, starts, top, right, depth, fetched, target)
+            half_wide(block, operands)
         elif height > 4:
-            six_rows(block, left, starts, top, right, depth, fetched, target)
+            six_rows(block, operands)
         elif height > 2:
-            four_rows(block, left, starts, top, right, depth, fetched, target)
+            four_rows(block, operands)
         elif height > 1:
-            two_rows(block, left, starts, top, right, depth, fetched, target)
+            two_rows(block, operands)
         else:
             one_row(block, operands)
 
@@ -197,7 +178,7 @@ def _panel_function(vectors: int, packs: bool) -> Callable[..., Any]:
     def packed(block: od.Block, b: od.In, local: od.InOut, place: tuple[int, ...], k: int, depth: int) -> Any:
         first, left, _, columns = place
         for i in range(depth):
-            for j in range(vectors):
+            for j in range(1 if columns - left <= block.width else vectors):
                 at = first + (k + i) * columns + left + j * block.width
                 b.prefetch(at + ROWS_AHEAD * columns)
                 local.store((i * vectors + j) * block.width, b.load(at, columns - left - j * block.width))

@@ -8,13 +8,20 @@ import opdock as od
 from opdock.plugin import Implementation
 from opdock_numba_fast.tuned.strides import block_count, ceil_div
 
+RUN = 256
+"""Elements that are passed over together if all are zero."""
+
+
+def _count(x: od.In, places: range) -> int:
+    count = 0
+    for i in range(places.start, places.stop):
+        count += int(x[i] != 0)
+    return count
+
 
 @od.kernel
 def count_nonzero(block: od.Block, x: od.In, counts: od.Out) -> None:
-    count = 0
-    for i in block.range(x.size):
-        count += int(x[i] != 0)
-    counts[block.index] = count
+    counts[block.index] = _count(x, block.range(x.size))
 
 
 @od.kernel
@@ -27,12 +34,19 @@ def list_nonzero(block: od.Block, x: od.In, counts: od.In, y: od.Out, y_shape: o
     share, end, last = block.range(x.size), at + counts[block.index], shape.size - 1
     for row in range(share.start // shape[last], ceil_div(share.stop, shape[last])):
         first, origin = at, row * shape[last]
-        for i in range(max(origin, share.start), min(origin + shape[last], share.stop)):
-            if at == end:
-                break
-            # Writing each index, and moving on only past those that count, needs no guess at the data.
-            y[last * total + at] = i - origin
-            at += int(x[i] != 0)
+        stop = min(origin + shape[last], share.stop)
+        for start in range(max(origin, share.start), stop, RUN):
+            run = range(start, min(start + RUN, stop))
+            count = _count(x, run)
+            if count and at + count < end:
+                # Writing each index, and moving on only past those that count, needs no guess at the data.
+                for i in run:
+                    y[last * total + at] = i - origin
+                    at += int(x[i] != 0)
+            elif count:
+                for i in run:
+                    if x[i] != 0:
+                        y[last * total + at], at = i - origin, at + 1
         leading = row
         for axis in range(last - 1 if at > first else -1, -1, -1):
             for i in range(first, at):

@@ -50,13 +50,13 @@ def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
         block: od.Block, x: od.In, scale: od.In, bias: od.In, y: od.Out, epsilon: float, streams: int
     ) -> None:
         length = scale.size
-        whole = length - length % block.width
+        whole, share = length - length % block.width, 1.0 / length
         for number in block.range(y.size // length):
             at = number * length
             row = x, at, 0.0, 0.0
             if is_centred:
-                row = x, at, x[at], _sum_centred(block, (x, at, x[at], 0.0), length) / length
-            gain = 1.0 / block.splat(math.sqrt(_sum_squared(block, row, length) / length + epsilon))
+                row = x, at, x[at], _sum_centred(block, (x, at, x[at], 0.0), length) * share
+            gain = 1.0 / block.splat(math.sqrt(_sum_squared(block, row, length) * share + epsilon))
             for i in range(0, whole, block.width):
                 x.prefetch(at + length + i)
                 put(y, at + i, _normalised(row, gain, scale, bias, i, block.width), streams)
