@@ -55,8 +55,8 @@ def test_an_output_may_be_an_elementwise_input_but_overlaps_are_refused(dev):
 
 def test_workspaces_are_checked():
     with od.open("numba_fast") as dev:
-        a = ones(dev, 64, 64)
-        plan = ops.matmul.plan(a[:1], a)
+        a = ones(dev, 1000, 64)
+        plan = ops.matmul.plan(a, a[:64])
         spacious = dev.empty(plan.workspace_size + 1, np.uint8)
         with pytest.raises(od.CheckError, match=f"has {plan.workspace_size - 1} bytes"):
             plan.run(workspace=spacious[:-2])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import opdock as od
 from opdock import ops
-from support import kernels, next_line
+from support import blocked, kernels, next_line
 
 
 @pytest.fixture
@@ -93,3 +93,15 @@ def test_it_is_captured_and_profiled(fast):
         graph.run(stream)
         ops.add(total, one, out=total, stream=stream)
     assert (total.numpy(), [record.name for record in profile.records]) == (4, ["Add", "Add"])
+
+
+def test_a_tiny_one_keeps_its_place_behind_a_running_kernel(fast):
+    total, two = fast.tensor([1]), fast.tensor([2])
+    for _ in range(3):
+        ops.mul(total, two, out=total)
+        fast.synchronize()
+    live = np.from_dlpack(total)
+    with blocked(fast):
+        ops.mul(total, two, out=total)
+        assert live == 8
+    assert total.numpy() == 16

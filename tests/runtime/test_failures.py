@@ -134,17 +134,22 @@ def test_a_graph_never_resumes_after_a_failure_that_another_thread_reports(dev):
 
 @pytest.mark.parametrize("method", ["wait", "submit"])
 def test_a_queue_that_raises_fails_the_work_and_hangs_nothing(monkeypatch, method):
-    def lose_device(*arguments):
-        raise OSError("device lost")
+    sound, is_lost = getattr(backends.LazyQueue, method), False
 
+    def fragile(*arguments):
+        if is_lost:
+            raise OSError("device lost")
+        return sound(*arguments)
+
+    monkeypatch.setattr(backends.LazyQueue, method, fragile)
     with od.open("opaque", fallback="allow") as dev:
         early, late = dev.tensor([0]), dev.tensor([0])
         dev.launch(kernels.fill, early, 1)
-        with monkeypatch.context() as patch:
-            patch.setattr(backends.LazyQueue, method, lose_device)
-            dev.launch(kernels.fill, late, 1)
-            with pytest.raises(od.LaunchError, match="OSError: device lost"):
-                od.ops.relu(late).numpy()
+        is_lost = True
+        dev.launch(kernels.fill, late, 1)
+        with pytest.raises(od.LaunchError, match="OSError: device lost"):
+            od.ops.relu(late).numpy()
+        is_lost = False
         dev.launch(kernels.fill, late, 2)
         assert late.numpy() == [2]
         assert method == "wait" or early.numpy() == [1]

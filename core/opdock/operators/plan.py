@@ -22,7 +22,7 @@ from opdock.runtime.device import Device
 from opdock.runtime.events import Event
 from opdock.runtime.host_launch import Outcome
 from opdock.runtime.promises import PromisedTensor, reading_shapes
-from opdock.runtime.sites import call_site
+from opdock.runtime.sites import caller
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Step, Work
@@ -61,6 +61,7 @@ class Plan:
         self._check_overlap(inputs, self._outputs)
         if self._outputs and not recipe.workspace_size:
             self._work, self._result = self._bind(inputs, self._outputs, None), _unpacked(self._outputs)
+            self._work.is_brief = recipe.is_brief and len(self._work.steps) == 1
 
     @property
     def workspace_size(self) -> int:
@@ -94,7 +95,7 @@ class Plan:
         dtypes. Without a `workspace`, the run takes one from the device's pool.
         """
         if self._work and not inputs and out is None and workspace is None:
-            self._device._resubmit(self._work, stream, call_site())
+            self._device._resubmit(self._work, stream, caller())
             return self._result
         target = self._device._stream(stream)
         self._device._context.check_open()

@@ -33,6 +33,8 @@ from opdock.runtime.loading import Entry, LoadedKernel, Loader
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Label, Step
 
+TINY_BYTES = 2**14
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -46,6 +48,8 @@ class Recipe:
     tasks: tuple[KernelTask, ...] = ()
     handle: KernelHandle | None = None
     implementation: Implementation | None = None
+    is_brief: bool = False
+    """Whether it is sure to end sooner than another thread could take it over."""
 
     def is_current(self) -> bool:
         """Whether the user's kernels are still the ones that were loaded."""
@@ -125,7 +129,13 @@ def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
         tasks=tuple(task for task, _ in loaded),
         handle=loader.handle,
         implementation=choice.source or implementation,
+        is_brief=choice.is_backends and _is_tiny(launches),
     )
+
+
+def _is_tiny(launches: Sequence[TiledLaunch]) -> bool:
+    is_one_block = [launch.block_dim for launch in launches] == [1]
+    return is_one_block and sum(operand.nbytes for operand in launches[0].operands) <= TINY_BYTES
 
 
 def _packed(op_type: str, launch: TiledLaunch, kernel: LoadedKernel) -> PackedLaunch:

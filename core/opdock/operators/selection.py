@@ -29,6 +29,7 @@ class Choice(NamedTuple):
     """That of its binaries, if they were built beforehand."""
     source: Implementation | None = None
     """The user's, if a package's binary stands in for its kernels."""
+    is_backends: bool = False
 
 
 class Registry:
@@ -80,7 +81,7 @@ class Registry:
             if implementation := package.implementation_for(call):
                 return Choice(implementation, shared, vector_width=package.vector_width)
         implementation = self._backends(definition).choose(call)
-        return Choice(implementation, shared) if implementation else None
+        return Choice(implementation, shared, is_backends=True) if implementation else None
 
     def verdicts(self, call: Call) -> list[Verdict]:
         """On everything that `select` could choose, in its order. This loads no code."""

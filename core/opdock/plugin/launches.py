@@ -171,6 +171,18 @@ class Queue(Protocol):
 
 
 @runtime_checkable
+class InlineQueue(Queue, Protocol):
+    """One that spares a tiny launch the way to another thread."""
+
+    def run_if_idle(self, batch: Any) -> bool:
+        """If all submitted batches have finished, run this one now. It does not count among them.
+
+        It is one block of one of the backend's own kernels, on a few kilobytes. False, which is also the
+        answer if it fails, makes the core submit it. Never called at the same time as `submit`.
+        """
+
+
+@runtime_checkable
 class Scheduler(Protocol):
     """A device's own queues."""
 

@@ -4,7 +4,7 @@ import threading
 from typing import TYPE_CHECKING, NamedTuple
 
 from opdock.plugin import ArgumentError, Site
-from opdock.runtime.sites import call_site
+from opdock.runtime.sites import caller
 from opdock.runtime.work import Region, Segment, Step, Work
 
 if TYPE_CHECKING:
@@ -116,4 +116,4 @@ class Graph:
             raise ArgumentError(
                 "the graph's capture failed or has not ended; run it after its `with` block", code=INVALIDATED
             )
-        self._device._resubmit(self._work, stream, call_site())
+        self._device._resubmit(self._work, stream, caller())

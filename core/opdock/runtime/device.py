@@ -22,7 +22,6 @@ from opdock.plugin import (
     LaunchConfig,
     OpImplMode,
     ParameterKind,
-    Site,
     TensorSpec,
 )
 from opdock.plugin.modes import checked_deterministic, checked_mode
@@ -37,6 +36,7 @@ from opdock.runtime.loading import for_launch
 from opdock.runtime.memory import MemoryStats
 from opdock.runtime.profiler import Profiler
 from opdock.runtime.profiles import Profile
+from opdock.runtime.sites import Caller
 from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
 from opdock.runtime.tasks import checked_timeout, this_thread
 from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
@@ -313,14 +313,14 @@ class Device:
             )
         return tensor
 
-    def _resubmit(self, work: Work, stream: Stream | None, site: Site) -> None:
+    def _resubmit(self, work: Work, stream: Stream | None, caller: Caller) -> None:
         """Queue work that may have run before. This is the path of every replay, so it is kept short."""
         context = self._context
         if not (context.closed_because or context.profiler or this_thread.serves_a_stream):
             if stream is None:
-                if self._default_timeline.resubmit(work, site):
+                if self._default_timeline.resubmit(work, caller):
                     return
-            elif not self._stream(stream)._capture and stream._timeline.resubmit(work, site):
+            elif not self._stream(stream)._capture and stream._timeline.resubmit(work, caller):
                 return
         self._stream(stream)._submit(work)
 

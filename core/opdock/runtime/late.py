@@ -1,27 +1,27 @@
 """Launches that are made only when their turn comes, because their arguments are in device memory."""
 
-from opdock.plugin import Fault, Launch, Queue, Scheduler
+from opdock.plugin import Fault, Launch
+from opdock.runtime.schedulers import CheckedQueue, CheckedScheduler
 from opdock.runtime.tasks import Task
 
 
 class LateLauncher:
     """Used by one stream's thread alone. Its queue is apart from the stream's, which is idle meanwhile."""
 
-    def __init__(self, scheduler: Scheduler | None) -> None:
+    def __init__(self, scheduler: CheckedScheduler | None) -> None:
         self._scheduler = scheduler
-        self._queue: Queue | None = None
-        self._count = 0
+        self._queue: CheckedQueue | None = None
 
     def run(self, task: Task, launch: Launch) -> None:
         if self._scheduler is None:
             launch.function(launch, task.is_over)
             return
         if self._queue is None:
-            self._queue, self._count = self._scheduler.create_queue(), 0
+            self._queue = self._scheduler.create_queue()
         batch = self._scheduler.prepare([launch])
         try:
+            self._queue.submitted += 1
             self._queue.submit(batch)
-            self._count += 1
             task.wait_for(self._has_finished)
         except BaseException:
             self.close()
@@ -31,10 +31,10 @@ class LateLauncher:
 
     def _has_finished(self, seconds: float) -> bool:
         assert self._queue
-        progress = self._queue.wait(self._count, seconds)
+        progress = self._queue.wait(self._queue.submitted, seconds)
         if isinstance(progress, Fault):
             raise progress.error
-        return progress == self._count
+        return progress == self._queue.submitted
 
     def close(self) -> None:
         queue, self._queue = self._queue, None

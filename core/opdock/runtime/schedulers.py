@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opdock.backends import Backend
-from opdock.plugin import Fault, Launch, Queue, Scheduler, TimingScheduler
+from opdock.plugin import Fault, InlineQueue, Launch, Queue, Scheduler, TimingScheduler
 
 
 class CheckedScheduler:
@@ -26,22 +26,21 @@ class CheckedScheduler:
             raise self._backend.nonsense("opdock_scheduler's prepare", batch, "a batch")
         return batch
 
-    def create_queue(self) -> Queue:
+    def create_queue(self) -> "CheckedQueue":
         queue = self._backend.guarded("scheduler", self._scheduler.create_queue)
         if not isinstance(queue, Queue):
             raise self._backend.nonsense("opdock_scheduler's create_queue", queue, "a plugin.Queue")
-        return _CheckedQueue(self._backend, queue)
+        return CheckedQueue(self._backend, queue)
 
 
-class _CheckedQueue:
+class CheckedQueue:
     def __init__(self, backend: Backend, queue: Queue) -> None:
         self._backend = backend
         self._queue = queue
-        self._submitted = 0
-
-    def submit(self, batch: Any) -> None:
-        self._submitted += 1  # first, as another thread may see it finish at once
-        self._queue.submit(batch)
+        self.submit = queue.submit
+        self.run_if_idle = queue.run_if_idle if isinstance(queue, InlineQueue) else lambda batch: False
+        self.submitted = 0
+        """Whoever submits a batch counts it first, as another thread may see it finish at once."""
 
     def close(self) -> None:
         self._queue.close()
@@ -49,10 +48,10 @@ class _CheckedQueue:
     def wait(self, count: int, timeout: float) -> int | Fault:
         match progress := self._queue.wait(count, timeout):
             case Fault(int(batch), int(launch), BaseException()) if (
-                0 <= batch < self._submitted and launch >= 0
+                0 <= batch < self.submitted and launch >= 0
             ):
                 return progress
-            case int() if not isinstance(progress, bool) and 0 <= progress <= self._submitted:
+            case int() if not isinstance(progress, bool) and 0 <= progress <= self.submitted:
                 return progress
         raise self._backend.nonsense(
             "opdock_scheduler's wait", progress, "a count of its batches or a Fault in one"

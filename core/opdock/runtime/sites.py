@@ -4,6 +4,7 @@ import contextlib
 import sys
 import warnings
 from pathlib import Path
+from types import CodeType
 
 from opdock.plugin import Site
 from opdock.plugin.errors import FallbackWarning
@@ -12,12 +13,27 @@ _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # with its separator, so t
 _OURS = _PACKAGE, contextlib.__file__
 
 
+Caller = tuple[CodeType, int]
+"""Code, and an offset in it. Finding that offset's line may take longer than queueing a plan."""
+
+
+def caller() -> Caller:
+    """The nearest one outside opdock."""
+    frame = sys._getframe(2)
+    while (code := frame.f_code).co_filename.startswith(_OURS) and frame.f_back:
+        frame = frame.f_back
+    return code, frame.f_lasti
+
+
+def site_of(caller: Caller) -> Site:
+    code, offset = caller
+    lines = (line for start, stop, line in code.co_lines() if start <= offset < stop and line)
+    return code.co_filename, next(lines, code.co_firstlineno)
+
+
 def call_site() -> Site:
     """The file and line of the nearest caller outside opdock."""
-    frame = sys._getframe(2)
-    while (filename := frame.f_code.co_filename).startswith(_OURS) and frame.f_back:
-        frame = frame.f_back
-    return filename, frame.f_lineno
+    return site_of(caller())
 
 
 def warn_of_fallback(message: str) -> None:

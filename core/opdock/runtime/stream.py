@@ -11,7 +11,7 @@ from opdock.plugin import ArgumentError, StepKind
 from opdock.runtime import copies
 from opdock.runtime.capture import Capture, Graph, Mark
 from opdock.runtime.events import Event, Notify, expired, timing_step
-from opdock.runtime.sites import call_site
+from opdock.runtime.sites import call_site, caller
 from opdock.runtime.tasks import Task, checked_timeout
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.timeline import Timeline
@@ -183,16 +183,15 @@ class Stream:
     def _submit(self, work: Work) -> Task | None:
         context = self._context
         context.check_open()
-        site = call_site()
         if self._capture:
             with context.lock:
                 if self._capture:
                     work.check()
-                    self._capture.add(self, work, site)
+                    self._capture.add(self, work, call_site())
                     return None
         if profiler := context.profiler:
             work = profiler.timed(work, self._timeline.name)
-        task = self._timeline.submit(work, site)
+        task = self._timeline.submit(work, caller())
         if work.fallbacks:
             with context.lock:
                 context.fallbacks.update(work.fallbacks)

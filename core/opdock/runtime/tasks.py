@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from opdock.plugin import ArgumentError, Site, Turn
 from opdock.runtime.failures import Failure
+from opdock.runtime.sites import Caller, site_of
 
 if TYPE_CHECKING:
     from opdock.runtime.timeline import Timeline
@@ -19,16 +20,20 @@ WAIT_SLICE = 0.1
 class Task:
     """It is over once `segment` is None. A step that runs on the host is given its task."""
 
-    __slots__ = ("failure", "segment", "site", "stage", "ticket", "timeline", "turns")
+    __slots__ = ("caller", "failure", "segment", "stage", "ticket", "timeline", "turns")
 
-    def __init__(self, timeline: "Timeline", segment: "Segment", site: Site) -> None:
+    def __init__(self, timeline: "Timeline", segment: "Segment", caller: Caller) -> None:
         self.timeline = timeline
         self.segment: Segment | None = segment
-        self.site = site
+        self.caller = caller
         self.ticket = 0  # its number in the backend's queue, from 1, once it is there
         self.failure: Failure | None = None
         self.turns: Sequence[Turn] = ()  # the observer's, one for each step
         self.stage = 0  # the step that is running on the host
+
+    @property
+    def site(self) -> Site:
+        return site_of(self.caller)
 
     @property
     def turn(self) -> Turn | None:

@@ -17,15 +17,14 @@ from opdock.plugin import (
     Fault,
     LaunchError,
     ObservedStream,
-    Queue,
-    Scheduler,
-    Site,
     Turn,
     UnsupportedError,
 )
 from opdock.runtime.failures import Failure, closed_device
 from opdock.runtime.late import LateLauncher
 from opdock.runtime.memory import Allocation, spoilage
+from opdock.runtime.schedulers import CheckedQueue, CheckedScheduler
+from opdock.runtime.sites import Caller
 from opdock.runtime.stalls import Stall, host_waiting
 from opdock.runtime.tasks import Task, this_thread, within
 from opdock.runtime.work import Region, Segment, Step, Work
@@ -37,7 +36,9 @@ CANCELLED = 107023
 
 
 class Timeline:
-    def __init__(self, name: str, scheduler: Scheduler | None, observed: ObservedStream | None) -> None:
+    def __init__(
+        self, name: str, scheduler: CheckedScheduler | None, observed: ObservedStream | None
+    ) -> None:
         self.name = name
         self.stall: Stall | None = None
         self.last_turn: Turn | None = None
@@ -48,36 +49,38 @@ class Timeline:
         self._pending: deque[Task] = deque()
         self._backlog: deque[Task] = deque()
         self._thread: threading.Thread | None = None
-        self._queue: Queue | None = None
-        self._tickets = 0
+        self._queue: CheckedQueue | None = None
         self.late_launcher = LateLauncher(scheduler)
-        self._cancelled: list[tuple[Queue | None, list[Segment]]] = []
+        self._cancelled: list[tuple[CheckedQueue | None, list[Segment]]] = []
         self._last: Task | None = None
         self._failure: Failure | None = None
         self._closed = False
 
     # Queueing
 
-    def submit(self, work: Work, site: Site) -> Task | None:
+    def submit(self, work: Work, caller: Caller) -> Task | None:
         """Accept all of the work or none of it, and return its last task."""
         while True:
             with self._lock:
                 if len(self._pending) < QUEUE_DEPTH:
-                    return self._accept(work, site)
+                    return self._accept(work, caller)
                 halfway = self._pending[QUEUE_DEPTH // 2]
             self.wait(halfway)
 
-    def resubmit(self, work: Work, site: Site) -> bool:
+    def resubmit(self, work: Work, caller: Caller) -> bool:
         """The short way, for one batch that was accepted before. False means that it needs `submit`."""
         with self._lock:
-            segment, pending, failure = work.lone_batch, self._pending, self._failure
-            if not segment or work.sound_at is not spoilage.mark or len(pending) >= QUEUE_DEPTH:
+            segment, queue = work.lone_batch, None if self._closed else self._queue
+            # After a failure there is no queue, until `submit` has accepted new work.
+            if not segment or not queue or work.sound_at is not spoilage.mark or self._backlog:
                 return False
-            if self._backlog or self._closed or (failure and not failure.reported):
+            if work.is_brief and queue.run_if_idle(segment.batch):
+                return True
+            if len(self._pending) >= QUEUE_DEPTH:
                 return False
             try:
-                self._last = task = Task(self, segment, site)
-                pending.append(task)
+                self._last = task = Task(self, segment, caller)
+                self._pending.append(task)
                 if not self._dispatch(task):
                     self._defer(task)
             except KeyboardInterrupt:
@@ -85,7 +88,7 @@ class Timeline:
                 raise
             return True
 
-    def _accept(self, work: Work, site: Site) -> Task | None:
+    def _accept(self, work: Work, caller: Caller) -> Task | None:
         if self._closed:
             raise closed_device()
         failure = self.unreported_failure
@@ -96,9 +99,9 @@ class Timeline:
         task = None
         try:
             for segment in work.segments:
-                self._last = task = Task(self, segment, site)
+                self._last = task = Task(self, segment, caller)
                 if self._observed:
-                    task.turns = self._observed.queued(site, [step.observed() for step in segment.steps])
+                    task.turns = self._observed.queued(task.site, [step.observed() for step in segment.steps])
                     self.last_turn = task.turns[-1]
                 if failure:
                     task.abandon(0, failure)
@@ -115,18 +118,24 @@ class Timeline:
 
     def _dispatch(self, task: Task) -> bool:
         """Hand a batch to the queue. If the backend refuses it, the task will fail in its turn."""
-        assert self._scheduler
         assert task.segment
+        queue = None
         try:
-            if self._queue is None:
-                self._queue, self._tickets = self._scheduler.create_queue(), 0
-            self._queue.submit(task.segment.batch)
+            queue = self._queue or self._start_queue()
+            queue.submitted += 1
+            queue.submit(task.segment.batch)
         except Exception as error:
+            if queue:
+                queue.submitted -= 1
             task.segment = task.segment.failing_with(error)
             return False
-        self._tickets += 1
-        task.ticket = self._tickets
+        task.ticket = queue.submitted
         return True
+
+    def _start_queue(self) -> CheckedQueue:
+        assert self._scheduler
+        self._queue = self._scheduler.create_queue()
+        return self._queue
 
     def _defer(self, task: Task) -> None:
         self._start_thread()
@@ -196,7 +205,7 @@ class Timeline:
     def poll(self) -> None:
         """Let go of the work that has finished."""
         if self._pending and (queue := self._queue):
-            self._collect(queue, self._tickets, 0)
+            self._collect(queue, queue.submitted, 0)
 
     def wait(self, task: Task | None, timeout: float | None = None) -> bool:
         """Whether the task finished, failed or was skipped in time. Ctrl-C cancels the stream's work."""
@@ -219,7 +228,7 @@ class Timeline:
             self._collect(queue, task.ticket, seconds)
         return task.is_over()
 
-    def _collect(self, queue: Queue, ticket: int, seconds: float) -> None:
+    def _collect(self, queue: CheckedQueue, ticket: int, seconds: float) -> None:
         try:
             progress = queue.wait(ticket, seconds)
         except Exception as error:
@@ -228,9 +237,10 @@ class Timeline:
             if queue is not self._queue:
                 return
             finished = progress.batch if isinstance(progress, Fault) else progress
-            while self._pending and 0 < self._pending[0].ticket <= finished:
-                self._pending[0].segment = None  # in this order, Ctrl-C in between loses nothing
-                self._pending.popleft()
+            pending = self._pending
+            while pending and 0 < (task := pending[0]).ticket <= finished:
+                task.segment = None  # in this order, Ctrl-C in between loses nothing
+                pending.popleft()
             if isinstance(progress, Fault) and self._pending:
                 self._fail(progress.launch, progress.error)
 
@@ -260,7 +270,8 @@ class Timeline:
             self.poll()
             if not self._pending or self.is_winding_down:
                 return
-            segments, site = [task.segment for task in self._pending if task.segment], self._pending[0].site
+            segments = [task.segment for task in self._pending if task.segment]
+            caller = self._pending[0].caller
             self._cancelled.append((self._queue, segments))
             self._queue = None
             self._fail(0, LaunchError("it was cancelled", code=CANCELLED)).reported = True
@@ -268,7 +279,9 @@ class Timeline:
             regions: dict[Region, None] = {
                 r: None for segment in segments for step in segment.steps for r in step.regions
             }
-            self._last = Task(self, Segment((Step("cancelled work", self._wind_down, tuple(regions)),)), site)
+            self._last = Task(
+                self, Segment((Step("cancelled work", self._wind_down, tuple(regions)),)), caller
+            )
             self._pending.append(self._last)
             self._defer(self._last)
 

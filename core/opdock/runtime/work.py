@@ -120,7 +120,16 @@ class Segment:
 class Work:
     """Steps in order, prepared for one device. Make it with `Context.work`."""
 
-    __slots__ = ("_allocations", "fallbacks", "lone_batch", "needs_host", "segments", "sound_at", "steps")
+    __slots__ = (
+        "_allocations",
+        "fallbacks",
+        "is_brief",
+        "lone_batch",
+        "needs_host",
+        "segments",
+        "sound_at",
+        "steps",
+    )
 
     def __init__(self, steps: Iterable[Step], prepare: Callable[[list[Launch]], Any]) -> None:
         self.steps = tuple(steps)
@@ -132,6 +141,7 @@ class Work:
         self.needs_host = any(segment.batch is None for segment in self.segments)
         self.fallbacks = [step.fallback for step in self.steps if step.fallback]
         self.lone_batch = self.segments[0] if len(self.segments) == 1 and not self.needs_host else None
+        self.is_brief = False
         self.sound_at: object = None
         self._allocations = {region.allocation: step.name for step in self.steps for region in step.regions}
 

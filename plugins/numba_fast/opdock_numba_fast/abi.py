@@ -63,11 +63,11 @@ RUNTIME_FUNCTIONS = {
     "serve_pool": 3,
     "stop_pool": 1,
     "serve_queue": 3,
-    "wait": 3,
+    "wait": 4,
     "stop_queue": 2,
 }
 """The entry points of the native runtime, with the number of int64 arguments of each."""
-RUNTIME_BUILTINS = {"submit": 2}
+RUNTIME_BUILTINS = {"submit": 2, "run_if_idle": 3}
 """Those that Python calls as `METH_FASTCALL` functions of integers."""
 
 # The copy engine.

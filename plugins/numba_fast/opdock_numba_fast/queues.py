@@ -39,6 +39,12 @@ class Shared:
         self._words[offset // abi.WORD] = value
 
 
+def _builtin(name: str, *memories: Shared) -> Callable[..., int]:
+    return partial(
+        fast_calls.builtin(name, linker.runtime_address(name)), *(each.address for each in memories)
+    )
+
+
 def deadline_after(seconds: float) -> ctypes.Array[ctypes.c_int64]:
     """A timespec, for a wait on a signal."""
     return (ctypes.c_int64 * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
@@ -116,16 +122,17 @@ class NativeQueue:
     def __init__(self, pool: _Pool) -> None:
         self._pool = pool
         self._state = Shared(abi.QUEUE_BYTES, [abi.QUEUE_DOORBELL, abi.QUEUE_PROGRESS])
-        self.submit: Any = partial(
-            fast_calls.builtin("submit", linker.runtime_address("submit")), self._state.address
-        )
+        self._callers_local = Shared(abi.LOCAL_MEMORY_BYTES)
+        self.submit: Any = _builtin("submit", self._state)
+        self.run_if_idle = _builtin("run_if_idle", self._state, self._callers_local)
         self._reading = threading.Lock()
         self._message: str | None = None
         self._thread = _start("serve_queue", self._state, pool.state)
 
     def wait(self, count: int, timeout: float) -> int | plugin.Fault:
         deadline = deadline_after(timeout)
-        finished = _native("wait")(self._state.address, count if timeout else 0, ctypes.addressof(deadline))
+        memories = self._state.address, self._pool.state.address
+        finished = _native("wait")(*memories, count if timeout else 0, ctypes.addressof(deadline))
         return finished if finished >= 0 else self._fault()
 
     def close(self) -> None:

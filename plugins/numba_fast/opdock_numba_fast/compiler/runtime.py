@@ -45,14 +45,22 @@ def advance(signal: int, amount: int) -> None:
 
 
 @native
+def changes_soon(signal: int, seen: int) -> bool:
+    """One round of spinning."""
+    for _ in range(PAUSES_PER_ROUND):
+        if load(signal + abi.COUNTER) != seen:
+            return True
+        system.pause()
+    system.sched_yield()
+    return False
+
+
+@native
 def await_change(signal: int, seen: int, rounds: int, deadline: int) -> bool:
     """Spin, then sleep, while the counter is `seen`. False means that the deadline passed."""
     for _ in range(rounds):
-        for _ in range(PAUSES_PER_ROUND):
-            if load(signal + abi.COUNTER) != seen:
-                return True
-            system.pause()
-        system.sched_yield()
+        if changes_soon(signal, seen):
+            return True
     status = 0
     system.mutex_lock(signal + abi.MUTEX)
     add(signal + abi.SLEEPERS, 1)
@@ -75,12 +83,17 @@ def is_halted(queue: int) -> bool:
 
 
 @native
-def run_block(queue: int, launch: int, block: int, local: int) -> None:
+def call_block(launch: int, block: int, local: int) -> int:
     index, arguments = load(launch + abi.LAUNCH_FIRST_BLOCK) + block, load(launch + abi.LAUNCH_ARGUMENTS)
     total, local_bytes = load(launch + abi.LAUNCH_TOTAL_BLOCKS), load(launch + abi.LAUNCH_LOCAL_BYTES)
-    message = system.call_kernel(
-        load(launch + abi.LAUNCH_FUNCTION), arguments, index, total, local, local_bytes
-    )
+    function = load(launch + abi.LAUNCH_FUNCTION)
+    message: int = system.call_kernel(function, arguments, index, total, local, local_bytes)
+    return message
+
+
+@native
+def run_block(queue: int, launch: int, block: int, local: int) -> None:
+    message = call_block(launch, block, local)
     if (
         message == 0
         and load(launch + abi.LAUNCH_NANOSECONDS)
@@ -89,7 +102,7 @@ def run_block(queue: int, launch: int, block: int, local: int) -> None:
         message = abi.OVERRUN
         store(local, load(launch + abi.LAUNCH_NANOSECONDS))  # the value that the error shows
     if message != 0 and swap_if(queue + abi.FAULT_MESSAGE, 0, message):
-        store(queue + abi.FAULT_BLOCK, index)
+        store(queue + abi.FAULT_BLOCK, load(launch + abi.LAUNCH_FIRST_BLOCK) + block)
         for at in range(0, abi.MAX_FAULT_VALUES * abi.WORD, abi.WORD):
             store(queue + abi.FAULT_VALUES + at, load(local + at))
 
@@ -227,10 +240,21 @@ def submit(queue: int, batch: int) -> None:
 
 
 @native
-def wait(queue: int, count: int, deadline: int) -> int:
+def run_if_idle(queue: int, local: int, batch: int) -> int:
+    if is_halted(queue) or load(queue + abi.QUEUE_FINISHED) != load(queue + abi.QUEUE_DOORBELL):
+        return 0
+    return int(call_block(batch + abi.BATCH_LAUNCHES, 0, local) == 0)
+
+
+@native
+def wait(queue: int, pool: int, count: int, deadline: int) -> int:
     """The number of finished batches, or -1 after a fault."""
     seen = load(queue + abi.QUEUE_PROGRESS)
     if load(queue + abi.QUEUE_ENDED) == 0 and load(queue + abi.QUEUE_FINISHED) < count:
+        # While the pool is idle, a core is free to spin on.
+        for _ in range(BUSY_ROUNDS if load(pool + abi.POOL_THREADS) > 1 else 0):
+            if load(pool + abi.POOL_OWNER) or changes_soon(queue + abi.QUEUE_PROGRESS, seen):
+                break
         await_change(queue + abi.QUEUE_PROGRESS, seen, HOST_ROUNDS, deadline)
     if load(queue + abi.QUEUE_ENDED) != 0 and load(queue + abi.FAULT_MESSAGE) != 0:
         return -1
