@@ -22,14 +22,8 @@ MAX_TILES, MAX_CHANNELS = 9 * TILE_ROWS, 64
 """Of one pass, so that its sums and its filters stay in the second-level cache."""
 LEAST_CHANNELS, LEAST_TILES = 16, 8
 """With fewer, the transforms cost more than they save."""
-_FILTER_ROWS = (
-    (1 / 4, 0.0, 0.0),
-    (-1 / 6, -1 / 6, -1 / 6),
-    (-1 / 6, 1 / 6, -1 / 6),
-    (1 / 24, 1 / 12, 1 / 6),
-    (1 / 24, -1 / 12, 1 / 6),
-    (0.0, 0.0, 1.0),
-)
+_PAIRS_OF_ROWS = (1, 2, 3, 4, 0, 5)
+"""The order of the rows of points. Each two share the taps that they are made of."""
 Vectors = tuple[lang.Vector, ...]
 # The tiling data of an image.
 HEIGHT, WIDTH, CHANNELS, TOP, LEFT, DOWN, ACROSS = range(7)
@@ -107,20 +101,26 @@ def winograd_spread(block: od.Block, x: od.In, points: od.Out, image: od.In, til
                     points.store((i * SIDE + j) * plane + tile * channels + channel, down[i], count)
 
 
+def _of_column(w: od.In, at: int, step: int, pair: int) -> tuple[lang.Vector, lang.Vector]:
+    top, bottom = w.load(at), w.load(at + 2 * step)
+    if pair == 2:
+        return top * (1 / 4), bottom
+    points = _of_taps(top, w.load(at + step), bottom)
+    return (points[1], points[2]) if pair == 0 else (points[3], points[4])
+
+
 def _spread_filters(
-    block: od.Block, w: od.In, at: int, tap_step: int, size: int, row: int, filters: od.Out, step: int
+    block: od.Block, w: od.In, at: int, tap_step: int, size: int, pair: int, filters: od.Out, step: int
 ) -> None:
-    """One row of points, for `size` weights of each tap."""
-    top, middle, bottom = _FILTER_ROWS[row]
+    """Two rows of points, for `size` weights of each tap."""
     for i in range(0, size, block.width):
-        taps = block.registers(1, 3)
+        taps = block.registers(2, 3)
         for j in range(3):
-            first = at + j * tap_step + i
-            lower = lang.fma(w.load(first + 3 * tap_step), middle, w.load(first + 6 * tap_step) * bottom)
-            taps[0, j] = lang.fma(w.load(first), top, lower)
-        points = _of_taps(taps[0, 0], taps[0, 1], taps[0, 2])
-        for j in range(SIDE):
-            filters.store(j * step + i, points[j])
+            taps[0, j], taps[1, j] = _of_column(w, at + j * tap_step + i, 3 * tap_step, pair)
+        for row in range(2):
+            points = _of_taps(taps[row, 0], taps[row, 1], taps[row, 2])
+            for j in range(SIDE):
+                filters.store((row * SIDE + j) * step + i, points[j])
 
 
 def multiply_kernel(vectors: int) -> od.Kernel:
@@ -146,7 +146,7 @@ def multiply_kernel(vectors: int) -> od.Kernel:
         sums_step, filters_step = chunk * panel_width + width, MAX_CHANNELS * panel_width + width
         sums, filters = (
             block.local(POINTS * sums_step, np.float32),
-            block.local(SIDE * filters_step, np.float32),
+            block.local(2 * SIDE * filters_step, np.float32),
         )
         starts, halves = block.local(chunk, np.int64), block.local(SIDE * OUTPUTS * width, np.float32)
         ending = bias, residual, y, activation
@@ -157,16 +157,18 @@ def multiply_kernel(vectors: int) -> od.Kernel:
                 starts[i] = (first + min(i, height - 1)) * channels
             for k in range(0, channels, MAX_CHANNELS):
                 depth, w_at = min(MAX_CHANNELS, channels - k), left * 9 * channels + k * panel_width
-                for point in range(POINTS):
-                    if point % SIDE == 0:
+                for turn in range(POINTS):
+                    pair, place = turn // (2 * SIDE), turn % (2 * SIDE)
+                    point = _PAIRS_OF_ROWS[turn // SIDE] * SIDE + turn % SIDE
+                    if place == 0:
                         size, tap_step = depth * panel_width, channels * panel_width
-                        _spread_filters(block, w, w_at, tap_step, size, point // SIDE, filters, filters_step)
-                    a, b = (points, point * plane + k, 1), (filters, point % SIDE * filters_step)
+                        _spread_filters(block, w, w_at, tap_step, size, pair, filters, filters_step)
+                    a, b = (points, point * plane + k, 1), (filters, place * filters_step)
                     target = sums, point * sums_step, k == 0
                     # Meanwhile, fetch a quarter of one tap of the filters that come next.
                     fetched = (
                         w,
-                        w_at + (point // 4 * channels + MAX_CHANNELS + point % 4 * depth // 4) * panel_width,
+                        w_at + (turn // 4 * channels + MAX_CHANNELS + turn % 4 * depth // 4) * panel_width,
                     )
                     for top in range(0, height, TILE_ROWS):
                         multiply(
