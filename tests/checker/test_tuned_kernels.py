@@ -10,8 +10,8 @@ from opdock import ops
 from opdock.ops import activations, elementwise, functions
 from opdock.plugin import dtype_of
 from opdock_numba_fast import tuned
-from opdock_numba_fast.tuned import gemm, reductions, softmax, strides
 from support import assert_close
+from support.backends import SMALL_CONSTANTS
 
 MODES = "default", "high_performance", "super_performance", "support_out_of_bound_index"
 ELEMENTWISE = [
@@ -45,6 +45,7 @@ def calls(width):
             yield from (
                 (op, pair, {}) for pair in [((3, odd), (3, odd)), ((3, 1), (3, odd)), ((3, odd), (3, 1))]
             )
+            yield from ((op, [(odd * 2, 3), (3,)][::step], {}) for step in (1, -1))
         elif op not in (ops.cast, ops.where):
             yield op, [(5, odd)], {}
     yield from ((ops.cast, [(odd,)], {"dtype": dtype}) for dtype in ("f8", "i2", "u1", "u8", "?"))
@@ -53,9 +54,10 @@ def calls(width):
     for op in (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min, ops.reduce_prod):
         yield from (
             (op, [shape], {"axes": axes})
-            for shape, axes in [((17, 5), [1]), ((7, odd), [0]), ((wide + 32,), None)]
+            for shape, axes in [((17, 5), [1]), ((17, 6), [1]), ((7, odd), [0]), ((wide + 32,), None)]
         )
-    yield from ((ops.softmax, [shape], {"axis": 1}) for shape in [(3, odd), (1, 4, wide)])
+    yield from ((ops.softmax, [shape], {"axis": 1}) for shape in [(3, wide), (odd, 5), (1, 4, wide)])
+    yield ops.nonzero, [(3, odd)], {}
     yield ops.layer_norm, [(3, odd), (odd,), (odd,)], {}
     yield ops.rms_norm, [(3, odd), (odd,)], {}
     yield from ((ops.batch_norm, [(2, 3, pixels), *[(3,)] * 4], {}) for pixels in (1, odd))
@@ -90,10 +92,16 @@ def calls(width):
     yield from ((ops.concat, [(odd, columns), (odd, 1)], {"axis": 1}) for columns in (1, 3))
     yield from ((ops.gather, [shape, np.array([2, -1, 0])], {}) for shape in [(3, odd), (3,)])
     yield from (
-        (ops.matmul, [(2, 13, 7), (7, wide), (wide,)], {"activation": each}) for each in ("gelu", "relu")
+        (ops.matmul, [(rows, 7), (7, wide), (wide,)], {"activation": each})
+        for rows, each in [(26, "gelu"), (7, "relu")]
     )
     for layout, shape in [("NCHW", (1, 3, 5, 4)), ("NCHW", (1, 3, 1, 1)), ("NHWC", (1, 5, 4, 3))]:
         yield ops.conv2d, [shape, (5, 3, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1)}
+        yield (
+            ops.conv2d,
+            [shape, (5, 3, 3, 3)],
+            {"layout": layout, "pads": (0, 1, 1, 1) if 4 in shape else (1,) * 4},
+        )
         yield ops.conv2d, [shape, (3, 1, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1), "groups": 3}
         yield from ((op, [shape], WINDOW | {"layout": layout}) for op in (ops.max_pool2d, ops.avg_pool2d))
 
@@ -110,10 +118,7 @@ def plans(dev, op, arrays, attrs):
 @pytest.mark.parametrize("width", [4, *(pytest.param(each, marks=pytest.mark.slow) for each in (8, 16))])
 def test_every_tiling_key(width, monkeypatch):
     monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", str(width))
-    for module, name, value in [
-        (strides, "ELEMENTS_PER_BLOCK", 16), (gemm, "MAX_ROWS", 12), (gemm, "MAX_DEPTH", 5),
-        (reductions, "RUN", 2), (reductions, "STRIP", 16), (softmax, "COLUMN_RUN", 3),
-    ]:  # fmt: skip
+    for module, name, value in SMALL_CONSTANTS:
         monkeypatch.setattr(module, name, value)
     random, ran = np.random.default_rng(width), set()
     with od.open("checked_tuned", fallback="error") as dev:

@@ -92,3 +92,35 @@ def test_outputs_that_bypass_the_cache_have_the_same_bits(monkeypatch, offset, c
     cached = results()
     monkeypatch.setattr(moves, "MAX_USEFUL_CACHE", 1024)
     np.testing.assert_array_equal(results(), cached)
+
+
+@settings(max_examples=25)
+@given(
+    queries=st.sampled_from([1, 17, 70, 140]),
+    keys=st.sampled_from([1, 131, 133, 300]),
+    mask_rows=st.booleans(),
+    offset=st.none() | st.integers(-80, 200),
+)
+def test_attention_over_several_runs_of_keys(fast, queries, keys, mask_rows, offset):
+    mask = normal(queries if mask_rows else 1, keys)
+    mask[:, : keys // 2] = -np.inf  # so the first run may have no peak yet
+    arrays = normal(1, 2, queries, 9), normal(1, 1, keys, 9), normal(1, 1, keys, 7), mask
+    attrs = {} if offset is None else {"causal": True, "offset": offset}
+    got = ops.attention(*map(fast.tensor, arrays), **attrs).numpy()
+    assert_close(got, ops.attention.formula(*arrays, **attrs), 2e-6)
+
+
+@given(st.sampled_from([1, 2, 7, 241]), st.sampled_from([1, 3, 385]), st.sampled_from([1, 17, 33, 65, 77]))
+def test_packing_beforehand_changes_no_bit(fast, rows, depth, columns):
+    a, b = normal(rows, depth), normal(depth, columns)
+    left, right = fast.tensor(a), fast.tensor(b)
+    plain, packed = (ops.matmul(left, each).numpy() for each in (right, ops.matmul.prepack("b", right)))
+    np.testing.assert_array_equal(plain, packed)
+    assert np.all(np.abs(plain - a.astype(np.float64) @ b) <= 1e-6 * (np.abs(a) @ np.abs(b)))
+
+
+@given(st.integers(1, 3), st.integers(60, 700), st.integers(2, 90))
+def test_narrow_columns_are_summed_several_rows_at_a_time(fast, planes, terms, columns):
+    x = np.round(8 * normal(planes, terms, columns))
+    for op, oracle in [(ops.reduce_sum, np.sum), (ops.reduce_max, np.max)]:
+        np.testing.assert_array_equal(op(fast.tensor(x), axes=[1]).numpy(), oracle(x, 1))

@@ -12,7 +12,18 @@ import opdock as od
 import opdock_cpu_ref
 import opdock_numba_fast
 from opdock import plugin
-from opdock_numba_fast.tuned import gemm, reductions, softmax, strides
+from opdock_numba_fast.tuned import (
+    attention,
+    copies,
+    elementwise,
+    gemm,
+    moves,
+    nonzero,
+    reductions,
+    softmax,
+    strides,
+    winograd,
+)
 
 OPAQUE_MEMORY_BYTES = 2**28
 
@@ -132,13 +143,24 @@ class CheckedTuned(opdock_cpu_ref.CpuRef):
             registry.add(implementation)
 
 
+SMALL_CONSTANTS = [
+    (strides, "ELEMENTS_PER_BLOCK", 16), (moves, "MAX_USEFUL_CACHE", 256), (attention, "KEY_RUN", 6),
+    (gemm, "MAX_ROWS", 12), (gemm, "MAX_DEPTH", 5), (nonzero, "RUN", 3), (copies, "STRIP_LENGTH", 16),
+    (reductions, "RUN", 2), (reductions, "STRIP", 16), (reductions, "SHORT_ROW", 5),
+    (softmax, "COLUMN_RUN", 3), (softmax, "SHORT_ROW", 5), (softmax, "KEPT_WEIGHTS", 16),
+    (elementwise, "LEAST_CYCLE", 4), (elementwise, "CYCLES_PER_BLOCK", 1),
+    (winograd, "LEAST_CHANNELS", 1), (winograd, "LEAST_TILES", 1), (winograd, "MAX_CHANNELS", 2),
+]  # fmt: skip
+"""The interpreter is slow, so small tensors must reach every path."""
+
+
 class SmallTuned(CheckedTuned):
-    """The interpreter is slow, so small tensors must reach every path. Only for a process of its own."""
+    """Only for a process of its own."""
 
     @plugin.hookimpl
     def opdock_register_ops(self, device, registry):
-        strides.ELEMENTS_PER_BLOCK, gemm.MAX_ROWS, gemm.MAX_DEPTH = 16, 12, 5
-        reductions.RUN, reductions.STRIP, softmax.COLUMN_RUN = 2, 16, 3
+        for module, name, value in SMALL_CONSTANTS:
+            setattr(module, name, value)
         super().opdock_register_ops(device, registry)
 
 

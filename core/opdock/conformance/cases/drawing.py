@@ -13,6 +13,12 @@ from opdock.plugin import OpImplMode
 from opdock.testing import arrays, shapes
 
 Shape = tuple[int, ...]
+ROUGH_MODES = (
+    OpImplMode.HIGH_PERFORMANCE
+    | OpImplMode.SUPER_PERFORMANCE
+    | OpImplMode.ENABLE_HI_FLOAT32_EXECUTION
+    | OpImplMode.KEEP_FP16
+)
 SMALL = 1000
 """A limit on elements below this is for an interpreter, so images are kept tiny too."""
 

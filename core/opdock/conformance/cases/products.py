@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
 from opdock import ops
-from opdock.conformance.cases.drawing import SMALL, Case, Drawer, Family, Shape, sizes_of
+from opdock.conformance.cases.drawing import ROUGH_MODES, SMALL, Case, Drawer, Family, Shape, sizes_of
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
 from opdock.plugin import kind_of
@@ -61,11 +62,25 @@ def _image(d: Drawer, batch: int, channels: int, most_side: int) -> tuple[Array,
     return x, window, {"strides": pair(1, 3), "pads": pads, "dilations": dilations, "layout": layout}
 
 
+def _rough_conv(op: Operator, d: Drawer) -> Case:
+    """Winograd's method takes 3x3 windows. It spreads errors, and any NaN, over neighbouring outputs."""
+    channels, filters, height, width = (d.draw(st.integers(1, 4 if d.most < SMALL else 40)) for _ in "cfhw")
+    x, w = (
+        d.array(shape, special=False) for shape in [(1, channels, height, width), (filters, channels, 3, 3)]
+    )
+    case = _product(op, d, x, w, w.shape[:1], {"pads": (1, 1, 1, 1)})
+    return replace(case, ulps=64, magnitude=sizes_of(x).max() * sizes_of(w).sum(axis=(1, 2, 3)).max())
+
+
 def _conv(op: Operator, d: Drawer) -> Case:
+    if d.mode & ROUGH_MODES and d.draw(st.booleans()):
+        return _rough_conv(op, d)
     groups, (channels, filters) = d.one_of(1, 1, 1, 2, 3), d.shape(d.most // 20, 2, 2)
     if d.one_of(False, False, False, True):  # depthwise
         groups, channels, filters = max(channels, 1), 1, 1
     x, window, attrs = _image(d, d.one_of(1, 1, 1, 2, 0), channels * groups, 1 if d.most < SMALL else 18)
+    if d.mode & ROUGH_MODES and (window, attrs["strides"]) == ((3, 3), (1, 1)):
+        return _rough_conv(op, d)
     w = d.array((filters * groups, channels, *window), special=False)
     return _product(op, d, x, w, w.shape[:1], attrs | {"groups": groups})
 

@@ -6,7 +6,7 @@ import hypothesis
 import numpy as np
 
 from opdock.conformance.cases import CASES
-from opdock.conformance.cases.drawing import Case
+from opdock.conformance.cases.drawing import ROUGH_MODES, Case
 from opdock.conformance.trials import CHECKS, NotProvidedError, Trial, check, expect_equal, expect_where
 from opdock.operators.definition import INVALID_PARAMETER, Array
 from opdock.operators.operator import Operator
@@ -21,12 +21,6 @@ POISON = 0xFF
 SLACK = 4
 """Unless the kit is strict, the error may be this many times numba_fast's, and this many units more."""
 ROUGH_ERROR = 1e-3
-ROUGH_MODES = (
-    OpImplMode.HIGH_PERFORMANCE
-    | OpImplMode.SUPER_PERFORMANCE
-    | OpImplMode.ENABLE_HI_FLOAT32_EXECUTION
-    | OpImplMode.KEEP_FP16
-)
 STATIC_EXAMPLES = 2
 """In the mode that may compile for each shape."""
 

@@ -117,7 +117,7 @@ def _attention_kernel(vectors: int) -> od.Kernel:
             for i in range(TILE_ROWS):
                 starts[i] = min(top + i, rows - 1) * row_step
             target = sums, sums_at + top * vectors * block.width, is_first
-            multiply_tile(block, rows - top, width, ((x, x_at, step), starts, 0, b, depth, b, target))
+            multiply_tile(block, rows - top, width, ((x, x_at, step), starts, 0, b, (1, 0, depth), b, target))
 
     @od.kernel
     def attend(

@@ -24,6 +24,7 @@ MAX_DEPTH = 384
 STRIP = 128
 """How many columns the scalar kernel sums side by side."""
 ROWS_AHEAD = 8
+"""Of B, which are fetched while it is packed."""
 ACTIVATIONS = "none", "relu", "gelu"
 _RELU, _GELU = 1, 2
 
@@ -73,24 +74,28 @@ def tile_function(rows: int, vectors: int, used: int, fetches: bool, parts: int 
 
     def multiply_tile(block: od.Block, operands: Any) -> None:
         """Each is a buffer and a place in it. A adds its step, and the sums whether to start anew."""
-        (a, a_at, a_step), starts, top, (b, b_at), depth, (ahead, ahead_at), target = operands
-        sums, sums_at, is_first = target
+        (a, a_first, a_step), starts, top, (b, b_at), (taps, tap_step, depth), fetched, target = operands
+        (ahead, ahead_at), (sums, sums_at, is_first) = fetched, target
         tile, origins, steps = block.registers(all_rows, used), _origins(starts, top), depth // parts
-        for step in range(steps):
-            for j in range(lines):
-                ahead.prefetch(ahead_at + (step * lines + j) * FLOATS_PER_LINE)
-            for part in range(parts):
-                k = part * steps + step if rows == 1 else step * parts + part
+        for tap in range(taps):
+            a_at = a_first + tap * tap_step
+            for step in range(steps):
+                for j in range(lines):
+                    ahead.prefetch(ahead_at + (step * lines + j) * FLOATS_PER_LINE)
+                for part in range(parts):
+                    k = part * steps + step if rows == 1 else step * parts + part
+                    for i in range(rows):
+                        n, element = part * rows + i, block.splat(a[origins[i] + a_at + k * a_step])
+                        for j in range(used):
+                            factor = b.load(b_at + (k * vectors + j) * block.width)
+                            tile[n, j] = lang.fma(element, factor, tile[n, j])
+            for k in range(steps * parts, depth):
                 for i in range(rows):
-                    n, element = part * rows + i, block.splat(a[origins[i] + a_at + k * a_step])
+                    element = block.splat(a[origins[i] + a_at + k * a_step])
                     for j in range(used):
                         factor = b.load(b_at + (k * vectors + j) * block.width)
-                        tile[n, j] = lang.fma(element, factor, tile[n, j])
-        for k in range(steps * parts, depth):
-            for i in range(rows):
-                element = block.splat(a[origins[i] + a_at + k * a_step])
-                for j in range(used):
-                    tile[i, j] = lang.fma(element, b.load(b_at + (k * vectors + j) * block.width), tile[i, j])
+                        tile[i, j] = lang.fma(element, factor, tile[i, j])
+            b_at, ahead_at = b_at + depth * vectors * block.width, ahead_at + steps * lines * FLOATS_PER_LINE
         for n in range(all_rows - 1, rows - 1, -1):
             for j in range(used):
                 tile[n - rows, j] = tile[n - rows, j] + tile[n, j]
@@ -221,6 +226,9 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
         chunks, panels = ceil_div(rows, chunk_rows), ceil_div(columns, panel_width)
         passes = max(ceil_div(run, MAX_DEPTH), 1)
         pass_depth = ceil_div(run, passes)
+        # Short taps share a pass, so that their sums stay in registers.
+        together = taps if a_taps.size == 2 and taps * run <= MAX_DEPTH else 1
+        steps = taps // together * passes
         ending = bias, residual, c, activation
         for unit in block.range(batches * chunks * panels):
             batch, place = unit // (chunks * panels), unit % (chunks * panels)
@@ -236,15 +244,15 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
                 starts[i] = a_first + offset_of(first_row + min(i, height - 1), a_rows)
             bias_at = batch * bias_batch_step + left
             c_first = batch * c_batch_step + first_row * c_row_step + left
-            for step in range(taps * passes):
+            for step in range(steps):
                 tap, k = step // passes, step % passes * pass_depth
                 a_at, depth = offset_of(tap, a_taps) + k, min(pass_depth, run - k)
                 panel, panel_at = panel_from(block, b, local, b_place, tap * run + k, depth)
                 for top in range(0, height, TILE_ROWS):
                     # The first tiles of a pass fetch, between them, the part of B that comes next.
                     fetched = min(top // TILE_ROWS * FLOATS_PER_LINE, panel_width)
-                    ahead = panel, panel_at + depth * (panel_width + fetched)
-                    finished = range(top, min(top + TILE_ROWS, height) if step == taps * passes - 1 else top)
+                    ahead = panel, panel_at + together * depth * (panel_width + fetched)
+                    finished = range(top, min(top + TILE_ROWS, height) if step == steps - 1 else top)
                     if c_row_step > 2 * panel_width:  # the processor foresees rows that lie closer
                         for i in finished:
                             _fetch_row(ending, c_first + i * c_row_step, panel_width)
@@ -253,7 +261,7 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
                         starts,
                         top,
                         (panel, panel_at),
-                        depth,
+                        (together, a_taps[1], depth),
                         ahead,
                         (sums, 0, step == 0),
                     )

@@ -57,6 +57,7 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
                     of_row = block.splat(identity)
                     for j in columns:
                         at = ((top + i) * across[EXTENT] + j) * channels + channel
+                        x.prefetch(at + down[STRIDE] * across[EXTENT] * channels)
                         of_row = combine(x.load(at, channels - channel), of_row)
                     result = combine(of_row, result)
                 y.store(

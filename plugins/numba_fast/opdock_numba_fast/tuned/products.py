@@ -88,7 +88,7 @@ class Products:
         self._panel_width = vectors * width
         self._multiplying: dict[int, od.Kernel] = {Key.GEMM: gemm.gemm_kernel(vectors)}
         self._packing: dict[int, od.Kernel] = {Key.PACK: gemm.pack_kernel(vectors)}
-        self._both: dict[int, od.Kernel] = {Key.GEMM_PACKING: gemm.gemm_kernel(vectors, packs=True)}
+        self._packing_inside: dict[int, od.Kernel] = {Key.GEMM_PACKING: gemm.gemm_kernel(vectors, packs=True)}
         self._winograd: dict[int, od.Kernel] = {
             winograd.SPREAD: winograd.winograd_spread,
             winograd.MULTIPLY: winograd.multiply_kernel(vectors),
@@ -103,7 +103,7 @@ class Products:
     def implementations(self) -> Iterator[Implementation]:
         implement = partial(Implementation, dtypes=VECTOR_DTYPES)
         matmul = partial(implement, op_type="MatMul", tiling=self._tile_matmul)
-        yield matmul(kernels=self._multiplying | self._packing | self._both)
+        yield matmul(kernels=self._multiplying | self._packing | self._packing_inside)
         yield matmul(kernels=self._multiplying, formats={"b": self._panels})
         conv = partial(implement, op_type="Conv2D", tiling=self._tile_conv)
         conv_kernels = self._multiplying | copies.KERNELS | {FRAME: clear_frame}
@@ -112,8 +112,10 @@ class Products:
         fast = partial(
             conv, dtypes=["float32"], tiling=self._tile_fast_conv, impl_mode=FAST, attrs={"groups": 1}
         )
-        yield fast(kernels=conv_kernels | self._winograd | self._packing)
-        yield fast(kernels=conv_kernels | self._winograd, formats={"w": self._filter_panels})
+        fast_kernels = conv_kernels | self._winograd
+        del fast_kernels[copies.Key.SCALARS]  # float32 moves as vectors
+        yield fast(kernels=fast_kernels | self._packing)
+        yield fast(kernels=fast_kernels, formats={"w": self._filter_panels})
         for format in (self._panels, self._filter_panels):
             yield implement(
                 op_type="TransData",

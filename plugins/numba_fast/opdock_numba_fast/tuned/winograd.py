@@ -172,7 +172,10 @@ def multiply_kernel(vectors: int) -> od.Kernel:
                     )
                     for top in range(0, height, TILE_ROWS):
                         multiply(
-                            block, height - top, columns - left, (a, starts, top, b, depth, fetched, target)
+                            block,
+                            height - top,
+                            columns - left,
+                            (a, starts, top, b, (1, 0, depth), fetched, target),
                         )
             for tile in range(height):
                 line, top, start = _place(first + tile, image)
