@@ -33,7 +33,7 @@ class Row(NamedTuple):
             f"{theirs:.3g} {peer}",
             f"{self.outcome.ratio:.2f}",
             f"{min(ratios):.2f} to {max(ratios):.2f}",
-            f"{self.target:g}" + ", missed" * (self.outcome.ratio < self.target),
+            f"{self.target:.2g}" * bool(self.target) + ", missed" * (self.outcome.ratio < self.target),
             self.share,
             f"{errors[OURS]:.0e}, {errors[peer]:.0e}" if errors else "",
         )
@@ -70,7 +70,8 @@ def other_rows(contest: Contest, chosen: str, resnet: Path) -> Iterator[Row]:
 
 def missed(rows: Sequence[Row]) -> list[str]:
     names = [row.name for row in rows if row.outcome.ratio < row.target]
-    if ratios := [row.outcome.ratio for row in rows if row.section == "operators"]:
+    ratios = [row.outcome.ratio for row in rows if row.section == "operators"]
+    if len(ratios) >= len(operators.STANDARD + operators.AWKWARD):
         print(f"The geometric mean of the {len(ratios)} operators: {statistics.geometric_mean(ratios):.2f}")
         names += ["the geometric mean"] * (statistics.geometric_mean(ratios) < MEAN_RATIO)
     return names

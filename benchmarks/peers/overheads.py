@@ -14,7 +14,8 @@ X = np.arange(16, dtype=np.float32)
 
 class Call(NamedTuple):
     name: str
-    is_planned: bool
+    is_planned: bool = False
+    allocates: bool = False
     peers: tuple[str, ...] = (libraries.TORCH,)
 
     def expected(self) -> Any:
@@ -23,13 +24,14 @@ class Call(NamedTuple):
     def prepare(self, contender: str) -> Run:
         if contender != OURS:
             torch = libraries.torch()
-            return _calls(torch.add, torch.tensor(X), torch.tensor(X), torch.tensor(X), lambda: None)
+            out = None if self.allocates else torch.tensor(X)
+            return _calls(torch.add, torch.tensor(X), torch.tensor(X), out, lambda: None)
         import opdock
 
         device = libraries.device()
         a, b, y = (device.tensor(X) for _ in "aby")
         if not self.is_planned:
-            return _calls(opdock.ops.add, a, b, y, device.synchronize)
+            return _calls(opdock.ops.add, a, b, None if self.allocates else y, device.synchronize)
         plan = opdock.ops.add.plan(a, b, out=y)
 
         def run() -> Any:
@@ -44,9 +46,9 @@ class Call(NamedTuple):
 def _calls(add: Any, a: Any, b: Any, y: Any, wait: Run) -> Run:
     def run() -> Any:
         for _ in range(COUNT):
-            add(a, b, out=y)
+            total = add(a, b, out=y)
         wait()
-        return y
+        return total
 
     return run
 
@@ -81,7 +83,8 @@ class Replay(NamedTuple):
 
 
 CASES: list[tuple[Call | Replay, float]] = [
-    (Call("a whole cached call", is_planned=False), 0.5),
+    (Call("a whole cached call"), 0.5),
+    (Call("a call with a new output", allocates=True), 0),
     (Call("plan.run", is_planned=True), 1.0),
     (Replay("a node of a replay"), 10.0),
 ]

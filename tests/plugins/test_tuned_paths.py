@@ -25,7 +25,8 @@ def kernel_names(plan):
 
 @settings(max_examples=30)
 @given(
-    image=st.tuples(st.integers(1, 2), st.integers(16, 80), st.integers(13, 35), st.integers(13, 35)),
+    image=st.tuples(st.integers(1, 2), st.integers(16, 80), *[st.integers(13, 35)] * 2)
+    | st.just((3, 70, 45, 50)),  # several slabs
     filters=st.integers(16, 80),
     pads=st.tuples(*[st.integers(0, 2)] * 4),
     layout=st.sampled_from(["NCHW", "NHWC"]),

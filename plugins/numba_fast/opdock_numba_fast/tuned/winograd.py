@@ -20,6 +20,8 @@ SPREAD, MULTIPLY = 10, 11
 SIDE, POINTS, OUTPUTS = 6, 36, 4
 MAX_TILES, MAX_CHANNELS = 9 * TILE_ROWS, 64
 """Of one pass, so that its sums and its filters stay in the second-level cache."""
+SLAB_BYTES = 2**20
+"""Of points, for each core. A larger image is taken in slabs, so that they stay in the caches."""
 LEAST_CHANNELS, LEAST_TILES = 16, 8
 """With fewer, the transforms cost more than they save."""
 _PAIRS_OF_ROWS = (1, 2, 3, 4, 0, 5)
@@ -76,12 +78,14 @@ def _place(tile: int, image: od.In) -> tuple[int, int, int]:
 
 
 @od.kernel
-def winograd_spread(block: od.Block, x: od.In, points: od.Out, image: od.In, tiles: int) -> None:
+def winograd_spread(
+    block: od.Block, x: od.In, points: od.Out, image: od.In, skipped: int, tiles: int
+) -> None:
     """`points` has a matrix of tiles by channels for each point."""
     width, channels, plane = block.width, image[CHANNELS], points.size // POINTS
     pixels = block.local(POINTS * width, np.float32)
     for tile in block.range(tiles):
-        first, top, left = _place(tile, image)
+        first, top, left = _place(skipped + tile, image)
         for channel in range(0, channels, width):
             count = channels - channel
             for i in range(SIDE):
@@ -135,6 +139,7 @@ def multiply_kernel(vectors: int) -> od.Kernel:
         residual: od.In,
         y: od.Out,
         image: od.In,
+        skipped: int,
         tiles: int,
         channels: int,
         chunk: int,
@@ -178,7 +183,7 @@ def multiply_kernel(vectors: int) -> od.Kernel:
                             (a, starts, top, b, (1, 0, depth), fetched, target),
                         )
             for tile in range(height):
-                line, top, start = _place(first + tile, image)
+                line, top, start = _place(skipped + first + tile, image)
                 for column in range(left, min(left + panel_width, columns), width):
                     at = tile * panel_width + column - left
                     for j in range(SIDE):
@@ -212,20 +217,23 @@ def launches(
 ) -> list[od.Tiling]:
     """The images are NHWC and have no padding, and `w` is in panels."""
     (down, across), channels, device = _tiles(y.shape), x.shape[3], call.device
-    tiles, panels = y.shape[0] * down * across, ceil_div(y.shape[3], panel_width)
-    lines = (
-        ceil_div(tiles * channels, device.vector_width) | 1
-    )  # an odd number spreads the planes over the cache
-    points = call.workspace((POINTS, lines * device.vector_width), np.float32)
-    chunks = ceil_div(tiles, MAX_TILES)
+    total, panels = y.shape[0] * down * across, ceil_div(y.shape[3], panel_width)
+    most = device.cores * max(SLAB_BYTES // (POINTS * channels * 4), MAX_TILES)
+    slab = ceil_div(total, ceil_div(total, most))
+    # An odd number of vectors spreads the planes over the cache.
+    plane = (ceil_div(slab * channels, device.vector_width) | 1) * device.vector_width
+    points = call.workspace((POINTS, plane), np.float32)
+    chunks = ceil_div(slab, MAX_TILES)
     chunks += -chunks % (device.cores // math.gcd(panels, device.cores))
-    chunk = ceil_div(tiles, chunks * TILE_ROWS) * TILE_ROWS
-    spreading = x, points, (*x.shape[1:], *call.attrs["pads"][:2], down, across), tiles
+    chunk = ceil_div(slab, chunks * TILE_ROWS) * TILE_ROWS
+    source, target = (*x.shape[1:], *call.attrs["pads"][:2], down, across), (*y.shape[1:], 0, 0, down, across)
     buffers = points, w, call.inputs[2] or nothing(x), residual or nothing(x), y
-    activation = ACTIVATIONS.index(call.attrs["activation"])
-    multiplying = *buffers, (*y.shape[1:], 0, 0, down, across), tiles, channels, chunk, activation
-    units = min(panels * ceil_div(tiles, chunk), device.max_block_dim)
-    return [
-        od.Tiling(key=SPREAD, block_dim=block_count(device, points.size, tiles), args=spreading),
-        od.Tiling(key=MULTIPLY, block_dim=units, args=multiplying),
-    ]
+    activation, found = ACTIVATIONS.index(call.attrs["activation"]), []
+    for skipped in range(0, total, slab):
+        tiles = min(slab, total - skipped)
+        blocks = block_count(device, points.size, tiles)
+        found.append(od.Tiling(key=SPREAD, block_dim=blocks, args=(x, points, source, skipped, tiles)))
+        args = *buffers, target, skipped, tiles, channels, chunk, activation
+        units = min(panels * ceil_div(tiles, chunk), device.max_block_dim)
+        found.append(od.Tiling(key=MULTIPLY, block_dim=units, args=args))
+    return found
