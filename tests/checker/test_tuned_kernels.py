@@ -79,8 +79,9 @@ def calls(width):
     for reduction in ("none", "add", "mul", "max", "min"):
         yield ops.scatter_elements, [(3, odd), places, (2, 2)], {"reduction": reduction}
         yield ops.scatter_nd, [(3, 2, odd), places, (2, odd)], {"reduction": reduction}
-    for depth, keys in [(5, odd), (1, odd), (5, 1)]:
-        yield ops.attention, [(1, 2, 7, depth), *[(1, 1, keys, depth)] * 2, (keys,)], {"causal": True}
+    yield ops.matmul, [(3, odd), (odd,)], {}
+    for queries, depth, keys in [(odd, 5, odd), (1, odd, odd)]:
+        yield ops.attention, [(1, 2, queries, depth), *[(1, 1, keys, depth)] * 2, (keys,)], {"causal": True}
     yield from (
         (ops.rotary_embedding, [(3, 7), (3, 3), (3, 3)], {"interleaved": each}) for each in (False, True)
     )

@@ -51,8 +51,8 @@ CASES = {
         f"{GATE} p = Mul(x, g) y = Mul(p, two)",
         {"Div": 1, "Erf": 1, "Add": 1, "Mul": 2},
     ),
-    "attention": (attention("d = Div(p, two) m = Add(v, d)"), {"Attention": 1, "Transpose": 4}),
-    "attention with no mask": (attention("m = Mul(half, p)"), {"Attention": 1, "Transpose": 4}),
+    "attention": (attention("d = Div(p, two) m = Add(v, d)"), {"Attention": 1}),
+    "attention with no mask": (attention("m = Mul(half, p)"), {"Attention": 1}),
     "attention between the transposes of its heads": (
         f"h = {HEADS}(x) {attention('m = Identity(p)', 'h', 'a')} y = {HEADS}(a)",
         {"Attention": 1},

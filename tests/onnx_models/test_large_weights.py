@@ -79,3 +79,15 @@ def test_they_outlive_their_file_and_no_output_shares_them(dev, tmp_path, is_ext
         assert_close(y, x + w, 0)
         assert_close(z, w, 0)
         y[...] = z[...] = 0
+
+
+def test_they_count_as_the_devices_memory(real, tmp_path):
+    model = graphs.model_from("(int64[1] i) => (float[] y) { y = Gather(w, i) }", w=normal(2**19))
+    onnx.save(model, path := tmp_path / "m.onnx")
+    with opdock.onnx.load(path, real) as loaded:
+        loaded.run({"i": [1]})
+        assert real.memory_stats().allocated >= 2**21
+    assert real.memory_stats().allocated == 0
+    real.set_memory_limit(2**20)
+    with pytest.raises(od.OutOfMemoryError):
+        opdock.onnx.load(path, real).run({"i": [1]})

@@ -111,7 +111,7 @@ def test_attention_over_several_runs_of_keys(fast, queries, keys, mask_rows, off
     assert_close(got, ops.attention.formula(*arrays, **attrs), 2e-6)
 
 
-@given(st.sampled_from([1, 2, 7, 241]), st.sampled_from([1, 3, 385]), st.sampled_from([1, 17, 33, 65, 77]))
+@given(st.sampled_from([1, 2, 7, 241]), st.sampled_from([1, 3, 385]), st.sampled_from([2, 17, 33, 65, 77]))
 def test_packing_beforehand_changes_no_bit(fast, rows, depth, columns):
     a, b = normal(rows, depth), normal(depth, columns)
     left, right = fast.tensor(a), fast.tensor(b)
@@ -125,3 +125,26 @@ def test_narrow_columns_are_summed_several_rows_at_a_time(fast, planes, terms, c
     x = np.round(8 * normal(planes, terms, columns))
     for op, oracle in [(ops.reduce_sum, np.sum), (ops.reduce_max, np.max)]:
         np.testing.assert_array_equal(op(fast.tensor(x), axes=[1]).numpy(), oracle(x, 1))
+
+
+@given(st.sampled_from([(), (1,), (3, 1), (2, 50)]), st.sampled_from([15, 16, 33, 100_001]), st.booleans())
+def test_a_product_with_one_column(fast, leading, depth, is_batched):
+    a, b = np.abs(normal(*leading, depth)), np.abs(normal(*leading[:-1] * is_batched, depth, 1))
+    got = ops.matmul(fast.tensor(a), fast.tensor(b), fast.tensor(np.float32([2]))).numpy()
+    np.testing.assert_allclose(got, a.astype(np.float64) @ b + 2, rtol=3e-7)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_attention_takes_large_values(fast, queries):
+    q, k = np.zeros((1, 1, queries, 4), np.float32), np.zeros((1, 1, 128, 4), np.float32)
+    got = ops.attention(*map(fast.tensor, (q, k, k + 2.0**115))).numpy()
+    np.testing.assert_array_equal(got, q + 2.0**115)
+
+
+@pytest.mark.parametrize("mean", [0, 1e6])
+@pytest.mark.parametrize("place", [0, 1, -1])
+def test_an_outlier_costs_layer_norm_no_accuracy(fast, mean, place):
+    x, ones = normal(64, 1024) + np.float32(mean), np.ones(1024, np.float32)
+    x[:, place] += 1000
+    results = ops.layer_norm(fast.tensor(x), fast.tensor(ones)).numpy(), ops.layer_norm.formula(x, ones)
+    assert_close(*(np.delete(y, place, axis=1) for y in results), 1e-6)

@@ -121,10 +121,12 @@ def _attention(value: Value, uses: Uses) -> Value | None:
         q, k = product.inputs[:2]
         is_by_heads = all(x.rank == 4 and x.shape[:2] == q.shape[:2] and x.spec.size for x in (q, k, v))
         if is_by_heads and (not mask or mask.shape[-1:] == k.shape[3:]) and value.spec.dtype.itemsize > 2:
-            # Heads are mostly cut from a sequence of rows, and then these transposes cancel with the model's.
-            by_rows = transposed(q, (0, 2, 1, 3)), transposed(k, (0, 3, 1, 2)), transposed(v, (0, 2, 1, 3))
-            attended = apply(ops.attention, *by_rows, mask, scale=scale, layout="BSHD", masked_out=math.nan)
-            return transposed(attended, (0, 2, 1, 3))
+            # If the heads are cut from a sequence of rows, these transposes cancel with the model's.
+            is_by_rows = v.op is ops.transpose and v.attrs["perm"] == (0, 2, 1, 3)
+            layout, order = ("BSHD", (0, 2, 1, 3)) if is_by_rows else ("BHSD", (0, 1, 2, 3))
+            inputs = (transposed(x, order) for x in (q, transposed(k, (0, 1, 3, 2)), v))
+            attended = apply(ops.attention, *inputs, mask, scale=scale, layout=layout, masked_out=math.nan)
+            return transposed(attended, order)
     return None
 
 

@@ -19,7 +19,7 @@ from opdock.operators.plan import Plan
 from opdock.operators.planner import Planner
 from opdock.plugin import ALIGNMENT, ND, Format, LaunchError, OpImplMode, ParameterKind
 from opdock.runtime import transfers
-from opdock.runtime.memory import Allocation, Chunk, unpooled
+from opdock.runtime.memory import Allocation, Chunk
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Label, Step
@@ -50,7 +50,8 @@ class Weights:
         data = array.reshape(-1).view(np.uint8).data
         if (memory := context.backend.call("opdock_wrap", device=context.handle, data=data)) is None:
             return None
-        return Tensor(self._device, Allocation(unpooled(Chunk(memory, array.nbytes))), 0, value.spec)
+        lease = context.pool.borrow(Chunk(memory, array.nbytes))
+        return None if lease is None else Tensor(self._device, Allocation(lease), 0, value.spec)
 
     def _copied(self, value: Value) -> Tensor:
         tensor = self._device._allocate(value.spec)  # first, so that one too large is refused quickly

@@ -21,10 +21,11 @@ def options_key(options: Mapping[str, Any]) -> object:
 
 
 def remember(key: tuple[object, ...], plan: Plan, tensors: Sequence[Tensor | None]) -> None:
-    """The key holds the tensors' ids, so it goes as soon as any of them does."""
+    """The key holds the tensors' ids, so it goes as soon as any of them does. It may lack its options."""
     recipe, repeats = plan._recipe, plan._device._context.repeats
     is_fixed = recipe.call.definition.shape_kind == ShapeKind.INPUT_SHAPES and not recipe.user_kernels
-    if plan._work and plan._work.lone_batch and is_fixed and None not in key:
+    has_options = None not in key
+    if plan._work and plan._work.lone_batch and is_fixed and has_options:
         if len(repeats) >= MAX_REPEATS:
             repeats.clear()
         watchers = [weakref.ref(x, lambda _: repeats.pop(key, None)) for x in tensors if x is not None]

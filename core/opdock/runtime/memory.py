@@ -102,12 +102,9 @@ class MemoryStats(NamedTuple):
     """The device's size."""
 
 
-def unpooled(chunk: Chunk) -> Lease:
-    return Lease(chunk, deque(maxlen=0))
-
-
 def host_lease(nbytes: int) -> Lease:
-    return unpooled(Chunk(HostMemory().opdock_alloc(nbytes), nbytes, on_host=True))
+    """Host memory, which needs no pool."""
+    return Lease(Chunk(HostMemory().opdock_alloc(nbytes), nbytes, on_host=True), deque(maxlen=0))
 
 
 def size_class(nbytes: int) -> int:
@@ -126,6 +123,7 @@ class Pool:
         self._peak = 0
         self._lock = threading.RLock()
         self._chunks: set[Chunk] = set()
+        self._borrowed: set[Chunk] = set()
         self._idle: defaultdict[int, list[Chunk]] = defaultdict(list)
         self._returned: deque[Chunk] = deque()
         self._idle_bytes = 0
@@ -156,6 +154,15 @@ class Pool:
             self.reserved_bytes += size
             return self._lease(chunk)
 
+    def borrow(self, chunk: Chunk) -> Lease | None:
+        """Count memory that is not the pool's while it is in use. None if there is no room."""
+        with self._lock:
+            if self.reserved_bytes + chunk.nbytes > self.limit:
+                return None
+            self._borrowed.add(chunk)
+            self.reserved_bytes += chunk.nbytes
+            return self._lease(chunk)
+
     def _lease(self, chunk: Chunk) -> Lease:
         self._peak = max(self._peak, self.reserved_bytes - self._idle_bytes)
         return Lease(chunk, self._returned)
@@ -178,6 +185,7 @@ class Pool:
 
     def close(self) -> None:
         with self._lock, ExitStack() as frees:  # one that fails must not stop the others
+            self._borrowed.clear()
             for chunk in self._chunks:
                 frees.callback(self._free, chunk)
 
@@ -187,6 +195,9 @@ class Pool:
             if chunk in self._chunks:
                 self._idle[chunk.nbytes].append(chunk)
                 self._idle_bytes += chunk.nbytes
+            elif chunk in self._borrowed:
+                self._borrowed.remove(chunk)
+                self.reserved_bytes -= chunk.nbytes
 
     def _free(self, chunk: Chunk) -> None:
         self._chunks.remove(chunk)

@@ -16,6 +16,7 @@ from opdock_numba_fast.tuned import (
     products,
     reductions,
     resampling,
+    rotary,
     scatter,
     searches,
     softmax,
@@ -26,7 +27,7 @@ from opdock_numba_fast.tuned import (
 def implementations(vector_width: int) -> tuple[Implementation, ...]:
     families = (
         *(arithmetic, functions, elementwise, copies, gather, scatter, resampling, reductions, searches),
-        *(nonzero, softmax, normalisation, pooling, products, products.Products(vector_width)),
+        *(nonzero, softmax, normalisation, pooling, rotary, products, products.Products(vector_width)),
     )
     return (
         *(implementation for family in families for implementation in family.implementations()),

@@ -1,9 +1,10 @@
-"""Attention, and the rotary embedding.
+"""Attention. It reads the keys and values where they lie.
 
-In attention each lane takes a query, so the softmax needs no work across lanes, and the keys and values are
-read where they lie. The keys come in runs, whose scores stay in the cache.
+With many queries, each lane takes one, so the softmax needs no work across lanes. The keys come in runs,
+whose scores stay in the cache. With few queries, as in decoding, the lanes run along the depth.
 """
 
+import enum
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -14,18 +15,19 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned.dtypes import FLOAT64, FLOATS, VECTOR_DTYPES
-from opdock_numba_fast.tuned.functions import softmax_weight
+from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES
+from opdock_numba_fast.tuned.elementwise import AT_ONCE
+from opdock_numba_fast.tuned.functions import attention_weight
 from opdock_numba_fast.tuned.gemm import TILE_ROWS, any_tile_function
 from opdock_numba_fast.tuned.moves import Matrix, transpose_tile
+from opdock_numba_fast.tuned.reductions import dot, over_row
+from opdock_numba_fast.tuned.softmax import row_peak
 from opdock_numba_fast.tuned.strides import (
     block_count,
     broadcast,
     ceil_div,
     contiguous,
     nothing,
-    offset_of,
-    walk,
 )
 
 # The tiling data of an operand: how far apart its batches, heads and rows lie.
@@ -33,8 +35,11 @@ PER_BATCH, PER_HEAD, PER_ROW = range(3)
 # And the sizes. Query `i` sees the keys before `i + FIRST_SEES`, and `SHARING` heads share theirs.
 HEADS, SHARING, QUERIES, KEYS, DEPTH, VALUE_DEPTH, FIRST_SEES = range(7)
 KEY_RUN = 22 * TILE_ROWS
-WEIGHT_SCALE = 2.0**-32
-"""It takes the factor off a `softmax_weight`."""
+
+
+class Key(enum.IntEnum):
+    ONE_BY_ONE = 0
+    PANELS = 1
 
 
 def _start(steps: od.In, sizes: od.In, head: int, sharing: int, row: int) -> int:
@@ -94,7 +99,7 @@ def _weigh(block: od.Block, scores: Matrix, keys: int, peak: lang.Vector) -> lan
     """Turn the scores into weights, and return their sum."""
     (s, first, step), total = scores, block.splat(0.0)
     for at in range(first, first + keys * step, step):
-        weight = softmax_weight(s.load(at) - peak)
+        weight = attention_weight(s.load(at) - peak)
         s.store(at, weight)
         total += weight
     return total
@@ -166,7 +171,7 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                     peak = _peak(block, column, keys, first - top - j - sizes[FIRST_SEES] + 1, earlier)
                     peaks.store(j, peak)
                     peak = lang.where(peak == -math.inf, 0.0, peak)
-                    fading = softmax_weight(earlier - peak) * WEIGHT_SCALE
+                    fading = attention_weight(earlier - peak)
                     totals.store(j, totals.load(j) * fading + _weigh(block, column, keys, peak))
                     for at in range(results + j, results + (value_depth * step if first else 0), step):
                         scratch.store(at, scratch.load(at) * fading)
@@ -182,6 +187,75 @@ def _attention_kernel(vectors: int) -> od.Kernel:
             _transpose(block, (scratch, results, step), target, value_depth, width)
 
     return attend
+
+
+def _store_weight(row: tuple[od.InOut, int, float], i: int, count: int) -> lang.Vector:
+    scores, at, peak = row
+    weight = attention_weight(scores.load(at + i, count, peak) - peak)
+    scores.store(at + i, weight, count)
+    return weight
+
+
+_store_weights = over_row(_store_weight)
+
+
+def _mix_values(
+    block: od.Block,
+    weights: tuple[od.In, int, float],
+    values: tuple[od.In, int, int],
+    target: tuple[od.Out, int],
+    keys: int,
+    columns: int,
+) -> None:
+    """A few vectors of one query's result. The weights come with their sum."""
+    (w, w_at, total), (v, v_at, step), (y, y_at) = weights, values, target
+    sums = block.registers(1, AT_ONCE)
+    for first in range(0, keys, KEY_RUN):
+        run = block.registers(1, AT_ONCE)
+        for key in range(first, min(first + KEY_RUN, keys)):
+            for j in range(AT_ONCE):
+                value = v.load(v_at + key * step + j * block.width, columns - j * block.width)
+                run[0, j] = lang.fma(value, w[w_at + key], run[0, j])
+        for j in range(AT_ONCE):
+            sums[0, j] = sums[0, j] + run[0, j]
+    for j in range(AT_ONCE):
+        y.store(y_at + j * block.width, sums[0, j] / total, columns - j * block.width)
+
+
+@od.kernel
+def attend_one_by_one(
+    block: od.Block,
+    q: od.In,
+    k: od.In,
+    v: od.In,
+    mask: od.In,
+    y: od.Out,
+    scores: od.Out,
+    q_steps: od.In,
+    k_steps: od.In,
+    v_steps: od.In,
+    mask_steps: od.In,
+    y_steps: od.In,
+    sizes: od.In,
+    scale: float,
+    masked_out: float,
+) -> None:
+    at, depth = block.index * sizes[KEYS], sizes[VALUE_DEPTH]
+    for unit in block.range(y.size // depth):
+        head, query = unit // sizes[QUERIES], unit % sizes[QUERIES]
+        q_at, mask_at = _start(q_steps, sizes, head, 1, query), _start(mask_steps, sizes, head, 1, query)
+        k_at, keys = _start(k_steps, sizes, head, sizes[SHARING], 0), _visible(sizes, query)
+        for key in range(keys):
+            score = dot(block, (q, q_at, k, k_at + key * k_steps[PER_ROW]), sizes[DEPTH])
+            scores[at + key] = score * scale + (mask[mask_at + key] if mask.size else 0.0)
+        peak = row_peak(block, scores, at, keys)
+        total = _store_weights(block, (scores, at, 0.0 if peak == -math.inf else peak), keys)
+        v_at, y_at = _start(v_steps, sizes, head, sizes[SHARING], 0), _start(y_steps, sizes, head, 1, query)
+        for left in range(0, depth, AT_ONCE * block.width):
+            values = v, v_at + left, v_steps[PER_ROW]
+            _mix_values(block, (scores, at, total), values, (y, y_at + left), keys, depth - left)
+        for i in range(depth if total == 0.0 else 0):
+            y[y_at + i] = masked_out
 
 
 @od.kernel
@@ -234,11 +308,11 @@ def _by_heads(call: od.OpCall, x: Operand) -> tuple[list[int], list[int]]:
 
 
 def _tile_attention(call: od.OpCall, panel_width: int | None = None) -> list[od.Tiling]:
-    """With no panels, the kernel takes one query at a time."""
     (q, k, v, mask), (y,), attrs = call.inputs, call.outputs, call.attrs
     ((batch, heads, queries, depth), q_strides), ((_, shared, keys, value_depth), v_strides) = (
         _by_heads(call, x) for x in (q, v)
     )
+    panel_width = panel_width if 2 * queries > call.device.vector_width else None
     units = batch * heads * ceil_div(queries, panel_width or 1)
     blocks = block_count(call.device, y.size * max(keys, 1), units)
     each = (depth + ceil_div(value_depth, TILE_ROWS) * TILE_ROWS) * panel_width if panel_width else keys
@@ -250,53 +324,15 @@ def _tile_attention(call: od.OpCall, panel_width: int | None = None) -> list[od.
     scale = depth**-0.5 if attrs["scale"] is None else attrs["scale"]
     buffers = q, k, v, mask or nothing(q), y, scratch
     args = *buffers, *(tuple(steps[:3]) for steps in strides), sizes, scale, attrs["masked_out"]
-    return [od.Tiling(block_dim=blocks, args=args)]
-
-
-def _rotary_kernel(step: int) -> od.Kernel:
-    @od.kernel
-    def rotate(
-        block: od.Block,
-        x: od.In,
-        cos: od.In,
-        sin: od.In,
-        y: od.Out,
-        angle_rows: od.In,
-        length: int,
-        pairs: int,
-    ) -> None:
-        apart = pairs if step == 1 else 1
-        for row in block.range(y.size // length):
-            at, angle = row * length, offset_of(row, angle_rows)
-            for i in range(pairs):
-                a, b = x[at + i * step], x[at + i * step + apart]
-                y[at + i * step] = a * cos[angle + i] - b * sin[angle + i]
-                y[at + i * step + apart] = a * sin[angle + i] + b * cos[angle + i]
-            for i in range(at + 2 * pairs, at + length):
-                y[i] = x[i]
-
-    return rotate
-
-
-def _tile_rotary(call: od.OpCall) -> list[od.Tiling]:
-    (x, cos, sin), (y,) = call.inputs, call.outputs
-    args = (
-        x,
-        cos,
-        sin,
-        y,
-        walk(x.shape[:-1], broadcast(cos.shape, len(x.shape))[:-1]),
-        x.shape[-1],
-        cos.shape[-1],
-    )
-    blocks = block_count(call.device, y.size, y.size // x.shape[-1])
-    return [od.Tiling(key=int(call.attrs["interleaved"]), block_dim=blocks, args=args)]
+    return [od.Tiling(key=Key.PANELS if panel_width else Key.ONE_BY_ONE, block_dim=blocks, args=args)]
 
 
 def implementations(vector_width: int) -> Iterator[Implementation]:
     vectors, attention = machine.tile_vectors(vector_width), partial(Implementation, op_type="Attention")
     by_panels = partial(_tile_attention, panel_width=vectors * vector_width)
-    yield attention(dtypes=VECTOR_DTYPES, kernels={0: _attention_kernel(vectors)}, tiling=by_panels)
-    yield attention(dtypes=FLOAT64, kernels={0: attend_scalars}, tiling=_tile_attention)
-    kernels = {key: _rotary_kernel(1 + key) for key in (0, 1)}
-    yield Implementation(op_type="RotaryEmbedding", dtypes=FLOATS, kernels=kernels, tiling=_tile_rotary)
+    kernels: dict[int, od.Kernel] = {
+        Key.ONE_BY_ONE: attend_one_by_one,
+        Key.PANELS: _attention_kernel(vectors),
+    }
+    yield attention(dtypes=VECTOR_DTYPES, kernels=kernels, tiling=by_panels)
+    yield attention(dtypes=FLOAT64, kernels={Key.ONE_BY_ONE: attend_scalars}, tiling=_tile_attention)

@@ -44,13 +44,22 @@ def gelu(x: lang.Vector) -> lang.Vector:
     return x * lang.where(x < 0.0, tail, 1.0 - tail)
 
 
-def softmax_weight(x: lang.Vector) -> lang.Vector:
-    """`exp(x) * 2**32`, for x up to 0. The factor cancels, and keeps every weight a normal number."""
+def _exp_of_negative(x: lang.Vector, least: float, doublings: float) -> lang.Vector:
     n = lang.fma(x, LOG2_E, ROUNDER) - ROUNDER
     r = lang.fma(n, -LN2_LOW, lang.fma(n, -LN2_HIGH, x))
     series = lang.fma(lang.fma(lang.fma(r, 0.00138145604, 0.0083687352), r, 0.041668389), r, 0.166665211)
     series = lang.fma(lang.fma(lang.fma(series, r, 0.49999994), r, 1.0), r, 1.0)
-    return lang.where(x < -104.0, 0.0, series * lang.power_of_two(lang.maximum(-151.0, n) + 32.0))
+    return lang.where(x < least, 0.0, series * lang.power_of_two(lang.maximum(-126.0, n + doublings)))
+
+
+def softmax_weight(x: lang.Vector) -> lang.Vector:
+    """`exp(x) * 2**32`, for x up to 0. The factor cancels, and keeps every weight a normal number."""
+    return _exp_of_negative(x, -104.0, 32.0)
+
+
+def attention_weight(x: lang.Vector) -> lang.Vector:
+    """`exp(x)` for x up to 0, or 0 where that is too small to count, and would be slow to multiply."""
+    return _exp_of_negative(x, -87.0, 0.0)
 
 
 def relu(x: lang.Vector) -> lang.Vector:

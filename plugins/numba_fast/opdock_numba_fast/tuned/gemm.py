@@ -12,21 +12,19 @@ import numpy as np
 import opdock as od
 from opdock import lang
 from opdock_numba_fast.tuned.elementwise import named
-from opdock_numba_fast.tuned.functions import gelu, relu, scalar_gelu
+from opdock_numba_fast.tuned.functions import gelu, relu
 from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
 from opdock_numba_fast.tuned.strides import ceil_div, offset_of
 
 TILE_ROWS = 6
 MAX_ROWS = 40 * TILE_ROWS
 """The most rows that share one pass over a panel."""
-MAX_DEPTH = 384
-"""The most rows of a panel in one pass: they stay in the second-level cache, and sums stay short."""
-STRIP = 128
-"""How many columns the scalar kernel sums side by side."""
+MAX_DEPTH = 192
+"""The most rows of a panel in one pass: more would be a little faster, but less accurate."""
 ROWS_AHEAD = 8
 """Of B, which are fetched while it is packed."""
 ACTIVATIONS = "none", "relu", "gelu"
-_RELU, _GELU = 1, 2
+RELU, GELU = 1, 2
 
 
 def pack_kernel(vectors: int) -> od.Kernel:
@@ -146,9 +144,9 @@ def finish_vector(value: lang.Vector, ending: Ending, bias_at: int, c_at: int, c
         value += bias.load(bias_at, count)
     if residual.size:
         value += residual.load(c_at, count)
-    if activation == _RELU:
+    if activation == RELU:
         value = relu(value)
-    elif activation == _GELU:
+    elif activation == GELU:
         value = gelu(value)
     c.store(c_at, value, count)
 
@@ -274,59 +272,3 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
                             _finish_row(block, sums, i * panel_width, width, ending, bias_at, c_at)
 
     return named("gemm_packing" if packs else "gemm", gemm)
-
-
-def scalar_gemm_kernel(is_float: bool) -> od.Kernel:
-    """For float64 and the integers. B is plain rows, and LLVM vectorises the loop along them."""
-    wide = np.dtype(np.float64 if is_float else np.int64)
-    add = (lambda a, b: a + b) if is_float else lang.wrapping_add
-    multiply = (lambda a, b: a * b) if is_float else lang.wrapping_mul
-    last_activation = scalar_gelu if is_float else int
-
-    @od.kernel
-    def gemm_scalars(
-        block: od.Block,
-        a: od.In,
-        b: od.In,
-        bias: od.In,
-        residual: od.In,
-        c: od.Out,
-        batches: int,
-        a_batches: od.In,
-        b_batches: od.In,
-        c_batch_step: int,
-        bias_batch_step: int,
-        rows: int,
-        a_rows: od.In,
-        c_row_step: int,
-        taps: int,
-        a_taps: od.In,
-        run: int,
-        columns: int,
-        activation: int,
-    ) -> None:
-        sums, strips = block.local(STRIP, wide), ceil_div(columns, STRIP)
-        for unit in block.range(batches * strips * rows):
-            batch, left, row = unit // rows // strips, unit // rows % strips * STRIP, unit % rows
-            a_first, b_at = (
-                offset_of(batch, a_batches) + offset_of(row, a_rows),
-                offset_of(batch, b_batches) + left,
-            )
-            c_at, width = batch * c_batch_step + row * c_row_step + left, min(STRIP, columns - left)
-            for j in range(width):
-                sums[j] = bias[batch * bias_batch_step + left + j] if bias.size else 0
-            for tap in range(taps):
-                a_at = a_first + offset_of(tap, a_taps)
-                for k in range(run):
-                    element = a[a_at + k]
-                    for j in range(width):
-                        sums[j] = add(sums[j], multiply(element, b[b_at + j]))
-                    b_at += columns
-            for j in range(width):
-                c[c_at + j] = add(sums[j], residual[c_at + j]) if residual.size else sums[j]
-                if activation == _RELU and c[c_at + j] < 0:
-                    c[c_at + j] = 0
-                elif activation == _GELU:
-                    c[c_at + j] = last_activation(c[c_at + j])
-
-    return gemm_scalars

@@ -17,6 +17,9 @@ from opdock_numba_fast.tuned.moves import put, should_stream
 from opdock_numba_fast.tuned.reductions import RUN, over_row
 from opdock_numba_fast.tuned.strides import around_axis, block_count, nothing
 
+MAX_SHIFT = 3.0
+"""In standard deviations. A pivot that lies further from the mean costs accuracy, so the mean replaces it."""
+
 
 class BatchKey(enum.IntEnum):
     GAINS = 0
@@ -53,10 +56,14 @@ def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
         whole, share = length - length % block.width, 1.0 / length
         for number in block.range(y.size // length):
             at = number * length
-            row = x, at, 0.0, 0.0
-            if is_centred:
-                row = x, at, x[at], _sum_centred(block, (x, at, x[at], 0.0), length) * share
-            gain = 1.0 / block.splat(math.sqrt(_sum_squared(block, row, length) * share + epsilon))
+            pivot, shift, variance = x[at] if is_centred else 0.0, 0.0, 0.0
+            for _ in range(2):
+                pivot += shift
+                shift = _sum_centred(block, (x, at, pivot, 0.0), length) * share if is_centred else 0.0
+                variance = _sum_squared(block, (x, at, pivot, shift), length) * share
+                if not shift * shift > MAX_SHIFT * MAX_SHIFT * variance:
+                    break
+            row, gain = (x, at, pivot, shift), 1.0 / block.splat(math.sqrt(variance + epsilon))
             for i in range(0, whole, block.width):
                 x.prefetch(at + length + i)
                 put(y, at + i, _normalised(row, gain, scale, bias, i, block.width), streams)

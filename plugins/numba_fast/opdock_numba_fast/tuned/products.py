@@ -11,7 +11,7 @@ import numpy as np
 import opdock as od
 from opdock.plugin import ND, Format, Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned import copies, gemm, pooling, winograd
+from opdock_numba_fast.tuned import copies, gemm, plain_products, pooling, winograd
 from opdock_numba_fast.tuned.dtypes import FLOAT64, INTEGERS, VECTOR_DTYPES
 from opdock_numba_fast.tuned.images import FRAME, ChannelsLast, clear_frame, nhwc_shape
 from opdock_numba_fast.tuned.modes import FAST
@@ -34,6 +34,7 @@ class Key(enum.IntEnum):
     PACK = 1
     DEPTHWISE = 2
     GEMM_PACKING = 3
+    DOT = 4
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,10 @@ class Products:
         self._panel_width = vectors * width
         self._multiplying: dict[int, od.Kernel] = {Key.GEMM: gemm.gemm_kernel(vectors)}
         self._packing: dict[int, od.Kernel] = {Key.PACK: gemm.pack_kernel(vectors)}
-        self._packing_inside: dict[int, od.Kernel] = {Key.GEMM_PACKING: gemm.gemm_kernel(vectors, packs=True)}
+        self._on_plain_rows: dict[int, od.Kernel] = {
+            Key.GEMM_PACKING: gemm.gemm_kernel(vectors, packs=True),
+            Key.DOT: plain_products.dot_rows,
+        }
         self._winograd: dict[int, od.Kernel] = {
             winograd.SPREAD: winograd.winograd_spread,
             winograd.MULTIPLY: winograd.multiply_kernel(vectors),
@@ -103,7 +107,7 @@ class Products:
     def implementations(self) -> Iterator[Implementation]:
         implement = partial(Implementation, dtypes=VECTOR_DTYPES)
         matmul = partial(implement, op_type="MatMul", tiling=self._tile_matmul)
-        yield matmul(kernels=self._multiplying | self._packing | self._packing_inside)
+        yield matmul(kernels=self._multiplying | self._packing | self._on_plain_rows)
         yield matmul(kernels=self._multiplying, formats={"b": self._panels})
         conv = partial(implement, op_type="Conv2D", tiling=self._tile_conv)
         conv_kernels = self._multiplying | copies.KERNELS | {FRAME: clear_frame}
@@ -175,6 +179,8 @@ class Products:
         (a, b, _, residual), (c,) = call.inputs, call.outputs
         matrices = _right_factor(b.shape)
         plain = _matmul_product(call, matrices.depth * matrices.columns)
+        if b.format is ND and plain.columns == 1 and plain.run >= call.device.vector_width:
+            return [_dot_rows(call, plain)]
         if b.format is ND and plain.rows <= gemm.MAX_ROWS:
             return [replace(self._multiply(call, a, b, residual, c, plain), key=Key.GEMM_PACKING)]
         packed, packing = self._packed(call, b, matrices)
@@ -252,6 +258,14 @@ def _conv_product(call: od.OpCall, x: Operand, y: Operand, matrix_size: int) -> 
     )
 
 
+def _dot_rows(call: od.OpCall, product: _Product) -> od.Tiling:
+    (a, b, bias, residual), (c,) = call.inputs, call.outputs
+    buffers = a, b, bias or nothing(a), residual or nothing(a), c
+    activation = gemm.ACTIVATIONS.index(call.attrs["activation"])
+    args = *buffers, product.a_batches, product.b_batches, product.rows, product.run, activation
+    return od.Tiling(key=Key.DOT, block_dim=block_count(call.device, c.size * product.run, c.size), args=args)
+
+
 def _multiply_scalars(
     call: od.OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: _Product
 ) -> od.Tiling:
@@ -281,7 +295,7 @@ def _tile_scalar_conv(call: od.OpCall) -> list[od.Tiling]:
 
 def implementations() -> Iterator[Implementation]:
     """Those that use no vectors."""
-    floats, integers = ({0: gemm.scalar_gemm_kernel(is_float)} for is_float in (True, False))
+    floats, integers = ({0: plain_products.scalar_gemm_kernel(is_float)} for is_float in (True, False))
     for dtypes, kernels in [(FLOAT64, floats), (INTEGERS, integers)]:
         yield Implementation(op_type="MatMul", dtypes=dtypes, kernels=kernels, tiling=_tile_scalar_matmul)
     kernels = floats | copies.ROW_KERNELS | {FRAME: clear_frame}

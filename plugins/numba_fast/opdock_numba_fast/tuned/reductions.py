@@ -94,6 +94,14 @@ def _element(operands: tuple[od.In, int], i: int, count: int) -> lang.Vector:
     return x.load(at + i, count)
 
 
+def _product(operands: tuple[od.In, int, od.In, int], i: int, count: int) -> lang.Vector:
+    a, a_at, b, b_at = operands
+    return a.load(a_at + i, count) * b.load(b_at + i, count)
+
+
+dot = over_row(_product)
+
+
 def _of_four(fold: Fold) -> Function:
     """Memory gives four distant places at once sooner than one after another."""
     combine = fold.on_vectors
