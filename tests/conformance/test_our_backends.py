@@ -16,16 +16,20 @@ def machine(request, monkeypatch):
     monkeypatch.setenv("OPDOCK_THREADS", "3")
 
 
-test_numba_fast = suite("numba_fast", dtypes=["float32", "int64"], **COMPILED)
+def at_width(lanes, backend, *dtypes, **options):
+    """Only kernels on vectors depend on the width, so float32 and a narrow float will do."""
+    return slow(width(lanes)(suite(backend, dtypes=["float32", *dtypes], **options)))
+
+
+test_numba_fast = suite("numba_fast", dtypes=["float32"], **COMPILED)
 test_cpu_ref = suite("cpu_ref", dtypes=["float32"], strict=True, examples=10)
-test_tuned_under_the_checker = width(4)(suite("small_tuned", dtypes=["float32"], **INTERPRETED))
 
 test_cpu_ref_in_full = slow(suite("cpu_ref", strict=True, seed=1))
 test_numba_fast_in_full = slow(suite("numba_fast", seed=1, **COMPILED))
-test_numba_fast_at_4 = slow(width(4)(suite("numba_fast", only=["launch", "operators"], **COMPILED)))
-test_numba_fast_at_8 = slow(width(8)(suite("numba_fast", only=["launch", "operators"], **COMPILED)))
-test_numba_fast_at_16 = slow(width(16)(suite("numba_fast", only=["launch", "operators"], **COMPILED)))
-test_tuned_under_the_checker_at_8 = slow(width(8)(suite("small_tuned", **INTERPRETED)))
-test_tuned_under_the_checker_at_16 = slow(width(16)(suite("small_tuned", dtypes=["float32"], **INTERPRETED)))
+test_numba_fast_at_4 = at_width(4, "numba_fast", only=["launch", "operators"], **COMPILED)
+test_numba_fast_at_8 = at_width(8, "numba_fast", "float16", only=["launch", "operators"], **COMPILED)
+test_numba_fast_at_16 = at_width(16, "numba_fast", only=["launch", "operators"], **COMPILED)
+test_tuned_under_the_checker_at_4 = at_width(4, "small_tuned", "float64", "int32", **INTERPRETED)
+test_tuned_under_the_checker_at_16 = at_width(16, "small_tuned", "bfloat16", **INTERPRETED)
 test_opaque = slow(suite("opaque", dtypes=["float32"], examples=12, max_elements=100))
 test_bare = slow(suite("bare"))

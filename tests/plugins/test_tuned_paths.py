@@ -1,5 +1,7 @@
 """Kernels that only large or special calls reach, against NumPy and the float64 formulas."""
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -148,3 +150,16 @@ def test_an_outlier_costs_layer_norm_no_accuracy(fast, mean, place):
     x[:, place] += 1000
     results = ops.layer_norm(fast.tensor(x), fast.tensor(ones)).numpy(), ops.layer_norm.formula(x, ones)
     assert_close(*(np.delete(y, place, axis=1) for y in results), 1e-6)
+
+
+def test_long_float64_sums_lose_nothing(fast):
+    x = np.full(100_000, -30.1)
+    x[0] = 0
+    weights = np.exp(x) / math.fsum(np.exp(x))
+    one, column = fast.tensor(np.ones((1, 1, 1, 1))), fast.tensor(x.reshape(1, 1, -1, 1))
+    np.testing.assert_allclose(ops.attention(one, column, column).numpy(), math.fsum(weights * x), rtol=2e-15)
+    for softmax in (ops.softmax.formula, lambda x, axis: ops.softmax(fast.tensor(x), axis=axis).numpy()):
+        np.testing.assert_allclose(softmax(np.stack([x, x], 1), axis=0)[:, 0], weights, rtol=1e-14)
+    centred = x - math.fsum(x) / x.size
+    normalised = ops.layer_norm(fast.tensor(x), fast.tensor(np.ones(x.size)), epsilon=0).numpy()
+    assert_close(normalised, centred / math.sqrt(math.fsum(centred**2) / x.size), 1e-15)

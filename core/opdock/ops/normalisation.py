@@ -7,7 +7,7 @@ from annotated_types import Ge
 
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
-from opdock.ops.reductions import wide_mean
+from opdock.ops.reductions import wide_mean, wide_sum
 from opdock.ops.rules import FLOATS, along_axis, checked_axis, common_dtype, require_shape, widened
 from opdock.ops.windows import Positive
 from opdock.plugin import TensorSpec
@@ -17,7 +17,7 @@ Epsilon = Annotated[float, Ge(0)]
 
 def wide_softmax(wide: Array, axis: int) -> Any:
     weights = np.exp(wide - wide.max(axis, keepdims=True, initial=-np.inf))
-    return weights / weights.sum(axis, keepdims=True)
+    return weights / wide_sum(weights, (axis,))
 
 
 @operator("Softmax", shape=along_axis(FLOATS), in_place=True)

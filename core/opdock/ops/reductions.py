@@ -33,16 +33,25 @@ def _reduced(kinds: str) -> ShapeRule:
     return rule
 
 
+def wide_sum(wide: Array, axes: Axes, keepdims: bool = True) -> Any:
+    """NumPy adds pairwise, and so accurately, only along the last axis."""
+    summed = checked_axes(axes, wide.ndim)
+    kept = [extent for axis, extent in enumerate(wide.shape) if axis not in summed]
+    moved = np.moveaxis(wide, summed, range(len(kept), wide.ndim))
+    rows = np.ascontiguousarray(moved).reshape(*kept, math.prod(moved.shape[len(kept) :]))
+    total = rows.sum(-1, wide.dtype)
+    return np.expand_dims(total, tuple(summed)) if keepdims else total
+
+
 def wide_mean(x: Array, axes: Axes, keepdims: bool = True) -> Any:
     count = math.prod(x.shape[axis] for axis in checked_axes(axes, x.ndim))
-    return np.sum(x, axes, np.float64, keepdims=keepdims) / count
+    return wide_sum(np.asarray(x, np.float64), axes, keepdims) / count
 
 
 @operator("ReduceSum", shape=_reduced(NUMBERS))
 def reduce_sum(x: Array, *, axes: Axes = None, keepdims: bool = False) -> Any:
     """The sum over `axes`: None means all of them, and an empty list none."""
-    wide = widened(x)
-    return np.sum(wide, axes, wide.dtype, keepdims=keepdims)
+    return wide_sum(widened(x), axes, keepdims)
 
 
 @operator("ReduceMean", shape=_reduced(FLOATS))

@@ -15,7 +15,7 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES
+from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, add_carefully
 from opdock_numba_fast.tuned.elementwise import AT_ONCE
 from opdock_numba_fast.tuned.functions import attention_weight
 from opdock_numba_fast.tuned.gemm import TILE_ROWS, any_tile_function
@@ -284,7 +284,7 @@ def attend_scalars(
             _start(k_steps, sizes, head, sizes[SHARING], 0),
             _start(v_steps, sizes, head, sizes[SHARING], 0),
         )
-        keys, peak, total = _visible(sizes, query), -math.inf, 0.0
+        keys, peak, total = _visible(sizes, query), -math.inf, (0.0, 0.0)
         for key in range(keys):
             score = 0.0
             for i in range(sizes[DEPTH]):
@@ -293,12 +293,13 @@ def attend_scalars(
             peak = score if score > peak or score != score else peak
         for key in range(keys):
             scores[at + key] = math.exp(scores[at + key] - peak)
-            total += scores[at + key]
+            total = add_carefully(total, scores[at + key])
         for i in range(sizes[VALUE_DEPTH]):
-            value = 0.0
+            value = 0.0, 0.0
             for key in range(keys):
-                value += scores[at + key] * v[v_at + key * v_steps[PER_ROW] + i]
-            y[_start(y_steps, sizes, head, 1, query) + i] = masked_out if peak == -math.inf else value / total
+                value = add_carefully(value, scores[at + key] * v[v_at + key * v_steps[PER_ROW] + i])
+            result = masked_out if peak == -math.inf else value[0] / total[0]
+            y[_start(y_steps, sizes, head, 1, query) + i] = result
 
 
 def _by_heads(call: od.OpCall, x: Operand) -> tuple[list[int], list[int]]:

@@ -1,5 +1,6 @@
 """The groups of dtypes that share kernels, and the order of each."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -37,3 +38,11 @@ def larger(is_less: Function) -> Function:
 
 def smaller(is_less: Function) -> Function:
     return lambda a, b: a if is_less(a, b) | (a != a) else b
+
+
+def add_carefully(running: tuple[float, float], term: float) -> tuple[float, float]:
+    """Kahan's sum, for float64, which has no wider type. It is a total and what rounding has added to it."""
+    total, excess = running
+    addend = term - excess
+    result = total + addend
+    return result, result - total - addend if math.isfinite(result) else 0.0

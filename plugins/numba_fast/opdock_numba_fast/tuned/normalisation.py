@@ -10,11 +10,11 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation
 from opdock_numba_fast.tuned.arithmetic import divide_floats
-from opdock_numba_fast.tuned.dtypes import FLOAT64, FLOATS, VECTOR_DTYPES
+from opdock_numba_fast.tuned.dtypes import FLOAT64, FLOATS, VECTOR_DTYPES, add_carefully
 from opdock_numba_fast.tuned.elementwise import named
 from opdock_numba_fast.tuned.modes import static
 from opdock_numba_fast.tuned.moves import put, should_stream
-from opdock_numba_fast.tuned.reductions import RUN, over_row
+from opdock_numba_fast.tuned.reductions import over_row
 from opdock_numba_fast.tuned.strides import around_axis, block_count, nothing
 
 MAX_SHIFT = 3.0
@@ -76,14 +76,11 @@ def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
 
 
 def _scalar_moment(x: od.In, at: int, length: int, pivot: float, shift: float, is_squared: bool) -> float:
-    total = 0.0
-    for start in range(at, at + length, RUN * RUN):
-        run = 0.0
-        for i in range(start, min(start + RUN * RUN, at + length)):
-            deviation = x[i] - pivot - shift
-            run += deviation * deviation if is_squared else deviation
-        total += run
-    return total / length
+    total = 0.0, 0.0
+    for i in range(at, at + length):
+        deviation = x[i] - pivot - shift
+        total = add_carefully(total, deviation * deviation if is_squared else deviation)
+    return total[0] / length
 
 
 def _scalar_norm_kernel(name: str, is_centred: bool) -> od.Kernel:
@@ -93,7 +90,7 @@ def _scalar_norm_kernel(name: str, is_centred: bool) -> od.Kernel:
         length = scale.size
         for number in block.range(y.size // length):
             at = number * length
-            pivot = x[at] if is_centred else 0.0
+            pivot = x[at] + _scalar_moment(x, at, length, x[at], 0.0, False) if is_centred else 0.0
             shift = _scalar_moment(x, at, length, pivot, 0.0, False) if is_centred else 0.0
             gain = divide_floats(1.0, math.sqrt(_scalar_moment(x, at, length, pivot, shift, True) + epsilon))
             for i in range(length):

@@ -10,7 +10,7 @@ import numpy as np
 import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation
-from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES
+from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, add_carefully
 from opdock_numba_fast.tuned.elementwise import named
 from opdock_numba_fast.tuned.functions import softmax_weight
 from opdock_numba_fast.tuned.modes import FAST, rough_exp, static
@@ -184,15 +184,14 @@ def softmax_scalars(block: od.Block, x: od.In, y: od.Out, length: int, columns: 
     for lane in block.range(y.size // length):
         first = lane // columns * length * columns + lane % columns
         places = range(first, first + length * columns, columns)
-        peak, total, excess = -math.inf, 0.0, 0.0
+        peak, total = -math.inf, (0.0, 0.0)
         for at in places:
             peak = max(peak, x[at])
         for at in places:
             y[at] = math.exp(x[at] - peak)
-            addend = y[at] - excess
-            total, excess = total + addend, total + addend - total - addend
+            total = add_carefully(total, y[at])
         for at in places:
-            y[at] = y[at] / total
+            y[at] = y[at] / total[0]
 
 
 def _tile_scalars(call: od.OpCall) -> list[od.Tiling]:
