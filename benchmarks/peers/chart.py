@@ -15,7 +15,8 @@ def draw(path: Path, rows: Sequence[tuple[str, str, Outcome]], threads: int) -> 
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "opdock", "font.size": 9})
     shown = [row for row in rows if row[0] in COLOURS]
-    figure = Figure(figsize=(8, 1 + 0.2 * len(shown)), layout="constrained")
+    figure = Figure(figsize=(8, 1 + 0.2 * len(shown)))
+    figure.set_layout_engine("constrained", w_pad=0.25)  # a viewer's font may be wider
     axes = figure.subplots()
     for section, name, outcome in shown:
         axes.barh(name, outcome.ratio - 1, left=1, color=COLOURS[section])
