@@ -59,6 +59,49 @@ def test_data_is_stale_without_its_fence_or_quiet(pair, put, mend, notice, recei
         assert pair.run(message, send, receive, delays)[1] == [wanted] * len(delays)
 
 
+@pytest.mark.parametrize(
+    "looks",
+    [
+        "shmem.test(words[:1], '==', 1); shmem.test(words[2:], '==', 1)",
+        "shmem.atomic_fetch(words[:1], 1); shmem.atomic_fetch(words[2:], 1)",
+        "shmem.test(words[1:2], '==', 1); shmem.sync_all()",
+    ],
+    ids=["tests beside it", "fetches beside it", "a test before the last collective"],
+)
+def test_a_put_does_not_land_for_a_look_at_other_bytes_or_an_earlier_one(pair, looks):
+    def look(me, n_pes, looks):
+        words = shmem.zeros(3, int)
+        if me:
+            time.sleep(0.05)  # the last to reach a barrier does not wait there
+            exec(looks, {"shmem": shmem, "words": words})
+            time.sleep(0.2)
+        else:
+            if "sync_all" in looks:
+                shmem.sync_all()
+            shmem.put_nbi(words[1:2], np.ones(1, int), 1)
+        seen = words.tolist()
+        shmem.sync_all()
+        shmem.barrier_all()
+        return seen, words.tolist()
+
+    assert pair.run(look, looks)[1] == ([0, 0, 0], [0, 1, 0])
+
+
+def test_a_put_lands_for_a_loop_that_tests_many_flags_in_turn(pair):
+    def poll(me, n_pes):
+        flags = shmem.zeros(100, int)
+        if me:
+            while not sum(shmem.test(flags[i : i + 1], "==", 1) for i in range(0, 100, 2)):
+                time.sleep(0.01)
+        else:
+            shmem.put_nbi(flags[10:11], np.ones(1, int), 1)
+        shmem.sync_all()
+        shmem.barrier_all()
+        return flags.nonzero()[0].tolist()
+
+    assert pair.run(poll) == [[], [10]]
+
+
 def test_a_non_blocking_call_reads_and_writes_only_at_its_contexts_quiet(pair):
     def hurry(me, n_pes):
         ours, source, got, old = shmem.array([7, 0]), np.array([1]), np.array([0]), np.array([0])

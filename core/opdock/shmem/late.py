@@ -218,7 +218,7 @@ class LateDelivery:
         overtakers, first = self._overtakers.pop(pe), self._waiter.status_of(pe)
         serial, ran_on = self._settled.get(pe, (-1, False))
         if pe == self._transport.me or (
-            serial == first["serial"] and (ran_on or not _watches(first, overtakers))
+            serial == first["serial"] and (ran_on or not _overlaps(_watched(first), overtakers))
         ):
             return
         deadline = time.monotonic() + PATIENCE
@@ -240,8 +240,7 @@ class LateDelivery:
                 self._changed.wait(pause if self._held_puts else None)
 
     def _land_wanted(self, lane: int, pe: int, groups: Groups, now: float) -> None:
-        status = self._waiter.status_of(pe)
-        watched = int(status["watch_start"]), int(status["watch_stop"])
+        watched = _watched(self._waiter.status_of(pe))
         for number, group in enumerate(groups):
             wanted = [i for i, put in enumerate(group) if put.due < now or _overlaps(watched, put.written)]
             if wanted:
@@ -252,9 +251,9 @@ class LateDelivery:
                 return
 
 
-def _overlaps(watched: tuple[int, int], ranges: Iterable[range]) -> bool:
-    return any(max(each.start, watched[0]) < min(each.stop, watched[1]) for each in ranges)
+def _watched(status: np.void) -> list[range]:
+    return [range(start, stop) for start, stop in status["watched"].tolist() if stop]
 
 
-def _watches(status: np.void, ranges: Iterable[range]) -> bool:
-    return _overlaps((status["watch_start"], status["watch_stop"]), ranges)
+def _overlaps(watched: list[range], written: Iterable[range]) -> bool:
+    return any(max(a.start, b.start) < min(a.stop, b.stop) for a in written for b in watched)

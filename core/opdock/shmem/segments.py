@@ -12,15 +12,15 @@ from opdock.shmem.errors import NO_ROOM, NOT_SUPPORTED
 
 MAX_TEAMS = 2048
 ALIGNMENT = 4096
-TEXT_BYTES = 456
+TEXT_BYTES = 472
+MAX_WATCHED = 16
 
 STATUS = np.dtype([
     ("state", "i8"),
     ("serial", "i8"),  # changes whenever a wait begins or ends
     ("polls", "i8"),
     ("is_stuck", "i8"),  # it waits, and nothing else in its process can act
-    ("watch_start", "i8"),  # the bytes that it waits for or tests
-    ("watch_stop", "i8"),
+    ("watched", "i8", (MAX_WATCHED, 2)),  # starts and stops of the bytes that it waits for or tests
     ("exit_status", "i8"),
     ("text", f"S{TEXT_BYTES}"),  # what follows "PE 2" in a sentence
 ])  # fmt: skip
@@ -30,7 +30,7 @@ OWN_WORD = CULPRIT + 128
 """Atomics on it serve as fences."""
 TAKEN_TEAMS = OWN_WORD + 128
 """A bit for each team slot, and then the highest count of barriers in any."""
-CALL_TEXT = 1024
+CALL_TEXT = TAKEN_TEAMS + 512
 """After a mismatch, the collective that the PE was in."""
 TEAMS, TEAM_BYTES = ALIGNMENT, 128
 """A team's slot: the three words of `Primitives.barrier`, and then one that a collective may publish."""

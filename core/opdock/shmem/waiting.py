@@ -16,7 +16,7 @@ from opdock.runtime.stalls import is_held_up
 from opdock.runtime.tasks import Task
 from opdock.shmem import segments
 from opdock.shmem.errors import TIMEOUT, JobError
-from opdock.shmem.segments import State, decoded, encoded
+from opdock.shmem.segments import MAX_WATCHED, State, decoded, encoded
 from opdock.shmem.transport import Delivery, Transport, fetched
 
 QUICK_POLLS = 30
@@ -47,6 +47,7 @@ class Waiter:
         self._timeout = timeout
         self._culprit = transport.segment[segments.CULPRIT :][:8].data.cast("q")
         self._needs: dict[threading.Thread, Need] = {}
+        self._tested: list[range] = []
         self._lock = threading.Lock()
 
     def status_of(self, pe: int) -> np.void:
@@ -88,8 +89,17 @@ class Waiter:
     def tested(self, watched: range) -> None:
         """A look at these bytes found nothing yet, and is likely to be repeated."""
         with self._lock:
-            self._watch([watched, range(self.status["watch_start"], self.status["watch_stop"])])
+            if watched not in self._tested:
+                self._tested = _few([*self._tested, watched])
+                self._watch()
             self.status["polls"] += 1
+
+    def forget_tests(self) -> None:
+        """The program has moved on, and the bytes that it tested may come to hold other data."""
+        if self._tested:
+            with self._lock:
+                self._tested = []
+                self._watch()
 
     def require_healthy_job(self) -> None:
         if pe := self._culprit[0]:
@@ -124,13 +134,16 @@ class Waiter:
                 return
             status["serial"] += 1
             status["is_stuck"] = False
-            self._watch([each.watched for each in needs])
+            self._tested = []
+            self._watch()
             status["text"] = encoded(", and ".join(each.text for each in needs))
             status["state"] = State.WAITING if needs else State.RUNNING
 
-    def _watch(self, ranges: list[range]) -> None:
-        self.status["watch_start"] = min((each.start for each in ranges if each), default=0)
-        self.status["watch_stop"] = max((each.stop for each in ranges if each), default=0)
+    def _watch(self) -> None:
+        ranges = _few([*self._tested, *(need.watched for need in self._needs.values() if need.watched)])
+        unused = [(0, 0)] * (MAX_WATCHED - len(ranges))
+        # In one copy, so that no PE reads a new start with an old stop.
+        self.status["watched"] = np.array([*((each.start, each.stop) for each in ranges), *unused])
 
     def _look_around(self, need: Need, age: float, picture: "_Picture") -> "_Picture":
         self.require_healthy_job()
@@ -184,3 +197,11 @@ class Waiter:
 class _Picture(NamedTuple):
     since: float
     serials: list[int] | None
+
+
+def _few(ranges: list[range]) -> list[range]:
+    """As many as a status holds. If there are more, one range spans the oldest."""
+    if len(ranges) <= MAX_WATCHED:
+        return ranges
+    oldest, newest = ranges[: 1 - MAX_WATCHED], ranges[1 - MAX_WATCHED :]
+    return [range(min(each.start for each in oldest), max(each.stop for each in oldest)), *newest]
