@@ -129,6 +129,7 @@ def test_a_misuse_of_types_names_its_line(real, run, body, message, marker):
             "    r[0, 0] = p[0, 0] + 1\n    p = r  # here\ny.store(0, p[0, 0])",
             "second name",
         ),
+        ("y[0] = (twice := 2 * i) + twice", "line of its own"),
         ("print(i)", "only on cpu_ref"),
         ("block.registers(i + 1, 2)", "constants"),
         ("raise ValueError(f'{i}')", "outside the kernel language"),

@@ -147,6 +147,7 @@ SMALL_CONSTANTS = [
     (strides, "ELEMENTS_PER_BLOCK", 16), (moves, "MAX_USEFUL_CACHE", 256), (attention, "KEY_RUN", 6),
     (gemm, "MAX_ROWS", 12), (gemm, "MAX_DEPTH", 5), (nonzero, "RUN", 3), (copies, "STRIP_LENGTH", 16),
     (reductions, "RUN", 2), (reductions, "STRIP", 16), (reductions, "SHORT_ROW", 5),
+    (reductions, "FAR", 12), (reductions, "SMALL_MATRIX", 64),
     (softmax, "COLUMN_RUN", 3), (softmax, "SHORT_ROW", 5), (softmax, "KEPT_WEIGHTS", 16),
     (elementwise, "LEAST_CYCLE", 4), (elementwise, "CYCLES_PER_BLOCK", 1),
     (winograd, "LEAST_CHANNELS", 1), (winograd, "LEAST_TILES", 1), (winograd, "MAX_CHANNELS", 2),

@@ -11,6 +11,10 @@ from opdock.plugin.hookspecs import hookimpl
 from opdock.plugin.operators import ALIGNMENT
 from opdock.plugin.sdma import Rings
 
+_PAGE = 4096
+"""Large buffers start on one. From the heap, an output would often lie just after its input within a page;
+the processor then takes loads for reads of the latest stores, and a kernel runs at half its speed."""
+
 
 class HostMemory:
     """The memory hooks on the host's own memory. Derive a backend from it."""
@@ -21,8 +25,9 @@ class HostMemory:
 
     @hookimpl
     def opdock_alloc(self, nbytes: int) -> np.ndarray[Any, Any]:
-        spacious = np.empty(nbytes + ALIGNMENT, np.uint8)
-        start = -spacious.ctypes.data % ALIGNMENT
+        alignment = _PAGE if nbytes >= 16 * _PAGE else ALIGNMENT
+        spacious = np.empty(nbytes + alignment, np.uint8)
+        start = -spacious.ctypes.data % alignment
         return spacious[start : start + nbytes]
 
     @hookimpl

@@ -15,6 +15,8 @@ _REASONS = {
     r"Cannot unify (.*?) and (.*?) for '\$": r"this gives either \1 or \2; give it one type",
     r"Cannot unify (.*?) and (.*?) for '(\w+)": r"the variable \3 holds both \1 and \2; give it one type",
     r"Can't unify return type": "the returned value differs in type between paths; give it one type",
+    r"Type of variable '.*?' cannot be determined, operation: .*\$": "this value has no known type; "
+    "in place of :=, assign on a line of its own",
     r"Unknown attribute '(\w+)' of type (\S+)": r"\2 has no attribute \1; check its spelling",
     r"(getitem\(|getiter with parameters \()Tuple": "a tuple that is looped over, or indexed by a variable, "
     "must hold all integers or all floats",

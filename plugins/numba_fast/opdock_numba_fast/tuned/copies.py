@@ -19,11 +19,14 @@ from opdock_numba_fast.tuned.strides import (
     ceil_div,
     contiguous,
     merged,
+    next_rows,
     offset_of,
     walk_of,
 )
 
 STRIP_LENGTH = 1024
+THIN = 4
+"""A transposition that would fill only one part in this many of each tile is done sooner by scalars."""
 
 
 class Key(enum.IntEnum):
@@ -58,11 +61,12 @@ def copy_rows(
     share = block.range(total, block.width)
     at = share.start
     while at < share.stop:
-        row, column = at // row_length, at % row_length
-        length = min(row_length - column, share.stop - at)
+        row, column, length, count = next_rows(at, share.stop, row_length, x_rows, y_rows)
         x_at, y_at = x_start + offset_of(row, x_rows), y_start + offset_of(row, y_rows)
-        copy_vectors(block, x, x_at + column, y, y_at + column, length)
-        at += length
+        x_row_step, y_row_step = x_rows[1], y_rows[1]
+        for n in range(count):
+            copy_vectors(block, x, x_at + n * x_row_step + column, y, y_at + n * y_row_step + column, length)
+        at += count * length
 
 
 @od.kernel
@@ -121,12 +125,13 @@ def copy_scalars(
     share = block.range(total)
     at = share.start
     while at < share.stop:
-        row, column = at // row_length, at % row_length
-        length = min(row_length - column, share.stop - at)
+        row, column, length, count = next_rows(at, share.stop, row_length, x_rows, y_rows)
         x_at, y_at = x_start + offset_of(row, x_rows), y_start + offset_of(row, y_rows)
-        for i in range(column, column + length):
-            y[y_at + i] = x[x_at + i * x_step]
-        at += length
+        x_row_step, y_row_step = x_rows[1], y_rows[1]
+        for n in range(count):
+            for i in range(column, column + length):
+                y[y_at + n * y_row_step + i] = x[x_at + n * x_row_step + i * x_step]
+        at += count * length
 
 
 @od.kernel
@@ -190,8 +195,9 @@ def copy(device: DeviceInfo, shape: Sequence[int], source: Strided, target: Stri
                 key=Key.ROWS, block_dim=blocks, args=(*places(floats, words), length * words, total * words)
             )
         ]
-    if words == 1:
-        rows = min(axes, key=lambda axis: abs(axis[1]), default=(1, 0, 0))
+    rows = min(axes, key=lambda axis: abs(axis[1]), default=(1, 0, 0))
+    is_thin = rows[1] == 1 and min(rows[0], length) * THIN <= device.vector_width
+    if words == 1 and not is_thin:
         axes = [axis for axis in axes if axis is not rows]
         # Parts of a cache line that bypass the caches are slow to write.
         streams = should_stream(device, target.operand) and device.vector_width == FLOATS_PER_LINE

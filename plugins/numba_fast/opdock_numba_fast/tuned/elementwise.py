@@ -18,6 +18,7 @@ from opdock_numba_fast.tuned.strides import (
     broadcast,
     ceil_div,
     merged,
+    next_rows,
     offset_of,
     walk_of,
 )
@@ -163,14 +164,14 @@ def _binary_kernel(name: str, row: Function, key: Key) -> od.Kernel:
     ) -> None:
         share = block.range(y.size, block.width)
         at = share.start
-        number = at // row_length if at >= row_length else 0
         while at < share.stop:
-            column = at - number * row_length
-            length = min(row_length - column, share.stop - at)
+            number, column, length, count = next_rows(at, share.stop, row_length, a_rows, b_rows)
             a_at = offset_of(number, a_rows) + column * a_step
             b_at = offset_of(number, b_rows) + column * b_step
-            row(block, a, a_at, b, b_at, y, at, length, streams)
-            at, number = at + length, number + 1
+            a_row_step, b_row_step = a_rows[1], b_rows[1]
+            for _ in range(count):
+                row(block, a, a_at, b, b_at, y, at, length, streams)
+                a_at, b_at, at = a_at + a_row_step, b_at + b_row_step, at + length
 
     return named(name, kernel)
 

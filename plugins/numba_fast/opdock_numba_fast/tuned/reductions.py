@@ -39,7 +39,12 @@ from opdock_numba_fast.tuned.strides import (
 RUN = 32
 """How many terms a float32 lane adds up."""
 
+FAR = 16384
+"""Memory gives four places this far apart at once sooner than one after another; nearer ones, later."""
+
 SHORT_ROW = 32
+SMALL_MATRIX = 2**14
+"""Up to this many elements stay in the cache while their columns are summed one after another."""
 STRIP = 4096
 """How many columns are summed side by side."""
 SPAN = 512
@@ -52,6 +57,7 @@ class Key(enum.IntEnum):
     SCALARS = 2
     ATOMIC = 3
     SHORT_ROWS = 4
+    SHORT_COLUMNS = 5
 
 
 class Fold(NamedTuple):
@@ -76,14 +82,14 @@ def over_row(term: Callable[..., lang.Vector], fold: Fold = SUM) -> Callable[...
     def total(block: od.Block, operands: Any, length: int) -> Any:
         result = identity
         whole = length - length % block.width
-        for start in range(0, whole, RUN * block.width):
-            run = block.splat(identity)
-            for i in range(start, min(start + RUN * block.width, whole), block.width):
+        for start in range(0, length, RUN * block.width):
+            run, stop = block.splat(identity), min(start + RUN * block.width, length)
+            for i in range(start, min(stop, whole), block.width):
                 run = on_vectors(term(operands, i, block.width), run)
+            if whole < stop:
+                last = term(operands, whole, stop - whole)
+                run = on_vectors(lang.where(block.mask(stop - whole), last, identity), run)
             result = on_scalars(result, on_lanes(run))
-        if whole < length:
-            last = lang.where(block.mask(length - whole), term(operands, whole, length - whole), identity)
-            result = on_scalars(result, on_lanes(last))
         return result
 
     return total
@@ -103,11 +109,10 @@ dot = over_row(_product)
 
 
 def _of_four(fold: Fold) -> Function:
-    """Memory gives four distant places at once sooner than one after another."""
     combine = fold.on_vectors
 
-    def of_four(operands: tuple[od.In, int, int, int, int], i: int, count: int) -> lang.Vector:
-        x, a, b, c, d = operands
+    def of_four(places: tuple[od.In, int, int, int, int], i: int, count: int) -> lang.Vector:
+        x, a, b, c, d = places
         first, second = (
             combine(x.load(a + i, count), x.load(b + i, count)),
             combine(x.load(c + i, count), x.load(d + i, count)),
@@ -116,6 +121,33 @@ def _of_four(fold: Fold) -> Function:
         return result
 
     return of_four
+
+
+def _row_function(fold: Fold) -> Callable[..., Any]:
+    (_, identity, on_vectors, on_lanes, on_scalars), in_ones = fold, over_row(_element, fold)
+
+    def in_fours(block: od.Block, x: od.In, at: int, length: int) -> Any:
+        """It takes a vector from each quarter of a long row, or else four neighbours."""
+        steps, runs = length // (4 * block.width), block.registers(1, 4)
+        quarter = steps * block.width
+        gap, pace = (quarter, block.width) if quarter >= FAR else (block.width, 4 * block.width)
+        total = identity
+        for start in range(0, steps, RUN):
+            for j in range(4):
+                runs[0, j] = block.splat(identity)
+            for step in range(start, min(start + RUN, steps)):
+                for j in range(4):
+                    runs[0, j] = on_vectors(x.load(at + step * pace + j * gap), runs[0, j])
+            run = on_vectors(on_vectors(runs[0, 0], runs[0, 1]), on_vectors(runs[0, 2], runs[0, 3]))
+            total = on_scalars(total, on_lanes(run))
+        return on_scalars(total, in_ones(block, (x, at + 4 * quarter), length - 4 * quarter))
+
+    def of_row(block: od.Block, x: od.In, at: int, length: int) -> Any:
+        return (
+            in_fours(block, x, at, length) if length > RUN * block.width else in_ones(block, (x, at), length)
+        )
+
+    return of_row
 
 
 # Each kernel splits the `terms` of a sum into `parts`, and writes part p of output o to y[p * outputs + o].
@@ -137,8 +169,8 @@ def _kernel(name: str, function: Callable[..., None], is_atomic: bool) -> od.Ker
 
 
 def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
-    deliver, of_row = _accumulate if is_atomic else _write, over_row(_element, fold)
-    identity, combine, of_quarters = fold.identity, fold.on_scalars, over_row(_of_four(fold), fold)
+    deliver, of_row = _accumulate if is_atomic else _write, _row_function(fold)
+    identity, combine = fold.identity, fold.on_scalars
 
     def rows(
         block: od.Block,
@@ -151,6 +183,10 @@ def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
         scale: float,
         row_length: int,
     ) -> None:
+        if parts == 1 and terms == row_length:  # the divisions below would hold up each row's loads
+            for row in block.range(y.size):
+                deliver(y, row, of_row(block, x, row * terms, terms) * scale)
+            return
         outputs = y.size if is_atomic else y.size // parts
         for unit in block.range(parts * outputs):
             part, first = unit // outputs, offset_of(unit % outputs, kept)
@@ -160,11 +196,7 @@ def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
                 column = at % row_length
                 length = min(row_length - column, stop - at)
                 start = first + offset_of(at // row_length, summed) + column
-                step = length // (4 * block.width) * block.width
-                if step:
-                    quarters = x, start, start + step, start + 2 * step, start + 3 * step
-                    total = combine(total, of_quarters(block, quarters, step))
-                total = combine(total, of_row(block, (x, start + 4 * step), length - 4 * step))
+                total = combine(total, of_row(block, x, start, length))
                 at += length
             deliver(y, unit, total * scale)
 
@@ -191,6 +223,26 @@ def _short_row_kernel(fold: Fold) -> od.Kernel:
     return named(f"{name}_short_rows", short_rows)
 
 
+def _short_column_kernel(fold: Fold) -> od.Kernel:
+    """For small matrices that lie one after another. Their totals stay in registers."""
+    name, identity, on_vectors, _, _ = fold
+
+    def short_columns(
+        block: od.Block, x: od.In, y: od.Out, terms: int, row_length: int, scale: float
+    ) -> None:
+        size = terms * row_length
+        for matrix in block.range(y.size // row_length):
+            for left in range(0, row_length, block.width):
+                run, other, count = block.splat(identity), block.splat(identity), row_length - left
+                for term in range(terms):
+                    at = matrix * size + term * row_length + left
+                    x.prefetch(at + size)
+                    run, other = other, on_vectors(x.load(at, count), run)
+                y.store(matrix * row_length + left, on_vectors(run, other) * scale, count)
+
+    return named(f"{name}_short_columns", short_columns)
+
+
 def _column_kernel(fold: Fold) -> od.Kernel:
     (name, identity, on_vectors, _, on_scalars), of_four = fold, _of_four(fold)
 
@@ -198,18 +250,18 @@ def _column_kernel(fold: Fold) -> od.Kernel:
         block: od.Block, source: tuple[od.In, int, od.In], terms: range, runs: od.InOut, length: int
     ) -> None:
         (x, first, summed), step, whole = source, terms.step, length - length % block.width
-        fours = terms.stop - (terms.stop - terms.start) % (4 * step)
+        gap = (terms.stop - terms.start) // (4 * step) * step
         for i in range(0, length, block.width):
             runs.store(i, block.splat(identity))
-        for term in range(terms.start, fours, 4 * step):
-            a, b = first + offset_of(term, summed), first + offset_of(term + step, summed)
-            c, d = first + offset_of(term + 2 * step, summed), first + offset_of(term + 3 * step, summed)
+        for term in range(terms.start, terms.start + gap, step):
+            a, b = first + offset_of(term, summed), first + offset_of(term + gap, summed)
+            c, d = first + offset_of(term + 2 * gap, summed), first + offset_of(term + 3 * gap, summed)
             four = x, a, b, c, d
             for i in range(0, whole, block.width):
                 runs.store(i, on_vectors(of_four(four, i, block.width), runs.load(i)))
             if whole < length:
                 runs.store(whole, on_vectors(of_four(four, whole, length - whole), runs.load(whole)))
-        for term in range(fours, terms.stop, step):
+        for term in range(terms.start + 4 * gap, terms.stop, step):
             at = first + offset_of(term, summed)
             for i in range(0, length, block.width):
                 runs.store(i, on_vectors(x.load(at + i, length - i), runs.load(i)))
@@ -300,6 +352,14 @@ def _tile(
     scale = 1.0 if not is_mean else 1 / terms if terms else math.nan
     if key is Key.ROWS and along_row == [terms] and terms <= SHORT_ROW and y.size >= call.device.vector_width:
         return [od.Tiling(key=Key.SHORT_ROWS, block_dim=blocks, args=(x, y, terms, scale))]
+    if (
+        key is Key.COLUMNS
+        and summed == (terms, length := along_row[0])
+        and terms <= 2 * RUN
+        and terms * length <= SMALL_MATRIX
+    ):
+        args = x, y, terms, length, scale
+        return [od.Tiling(key=Key.SHORT_COLUMNS, block_dim=min(blocks, units), args=args)]
     parts = 1 if units >= call.device.cores * BLOCKS_PER_CORE else ceil_div(blocks, units)
     if parts == 1:
         return [
@@ -330,6 +390,7 @@ def _float_kernels(fold: Fold) -> dict[int, od.Kernel]:
     return {
         Key.ROWS: _row_kernel(fold),
         Key.SHORT_ROWS: _short_row_kernel(fold),
+        Key.SHORT_COLUMNS: _short_column_kernel(fold),
         Key.COLUMNS: _column_kernel(fold),
         Key.SCALARS: _scalar_kernel(fold.name, fold.identity, fold.on_scalars),
     }

@@ -24,6 +24,20 @@ def offset_of(index: int, walk: od.In) -> int:
     return offset + index * int(walk[last + 1])
 
 
+def next_rows(at: int, stop: int, row_length: int, first: od.In, second: od.In) -> tuple[int, int, int, int]:
+    """In a kernel: the row and column of element `at`, and the length and count of the rows to take there.
+
+    They are part of one row, or whole rows that lie evenly in both walks, and so need no `offset_of` each.
+    """
+    if stop <= row_length:
+        return 0, at, stop - at, 1
+    row, column = at // row_length, at % row_length
+    if column or stop - at < row_length:
+        return row, column, min(row_length - column, stop - at), 1
+    even = min(first[0] - row % first[0], second[0] - row % second[0])
+    return row, 0, row_length, min(even, (stop - at) // row_length)
+
+
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 
