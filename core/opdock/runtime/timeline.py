@@ -26,7 +26,7 @@ from opdock.runtime.memory import Allocation, spoilage
 from opdock.runtime.schedulers import CheckedQueue, CheckedScheduler
 from opdock.runtime.sites import Caller
 from opdock.runtime.stalls import Stall, host_waiting
-from opdock.runtime.tasks import Task, this_thread, within
+from opdock.runtime.tasks import WAIT_SLICE, Task, this_thread, within
 from opdock.runtime.work import Region, Segment, Step, Work
 
 THREAD_LINGER = 1.0
@@ -212,6 +212,9 @@ class Timeline:
         if task is None or task.is_over():
             return True
         try:
+            # A queue's own work is never stalled, and most of it ends within one slice.
+            if timeout is None and task.ticket and self.wait_briefly(task, WAIT_SLICE):
+                return True
             with host_waiting([task], timeout):
                 return within(timeout, lambda seconds: self.wait_briefly(task, seconds))
         except KeyboardInterrupt:

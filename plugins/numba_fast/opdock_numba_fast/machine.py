@@ -12,6 +12,7 @@ from opdock.plugin import ArgumentError, processes_on_host
 
 MAX_THREADS = 1024
 CGROUPS = Path("/sys/fs/cgroup")
+IS_LINUX = platform.system() == "Linux"
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _X86_64_V3 = "avx,avx2,bmi,bmi2,cx16,f16c,fma,lzcnt,movbe,popcnt,sahf,sse3,sse4.1,sse4.2,ssse3,xsave"
 _LEVELS = {"x86-64-v3": _X86_64_V3, "x86-64-v4": f"{_X86_64_V3},avx512bw,avx512cd,avx512dq,avx512f,avx512vl"}

@@ -12,7 +12,7 @@ from opdock.plugin import CompileError
 from opdock_numba_fast import machine
 
 _C_LIBRARY = re.compile(
-    r"llvm\..*|pthread_\w+|sched_yield|clock_gettime"
+    r"llvm\..*|pthread_\w+|sched_\w+|clock_gettime"
     r"|cos|erf|exp|exp2|expm1|floor|fmod|ldexp|log|log1p|pow|sin|sqrt|tanh"
 )
 _PICKLED = re.compile(r'^@\.const\.pickledata\.([0-9a-f]+) = .*? c"(.*)"', re.MULTILINE)

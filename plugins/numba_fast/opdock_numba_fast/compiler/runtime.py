@@ -13,11 +13,14 @@ from opdock_numba_fast import abi
 from opdock_numba_fast.compiler import system
 from opdock_numba_fast.compiler.functions import Compiled
 from opdock_numba_fast.compiler.system import add, load, store, swap_if
+from opdock_numba_fast.machine import IS_LINUX
 
 PAUSES_PER_ROUND = 32
 BUSY_ROUNDS = 200  # about 0.2 ms: the next launch of a model comes sooner than a sleeper wakes
 HOST_ROUNDS = 10  # a waiting host must not take a core from the work that it waits for
 NO_DEADLINE = 0
+NANOSECONDS_BETWEEN_MOVES = 4_000_000  # with more threads than cores, some must share
+MASK_BYTES = 128  # of an affinity mask
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -135,6 +138,8 @@ def run_with_pool(pool: int, launch: int, first: int, blocks: int, local: int) -
     threads = load(pool + abi.POOL_THREADS)
     target = load(pool + abi.POOL_DONE) + blocks
     store(pool + abi.POOL_LAUNCH, launch)
+    if IS_LINUX:
+        store(pool + abi.POOL_OWNERS_CORE, system.sched_getcpu())
     for thread in range(threads):
         share = pool + abi.POOL_SHARES + thread * abi.LINE
         end = blocks * (thread + 1) // threads
@@ -183,9 +188,26 @@ def run_launch(queue: int, pool: int, launch: int, local: int) -> None:
 
 
 @native
+def leave_core(core: int, mask: int) -> None:
+    """Move this thread to another of its cores, if it has one. `mask` is scratch memory."""
+    if 0 <= core < 8 * MASK_BYTES and system.sched_getaffinity(0, MASK_BYTES, mask) == 0:
+        word = mask + core // 64 * abi.WORD
+        allowed = load(word)
+        store(word, allowed & ~(1 << core % 64))
+        system.sched_setaffinity(0, MASK_BYTES, mask)
+        store(word, allowed)
+        system.sched_setaffinity(0, MASK_BYTES, mask)
+
+
+@native
 def serve_pool(pool: int, thread: int, local: int) -> None:
-    seen = load(pool + abi.POOL_WORK)
+    seen, next_move = load(pool + abi.POOL_WORK), 0
     while load(pool + abi.POOL_STOP) == 0:
+        # Linux sees the waiting host as load, and can leave it a core while two workers share another.
+        core = load(pool + abi.POOL_OWNERS_CORE)
+        if IS_LINUX and system.sched_getcpu() == core and system.now() >= next_move:
+            leave_core(core, local)
+            next_move = system.now() + NANOSECONDS_BETWEEN_MOVES
         take_blocks(pool, thread, local)
         await_change(pool + abi.POOL_WORK, seen, BUSY_ROUNDS, NO_DEADLINE)
         seen = load(pool + abi.POOL_WORK)

@@ -1,6 +1,5 @@
 """Atomics and C calls for the native runtime. Every address is an int64."""
 
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from opdock_numba_fast import machine
 from opdock_numba_fast.compiler.extension import I32, I64, POINTER, Emitter, Resolved, function
 
 # The clock is read for every block. Linux has a coarse one, good to a few milliseconds, that is much faster.
-_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
+_CLOCK = 6 if machine.IS_LINUX else time.CLOCK_MONOTONIC
 
 
 def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -95,6 +94,9 @@ def _c_function(name: str) -> Callable[..., Any]:
 
 
 sched_yield = _c_function("sched_yield")
+sched_getcpu = _c_function("sched_getcpu")
+sched_getaffinity = _c_function("sched_getaffinity")
+sched_setaffinity = _c_function("sched_setaffinity")
 mutex_init = _c_function("pthread_mutex_init")
 mutex_lock = _c_function("pthread_mutex_lock")
 mutex_unlock = _c_function("pthread_mutex_unlock")
