@@ -34,6 +34,7 @@ DTYPES = (
     "uint8",
     "bool",
 )
+PACKED_INPUTS = {ops.matmul: "b", ops.conv2d: "w"}
 WINDOW = {"window": (2, 2), "strides": (2, 1), "pads": (1, 0, 1, 1)}
 
 
@@ -54,7 +55,13 @@ def calls(width):
     for op in (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min, ops.reduce_prod):
         yield from (
             (op, [shape], {"axes": axes})
-            for shape, axes in [((17, 5), [1]), ((17, 6), [1]), ((7, odd), [0]), ((wide + 32,), None)]
+            for shape, axes in [
+                ((17, 5), [1]),
+                ((17, 6), [1]),
+                ((7, odd), [0]),
+                ((2, 3, odd), [1]),
+                ((wide + 32,), None),
+            ]
         )
     yield from ((ops.softmax, [shape], {"axis": 1}) for shape in [(3, wide), (odd, 5), (1, 4, wide)])
     yield ops.nonzero, [(3, odd)], {}
@@ -94,7 +101,7 @@ def calls(width):
     yield from ((ops.gather, [shape, np.array([2, -1, 0])], {}) for shape in [(3, odd), (3,)])
     yield from (
         (ops.matmul, [(rows, 7), (7, wide), (wide,)], {"activation": each})
-        for rows, each in [(26, "gelu"), (7, "relu")]
+        for rows, each in [(26, "gelu"), (7, "relu"), (1, "relu")]
     )
     for layout, shape in [("NCHW", (1, 3, 5, 4)), ("NCHW", (1, 3, 1, 1)), ("NHWC", (1, 5, 4, 3))]:
         yield ops.conv2d, [shape, (5, 3, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1)}
@@ -111,7 +118,7 @@ def plans(dev, op, arrays, attrs):
     for mode in MODES:
         tensors = [dev.tensor(array) for array in arrays]
         yield mode, op.plan(*tensors, impl_mode=mode, **attrs)
-        if name := {ops.matmul: "b", ops.conv2d: "w"}.get(op):
+        if name := PACKED_INPUTS.get(op):
             tensors[1] = op.prepack(name, tensors[1], **attrs)
             yield mode, op.plan(*tensors, impl_mode=mode, **attrs)
 
@@ -141,12 +148,13 @@ def test_every_tiling_key(width, monkeypatch):
                         ):
                             wide = [x.astype(np.float64) for x in (got.numpy(), wanted)]
                             assert_close(*wide, 2**-7 if wanted.itemsize == 2 else 1e-4)
-                ran |= {
-                    (recipe.implementation, key)
-                    for recipe in dev._context.plans.values()
-                    for key in recipe.tiling_keys
-                    if recipe.call.definition.op_type == "TransData"
-                }
+                if op in PACKED_INPUTS:
+                    ran |= {
+                        (recipe.implementation, key)
+                        for recipe in dev._context.plans.values()
+                        if recipe.call.definition.op_type == "TransData"
+                        for key in recipe.tiling_keys
+                    }
     unreached = [
         (each.op_type, each.impl_mode.text, kernel.name, int(key))
         for each in tuned.implementations(width)

@@ -19,6 +19,7 @@ from opdock_numba_fast.tuned import (
     gemm,
     moves,
     nonzero,
+    plain_products,
     reductions,
     softmax,
     strides,
@@ -149,7 +150,7 @@ SMALL_CONSTANTS = [
     (reductions, "RUN", 2), (reductions, "STRIP", 16), (reductions, "SHORT_ROW", 5),
     (reductions, "FAR", 12), (reductions, "SMALL_MATRIX", 64),
     (softmax, "COLUMN_RUN", 3), (softmax, "SHORT_ROW", 5), (softmax, "KEPT_WEIGHTS", 16),
-    (elementwise, "LEAST_CYCLE", 4), (elementwise, "CYCLES_PER_BLOCK", 1),
+    (plain_products, "ROW_STRIP", 16), (elementwise, "LEAST_CYCLE", 4), (elementwise, "CYCLES_PER_BLOCK", 1),
     (winograd, "LEAST_CHANNELS", 1), (winograd, "LEAST_TILES", 1), (winograd, "MAX_CHANNELS", 2),
 ]  # fmt: skip
 """The interpreter is slow, so small tensors must reach every path."""

@@ -1,9 +1,10 @@
-"""Products that use no panels: those with one column, and those of float64 and the integers."""
+"""Products that use no panels: those with one column or row, and those of float64 and the integers."""
 
 import numpy as np
 
 import opdock as od
 from opdock import lang
+from opdock_numba_fast.tuned import gemm
 from opdock_numba_fast.tuned.functions import scalar_gelu
 from opdock_numba_fast.tuned.gemm import GELU, RELU, finish_vector
 from opdock_numba_fast.tuned.reductions import dot
@@ -11,6 +12,8 @@ from opdock_numba_fast.tuned.strides import ceil_div, offset_of
 
 STRIP = 128
 """How many columns the scalar kernel sums side by side."""
+ROW_STRIP = 4096
+"""The same for a product with one row."""
 
 
 @od.kernel
@@ -31,6 +34,61 @@ def dot_rows(
         a_at = offset_of(unit // rows, a_batches) + unit % rows * depth
         total = dot(block, (a, a_at, b, offset_of(unit // rows, b_batches)), depth)
         finish_vector(block.splat(total), (bias, residual, c, activation), 0, unit, 1)
+
+
+def _add_scaled_rows(
+    block: od.Block, a: tuple[od.In, int], b: tuple[od.In, int, int], depth: int, sums: od.InOut, length: int
+) -> None:
+    """Four rows of B at a time, as far apart as may be."""
+    (factors, first), (rows, at, step), gap = a, b, depth // 4
+    for k in range(gap):
+        p, q = block.splat(factors[first + k]), block.splat(factors[first + k + gap])
+        r, s = block.splat(factors[first + k + 2 * gap]), block.splat(factors[first + k + 3 * gap])
+        for j in range(0, length, block.width):
+            place, count = at + k * step + j, length - j
+            four = lang.fma(q, rows.load(place + gap * step, count), p * rows.load(place, count))
+            four = lang.fma(r, rows.load(place + 2 * gap * step, count), four)
+            sums.store(j, sums.load(j) + lang.fma(s, rows.load(place + 3 * gap * step, count), four))
+    for k in range(4 * gap, depth):
+        for j in range(0, length, block.width):
+            row = rows.load(at + k * step + j, length - j)
+            sums.store(j, lang.fma(block.splat(factors[first + k]), row, sums.load(j)))
+
+
+@od.kernel
+def scale_rows(
+    block: od.Block,
+    a: od.In,
+    b: od.In,
+    bias: od.In,
+    residual: od.In,
+    c: od.Out,
+    a_batches: od.In,
+    b_batches: od.In,
+    depth: int,
+    columns: int,
+    strip: int,
+    activation: int,
+) -> None:
+    """One row of A uses each element of B once, so B is read where it lies."""
+    sums, totals = block.local(strip, np.float32), block.local(strip, np.float32)
+    strips = ceil_div(columns, strip)
+    for unit in block.range(c.size // columns * strips):
+        batch, left = unit // strips, unit % strips * strip
+        a_at, b_at = offset_of(batch, a_batches), offset_of(batch, b_batches) + left
+        length = min(strip, columns - left)
+        for j in range(0, length, block.width):
+            totals.store(j, block.splat(0.0))
+        for k in range(0, depth, gemm.MAX_DEPTH):
+            for j in range(0, length, block.width):
+                sums.store(j, block.splat(0.0))
+            rows = b, b_at + k * columns, columns
+            _add_scaled_rows(block, (a, a_at + k), rows, min(gemm.MAX_DEPTH, depth - k), sums, length)
+            for j in range(0, length, block.width):
+                totals.store(j, totals.load(j) + sums.load(j))
+        for j in range(0, length, block.width):
+            at = batch * columns + left + j
+            finish_vector(totals.load(j), (bias, residual, c, activation), left + j, at, length - j)
 
 
 def scalar_gemm_kernel(is_float: bool) -> od.Kernel:

@@ -35,6 +35,7 @@ class Key(enum.IntEnum):
     DEPTHWISE = 2
     GEMM_PACKING = 3
     DOT = 4
+    ONE_ROW = 5
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class Products:
         self._on_plain_rows: dict[int, od.Kernel] = {
             Key.GEMM_PACKING: gemm.gemm_kernel(vectors, packs=True),
             Key.DOT: plain_products.dot_rows,
+            Key.ONE_ROW: plain_products.scale_rows,
         }
         self._winograd: dict[int, od.Kernel] = {
             winograd.SPREAD: winograd.winograd_spread,
@@ -181,6 +183,8 @@ class Products:
         plain = _matmul_product(call, matrices.depth * matrices.columns)
         if b.format is ND and plain.columns == 1 and plain.run >= call.device.vector_width:
             return [_dot_rows(call, plain)]
+        if b.format is ND and plain.rows == 1:
+            return [_scale_rows(call, plain)]
         if b.format is ND and plain.rows <= gemm.MAX_ROWS:
             return [replace(self._multiply(call, a, b, residual, c, plain), key=Key.GEMM_PACKING)]
         packed, packing = self._packed(call, b, matrices)
@@ -264,6 +268,20 @@ def _dot_rows(call: od.OpCall, product: _Product) -> od.Tiling:
     activation = gemm.ACTIVATIONS.index(call.attrs["activation"])
     args = *buffers, product.a_batches, product.b_batches, product.rows, product.run, activation
     return od.Tiling(key=Key.DOT, block_dim=block_count(call.device, c.size * product.run, c.size), args=args)
+
+
+def _scale_rows(call: od.OpCall, product: _Product) -> od.Tiling:
+    (a, b, bias, residual), (c,), width = call.inputs, call.outputs, call.device.vector_width
+    buffers = a, b, bias or nothing(a), residual or nothing(a), c
+    blocks = block_count(call.device, c.size * product.run)
+    # Memory gives long strips soonest, so cut no more than the cores need.
+    cuts = ceil_div(min(blocks, call.device.cores), product.batches)
+    cuts *= ceil_div(product.columns, cuts * plain_products.ROW_STRIP)
+    strip = ceil_div(product.columns, cuts * width) * width
+    activation = gemm.ACTIVATIONS.index(call.attrs["activation"])
+    args = *buffers, product.a_batches, product.b_batches, product.run, product.columns, strip, activation
+    units = product.batches * ceil_div(product.columns, strip)
+    return od.Tiling(key=Key.ONE_ROW, block_dim=min(blocks, units), args=args)
 
 
 def _multiply_scalars(

@@ -26,7 +26,6 @@ from opdock_numba_fast.tuned.dtypes import (
 )
 from opdock_numba_fast.tuned.elementwise import named
 from opdock_numba_fast.tuned.modes import FAST
-from opdock_numba_fast.tuned.moves import transpose_tile
 from opdock_numba_fast.tuned.strides import (
     BLOCKS_PER_CORE,
     block_count,
@@ -42,7 +41,7 @@ RUN = 32
 FAR = 16384
 """Memory gives four places this far apart at once sooner than one after another; nearer ones, later."""
 
-SHORT_ROW = 32
+SHORT_ROW = 512
 SMALL_MATRIX = 2**14
 """Up to this many elements stay in the cache while their columns are summed one after another."""
 STRIP = 4096
@@ -143,9 +142,9 @@ def _row_function(fold: Fold) -> Callable[..., Any]:
         return on_scalars(total, in_ones(block, (x, at + 4 * quarter), length - 4 * quarter))
 
     def of_row(block: od.Block, x: od.In, at: int, length: int) -> Any:
-        return (
-            in_fours(block, x, at, length) if length > RUN * block.width else in_ones(block, (x, at), length)
-        )
+        if length > RUN * block.width:
+            return in_fours(block, x, at, length)
+        return in_ones(block, (x, at), length)
 
     return of_row
 
@@ -204,21 +203,36 @@ def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
 
 
 def _short_row_kernel(fold: Fold) -> od.Kernel:
-    """Each lane takes one of the rows, which lie one after another."""
-    name, identity, on_vectors, _, _ = fold
+    """It takes as many rows as there are lanes, which share the work of combining their lanes."""
+    (name, identity, on_vectors, _, _), of_row = fold, over_row(_element, fold)
 
     def short_rows(block: od.Block, x: od.In, y: od.Out, length: int, scale: float) -> None:
-        width = block.width
-        columns = block.local(width * width, np.float32)
+        width, runs = block.width, block.registers(block.width, 1)
+        folded, last = block.local(width * width, np.float32), (length - 1) // width * width
         for top in block.range(y.size, width):
-            totals, rows = block.splat(identity), y.size - top
-            for left in range(0, length, width):
-                transpose_tile(
-                    block, (x, top * length + left, length), (columns, 0, width), rows, length - left, False
-                )
-                for i in range(min(width, length - left)):
-                    totals = on_vectors(columns.load(i * width, rows), totals)
-            y.store(top, totals * scale, rows)
+            if top + width > y.size:
+                for row in range(top, y.size):
+                    y[row] = of_row(block, (x, row * length), length) * scale
+                return
+            if length <= width:
+                for i in range(width):
+                    runs[i, 0] = x.load((top + i) * length, length, identity)
+            else:  # row by row, since memory is slow to give its lines out of order
+                for i in range(width):
+                    at = (top + i) * length
+                    run, left = x.load(at), width
+                    while left < last:
+                        run, left = on_vectors(x.load(at + left), run), left + width
+                    folded.store(i * width, on_vectors(x.load(at + last, length - last, identity), run))
+                for i in range(width):
+                    runs[i, 0] = folded.load(i * width)
+            # Each round halves the lanes of a row, and puts twice as many rows in a vector.
+            for bit in range(1, 5):
+                for i in range(width // 2):
+                    if i < width >> bit:
+                        low, high = lang.interleave(runs[i, 0], runs[i + (width >> bit), 0])
+                        runs[i, 0] = on_vectors(low, high)
+            y.store(top, runs[0, 0] * scale)
 
     return named(f"{name}_short_rows", short_rows)
 
@@ -227,18 +241,16 @@ def _short_column_kernel(fold: Fold) -> od.Kernel:
     """For small matrices that lie one after another. Their totals stay in registers."""
     name, identity, on_vectors, _, _ = fold
 
-    def short_columns(
-        block: od.Block, x: od.In, y: od.Out, terms: int, row_length: int, scale: float
-    ) -> None:
-        size = terms * row_length
-        for matrix in block.range(y.size // row_length):
-            for left in range(0, row_length, block.width):
-                run, other, count = block.splat(identity), block.splat(identity), row_length - left
+    def short_columns(block: od.Block, x: od.In, y: od.Out, terms: int, length: int, scale: float) -> None:
+        size = terms * length
+        for matrix in block.range(y.size // length):
+            for left in range(0, length, block.width):
+                run, other, count = block.splat(identity), block.splat(identity), length - left
                 for term in range(terms):
-                    at = matrix * size + term * row_length + left
+                    at = matrix * size + term * length + left
                     x.prefetch(at + size)
                     run, other = other, on_vectors(x.load(at, count), run)
-                y.store(matrix * row_length + left, on_vectors(run, other) * scale, count)
+                y.store(matrix * length + left, on_vectors(run, other) * scale, count)
 
     return named(f"{name}_short_columns", short_columns)
 
@@ -352,13 +364,9 @@ def _tile(
     scale = 1.0 if not is_mean else 1 / terms if terms else math.nan
     if key is Key.ROWS and along_row == [terms] and terms <= SHORT_ROW and y.size >= call.device.vector_width:
         return [od.Tiling(key=Key.SHORT_ROWS, block_dim=blocks, args=(x, y, terms, scale))]
-    if (
-        key is Key.COLUMNS
-        and summed == (terms, length := along_row[0])
-        and terms <= 2 * RUN
-        and terms * length <= SMALL_MATRIX
-    ):
-        args = x, y, terms, length, scale
+    is_matrix = key is Key.COLUMNS and summed == (terms, along_row[0])
+    if is_matrix and terms <= 2 * RUN and math.prod(summed) <= SMALL_MATRIX:
+        args = x, y, *summed, scale
         return [od.Tiling(key=Key.SHORT_COLUMNS, block_dim=min(blocks, units), args=args)]
     parts = 1 if units >= call.device.cores * BLOCKS_PER_CORE else ceil_div(blocks, units)
     if parts == 1:
