@@ -17,10 +17,10 @@ from opdock.plugin import Implementation, Operand
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, add_carefully
 from opdock_numba_fast.tuned.elementwise import AT_ONCE
+from opdock_numba_fast.tuned.folds import dot, over_row
 from opdock_numba_fast.tuned.functions import attention_weight
 from opdock_numba_fast.tuned.gemm import TILE_ROWS, any_tile_function
 from opdock_numba_fast.tuned.moves import Matrix, transpose_tile
-from opdock_numba_fast.tuned.reductions import dot, over_row
 from opdock_numba_fast.tuned.softmax import row_peak
 from opdock_numba_fast.tuned.strides import (
     block_count,

@@ -12,13 +12,14 @@ from opdock.plugin import Implementation
 from opdock_numba_fast.tuned.arithmetic import divide_floats
 from opdock_numba_fast.tuned.dtypes import FLOAT64, FLOATS, VECTOR_DTYPES, add_carefully
 from opdock_numba_fast.tuned.elementwise import named
+from opdock_numba_fast.tuned.folds import over_row
 from opdock_numba_fast.tuned.modes import static
 from opdock_numba_fast.tuned.moves import put, should_stream
-from opdock_numba_fast.tuned.reductions import over_row
 from opdock_numba_fast.tuned.strides import around_axis, block_count, nothing
 
 MAX_SHIFT = 3.0
 """In standard deviations. A pivot that lies further from the mean costs accuracy, so the mean replaces it."""
+LRN_STRIP = 256
 
 
 class BatchKey(enum.IntEnum):
@@ -162,17 +163,25 @@ def lrn(
     beta: float,
     bias: float,
 ) -> None:
+    totals = block.local(LRN_STRIP, np.float64)
     for row in block.range(y.size // pixels):
         channel = row % channels
         before, after = min((size - 1) // 2, channel), min(size // 2, channels - 1 - channel)
-        for at in range(row * pixels, (row + 1) * pixels):
-            total = 0.0
-            for near in range(-before, after + 1):
-                total += x[at + near * pixels] * x[at + near * pixels]
-            base = bias + alpha / size * total
-            # Nearly every model has this power, which two roots give much sooner.
-            power = math.sqrt(base) * math.sqrt(math.sqrt(base)) if beta == 0.75 else math.pow(base, beta)
-            y[at] = divide_floats(x[at], power)
+        # Each step is a loop of its own over a strip, which LLVM vectorises.
+        for at in range(row * pixels, (row + 1) * pixels, LRN_STRIP):
+            strip = range(min(LRN_STRIP, (row + 1) * pixels - at))
+            for i in strip:
+                totals[i] = 0.0
+            for near in range(at - before * pixels, at + after * pixels + 1, pixels):
+                for i in strip:
+                    totals[i] += x[near + i] * x[near + i]
+            if beta == 0.75:  # nearly every model has this power, which two roots give much sooner
+                for i in strip:
+                    root = math.sqrt(bias + alpha / size * totals[i])
+                    y[at + i] = divide_floats(x[at + i], root * math.sqrt(root))
+            else:
+                for i in strip:
+                    y[at + i] = divide_floats(x[at + i], math.pow(bias + alpha / size * totals[i], beta))
 
 
 def _tile_lrn(call: od.OpCall) -> list[od.Tiling]:

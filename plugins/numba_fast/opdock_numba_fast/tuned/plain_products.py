@@ -5,9 +5,9 @@ import numpy as np
 import opdock as od
 from opdock import lang
 from opdock_numba_fast.tuned import gemm
+from opdock_numba_fast.tuned.folds import dot
 from opdock_numba_fast.tuned.functions import scalar_gelu
 from opdock_numba_fast.tuned.gemm import GELU, RELU, finish_vector
-from opdock_numba_fast.tuned.reductions import dot
 from opdock_numba_fast.tuned.strides import ceil_div, offset_of
 
 STRIP = 128

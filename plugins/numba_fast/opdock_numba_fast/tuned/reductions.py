@@ -1,10 +1,10 @@
-"""Sums, means, products and extremes. Float32 adds only short runs, whose totals go into float64."""
+"""Sums, means, products and extremes."""
 
 import enum
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +19,12 @@ from opdock_numba_fast.tuned.dtypes import (
     UINT64,
     VECTOR_DTYPES,
     Function,
-    is_less,
     is_less_unsigned,
     larger,
     smaller,
 )
 from opdock_numba_fast.tuned.elementwise import named
+from opdock_numba_fast.tuned.folds import MAX, MIN, RUN, SUM, Fold, element, over_any_row, over_row
 from opdock_numba_fast.tuned.modes import FAST
 from opdock_numba_fast.tuned.strides import (
     BLOCKS_PER_CORE,
@@ -34,12 +34,6 @@ from opdock_numba_fast.tuned.strides import (
     offset_of,
     walk,
 )
-
-RUN = 32
-"""How many terms a float32 lane adds up."""
-
-FAR = 16384
-"""Memory gives four places this far apart at once sooner than one after another; nearer ones, later."""
 
 SHORT_ROW = 512
 SMALL_MATRIX = 2**14
@@ -59,54 +53,6 @@ class Key(enum.IntEnum):
     SHORT_COLUMNS = 5
 
 
-class Fold(NamedTuple):
-    """How float32 terms are combined."""
-
-    name: str
-    identity: float
-    on_vectors: Function
-    on_lanes: Function
-    on_scalars: Function
-
-
-SUM = Fold("sum", 0.0, lambda a, b: a + b, lang.sum_lanes, lambda a, b: a + b)
-_MAX = Fold("max", -math.inf, lang.maximum, lang.max_lanes, larger(is_less))
-_MIN = Fold("min", math.inf, lang.minimum, lambda x: -lang.max_lanes(-x), smaller(is_less))
-
-
-def over_row(term: Callable[..., lang.Vector], fold: Fold = SUM) -> Callable[..., Any]:
-    """A kernel function that combines `term(operands, i, count)` over the vectors of a row."""
-    _, identity, on_vectors, on_lanes, on_scalars = fold
-
-    def total(block: od.Block, operands: Any, length: int) -> Any:
-        result = identity
-        whole = length - length % block.width
-        for start in range(0, length, RUN * block.width):
-            run, stop = block.splat(identity), min(start + RUN * block.width, length)
-            for i in range(start, min(stop, whole), block.width):
-                run = on_vectors(term(operands, i, block.width), run)
-            if whole < stop:
-                last = term(operands, whole, stop - whole)
-                run = on_vectors(lang.where(block.mask(stop - whole), last, identity), run)
-            result = on_scalars(result, on_lanes(run))
-        return result
-
-    return total
-
-
-def _element(operands: tuple[od.In, int], i: int, count: int) -> lang.Vector:
-    x, at = operands
-    return x.load(at + i, count)
-
-
-def _product(operands: tuple[od.In, int, od.In, int], i: int, count: int) -> lang.Vector:
-    a, a_at, b, b_at = operands
-    return a.load(a_at + i, count) * b.load(b_at + i, count)
-
-
-dot = over_row(_product)
-
-
 def _of_four(fold: Fold) -> Function:
     combine = fold.on_vectors
 
@@ -120,33 +66,6 @@ def _of_four(fold: Fold) -> Function:
         return result
 
     return of_four
-
-
-def _row_function(fold: Fold) -> Callable[..., Any]:
-    (_, identity, on_vectors, on_lanes, on_scalars), in_ones = fold, over_row(_element, fold)
-
-    def in_fours(block: od.Block, x: od.In, at: int, length: int) -> Any:
-        """It takes a vector from each quarter of a long row, or else four neighbours."""
-        steps, runs = length // (4 * block.width), block.registers(1, 4)
-        quarter = steps * block.width
-        gap, pace = (quarter, block.width) if quarter >= FAR else (block.width, 4 * block.width)
-        total = identity
-        for start in range(0, steps, RUN):
-            for j in range(4):
-                runs[0, j] = block.splat(identity)
-            for step in range(start, min(start + RUN, steps)):
-                for j in range(4):
-                    runs[0, j] = on_vectors(x.load(at + step * pace + j * gap), runs[0, j])
-            run = on_vectors(on_vectors(runs[0, 0], runs[0, 1]), on_vectors(runs[0, 2], runs[0, 3]))
-            total = on_scalars(total, on_lanes(run))
-        return on_scalars(total, in_ones(block, (x, at + 4 * quarter), length - 4 * quarter))
-
-    def of_row(block: od.Block, x: od.In, at: int, length: int) -> Any:
-        if length > RUN * block.width:
-            return in_fours(block, x, at, length)
-        return in_ones(block, (x, at), length)
-
-    return of_row
 
 
 # Each kernel splits the `terms` of a sum into `parts`, and writes part p of output o to y[p * outputs + o].
@@ -168,7 +87,7 @@ def _kernel(name: str, function: Callable[..., None], is_atomic: bool) -> od.Ker
 
 
 def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
-    deliver, of_row = _accumulate if is_atomic else _write, _row_function(fold)
+    deliver, of_row = _accumulate if is_atomic else _write, over_any_row(fold)
     identity, combine = fold.identity, fold.on_scalars
 
     def rows(
@@ -204,7 +123,7 @@ def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
 
 def _short_row_kernel(fold: Fold) -> od.Kernel:
     """It takes as many rows as there are lanes, which share the work of combining their lanes."""
-    (name, identity, on_vectors, _, _), of_row = fold, over_row(_element, fold)
+    (name, identity, on_vectors, _, _), of_row = fold, over_row(element, fold)
 
     def short_rows(block: od.Block, x: od.In, y: od.Out, length: int, scale: float) -> None:
         width, runs = block.width, block.registers(block.width, 1)
@@ -444,7 +363,7 @@ def implementations() -> Iterator[Implementation]:
     yield from _sums()
     yield _on_scalars("ReduceProd", FLOATS, 1.0, lambda a, b: a * b)
     yield _on_scalars("ReduceProd", INTEGERS, 1, lang.wrapping_mul)
-    for op_type, fold, choose, end in [("ReduceMax", _MAX, larger, 0), ("ReduceMin", _MIN, smaller, 1)]:
+    for op_type, fold, choose, end in [("ReduceMax", MAX, larger, 0), ("ReduceMin", MIN, smaller, 1)]:
         yield Implementation(op_type=op_type, dtypes=FLOATS, kernels=_float_kernels(fold), tiling=_tile)
         yield _on_scalars(op_type, BOOL, end, fold.on_scalars)
         yield _on_scalars(op_type, UINT64, -end, choose(is_less_unsigned))

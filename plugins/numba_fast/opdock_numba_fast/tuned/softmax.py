@@ -12,15 +12,15 @@ from opdock import lang
 from opdock.plugin import Implementation
 from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, add_carefully
 from opdock_numba_fast.tuned.elementwise import named
+from opdock_numba_fast.tuned.folds import over_row
 from opdock_numba_fast.tuned.functions import softmax_weight
 from opdock_numba_fast.tuned.modes import FAST, rough_exp, static
 from opdock_numba_fast.tuned.moves import put, should_stream, transpose_tile
-from opdock_numba_fast.tuned.reductions import over_row
 from opdock_numba_fast.tuned.strides import around_axis, block_count, ceil_div
 
 COLUMN_RUN = 32
 SHORT_ROW = 48
-KEPT_WEIGHTS = 2**15
+KEPT_WEIGHTS = 2**17
 """Of a row, in local memory. A longer row's later ones are computed twice."""
 BODY_VECTORS = 4
 """The width of a whole strip of columns. Wide ones use up the cache lines and pages that they touch."""

@@ -1,0 +1,90 @@
+"""Combining the terms of a row. Float32 adds only short runs, whose totals go into float64."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import opdock as od
+from opdock import lang
+from opdock_numba_fast.tuned.dtypes import Function, is_less, larger, smaller
+
+RUN = 32
+"""How many terms a float32 lane adds up."""
+
+FAR = 16384
+"""Memory gives four places this far apart at once sooner than one after another; nearer ones, later."""
+
+
+class Fold(NamedTuple):
+    """How float32 terms are combined."""
+
+    name: str
+    identity: float
+    on_vectors: Function
+    on_lanes: Function
+    on_scalars: Function
+
+
+SUM = Fold("sum", 0.0, lambda a, b: a + b, lang.sum_lanes, lambda a, b: a + b)
+MAX = Fold("max", -math.inf, lang.maximum, lang.max_lanes, larger(is_less))
+MIN = Fold("min", math.inf, lang.minimum, lambda x: -lang.max_lanes(-x), smaller(is_less))
+
+
+def over_row(term: Callable[..., lang.Vector], fold: Fold = SUM) -> Callable[..., Any]:
+    """A kernel function that combines `term(operands, i, count)` over the vectors of a row."""
+    _, identity, on_vectors, on_lanes, on_scalars = fold
+
+    def total(block: od.Block, operands: Any, length: int) -> Any:
+        result = identity
+        whole = length - length % block.width
+        for start in range(0, length, RUN * block.width):
+            run, stop = block.splat(identity), min(start + RUN * block.width, length)
+            for i in range(start, min(stop, whole), block.width):
+                run = on_vectors(term(operands, i, block.width), run)
+            if whole < stop:
+                last = term(operands, whole, stop - whole)
+                run = on_vectors(lang.where(block.mask(stop - whole), last, identity), run)
+            result = on_scalars(result, on_lanes(run))
+        return result
+
+    return total
+
+
+def element(operands: tuple[od.In, int], i: int, count: int) -> lang.Vector:
+    x, at = operands
+    return x.load(at + i, count)
+
+
+def _product(operands: tuple[od.In, int, od.In, int], i: int, count: int) -> lang.Vector:
+    a, a_at, b, b_at = operands
+    return a.load(a_at + i, count) * b.load(b_at + i, count)
+
+
+dot = over_row(_product)
+
+
+def over_any_row(fold: Fold) -> Callable[..., Any]:
+    (_, identity, on_vectors, on_lanes, on_scalars), in_ones = fold, over_row(element, fold)
+
+    def in_fours(block: od.Block, x: od.In, at: int, length: int) -> Any:
+        """It takes a vector from each quarter of a long row, or else four neighbours."""
+        steps, runs = length // (4 * block.width), block.registers(1, 4)
+        quarter = steps * block.width
+        gap, pace = (quarter, block.width) if quarter >= FAR else (block.width, 4 * block.width)
+        total = identity
+        for start in range(0, steps, RUN):
+            for j in range(4):
+                runs[0, j] = block.splat(identity)
+            for step in range(start, min(start + RUN, steps)):
+                for j in range(4):
+                    runs[0, j] = on_vectors(x.load(at + step * pace + j * gap), runs[0, j])
+            run = on_vectors(on_vectors(runs[0, 0], runs[0, 1]), on_vectors(runs[0, 2], runs[0, 3]))
+            total = on_scalars(total, on_lanes(run))
+        return on_scalars(total, in_ones(block, (x, at + 4 * quarter), length - 4 * quarter))
+
+    def of_row(block: od.Block, x: od.In, at: int, length: int) -> Any:
+        if length > RUN * block.width:
+            return in_fours(block, x, at, length)
+        return in_ones(block, (x, at), length)
+
+    return of_row
