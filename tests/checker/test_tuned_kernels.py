@@ -74,7 +74,7 @@ def calls(width):
     yield from ((op, [(3, odd)], {"last": True}) for op in (ops.argmax, ops.argmin))
     yield from ((ops.top_k, [(3, odd)], {"k": 4, "largest": largest}) for largest in (True, False))
     yield ops.split, [(odd, 4)], {"sizes": (1, 3), "axis": 1}
-    yield from ((ops.expand, [shape], {"shape": (3, odd)}) for shape in [(3, 1), (odd,)])
+    yield from ((ops.expand, [shape], {"shape": (5, odd)}) for shape in [(5, 1), (odd,)])
     yield ops.pad, [(3, odd)], {"before": (1, 2), "after": (0, 1)}
     for mode, before in itertools.product(("reflect", "edge", "wrap"), [(0, 2), (2, 0), (0, 0)]):
         yield ops.pad, [(3, odd)], {"before": before, "after": (0, 0), "mode": mode}
@@ -93,7 +93,7 @@ def calls(width):
         (ops.rotary_embedding, [(3, 7), (3, 3), (3, 3)], {"interleaved": each}) for each in (False, True)
     )
     for op, attrs in [(ops.transpose, {"perm": (1, 0, 2)}), (ops.transpose, {"perm": (0, 2, 1)})]:
-        yield op, [(2, 3, odd)], attrs
+        yield from ((op, [(2, rows, odd)], attrs) for rows in (3, 5))
     yield from (
         (ops.slice, [(3, odd)], {"starts": (1, 1), "stops": (3, odd), "steps": (1, step)}) for step in (1, 2)
     )
@@ -103,6 +103,8 @@ def calls(width):
         (ops.matmul, [(rows, 7), (7, wide), (wide,)], {"activation": each})
         for rows, each in [(26, "gelu"), (7, "relu"), (1, "relu")]
     )
+    yield ops.conv2d, [(1, 5, 3, 3), (2, 5, 3, 3)], {}
+    yield from ((op, [(1, 5, 3, 3)], WINDOW) for op in (ops.max_pool2d, ops.avg_pool2d))
     for layout, shape in [("NCHW", (1, 3, 5, 4)), ("NCHW", (1, 3, 1, 1)), ("NHWC", (1, 5, 4, 3))]:
         yield ops.conv2d, [shape, (5, 3, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1)}
         yield (

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import opdock as od
@@ -114,6 +114,8 @@ def test_attention_over_several_runs_of_keys(fast, queries, keys, mask_rows, off
 
 
 @given(st.sampled_from([1, 2, 7, 241]), st.sampled_from([1, 3, 385]), st.sampled_from([2, 17, 33, 65, 77]))
+@example(1, 3, 2)
+@example(1, 385, 77)
 def test_packing_beforehand_changes_no_bit(fast, rows, depth, columns):
     a, b = normal(rows, depth), normal(depth, columns)
     left, right = fast.tensor(a), fast.tensor(b)

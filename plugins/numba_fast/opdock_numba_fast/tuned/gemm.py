@@ -66,7 +66,6 @@ def tile_function(rows: int, vectors: int, used: int, fetches: bool, parts: int 
     """For the first `used` of a panel's vectors. A low tile has time to fetch more lines.
 
     A small tile sums several `parts` of the depth side by side, so that no sum waits for its last step.
-    For one row they lie far apart, since memory gives distant places at once sooner than in a row.
     """
     lines, all_rows = max(2 * vectors // rows, 1) * parts * fetches, rows * parts
 
@@ -81,7 +80,7 @@ def tile_function(rows: int, vectors: int, used: int, fetches: bool, parts: int 
                 for j in range(lines):
                     ahead.prefetch(ahead_at + (step * lines + j) * FLOATS_PER_LINE)
                 for part in range(parts):
-                    k = part * steps + step if rows == 1 else step * parts + part
+                    k = step * parts + part
                     for i in range(rows):
                         n, element = part * rows + i, block.splat(a[origins[i] + a_at + k * a_step])
                         for j in range(used):
@@ -105,15 +104,57 @@ def tile_function(rows: int, vectors: int, used: int, fetches: bool, parts: int 
     return multiply_tile
 
 
+def four_factors(block: od.Block, a: od.In, at: int, gap: int) -> tuple[lang.Vector, ...]:
+    p, q, r, s = a[at], a[at + gap], a[at + 2 * gap], a[at + 3 * gap]
+    return block.splat(p), block.splat(q), block.splat(r), block.splat(s)
+
+
+def four_terms(factors: tuple[lang.Vector, ...], b: od.In, at: int, gap: int, count: int) -> lang.Vector:
+    """They lie far apart, since memory gives distant places at once sooner than in a row."""
+    p, q, r, s = factors
+    two = lang.fma(q, b.load(at + gap, count), p * b.load(at, count))
+    return lang.fma(s, b.load(at + 3 * gap, count), lang.fma(r, b.load(at + 2 * gap, count), two))
+
+
+def _row_function(vectors: int) -> Callable[..., None]:
+    """A tile of one row. It sums in the order of `scale_rows`, so that packing B changes no bit."""
+
+    def multiply_row(block: od.Block, width: int, operands: Any) -> None:
+        (a, a_first, a_step), starts, top, (b, b_at), (taps, tap_step, depth), _, target = operands
+        (sums, sums_at, is_first), b_step = target, vectors * block.width
+        row, gap = block.registers(1, vectors), depth // 4
+        for tap in range(taps):
+            a_at = starts[top] + a_first + tap * tap_step
+            for k in range(gap):
+                factors = four_factors(block, a, a_at + k * a_step, gap * a_step)
+                for j in range(vectors):
+                    if j * block.width < width:
+                        at = b_at + k * b_step + j * block.width
+                        row[0, j] = row[0, j] + four_terms(factors, b, at, gap * b_step, block.width)
+            for k in range(4 * gap, depth):
+                for j in range(vectors):
+                    if j * block.width < width:
+                        term = b.load(b_at + k * b_step + j * block.width)
+                        row[0, j] = lang.fma(block.splat(a[a_at + k * a_step]), term, row[0, j])
+            b_at += depth * b_step
+        for j in range(vectors):
+            at = sums_at + top * b_step + j * block.width
+            sums.store(at, row[0, j] if is_first else sums.load(at) + row[0, j])
+
+    return multiply_row
+
+
 def any_tile_function(vectors: int, fetches: bool = True) -> Callable[..., None]:
     """It takes the smallest tile that covers `height` rows and `width` columns."""
     six_rows, four_rows, two_rows = (tile_function(rows, vectors, vectors, fetches) for rows in (6, 4, 2))
-    one_row, half = tile_function(1, vectors, vectors, fetches=False, parts=4), vectors // 2
+    one_row, half = _row_function(vectors), vectors // 2
     half_wide = tile_function(TILE_ROWS, vectors, half, fetches)
     narrow = tile_function(TILE_ROWS, vectors, 1, fetches, parts=2)
 
     def multiply_any_tile(block: od.Block, height: int, width: int, operands: Any) -> None:
-        if width <= block.width:
+        if height == 1:
+            one_row(block, width, operands)
+        elif width <= block.width:
             narrow(block, operands)
         elif half > 1 and width <= half * block.width:
             half_wide(block, operands)
@@ -121,10 +162,8 @@ def any_tile_function(vectors: int, fetches: bool = True) -> Callable[..., None]
             six_rows(block, operands)
         elif height > 2:
             four_rows(block, operands)
-        elif height > 1:
-            two_rows(block, operands)
         else:
-            one_row(block, operands)
+            two_rows(block, operands)
 
     return multiply_any_tile
 
@@ -190,6 +229,12 @@ def _panel_function(vectors: int, packs: bool) -> Callable[..., Any]:
     return packed if packs else in_place
 
 
+def cut_depth(depth: int) -> tuple[int, int]:
+    """How many passes it takes, and the depth of each."""
+    passes = max(ceil_div(depth, MAX_DEPTH), 1)
+    return passes, ceil_div(depth, passes)
+
+
 def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
     """If it `packs`, B is plain rows. That saves a pass over memory where few rows of A use each panel."""
     multiply, panel_from = any_tile_function(vectors, fetches=not packs), _panel_function(vectors, packs)
@@ -222,8 +267,7 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
         sums = block.local(MAX_ROWS * panel_width, np.float32)
         local = block.local(MAX_DEPTH * panel_width if packs else 0, np.float32)
         chunks, panels = ceil_div(rows, chunk_rows), ceil_div(columns, panel_width)
-        passes = max(ceil_div(run, MAX_DEPTH), 1)
-        pass_depth = ceil_div(run, passes)
+        passes, pass_depth = cut_depth(run)
         # Short taps share a pass, so that their sums stay in registers.
         together = taps if a_taps.size == 2 and taps * run <= MAX_DEPTH else 1
         steps = taps // together * passes

@@ -4,10 +4,9 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
-from opdock_numba_fast.tuned import gemm
 from opdock_numba_fast.tuned.folds import dot
 from opdock_numba_fast.tuned.functions import scalar_gelu
-from opdock_numba_fast.tuned.gemm import GELU, RELU, finish_vector
+from opdock_numba_fast.tuned.gemm import GELU, RELU, cut_depth, finish_vector, four_factors, four_terms
 from opdock_numba_fast.tuned.strides import ceil_div, offset_of
 
 STRIP = 128
@@ -39,16 +38,11 @@ def dot_rows(
 def _add_scaled_rows(
     block: od.Block, a: tuple[od.In, int], b: tuple[od.In, int, int], depth: int, sums: od.InOut, length: int
 ) -> None:
-    """Four rows of B at a time, as far apart as may be."""
     (factors, first), (rows, at, step), gap = a, b, depth // 4
     for k in range(gap):
-        p, q = block.splat(factors[first + k]), block.splat(factors[first + k + gap])
-        r, s = block.splat(factors[first + k + 2 * gap]), block.splat(factors[first + k + 3 * gap])
+        four = four_factors(block, factors, first + k, gap)
         for j in range(0, length, block.width):
-            place, count = at + k * step + j, length - j
-            four = lang.fma(q, rows.load(place + gap * step, count), p * rows.load(place, count))
-            four = lang.fma(r, rows.load(place + 2 * gap * step, count), four)
-            sums.store(j, sums.load(j) + lang.fma(s, rows.load(place + 3 * gap * step, count), four))
+            sums.store(j, sums.load(j) + four_terms(four, rows, at + k * step + j, gap * step, length - j))
     for k in range(4 * gap, depth):
         for j in range(0, length, block.width):
             row = rows.load(at + k * step + j, length - j)
@@ -72,18 +66,19 @@ def scale_rows(
 ) -> None:
     """One row of A uses each element of B once, so B is read where it lies."""
     sums, totals = block.local(strip, np.float32), block.local(strip, np.float32)
-    strips = ceil_div(columns, strip)
+    strips, (passes, pass_depth) = ceil_div(columns, strip), cut_depth(depth)
     for unit in block.range(c.size // columns * strips):
         batch, left = unit // strips, unit % strips * strip
         a_at, b_at = offset_of(batch, a_batches), offset_of(batch, b_batches) + left
         length = min(strip, columns - left)
         for j in range(0, length, block.width):
             totals.store(j, block.splat(0.0))
-        for k in range(0, depth, gemm.MAX_DEPTH):
+        for step in range(passes):
+            k = step * pass_depth
             for j in range(0, length, block.width):
                 sums.store(j, block.splat(0.0))
             rows = b, b_at + k * columns, columns
-            _add_scaled_rows(block, (a, a_at + k), rows, min(gemm.MAX_DEPTH, depth - k), sums, length)
+            _add_scaled_rows(block, (a, a_at + k), rows, min(pass_depth, depth - k), sums, length)
             for j in range(0, length, block.width):
                 totals.store(j, totals.load(j) + sums.load(j))
         for j in range(0, length, block.width):
