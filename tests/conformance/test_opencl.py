@@ -20,7 +20,7 @@ def has_device():
 
 pytestmark = pytest.mark.skipif(not has_device(), reason="no OpenCL device; install pocl-opencl-icd")
 
-test_conformance = conformance.suite("opencl")
+test_conformance = pytest.mark.slow(conformance.suite("opencl"))
 
 
 def test_it_imports_only_the_contract():

@@ -7,6 +7,11 @@ from opdock.conformance import suite
 slow, width = pytest.mark.slow, pytest.mark.vector_width
 COMPILED = {"strict": True, "max_elements": 200_000}
 INTERPRETED = {"strict": True, "max_elements": 400, "only": ["operators"]}
+# Compiling every operator takes too long for the quick tier.
+QUICK = [
+    *("device", "memory", "launch", "order", "lifetimes", "failures", "op_types", "sdma", "shmem"),
+    *(f"operators/{name}" for name in ("Add", "MatMul", "Conv2D", "Softmax", "ReduceSum", "Transpose")),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +26,7 @@ def at_width(lanes, backend, *dtypes, **options):
     return slow(width(lanes)(suite(backend, dtypes=["float32", *dtypes], **options)))
 
 
-test_numba_fast = suite("numba_fast", dtypes=["float32"], **COMPILED)
+test_numba_fast = suite("numba_fast", dtypes=["float32"], only=QUICK, **COMPILED)
 test_cpu_ref = suite("cpu_ref", dtypes=["float32"], strict=True, examples=10)
 
 test_cpu_ref_in_full = slow(suite("cpu_ref", strict=True, seed=1))

@@ -44,7 +44,8 @@ def outcome(case, device):
     return "passes"
 
 
-@pytest.mark.parametrize("backend", ["cpu_ref", pytest.param("numba_fast", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
 def test_all_pass_but_those_that_are_listed(backend):
     assert len(cases()) == 2228
     with od.open(backend, fallback="allow") as lenient, od.open(backend, fallback="error") as strict:

@@ -196,7 +196,7 @@ class Runtime(RuleBasedStateMachine):
                 self.read(buffer)
 
 
-@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast", "opaque"])
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast", pytest.param("opaque", marks=pytest.mark.slow)])
 def test_the_runtime_agrees_with_a_sequential_model(backend):
     run_state_machine_as_test(
         lambda: Runtime(backend), settings=settings(max_examples=200, stateful_step_count=60)
