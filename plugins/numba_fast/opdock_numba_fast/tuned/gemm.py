@@ -271,7 +271,7 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
         # Short taps share a pass, so that their sums stay in registers.
         together = taps if a_taps.size == 2 and taps * run <= MAX_DEPTH else 1
         steps = taps // together * passes
-        ending = bias, residual, c, activation
+        ending, known_chunk = (bias, residual, c, activation), -1
         for unit in block.range(batches * chunks * panels):
             batch, place = unit // (chunks * panels), unit % (chunks * panels)
             first_row = (place % chunks if by_panel else place // panels) * chunk_rows
@@ -281,14 +281,16 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
                 offset_of(batch, a_batches),
                 (offset_of(batch, b_batches), left, taps * run, columns),
             )
-            # The spare rows of the last tile repeat the last row.
-            for i in range(ceil_div(height, TILE_ROWS) * TILE_ROWS):
-                starts[i] = a_first + offset_of(first_row + min(i, height - 1), a_rows)
+            if known_chunk != first_row:
+                known_chunk = first_row
+                # The spare rows of the last tile repeat the last row.
+                for i in range(ceil_div(height, TILE_ROWS) * TILE_ROWS):
+                    starts[i] = offset_of(first_row + min(i, height - 1), a_rows)
             bias_at = batch * bias_batch_step + left
             c_first = batch * c_batch_step + first_row * c_row_step + left
             for step in range(steps):
                 tap, k = step // passes, step % passes * pass_depth
-                a_at, depth = offset_of(tap, a_taps) + k, min(pass_depth, run - k)
+                a_at, depth = a_first + offset_of(tap, a_taps) + k, min(pass_depth, run - k)
                 panel, panel_at = panel_from(block, b, local, b_place, tap * run + k, depth)
                 for top in range(0, height, TILE_ROWS):
                     # The first tiles of a pass fetch, between them, the part of B that comes next.
