@@ -45,13 +45,13 @@ def operator_rows(contest: Contest, chosen: str) -> Iterator[Row]:
     if not cases:
         return
     flops, bandwidth = contest.ask(OURS, limits.measure)
-    print(f"The machine's limits: {flops / 1e9:.0f} GFLOP/s of FMA, and copies of {bandwidth / 1e9:.1f} GB/s")
+    print(f"The machine's limits: {flops / 1e9:.0f} GFLOP/s of FMA, and {bandwidth / 1e9:.1f} GB/s of memory")
     for case in cases:
         outcome = contest.time(case)
-        of_fma, of_copy = (
+        of_fma, of_memory = (
             1e3 * work / outcome.ours for work in (case.flops / flops, case.nbytes / bandwidth)
         )
-        share = f"{of_fma:.0%} FMA" if of_fma > of_copy else f"{of_copy:.0%} copy"
+        share = f"{of_fma:.0%} FMA" if of_fma > of_memory else f"{of_memory:.0%} memory"
         yield Row("operators", f"{case.name}, ms", outcome, LEAST_RATIO, share)
 
 

@@ -28,17 +28,25 @@ def multiply_and_add(block: od.Block, y: od.Out, factor: float) -> None:
 @od.kernel
 def copy(block: od.Block, x: od.In, y: od.Out) -> None:
     for i in block.range(y.size, block.width):
-        y.store(i, x.load(i))
+        y.stream(i, x.load(i))
+
+
+@od.kernel
+def read(block: od.Block, x: od.In, y: od.Out) -> None:
+    total, quarter = block.splat(0.0), x.size // 4
+    for i in block.range(quarter, block.width):
+        total += (x.load(i) + x.load(i + quarter)) + (x.load(i + 2 * quarter) + x.load(i + 3 * quarter))
+    y[block.index] = lang.sum_lanes(total)
 
 
 def measure() -> tuple[float, float]:
-    """Operations a second, and bytes a second that a plain copy reads and writes."""
+    """Operations a second, and the most bytes a second that memory moves in a read or a copy."""
     dev = libraries.device()
     x, y, cores = dev.tensor(np.ones(COPIED, np.float32)), dev.empty(COPIED), dev.info.cores
 
     def best_time(launch: Callable[[], None]) -> float:
-        times = []
-        for _ in range(15):
+        times: list[float] = []
+        while len(times) < 15 or sum(times) < 3:  # a virtual machine's cores are not always its own
             start = time.perf_counter()
             launch()
             dev.synchronize()
@@ -46,7 +54,8 @@ def measure() -> tuple[float, float]:
         return min(times)
 
     flops = 2 * CHAINS * STEPS * dev.info.vector_width * cores
-    return (
-        flops / best_time(lambda: dev.launch(multiply_and_add, y, 0.5, block_dim=cores)),
+    bandwidth = max(
+        x.nbytes / best_time(lambda: dev.launch(read, x, y, block_dim=cores)),
         2 * x.nbytes / best_time(lambda: dev.launch(copy, x, y, block_dim=cores)),
     )
+    return flops / best_time(lambda: dev.launch(multiply_and_add, y, 0.5, block_dim=cores)), bandwidth
