@@ -238,6 +238,7 @@ def cut_depth(depth: int) -> tuple[int, int]:
 def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
     """If it `packs`, B is plain rows. That saves a pass over memory where few rows of A use each panel."""
     multiply, panel_from = any_tile_function(vectors, fetches=not packs), _panel_function(vectors, packs)
+    multiply_whole = tile_function(TILE_ROWS, vectors, vectors, fetches=False)
 
     def gemm(
         block: od.Block,
@@ -309,7 +310,10 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
                         ahead,
                         (sums, 0, step == 0),
                     )
-                    multiply(block, height - top, width, operands)
+                    if not packs and fetched == panel_width == width and top + TILE_ROWS <= height:
+                        multiply_whole(block, operands)  # with nothing left to fetch, loads are spared
+                    else:
+                        multiply(block, height - top, width, operands)
                     for i in finished:
                         c_at = c_first + i * c_row_step
                         if width == panel_width:  # a length that the compiler knows
