@@ -25,6 +25,8 @@ from opdock_numba_fast.tuned.strides import (
 )
 
 STRIP_LENGTH = 1024
+AHEAD = 4 * FLOATS_PER_LINE
+"""How far along its rows a transposition fetches. It walks more rows at once than the processor follows."""
 THIN = 4
 """A transposition that would fill only one part in this many of each tile is done sooner by scalars."""
 
@@ -103,6 +105,10 @@ def copy_strips(
                     y_first + row * y_row_step + column,
                 )
                 if x_row_step == 1:
+                    for i in range(block.width):
+                        x.prefetch(x_at + i * x_column_step + AHEAD)
+                        if not streams:
+                            y.prefetch(y_at + (width + i) * y_row_step + block.width - 1)
                     source, target = (x, x_at, x_column_step), (y, y_at, y_row_step)
                     transpose_tile(block, source, target, columns - column, rows - row, streams)
                 else:
