@@ -10,6 +10,7 @@ from opdock import ops
 from opdock.ops import activations, elementwise, functions
 from opdock.plugin import dtype_of
 from opdock_numba_fast import tuned
+from opdock_numba_fast.tuned import copies
 from support import assert_close
 from support.backends import SMALL_CONSTANTS
 
@@ -103,7 +104,7 @@ def calls(width):
         (ops.matmul, [(rows, 7), (7, wide), (wide,)], {"activation": each})
         for rows, each in [(26, "gelu"), (7, "relu"), (1, "relu")]
     )
-    yield ops.conv2d, [(1, 5, 3, 3), (2, 5, 3, 3)], {}
+    yield from ((ops.conv2d, [(1, channels, 3, 3), (2, channels, 3, 3)], {}) for channels in (2, 5))
     yield from ((op, [(1, 5, 3, 3)], WINDOW) for op in (ops.max_pool2d, ops.avg_pool2d))
     for layout, shape in [("NCHW", (1, 3, 5, 4)), ("NCHW", (1, 3, 1, 1)), ("NHWC", (1, 5, 4, 3))]:
         yield ops.conv2d, [shape, (5, 3, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1)}
@@ -130,6 +131,7 @@ def test_every_tiling_key(width, monkeypatch):
     monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", str(width))
     for module, name, value in SMALL_CONSTANTS:
         monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(copies, "THIN", width // 2)  # so that two rows are thin at every width
     random, ran = np.random.default_rng(width), set()
     with od.open("checked_tuned", fallback="error") as dev:
         for dtype in map(dtype_of, DTYPES):
@@ -138,10 +140,10 @@ def test_every_tiling_key(width, monkeypatch):
                     s if isinstance(s, np.ndarray) else random.uniform(1, 3, s).astype(dtype) for s in shapes
                 ]
                 try:
-                    planned = list(plans(dev, op, arrays, attrs))
-                except (od.ArgumentError, od.UnsupportedError):  # the operator lacks this dtype
+                    op.formula(*arrays, **attrs)
+                except od.ArgumentError:  # the operator lacks this dtype
                     continue
-                for mode, plan in planned:
+                for mode, plan in plans(dev, op, arrays, attrs):
                     if (keys := {(plan._recipe.implementation, key) for key in plan.tiling_keys}) - ran:
                         ran |= keys
                         results = op.formula(*arrays, impl_mode=mode, **attrs), plan.run()

@@ -119,7 +119,6 @@ class Products:
             conv, dtypes=["float32"], tiling=self._tile_fast_conv, impl_mode=FAST, attrs={"groups": 1}
         )
         fast_kernels = conv_kernels | self._winograd
-        del fast_kernels[copies.Key.SCALARS]  # float32 moves as vectors
         yield fast(kernels=fast_kernels | self._packing)
         yield fast(kernels=fast_kernels, formats={"w": self._filter_panels})
         for format in (self._panels, self._filter_panels):
