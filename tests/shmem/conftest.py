@@ -24,3 +24,9 @@ def job(request, tmp_path_factory, environment):
     job = Job(tmp_path_factory.mktemp("job"), *request.param)
     yield job
     job.close()
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """Idle PEs poll, which would slow every later test."""
+    if "job" in item.funcargs and not (nextitem and "job" in nextitem.fixturenames):
+        item.funcargs["job"].close()

@@ -74,7 +74,7 @@ class Job:
     def close(self):
         if self._process:
             self._process.stdin.write("end\n")
-            done = finish(self._process)
+            done, self._process = finish(self._process), None
             assert done.returncode == 0, done.stderr
 
 
