@@ -97,6 +97,17 @@ def test_outputs_that_bypass_the_cache_have_the_same_bits(monkeypatch, offset, c
     np.testing.assert_array_equal(results(), cached)
 
 
+@pytest.mark.parametrize("length", [49, 64, 131, 1024, 2**17 + 37])
+def test_a_softmax_row_takes_nothing_from_its_neighbours(fast, length):
+    x = normal(19, length) + 40 * np.arange(19, dtype=np.float32)[:, None]
+    x[np.arange(19), np.arange(19) * (length - 1) // 18] += 200  # overflows unless it is found as the peak
+    x[::2] = normal(10, length)
+    x[4, 7], x[8, : length // 2] = np.nan, -np.inf
+    weights = np.exp(x.astype(np.float64) - x.max(axis=1, keepdims=True))
+    expected = weights / weights.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(ops.softmax(fast.tensor(x)).numpy(), expected, rtol=2e-6, atol=1e-30)
+
+
 @settings(max_examples=25)
 @given(
     queries=st.sampled_from([1, 17, 70, 140]),

@@ -22,11 +22,16 @@ COLUMN_RUN = 32
 SHORT_ROW = 48
 KEPT_WEIGHTS = 2**17
 """Of a row, in local memory. A longer row's later ones are computed twice."""
+NO_ROW = -1
 BODY_VECTORS = 4
 """The width of a whole strip of columns. Wide ones use up the cache lines and pages that they touch."""
 
 
 Exp = Callable[[lang.Vector], lang.Vector]
+Buffers = tuple[od.In, od.Out, od.InOut, int, int]
+"""The input, the output and a row's weights, then the vector width and whether to stream."""
+WeighedRow = tuple[int, float, lang.Vector]
+"""Where it starts, its peak, and what scales its weights."""
 
 
 class Key(enum.IntEnum):
@@ -37,43 +42,58 @@ class Key(enum.IntEnum):
 
 
 def _rows_kernel(exp: Exp) -> Callable[..., None]:
-    def weigh(operands: tuple[od.In, od.Out, int, int, float], i: int, count: int) -> lang.Vector:
-        x, weights, at, length, peak = operands
+    """A row is stored while the next is weighed, so that memory and arithmetic work at once."""
+
+    def store(buffers: Buffers, row: WeighedRow, i: int, count: int) -> None:
+        (x, y, weights, width, streams), (at, peak, scale) = buffers, row
+        weight = weights.load(i) if i < weights.size else exp(x.load(at + i, count, peak) - peak)
+        if count == width:
+            put(y, at + i, weight * scale, streams)
+        else:
+            y.store(at + i, weight * scale, count)
+
+    def weigh(operands: tuple[Buffers, WeighedRow, int, int, float], i: int, count: int) -> lang.Vector:
+        buffers, last, at, length, peak = operands
+        x, weights = buffers[0], buffers[2]
         x.prefetch(at + length + i)  # the next row arrives while this one is computed
         weight = exp(x.load(at + i, count, peak) - peak)
+        if last[0] != NO_ROW:
+            store(buffers, last, i, count)
         if i < weights.size:
             weights.store(i, weight)
         return weight
 
-    def weight_at(x: od.In, weights: od.In, at: int, i: int, peak: float, count: int) -> lang.Vector:
-        return weights.load(i) if i < weights.size else exp(x.load(at + i, count, peak) - peak)
-
     weigh_row = over_row(weigh)
 
     def softmax_rows(block: od.Block, x: od.In, y: od.Out, length: int, streams: int) -> None:
-        whole = length - length % block.width
         weights = block.local(ceil_div(min(length, KEPT_WEIGHTS), block.width) * block.width, np.float32)
+        buffers, last = (x, y, weights, block.width, streams), (NO_ROW, 0.0, block.splat(0.0))
         for row in block.range(y.size // length):
             at = row * length
             peak = row_peak(block, x, at, length)
-            scale = 1.0 / block.splat(weigh_row(block, (x, weights, at, length, peak), length))
-            for i in range(0, whole, block.width):
-                put(y, at + i, weight_at(x, weights, at, i, peak, block.width) * scale, streams)
-            if whole < length:
-                y.store(
-                    at + whole, weight_at(x, weights, at, whole, peak, length - whole) * scale, length - whole
-                )
+            last = at, peak, 1.0 / block.splat(weigh_row(block, (buffers, last, at, length, peak), length))
+        if last[0] != NO_ROW:
+            for i in range(0, length, block.width):
+                store(buffers, last, i, min(block.width, length - i))
 
     return softmax_rows
 
 
 def row_peak(block: od.Block, x: od.In, at: int, length: int) -> float:
     """The largest element. A NaN may be passed over, since it spoils the sum of the weights anyway."""
-    whole = length - length % block.width
+    width = block.width
+    whole, in_fours = length - length % width, length - length % (4 * width)
     peaks = x.load(at + whole, length - whole, -math.inf)
-    for i in range(at, at + whole, block.width):
-        peaks = lang.where(peaks > x.load(i), peaks, x.load(i))
+    for i in range(at, at + in_fours, 4 * width):
+        first_two = _higher(x.load(i), x.load(i + width))
+        peaks = _higher(peaks, _higher(first_two, _higher(x.load(i + 2 * width), x.load(i + 3 * width))))
+    for i in range(at + in_fours, at + whole, width):
+        peaks = _higher(peaks, x.load(i))
     return lang.max_lanes(peaks)
+
+
+def _higher(a: lang.Vector, b: lang.Vector) -> lang.Vector:
+    return lang.where(a > b, a, b)
 
 
 def _short_rows_kernel(exp: Exp) -> Callable[..., None]:
