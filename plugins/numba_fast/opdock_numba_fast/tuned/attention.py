@@ -21,7 +21,7 @@ from opdock_numba_fast.tuned.folds import dot, over_row
 from opdock_numba_fast.tuned.functions import attention_weight
 from opdock_numba_fast.tuned.gemm import TILE_ROWS, any_tile_function
 from opdock_numba_fast.tuned.moves import Matrix, transpose_tile
-from opdock_numba_fast.tuned.softmax import row_peak
+from opdock_numba_fast.tuned.softmax import higher, row_peak
 from opdock_numba_fast.tuned.strides import (
     block_count,
     broadcast,
@@ -86,12 +86,12 @@ def _scale_and_mask(
 
 
 def _peak(block: od.Block, scores: Matrix, keys: int, hidden: int, peak: lang.Vector) -> lang.Vector:
-    """Key `i` is hidden from the first `hidden + i` queries. A NaN may be passed over: it spoils the sum."""
+    """Key `i` is hidden from the first `hidden + i` queries."""
     s, at, step = scores
     for i in range(max(1 - hidden, 0), keys):
         s.store(at + i * step, lang.where(block.mask(hidden + i), -math.inf, s.load(at + i * step)))
     for i in range(at, at + keys * step, step):
-        peak = lang.where(s.load(i) > peak, s.load(i), peak)
+        peak = higher(s.load(i), peak)
     return peak
 
 

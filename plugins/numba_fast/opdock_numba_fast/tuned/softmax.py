@@ -80,19 +80,20 @@ def _rows_kernel(exp: Exp) -> Callable[..., None]:
 
 
 def row_peak(block: od.Block, x: od.In, at: int, length: int) -> float:
-    """The largest element. A NaN may be passed over, since it spoils the sum of the weights anyway."""
+    """The largest element. `over_any_row` takes a short row one vector at a time, which is slower."""
     width = block.width
     whole, in_fours = length - length % width, length - length % (4 * width)
     peaks = x.load(at + whole, length - whole, -math.inf)
     for i in range(at, at + in_fours, 4 * width):
-        first_two = _higher(x.load(i), x.load(i + width))
-        peaks = _higher(peaks, _higher(first_two, _higher(x.load(i + 2 * width), x.load(i + 3 * width))))
+        first_two = higher(x.load(i), x.load(i + width))
+        peaks = higher(peaks, higher(first_two, higher(x.load(i + 2 * width), x.load(i + 3 * width))))
     for i in range(at + in_fours, at + whole, width):
-        peaks = _higher(peaks, x.load(i))
+        peaks = higher(peaks, x.load(i))
     return lang.max_lanes(peaks)
 
 
-def _higher(a: lang.Vector, b: lang.Vector) -> lang.Vector:
+def higher(a: lang.Vector, b: lang.Vector) -> lang.Vector:
+    """A NaN may be passed over, since it spoils the sum of the weights anyway."""
     return lang.where(a > b, a, b)
 
 
