@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opdock.plugin import cgroups
 from opdock.plugin.errors import ArgumentError
 from opdock.plugin.hookspecs import hookimpl
 from opdock.plugin.operators import ALIGNMENT
@@ -21,7 +22,9 @@ class HostMemory:
 
     @staticmethod
     def memory_bytes() -> int:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        """Return the bytes that this process may use: the machine's memory, or its container's limit."""
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return int(min(physical, cgroups.memory_limit(cgroups.CGROUPS)))
 
     @hookimpl
     def opdock_alloc(self, nbytes: int) -> np.ndarray[Any, Any]:
