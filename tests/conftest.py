@@ -7,6 +7,8 @@ import pytest
 import opdock as od
 import support
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 hypothesis.settings.register_profile(
     "seeded",
     max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", 60)),

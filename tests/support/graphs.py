@@ -30,7 +30,8 @@ def one_node(op_type, x, *weights, opset=17, **attrs):
 def oracle(model):
     """Takes a ModelProto or a path, and returns a function like `Model.run`."""
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1  # starting a pool costs more than a small model does
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if hasattr(model, "graph") else model
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -9,7 +9,7 @@ from onnx import helper
 from onnx.backend import base
 
 from opdock.onnx.model import Model, load
-from opdock.onnx.reference import type_of
+from opdock.onnx.nodes import type_of
 from opdock.operators.definition import spec_of
 from opdock.plugin import ArgumentError, UnsupportedError
 from opdock.runtime import device as devices

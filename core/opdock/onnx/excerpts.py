@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper
 
 from opdock.onnx.graphs import Graph
 from opdock.onnx.model import SAVED_INPUTS
+from opdock.onnx.nodes import type_of
 from opdock.onnx.reading import array_of
-from opdock.onnx.reference import type_of
 from opdock.onnx.values import Held, held_spec, plain
 
 FIRST_IR_WITH_CONSTANT_WEIGHTS = 4

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import onnx
 
-from opdock.onnx.values import Held, Value, evaluate, plain
+from opdock.onnx.values import LIST, Held, Value, evaluate, plain
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
-from opdock.plugin import UnsupportedError, kind_of
+from opdock.plugin import TensorSpec, UnsupportedError, kind_of
 
 if TYPE_CHECKING:
     from opdock.onnx.graphs import Graph
@@ -54,6 +54,16 @@ class Node:
     @property
     def opset(self) -> int:
         return self.opsets.get(self.domain, 0)
+
+    @property
+    def version(self) -> int:
+        """The opset that introduced the version of its op type that its model uses."""
+        return onnx.defs.get_schema(self.op_type, self.opset, self.domain).since_version
+
+    @property
+    def qualified_type(self) -> str:
+        """Its op type, after its domain unless that is ONNX's own, as in "ai.onnx.ml.Scaler"."""
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -116,3 +126,10 @@ def floating(x: Value) -> Value:
     if kind_of(x.spec.dtype) != "f":
         raise UnsupportedError(f"its input is {x.spec.dtype}")
     return x
+
+
+def type_of(spec: TensorSpec | None) -> onnx.TypeProto:
+    """Return a tensor's ONNX type, or an empty type for a sequence or an absent value."""
+    if spec is None or spec is LIST:
+        return onnx.TypeProto()
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(spec.dtype), spec.shape)

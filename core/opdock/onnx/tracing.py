@@ -4,18 +4,32 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opdock.kernels import ShapeKind
-from opdock.onnx import control, lower_images, lower_math, lower_shapes, lower_transformers, quantised
+from opdock.onnx import (
+    control,
+    lower_images,
+    lower_math,
+    lower_sequences,
+    lower_shapes,
+    lower_signals,
+    lower_transformers,
+    quantised,
+)
+from opdock.onnx.fallback.host import find_fallback, on_host
 from opdock.onnx.graphs import Graph, Reader
-from opdock.onnx.nodes import Deferred, Lowered, Node, ValuesNeededError, deferred_operator, numbers
-from opdock.onnx.reference import by_reference, type_of
-from opdock.onnx.values import Held, Value, apply, name_after, output_count, standing_for
+from opdock.onnx.nodes import Deferred, Lowered, Node, ValuesNeededError, deferred_operator, numbers, type_of
+from opdock.onnx.values import LIST, Held, Value, apply, name_after, output_count, standing_for
 from opdock.plugin import ArgumentError, LaunchError, UnsupportedError
 from opdock.plugin.errors import ModelError
 
 RULES = (
-    lower_images.RULES | lower_math.RULES | lower_shapes.RULES | lower_transformers.RULES | quantised.RULES
+    lower_images.RULES
+    | lower_math.RULES
+    | lower_shapes.RULES
+    | lower_signals.RULES
+    | lower_transformers.RULES
+    | quantised.RULES
 )
-_FOR_ANY_VALUE = {**lower_shapes.FOR_ANY_VALUE, **control.RULES}
+_FOR_ANY_VALUE = {**lower_shapes.FOR_ANY_VALUE, **lower_sequences.RULES, **control.RULES}
 
 
 class Halt(NamedTuple):
@@ -86,7 +100,7 @@ class Trace:
         return any(name and name in self._graph.last_uses for name in node.outputs[len(results) :])
 
     def _lowered(self, node: Node, values: list[Value | None]) -> Lowered:
-        """By the first of the user's operator, a function, our rule, ONNX's function and its reference."""
+        """By the first of the user's operator, a function, our rule, ONNX's function and a fallback."""
         if op := node.operator:
             if (
                 op._definition.shape_kind == ShapeKind.INPUT_SHAPES
@@ -100,10 +114,13 @@ class Trace:
             return self._called(node, control.branch(node, numbers(condition)), values)
         if not node.domain and (rule := _FOR_ANY_VALUE.get(node.op_type)):
             return rule(node, *values[: len(node.inputs)])
-        if foreign := [value for value in values if value and not value.fits_a_tensor]:
-            return by_reference(node, f"no tensor holds its input of {foreign[0].spec.dtype}")
         reason = "opdock has no operator for it"
-        if not node.domain and (rule := RULES.get(node.op_type)):
+        if foreign := [value for value in values if value and not value.fits_a_tensor]:
+            kind = "a sequence" if foreign[0].spec is LIST else foreign[0].spec.dtype
+            reason = f"no tensor holds its input of {kind}"
+            if find_fallback(node):
+                return on_host(node, reason)
+        elif not node.domain and (rule := RULES.get(node.op_type)):
             try:
                 lowered = rule(node, *values)
                 if isinstance(lowered, Deferred) or not self._lacks_outputs(
@@ -115,7 +132,7 @@ class Trace:
                 reason = str(error)
         types = [type_of(value.spec if value else None) for value in values[: len(node.inputs)]]
         body = self._reader.standard_body(node, types)
-        return self._called(node, body, values) if body else by_reference(node, reason)
+        return self._called(node, body, values) if body else on_host(node, reason)
 
     def _called(self, node: Node, graph: Graph, values: Sequence[Value | None]) -> Lowered:
         """In line, if that needs no data."""

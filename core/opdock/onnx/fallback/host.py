@@ -1,0 +1,87 @@
+"""Run a node on the host, between two stages of a model."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opdock.onnx.fallback import reference
+from opdock.onnx.fallback.forms import Fallback, TrustedForms
+from opdock.onnx.nodes import Deferred, Executor, Node
+from opdock.onnx.values import Held, plain
+from opdock.plugin import OutOfMemoryError, UnsupportedError
+
+
+def find_fallback(node: Node) -> Fallback | None:
+    """Return what runs the node's op type on the host, if anything does."""
+    from opdock.onnx.fallback.table import FALLBACKS  # most models never need it
+
+    return FALLBACKS.get(node.qualified_type)
+
+
+def fallback_name(node: Node) -> str:
+    """Return what a warning or a profile calls the code that runs this node on the host."""
+    return "onnx.reference" if isinstance(find_fallback(node), TrustedForms) else "NumPy"
+
+
+def on_host(node: Node, reason: str) -> Deferred:
+    """Defer a node to the host. `reason` is a clause that says why no operator of ours serves it."""
+    return Deferred(partial(_run, node, reason))
+
+
+def _run(node: Node, reason: str, executor: Executor, held: Sequence[Held]) -> list[Held]:
+    if (fallback := find_fallback(node)) is None:
+        raise _refusal(node, reason)
+    inputs = [_read_only(plain(value)) for value in held[: len(node.inputs)]]
+    refusals: list[UnsupportedError | OutOfMemoryError] = []
+
+    def compute() -> list[Held]:
+        # A refusal is no failure of the stream that this runs on, so it is raised from outside.
+        try:
+            return _compute(node, fallback, inputs)
+        except UnsupportedError as error:
+            refusals.append(_refusal(node, str(error)))
+        except MemoryError as error:
+            refusals.append(
+                OutOfMemoryError(f"the host has no room to compute {node} ({error}); use smaller tensors")
+            )
+        return []
+
+    results = executor.run_on_host(node, reason, compute)
+    if refusals:
+        raise refusals[0]
+    return results
+
+
+def _compute(node: Node, fallback: Fallback, inputs: Sequence[Any]) -> list[Held]:
+    with np.errstate(all="ignore"):
+        if isinstance(fallback, TrustedForms):
+            fallback.check(node, inputs)
+            results = reference.evaluate(node, inputs)
+        else:
+            results = fallback(node, *inputs)
+    return [_as_held(result) for result in (results if isinstance(results, tuple) else [results])]
+
+
+def _refusal(node: Node, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"opdock cannot run {node} of opset {node.opset}, since {reason}; export the model without it, "
+        f"or serve it with an operator of your own, as in load(operators={{{node.qualified_type!r}: yours}})"
+    )
+
+
+def _read_only(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    view = value.view()
+    view.flags.writeable = False
+    return view
+
+
+def _as_held(result: Any) -> Held:
+    """Make an array of a scalar, and hold strings as objects. A sequence's elements are not visited."""
+    if result is None or isinstance(result, list):
+        return result
+    array = np.asarray(result)
+    return array.astype(object) if array.dtype.kind in "UT" else array

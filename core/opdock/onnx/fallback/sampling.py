@@ -1,0 +1,5 @@
+"""Fallbacks."""
+
+from opdock.onnx.fallback.forms import Fallback
+
+FALLBACKS: dict[str, Fallback] = {}

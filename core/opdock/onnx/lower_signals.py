@@ -1,0 +1,5 @@
+"""Rules."""
+
+from opdock.onnx.nodes import Rule
+
+RULES: dict[str, Rule] = {}
