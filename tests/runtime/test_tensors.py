@@ -1,6 +1,8 @@
+import ctypes
 import gc
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -69,6 +71,50 @@ def test_dlpack_shares_memory_that_the_host_can_address(real):
 def test_dlpack_cannot_share_opaque_memory():
     with pytest.raises(BufferError, match="opaque"):
         np.from_dlpack(od.open("opaque").tensor([1]), copy=False)
+
+
+def field_of(capsule, kind, offset):
+    """Read a field of a DLManagedTensorVersioned, at its offset by dlpack.h."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    start = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    return kind.from_address(start + offset).value
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("copy", [None, True])
+def test_an_export_says_whether_it_is_a_copy_and_what_it_holds(dev, copy, dtype):
+    capsule = dev.tensor([1.0], dtype).__dlpack__(copy=copy, max_version=(1, 0))
+    is_copied = 2 if copy or dev.backend == "opaque" else 0
+    assert field_of(capsule, ctypes.c_uint64, 24) == is_copied
+    code_and_bits = [field_of(capsule, ctypes.c_uint8, offset) for offset in (52, 53)]
+    assert code_and_bits == {"float32": [2, 32], "bfloat16": [4, 16]}[dtype]
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+def test_bfloat16_passes_through_dlpack_of_both_versions(dev, shape):
+    array = np.full(shape, -1.5, ml_dtypes.bfloat16)
+    tensor = dev.tensor(array)
+    unversioned = Foreign(tensor)
+    unversioned.__dlpack__ = lambda: tensor.__dlpack__()
+    for producer in (Foreign(tensor), unversioned):
+        np.testing.assert_array_equal(dev.tensor(producer).numpy(), array, strict=True)
+
+
+@pytest.mark.extras
+def test_bfloat16_is_exchanged_with_torch(real):
+    import torch
+
+    theirs = (torch.arange(12).reshape(3, 4) / 8).to(torch.bfloat16).T[1:, ::2]
+    tensor = real.tensor(theirs)
+    assert (tensor.dtype.name, tensor.numpy().astype(float).tolist()) == ("bfloat16", theirs.tolist())
+    assert real.tensor(theirs, np.float32).numpy().tolist() == theirs.tolist()
+    shared = torch.from_dlpack(tensor)
+    assert shared.dtype == torch.bfloat16
+    assert torch.equal(shared, theirs)
+    shared[0, 0] = 9
+    assert tensor.numpy()[0, 0] == 9
+    with pytest.raises(od.ArgumentError, match="300"):
+        real.tensor(torch.tensor([300]), np.uint8)
 
 
 @given(st.data())

@@ -69,8 +69,11 @@ def copy(device: "Device", target: Any, source: Any, *, is_queued: bool) -> Tran
         )
     theirs, read = source.device._context, source._region(ParameterKind.IN)
     theirs.check_open()
+    dtype = source.dtype
     return Transfer(
-        COPY, lambda: transfers.copy(context, written, theirs, read), ((theirs, read), (context, written))
+        COPY,
+        lambda: transfers.copy(context, written, theirs, read, dtype),
+        ((theirs, read), (context, written)),
     )
 
 
@@ -88,7 +91,8 @@ def memset(device: "Device", tensor: Tensor, byte: int) -> Transfer:
     if not isinstance(byte, int | np.integer) or not 0 <= byte <= 255:
         raise ArgumentError(f"memset's value is {byte!r}; it sets every byte, so give one from 0 to 255")
     region = device._own(tensor, "the target of a memset", on_host=True)._region(ParameterKind.OUT)
-    return Transfer(MEMSET, lambda: transfers.fill(context, region, np.uint8(byte)), ((context, region),))
+    element = np.uint8(min(byte, 1) if tensor.dtype.kind == "b" else byte)  # on a device, true is 1
+    return Transfer(MEMSET, lambda: transfers.fill(context, region, element), ((context, region),))
 
 
 def _require_alike(target: TensorSpec, source: TensorSpec) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from opdock.plugin import DTYPES, ND, ArgumentError, CheckError, ParameterKind, TensorSpec, dtype_of
-from opdock.runtime import transfers
+from opdock.runtime import dlpack, transfers
+from opdock.runtime.conversion import CopiesItself, checked_array
 from opdock.runtime.memory import Allocation, Lease
 from opdock.runtime.sites import call_site
 from opdock.runtime.work import Region
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from opdock.runtime.device import Device
 
 MAX_RANK = 32
-_DLPACK_CPU = (1, 0)
 
 
 def checked_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
@@ -60,14 +60,8 @@ def _integers(shape: Any) -> tuple[int, ...]:
 
 
 def host_array(data: Any, dtype: npt.DTypeLike | None = None) -> np.ndarray[Any, Any]:
-    """Any array-like or DLPack object as a contiguous array that a tensor can hold."""
-    wanted = None if dtype is None else checked_dtype(dtype)
-    try:
-        if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
-            data = np.from_dlpack(data)
-        array = np.asarray(data, dtype=wanted)
-    except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentError(f"cannot make a tensor of this {type(data).__name__}: {error}") from error
+    """Return users' data as a contiguous array that a tensor can hold, by the rules of `checked_array`."""
+    array = checked_array(data, None if dtype is None else checked_dtype(dtype))
     checked_shape(array.shape)
     try:
         return np.asarray(array, dtype=checked_dtype(array.dtype), order="C")
@@ -75,7 +69,7 @@ def host_array(data: Any, dtype: npt.DTypeLike | None = None) -> np.ndarray[Any,
         raise transfers.host_is_full(array.nbytes) from error
 
 
-class Tensor:
+class Tensor(CopiesItself):
     """An array in device memory. Make one with `Device.tensor` or `Device.empty`."""
 
     __slots__ = ("__weakref__", "_allocation", "_device", "_offset", "_spec")
@@ -170,21 +164,19 @@ class Tensor:
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """Export to the host, once queued work on it is done. Shares memory if the backend can map it."""
-        if self.dtype.name == "bfloat16":
-            raise BufferError("NumPy exports no bfloat16; cast the tensor, or copy it with numpy()")
         region = self._ready(ParameterKind.INOUT)
         mapped = None if copy else transfers.mapped(self._device._context, region)
         if mapped is None and copy is False:
             raise BufferError(f"the host cannot address the memory of {self._device.backend}; allow a copy")
         if mapped is None:
-            return self.numpy().__dlpack__(**options)
+            return dlpack.to_capsule(self.numpy(), is_copy=True, **options)
         shared = _leased(mapped.view(self.dtype).reshape(self.shape), region)
         if observer := self._device._context.observer:
             shared.watch = observer.exported(region.span, _leased(mapped, region), call_site())
-        return shared.__dlpack__(**options)
+        return dlpack.to_capsule(shared, is_copy=False, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        return dlpack.CPU_DEVICE
 
     # Lifetime
 

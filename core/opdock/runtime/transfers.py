@@ -7,6 +7,7 @@ import numpy as np
 
 from opdock.plugin import OutOfMemoryError, TensorSpec
 from opdock.runtime.context import Context
+from opdock.runtime.conversion import with_canonical_bools
 from opdock.runtime.memory import Chunk
 from opdock.runtime.work import Region
 
@@ -35,7 +36,8 @@ def read(context: Context, region: Region, spec: TensorSpec) -> Array:
 
 def write(context: Context, region: Region, array: Array, offset: int = 0) -> None:
     began = time.monotonic_ns()
-    chunk, data, start = region.lease.chunk, _bytes(np.ascontiguousarray(array)), region.start + offset
+    data = _bytes(with_canonical_bools(np.ascontiguousarray(array)))
+    chunk, start = region.lease.chunk, region.start + offset
     if chunk.on_host:
         chunk.memory[start : start + data.size] = data
     elif data.size:
@@ -51,12 +53,14 @@ def mapped(context: Context, region: Region) -> Array | None:
     return None if view is None else np.frombuffer(view, np.uint8)[region.start : region.stop]
 
 
-def copy(target_context: Context, target: Region, source_context: Context, source: Region) -> None:
-    """Overlapping regions give what a copy through a third place would."""
+def copy(
+    target_context: Context, target: Region, source_context: Context, source: Region, dtype: np.dtype[Any]
+) -> None:
+    """Copy elements of a dtype. Overlapping regions give what a copy through a third place would."""
     data = None if target.overlaps(source) else mapped(source_context, source)
     if data is None:
         data = read(source_context, source, TensorSpec((source.stop - source.start,), np.dtype(np.uint8)))
-    write(target_context, target, data)
+    write(target_context, target, data.view(dtype))
 
 
 def fill(context: Context, region: Region, element: np.integer[Any]) -> None:
