@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -61,14 +62,25 @@ def real(request):
 
 
 @pytest.fixture(scope="session")
-def minilm_path():
+def download():
+    """Fetch a file of a model hub's repository. With no network the test skips, but in CI it fails."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
+    def fetch(repository, file):
+        try:
+            return Path(hf_hub_download(repository, file))
+        except LocalEntryNotFoundError:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"{repository} is not cached, and there is no network to download it")
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def minilm_path(download):
     import models
 
-    try:
-        hf_hub_download(models.MINILM_REPOSITORY, "tokenizer.json")
-        return models.minilm_path()
-    except LocalEntryNotFoundError:
-        pytest.skip(f"{models.MINILM_REPOSITORY} is not cached, and there is no network to download it")
+    download(models.MINILM_REPOSITORY, "tokenizer.json")
+    return download(models.MINILM_REPOSITORY, "onnx/model.onnx")
