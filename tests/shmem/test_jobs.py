@@ -2,12 +2,12 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 import time
 import uuid
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -30,6 +30,11 @@ def run(tmp_path):
     return run
 
 
+@cache
+def output_alone(example, backend):
+    return example_output(jobs.finish(jobs.start("python", 1, backend, EXAMPLES / example)))
+
+
 def example_output(done):
     assert done.returncode == 0, done.stderr
     result, difference = done.stdout.splitlines()
@@ -41,17 +46,13 @@ def example_output(done):
 @pytest.mark.parametrize("backend", ["cpu_ref", pytest.param("numba_fast", marks=slow)])
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_an_example_equals_its_one_process_result(launcher, backend, example):
-    alone, together = (
-        example_output(jobs.finish(jobs.start(*how, backend, EXAMPLES / example)))
-        for how in [("python", 1), (launcher, 7 if launcher == "spawn" and backend != "cpu_ref" else 3)]
-    )
-    assert alone == together
+    n_pes = 7 if launcher == "spawn" and backend != "cpu_ref" else 3
+    together = jobs.finish(jobs.start(launcher, n_pes, backend, EXAMPLES / example))
+    assert example_output(together) == output_alone(example, backend)
 
 
-@slow
-@pytest.mark.skipif(
-    os.geteuid() or not shutil.which("ip"), reason="making network namespaces needs root and ip"
-)
+@pytest.mark.extras
+@pytest.mark.skipif(os.geteuid() != 0, reason="making network namespaces needs root")
 def test_between_two_network_namespaces(tmp_path):
     """They have their own host names, and only a virtual cable between them."""
     names, addresses = [f"od{uuid.uuid4().hex[:8]}" for _ in range(2)], ["192.0.2.1", "192.0.2.2"]
@@ -96,9 +97,24 @@ def test_between_two_network_namespaces(tmp_path):
             subprocess.run(["ip", "netns", "delete", name], check=False)
     assert len(set(re.findall(r"^1 (net:.*)", places.stdout, re.MULTILINE))) == 2, places
     for done, example in zip(examples, sorted(EXAMPLES.glob("*.py")), strict=True):
-        assert example_output(done) == example_output(
-            jobs.finish(jobs.start("python", 1, "cpu_ref", example))
-        )
+        assert example_output(done) == output_alone(example.name, "cpu_ref")
+
+
+def test_ranks_that_learn_their_number_from_mpi_alone_form_one_job(tmp_path):
+    """With -pmi-port, no variable gives the size of the job."""
+    command = [jobs.SCRIPTS / "mpiexec", "-pmi-port", "-localhost", "127.0.0.1", "-n", "2", sys.executable]
+    program = jobs.program(tmp_path, "print(me, shmem.n_pes())")
+    done = subprocess.run([*command, program], capture_output=True, text=True, timeout=120)
+    assert sorted(done.stdout.splitlines()) == ["0 2", "1 2"], done.stderr
+
+
+@pytest.mark.parametrize(
+    "variable", ["SLURM_STEP_NUM_TASKS", pytest.param("OMPI_COMM_WORLD_SIZE", marks=slow)]
+)
+def test_a_rank_that_mpi_does_not_join_to_the_others_does_not_run_alone(run, variable):
+    done = run("print('ran')", launcher="python", **{variable: "2"})
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"{variable} is 2, but MPI sees this process alone" in done.stderr
 
 
 def test_spawn_passes_arguments_shares_the_threads_and_sizes_the_heap(tmp_path):

@@ -22,6 +22,7 @@ def message(me, n_pes, send, receive, delays):
     for delay in delays:
         names = {
             "shmem": shmem,
+            "time": time,
             "data": shmem.zeros(1, int),
             "flag": shmem.zeros(1, int),
             "one": np.ones(1, int),
@@ -50,10 +51,13 @@ FETCH = "while not shmem.atomic_fetch(flag, 1): pass"
             "shmem.sync_all(); shmem.sync_all()",
             "shmem.sync_all(); data = data.copy(); shmem.sync_all()",
         ),
+        # The sender goes straight on to a quiet, while the receiver has yet to read.
+        ("quiet", "shmem.sync_all()", "shmem.sync_all(); time.sleep(0.02)"),
+        ("quiet", "shmem.broadcast(flag, one, 0)", "shmem.broadcast(flag, one, 0); time.sleep(0.02)"),
     ],
 )
 def test_data_is_stale_without_its_fence_or_quiet(pair, put, mend, notice, receive):
-    delays = [(0, 0), (0.02, 0), (0, 0.02)] * 2
+    delays = [(0, 0), (0.02, 0), (0, 0.02), (0, 0)]
     for between, wanted in [("pass", 0), (f"shmem.{mend}()", 1)]:
         send = f"shmem.{put}(data, one, 1); {between}; {notice}"
         assert pair.run(message, send, receive, delays)[1] == [wanted] * len(delays)

@@ -45,7 +45,9 @@ def test_a_transfer_moves_just_its_elements(job, data, name, dtype, count, skips
             arrays[1 - written][skips[1 - written] :: sst],
         )
         if pe == 0:
-            options["size"] = data.draw(st.none() | st.integers(0, min(target.size, source.size)))
+            sizes = st.integers(0, min(target.size, source.size))
+            would_be_cut = name.startswith("put") and source.size > target.size
+            options["size"] = data.draw(sizes if would_be_cut else st.none() | sizes)
         moved = min(target.size, source.size) if options["size"] is None else options["size"]
         target[:moved] = source[:moved]
         wanted.append(arrays[written])
@@ -181,6 +183,14 @@ def test_the_last_signal_stays_and_a_float_is_compared_at_its_own_precision(job)
     assert job.run(signal_thrice) == [(2, True)] * job.n_pes
 
 
+def test_a_fence_or_quiet_on_the_invalid_context_does_nothing(job):
+    def order(me, n_pes):
+        invalid = shmem.CTX_INVALID
+        return [shmem.fence(invalid), shmem.quiet(invalid), invalid.fence(), invalid.quiet()]
+
+    assert job.run(order) == [[None] * 4] * job.n_pes
+
+
 def test_a_context_numbers_pes_as_its_team_does(job):
     def put_to_the_last(me, n_pes):
         word, team = shmem.zeros(1, int), shmem.TEAM_WORLD.split_strided(n_pes - 1)
@@ -252,6 +262,29 @@ def test_a_tensor_shares_its_arrays_memory_until_that_is_freed(job):
         ("shmem.atomic_inc(freed[:1], 0)", "has been freed"),
         ("shmem.free(freed)", "has been freed"),
         ("shmem.put(a[2:], a, 0, size=3)", "size is 3, which runs past the end"),
+        *(
+            (f"shmem.{call}", "source has 60 elements, but the target has room for 4")
+            for call in [
+                "put(a, long, 0)",
+                "put_nbi(a, long, 0)",
+                "put_signal(a, long, 0, shmem.new_signal(), 1, 0)",
+                "put_signal_nbi(a, long, 0, shmem.new_signal(), 1, 0)",
+                "put_on_stream(a, shmem.device().tensor(long), 0)",
+                "put_signal_on_stream(a, shmem.array(long), 0, shmem.new_signal(), 1, 0)",
+                "broadcast(a, long, 0)",
+                "sum_reduce(a, long)",
+                "alltoall(a, long)",
+            ]
+        ),
+        ("shmem.put_on_stream(a.reshape(2, 2).T, shmem.device().tensor(a), 0)", "in Fortran order"),
+        ("shmem.get_on_stream(a.reshape(2, 2).T, a.reshape(2, 2), 0)", "in Fortran order"),
+        ("shmem.array(np.array([300]), 'u1')", "holds 300 .* does not fit uint8"),
+        ("shmem.array([1.5], 'i')", "holds 1.5 .* does not fit int32"),
+        ("shmem.array(np.ma.masked_equal(a, 2))", "masked elements"),
+        ("shmem.array([b'long'], 'S3')", "too long"),
+        ("shmem.full(2, 300, 'u1')", "fill_value is 300"),
+        ("shmem.full(2, np.int64(-1), 'u4')", "fill_value is -1"),
+        ("shmem.atomic_set(a[:1].view('f'), 1e300, 0)", "does not fit float32"),
         ("shmem.iput(a, a, 0, tst=2, size=3)", "past the end"),
         ("shmem.iput(a, a, 0, tst=0)", "tst is 0"),
         ("shmem.fcollect(a, np.zeros(5, 'i'))", "the target has 4"),
@@ -286,13 +319,14 @@ def test_a_bad_call_raises_at_once_and_changes_nothing(job, call, message):
         shmem.free(freed)
         reused = shmem.zeros(4, "i")
         try:
-            eval(call, {"shmem": shmem, "np": np, "a": a, "freed": freed, "n_pes": n_pes})
+            long = np.ones(60, "i")
+            eval(call, {"shmem": shmem, "np": np, "a": a, "long": long, "freed": freed, "n_pes": n_pes})
         except od.Error as raised:
             error = raised
         shmem.barrier_all()
         return error, [*a, *reused]
 
     for error, contents in job.run(attempt, call):
-        with pytest.raises(od.OutOfMemoryError if "room" in message else od.ArgumentError, match=message):
+        with pytest.raises(od.OutOfMemoryError if "no room" in message else od.ArgumentError, match=message):
             raise error
         assert contents == [1, 2, 3, 4, 0, 0, 0, 0]

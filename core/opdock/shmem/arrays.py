@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from opdock.plugin import Error
+from opdock.plugin import ArgumentError, Error
+from opdock.runtime.conversion import checked_array, number_kind
 from opdock.runtime.tensor import checked_shape
 from opdock.shmem import checks
 from opdock.shmem.allocator import GRAIN
@@ -89,9 +90,19 @@ def _require_order(order: Order) -> None:
         raise BadArgumentError(f"order is {order!r}; give 'C' or 'F'")
 
 
-def _as_array(data: Any, dtype: npt.DTypeLike | None = None, order: Any = "K") -> Array:
+def _as_array(name: str, data: Any, dtype: npt.DTypeLike | None, order: Any = "K") -> Array:
+    """Return the data as an array of the dtype, if no value changes by more than a float's rounding."""
     try:
-        return np.array(data, dtype, order=order, copy=None)
+        if dtype is None or number_kind(kind := np.dtype(dtype)):
+            return np.array(checked_array(data, dtype, role=name), order=order, copy=None)
+        if isinstance(data, np.ndarray):
+            data = checked_array(data, role=name)  # which refuses a mask
+        values = np.array(data, kind, order=order, copy=None)
+        if kind.kind in "SU" and (values != np.array(data, kind.kind)).any():
+            raise ArgumentError(f"{name} has text that is too long for {kind}; give a longer dtype")
+        return values
+    except ArgumentError as error:
+        raise BadArgumentError(str(error)) from None
     except (TypeError, ValueError, OverflowError) as error:
         raise BadArgumentError(f"cannot make an array of this {type(data).__name__}: {error}") from None
 
@@ -175,8 +186,8 @@ def full(
     align: int | None = None,
     hints: int | None = None,
 ) -> Array:
-    value = _as_array(fill_value)
-    return _new(shape, value.dtype if dtype is None else dtype, order, align, hints, value)
+    value = _as_array("fill_value", fill_value, dtype)
+    return _new(shape, value.dtype, order, align, hints, value)
 
 
 def array(
@@ -188,7 +199,7 @@ def array(
     hints: int | None = None,
 ) -> Array:
     """A copy of this PE's `obj`, which must be as large as that of the others."""
-    values = _as_array(obj, dtype, order)
+    values = _as_array("obj", obj, dtype, order)
     is_fortran = order == "F" or values.flags.fnc
     return _new(values.shape, values.dtype, "F" if is_fortran else "C", align, hints, values)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opdock.plugin import AtomicOp
+from opdock.runtime.conversion import checked_array
 from opdock.shmem import checks
 from opdock.shmem.checks import Array
 from opdock.shmem.constants import AMO
@@ -64,7 +65,8 @@ def _on_float(op: int, dtype: np.dtype[Any], value: Number, on_bits: Callable[[i
         or np.size(value) != 1
     ):
         raise BadArgumentError(f"value is {value!r}; give a real number")
-    numbers = np.array([np.asarray(value).item(), 0, 0], dtype)
+    numbers = np.zeros(3, dtype)
+    numbers[0] = checked_array(value, dtype, role="value").item()
     bits = numbers.view(f"u{dtype.itemsize}")
     bits[1] = on_bits(FETCH if op == ADD else op, int(bits[0]), 0)
     while op == ADD:

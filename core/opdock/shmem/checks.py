@@ -44,6 +44,16 @@ def count(size: Any, target_room: int, source_room: int) -> int:
     return wanted
 
 
+def whole_count(size: Any, target_room: int, source_room: int) -> int:
+    """Return how many elements to send: `size`, or by default all of a source, which must then fit."""
+    if size is None and source_room > target_room:
+        raise BadArgumentError(
+            f"the source has {source_room} elements, but the target has room for {target_room}; "
+            "give a larger target, or a size to send only the first elements"
+        )
+    return count(size, target_room, source_room)
+
+
 def refuse_array(name: str, array: object) -> NoReturn:
     if not isinstance(array, np.ndarray):
         raise WrongTypeError(

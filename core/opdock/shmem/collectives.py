@@ -86,7 +86,8 @@ def broadcast(
 ) -> None:
     """The root's target is written too."""
     work = _Collective(target, source, team)
-    root, count = checks.integer("root", root, 0, work.size - 1), checks.count(size, target.size, source.size)
+    root = checks.integer("root", root, 0, work.size - 1)
+    count = checks.whole_count(size, target.size, source.size)
     with work.between_barriers(work.call("broadcast", count, f"from PE {root}")):
         if work.group.me == root:
             work.send_to_all(0, work.source[:count])
@@ -138,6 +139,8 @@ def alltoalls(
     tst, sst = checks.integer("tst", tst, 1, 2**40), checks.integer("sst", sst, 1, 2**40)
     values = work.unshared_source(source.size)[::sst]
     rooms = -(-target.size // tst), values.size
+    if size is None and tst == sst == 1:
+        checks.whole_count(size, *rooms)
     if size is None and min(rooms) % work.size:
         raise BadArgumentError(
             f"{min(rooms)} elements make no {work.size} equal parts; give the size of a part"
@@ -160,7 +163,8 @@ def reduce(
     work, op = _Collective(target, source, team), checks.choice("op", op, OP)
     if target.dtype.kind not in _REDUCTIONS[op][1]:
         raise BadArgumentError(f"the arrays are {target.dtype}, which has no {op}; convert them")
-    count, heap, itemsize = checks.count(size, target.size, source.size), current.job.heap, target.itemsize
+    count = checks.whole_count(size, target.size, source.size)
+    heap, itemsize = current.job.heap, target.itemsize
     start = heap.offset_of("source", source) if heap.find(source) else work.offset
     if abs(start - work.offset) < count * itemsize:  # the others cannot read it, or would read it changed
         work.target[:count], start = work.source[:count], work.offset

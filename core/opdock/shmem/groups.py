@@ -47,7 +47,7 @@ class Group:
 
     def meet(self, call: Call) -> None:
         """One that raises while it waits can be called again."""
-        self._waiter.forget_tests()
+        self._waiter.enter_collective()
         if arrival := self._arrive(self.count + 1, call.fingerprint):
             self._stay(call, arrival)
         else:

@@ -57,13 +57,16 @@ class Job:
         if place := settings.spawned_as():
             descriptor, me, n_pes = place
             os.set_inheritable(descriptor, False)
-        elif settings.is_under_mpiexec() or forces_mpi:
+        elif settings.is_under_launcher() or forces_mpi:
             if not importlib.util.find_spec("mpi4py"):
                 raise UnsupportedError(
-                    "a job under mpiexec needs mpi4py; install opdock with its `mpi` extra", code=BOOTSTRAP
+                    "a job under mpiexec or srun needs mpi4py; install opdock with its `mpi` extra",
+                    code=BOOTSTRAP,
                 )
             from opdock.shmem import mpi  # importing it starts MPI
 
+            if stated := settings.launcher_size():
+                mpi.require_all_ranks(stated)
             self._abort_mpi = mpi.abort
             if forces_mpi or not (memory := mpi.memory_on_one_host(settings.heap_bytes())):
                 return mpi.MpiWindow(settings.heap_bytes())
@@ -73,10 +76,12 @@ class Job:
         return SharedMemory(descriptor, me, n_pes, self.device, timeout)
 
     def begin(self) -> None:
-        if self.n_pes > 1:
+        if self.n_pes > 1 or self._abort_mpi:
             os.environ[settings.JOINED_VARIABLE] = "1"
-            if isinstance(sys.stdout, io.TextIOWrapper):  # lines stay whole, and a kill loses none
-                sys.stdout.reconfigure(line_buffering=True, write_through=False)
+        if self.n_pes > 1 and isinstance(
+            sys.stdout, io.TextIOWrapper
+        ):  # lines stay whole, and a kill loses none
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)
         self.world.meet(call(f"init on {self.device.backend}, with a heap of {self.heap.nbytes:,} bytes"))
 
     def quiet_all(self) -> None:

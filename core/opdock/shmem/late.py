@@ -2,6 +2,7 @@
 
 A put waits for a quiet, for something that a fence puts behind it, or until its target PE waits for its
 bytes. Puts with no fence between land last first, and the target gets time to see each overtake the others.
+It also gets time to read on after a collective that overtook a put.
 Only blocking writes to the same bytes keep their order, since shmem4py's programs count on that.
 """
 
@@ -33,6 +34,8 @@ class _Put(NamedTuple):
     land: Callable[[], None]
     written: tuple[range, ...]
     due: float
+    collectives: int
+    """How many collectives its PE had entered when it was made."""
 
 
 class _Group(list[_Put]):
@@ -143,6 +146,10 @@ class LateDelivery:
             if self._puts[lane]:
                 with self._waiter.announced(Need("for its puts to land")):
                     for pe, groups in list(self._puts[lane].items()):
+                        if any(group[0].collectives < self._waiter.collectives for group in groups if group):
+                            # The target may take that collective for a sign that the data is there.
+                            self._settled.pop(pe, None)
+                            self._give_time(pe)
                         self._land(lane, pe, len(groups), gives_time=True)
             del self._puts[lane]
 
@@ -183,7 +190,8 @@ class LateDelivery:
                 for claimed in written if signal and signal.op == AtomicOp.SWAP else [data]:
                     groups[-1].claim(claimed)
             is_due = is_blocking or signal
-            groups[-1].append(_Put(land, written, time.monotonic() + LATEST_SECONDS if is_due else np.inf))
+            due = time.monotonic() + LATEST_SECONDS if is_due else np.inf
+            groups[-1].append(_Put(land, written, due, self._waiter.collectives))
             self._held_puts += 1
             self._held_bytes += len(data)
             if self._held_puts == 1:
@@ -215,7 +223,7 @@ class LateDelivery:
 
     def _give_time(self, pe: int) -> None:
         """Wait until the PE has seen what has landed, and is held up again."""
-        overtakers, first = self._overtakers.pop(pe), self._waiter.status_of(pe)
+        overtakers, first = self._overtakers.pop(pe, set()), self._waiter.status_of(pe)
         serial, ran_on = self._settled.get(pe, (-1, False))
         if pe == self._transport.me or (
             serial == first["serial"] and (ran_on or not _overlaps(_watched(first), overtakers))

@@ -12,6 +12,7 @@ from opdock.plugin import Arrival, AtomicOp, UnsupportedError
 from opdock.shmem import segments
 from opdock.shmem.checks import Array
 from opdock.shmem.errors import BOOTSTRAP, JobError
+from opdock.shmem.settings import LauncherSize
 from opdock.shmem.transport import Barrier, Signal, bytes_of
 
 PROGRESS_SECONDS = 0.001
@@ -29,6 +30,17 @@ _OPS = {
 
 def abort(status: int) -> None:
     MPI.COMM_WORLD.Abort(status)
+
+
+def require_all_ranks(stated: LauncherSize) -> None:
+    """Raise unless MPI joined the ranks. Under a launcher that it cannot talk to, each would run alone."""
+    if MPI.COMM_WORLD.size == 1 < stated.ranks:
+        raise JobError(
+            f"{stated.variable} is {stated.ranks}, but MPI sees this process alone; start the job with the "
+            "mpiexec of the MPI that mpi4py uses, or with srun --mpi=pmi2 or --mpi=pmix; "
+            f"to run the processes as separate jobs, unset {stated.variable}",
+            code=BOOTSTRAP,
+        )
 
 
 def memory_on_one_host(heap_bytes: int) -> tuple[int, int, int] | None:

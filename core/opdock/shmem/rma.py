@@ -18,19 +18,34 @@ from opdock.shmem.transport import Signal
 def _checked(
     job: Job, remote: Array, local: Array, pe: int, size: int | None, ctx: Ctx | None, is_get: bool
 ) -> tuple[int, int, int, int]:
-    """The PE, offset, bytes and lane."""
+    """Check a contiguous transfer, and return its PE, offset, bytes and lane."""
+    pe, offset, lane = _place(job, remote, local, pe, ctx, is_get)
+    if is_get:  # a part of a remote array is often all that is wanted
+        count = checks.count(size, local.size, remote.size)
+    else:
+        count = checks.whole_count(size, remote.size, local.size)
+    return pe, offset, count * local.itemsize, lane
+
+
+def _place(
+    job: Job, remote: Array, local: Array, pe: int, ctx: Ctx | None, is_get: bool
+) -> tuple[int, int, int]:
+    """Check the two sides of a transfer, and return the remote one's PE and offset, and the lane."""
     offset = job.heap.offset_of("source" if is_get else "target", remote)
     checks.local_array("target" if is_get else "source", local, remote.dtype, is_get)
     checks.require_one_order(remote, local)
     pe, lane = route(job, pe, ctx)
-    target, source = (local, remote) if is_get else (remote, local)
-    return pe, offset, checks.count(size, target.size, source.size) * local.itemsize, lane
+    return pe, offset, lane
 
 
 def put(target: Array, source: Array, pe: int, size: int | None = None, ctx: Ctx | None = None) -> None:
     """Returns once the source may be changed. The data has surely landed only after a quiet."""
     job = current.job
-    if size is None and ctx is None and job.shortcuts.put(target, source, pe):
+    try:
+        sends_all = size is None and source.size <= target.size
+    except AttributeError:  # one of them is no array, which the full check explains
+        sends_all = False
+    if sends_all and ctx is None and job.shortcuts.put(target, source, pe):
         return
     pe, offset, nbytes, lane = _checked(job, target, source, pe, size, ctx, is_get=False)
     job.delivery.put(pe, offset, source, nbytes, lane)
@@ -82,7 +97,7 @@ def iput(
 ) -> None:
     """`tst` and `sst` are the strides of the target and the source, in elements."""
     job = current.job
-    pe, offset, _, lane = _checked(job, target, source, pe, None, ctx, is_get=False)
+    pe, offset, lane = _place(job, target, source, pe, ctx, is_get=False)
     tst, sst, count = _strides(target, source, tst, sst, size)
     if count:
         values = checks.local_array("source", source, target.dtype)[::sst][:count]
@@ -99,7 +114,7 @@ def iget(
     ctx: Ctx | None = None,
 ) -> None:
     job = current.job
-    pe, offset, _, _ = _checked(job, source, target, pe, None, ctx, is_get=True)
+    pe, offset, _ = _place(job, source, target, pe, ctx, is_get=True)
     tst, sst, count = _strides(target, source, tst, sst, size)
     if count:
         values = checks.local_array("target", target, source.dtype)[::tst][:count]

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from typing import NamedTuple
 
 from opdock.plugin import ArgumentError, HostMemory
 from opdock.shmem.errors import INVALID_VALUE
@@ -13,6 +14,7 @@ SPAWN_VARIABLE = "OPDOCK_SPAWNED_AS"
 JOINED_VARIABLE = "OPDOCK_SHMEM_JOINED"
 DEFAULT_HEAP_BYTES = 256 * 2**20
 DEFAULT_TIMEOUT = 600.0
+_MPIEXEC_SIZE_VARIABLES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"
 
 
 def heap_bytes(given: str | None = None) -> int:
@@ -55,7 +57,29 @@ def spawned_as() -> list[int]:
     return place if parent == os.getppid() else []
 
 
-def is_under_mpiexec() -> bool:
-    sizes = (os.environ.get(name, "1") for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
-    # A child of a PE inherits those, but is no rank of the job.
-    return any(size != "1" for size in sizes) and JOINED_VARIABLE not in os.environ
+def is_under_launcher() -> bool:
+    """Return whether mpiexec, srun or the like started this process as a rank among others."""
+    if JOINED_VARIABLE in os.environ:  # a child of a PE inherits the variables, but is no rank
+        return False
+    if stated := launcher_size():
+        return stated.ranks > 1
+    return "PMI_PORT" in os.environ or "PMIX_RANK" in os.environ
+
+
+class LauncherSize(NamedTuple):
+    """The number of ranks that a launcher started, and the variable that says so."""
+
+    variable: str
+    ranks: int
+
+
+def launcher_size() -> LauncherSize | None:
+    """Return the size of the job as its launcher states it, or None if only MPI can tell."""
+    variables = list(_MPIEXEC_SIZE_VARIABLES)
+    # Inside a Slurm job, mpiexec runs its own helpers as the step's tasks, so those are not its ranks.
+    if "PMI_PORT" not in os.environ:
+        variables.append("SLURM_STEP_NUM_TASKS")
+    for variable in variables:
+        if (value := os.environ.get(variable, "")).isdecimal():
+            return LauncherSize(variable, int(value))
+    return None

@@ -15,7 +15,7 @@ def init() -> None:
 
 
 def init_if_launched() -> None:
-    if settings.spawned_as() or settings.is_under_mpiexec():
+    if settings.spawned_as() or settings.is_under_launcher():
         init()
 
 

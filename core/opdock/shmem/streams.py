@@ -64,15 +64,25 @@ class _Transfer:
         self.stream = _checked_stream(job, stream, local)
         device = self.stream.device
         self.offset, (self.pe, _) = job.heap.offset_of(remote_name, remote), route(job, pe, None)
-        if not isinstance(local, Tensor):
-            local = _wrapped(job, f"{local_name}, if it is no tensor,", local, device)
+        if isinstance(local, Tensor):
+            if not remote.flags.c_contiguous:
+                raise BadArgumentError(
+                    f"the {remote_name} is in Fortran order; give one in C order, as a tensor is"
+                )
+        else:
+            job.heap.offset_of(f"{local_name}, if it is no tensor,", local)
+            checks.require_one_order(remote, local)
+            local = _wrapped(job, local_name, local, device)
         if device._own(local, f"the {local_name}", on_host=True).dtype != remote.dtype:
             raise BadArgumentError(
                 f"the {local_name} is {local.dtype} and the other side {remote.dtype}; give both one dtype"
             )
         local._require_plain()
-        sizes = (local.size, remote.size) if is_get else (remote.size, local.size)
-        self.nbytes = checks.count(size, *sizes) * remote.itemsize
+        if is_get:
+            count = checks.count(size, local.size, remote.size)
+        else:
+            count = checks.whole_count(size, remote.size, local.size)
+        self.nbytes = count * remote.itemsize
         self.region = local._region(ParameterKind.OUT if is_get else ParameterKind.IN, 0, self.nbytes)
         # Signals order the remote side, which the device cannot follow. It only keeps that from being freed.
         self._regions = (

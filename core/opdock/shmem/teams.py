@@ -213,10 +213,12 @@ def route(job: Job, pe: Any, ctx: Ctx | None) -> tuple[int, int]:
 
 
 def fence(ctx: Ctx | None = None) -> None:
-    """At each PE, earlier puts and atomics land before later ones."""
-    current.job.delivery.fence(0 if ctx is None else _lane_of(ctx).number)
+    """At each PE, earlier puts and atomics land before later ones. On `CTX_INVALID` it does nothing."""
+    if ctx is None or ctx != CTX_INVALID:
+        current.job.delivery.fence(0 if ctx is None else _lane_of(ctx).number)
 
 
 def quiet(ctx: Ctx | None = None) -> None:
-    """Wait until all earlier transfers have landed."""
-    current.job.delivery.quiet(0 if ctx is None else _lane_of(ctx).number)
+    """Wait until all earlier transfers have landed. On `CTX_INVALID` it does nothing."""
+    if ctx is None or ctx != CTX_INVALID:
+        current.job.delivery.quiet(0 if ctx is None else _lane_of(ctx).number)

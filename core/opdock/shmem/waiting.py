@@ -43,6 +43,8 @@ class Waiter:
     def __init__(self, transport: Transport, timeout: float | None) -> None:
         self.delivery: Delivery = transport
         self.status = segments.status_of(transport.segment)
+        self.collectives = 0
+        """How many times this PE has met others in a collective."""
         self._transport = transport
         self._timeout = timeout
         self._culprit = transport.segment[segments.CULPRIT :][:8].data.cast("q")
@@ -94,8 +96,9 @@ class Waiter:
                 self._watch()
             self.status["polls"] += 1
 
-    def forget_tests(self) -> None:
-        """The program has moved on, and the bytes that it tested may come to hold other data."""
+    def enter_collective(self) -> None:
+        """Count a collective, and forget earlier tests, whose bytes may now come to hold other data."""
+        self.collectives += 1
         if self._tested:
             with self._lock:
                 self._tested = []
