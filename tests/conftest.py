@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import sys
 from pathlib import Path
@@ -9,6 +11,8 @@ import opdock as od
 import support
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The tests already fill every core, so in the processes that they start, BLAS's threads would only spin.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -19,6 +23,19 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.function_scoped_fixture],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Compile the source once. Under PYTHONDONTWRITEBYTECODE each of hundreds of processes would."""
+    if not hasattr(config, "workerinput"):
+        for folder in ("core", "plugins", "tests/support"):
+            compileall.compile_dir(support.ROOT / folder, quiet=1)
+
+
+def pytest_collection_finish():
+    """Spare every later collection of garbage the modules and tests, which live to the end."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
