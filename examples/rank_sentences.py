@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 import opdock as od
 import opdock.onnx
@@ -29,7 +29,8 @@ SENTENCES = [
 def embed(model: opdock.onnx.Model, texts: list[str]) -> np.ndarray[Any, Any]:
     """A unit vector for each text: the mean over its tokens, without the padding."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    encodings = tokenizer.compile().encode_batch(texts, padding=Padding())  # to the longest text
+    tokenizer.enable_padding()  # to the longest text
+    encodings = tokenizer.encode_batch(texts)
     ids = np.array([encoding.ids for encoding in encodings], np.int64)
     mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
     outputs = model.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})

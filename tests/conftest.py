@@ -6,6 +6,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
 import opdock as od
 import support
@@ -23,6 +24,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.function_scoped_fixture],
 )
 hypothesis.settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever of our modules are imported, so a test's examples would
+# depend on the tests that ran before it. It has no setting for that.
+providers._get_local_constants = providers.Constants
 
 
 def pytest_configure(config):
