@@ -9,6 +9,7 @@ import numpy as np
 
 from opdock import ops
 from opdock.onnx.nodes import Node, Rule, deferred_operator, numbers, require_constants
+from opdock.onnx.precision import cast, widen
 from opdock.onnx.reading import numpy_dtype
 from opdock.onnx.values import Value, apply, constant, like, reshape
 from opdock.operators.operator import Operator
@@ -49,7 +50,7 @@ def _reshape(node: Node, x: Value, shape: Value) -> Value:
 
 
 def as_matrix(x: Value, axis: int) -> Value:
-    """The axes before `axis` become the rows, and the others the columns."""
+    """Reshape `x` so that the axes before `axis` become the rows, and the others the columns."""
     axis = axis if axis == x.rank else checked_axis(axis, x.rank)
     return reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
@@ -91,16 +92,12 @@ def _slice(
     )
 
 
-def cast(x: Value, dtype: object) -> Value:
-    return x if x.spec.dtype == dtype else apply(ops.cast, x, dtype=dtype)
-
-
 def _cast(node: Node, x: Value) -> Value:
     return cast(x, tensor_dtype(node.attrs["to"]))
 
 
 def _split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
-    """As slices, each of which stays in the stage and can be dropped if it is of no use."""
+    """Split into slices, each of which stays in the stage and can be dropped if it is of no use."""
     axis, count = checked_axis(node.attrs.get("axis", 0), x.rank), len(node.outputs)
     extent, each = x.shape[axis], -(-x.shape[axis] // count)
     given = node.integers("split", sizes)
@@ -110,14 +107,15 @@ def _split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
     return [apply(ops.slice, x, starts=[a], stops=[b], axes=[axis]) for a, b in itertools.pairwise(edges)]
 
 
-def _expanded(x: Value, shape: Any) -> Value:
+def expanded(x: Value, shape: Any) -> Value:
+    """Broadcast `x` with a shape, which moves nothing if that adds no element."""
     wanted = broadcast(x.shape, tuple(shape))
     return reshape(x, wanted) if math.prod(wanted) == x.spec.size > 0 else apply(ops.expand, x, shape=wanted)
 
 
 def _tile(node: Node, x: Value, repeats: Value) -> Value:
     pairs = list(zip(node.integers("repeats", repeats) or [], x.shape, strict=True))
-    spread = _expanded(reshape(x, [n for size in x.shape for n in (1, size)]), itertools.chain(*pairs))
+    spread = expanded(reshape(x, [n for size in x.shape for n in (1, size)]), itertools.chain(*pairs))
     return reshape(spread, map(math.prod, pairs))
 
 
@@ -137,7 +135,7 @@ def _pad(
 
 
 def padded(x: Value, before: list[int], after: list[int], **attrs: Any) -> Value:
-    """A negative count crops."""
+    """Pad each axis of `x` by these counts, of which a negative one crops."""
     if min(before + after, default=0) < 0:
         stops = [max(size + min(count, 0), 0) for size, count in zip(x.shape, after, strict=True)]
         shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
@@ -167,14 +165,59 @@ def _transpose(node: Node, x: Value) -> Value:
     return apply(ops.transpose, x, perm=checked_axes(node.attrs.get("perm") or range(x.rank)[::-1], x.rank))
 
 
-def _scatter(op: Operator, node: Node, *inputs: Value) -> Value:
-    if (reduction := node.attrs.get("reduction", "none")) not in get_args(Reduction):
+def _scatter(op: Operator, node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    dtype, reduction = x.spec.dtype, node.attrs.get("reduction") or "none"
+    if reduction not in get_args(Reduction):
         raise UnsupportedError(f"its reduction is {reduction!r}")
-    return apply(op, *inputs, **node.attrs)
+    if op is ops.scatter_nd and indices.shape[-1:] == (0,):
+        raise UnsupportedError("its indices have no coordinates")
+    if reduction != "none" and dtype == updates.spec.dtype == np.bool_:
+        x, updates = cast(x, np.uint8), cast(updates, np.uint8)
+        reduction = "max" if reduction in ("add", "max") else "min"
+    elif reduction in ("add", "mul"):
+        x, updates = widen(x), widen(updates)
+    return cast(apply(op, x, indices, updates, **node.attrs | {"reduction": reduction}), dtype)
+
+
+def _where(node: Node, condition: Value, if_true: Value, if_false: Value) -> Value:
+    """A condition that is known to be the same everywhere chooses its input at no cost."""
+    chosen = apply(ops.where, condition, if_true, if_false)
+    if (known := condition.array) is None or (known.any() and not known.all()):
+        return chosen
+    return expanded(if_true if known.any() else if_false, chosen.shape)
+
+
+def _one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:
+    sizes = [int(size) for size in numbers(depth)]
+    if len(sizes) != 1 or sizes[0] < 0 or values.shape != (2,):
+        raise ValueError(
+            f"depth is {sizes} and values {values.spec}; give one depth from 0 up, and two values"
+        )
+    axis = checked_axis(node.attrs.get("axis", -1), indices.rank + 1)
+    labels = reshape(cast(indices, np.int64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    if node.opset >= 11 and indices.spec.dtype.kind != "u":  # a negative index counts from the end
+        is_negative = apply(ops.less, labels, like(labels, 0))
+        labels = apply(ops.where, is_negative, apply(ops.add, labels, like(labels, sizes[0])), labels)
+    classes = reshape(_indices_below(sizes[0]), (sizes[0], *[1] * (indices.rank - axis)))
+    off, on = (reshape(apply(ops.slice, values, starts=[i], stops=[i + 1]), ()) for i in range(2))
+    return apply(ops.where, apply(ops.equal, labels, classes), on, off)
+
+
+def _indices_below(count: int) -> Value:
+    return apply(ops.range, *(constant(bound, np.int64) for bound in (0, count, 1)))
+
+
+def _eye_like(node: Node, x: Value) -> Value:
+    if x.rank != 2:
+        raise ValueError(f"its input has rank {x.rank}; give a matrix")
+    (rows, columns), diagonal = x.shape, node.attrs.get("k", 0)
+    ones_at = constant(np.arange(rows)[:, None] + max(min(diagonal, columns), -rows))
+    dtype = tensor_dtype(node.attrs["dtype"]) if "dtype" in node.attrs else x.spec.dtype
+    return cast(apply(ops.equal, _indices_below(columns), ones_at), dtype)
 
 
 def with_attributes(op: Operator) -> Rule:
-    """ONNX's attributes are the operator's own."""
+    """Make the rule of a node whose inputs and attributes are the operator's own."""
     return lambda node, *inputs: apply(op, *inputs, **node.attrs)
 
 
@@ -198,8 +241,10 @@ RULES: dict[str, Rule] = {
     "CastLike": lambda node, x, other: cast(x, other.spec.dtype),
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
-    "Expand": lambda node, x, shape: _expanded(x, node.integers("shape", shape)),
+    "Expand": lambda node, x, shape: expanded(x, node.integers("shape", shape)),
+    "EyeLike": _eye_like,
     "Flatten": lambda node, x: as_matrix(x, node.attrs.get("axis", 1)),
+    "OneHot": _one_hot,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
@@ -211,6 +256,7 @@ RULES: dict[str, Rule] = {
     "Transpose": _transpose,
     "Trilu": _trilu,
     "Unsqueeze": _unsqueeze,
+    "Where": _where,
 }
 
 FOR_ANY_VALUE: dict[str, Rule] = {

@@ -5,28 +5,32 @@ import math
 import numpy as np
 
 from opdock import ops
+from opdock.onnx.lower_shapes import expanded, padded
 from opdock.onnx.nodes import Node, Rule
 from opdock.onnx.values import Value, apply, like, reshape
 from opdock.plugin import UnsupportedError
 
 
 def _by_heads(x: Value, heads: int) -> Value:
-    """From [batch, sequence, hidden] to BSHD."""
+    """Reshape from [batch, sequence, hidden] to BSHD."""
     return reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
 
 
 def _swapped(x: Value) -> Value:
-    """Between BSHD and BHSD."""
+    """Transpose between BSHD and BHSD."""
     return apply(ops.transpose, x, perm=(0, 2, 1, 3))
 
 
-def _additive(mask: Value, q: Value, keys: int) -> Value:
+def _additive(node: Node, mask: Value, q: Value, keys: int) -> Value:
+    """Return the mask as numbers to add to the scores, with one along its last axis for each key."""
     if mask.spec.dtype == np.bool_:
         mask = apply(ops.where, mask, like(q, 0), like(q, -math.inf))
     if mask.spec.dtype != q.spec.dtype:
         raise UnsupportedError(f"its mask is {mask.spec.dtype}")
-    after = [0] * (mask.rank - 1) + [keys - mask.shape[-1]]
-    return apply(ops.pad, mask, before=[0] * mask.rank, after=after, value=-math.inf) if after[-1] else mask
+    if node.opset < 24 or not mask.rank:  # only from opset 24 on does a short mask hide the later keys
+        return expanded(mask, [keys])
+    after = [0] * (mask.rank - 1) + [max(keys - mask.shape[-1], 0)]
+    return padded(mask, [0] * mask.rank, after, value=-math.inf)
 
 
 def _attention(
@@ -50,7 +54,7 @@ def _attention(
     if past_key and past_value:
         k, v = apply(ops.concat, past_key, k, axis=2), apply(ops.concat, past_value, v, axis=2)
     causal, offset = node.attrs.get("is_causal", 0), past_key.shape[2] if past_key else 0
-    mask = mask and _additive(mask, q, k.shape[2])
+    mask = mask and _additive(node, mask, q, k.shape[2])
     y = apply(ops.attention, q, k, v, mask, scale=node.attrs.get("scale"), causal=causal, offset=offset)
     return [reshape(_swapped(y), (y.shape[0], y.shape[2], y.shape[1] * y.shape[3])) if is_flat else y, k, v]
 

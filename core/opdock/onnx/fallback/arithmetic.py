@@ -1,7 +1,49 @@
 """Fallbacks for the nodes that compute on numbers."""
 
+from typing import Any
+
+import numpy as np
+
 from opdock.onnx.fallback.forms import Fallback, TrustedForms
+from opdock.onnx.nodes import Node
+from opdock.operators.definition import Array
+from opdock.ops.rules import checked_axis, widened
+
+_FLOATS = ("float16", "float32", "float64", "bfloat16")
+
+
+def _cumulative_product(node: Node, x: Array, axis_given: Array) -> Any:
+    axis, is_reversed = checked_axis(axis_given.item(), x.ndim), node.attrs.get("reverse", 0)
+    factors = widened(np.flip(x, axis) if is_reversed else x)
+    from_one = np.cumulative_prod(factors, axis=axis, dtype=factors.dtype, include_initial=True)
+    products = np.delete(from_one, -1 if node.attrs.get("exclusive", 0) else 0, axis)
+    return (np.flip(products, axis) if is_reversed else products).astype(x.dtype)
+
+
+def _einsum(node: Node, *operands: Array) -> Any:
+    # Optimising contracts the operands in pairs, as matrix products, and not in one loop over every index.
+    total = np.einsum(node.attrs["equation"].replace(" ", ""), *map(widened, operands), optimize=True)
+    return np.array(total).astype(operands[0].dtype)
+
+
+def _is_inf(node: Node, x: Array) -> Any:
+    """Serve the float8 dtypes, which no tensor holds."""
+    wide = x.astype(np.float32)
+    is_detected = np.where(
+        wide > 0, node.attrs.get("detect_positive", 1), node.attrs.get("detect_negative", 1)
+    )
+    return np.isinf(wide) & (is_detected != 0)
+
 
 FALLBACKS: dict[str, Fallback] = {
-    "Atan": TrustedForms(versions=(7, 22), dtypes=("float16", "float32", "float64", "bfloat16")),
+    **dict.fromkeys(("Acos", "Asin", "Atan", "Tan"), TrustedForms(versions=(7, 22), dtypes=_FLOATS)),
+    **dict.fromkeys(
+        ("Acosh", "Asinh", "Atanh", "Cosh", "Sinh"), TrustedForms(versions=(9, 22), dtypes=_FLOATS)
+    ),
+    "CumProd": _cumulative_product,
+    "Det": TrustedForms(versions=(11, 22), dtypes=("float32", "float64")),
+    "Einsum": _einsum,
+    "Equal": lambda node, a, b: a == b,
+    "IsInf": _is_inf,
+    "IsNaN": lambda node, x: np.isnan(x.astype(np.float32)),
 }

@@ -1,0 +1,63 @@
+"""Rules for ONNX's matrix products."""
+
+import math
+
+import numpy as np
+
+from opdock import ops
+from opdock.onnx.lower_shapes import expanded
+from opdock.onnx.nodes import Node, Rule
+from opdock.onnx.precision import cast, is_narrow, widen
+from opdock.onnx.values import Value, apply, constant, like, reshape
+from opdock.ops.rules import broadcast
+from opdock.plugin import kind_of
+
+
+def _matmul(node: Node, a: Value, b: Value) -> Value:
+    if a.op is ops.softmax and a.spec.dtype == b.spec.dtype == np.float16:
+        # Float16 attention as exporters spell it out. Weights rounded to float16 no longer sum to 1, and the
+        # small ones vanish, so they reach the product in float32, as they do in ONNX Runtime.
+        weights = apply(ops.softmax, widen(a.inputs[0]), **a.attrs)
+        return cast(apply(ops.matmul, weights, widen(b)), np.float16)
+    return apply(ops.matmul, a, b)
+
+
+def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
+    a = _transposed(a) if node.attrs.get("transA") else a
+    b = _transposed(b) if node.attrs.get("transB") else b
+    alpha, beta, dtype = node.attrs.get("alpha", 1.0), node.attrs.get("beta", 1.0), a.spec.dtype
+    product, c = apply(ops.matmul, a, b), c if beta != 0 else None
+    if c and (broadcast(c.shape, product.shape) != product.shape or c.spec.dtype != dtype):
+        raise ValueError(f"C must be {dtype}, and broadcast to the product's shape, {list(product.shape)}")
+    if is_narrow(a):
+        if alpha == 1 and (not c or beta == 1):
+            return _product_plus(a, b, c, product.shape) if c else product
+        product, c = apply(ops.matmul, widen(a), widen(b)), c and widen(c)
+    elif kind_of(dtype) != "f" and not (alpha.is_integer() and (not c or beta.is_integer())):
+        product, c = cast(product, np.float64), c and cast(c, np.float64)
+    scaled = _scaled(product, alpha)
+    return cast(apply(ops.add, scaled, _scaled(c, beta)) if c else scaled, dtype)
+
+
+def _transposed(matrices: Value) -> Value:
+    if matrices.rank < 2:
+        return matrices
+    *leading, row, column = range(matrices.rank)
+    return apply(ops.transpose, matrices, perm=(*leading, column, row))
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    if factor == 1:
+        return x
+    is_float = kind_of(x.spec.dtype) == "f"
+    return apply(ops.mul, x, like(x, factor) if is_float else cast(constant(factor), x.spec.dtype))
+
+
+def _product_plus(a: Value, b: Value, c: Value, shape: tuple[int, ...]) -> Value:
+    """Return `a @ b + c` from one operator, which adds before it rounds, so `a @ b` alone may overflow."""
+    if math.prod(c.shape[:-1]) == 1:
+        return apply(ops.matmul, a, b, expanded(reshape(c, [c.spec.size]), shape[-1:]))
+    return apply(ops.matmul, a, b, None, expanded(c, shape))
+
+
+RULES: dict[str, Rule] = {"Gemm": _gemm, "MatMul": _matmul}

@@ -1,0 +1,140 @@
+"""Rules for the ONNX operators that work along axes: reductions, searches, running sums and the softmaxes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from opdock import ops
+from opdock.onnx.lower_shapes import as_matrix
+from opdock.onnx.nodes import Deferred, Node, Rule, deferred_operator
+from opdock.onnx.precision import cast, widen
+from opdock.onnx.values import Value, apply, constant, like, reshape
+from opdock.operators.operator import Operator
+from opdock.ops.rules import checked_axes, checked_axis
+from opdock.plugin import kind_of
+
+Axes = tuple[int, ...]
+
+
+def over(op: Operator, x: Value, axes: Axes) -> Value:
+    """Reduce `x` over the axes by an operator, and keep them with a size of 1."""
+    return apply(op, x, axes=axes, keepdims=True)
+
+
+def _as_float(x: Value) -> Value:
+    """Return the value as float32 or float64, for steps whose results are no integers."""
+    return widen(x) if kind_of(x.spec.dtype) == "f" else cast(x, np.float64)
+
+
+def _reduction(formula: Callable[[Value, Axes], Value]) -> Rule:
+    """Make the rule of a Reduce node. `formula` keeps the reduced axes, and may give a wider dtype."""
+
+    def rule(node: Node, x: Value, axes: Value | None = None) -> Value:
+        by_default = () if node.attrs.get("noop_with_empty_axes") else range(x.rank)
+        named = tuple(node.integers("axes", axes) or by_default)
+        y = cast(formula(x, named), x.spec.dtype)
+        dropped = () if node.attrs.get("keepdims", 1) else checked_axes(named, x.rank)
+        return reshape(y, [size for axis, size in enumerate(y.shape) if axis not in dropped])
+
+    return rule
+
+
+def _mean(x: Value, axes: Axes) -> Value:
+    return over(ops.reduce_mean, x, axes) if kind_of(x.spec.dtype) == "f" else _integer_mean(x, axes)
+
+
+def _integer_mean(x: Value, axes: Axes) -> Value:
+    """Return the exact mean, rounded towards zero. Dividing first keeps the sums within 64 bits."""
+    x = cast(x, np.uint64 if x.spec.dtype == np.uint64 else np.int64)
+    count = like(x, math.prod(x.shape[axis] for axis in checked_axes(axes, x.rank)))
+    quotients, remainders = (over(ops.reduce_sum, apply(op, x, count), axes) for op in (ops.div, ops.fmod))
+    whole = apply(ops.add, quotients, apply(ops.div, remainders, count))
+    # The mean is `whole` plus a fraction, which takes it one step towards zero if their signs differ.
+    sign, fraction_sign = apply(ops.sign, whole), apply(ops.sign, apply(ops.fmod, remainders, count))
+    do_signs_differ = apply(ops.less, apply(ops.mul, sign, fraction_sign), like(x, 0))
+    return apply(ops.where, do_signs_differ, apply(ops.sub, whole, sign), whole)
+
+
+def _sum_of_squares(x: Value, axes: Axes) -> Value:
+    return over(ops.reduce_sum, apply(ops.mul, wide := widen(x), wide), axes)
+
+
+def euclidean_norm(x: Value, axes: Axes) -> Value:
+    """Return the norm as float64, which holds the square of any float32."""
+    return apply(ops.sqrt, _sum_of_squares(cast(x, np.float64), axes))
+
+
+def _log_sum_exp(x: Value, axes: Axes) -> Value:
+    peak = over(ops.reduce_max, x := _as_float(x), axes)
+    shift = apply(ops.where, apply(ops.isinf, peak), like(x, 0), peak)
+    total = over(ops.reduce_sum, apply(ops.exp, apply(ops.sub, x, shift)), axes)
+    return apply(ops.add, apply(ops.log, total), shift)
+
+
+def _search(op: Operator, node: Node, x: Value) -> Value:
+    last, keepdims = node.attrs.get("select_last_index", 0), node.attrs.get("keepdims", 1)
+    return apply(op, x, axis=node.attrs.get("axis", 0), keepdims=keepdims, last=last)
+
+
+def _top_k(node: Node, x: Value, k: Value | None = None) -> Deferred:
+    (count,) = node.integers("k", k) or [] if k else [node.attrs["k"]]
+    return deferred_operator(
+        node, ops.top_k, 1, k=count, axis=node.attrs.get("axis", -1), largest=node.attrs.get("largest", 1)
+    )
+
+
+def _cumsum(node: Node, x: Value, axis: Value) -> Value:
+    (number,) = node.integers("axis", axis) or []
+    return apply(ops.cumsum, x, axis=number, **node.attrs)
+
+
+def _like_softmax(formula: Callable[[Value, int], Value]) -> Rule:
+    """Make the rule of a node that, before opset 13, takes all axes from `axis` on as one."""
+
+    def rule(node: Node, x: Value) -> Value:
+        axis = node.attrs.get("axis", -1 if node.opset >= 13 else 1)
+        if node.opset >= 13 or axis in (-1, x.rank - 1):
+            return formula(x, axis)
+        return reshape(formula(as_matrix(x, axis), -1), x.shape)
+
+    return rule
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    shifted = apply(ops.sub, wide := widen(x), over(ops.reduce_max, wide, (axis,)))
+    # The peak's own term of 1 stays out of the sum, where it would swamp the small ones.
+    is_peak = apply(ops.equal, shifted, like(wide, 0))
+    total = partial(over, ops.reduce_sum, axes=(axis,))
+    lesser = total(apply(ops.where, is_peak, like(wide, 0), apply(ops.exp, shifted)))
+    ties = apply(ops.sub, total(cast(is_peak, wide.spec.dtype)), like(wide, 1))
+    return cast(apply(ops.sub, shifted, apply(ops.log1p, apply(ops.add, lesser, ties))), x.spec.dtype)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    axis = checked_axis(axis, x.rank)
+    if not x.spec.size:
+        return x
+    places = constant(np.arange(x.shape[axis]).reshape(-1, *[1] * (x.rank - 1 - axis)))
+    return cast(apply(ops.equal, apply(ops.argmax, x, axis=axis, keepdims=True), places), x.spec.dtype)
+
+
+RULES: dict[str, Rule] = {
+    **{
+        op.op_type: _reduction(partial(over, op))
+        for op in (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min)
+    },
+    **{op.op_type: partial(_search, op) for op in (ops.argmax, ops.argmin)},
+    "CumSum": _cumsum,
+    "Hardmax": _like_softmax(_hardmax),
+    "LogSoftmax": _like_softmax(_log_softmax),
+    "ReduceL1": _reduction(lambda x, axes: over(ops.reduce_sum, apply(ops.abs, x), axes)),
+    "ReduceL2": _reduction(euclidean_norm),
+    "ReduceLogSum": _reduction(lambda x, axes: apply(ops.log, over(ops.reduce_sum, _as_float(x), axes))),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
+    "ReduceMean": _reduction(_mean),
+    "ReduceSumSquare": _reduction(_sum_of_squares),
+    "Softmax": _like_softmax(lambda x, axis: apply(ops.softmax, x, axis=axis)),
+    "TopK": _top_k,
+}
