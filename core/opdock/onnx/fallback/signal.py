@@ -1,5 +1,73 @@
-"""Fallbacks."""
+"""Fourier transforms. A signal's last axis holds a real number, or a real and an imaginary part."""
+
+import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
+from opdock.onnx.nodes import Node
+from opdock.operators.definition import Array
 
-FALLBACKS: dict[str, Fallback] = {}
+
+def _as_numbers(signal: Array) -> Array:
+    """Return a signal's real or complex numbers, in single precision at least, without the axis of parts."""
+    if signal.ndim < 2 or signal.shape[-1] not in (1, 2):
+        raise ValueError(
+            f"its signal has the shape {list(signal.shape)}; "
+            "add a last axis of 1 for real numbers, or of 2 for complex ones"
+        )
+    # ONNX's node cases expect the rounding errors of an inverse transform in single precision.
+    real, complex_ = (np.float64, np.complex128) if signal.dtype == np.float64 else (np.float32, np.complex64)
+    parts = np.ascontiguousarray(signal, real)
+    return (parts.view(complex_) if signal.shape[-1] == 2 else parts)[..., 0]
+
+
+def _as_parts(numbers: Array, like: Array) -> Array:
+    parts = [numbers.real, numbers.imag] if np.iscomplexobj(numbers) else [numbers]
+    return np.stack(parts, -1).astype(like.dtype)
+
+
+def _forward(numbers: Array, length: int | None, axis: int, is_onesided: bool) -> Array:
+    if is_onesided and np.iscomplexobj(numbers):
+        raise ValueError("its signal is complex, so its spectrum has two sides; set onesided to 0")
+    return np.fft.rfft(numbers, length, axis) if is_onesided else np.fft.fft(numbers, length, axis)
+
+
+def _dft(
+    node: Node, signal: Array, dft_length: Array | None = None, given_axis: Array | None = None
+) -> Array:
+    numbers, length = _as_numbers(signal), None if dft_length is None else dft_length.item()
+    axis = node.attrs.get("axis", 1) if node.opset < 20 else -2 if given_axis is None else given_axis.item()
+    if axis == -1 or not -signal.ndim <= axis < numbers.ndim:
+        raise ValueError(f"its axis is {axis}; give any of its {signal.ndim} axes but the last")
+    axis, is_onesided = axis % signal.ndim, bool(node.attrs.get("onesided"))
+    if node.attrs.get("inverse"):
+        return _as_parts((np.fft.irfft if is_onesided else np.fft.ifft)(numbers, length, axis), signal)
+    return _as_parts(_forward(numbers, length, axis, is_onesided), signal)
+
+
+def _stft(
+    node: Node,
+    signal: Array,
+    frame_step: Array,
+    window: Array | None = None,
+    frame_length: Array | None = None,
+) -> Array:
+    if signal.ndim not in (2, 3):
+        raise ValueError(f"its signal has the shape {list(signal.shape)}; give [batch, length, 1 or 2]")
+    # torch exports a real signal without the axis of its parts.
+    numbers = _as_numbers(signal[..., None] if signal.ndim == 2 else signal)
+    samples, step = numbers.shape[1], frame_step.item()
+    length = frame_length.item() if frame_length is not None else samples if window is None else window.size
+    if step < 1 or not 1 <= length <= samples:
+        raise ValueError(
+            f"its frames have {length} samples and a step of {step}; "
+            f"give a length from 1 to the signal's {samples}, and a step from 1"
+        )
+    frames = np.lib.stride_tricks.sliding_window_view(numbers, length, axis=1)[:, ::step]
+    if window is not None:
+        if window.shape != (length,):
+            raise ValueError(f"its window has the shape {list(window.shape)}; give [{length}], as its frames")
+        frames = frames * window.astype(np.float64)
+    return _as_parts(_forward(frames, length, -1, bool(node.attrs.get("onesided", 1))), signal)
+
+
+FALLBACKS: dict[str, Fallback] = {"DFT": _dft, "STFT": _stft}

@@ -1,5 +1,163 @@
-"""Fallbacks."""
+"""Nodes on strings, and the conversions between strings and numbers."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
+from opdock.onnx.fallback.node_cache import cached_per_node
+from opdock.onnx.fallback.regex import compile_re2
+from opdock.onnx.nodes import Node
+from opdock.operators.definition import Array
+from opdock.plugin import UnsupportedError
 
-FALLBACKS: dict[str, Fallback] = {}
+
+def strings_to_numbers(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Parse each string as Cast does, and raise `ValueError` for one that is no number.
+
+    For an integer or a bool, a fraction is dropped, and a value beyond the dtype's range wraps around.
+    """
+    texts = array.ravel().tolist()
+    if dtype.kind == "b" or "int" in dtype.name:
+        numbers = np.array([_parse_integer(text) % 2**64 for text in texts], np.uint64)
+    else:
+        numbers = np.array([_parse_float(text) for text in texts], np.float64)
+    return numbers.astype(dtype).reshape(array.shape)
+
+
+def _parse_float(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is no number; give one such as '3.14', '1e-5' or 'INF'") from None
+
+
+def _parse_integer(text: str) -> int:
+    try:
+        number: float = int(text)  # a float would round integers beyond 2**53
+    except ValueError:
+        number = _parse_float(text)
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"{text!r} fits no integer of 64 bits; cast it to a float")
+    return int(number)
+
+
+def numbers_to_strings(array: Array) -> Array:
+    """Print each number as Cast does in ONNX Runtime: a float has 8 digits, and a bool is "0" or "1"."""
+    if array.dtype.kind == "b" or "int" in array.dtype.name:
+        texts = [str(int(number)) for number in array.ravel().tolist()]
+    else:
+        texts = [_format_float(number) for number in array.astype(np.float64).ravel().tolist()]
+    return np.array(texts, object).reshape(array.shape)
+
+
+def _format_float(number: float) -> str:
+    if math.isnan(number):
+        return "NaN"
+    return f"{number:.8g}".replace("inf", "INF")
+
+
+def _lower(text: str) -> str:
+    """Map one character to one, whatever its neighbours, as C's towlower does."""
+    return "".join(character.lower()[0] for character in text)
+
+
+def _upper(text: str) -> str:
+    """Map one character to one, as C's towupper does, so that "ß" stays as it is."""
+    return "".join(
+        next(mapped for mapped in (character.upper(), character.title(), character) if len(mapped) == 1)
+        for character in text
+    )
+
+
+def _string_normalizer(node: Node, x: Array) -> Array:
+    if x.shape[:-1] not in ((), (1,)) or not x.ndim:
+        raise ValueError(f"its input has the shape {list(x.shape)}; give one of [C] or [1, C]")
+    if (locale := node.attrs.get("locale", "")).startswith(("tr", "az")):
+        raise UnsupportedError(f"its locale is {locale!r}, which has its own capitals for i")
+    action = node.attrs.get("case_change_action", "NONE")
+    if action not in (changes := {"NONE": str, "LOWER": _lower, "UPPER": _upper}):
+        raise ValueError(f"its case_change_action is {action!r}; give one of {', '.join(changes)}")
+    folded = str if node.attrs.get("is_case_sensitive") else _lower
+    stopwords = {folded(word) for word in node.attrs.get("stopwords", ())}
+    kept = [changes[action](text) for text in x.flat if folded(text) not in stopwords]
+    return np.array(kept or [""], object).reshape(*x.shape[:-1], -1)
+
+
+def _string_concat(node: Node, first: Array, second: Array) -> Array:
+    return np.asarray(np.add(first, second), object)
+
+
+def _string_split(node: Node, x: Array) -> tuple[Array, Array]:
+    delimiter, most = node.attrs.get("delimiter"), node.attrs.get("maxsplit", -1)
+
+    def split(text: str) -> list[str]:
+        if not delimiter:
+            return text.strip().split(None, most)
+        return text.split(delimiter, most) if text else []
+
+    rows = [split(text) for text in x.flat]
+    width = max(map(len, rows), default=0)
+    padded = np.array([row + [""] * (width - len(row)) for row in rows], object)
+    return padded.reshape(*x.shape, width), np.array([*map(len, rows)], np.int64).reshape(x.shape)
+
+
+def _regex_full_match(node: Node, x: Array) -> Array:
+    pattern = compile_re2(node.attrs.get("pattern", ""))
+    return np.array([pattern.fullmatch(text) is not None for text in x.flat], bool).reshape(x.shape)
+
+
+@cached_per_node
+def _ngram_columns(node: Node) -> dict[tuple[Any, ...], int]:
+    """Return the column of the output in which each n-gram of the node's pool is counted."""
+    pool = node.attrs.get("pool_strings") or node.attrs.get("pool_int64s", [])
+    starts = node.attrs["ngram_counts"]
+    ngrams = [
+        tuple(pool[first : first + length])
+        for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)], strict=True), 1)
+        for first in range(start, min(end, len(pool)), length)
+    ]
+    columns = node.attrs["ngram_indexes"]
+    if len(columns) != len(ngrams) or min(columns) < 0:
+        raise ValueError(f"its pool has {len(ngrams)} n-grams; give each an index from 0 in ngram_indexes")
+    return dict(zip(ngrams, columns, strict=True))
+
+
+def _ngrams(tokens: Sequence[Any], lengths: Iterable[int], most_skipped: int) -> Iterator[tuple[Any, ...]]:
+    for length in lengths:
+        # A single token has no gaps, so it is counted once, however many tokens may be skipped.
+        for step in range(1, 2 if length == 1 else min(most_skipped, len(tokens)) + 2):
+            yield from zip(*(tokens[place * step :] for place in range(length)), strict=False)
+
+
+def _tf_idf_vectorizer(node: Node, x: Array) -> Array:
+    attrs, columns = node.attrs, _ngram_columns(node)
+    if x.ndim > 2:
+        raise ValueError(f"its input has the shape {list(x.shape)}; give one of [C] or [N, C]")
+    if attrs["mode"] not in ("TF", "IDF", "TFIDF"):
+        raise ValueError(f"its mode is {attrs['mode']!r}; give TF, IDF or TFIDF")
+    rows = np.atleast_2d(x)
+    lengths = range(attrs["min_gram_length"], min(attrs["max_gram_length"], rows.shape[1]) + 1)
+    counts = np.zeros((len(rows), max(attrs["ngram_indexes"]) + 1), np.float32)
+    for row, tokens in zip(counts, rows.tolist(), strict=True):
+        found = Counter(map(columns.get, _ngrams(tokens, lengths, attrs["max_skip_count"])))
+        del found[None]
+        row[list(found)] = list(found.values())
+    if attrs["mode"] == "IDF":
+        counts = np.minimum(counts, 1)
+    if attrs["mode"] != "TF" and attrs.get("weights"):
+        # Converters write a weight for each column, which is how ONNX Runtime reads them.
+        counts *= np.array(attrs["weights"][: counts.shape[1]], np.float32)
+    return counts.reshape(*x.shape[:-1], counts.shape[1])
+
+
+FALLBACKS: dict[str, Fallback] = {
+    "RegexFullMatch": _regex_full_match,
+    "StringConcat": _string_concat,
+    "StringNormalizer": _string_normalizer,
+    "StringSplit": _string_split,
+    "TfIdfVectorizer": _tf_idf_vectorizer,
+}

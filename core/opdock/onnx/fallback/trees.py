@@ -1,5 +1,143 @@
-"""Fallbacks."""
+"""The tree ensembles of ai.onnx.ml. Each node's attributes are read once into a `Forest`."""
 
+from typing import Any
+
+import numpy as np
+
+from opdock.onnx.fallback.forests import AGGREGATES, LEAF, MEMBER, MODES, Forest, node_value_pairs
 from opdock.onnx.fallback.forms import Fallback
+from opdock.onnx.fallback.node_cache import cached_per_node
+from opdock.onnx.fallback.scores import both_classes, class_labels, feature_rows, takes_margins, transformed
+from opdock.onnx.nodes import Node
+from opdock.operators.definition import Array
 
-FALLBACKS: dict[str, Fallback] = {}
+
+def _floats(node: Node, name: str) -> Array:
+    """Return an attribute that may be a list or a tensor, or be named as one for double precision."""
+    return np.array(node.attrs.get(f"{name}_as_tensor", node.attrs.get(name, ())), np.float64).ravel()
+
+
+def _integers(node: Node, name: str) -> Array:
+    return np.array(node.attrs.get(name, ()), np.int64).ravel()
+
+
+def _missing_is_true(node: Node, node_count: int) -> Array:
+    return np.array(node.attrs.get("nodes_missing_value_tracks_true") or [0] * node_count, bool)
+
+
+@cached_per_node
+def _forest_by_ids(node: Node) -> Forest:
+    """Read a TreeEnsembleClassifier or Regressor, whose tree nodes are known by a tree's id and their own."""
+    attrs, votes = node.attrs, "class" if node.op_type == "TreeEnsembleClassifier" else "target"
+    trees, mode_names = attrs.get("nodes_treeids", []), attrs.get("nodes_modes", [])
+    if unknown := set(mode_names) - {*MODES[:MEMBER], "LEAF"}:
+        raise ValueError(f"a tree node's mode is {min(unknown)!r}; give LEAF or one of {MODES[:MEMBER]}")
+    modes = np.array([*map(MODES.index, mode_names)], np.int64)
+    positions = {ids: place for place, ids in enumerate(zip(trees, attrs["nodes_nodeids"], strict=True))}
+
+    def positions_of(tree_ids: list[int], name: str) -> Array:
+        return np.array([positions.get(ids, -1) for ids in zip(tree_ids, attrs[name], strict=True)], np.int64)
+
+    if_true, if_false = (
+        np.where(modes == LEAF, 0, positions_of(trees, f"nodes_{branch}nodeids"))
+        for branch in ("true", "false")
+    )
+    return Forest(
+        roots=np.unique(trees, return_index=True)[1],  # a tree's root is listed first
+        modes=modes,
+        features=_integers(node, "nodes_featureids"),
+        thresholds=_floats(node, "nodes_values"),
+        if_true=if_true,
+        if_false=if_false,
+        missing_is_true=_missing_is_true(node, len(modes)),
+        members=np.empty(0, complex),
+        vote_leaves=positions_of(attrs[f"{votes}_treeids"], f"{votes}_nodeids"),
+        vote_targets=_integers(node, f"{votes}_ids"),
+        vote_weights=_floats(node, f"{votes}_weights"),
+    )
+
+
+@cached_per_node
+def _forest_by_positions(node: Node) -> Forest:
+    """Read a TreeEnsemble, which lists its leaves apart. In the forest they come after the branches."""
+    modes, weights = _integers(node, "nodes_modes"), _floats(node, "leaf_weights")
+
+    def with_leaves(of_branches: Array, fill: int = 0) -> Array:
+        return np.pad(of_branches, (0, len(weights)), constant_values=fill)
+
+    if_true, if_false = (
+        _integers(node, f"nodes_{branch}nodeids") + len(modes) * _integers(node, f"nodes_{branch}leafs")
+        for branch in ("true", "false")
+    )
+    # A NaN ends each set of members.
+    listed = _floats(node, "membership_values")
+    is_end = np.isnan(listed)
+    owners = np.flatnonzero(modes == MEMBER)[is_end.cumsum()[~is_end]]
+    return Forest(
+        roots=_integers(node, "tree_roots"),
+        modes=with_leaves(modes, LEAF),
+        features=with_leaves(_integers(node, "nodes_featureids")),
+        thresholds=with_leaves(_floats(node, "nodes_splits")),
+        if_true=with_leaves(if_true),
+        if_false=with_leaves(if_false),
+        missing_is_true=with_leaves(_missing_is_true(node, len(modes))),
+        members=node_value_pairs(owners, listed[~is_end]),
+        vote_leaves=len(modes) + np.arange(len(weights)),
+        vote_targets=_integers(node, "leaf_targetids"),
+        vote_weights=weights,
+    )
+
+
+def _with_base_values(node: Node, scores: Array) -> Any:
+    base = _floats(node, "base_values")
+    if base.size not in (0, scores.shape[1]):
+        raise ValueError(f"it has {base.size} base_values; give {scores.shape[1]}, or none")
+    return scores + base if base.size else scores
+
+
+def _tree_ensemble(node: Node, x: Array) -> Array:
+    code = node.attrs.get("aggregate_function", 1)
+    aggregate = dict(enumerate(AGGREGATES)).get(code, str(code))
+    scores = _forest_by_positions(node).scores(feature_rows(x), node.attrs["n_targets"], aggregate)
+    return transformed(node, scores, x.dtype)
+
+
+def _regressor(node: Node, x: Array) -> Array:
+    aggregate = node.attrs.get("aggregate_function", "SUM")
+    scores = _forest_by_ids(node).scores(feature_rows(x), node.attrs["n_targets"], aggregate)
+    return transformed(node, _with_base_values(node, scores))
+
+
+@cached_per_node
+def _only_class_and_is_signed(node: Node) -> tuple[int | None, bool]:
+    """Return the class that all votes are for, if there is one, and whether any vote is negative."""
+    forest = _forest_by_ids(node)
+    classes = np.unique(forest.vote_targets)
+    return classes.item() if len(classes) == 1 else None, bool((forest.vote_weights < 0).any())
+
+
+def _classifier(node: Node, x: Array) -> tuple[Array, Array]:
+    labels, (only_class, is_signed) = class_labels(node), _only_class_and_is_signed(node)
+    scores = _forest_by_ids(node).scores(feature_rows(x), len(labels))
+    if len(labels) != 2 or only_class is None:
+        scores = _with_base_values(node, scores)
+        return labels[scores.argmax(axis=1)], transformed(node, scores)
+    # For two classes, converters give all votes one class id, and mean the score of the second class.
+    # Boosted trees sum a signed margin, and random forests a probability.
+    is_margin, base = is_signed or takes_margins(node), _floats(node, "base_values")
+    if only_class == 0 and base.size < 2:
+        second = scores[:, 0] + base.sum()
+        scores = both_classes(second, is_margin)
+    else:
+        scores = scores + np.append(base, 0) if base.size == 1 else _with_base_values(node, scores)
+        second = scores[:, only_class]
+    # The label is decided in the precision of the scores, so that a tied forest stays tied.
+    is_second = second.astype(np.float32) > (0 if is_margin else 0.5)
+    return labels[is_second.astype(np.intp)], transformed(node, scores)
+
+
+FALLBACKS: dict[str, Fallback] = {
+    "ai.onnx.ml.TreeEnsemble": _tree_ensemble,
+    "ai.onnx.ml.TreeEnsembleClassifier": _classifier,
+    "ai.onnx.ml.TreeEnsembleRegressor": _regressor,
+}
