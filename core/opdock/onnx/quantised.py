@@ -1,42 +1,84 @@
 """Rules for the operators of quantised models, in terms of the float ones."""
 
+import math
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from opdock import ops
-from opdock.onnx.lower_shapes import cast, tensor_dtype
-from opdock.onnx.nodes import Node, Rule, floating
+from opdock.onnx.lower_windows import conv
+from opdock.onnx.nodes import Node, Rule
+from opdock.onnx.precision import cast
+from opdock.onnx.reading import numpy_dtype
 from opdock.onnx.values import Value, apply, constant, like, reshape
-from opdock.ops.rules import checked_axis
+from opdock.ops.rules import checked_axis, with_extent
+from opdock.plugin import UnsupportedError, kind_of
+from opdock.runtime.tensor import is_tensor_dtype
 
 EXACT_DEPTH = 256
 """Float32 holds the sum of this many products of bytes exactly."""
 
 
+def parameter_axis(node: Node, parameter: tuple[int, ...], x: tuple[int, ...]) -> int:
+    """Return the axis of `x` along which a scale or a zero point varies, once their shapes are checked."""
+    axis, block = checked_axis(node.attrs.get("axis", 1), len(x)), node.attrs.get("block_size", 0)
+    wanted = with_extent(x, axis, -(-x[axis] // block)) if block > 0 else (x[axis],)
+    if parameter != wanted:
+        raise ValueError(f"a scale or zero point has shape {list(parameter)}; give [] or {list(wanted)}")
+    return axis
+
+
+def result_dtype(node: Node, default: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype that a node's `output_dtype` names, or `default` if it names none."""
+    return numpy_dtype("its result", code) if (code := node.attrs.get("output_dtype")) else default
+
+
+def division_dtype(node: Node, scale: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the float dtype in which a QuantizeLinear divides by a scale of this dtype.
+
+    The specification says so only from opset 23. Before that, this is ONNX Runtime's float32.
+    """
+    dtype = numpy_dtype("its precision", code) if (code := node.attrs.get("precision")) else scale
+    if dtype.kind in "iu":
+        return np.dtype(np.float64)
+    is_usual_float = is_tensor_dtype(dtype) and kind_of(dtype) == "f"
+    return dtype if is_usual_float and node.opset >= 23 else np.dtype(np.float32)
+
+
 def _for_each_element(node: Node, parameter: Value, x: Value) -> Value:
     if parameter.spec.size == 1:
         return reshape(parameter, ())
-    axis, block = checked_axis(node.attrs.get("axis", 1), x.rank), node.attrs.get("block_size", 0)
-    if block:
+    axis, block = parameter_axis(node, parameter.shape, x.shape), node.attrs.get("block_size", 0)
+    if block > 0:
         return apply(ops.gather, parameter, constant(np.arange(x.shape[axis]) // block), axis=axis)
     return reshape(parameter, (x.shape[axis], *[1] * (x.rank - 1 - axis)))
 
 
-def _quantise(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    node.require("precision", 0)
-    dtype = zero.spec.dtype if zero else tensor_dtype(node.attrs.get("output_dtype") or 2)
-    steps = apply(ops.div, cast(x, floating(scale).spec.dtype), _for_each_element(node, scale, x))
+def _to_integers(steps: Value, zero: Value | None, dtype: np.dtype[Any]) -> Value:
+    """Round, and only then add the zero point: an odd one would otherwise change which way ties go."""
     y = cast(apply(ops.round, steps), np.float32)
-    y = apply(ops.add, y, _for_each_element(node, cast(zero, np.float32), x)) if zero else y
+    y = apply(ops.add, y, cast(zero, np.float32)) if zero else y
     return cast(apply(ops.clip, y, low=np.iinfo(dtype).min, high=np.iinfo(dtype).max), dtype)
 
 
+def _quantise(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    dtype = zero.spec.dtype if zero else result_dtype(node, np.dtype(np.uint8))
+    if not is_tensor_dtype(dtype):
+        raise UnsupportedError(f"no tensor holds its result of {dtype}")
+    precision = division_dtype(node, scale.spec.dtype)
+    steps = apply(ops.div, cast(x, precision), _for_each_element(node, cast(scale, precision), x))
+    return _to_integers(steps, zero and _for_each_element(node, zero, x), dtype)
+
+
 def _dequantise(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    y = cast(x, np.float32)
-    y = apply(ops.sub, y, _for_each_element(node, cast(zero, np.float32), x)) if zero else y
-    dtype = tensor_dtype(code) if (code := node.attrs.get("output_dtype")) else scale.spec.dtype
-    return cast(apply(ops.mul, y, _for_each_element(node, cast(scale, np.float32), x)), dtype)
+    y = _centred(x, zero and _for_each_element(node, zero, x), np.float32)
+    y = apply(ops.mul, y, _for_each_element(node, cast(scale, np.float32), x))
+    return cast(y, result_dtype(node, scale.spec.dtype))
+
+
+def _centred(x: Value, zero: Value | None, dtype: object) -> Value:
+    return apply(ops.sub, cast(x, dtype), cast(zero, dtype)) if zero else cast(x, dtype)
 
 
 def _quantise_dynamically(node: Node, x: Value) -> list[Value]:
@@ -47,27 +89,106 @@ def _quantise_dynamically(node: Node, x: Value) -> list[Value]:
     return [_quantise(node, x, scale, zero), scale, zero]
 
 
+def _by_row(parameter: Value, a: Value) -> Value:
+    """Shape a left factor's scale or zero point to broadcast over it: a vector has an item for each row."""
+    return reshape(parameter, (parameter.spec.size, 1)) if parameter.rank == 1 and a.rank > 1 else parameter
+
+
 def _matmul_integer(
     node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    if a_zero and a_zero.rank == 1 and a.rank > 1:
-        a_zero = reshape(a_zero, (-1, 1))
+    """Multiply in float32, in parts that are shallow enough to be exact, and add the parts as integers."""
+    a_zero, b_depth_axis = a_zero and _by_row(a_zero, a), -min(b.rank, 2)
 
     def part(x: Value, zero: Value | None, axis: int, start: int) -> Value:
         if x.shape[axis] > EXACT_DEPTH:
             x = apply(ops.slice, x, starts=[start], stops=[start + EXACT_DEPTH], axes=[axis])
-        return apply(ops.sub, cast(x, np.float32), cast(zero, np.float32)) if zero else cast(x, np.float32)
+        return _centred(x, zero, np.float32)
 
     products = (
-        apply(ops.matmul, part(a, a_zero, -1, start), part(b, b_zero, -min(b.rank, 2), start))
-        for start in range(0, max(a.shape[-1], b.shape[-min(b.rank, 2)], 1), EXACT_DEPTH)
+        apply(ops.matmul, part(a, a_zero, -1, start), part(b, b_zero, b_depth_axis, start))
+        for start in range(0, max(a.shape[-1], b.shape[b_depth_axis], 1), EXACT_DEPTH)
     )
     return reduce(partial(apply, ops.add), (cast(product, np.int32) for product in products))
 
 
+def _scalar(parameter: Value, name: str) -> Value:
+    if parameter.spec.size != 1:
+        raise ValueError(f"{name} is {parameter.spec}, but must have one element")
+    return reshape(parameter, ())
+
+
+def _by_filter(parameter: Value, w: Value, later_axes: int) -> Value:
+    """Shape a parameter that has one item, or one for each filter, to broadcast over so many later axes."""
+    if parameter.spec.size not in (1, w.shape[0]):
+        raise ValueError(
+            f"a parameter is {parameter.spec}; give 1 item, or one for each of {w.shape[0]} filters"
+        )
+    return reshape(parameter, (parameter.spec.size, *[1] * later_axes))
+
+
+def _conv_integer(
+    node: Node, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
+) -> Value:
+    exact = np.float32 if math.prod(w.shape[1:]) <= EXACT_DEPTH else np.float64
+    image = _centred(x, x_zero and _scalar(x_zero, "x_zero_point"), exact)
+    weights = _centred(w, w_zero and _by_filter(w_zero, w, w.rank - 1), exact)
+    return cast(conv(node, image, weights), np.int32)
+
+
+def _requantised(sums: Value, left_scale: Value, right_scale: Value, y_scale: Value, y_zero: Value) -> Value:
+    """Quantise integer sums of products, whose two factors had these scales."""
+    product_scale = apply(ops.mul, cast(left_scale, np.float32), cast(right_scale, np.float32))
+    multiplier = apply(ops.div, product_scale, cast(_scalar(y_scale, "y_scale"), np.float32))
+    steps = apply(ops.mul, cast(sums, np.float32), multiplier)
+    return _to_integers(steps, _scalar(y_zero, "y_zero_point"), y_zero.spec.dtype)
+
+
+def _qlinear_conv(
+    node: Node,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+) -> Value:
+    sums, image_rank = _conv_integer(node, x, w, x_zero, w_zero), x.rank - 2
+    sums = apply(ops.add, sums, _by_filter(bias, w, image_rank)) if bias else sums
+    return _requantised(
+        sums, _scalar(x_scale, "x_scale"), _by_filter(w_scale, w, image_rank), y_scale, y_zero
+    )
+
+
+def _qlinear_matmul(
+    node: Node,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    # A vector is a matrix of one row or column until the end, so that the scales broadcast over the result.
+    left = reshape(a, (1, *a.shape)) if a.rank == 1 else a
+    right = reshape(b, (*b.shape, 1)) if b.rank == 1 else b
+    sums = _matmul_integer(node, left, right, a_zero, b_zero)
+    y = _requantised(sums, _by_row(a_scale, left), b_scale, y_scale, y_zero)
+    *batches, rows, columns = y.shape
+    return reshape(y, (*batches, *([rows] if a.rank > 1 else []), *([columns] if b.rank > 1 else [])))
+
+
 RULES: dict[str, Rule] = {
+    "ConvInteger": _conv_integer,
     "DequantizeLinear": _dequantise,
     "DynamicQuantizeLinear": _quantise_dynamically,
     "MatMulInteger": _matmul_integer,
+    "QLinearConv": _qlinear_conv,
+    "QLinearMatMul": _qlinear_matmul,
     "QuantizeLinear": _quantise,
 }

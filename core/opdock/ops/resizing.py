@@ -10,6 +10,7 @@ from opdock.operators.operator import operator
 from opdock.ops.movement import Sizes
 from opdock.ops.rules import ANY, FLOATS, common_dtype, widened
 from opdock.plugin import TensorSpec
+from opdock.plugin.resizing import Taps, resize_taps
 
 Mode = Literal["nearest", "linear", "cubic"]
 Coordinates = Literal["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]
@@ -25,22 +26,15 @@ def _resized(x: TensorSpec, *, shape: Sizes, mode: Mode, scales: Scales, **attrs
     return TensorSpec(shape, common_dtype(ANY if mode == "nearest" else FLOATS, x))
 
 
-def _positions(old: int, new: int, scale: float | None, coordinates: Coordinates) -> Any:
-    """Where each new element lies among the old ones."""
-    if coordinates == "align_corners":
-        return np.arange(new) * (old - 1) / max(new - 1, 1)
-    if coordinates == "pytorch_half_pixel" and new == 1:
-        return np.zeros(1)
-    centre = 0.0 if coordinates == "asymmetric" else 0.5
-    centres = np.arange(new) + centre
-    return (centres * old / new if scale is None else centres / scale) - centre
-
-
-def _weight(distance: Array, mode: Mode, a: float) -> Any:
-    if mode == "linear":
-        return 1 - distance
-    near = (a + 2) * distance**3 - (a + 3) * distance**2 + 1
-    return np.where(distance <= 1, near, a * (distance**3 - 5 * distance**2 + 8 * distance - 4))
+def resampled(x: Array, axis: int, taps: Taps) -> Any:
+    """Return `x` with one axis replaced by weighted sums of its elements, in float64, or by copies."""
+    if taps.sources.shape[1] == 1:
+        return np.take(x, taps.sources[:, 0], axis)
+    wide, along_axis = widened(x), (-1, *[1] * (x.ndim - 1 - axis))
+    return sum(
+        np.take(wide, sources, axis) * weights.reshape(along_axis)
+        for sources, weights in zip(taps.sources.T, taps.weights.T, strict=True)
+    )
 
 
 @operator("Resize", shape=_resized)
@@ -54,20 +48,21 @@ def resize(
     cubic_coefficient: float = -0.75,
     scales: Scales = None,
 ) -> Any:
-    """Interpolate to `shape`, with ONNX's meanings. `scales` are by default the ratios of the sizes."""
+    """Interpolate `x` to `shape`. The attributes have ONNX's meanings.
+
+    `scales` are by default the ratios of the sizes. Coordinates are computed in float32, as in ONNX Runtime,
+    unless float64 values are interpolated.
+    """
     if 0 in shape:
         return np.zeros(shape, x.dtype)
-    for axis, (old, new, scale) in enumerate(zip(x.shape, shape, scales or [None] * x.ndim, strict=True)):
-        if old == new and scale in (None, 1):
-            continue
-        at = _positions(old, new, scale, coordinates)
-        if mode == "nearest":
-            rounded = {"round_prefer_floor": np.ceil(at - 0.5), "round_prefer_ceil": np.floor(at + 0.5)}
-            sources = (rounded | {"floor": np.floor(at), "ceil": np.ceil(at)})[rounding]
-            x = np.take(x, sources.astype(int), axis, mode="clip")
-        else:
-            sources = np.floor(at)[:, None] + ([0, 1] if mode == "linear" else [-1, 0, 1, 2])
-            taps = np.take(np.moveaxis(widened(x), axis, -1), sources.astype(int), -1, mode="clip")
-            weights = _weight(np.abs(at[:, None] - sources), mode, cubic_coefficient)
-            x = np.moveaxis((taps * weights).sum(-1), -1, axis)
+    attrs = {
+        "shape": shape,
+        "mode": mode,
+        "coordinates": coordinates,
+        "rounding": rounding,
+        "cubic_coefficient": cubic_coefficient,
+        "scales": scales,
+    }
+    for axis, taps in resize_taps(x.shape, x.dtype, attrs).items():
+        x = resampled(x, axis, taps)
     return x

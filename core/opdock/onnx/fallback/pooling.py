@@ -1,5 +1,77 @@
-"""Fallbacks."""
+"""The poolings that no operator of ours computes: by a norm, with indices, and unpooling."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
+from opdock.onnx.nodes import Node
+from opdock.onnx.windows import explicit_window, full_extents, sliding_window
+from opdock.operators.definition import Array
 
-FALLBACKS: dict[str, Fallback] = {}
+
+def _max_pool(node: Node, x: Array) -> tuple[Array, Array]:
+    """Return each window's maximum, with the index of its first occurrence. A NaN is the maximum."""
+    (batch, channels, *image), window = x.shape, sliding_window(node, x.shape[2:])
+    order: Any = "F" if node.attrs.get("storage_order") else "C"
+    pixels = np.arange(math.prod(image)).reshape(image, order=order)[None, ..., None]
+    shape = (batch, *window.positions(x.shape[2:]), channels)
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
+    largest, found_at = np.full(shape, lowest, np.float64), np.full(shape, -1, np.int64)
+    values = np.moveaxis(x, 1, -1).astype(np.float64)
+    for tap, pixel in zip(window.taps(values, 0, 0), window.taps(pixels, -1, -1), strict=True):
+        is_larger = (tap > largest) | (np.isnan(tap) & ~np.isnan(largest))
+        wins = (pixel >= 0) & (is_larger | (found_at < 0))
+        largest, found_at = np.where(wins, tap, largest), np.where(wins, pixel, found_at)
+    planes = np.arange(batch * channels).reshape(batch, *[1] * len(image), channels)
+    indices = np.where(found_at < 0, -1, planes * pixels.size + found_at)
+    return np.moveaxis(largest, -1, 1).astype(x.dtype), np.moveaxis(indices, -1, 1)
+
+
+def _max_unpool(node: Node, x: Array, indices: Array, output_shape: Array | None = None) -> Array:
+    window = explicit_window(node, x.ndim - 2)
+    image = np.subtract(full_extents(window, x.shape[2:]), window.before) - window.after
+    y = np.zeros((*x.shape[:2], *image) if output_shape is None else output_shape.tolist(), x.dtype)
+    if indices.shape != x.shape:
+        raise ValueError(f"the indices have shape {list(indices.shape)}; give them {list(x.shape)}")
+    if (outside := indices[(indices < 0) | (indices >= y.size)]).size:
+        raise IndexError(f"an index is {outside[0]}; give one from 0 to {y.size - 1}")
+    y.put(indices, x)
+    return y
+
+
+def _exponent(node: Node) -> int:
+    p: int = node.attrs.get("p", 2)
+    if p <= 0:
+        raise ValueError(f"p is {p}, but must be positive")
+    return p
+
+
+def _unit(largest: Array) -> Array:
+    """Return what to divide the terms of a norm by, so that their powers neither overflow nor vanish."""
+    return np.where(np.isfinite(largest) & (largest > 0), largest, 1)
+
+
+def _lp_pool(node: Node, x: Array) -> Any:
+    p, magnitudes = _exponent(node), np.abs(np.moveaxis(x, 1, -1).astype(np.float64))
+    taps = list(sliding_window(node, x.shape[2:]).taps(magnitudes, 0, 0))
+    unit = _unit(reduce(np.maximum, taps))
+    norms = unit * sum((tap / unit) ** p for tap in taps) ** (1 / p)
+    return np.moveaxis(norms, -1, 1).astype(x.dtype)
+
+
+def _global_lp_pool(node: Node, x: Array) -> Any:
+    p, magnitudes, image_axes = _exponent(node), np.abs(x.astype(np.float64)), tuple(range(2, x.ndim))
+    unit = _unit(magnitudes.max(image_axes, keepdims=True, initial=0))
+    norms = unit * ((magnitudes / unit) ** p).sum(image_axes, keepdims=True) ** (1 / p)
+    return norms.astype(x.dtype)
+
+
+FALLBACKS: dict[str, Fallback] = {
+    "GlobalLpPool": _global_lp_pool,
+    "LpPool": _lp_pool,
+    "MaxPool": _max_pool,
+    "MaxUnpool": _max_unpool,
+}

@@ -1,0 +1,84 @@
+"""Read what a Resize or an Upsample of any opset asks for, for the rule and the host formula alike."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from opdock.onnx.nodes import Node
+from opdock.onnx.windows import choice
+from opdock.ops.resizing import Coordinates, Rounding
+from opdock.ops.rules import checked_axes
+from opdock.plugin.resizing import AxisResize
+
+CROP = "tf_crop_and_resize"
+_COORDINATES = (*get_args(Coordinates), "half_pixel_symmetric", "tf_half_pixel_for_nn", CROP)
+
+
+def axis_resizes(
+    node: Node, shape: Sequence[int], inputs: Sequence[Any], read: Callable[[Any], list[Any]]
+) -> list[AxisResize]:
+    """Return how each axis of a tensor of this shape is resized.
+
+    `inputs` are the node's inputs after the first, and `read` gives the numbers in one of them.
+    """
+    is_old = node.opset < 11
+    coordinates = "asymmetric" if is_old else choice(node, "coordinate_transformation_mode", _COORDINATES)
+    given_roi, given_scales, given_sizes = [*([None] if is_old else []), *inputs, None, None, None][:3]
+    roi, scales, sizes = (
+        [] if each is None else read(each)
+        for each in (given_roi if coordinates == CROP else None, given_scales, given_sizes)
+    )
+    axes = checked_axes(node.attrs.get("axes") or None, len(shape))
+    targets = _targets(node, [shape[axis] for axis in axes], node.attrs.get("scales", scales), sizes)
+    if roi and len(roi) != 2 * len(axes):
+        raise ValueError(f"roi is {roi}, but needs a start and an end for each of {len(axes)} axes")
+    regions = dict(zip(axes, zip(roi, roi[len(axes) :], strict=False), strict=False))
+    target_by_axis = dict(zip(axes, targets, strict=True))
+    mode = choice(node, "mode", ("nearest", "linear", "bilinear", "cubic")).removeprefix("bi")
+
+    def resize_of(axis: int) -> AxisResize:
+        new, scale = target_by_axis.get(axis, (shape[axis], None))
+        if is_old or node.attrs.get("nearest_mode") == "":
+            # The specification does not say how these round, so this is ONNX Runtime's way.
+            rounding = "ceil" if new < shape[axis] else "floor"
+        else:
+            rounding = choice(node, "nearest_mode", get_args(Rounding))
+        return AxisResize(
+            shape[axis],
+            new,
+            scale,
+            mode,
+            coordinates,
+            rounding,
+            node.attrs.get("cubic_coeff_a", -0.75),
+            antialias=mode != "nearest" and bool(node.attrs.get("antialias")),
+            exclude_outside=mode != "nearest" and bool(node.attrs.get("exclude_outside")),
+            region=regions.get(axis, (0.0, 1.0)),
+        )
+
+    return [resize_of(axis) for axis in range(len(shape))]
+
+
+def _targets(
+    node: Node, lengths: Sequence[int], scales: Sequence[float], sizes: Sequence[int]
+) -> list[tuple[int, float | None]]:
+    """Return each new length, with its scale unless that is the ratio of the lengths.
+
+    Products are rounded to float32, as in other runtimes, so that 0.7 of 10 is 7.
+    """
+    if (scales and sizes) or len(sizes or scales) != len(lengths):
+        raise ValueError(f"it needs either scales or sizes, with one for each of {len(lengths)} axes")
+    if scales:
+        if not all(0 < scale < math.inf for scale in scales):
+            raise ValueError(f"scales is {list(scales)}, but each must be positive and finite")
+        return [(int(np.float32(old * scale)), scale) for old, scale in zip(lengths, scales, strict=True)]
+    if any(new < 0 or (new and not old) for old, new in zip(lengths, sizes, strict=True)):
+        raise ValueError(f"sizes is {list(sizes)}, but none may be negative, and an empty axis must stay so")
+    policy = choice(node, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
+    if policy == "stretch":
+        return [(new, None) for new in sizes]
+    ratios = [float(np.float32(new / old)) if old else 1.0 for old, new in zip(lengths, sizes, strict=True)]
+    common = min(ratios) if policy == "not_larger" else max(ratios)
+    return [(math.floor(float(np.float32(old * common)) + 0.5), common or None) for old in lengths]
