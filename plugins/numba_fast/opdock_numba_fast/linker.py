@@ -108,6 +108,11 @@ def _unlink(tracker: Any, linker: Any) -> None:
 
 @lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
+    """Return a linker that uses JITLink, which maps all the sections of an object in one piece.
+
+    Code reaches its constants by 32-bit offsets. RuntimeDyld, the default, maps each kind of section by
+    itself, and aborts the process if a tensor of 2 GiB happens to lie between two of them.
+    """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
