@@ -1,45 +1,130 @@
-"""The kernel cache: an object file and its checksum for each key. It may be deleted at any time."""
+"""The kernel cache: an object file and its checksum for each key. It may be deleted at any time.
 
+Whoever can write to it can make this process run their code, so its folders are for their owner alone.
+"""
+
+import fcntl
 import hashlib
 import logging
 import os
-import uuid
-from collections.abc import Callable
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
 
+LONGEST_WAIT_SECONDS = 30.0
+"""How long to wait for another process that is compiling the same object. It may have been suspended."""
+_POLL_SECONDS = 0.01
+_FILE_MODE = 0o644
+"""The folder decides who may read, so that its owner can share a cache by opening only that."""
+
 _log = logging.getLogger("opdock")
-_unwritable: set[Path] = set()
-_in_memory: dict[Path, bytes] = {}
+_warned_of: set[str] = set()
+_in_memory: dict[tuple[str, str], bytes] = {}
+"""The objects that could not be stored, by the value of `OPDOCK_CACHE_DIR` and their key."""
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    """The object stored under `key`. One that is missing or damaged is built and stored."""
-    root = os.environ.get("OPDOCK_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("opdock")
-    path = Path(root).expanduser() / "numba_fast" / f"{key}.o"
-    checksum_path = path.with_suffix(".sha256")
-    if path in _in_memory:
-        return _in_memory[path]
+    """Return the object that is stored under `key`. One that is missing or damaged is built and stored.
+
+    If the cache cannot be used, a warning says why, and the object is kept in memory.
+    """
+    setting = os.environ.get("OPDOCK_CACHE_DIR", "").strip()
+    if image := _in_memory.get((setting, key)):
+        return image
     try:
-        image = path.read_bytes()
-        if checksum_path.read_bytes() == _checksum(key, image):
+        path = _private_folder(setting) / f"{key}.o"
+    except (OSError, RuntimeError) as error:  # pathlib raises the latter for the home of an unknown user
+        return _keep_in_memory(setting, key, build(), error)
+    if image := _read(path):
+        return image
+    with _turn_to_build(path):
+        if image := _read(path):
             return image
-    except OSError:
-        pass
-    image = build()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _write_atomically(path, image)
-        _write_atomically(checksum_path, _checksum(key, image))
-    except OSError as error:
-        _in_memory[path] = image
-        if path.parent not in _unwritable:
-            _unwritable.add(path.parent)
-            _log.warning(
-                "kernels will be compiled on every run (%s); set OPDOCK_CACHE_DIR to a writable folder", error
-            )
+        image = build()
+        try:
+            _write_atomically(path, image)
+            _write_atomically(path.with_suffix(".sha256"), _checksum(key, image))
+        except OSError as error:
+            return _keep_in_memory(setting, key, image, error)
     return image
+
+
+def _private_folder(setting: str) -> Path:
+    """Return the folder of the objects, which is made if it is missing, and closed if others can write it."""
+    folder = Path(setting or platformdirs.user_cache_dir("opdock")).expanduser() / "numba_fast"
+    _make_private_folders(folder)
+    if folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        try:
+            folder.chmod(stat.S_IRWXU)
+        except PermissionError:
+            raise PermissionError(f"{folder} is another user's, and others can write to it") from None
+    return folder
+
+
+def _make_private_folders(folder: Path) -> None:
+    """Make a folder and its missing parents. `Path.mkdir` would leave the parents' mode to the umask."""
+    if folder.exists():
+        return
+    _make_private_folders(folder.parent)
+    with suppress(FileExistsError):  # another process was sooner
+        folder.mkdir(stat.S_IRWXU)
+        folder.chmod(stat.S_IRWXU)  # a umask can take the owner's rights too
+
+
+@contextmanager
+def _turn_to_build(path: Path) -> Iterator[None]:
+    """Wait while another process builds this object, so that those which start together compile it once.
+
+    This only saves work: writes are atomic, so it is safe to go on wherever the lock cannot be had.
+    """
+    lock_path, descriptor = path.with_suffix(".lock"), None
+    deadline = time.monotonic() + LONGEST_WAIT_SECONDS
+    try:
+        with suppress(OSError):
+            descriptor = os.open(lock_path, os.O_RDWR | os.O_CREAT, stat.S_IRUSR | stat.S_IWUSR)
+            while not _try_to_lock(descriptor) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+        yield
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+            with suppress(OSError):
+                lock_path.unlink()
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _keep_in_memory(setting: str, key: str, image: bytes, error: Exception) -> bytes:
+    _in_memory[setting, key] = image
+    if setting not in _warned_of:
+        _warned_of.add(setting)
+        _log.warning(
+            "kernels will be compiled on every run, since the kernel cache %scannot be used (%s); "
+            "set OPDOCK_CACHE_DIR to a writable folder",
+            f"{setting!r} " if setting else "",
+            error,
+        )
+    return image
+
+
+def _read(path: Path) -> bytes | None:
+    """Return the stored object, or None if it is missing or does not match its checksum."""
+    try:
+        image, checksum = path.read_bytes(), path.with_suffix(".sha256").read_bytes()
+    except OSError:
+        return None
+    return image if checksum == _checksum(path.stem, image) else None
 
 
 def _checksum(key: str, image: bytes) -> bytes:
@@ -47,9 +132,12 @@ def _checksum(key: str, image: bytes) -> bytes:
 
 
 def _write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    descriptor, name = tempfile.mkstemp(".tmp", path.stem, path.parent)
+    draft = Path(name)
     try:
-        draft.write_bytes(content)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        draft.chmod(_FILE_MODE)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
