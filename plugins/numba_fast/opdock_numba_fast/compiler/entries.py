@@ -13,15 +13,15 @@ from opdock.plugin import FunctionSource, ParameterKind
 from opdock_numba_fast import abi, machine
 from opdock_numba_fast.compiler import blocks, buffers, runtime, shmem, shortcuts  # noqa: F401 - importing registers their rules
 from opdock_numba_fast.compiler.extension import F64, I64, POINTER
-from opdock_numba_fast.compiler.functions import kernel_function
 from opdock_numba_fast.compiler.kinds import BlockKind, BufferKind
 from opdock_numba_fast.compiler.objects import emit_object
+from opdock_numba_fast.compiler.sharing import forgetting_on_failure, shared_function
 
 
 def compile_kernels(functions: Mapping[str, FunctionSource], width: int) -> bytes:
     """One object with an entry point for each symbol."""
     module = ir.Module()
-    with global_compiler_lock:
+    with global_compiler_lock, forgetting_on_failure():
         libraries = [_add_kernel(module, symbol, source, width) for symbol, source in functions.items()]
         names = dict.fromkeys(source.kernel.name for source in functions.values())
         return emit_object(f"kernel {', '.join(names)}", module, libraries, functions)
@@ -43,7 +43,7 @@ def _add_kernel(module: ir.Module, symbol: str, source: FunctionSource, width: i
         else:
             kinds.append(types.int64 if kind is ParameterKind.INT else types.float64)
             values.append(builder.bitcast(next(words), I64 if kind is ParameterKind.INT else F64))
-    result = kernel.body.build(kernel_function).specialised(kinds)
+    result = kernel.body.build(shared_function).specialised(kinds)
     status, _ = _call(builder, result, values)
     if (
         kernel.body.streams and machine.IS_X86

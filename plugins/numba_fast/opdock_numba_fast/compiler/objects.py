@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from opdock.plugin import CompileError
 from opdock_numba_fast import machine
+from opdock_numba_fast.compiler.float16 import add_missing_conversions
 
 _C_LIBRARY = re.compile(
     r"llvm\..*|pthread_\w+|sched_\w+|clock_gettime"
@@ -43,6 +44,7 @@ def emit_object(
         raise CompileError(
             f"{name} needs the Python runtime ({foreign[0]}); use only numbers, buffers and vectors"
         )
+    add_missing_conversions(module)
     return bytes(target.emit_object(module))
 
 
