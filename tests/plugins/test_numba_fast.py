@@ -8,6 +8,7 @@ import pytest
 
 import opdock as od
 import support
+from opdock import plugin
 from opdock_numba_fast import machine
 from support import kernels
 
@@ -62,7 +63,7 @@ def test_processes_start_cold_together_and_damaged_entries_are_rebuilt(project):
     assert [run(project), run(project)] == ["11 compiled", "11 cached"]
 
 
-@pytest.mark.skipif(machine.vector_width() < 8, reason="it needs a processor of level x86-64-v3")
+@pytest.mark.skipif(plugin.native_vector_width() < 8, reason="it needs a processor of level x86-64-v3")
 def test_a_cache_from_another_cpu_is_not_used_and_builds_repeat_bit_for_bit(project):
     assert [run(project), run(project, OPDOCK_CPU="x86-64-v3")] == ["11 compiled"] * 2
     run(project, OPDOCK_CACHE_DIR=project / "again")

@@ -88,7 +88,12 @@ class LazyQueue:
 
 
 class Opaque:
-    info = plugin.DeviceInfo(name="opaque", memory_bytes=OPAQUE_MEMORY_BYTES, cores=3)
+    info = plugin.DeviceInfo(
+        name="opaque",
+        memory_bytes=OPAQUE_MEMORY_BYTES,
+        cores=3,
+        vector_width=plugin.requested_vector_width() or plugin.native_vector_width(),
+    )
 
     def __init__(self):
         self.last_opened = None

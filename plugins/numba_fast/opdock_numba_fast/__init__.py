@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from opdock import plugin
-from opdock_numba_fast.requirements import require_package
+from opdock_numba_fast.requirements import require_llvmlite
 
-require_package("llvmlite")
+require_llvmlite()
 
 from opdock_numba_fast import abi, machine, queues, shmem, toolchain, tuned  # noqa: E402
 
@@ -61,7 +61,7 @@ class NumbaFast(plugin.HostMemory, plugin.HostSdma):
             name=machine.cpu_name(),
             memory_bytes=self.memory_bytes(),
             cores=machine.thread_count(),
-            vector_width=plugin.requested_vector_width() or machine.vector_width(),
+            vector_width=plugin.requested_vector_width() or plugin.native_vector_width(),
             local_memory_bytes=abi.LOCAL_MEMORY_BYTES,
             cache_bytes=machine.cache_bytes() or plugin.DeviceInfo.cache_bytes,
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from opdock.plugin import ArgumentError, processes_on_host
+from opdock.plugin import ArgumentError, native_vector_width, processes_on_host
 
 MAX_THREADS = 1024
 CGROUPS = Path("/sys/fs/cgroup")
@@ -45,14 +45,9 @@ def _cpu() -> tuple[str, str]:
     return level, ",".join(f"+{name}" for name in _LEVELS[level].split(","))
 
 
-def vector_width() -> int:
-    features = cpu_features().split(",")
-    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
-
-
 def tile_vectors(width: int) -> int:
     """How many vectors of this width each row of a product's tile has, so that it fits the registers."""
-    native = vector_width()
+    native = native_vector_width()
     registers = 16 if IS_X86 and native < 16 else 32
     return 4 if registers * min(native, width) // width >= 32 else 2
 

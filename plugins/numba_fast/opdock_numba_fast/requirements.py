@@ -5,9 +5,21 @@ import importlib.util
 from opdock import plugin
 
 
-def require_package(name: str) -> None:
-    if not importlib.util.find_spec(name):
+def require_llvmlite() -> None:
+    """Raise `BackendError` unless binaries can be loaded."""
+    if not importlib.util.find_spec("llvmlite"):
         raise plugin.BackendError(
-            f"backend 'numba_fast' needs Numba, and {name} is not installed; "
-            "install opdock with its `fast` extra, as in: pip install '.[fast]'"
+            "backend 'numba_fast' needs Numba, and llvmlite is not installed; "
+            "install opdock with its `fast` extra, as in: pip install '.[fast]'. "
+            "To run only packages and kernel stores that are already built, the `prebuilt` extra is enough"
+        )
+
+
+def require_numba(what: str) -> None:
+    """Raise `BackendError` unless `what`, such as "kernel relu", can be compiled."""
+    if not importlib.util.find_spec("numba"):
+        raise plugin.BackendError(
+            f"backend 'numba_fast' needs Numba to compile {what}, and numba is not installed; "
+            "install opdock with its `fast` extra, as in: pip install '.[fast]', "
+            "or use a package or kernel store that holds it"
         )

@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 from opdock import plugin
 from opdock_numba_fast import abi, linker, machine
 from opdock_numba_fast.cache import cached
-from opdock_numba_fast.requirements import require_package
+from opdock_numba_fast.requirements import require_numba
 
 _log = logging.getLogger("opdock.compile")
 
@@ -71,9 +71,9 @@ def _object(what: str, content: object, build: Callable[[Any], bytes]) -> bytes:
         _log.info("compiling %s", what)
         return build(importlib.import_module("opdock_numba_fast.compiler.entries"))
 
-    key = hashlib.sha256(repr((_compiler_digest(), _versions(), _target(), content)).encode()).hexdigest()[
-        :32
-    ]
+    require_numba(what)
+    identity = _compiler_digest(), _versions(), _target(), content
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     with linker.lock:
         return cached(key, compile_now)
 
@@ -98,6 +98,5 @@ def _compiler_digest() -> str:
 @cache
 def _versions() -> list[str]:
     """Importing Numba, or parsing its metadata, would take longer than all the rest of a warm start."""
-    require_package("numba")
     spec: Any = importlib.util.find_spec("numba")
     return [Path(spec.origin).with_name("_version.py").read_text(), llvmlite.__version__]
