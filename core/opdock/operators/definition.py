@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opdock.kernels import HostKernel, ShapeKind, bytecode
+from opdock.operators.dependencies import FollowedFunction, is_opdocks
 from opdock.operators.op_types import OP_TYPES
 from opdock.plugin import ArgumentError, Implementation, OpImplMode, TensorSpec
 from opdock.runtime.tensor import checked_dtype, checked_shape
@@ -39,7 +40,10 @@ class Definition:
         self.formulas = {OpImplMode.DEFAULT: formula}
         self.revision = 0
         """Counts the changes to how it is served, which outdate cached plans."""
-        self._shape_rule = shape_rule
+        self.user_shape_rule = None if is_opdocks(formula) else FollowedFunction(shape_rule)
+        """The shape rule, unless the operator is built in and so never changes."""
+        self._shape_rule = self.user_shape_rule or shape_rule
+        self._followed_tilings: dict[int, FollowedFunction] = {}
         self._validate: Callable[[dict[str, Any]], dict[str, Any]] | None = None
         parameters = inspect.signature(formula, eval_str=True).parameters.values()
         self._attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
@@ -72,6 +76,11 @@ class Definition:
                 code=INVALID_PARAMETER,
             )
         return bound, self._validated(attrs) if attrs or self._attributes else attrs
+
+    def followed(self, tiling: Callable[..., Any]) -> FollowedFunction:
+        """Return the one object that follows a tiling function which a user or package gave this operator."""
+        # By id, since a callable object need not be hashable. The value keeps the id from being reused.
+        return self._followed_tilings.setdefault(id(tiling), FollowedFunction(tiling))
 
     @property
     def knows_shapes_beforehand(self) -> bool:

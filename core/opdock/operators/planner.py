@@ -1,9 +1,11 @@
 """Turn a call's shapes into a recipe: check, select, tile, and remember the result."""
 
 import enum
+import struct
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from opdock.runtime.tensor import Tensor
 
 PLAN_CACHE_SIZE = 10_000
 NO_KERNEL = 561003
+_EXACTLY_COMPARED = frozenset({type(None), bool, int, str, bytes})
 
 
 class Planner:
@@ -34,6 +37,8 @@ class Planner:
         self.registry = registry_of(device)
         self._loader = loader
         self._recipes: OrderedDict[object, Recipe] = OrderedDict() if loader else device._context.plans
+        self._with_user_code: dict[object, Recipe] = {}
+        """For each combination of the user's functions, the first recipe that this planner made with it."""
 
     def recipe(
         self,
@@ -49,13 +54,33 @@ class Planner:
             if recipe := self._recipes.get(key):
                 self._recipes.move_to_end(key)
         if recipe is None or not recipe.is_current():
+            shape_rule = recipes.versions_of(definition.user_shape_rule)
             recipe = self._make(call_on(definition, tensors, attrs, preference))
+            if shape_rule:
+                recipe = replace(recipe, user_functions=(*shape_rule, *recipe.user_functions))
             with lock:
+                if recipe.user_functions:
+                    functions = [function for function, _ in recipe.user_functions]
+                    kernels = [id(kernel) for kernel, _ in recipe.user_kernels]
+                    self._with_user_code.setdefault((*functions, *kernels), recipe)
                 if key is not None:
                     self._recipes[key] = recipe
                 if len(self._recipes) > PLAN_CACHE_SIZE:
                     self._recipes.popitem(last=False)
         return recipe
+
+    def is_current(self) -> bool:
+        """Return whether every kernel, shape rule and tiling of the user's that it has used is unchanged.
+
+        A model keeps plans, which do not check that. So it asks before each run, and starts afresh if not.
+        """
+        return all(map(Recipe.is_current, self._with_user_code.values()))
+
+    def forget(self) -> None:
+        """Drop every cached recipe, so that `is_current` speaks only of those that are made from now on."""
+        with self.device._context.lock:
+            self._recipes.clear()
+            self._with_user_code.clear()
 
     def explain(self, call: Call) -> tuple[list[Verdict], str | None]:
         """The verdicts on all that could serve the call, and what happens if none does."""
@@ -147,15 +172,27 @@ class NoExactKeyError(Exception):
 
 
 def exact_key(value: Any) -> tuple[object, ...]:
-    """Equal only for identical attributes, where == would confuse 0.0 with -0.0, and 1 with True."""
-    if isinstance(value, list | tuple):
-        return type(value), *map(exact_key, value)
-    if isinstance(value, dict):
-        return dict, *map(exact_key, value.items())
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return type(value), value.dtype.str, value.shape, value.tobytes()
-    if value is None or isinstance(value, int | float | str | bytes | type | np.dtype | enum.Enum | Format):
-        return repr(value), value
+    """Return a key that is equal only for identical attributes, and whose `repr` loses nothing either.
+
+    `==` would take 0.0 for -0.0 and 1 for True, and would never find a NaN again. The key holds nothing
+    that the caller could edit.
+
+    Raises:
+        NoExactKeyError: If the value may have state that the key would miss, as a masked array has.
+    """
+    kind = type(value)
+    if kind in _EXACTLY_COMPARED:
+        return kind, value
+    if kind is float:
+        return kind, struct.pack("d", value)
+    if kind is dict:
+        return kind, *map(exact_key, value.items())
+    if kind is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
+        return kind, *map(exact_key, value)
+    if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
+        return kind, value.dtype, value.shape, value.tobytes()  # not dtype.str, which many ml_dtypes share
+    if isinstance(value, type | np.dtype | enum.Enum | Format):
+        return kind, value
     raise NoExactKeyError
 
 

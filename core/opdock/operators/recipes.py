@@ -8,8 +8,9 @@ import numpy as np
 
 from opdock.kernels import HostKernel, HostTask, KernelTask
 from opdock.operators.calls import Call
+from opdock.operators.choices import Choice
 from opdock.operators.definition import Array
-from opdock.operators.selection import Choice
+from opdock.operators.dependencies import FollowedFunction
 from opdock.operators.tilings import TiledLaunch, operand, tile
 from opdock.plugin import (
     FORMULA_FORM,
@@ -44,6 +45,8 @@ class Recipe:
     workspace_size: int = 0
     host: HostLaunch | None = None
     user_kernels: tuple[tuple[Launchable, KernelCode], ...] = ()
+    user_functions: tuple[tuple[FollowedFunction, int], ...] = ()
+    """The user's shape rule and tiling function, each with the version that gave this recipe."""
     core_type: CoreType = CoreType.NO_CALC
     tasks: tuple[KernelTask, ...] = ()
     handle: KernelHandle | None = None
@@ -52,8 +55,12 @@ class Recipe:
     """Whether it is sure to end sooner than another thread could take it over."""
 
     def is_current(self) -> bool:
-        """Whether the user's kernels are still the ones that were loaded."""
-        return all(kernel.code() is code for kernel, code in self.user_kernels)
+        """Return whether the user's kernels, shape rule and tiling are still as they were for this recipe."""
+        if not self.user_functions:  # every kernel of the user's comes with a tiling function
+            return True
+        return all(function.version() == version for function, version in self.user_functions) and all(
+            kernel.code() is code for kernel, code in self.user_kernels
+        )
 
     def steps(
         self,
@@ -108,6 +115,7 @@ def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
         choice.implementation,
         loader.handle._context.info,
     )
+    user_functions = versions_of(choice.user_tiling)
     launches, workspace_size = tile(
         call, implementation, replace(info, vector_width=choice.vector_width or info.vector_width)
     )
@@ -125,12 +133,18 @@ def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
         ),
         workspace_size=workspace_size,
         user_kernels=tuple(choice.user_kernels),
+        user_functions=user_functions,
         core_type=implementation.core_type,
         tasks=tuple(task for task, _ in loaded),
         handle=loader.handle,
         implementation=choice.source or implementation,
         is_brief=choice.is_backends and _is_tiny(launches),
     )
+
+
+def versions_of(function: FollowedFunction | None) -> tuple[tuple[FollowedFunction, int], ...]:
+    """Return the entry of `Recipe.user_functions` for a function that is about to be called, if any."""
+    return ((function, function.version()),) if function else ()
 
 
 def _is_tiny(launches: Sequence[TiledLaunch]) -> bool:

@@ -1,35 +1,23 @@
 """Choose what serves a call: the user's own kernels, then the packages', then the backend's."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opdock.kernels import ShapeKind
-from opdock.kernels.shipments import Shipment
 from opdock.operators.calls import Call, Mismatch, Verdict
+from opdock.operators.choices import Choice
 from opdock.operators.definition import Definition
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.shelves import Shelf
-from opdock.plugin import ND, Format, Implementation, KernelCode, Launchable
+from opdock.plugin import ND, Format, Implementation
 from opdock.runtime.device import Device
 from opdock.runtime.sites import warn_of_fallback
 
 if TYPE_CHECKING:
     from opdock.operators.packages.package import Package
-
-
-class Choice(NamedTuple):
-    implementation: Implementation
-    shipments: Sequence[Shipment] = ()
-    """Where the kernels of its atomic cleans may be found compiled."""
-    user_kernels: Sequence[tuple[Launchable, KernelCode]] = ()
-    """Those that may yet be changed, each as it is now."""
-    vector_width: int | None = None
-    """That of its binaries, if they were built beforehand."""
-    source: Implementation | None = None
-    """The user's, if a package's binary stands in for its kernels."""
-    is_backends: bool = False
 
 
 class Registry:
@@ -70,18 +58,25 @@ class Registry:
             return Choice(bounded) if bounded else None
         shared = [package.shared for package in self._packages]
         if implementation := self._users(definition).choose(call):
-            kernels = [(kernel, kernel.code()) for kernel in implementation.kernels.values()]
-            for package in self._packages:
-                if compiled := package.compiled(call, implementation):
-                    return Choice(compiled, shared, kernels, package.vector_width, implementation)
-            return Choice(implementation, shared, kernels)
+            return self._users_choice(call, implementation)._replace(shipments=shared)
         if uses_host_kernel(call):
             return None
         for package in self._packages:
-            if implementation := package.implementation_for(call):
-                return Choice(implementation, shared, vector_width=package.vector_width)
+            if choice := package.choice_for(call):
+                return choice._replace(shipments=shared)
         implementation = self._backends(definition).choose(call)
         return Choice(implementation, shared, is_backends=True) if implementation else None
+
+    def _users_choice(self, call: Call, implementation: Implementation) -> Choice:
+        """Return the user's implementation, with a package's binary if that was built from its kernels."""
+        tiling = call.definition.followed(implementation.tiling)
+        followed = replace(implementation, tiling=tiling)
+        kernels = [(kernel, kernel.code()) for kernel in implementation.kernels.values()]
+        choice = Choice(followed, user_kernels=kernels, user_tiling=tiling, source=implementation)
+        for package in self._packages:
+            if compiled := package.compiled(call, followed):
+                return choice._replace(implementation=compiled, vector_width=package.vector_width)
+        return choice
 
     def verdicts(self, call: Call) -> list[Verdict]:
         """On everything that `select` could choose, in its order. This loads no code."""
@@ -100,15 +95,19 @@ class Registry:
         first = next((verdict for verdict in verdicts if verdict.is_chosen), None)
         return [verdict._replace(is_chosen=verdict is first) for verdict in verdicts]
 
+    def is_overridden(self, definition: Definition, dtype: np.dtype[Any]) -> bool:
+        """Return whether the user or a package has a kernel that may serve this operator at this dtype."""
+        return bool(
+            definition.host_kernel
+            or self._users(definition).serving(dtype, {})
+            or any(package.serves(definition.op_type, dtype) for package in self._packages)
+        )
+
     def preferred_format(
         self, definition: Definition, name: str, dtype: np.dtype[Any], attrs: Mapping[str, Any]
     ) -> Format:
         """The format that is worth converting an input to, if it never changes."""
-        if (
-            definition.host_kernel
-            or self._users(definition).serving(dtype, attrs)
-            or any(package.serves(definition.op_type, dtype) for package in self._packages)
-        ):
+        if self.is_overridden(definition, dtype):
             return ND  # packing would steer the call away from those kernels
         candidates = self._backends(definition).serving(dtype, attrs)
         return next((i.formats[name] for i in candidates if list(i.formats) == [name]), ND)

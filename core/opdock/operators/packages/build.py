@@ -16,7 +16,7 @@ from opdock.kernels.memset import fill_pattern, memset_source
 from opdock.operators.calls import Call
 from opdock.operators.host_code import Offer, load_host_code, read_source
 from opdock.operators.op_types import OP_TYPES
-from opdock.operators.packages import layout
+from opdock.operators.packages import layout, provenance
 from opdock.operators.packages.dtypes import written_dtype
 from opdock.operators.packages.matching import MODES_IN_PATHS
 from opdock.operators.packages.variants import Variant, variants_of
@@ -177,6 +177,7 @@ class _Writer:
                 "metadata": binary.metadata,
                 "sourceDigest": self._source.sha256,
                 "tiling": variant.number,
+                "builder": provenance.builder(),
             },
         }
 

@@ -15,17 +15,19 @@ from opdock.kernels.files import BIN_SUFFIX, INVALID_FILE, JSON_SUFFIX, list_fil
 from opdock.kernels.manifest import FunctionRecord, Manifest, checked_magic, require_digest
 from opdock.kernels.shipments import Shipment
 from opdock.operators.calls import Call, Mismatch, Verdict
+from opdock.operators.choices import Choice
 from opdock.operators.definition import Definition
 from opdock.operators.host_code import HostCode, load_host_code, read_source
 from opdock.operators.op_types import OP_TYPES
-from opdock.operators.packages import layout
+from opdock.operators.packages import layout, provenance
 from opdock.operators.packages.matching import Query, Selector, TensorInfo
-from opdock.operators.packages.schema import BuiltKernelJson, Entry, OpConfig, OpInfo
+from opdock.operators.packages.schema import BuiltKernelJson, CompileInfo, Entry, OpConfig, OpInfo
 from opdock.plugin import (
     ND,
     FunctionSource,
     Implementation,
     KernelCode,
+    Launchable,
     Magic,
     OpCall,
     PackageError,
@@ -33,6 +35,7 @@ from opdock.plugin import (
     Tiling,
 )
 from opdock.runtime.context import Context
+from opdock.runtime.sites import warn_of_fallback
 
 NOT_FOUND = 561107
 
@@ -60,7 +63,8 @@ class Package:
         self._configs = list_files(self._path(layout.configs(self.backend)), JSON_SUFFIX)
         self._owners = self._read_ops_info()
         self._selectors: dict[str, Selector | None] = {}
-        self._binaries: dict[str, tuple[KernelBinary, int]] = {}
+        self._binaries: dict[str, tuple[KernelBinary, CompileInfo]] = {}
+        self._warned_of: set[str] = set()
 
     def attach(self, context: Context) -> None:
         """Check that the device can run it, and offer the device its runtime."""
@@ -95,20 +99,21 @@ class Package:
         if not (entry := self._select(call)):
             return None
         binary, _ = self._binary(call, entry)
-        built = {function.tiling_key: function for function in binary.functions}
-        if built.keys() != implementation.kernels.keys() or any(
-            source_id(FunctionSource(kernel.code(), built[key].dtypes), self.vector_width)
-            != built[key].source_id
-            for key, kernel in implementation.kernels.items()
-        ):
+        keys = {function.tiling_key for function in binary.functions}
+        if keys != implementation.kernels.keys() or not self._is_built_from(binary, implementation):
             return None
         return replace(implementation, kernels=_kernels_of(binary))
 
-    def implementation_for(self, call: Call) -> Implementation | None:
-        """The selected binary's functions, with the tiling function that they were built from."""
+    def choice_for(self, call: Call) -> Choice | None:
+        """Return the selected binary's functions, with the tiling function that they were built from.
+
+        The package's Python file may import constants or helpers that have changed since the build. Its
+        tiling would then no longer fit the binary, so its kernels are compiled as they are now.
+        """
         if not (entry := self._select(call)):
             return None
-        op_type, (binary, number) = call.definition.op_type, self._binary(call, entry)
+        op_type, (binary, info) = call.definition.op_type, self._binary(call, entry)
+        number = info.tiling
         offers = [offer for offer in self.host_code().offers if offer.definition.op_type == op_type]
         if number >= len(offers):
             raise PackageError(
@@ -116,11 +121,21 @@ class Package:
                 f"and {binary.origin} needs number {number}; build the package again",
                 code=INVALID_FILE,
             )
-        kernels, attrs = _kernels_of(binary), self._own_attrs(call, offers[number].definition)
+        definition, source, _ = offers[number]
+        attrs, tiling = self._own_attrs(call, definition), definition.followed(source.tiling)
+        kernels: Mapping[int, Launchable] = _kernels_of(binary)
+        vector_width: int | None = self.vector_width
+        user_kernels = []
+        # Under other versions every source id may differ, which for a self-contained file means nothing.
+        if info.builder == provenance.builder() or not provenance.is_self_contained(self._source):
+            user_kernels = [(kernel, kernel.code()) for kernel in source.kernels.values()]
+            if not self._is_built_from(binary, source):
+                kernels, vector_width = source.kernels, None
+                self._warn_of_stale(op_type)
 
         def tile(given: OpCall) -> Sequence[Tiling]:
             given.attrs = attrs
-            launches = offers[number].implementation.tiling(given)
+            launches: Sequence[Tiling] = tiling(given)
             keys = [key for launch in launches for key in (launch.key, launch.tail_key) if key is not None]
             if lacking := [key for key in keys if key not in kernels]:
                 raise PackageError(
@@ -129,7 +144,12 @@ class Package:
                 )
             return launches
 
-        return Implementation(op_type=op_type, kernels=kernels, tiling=tile)
+        return Choice(
+            Implementation(op_type=op_type, kernels=kernels, tiling=tile),
+            user_kernels=user_kernels,
+            user_tiling=tiling,
+            vector_width=vector_width,
+        )
 
     def verdicts(self, call: Call) -> list[Verdict]:
         if not (selector := self._selector(call.definition.op_type)):
@@ -143,6 +163,27 @@ class Package:
             )
             for path, mismatches, is_chosen in selector.verdicts(query_of(call))
         ]
+
+    def _is_built_from(self, binary: KernelBinary, implementation: Implementation) -> bool:
+        """Return whether each of the binary's functions is the implementation's kernel as it is now."""
+        for function in binary.functions:
+            if (kernel := implementation.kernels.get(function.tiling_key)) is None:
+                return False
+            if (
+                source_id(FunctionSource(kernel.code(), function.dtypes), self.vector_width)
+                != function.source_id
+            ):
+                return False
+        return True
+
+    def _warn_of_stale(self, op_type: str) -> None:
+        if op_type not in self._warned_of:
+            warn_of_fallback(
+                f"the binaries of {op_type} in the package {self.root} are not of its kernels as they are "
+                "now, so those are compiled. A constant or helper that its Python file imports has changed, "
+                "or the version of Python or opdock has; build the package again"
+            )
+            self._warned_of.add(op_type)
 
     def _select(self, call: Call) -> Entry | None:
         selector = self._selector(call.definition.op_type)
@@ -204,7 +245,7 @@ class Package:
                 self._selectors[op_type] = Selector(op_type, read_config(path)) if path else None
             return self._selectors[op_type]
 
-    def _binary(self, call: Call, entry: Entry) -> tuple[KernelBinary, int]:
+    def _binary(self, call: Call, entry: Entry) -> tuple[KernelBinary, CompileInfo]:
         if entry.path not in self._binaries:
             config = self._config_path(call.definition.op_type)
             described, image_path = (
@@ -213,7 +254,7 @@ class Package:
             self._binaries[entry.path] = self._read_binary(described, image_path)
         return self._binaries[entry.path]
 
-    def _read_binary(self, described: Path, image_path: Path) -> tuple[KernelBinary, int]:
+    def _read_binary(self, described: Path, image_path: Path) -> tuple[KernelBinary, CompileInfo]:
         record = BuiltKernelJson.of(read_json(described), str(described))
         target = record.compile_info.target
         require_target(target.value(), self._target, str(image_path))
@@ -260,7 +301,7 @@ class Package:
             metadata=record.compile_info.metadata,
             origin=str(image_path),
         )
-        return binary, record.compile_info.tiling
+        return binary, record.compile_info
 
     def _path(self, relative: str | PurePosixPath, origin: object = None) -> Path:
         return layout.inside(self.root, relative, origin or f"the package {self.root}")

@@ -159,6 +159,8 @@ class CompileInfo(Record):
     source_digest: str
     tiling: int = Field(ge=0)
     """Which of the host code's implementations of this operator it was built from."""
+    builder: str | None = None
+    """The versions of opdock and Python that built it. The first release did not record them."""
 
 
 class BuiltKernelJson(KernelJson):
