@@ -89,7 +89,7 @@ def copy_strips(
     streams: int,
 ) -> None:
     """Go down a narrow strip, to use up each cache line of `x` while it is at hand."""
-    width = FLOATS_PER_LINE
+    width = max(FLOATS_PER_LINE, block.width)
     across, down = ceil_div(columns, width), ceil_div(rows, STRIP_LENGTH)
     for strip in block.range(planes * down * across):
         plane, top, left = (

@@ -5,6 +5,8 @@ from opdock import lang
 from opdock.plugin import DeviceInfo, Operand
 
 FLOATS_PER_LINE = 16
+WIDTH_BITS = 8
+"""No vector has more than 2 to this power lanes. Shuffles loop up to it, so that LLVM can unroll them."""
 MAX_USEFUL_CACHE = 2**26
 """A larger one is shared by so many cores that no program gets more of it."""
 
@@ -39,7 +41,7 @@ def transpose_tile(
         for i in range(block.width):
             tile[i, 0] = x.load(x_at + min(i, rows - 1) * x_step, columns)
     # Shuffling the two halves like cards, once for each bit of the width, swaps rows and columns.
-    for bit in range(4):
+    for bit in range(WIDTH_BITS):
         if 1 << bit < block.width:
             for i in range(half):
                 mixed[2 * i, 0], mixed[2 * i + 1, 0] = lang.interleave(tile[i, 0], tile[half + i, 0])
