@@ -50,7 +50,7 @@ def calls(width):
             yield from ((op, [(odd * 2, 3), (3,)][::step], {}) for step in (1, -1))
         elif op not in (ops.cast, ops.where):
             yield op, [(5, odd)], {}
-    yield from ((ops.cast, [(odd,)], {"dtype": dtype}) for dtype in ("f8", "i2", "u1", "u8", "?"))
+    yield from ((ops.cast, [(odd,)], {"dtype": dtype}) for dtype in ("f8", "f4", "f2", "i2", "u8", "?"))
     for pair in itertools.product([(3, 1), (3, odd)], repeat=2):
         yield ops.where, [np.arange(odd) % 3 == 0, *pair], {}
     for op in (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min, ops.reduce_prod):

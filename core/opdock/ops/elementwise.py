@@ -177,13 +177,15 @@ def _retyped(x: TensorSpec, *, dtype: Any) -> TensorSpec:
 
 @operator("Cast", shape=_retyped, in_place=True)
 def cast(x: Array, *, dtype: Any) -> Any:
-    """Convert to `dtype`. A float becomes an integer towards zero, saturating at 64 bits, with NaN as 0."""
+    """Convert to `dtype`. A float is the nearest to the exact value, with ties to even.
+
+    A float becomes an integer towards zero, saturating at 64 bits, with NaN as 0.
+    """
     target = dtype_of(dtype)
     if kind_of(target) == "f":
-        wide = x.astype(np.float64)
-        return wide.astype(np.float32) if target.itemsize == 2 else wide
+        return widened(x).astype(target)  # directly, since a step through another float would round twice
     if kind_of(x.dtype) != "f" or target == BOOL:
-        return x.astype(target)
+        return widened(x).astype(target)
     wide, top = np.nan_to_num(widened(x)), np.iinfo(np.uint64 if target == np.uint64 else np.int64)
     # The upper half of uint64 has the bits of the negative half of int64.
     signed = np.where(wide >= 2.0**63, wide - 2.0**64, np.maximum(wide, -(2.0**63))).astype(np.int64)

@@ -1,7 +1,11 @@
 """What each binary operator and cast computes."""
 
+import enum
 import math
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
 
 import opdock as od
 from opdock import lang
@@ -28,6 +32,7 @@ from opdock_numba_fast.tuned.elementwise import Key, binary, on_scalars, scalar_
 from opdock_numba_fast.tuned.strides import block_count
 
 TWO_TO_THE_63 = 2.0**63
+EXACT_IN_FLOAT64 = 2**53
 Variant = tuple[Dtypes, Function, Function]
 """The dtypes, what makes a row's function, and the function of two elements."""
 
@@ -100,7 +105,7 @@ def _divide_unsigned(a: int, b: int) -> int:
     if b == 0:
         return 0
     # Halving brings the dividend into the signed range, and leaves the quotient at most 1 short.
-    quotient = lang.wrapping_mul(_halved_unsigned(a) // b, 2) if b > 0 else 0
+    quotient = lang.wrapping_mul(_halved_unsigned(a) // b, 2) if b >= 0 else 0
     is_whole = is_less_unsigned(lang.wrapping_sub(a, lang.wrapping_mul(quotient, b)), b)
     return quotient if is_whole else lang.wrapping_add(quotient, 1)
 
@@ -123,7 +128,7 @@ def _shift_left(a: int, b: int) -> int:
 
 
 def _shift_right_unsigned(a: int, b: int) -> int:
-    return _halved_unsigned(a) >> (b - 1) if 0 < b < 64 else a if b == 0 else 0
+    return 0 if not 0 <= b < 64 else a if b == 0 else _halved_unsigned(a) >> (b - 1)
 
 
 def _scalars(*variants: tuple[Dtypes, Function]) -> list[Variant]:
@@ -191,28 +196,88 @@ def _from_uint64(x: int) -> float:
     return float(x) if x >= 0 else 2.0 * float(_halved_unsigned(x) | (x & 1))
 
 
-def _casts(dtypes: Dtypes, to_float: Function, to_uint64: Function) -> Implementation:
-    """LLVM vectorises these loops by itself."""
-    converters: dict[str, Function] = {
-        "f": to_float,
-        "i": int,
-        "u": int,
-        "b": lambda x: x != 0,
-        "uint64": to_uint64,
+def _with_sticky_bit(x: int) -> int:
+    """Shorten an integer to bits that float64 holds, so that only the store to a narrower float rounds it.
+
+    The lowest bit that is kept says whether any below it was set, which is all that rounding asks of them.
+    """
+    if -EXACT_IN_FLOAT64 <= x <= EXACT_IN_FLOAT64:
+        return x
+    return (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF
+
+
+def _from_int64_for_float32(x: int) -> float:
+    return float(_with_sticky_bit(x))
+
+
+def _from_uint64_for_float32(x: int) -> float:
+    if x >= 0:
+        return _from_int64_for_float32(x)
+    return 2.0 * _from_int64_for_float32(_halved_unsigned(x) | (x & 1))
+
+
+def _clear_of_ties(x: float) -> float:
+    """Return a float that has the same nearest 16-bit float as `x`, even if it is first rounded to float32.
+
+    A store does that, and could so land on a tie that `x` only lies near. Every tie has at most 12 bits. So
+    this takes the nearest number of 12 bits, and steps from it towards `x` by more than float32 rounds off.
+    """
+    split = x * (2.0**41 + 1.0)  # Veltkamp's splitting
+    nearest = split - (split - x)
+    is_safe = (x == nearest) | (nearest != nearest)  # the latter is infinite or NaN as a 16-bit float
+    return x if is_safe else nearest + math.copysign(nearest * 2.0**-13, x - nearest)
+
+
+class _CastKey(enum.IntEnum):
+    """What a cast converts to."""
+
+    FLOAT = 0
+    INTEGER = 1
+    BOOL = 2
+    UINT64 = 3
+    FLOAT32_FROM_LONG = 4
+    """From a 64-bit integer, which float64 would round first."""
+    HALF_FROM_LONG = 5
+    """To a 16-bit float, from a dtype that float32 would round first."""
+
+
+def _cast_key(source: np.dtype[Any], target: np.dtype[Any]) -> _CastKey:
+    if kind_of(target) != "f":
+        return {"bool": _CastKey.BOOL, "uint64": _CastKey.UINT64}.get(target.name, _CastKey.INTEGER)
+    if target.itemsize == 2 and source.itemsize >= 4 and source != np.float32:
+        return _CastKey.HALF_FROM_LONG
+    if target.itemsize == 4 and source.itemsize == 8 and source != np.float64:
+        return _CastKey.FLOAT32_FROM_LONG
+    return _CastKey.FLOAT
+
+
+def _tile_cast(call: od.OpCall) -> list[od.Tiling]:
+    (x,), (y,) = call.inputs, call.outputs
+    key, blocks = _cast_key(x.dtype, y.dtype), block_count(call.device, y.size)
+    return [od.Tiling(key=key, block_dim=blocks, args=(x, y, 0.0, 0.0, False))]
+
+
+def _casts(
+    dtypes: Dtypes, to_float: Function, to_uint64: Function, for_float32: Function | None = None
+) -> Implementation:
+    """Return the casts from some dtypes. Each rounds once, and LLVM vectorises its loop by itself."""
+    unrounded = for_float32 or to_float
+    converters: dict[int, Function] = {
+        _CastKey.FLOAT: to_float,
+        _CastKey.INTEGER: int,
+        _CastKey.BOOL: lambda x: x != 0,
+        _CastKey.UINT64: to_uint64,
+        _CastKey.HALF_FROM_LONG: lambda x: _clear_of_ties(unrounded(x)),
     }
-
-    def tile(call: od.OpCall) -> list[od.Tiling]:
-        (x,), (y,) = call.inputs, call.outputs
-        key = list(converters).index("uint64" if y.dtype == "uint64" else kind_of(y.dtype))
-        return [od.Tiling(key=key, block_dim=block_count(call.device, y.size), args=(x, y, 0.0, 0.0, False))]
-
-    kernels = {key: on_scalars("cast", convert) for key, convert in enumerate(converters.values())}
-    return Implementation(op_type="Cast", dtypes=dtypes, kernels=kernels, tiling=tile)
+    if for_float32:
+        converters[_CastKey.FLOAT32_FROM_LONG] = for_float32
+    kernels = {key: on_scalars("cast", convert) for key, convert in converters.items()}
+    return Implementation(op_type="Cast", dtypes=dtypes, kernels=kernels, tiling=_tile_cast)
 
 
 def implementations() -> Iterator[Implementation]:
     for op_type, variants in _BINARY.items():
         yield from (binary(op_type, *variant) for variant in variants)
     yield _casts(FLOATS, float, _to_uint64)
-    yield _casts((*ORDERED_INTEGERS, *BOOL), float, int)
-    yield _casts(UINT64, _from_uint64, int)
+    yield _casts((*ORDERED_INTEGERS, *BOOL), float, int, _from_int64_for_float32)
+    yield _casts(UINT64, _from_uint64, int, _from_uint64_for_float32)
