@@ -1,4 +1,7 @@
-"""Gathers and scatters. A negative index counts from the end, and one that is out of range is an error."""
+"""Gathers and scatters. A negative index counts from the end, and one that is out of range is an error.
+
+On bools, the reductions "add" and "max" are `or`, and "mul" and "min" are `and`.
+"""
 
 from typing import Any, Literal
 
@@ -6,7 +9,7 @@ import numpy as np
 
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
-from opdock.ops.rules import ANY, NUMBERS, checked_axis, common_dtype, require_shape, with_extent
+from opdock.ops.rules import ANY, checked_axis, common_dtype, require_shape, with_extent
 from opdock.plugin import LaunchError, OpImplMode, TensorSpec
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
@@ -88,9 +91,9 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Any:
     return x[_slice_places(x, indices, batch_dims)]
 
 
-def _updated(x: TensorSpec, updates: TensorSpec, taken: TensorSpec, reduction: Reduction) -> TensorSpec:
+def _updated(x: TensorSpec, updates: TensorSpec, taken: TensorSpec) -> TensorSpec:
     require_shape("updates", updates, taken.shape)
-    return TensorSpec(x.shape, common_dtype(ANY if reduction == "none" else NUMBERS, x, updates))
+    return TensorSpec(x.shape, common_dtype(ANY, x, updates))
 
 
 def _scattered(x: Array, places: tuple[Array, ...], updates: Array, reduction: Reduction) -> Array:
@@ -105,7 +108,7 @@ def _scattered(x: Array, places: tuple[Array, ...], updates: Array, reduction: R
 def _elements_updated(
     x: TensorSpec, indices: TensorSpec, updates: TensorSpec, *, axis: int, reduction: Reduction
 ) -> TensorSpec:
-    return _updated(x, updates, _elements_taken(x, indices, axis=axis), reduction)
+    return _updated(x, updates, _elements_taken(x, indices, axis=axis))
 
 
 @operator("ScatterElements", shape=_elements_updated)
@@ -119,7 +122,7 @@ def scatter_elements(
 def _slices_updated(
     x: TensorSpec, indices: TensorSpec, updates: TensorSpec, *, reduction: Reduction
 ) -> TensorSpec:
-    return _updated(x, updates, _slices_taken(x, indices), reduction)
+    return _updated(x, updates, _slices_taken(x, indices))
 
 
 @operator("ScatterND", shape=_slices_updated)

@@ -9,7 +9,8 @@ from annotated_types import Ge
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
 from opdock.ops.rules import ANY, broadcast, checked_axes, checked_axis, common_dtype, with_extent
-from opdock.plugin import TensorSpec, kind_of
+from opdock.plugin import TensorSpec
+from opdock.runtime.conversion import checked_array
 
 Integers = tuple[int, ...]
 Sizes = tuple[Annotated[int, Ge(0)], ...]
@@ -105,9 +106,7 @@ def _padded(x: TensorSpec, *, before: Sizes, after: Sizes, mode: PadMode, value:
     shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
     if mode != "constant" and any(new and not old for new, old in zip(shape, x.shape, strict=True)):
         raise ValueError(f"an empty axis has nothing to pad with in the mode {mode!r}; use 'constant'")
-    with np.errstate(all="ignore"):
-        if kind_of(x.dtype) != "f" and np.array(value).astype(x.dtype).item() != value:
-            raise ValueError(f"value is {value}; give one that {x.dtype} holds")
+    checked_array(value, x.dtype, role="value")
     return TensorSpec(shape, x.dtype)
 
 

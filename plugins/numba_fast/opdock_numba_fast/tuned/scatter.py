@@ -8,7 +8,17 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast.tuned import copies
-from opdock_numba_fast.tuned.dtypes import FLOATS, INTEGERS, ORDERS, UINT64, Dtypes, Function, larger, smaller
+from opdock_numba_fast.tuned.dtypes import (
+    BOOL,
+    FLOATS,
+    INTEGERS,
+    ORDERS,
+    UINT64,
+    Dtypes,
+    Function,
+    larger,
+    smaller,
+)
 from opdock_numba_fast.tuned.strides import as_integers, block_count, contiguous, offset_of, walk
 
 Places = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -89,9 +99,9 @@ def _tile_scatter(places: Function, call: od.OpCall) -> list[od.Tiling]:
 _REDUCTIONS: list[tuple[str, Dtypes | None, Function]] = [
     ("none", None, lambda old, new: new),
     ("add", FLOATS, lambda old, new: old + new),
-    ("add", INTEGERS, lang.wrapping_add),
+    ("add", (*INTEGERS, *BOOL), lang.wrapping_add),
     ("mul", FLOATS, lambda old, new: old * new),
-    ("mul", INTEGERS, lang.wrapping_mul),
+    ("mul", (*INTEGERS, *BOOL), lang.wrapping_mul),
     *(("max", dtypes, larger(order)) for dtypes, order in ORDERS.items()),
     *(("min", dtypes, smaller(order)) for dtypes, order in ORDERS.items()),
 ]
