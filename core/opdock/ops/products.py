@@ -7,7 +7,15 @@ import numpy as np
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
 from opdock.ops.activations import wide_gelu
-from opdock.ops.rules import FLOATS, NUMBERS, broadcast, common_dtype, require_shape, widened
+from opdock.ops.rules import (
+    FLOATS,
+    NUMBERS,
+    broadcast,
+    common_dtype,
+    require_shape,
+    rounded_as_computed,
+    widened,
+)
 from opdock.ops.windows import Layout, Pads, Pair, Positive, Window, from_nhwc, nhwc_shape, shape_in, to_nhwc
 from opdock.plugin import TensorSpec
 
@@ -15,8 +23,10 @@ Activation = Literal["none", "relu", "gelu"]
 
 
 def _finished(product: Any, bias: Array | None, residual: Array | None, activation: Activation) -> Any:
-    for addend in (bias, residual):
-        product = product if addend is None else product + addend
+    if bias is not None:
+        product = product + bias
+    if residual is not None:
+        product = (product if bias is None else rounded_as_computed(product, bias.dtype)) + residual
     if activation == "none":
         return product
     return np.maximum(product, 0) if activation == "relu" else wide_gelu(np.asarray(product))

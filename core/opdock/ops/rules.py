@@ -66,8 +66,23 @@ def elementwise(kinds: str, result: np.dtype[Any] | None = None) -> ShapeRule:
 
 
 def widened(x: Array) -> Array:
-    """Floats as float64, in which the formulas compute."""
+    """Return floats as float64, in which the formulas compute, and bools with 1 for every true.
+
+    Memory that is shared or filled may hold another byte for true, and NumPy sorts bools by their bytes.
+    """
+    if x.dtype == BOOL:
+        return np.asarray(x.view(np.uint8) != 0)
     return x.astype(np.float64) if kind_of(x.dtype) == "f" else x
+
+
+def rounded_as_computed(wide: Any, dtype: np.dtype[Any]) -> Any:
+    """Round a float64 result as an operator of its own would, which computes in float32 at the least.
+
+    A formula that stands for several operators uses this where one large term can absorb the others.
+    """
+    if kind_of(dtype) != "f" or dtype == np.float64:
+        return wide
+    return np.asarray(wide).astype(np.float32).astype(np.float64)
 
 
 def with_extent(shape: tuple[int, ...], axis: int, *extents: int) -> tuple[int, ...]:

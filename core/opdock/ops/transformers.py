@@ -7,7 +7,7 @@ import numpy as np
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
 from opdock.ops.normalisation import wide_softmax
-from opdock.ops.rules import FLOATS, broadcast, common_dtype, require_shape, widened
+from opdock.ops.rules import FLOATS, broadcast, common_dtype, require_shape, rounded_as_computed, widened
 from opdock.plugin import TensorSpec
 
 Layout = Literal["BHSD", "BSHD"]
@@ -50,11 +50,16 @@ def attention(
 
     Neighbouring heads share a head of `k` and `v`, if those have fewer. If `causal`, query `i` sees the
     keys up to `i + offset`. A query whose every score is -inf gives `masked_out`.
+
+    A score and its mask are added in float32, or in float64 for that dtype. So a mask of -1e9 absorbs small
+    scores, as it does when the steps are operators of their own.
     """
-    order = [layout.index(axis) for axis in "BHSD"]
+    order, dtype = [layout.index(axis) for axis in "BHSD"], q.dtype
     q, k, v = (widened(x).transpose(order) for x in (q, k, v))
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale) + (0 if mask is None else mask)
+    scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = rounded_as_computed(scores + mask, dtype)
     if causal:
         scores = np.where(np.tri(q.shape[2], k.shape[2], offset, bool), scores, -np.inf)
     is_masked_out = (scores == -np.inf).all(-1, keepdims=True)
