@@ -35,8 +35,15 @@ def _by_rows(
     return TensorSpec(x.shape, common_dtype(FLOATS, x, scale, bias))
 
 
-def _over_root_mean_square(wide: Array, axis: int, epsilon: float) -> Any:
-    return wide / np.sqrt(wide_mean(wide * wide, tuple(range(axis % wide.ndim, wide.ndim))) + epsilon)
+def _row_peaks(wide: Array, axes: tuple[int, ...]) -> Any:
+    return np.abs(wide).max(axes, keepdims=True, initial=0)
+
+
+def _over_root_mean_square(wide: Array, axes: tuple[int, ...], epsilon: Any) -> Any:
+    """Divide each row by `sqrt(mean(row**2) + epsilon)`, even if its squares would leave float64's range."""
+    _, exponents = np.frexp(np.maximum(_row_peaks(wide, axes), np.sqrt(epsilon)))
+    scaled = np.ldexp(wide, -exponents)
+    return scaled / np.sqrt(wide_mean(scaled * scaled, axes) + np.ldexp(epsilon, -2 * exponents))
 
 
 @operator("LayerNorm", shape=_by_rows)
@@ -45,17 +52,21 @@ def layer_norm(
 ) -> Any:
     """Give the axes from `axis` on mean 0 and variance 1, then scale and shift them."""
     axes = tuple(range(axis % x.ndim, x.ndim))
+    # Two values near the largest float64 can differ by more than it.
+    unit = np.where(_row_peaks(widened(x), axes) > 2.0**1020, 0.25, 1.0)
+    wide = widened(x) * unit
     # A second pass takes off what rounding left of the mean, which matters if that dwarfs the spread.
-    roughly = x - wide_mean(x, axes)
+    roughly = wide - wide_mean(wide, axes)
     centred = roughly - wide_mean(roughly, axes)
-    scaled = _over_root_mean_square(centred, axis, epsilon) * scale
+    scaled = _over_root_mean_square(centred, axes, epsilon * unit**2) * scale
     return scaled if bias is None else scaled + bias
 
 
 @operator("RMSNorm", shape=_by_rows)
 def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: Epsilon = 1e-5) -> Any:
     """Give the axes from `axis` on a mean square of 1, then scale them."""
-    return _over_root_mean_square(widened(x), axis, epsilon) * scale
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    return _over_root_mean_square(widened(x), axes, np.float64(epsilon)) * scale
 
 
 def _by_channels(x: TensorSpec, *statistics: TensorSpec, axis: int, **attrs: Any) -> TensorSpec:
@@ -92,6 +103,15 @@ def lrn(
 ) -> Any:
     """`x / (bias + alpha / size * total) ** beta`, with the total of squares over `size` nearby channels."""
     wide = np.moveaxis(np.atleast_1d(widened(x)), axis, 0)
-    squares = np.pad(wide * wide, [((size - 1) // 2, size // 2)] + [(0, 0)] * (wide.ndim - 1))
-    total = sum(squares[i : i + len(wide)] for i in range(size))
-    return np.moveaxis(wide / (bias + alpha / size * total) ** beta, 0, axis).reshape(x.shape)
+    padded = np.pad(wide, [((size - 1) // 2, size // 2)] + [(0, 0)] * (wide.ndim - 1))
+
+    def base_in(unit: Any) -> Any:
+        total = sum((padded[i : i + len(wide)] * unit) ** 2 for i in range(size))
+        return bias * unit * unit + alpha / size * total
+
+    # Squares can leave the range of float64. There, the values are scaled by a power of two first.
+    base = base_in(1.0)
+    is_tiny = np.maximum(np.abs(base), wide * wide) < 2.0**-900
+    unit = np.where(np.isinf(base), 2.0**-600, np.where(is_tiny, 2.0**600, 1.0))
+    y = wide * unit**beta / base_in(unit) ** beta * unit**beta
+    return np.moveaxis(y, 0, axis).reshape(x.shape)

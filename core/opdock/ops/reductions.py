@@ -22,6 +22,8 @@ from opdock.ops.rules import (
 from opdock.plugin import TensorSpec
 
 Axes = tuple[int, ...] | None
+HEADROOM = 2.0**64
+"""No sum of finite terms overflows once they are divided by this."""
 
 
 def _reduced(kinds: str) -> ShapeRule:
@@ -33,19 +35,28 @@ def _reduced(kinds: str) -> ShapeRule:
     return rule
 
 
-def wide_sum(wide: Array, axes: Axes, keepdims: bool = True) -> Any:
-    """NumPy adds pairwise, and so accurately, only along the last axis."""
+def wide_sum(wide: Array, axes: Axes, keepdims: bool = True, divisor: int | None = None) -> Any:
+    """Return the sum over `axes`, divided by `divisor`. Floats overflow only if that result does."""
     summed = checked_axes(axes, wide.ndim)
     kept = [extent for axis, extent in enumerate(wide.shape) if axis not in summed]
+    # NumPy adds pairwise, and so accurately, only along the last axis.
     moved = np.moveaxis(wide, summed, range(len(kept), wide.ndim))
     rows = np.ascontiguousarray(moved).reshape(*kept, math.prod(moved.shape[len(kept) :]))
-    total = rows.sum(-1, wide.dtype)
+
+    def total_of(terms: Array) -> Any:
+        total = terms.sum(-1, wide.dtype)
+        return total if divisor is None else total / divisor
+
+    total = total_of(rows)
+    if not (is_finite := np.isfinite(total)).all():
+        total = np.where(is_finite, total, total_of(rows / HEADROOM) * HEADROOM)
     return np.expand_dims(total, tuple(summed)) if keepdims else total
 
 
 def wide_mean(x: Array, axes: Axes, keepdims: bool = True) -> Any:
+    """Return the mean over `axes` in float64."""
     count = math.prod(x.shape[axis] for axis in checked_axes(axes, x.ndim))
-    return wide_sum(np.asarray(x, np.float64), axes, keepdims) / count
+    return wide_sum(np.asarray(x, np.float64), axes, keepdims, count)
 
 
 @operator("ReduceSum", shape=_reduced(NUMBERS))

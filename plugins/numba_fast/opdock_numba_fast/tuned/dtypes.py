@@ -18,6 +18,8 @@ UINT64 = ("uint64",)
 INTEGERS = (*ORDERED_INTEGERS, *UINT64)
 BOOL = ("bool",)
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+HEADROOM = 2.0**64
+"""No sum of finite float64 terms overflows once they are divided by this."""
 
 
 def is_less(a: Any, b: Any) -> Any:

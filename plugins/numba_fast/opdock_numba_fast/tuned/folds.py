@@ -30,6 +30,28 @@ MAX = Fold("max", -math.inf, lang.maximum, lang.max_lanes, larger(is_less))
 MIN = Fold("min", math.inf, lang.minimum, lambda x: -lang.max_lanes(-x), smaller(is_less))
 
 
+def note_overflow(notes: lang.Vector, sums: lang.Vector) -> lang.Vector:
+    """Return `notes`, which start as zeros, with NaN in each lane whose sum is not finite.
+
+    A float32 sum can overflow though its mean, or the whole sum, is finite. This one instruction lets a
+    kernel find that out after its loop, and then add up those outputs again in float64.
+    """
+    return lang.fma(sums, 0.0, notes)
+
+
+def has_overflowed(notes: lang.Vector) -> bool:
+    """Return whether `note_overflow` has seen a sum that is not finite."""
+    return lang.sum_lanes(notes) != 0.0
+
+
+def sum_in_float64(x: od.In, at: int, step: int, count: int) -> float:
+    """Return the sum of `count` elements that lie `step` apart. No float32 terms overflow it."""
+    total = 0.0
+    for i in range(count):
+        total += x[at + i * step]
+    return total
+
+
 def over_row(term: Callable[..., lang.Vector], fold: Fold = SUM) -> Callable[..., Any]:
     """A kernel function that combines `term(operands, i, count)` over the vectors of a row."""
     _, identity, on_vectors, on_lanes, on_scalars = fold
@@ -65,6 +87,7 @@ dot = over_row(_product)
 
 def over_any_row(fold: Fold) -> Callable[..., Any]:
     (_, identity, on_vectors, on_lanes, on_scalars), in_ones = fold, over_row(element, fold)
+    is_sum = fold is SUM
 
     def in_fours(block: od.Block, x: od.In, at: int, length: int) -> Any:
         """It takes a vector from each quarter of a long row, or else four neighbours."""
@@ -83,8 +106,8 @@ def over_any_row(fold: Fold) -> Callable[..., Any]:
         return on_scalars(total, in_ones(block, (x, at + 4 * quarter), length - 4 * quarter))
 
     def of_row(block: od.Block, x: od.In, at: int, length: int) -> Any:
-        if length > RUN * block.width:
-            return in_fours(block, x, at, length)
-        return in_ones(block, (x, at), length)
+        is_long = length > RUN * block.width
+        total = in_fours(block, x, at, length) if is_long else in_ones(block, (x, at), length)
+        return sum_in_float64(x, at, 1, length) if is_sum and not math.isfinite(total) else total
 
     return of_row

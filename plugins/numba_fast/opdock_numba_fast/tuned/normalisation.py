@@ -21,6 +21,12 @@ MAX_SHIFT = 3.0
 """In standard deviations. A pivot that lies further from the mean costs accuracy, so the mean replaces it."""
 LRN_STRIP = 256
 
+LEAST_FLOAT32_VARIANCE, MOST_FLOAT32_VARIANCE = 2.0**-100, 2.0**128
+"""Outside these, float32 squares may have underflowed or overflowed, so the row is done again in float64."""
+LEAST_FLOAT64_SQUARES = 2.0**-900
+RESCALING = 2.0**600
+"""Values whose squares leave the range of float64 are back inside once multiplied or divided by this."""
+
 
 class BatchKey(enum.IntEnum):
     GAINS = 0
@@ -49,6 +55,37 @@ def _normalised(
     return scaled + bias.load(i, count) if bias.size else scaled
 
 
+def _scalar_moment(row: tuple[od.In, int, int, float], pivot: float, shift: float, is_squared: bool) -> float:
+    """Return the mean deviation, or squared deviation, of a row: its buffer, start, length and a factor."""
+    x, at, length, unit = row
+    total = 0.0, 0.0
+    for i in range(at, at + length):
+        deviation = x[i] * unit - pivot - shift
+        total = add_carefully(total, deviation * deviation if is_squared else deviation)
+    return total[0] / length
+
+
+def _normalise_in_float64(
+    buffers: tuple[od.In, od.In, od.In, od.Out], at: int, epsilon: float, is_centred: bool
+) -> None:
+    """Normalise one row, a scalar at a time. If its squares leave float64's range, it is rescaled first."""
+    x, scale, bias, y = buffers
+    unit, pivot, shift, variance = 1.0, 0.0, 0.0, 0.0
+    for attempt in range(2):
+        row, first = (x, at, scale.size, unit), x[at] * unit
+        if is_centred:
+            pivot = first + _scalar_moment(row, first, 0.0, False)
+            shift = _scalar_moment(row, pivot, 0.0, False)
+        variance = _scalar_moment(row, pivot, shift, True) + epsilon * unit * unit
+        is_tiny = variance < LEAST_FLOAT64_SQUARES and abs(first) < 1.0  # a large row may just be constant
+        if attempt or (math.isfinite(variance) and not is_tiny):
+            break
+        unit = RESCALING if is_tiny else 1.0 / RESCALING
+    gain = divide_floats(1.0, math.sqrt(variance))
+    for i in range(scale.size):
+        y[at + i] = (x[at + i] * unit - pivot - shift) * gain * scale[i] + (bias[i] if bias.size else 0.0)
+
+
 def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
     def norm(
         block: od.Block, x: od.In, scale: od.In, bias: od.In, y: od.Out, epsilon: float, streams: int
@@ -64,6 +101,9 @@ def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
                 variance = _sum_squared(block, (x, at, pivot, shift), length) * share
                 if not shift * shift > MAX_SHIFT * MAX_SHIFT * variance:
                     break
+            if not LEAST_FLOAT32_VARIANCE <= variance + epsilon < MOST_FLOAT32_VARIANCE:
+                _normalise_in_float64((x, scale, bias, y), at, epsilon, is_centred)
+                continue
             row, gain = (x, at, pivot, shift), 1.0 / block.splat(math.sqrt(variance + epsilon))
             for i in range(0, whole, block.width):
                 x.prefetch(at + length + i)
@@ -76,26 +116,12 @@ def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
     return named(name, norm)
 
 
-def _scalar_moment(x: od.In, at: int, length: int, pivot: float, shift: float, is_squared: bool) -> float:
-    total = 0.0, 0.0
-    for i in range(at, at + length):
-        deviation = x[i] - pivot - shift
-        total = add_carefully(total, deviation * deviation if is_squared else deviation)
-    return total[0] / length
-
-
 def _scalar_norm_kernel(name: str, is_centred: bool) -> od.Kernel:
     def norm(
         block: od.Block, x: od.In, scale: od.In, bias: od.In, y: od.Out, epsilon: float, streams: int
     ) -> None:
-        length = scale.size
-        for number in block.range(y.size // length):
-            at = number * length
-            pivot = x[at] + _scalar_moment(x, at, length, x[at], 0.0, False) if is_centred else 0.0
-            shift = _scalar_moment(x, at, length, pivot, 0.0, False) if is_centred else 0.0
-            gain = divide_floats(1.0, math.sqrt(_scalar_moment(x, at, length, pivot, shift, True) + epsilon))
-            for i in range(length):
-                y[at + i] = (x[at + i] - pivot - shift) * gain * scale[i] + (bias[i] if bias.size else 0.0)
+        for number in block.range(y.size // scale.size):
+            _normalise_in_float64((x, scale, bias, y), number * scale.size, epsilon, is_centred)
 
     return named(name, norm)
 
@@ -151,37 +177,58 @@ def _tile_batch_norm(call: od.OpCall) -> list[od.Tiling]:
     ]
 
 
-@od.kernel
-def lrn(
-    block: od.Block,
-    x: od.In,
-    y: od.Out,
-    channels: int,
-    pixels: int,
-    size: int,
-    alpha: float,
-    beta: float,
-    bias: float,
-) -> None:
-    totals = block.local(LRN_STRIP, np.float64)
-    for row in block.range(y.size // pixels):
-        channel = row % channels
-        before, after = min((size - 1) // 2, channel), min(size // 2, channels - 1 - channel)
-        # Each step is a loop of its own over a strip, which LLVM vectorises.
-        for at in range(row * pixels, (row + 1) * pixels, LRN_STRIP):
-            strip = range(min(LRN_STRIP, (row + 1) * pixels - at))
-            for i in strip:
-                totals[i] = 0.0
-            for near in range(at - before * pixels, at + after * pixels + 1, pixels):
+def _rescaled_lrn(x: od.In, at: int, near: range, unit: float, attrs: tuple[float, float, float]) -> float:
+    """Return one result of LRN, from values that are multiplied by `unit` before they are squared."""
+    (share, beta, bias), total = attrs, 0.0
+    for i in near:
+        total += (x[at + i] * unit) * (x[at + i] * unit)
+    factor = math.pow(unit, beta)
+    return divide_floats(x[at] * factor, math.pow(bias * unit * unit + share * total, beta)) * factor
+
+
+def _lrn_kernel(is_float64: bool) -> od.Kernel:
+    """The squares are summed in float64, whose range only those of float64 itself can leave."""
+
+    @od.kernel
+    def lrn(
+        block: od.Block,
+        x: od.In,
+        y: od.Out,
+        channels: int,
+        pixels: int,
+        size: int,
+        alpha: float,
+        beta: float,
+        bias: float,
+    ) -> None:
+        totals = block.local(LRN_STRIP, np.float64)
+        for row in block.range(y.size // pixels):
+            channel = row % channels
+            before, after = min((size - 1) // 2, channel), min(size // 2, channels - 1 - channel)
+            # Each step is a loop of its own over a strip, which LLVM vectorises.
+            for at in range(row * pixels, (row + 1) * pixels, LRN_STRIP):
+                strip = range(min(LRN_STRIP, (row + 1) * pixels - at))
                 for i in strip:
-                    totals[i] += x[near + i] * x[near + i]
-            if beta == 0.75:  # nearly every model has this power, which two roots give much sooner
-                for i in strip:
-                    root = math.sqrt(bias + alpha / size * totals[i])
-                    y[at + i] = divide_floats(x[at + i], root * math.sqrt(root))
-            else:
-                for i in strip:
-                    y[at + i] = divide_floats(x[at + i], math.pow(bias + alpha / size * totals[i], beta))
+                    totals[i] = 0.0
+                for near in range(at - before * pixels, at + after * pixels + 1, pixels):
+                    for i in strip:
+                        totals[i] += x[near + i] * x[near + i]
+                if beta == 0.75:  # nearly every model has this power, which two roots give much sooner
+                    for i in strip:
+                        root = math.sqrt(bias + alpha / size * totals[i])
+                        y[at + i] = divide_floats(x[at + i], root * math.sqrt(root))
+                else:
+                    for i in strip:
+                        y[at + i] = divide_floats(x[at + i], math.pow(bias + alpha / size * totals[i], beta))
+                if is_float64:
+                    window = range(-before * pixels, after * pixels + 1, pixels)
+                    for i in strip:
+                        base = abs(bias + alpha / size * totals[i])
+                        if base == math.inf or max(base, x[at + i] * x[at + i]) < LEAST_FLOAT64_SQUARES:
+                            unit = 1.0 / RESCALING if base == math.inf else RESCALING
+                            y[at + i] = _rescaled_lrn(x, at + i, window, unit, (alpha / size, beta, bias))
+
+    return lrn
 
 
 def _tile_lrn(call: od.OpCall) -> list[od.Tiling]:
@@ -205,4 +252,6 @@ def implementations() -> Iterator[Implementation]:
         BatchKey.PIXELS: _batch_norm_kernel(channels_last=True),
     }
     yield Implementation(op_type="BatchNorm", dtypes=FLOATS, kernels=kernels, tiling=_tile_batch_norm)
-    yield Implementation(op_type="LRN", dtypes=FLOATS, kernels={0: lrn}, tiling=_tile_lrn)
+    for dtypes in (VECTOR_DTYPES, FLOAT64):
+        kernels = {0: _lrn_kernel(is_float64=dtypes is FLOAT64)}
+        yield Implementation(op_type="LRN", dtypes=dtypes, kernels=kernels, tiling=_tile_lrn)

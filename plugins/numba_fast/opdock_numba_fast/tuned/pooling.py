@@ -8,7 +8,8 @@ from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast.tuned import copies
 from opdock_numba_fast.tuned.arithmetic import divide_floats
-from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, Function, is_less, larger
+from opdock_numba_fast.tuned.dtypes import FLOAT64, HEADROOM, VECTOR_DTYPES, is_less, larger
+from opdock_numba_fast.tuned.folds import has_overflowed, note_overflow
 from opdock_numba_fast.tuned.gemm import ACTIVATIONS, finish_vector
 from opdock_numba_fast.tuned.images import ChannelsLast
 from opdock_numba_fast.tuned.modes import static
@@ -40,6 +41,36 @@ def _window_of(pixel: int, down: od.In, across: od.In) -> tuple[int, int, int, r
     return image * down[EXTENT], row, column, rows, columns
 
 
+Window = tuple[int, range, range, int, int]
+"""The first line of its image, the lines and columns that it covers, and the image's width and channels."""
+
+_larger = larger(is_less)
+
+
+def _scalar_maximum(x: od.In, window: Window, channel: int, divisor: int) -> float:
+    (top, rows, columns, width, channels), result = window, -math.inf
+    for i in rows:
+        for j in columns:
+            result = _larger(x[((top + i) * width + j) * channels + channel], result)
+    return result
+
+
+def _scalar_sum(x: od.In, window: Window, channel: int, unit: float) -> float:
+    (top, rows, columns, width, channels), total = window, 0.0
+    for i in rows:
+        for j in columns:
+            total += x[((top + i) * width + j) * channels + channel] * unit
+    return total
+
+
+def _scalar_average(x: od.In, window: Window, channel: int, divisor: int) -> float:
+    """Return the average of one channel in float64, even if the sum of float64 terms would overflow."""
+    total = _scalar_sum(x, window, channel, 1.0)
+    if math.isfinite(total):
+        return divide_floats(total, float(divisor))
+    return divide_floats(_scalar_sum(x, window, channel, 1.0 / HEADROOM), float(divisor)) * HEADROOM
+
+
 def _pool_kernel(is_max: bool) -> od.Kernel:
     identity = -math.inf if is_max else 0.0
 
@@ -48,6 +79,7 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
 
     @od.kernel
     def pool(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
+        notes = block.splat(0.0)
         for pixel in block.range(y.size // channels):
             top, row, column, rows, columns = _window_of(pixel, down, across)
             divisor = 1 if is_max else _counted(down, row) * _counted(across, column)
@@ -63,25 +95,35 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
                 y.store(
                     pixel * channels + channel, result if is_max else result / divisor, channels - channel
                 )
+                notes = note_overflow(notes, result)
+        if not is_max and has_overflowed(notes):
+            _average_again(block, x, y, down, across, channels)
 
     return pool
 
 
+def _average_again(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
+    """Compute in float64 those of a block's averages that are not finite."""
+    for pixel in block.range(y.size // channels):
+        top, row, column, rows, columns = _window_of(pixel, down, across)
+        window = top, rows, columns, across[EXTENT], channels
+        divisor = _counted(down, row) * _counted(across, column)
+        for channel in range(channels):
+            if not math.isfinite(y[pixel * channels + channel]):
+                y[pixel * channels + channel] = _scalar_average(x, window, channel, divisor)
+
+
 def _scalar_pool_kernel(is_max: bool) -> od.Kernel:
-    identity = -math.inf if is_max else 0.0
-    combine: Function = larger(is_less) if is_max else lambda a, b: a + b
+    pooled = _scalar_maximum if is_max else _scalar_average
 
     @od.kernel
     def pool_scalars(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
         for pixel in block.range(y.size // channels):
             top, row, column, rows, columns = _window_of(pixel, down, across)
             divisor = 1 if is_max else _counted(down, row) * _counted(across, column)
+            window = top, rows, columns, across[EXTENT], channels
             for channel in range(channels):
-                result = identity
-                for i in rows:
-                    for j in columns:
-                        result = combine(x[((top + i) * across[EXTENT] + j) * channels + channel], result)
-                y[pixel * channels + channel] = divide_floats(result, float(divisor))
+                y[pixel * channels + channel] = pooled(x, window, channel, divisor)
 
     return pool_scalars
 
@@ -114,6 +156,28 @@ def depthwise(
                     tap += 1
                 total, line_tap = total + of_row, line_tap + across[TAPS]
             finish_vector(total, ending, channel, pixel * channels + channel, count)
+    notes = block.splat(0.0)
+    for i in range(0, w.size, block.width):
+        notes = note_overflow(notes, w.load(i, w.size - i))
+    if has_overflowed(notes):
+        _multiply_padding(block, w, y, down, across, channels)
+
+
+def _multiply_padding(
+    block: od.Block, w: od.In, y: od.Out, down: od.In, across: od.In, channels: int
+) -> None:
+    """Write NaN wherever a weight that is not finite lies over the padding, whose zeros were skipped."""
+    for pixel in block.range(y.size // channels):
+        _, row, column, _, _ = _window_of(pixel, down, across)
+        for tap in range(down[TAPS] * across[TAPS]):
+            if _is_padding(down, row, tap // across[TAPS]) or _is_padding(across, column, tap % across[TAPS]):
+                for channel in range(channels):
+                    if not math.isfinite(w[tap * channels + channel]):
+                        y[pixel * channels + channel] = math.nan
+
+
+def _is_padding(axis: od.In, position: int, tap: int) -> bool:
+    return not 0 <= position * axis[STRIDE] - axis[PADDING] + tap * axis[DILATION] < axis[EXTENT]
 
 
 def _tap_at(axis: od.In, position: int, coordinate: int) -> int:

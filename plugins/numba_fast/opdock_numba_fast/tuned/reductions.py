@@ -14,6 +14,7 @@ from opdock.plugin import Implementation, kind_of
 from opdock_numba_fast.tuned.dtypes import (
     BOOL,
     FLOATS,
+    HEADROOM,
     INTEGERS,
     ORDERED_INTEGERS,
     UINT64,
@@ -24,8 +25,21 @@ from opdock_numba_fast.tuned.dtypes import (
     smaller,
 )
 from opdock_numba_fast.tuned.elementwise import named
-from opdock_numba_fast.tuned.folds import MAX, MIN, RUN, SUM, Fold, element, over_any_row, over_row
+from opdock_numba_fast.tuned.folds import (
+    MAX,
+    MIN,
+    RUN,
+    SUM,
+    Fold,
+    element,
+    has_overflowed,
+    note_overflow,
+    over_any_row,
+    over_row,
+    sum_in_float64,
+)
 from opdock_numba_fast.tuned.modes import FAST
+from opdock_numba_fast.tuned.moves import WIDTH_BITS
 from opdock_numba_fast.tuned.strides import (
     BLOCKS_PER_CORE,
     block_count,
@@ -86,6 +100,18 @@ def _kernel(name: str, function: Callable[..., None], is_atomic: bool) -> od.Ker
     return od.kernel(atomic_clean={"y": 0} if is_atomic else {})(function)
 
 
+def _over_terms(identity: Any, combine: Function) -> Function:
+    """Return a kernel function that combines some terms of one output, a scalar at a time."""
+
+    def total_of(x: od.In, first: int, summed: od.In, terms: range) -> Any:
+        total = identity
+        for term in terms:
+            total = combine(total, x[first + offset_of(term, summed)])
+        return total
+
+    return total_of
+
+
 def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
     deliver, of_row = _accumulate if is_atomic else _write, over_any_row(fold)
     identity, combine = fold.identity, fold.on_scalars
@@ -124,15 +150,18 @@ def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
 def _short_row_kernel(fold: Fold) -> od.Kernel:
     """It takes as many rows as there are lanes, which share the work of combining their lanes."""
     (name, identity, on_vectors, _, _), of_row = fold, over_row(element, fold)
+    is_sum = fold is SUM
 
     def short_rows(block: od.Block, x: od.In, y: od.Out, length: int, scale: float) -> None:
         width, runs = block.width, block.registers(block.width, 1)
         folded, last = block.local(width * width, np.float32), (length - 1) // width * width
-        for top in block.range(y.size, width):
+        share, notes = block.range(y.size, width), block.splat(0.0)
+        for top in share:
             if top + width > y.size:
                 for row in range(top, y.size):
-                    y[row] = of_row(block, (x, row * length), length) * scale
-                return
+                    total = of_row(block, (x, row * length), length)
+                    y[row], notes = total * scale, note_overflow(notes, block.splat(total))
+                break
             if length <= width:
                 for i in range(width):
                     runs[i, 0] = x.load((top + i) * length, length, identity)
@@ -146,36 +175,48 @@ def _short_row_kernel(fold: Fold) -> od.Kernel:
                 for i in range(width):
                     runs[i, 0] = folded.load(i * width)
             # Each round halves the lanes of a row, and puts twice as many rows in a vector.
-            for bit in range(1, 5):
+            for bit in range(1, WIDTH_BITS + 1):
                 for i in range(width // 2):
                     if i < width >> bit:
                         low, high = lang.interleave(runs[i, 0], runs[i + (width >> bit), 0])
                         runs[i, 0] = on_vectors(low, high)
             y.store(top, runs[0, 0] * scale)
+            notes = note_overflow(notes, runs[0, 0])
+        if is_sum and has_overflowed(notes):
+            for row in range(share.start, share.stop):
+                if not math.isfinite(y[row]):
+                    y[row] = sum_in_float64(x, row * length, 1, length) * scale
 
     return named(f"{name}_short_rows", short_rows)
 
 
 def _short_column_kernel(fold: Fold) -> od.Kernel:
     """For small matrices that lie one after another. Their totals stay in registers."""
-    name, identity, on_vectors, _, _ = fold
+    (name, identity, on_vectors, _, _), is_sum = fold, fold is SUM
 
     def short_columns(block: od.Block, x: od.In, y: od.Out, terms: int, length: int, scale: float) -> None:
-        size = terms * length
-        for matrix in block.range(y.size // length):
+        size, share, notes = terms * length, block.range(y.size // length), block.splat(0.0)
+        for matrix in share:
             for left in range(0, length, block.width):
                 run, other, count = block.splat(identity), block.splat(identity), length - left
                 for term in range(terms):
                     at = matrix * size + term * length + left
                     x.prefetch(at + size)
                     run, other = other, on_vectors(x.load(at, count), run)
-                y.store(matrix * length + left, on_vectors(run, other) * scale, count)
+                totals = on_vectors(run, other)
+                y.store(matrix * length + left, totals * scale, count)
+                notes = note_overflow(notes, totals)
+        if is_sum and has_overflowed(notes):
+            for i in range(share.start * length, share.stop * length):
+                if not math.isfinite(y[i]):
+                    y[i] = sum_in_float64(x, i // length * size + i % length, length, terms) * scale
 
     return named(f"{name}_short_columns", short_columns)
 
 
 def _column_kernel(fold: Fold) -> od.Kernel:
     (name, identity, on_vectors, _, on_scalars), of_four = fold, _of_four(fold)
+    is_sum, sum_terms = fold is SUM, _over_terms(0.0, SUM.on_scalars)
 
     def add_run(
         block: od.Block, source: tuple[od.In, int, od.In], terms: range, runs: od.InOut, length: int
@@ -229,17 +270,41 @@ def _column_kernel(fold: Fold) -> od.Kernel:
             for at in range(length, span, length):
                 for i in range(length):
                     totals[i] = on_scalars(totals[i], totals[at + i])
+            y_at, overflows = unit // strips * row_length + column, 0
             for i in range(length):
-                y[unit // strips * row_length + column + i] = totals[i] * scale
+                y[y_at + i] = totals[i] * scale
+                overflows |= int(not abs(totals[i]) < math.inf)
+            for i in range(length if is_sum and overflows else 0):
+                if not math.isfinite(totals[i]):
+                    y[y_at + i] = sum_terms(x, first + i, summed, range(begin, stop)) * scale
 
     return named(f"{name}_columns", columns)
 
 
+def _scaled_total(identity: Any, combine: Function) -> Function:
+    """Return a kernel function that combines some terms of one output, and scales the result if a float."""
+    total_of = _over_terms(identity, combine)
+    shrunk_sum_of = _over_terms(0.0, lambda total, term: total + term / HEADROOM)
+
+    def of_integers(x: od.In, first: int, summed: od.In, terms: range, scale: float) -> Any:
+        return total_of(x, first, summed, terms)
+
+    def of_floats(x: od.In, first: int, summed: od.In, terms: range, scale: float) -> Any:
+        return total_of(x, first, summed, terms) * scale
+
+    def sum_of_floats(x: od.In, first: int, summed: od.In, terms: range, scale: float) -> Any:
+        total = total_of(x, first, summed, terms)
+        if math.isfinite(total):
+            return total * scale
+        return shrunk_sum_of(x, first, summed, terms) * scale * HEADROOM
+
+    if combine is SUM.on_scalars:
+        return sum_of_floats
+    return of_floats if isinstance(identity, float) else of_integers
+
+
 def _scalar_kernel(name: str, identity: Any, combine: Function, is_atomic: bool = False) -> od.Kernel:
-    deliver = _accumulate if is_atomic else _write
-    finish: Function = (
-        (lambda total, scale: total * scale) if isinstance(identity, float) else (lambda total, _: total)
-    )
+    deliver, total_of = _accumulate if is_atomic else _write, _scaled_total(identity, combine)
 
     def scalars(
         block: od.Block, x: od.In, y: od.Out, kept: od.In, summed: od.In, terms: int, parts: int, scale: float
@@ -247,10 +312,8 @@ def _scalar_kernel(name: str, identity: Any, combine: Function, is_atomic: bool 
         outputs = y.size if is_atomic else y.size // parts
         for unit in block.range(parts * outputs):
             part, first = unit // outputs, offset_of(unit % outputs, kept)
-            total = identity
-            for term in range(terms * part // parts, terms * (part + 1) // parts):
-                total = combine(total, x[first + offset_of(term, summed)])
-            deliver(y, unit, finish(total, scale))
+            share = range(terms * part // parts, terms * (part + 1) // parts)
+            deliver(y, unit, total_of(x, first, summed, share, scale))
 
     return _kernel(f"{name}_scalars", scalars, is_atomic)
 
@@ -301,14 +364,16 @@ def _tile(
             )
         ]
     subtotals = call.workspace((parts, y.size), np.float64 if kind_of(x.dtype) == "f" else np.int64)
+    # The parts of a float64 mean must not overflow. A power of two shrinks them, and changes no digit.
+    shrink = 2.0 ** -terms.bit_length() if is_mean else 1.0
     return [
         od.Tiling(
-            key=key, block_dim=blocks, args=(x, subtotals, kept, summed, terms, parts, 1.0, *along_row)
+            key=key, block_dim=blocks, args=(x, subtotals, kept, summed, terms, parts, shrink, *along_row)
         ),
         od.Tiling(
             key=Key.SCALARS,
             block_dim=block_count(call.device, subtotals.size, y.size),
-            args=(subtotals, y, (y.size, 1), (parts, y.size), parts, 1, scale),
+            args=(subtotals, y, (y.size, 1), (parts, y.size), parts, 1, scale / shrink),
         ),
     ]
 
