@@ -86,7 +86,8 @@ def _affine_grid(node: Node, theta: Value, size: Value) -> Value:
     if not rank or theta.shape[1:] != (rank, rank + 1):
         raise ValueError(f"theta is {theta.spec}, but an image of {image} needs [batch, {rank}, {rank + 1}]")
     if node.attrs.get("align_corners"):
-        centres = [np.linspace(-1, 1, extent) for extent in image]
+        # A single pixel is at both corners. ONNX Runtime puts it at 1.
+        centres = [np.linspace(1, -1, extent)[::-1] for extent in image]
     else:
         centres = [(2 * np.arange(extent) + 1) / extent - 1 for extent in image]
     pixels = np.stack([*np.meshgrid(*centres, indexing="ij")[::-1], np.ones(image)], axis=-1)

@@ -7,6 +7,7 @@ import numpy as np
 
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
+from opdock.ops.reductions import HEADROOM
 from opdock.ops.rules import FLOATS, common_dtype, widened
 from opdock.ops.windows import Layout, Pads, Pair, Window, from_nhwc, nhwc_shape, shape_in, to_nhwc
 from opdock.plugin import TensorSpec
@@ -62,4 +63,8 @@ def avg_pool2d(
     sliding = Window(window, strides, pads, dilations, ceil_mode)
     wide = to_nhwc(x, layout).astype(np.float64)
     counts = reduce(np.add, sliding.taps(np.ones((1, *wide.shape[1:3], 1)), count_pads, 0))
-    return from_nhwc(reduce(np.add, sliding.taps(wide, 0, 0)) / counts, layout)
+    means = reduce(np.add, sliding.taps(wide, 0, 0)) / counts
+    if not (is_finite := np.isfinite(means)).all():  # a sum can overflow where its mean does not
+        shrunk_means = reduce(np.add, sliding.taps(wide / HEADROOM, 0, 0)) / counts
+        means = np.where(is_finite, means, shrunk_means * HEADROOM)
+    return from_nhwc(means, layout)
