@@ -1,0 +1,112 @@
+"""Find the binaries that calls would need at other sizes, so that a kernel store serves those too.
+
+A tiling function chooses its kernels by size: a short row and a long one may have a kernel each, and a large
+sum may take a second pass. Only that function knows where the limits lie, so it is asked, for a spread of
+sizes. Nothing is allocated or run.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from opdock.kernels import ShapeKind
+from opdock.kernels.binaries import KernelBinary
+from opdock.operators.calls import Call
+from opdock.operators.planner import Planner
+from opdock.operators.tilings import tile
+from opdock.plugin import ND, ArgumentError, CompileError, TensorSpec
+from opdock.runtime.handles import KernelHandle
+from opdock.runtime.loading import Request
+
+SIZES = 1, 2, 17, 100, 1000, 100_000
+MAX_ELEMENTS = 2**28
+"""No larger tensor is tried, since a tiling function may take time for each row."""
+
+Inputs = tuple[TensorSpec | None, ...]
+Place = tuple[int, int]
+"""The position of an input, and one of its axes."""
+
+
+def binaries_at_other_sizes(planner: Planner) -> list[KernelBinary]:
+    """Return the binaries that a model's planner would need if its calls so far had other sizes.
+
+    They are taken from the model's own store or packages if those have them, and else compiled.
+    """
+    assert planner._loader
+    with planner.device._context.lock:
+        calls = [recipe.call for recipe in planner._recipes.values() if recipe.implementation]
+    handle = KernelHandle(planner.device)
+    loader = planner._loader._replace(handle=handle, on_miss=None)
+    seen: set[object] = set()
+
+    def load_new_kernels(call: Call) -> bool:
+        """Return whether the call needs a kernel that no call before it did."""
+        if not (choice := planner.registry.select(call)):
+            return False
+        info = planner.device.info
+        info = replace(info, vector_width=choice.vector_width or info.vector_width)
+        requests = [launch.request for launch in tile(call, choice.implementation, info).launches]
+        # A static kernel serves one shape alone.
+        wanted = {_identity(each): each for each in requests if not each.sources[each.key].constants}
+        new = [request for identity, request in wanted.items() if identity not in seen]
+        seen.update(wanted)
+        if new:
+            shipments = [*loader.shipments, *choice.shipments]
+            loader._replace(shipments=shipments).load(call.definition.op_type, new)
+        return bool(new)
+
+    try:
+        # Some kernels need two sizes to change, so a call that leads to a new one is varied in its turn.
+        pending = deque(call for call in calls if call.definition.shape_kind != ShapeKind.INPUT_VALUES)
+        while pending:
+            call = pending.popleft()
+            for inputs in dict.fromkeys([call.inputs, *_resized_inputs(call.inputs)]):
+                # Sizes that the operator, its tiling or its kernel refuses would fail in a run too.
+                with suppress(ArgumentError, CompileError):
+                    outputs = call.definition.infer(inputs, call.attrs, list)
+                    resized = call._replace(inputs=inputs, outputs=outputs)
+                    if _is_worth_tiling(resized) and load_new_kernels(resized) and inputs != call.inputs:
+                        pending.append(resized)
+        return [held.binary for held in handle.binaries]
+    finally:
+        handle.clean()
+
+
+def _identity(request: Request) -> object:
+    source = request.sources[request.key]
+    return source.kernel, source.dtypes, request.tail and request.tail[1].kernel
+
+
+def _is_worth_tiling(call: Call) -> bool:
+    fits = all(spec.size <= MAX_ELEMENTS for spec in (*call.inputs, *call.outputs) if spec)
+    return fits and any(output.size for output in call.outputs)
+
+
+def _resized_inputs(inputs: Inputs) -> Iterator[Inputs]:
+    for places, size in itertools.product(_linked_places(inputs), SIZES):
+        yield tuple(
+            spec and spec._replace(shape=_with_size(spec.shape, position, places, size))
+            for position, spec in enumerate(inputs)
+        )
+
+
+def _with_size(shape: Sequence[int], position: int, places: Iterable[Place], size: int) -> tuple[int, ...]:
+    return tuple(size if (position, axis) in places else extent for axis, extent in enumerate(shape))
+
+
+def _linked_places(inputs: Inputs) -> list[list[Place]]:
+    """Return the groups of axes that one size of a model may stand for.
+
+    Those are all axes of one extent; those of them that broadcasting lines up; and each axis by itself.
+    Packed inputs are weights, and keep their shapes.
+    """
+    groups: dict[object, list[Place]] = {}
+    for position, spec in enumerate(inputs):
+        if not spec or spec.format is not ND:
+            continue
+        for axis, extent in enumerate(spec.shape):
+            for link in ("extent", extent), ("lined up", extent, spec.ndim - axis), (position, axis):
+                groups.setdefault(link, []).append((position, axis))
+    return list(groups.values())
