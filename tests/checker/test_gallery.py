@@ -39,7 +39,7 @@ WANTED = {
     "uninitialised_local": (r"uninitialised counts\[0\].*block.local", [3, 2]),
     "unwritten_tail": ("uninitialised element 4 .*last written by kernel faulty_kernel", [0, 1, 2, 3, 4]),
     "use_after_free": ("use after free", [3, 3]),
-    "vector_tail": (r"out-of-bounds vector read of x\[7\]", [0, 2, 4]),
+    "vector_tail": (r"out-of-bounds vector read of x\[\d+\], the last of \d+ lanes", [0, 2, 4]),
     "write_to_input": (r"write to x\[0\], which is declared od.In", [1, 4, 9, 16]),
 }  # fmt: skip
 

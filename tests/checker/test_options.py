@@ -83,7 +83,8 @@ with od.open() as dev:
     done = subprocess.run(
         command, input="p (twice + 1, x[0], x.size)\ncontinue\n", capture_output=True, text=True, timeout=60
     )
-    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "block 00 x[3, 4] 8 8")
+    width = od.plugin.native_vector_width()
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, f"block 00 x[3, 4] 8 {width}")
     assert "(9, 3, 2)" in done.stdout
     assert done.stdout.endswith("on\n")
 

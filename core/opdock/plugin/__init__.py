@@ -1,6 +1,7 @@
 """The backend contract: the hook marker, the values that hooks exchange, and the errors."""
 
 from opdock.plugin import sdma
+from opdock.plugin.cgroups import cpu_quota
 from opdock.plugin.config import Engine, LaunchConfig, ScheduleMode
 from opdock.plugin.devices import (
     API_VERSION,
@@ -56,6 +57,8 @@ from opdock.plugin.operators import (
     Tiling,
 )
 from opdock.plugin.primitives import Arrival, AtomicOp, Primitives, Shortcuts
+from opdock.plugin.processor import native_vector_width
+from opdock.plugin.resizing import resize_taps
 from opdock.plugin.toolchains import (
     Constants,
     EntryPoint,
@@ -137,10 +140,13 @@ __all__ = [
     "Toolchain",
     "Turn",
     "UnsupportedError",
+    "cpu_quota",
     "dtype_of",
     "hookimpl",
     "kind_of",
+    "native_vector_width",
     "processes_on_host",
     "requested_vector_width",
+    "resize_taps",
     "sdma",
 ]

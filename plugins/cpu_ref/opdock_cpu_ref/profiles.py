@@ -30,7 +30,12 @@ _SETTINGS: dict[str, tuple[str, Sequence[int]]] = {
 
 def device_info() -> plugin.DeviceInfo:
     """A profile's name, settings written NAME=VALUE, or both, with commas between."""
-    info = plugin.DeviceInfo(memory_bytes=plugin.HostMemory.memory_bytes(), **PROFILES["default"])
+    info = plugin.DeviceInfo(
+        memory_bytes=plugin.HostMemory.memory_bytes(),
+        # A forgotten tail mask overruns only at some widths, so check at the width that compiled code has.
+        vector_width=plugin.native_vector_width(),
+        **PROFILES["default"],
+    )
     for item in sorted(_items("OPDOCK_DEVICE_PROFILE"), key=lambda item: item not in PROFILES):
         name, _, value = (part.strip() for part in item.partition("="))
         if item in PROFILES:
