@@ -24,7 +24,7 @@ def partly(n):
 def starred(*items):  # starred
     return items[0]
 def helper(x):
-    return x.lod(0)  # helper
+    return x.load(0.5)  # helper
 @od.kernel
 def kernel(block: od.Block, x: od.In, y: od.Out, whole: od.Out) -> None:
     i = block.index
@@ -76,6 +76,13 @@ def run(tmp_path):
         ("y[0] = x is x", "`is`"),
         ("y[0] = i ^ 0x9E3779B97F4A7C15", "0x9e3779b97f4a7c15, but integers are int64"),
         ("y[0] = i in {1, 3}", "frozenset"),
+        ("y.store(0, lang.log(x.load(0)))", r"od\.lang has no log; its functions are erf, .* call math\.log"),
+        ("y[0] = math.sqroot(x[0])", "math has no sqroot; did you mean sqrt"),
+        ("y.atomic_max(0, x[0])", "atomic_max: the only atomic is atomic_add"),
+        ("y[0] = x.shape[0]", "shape: a buffer is flat"),
+        ("y[0] = x.load(0).sum()", r"sum: .* For vectors, call the functions of od\.lang"),
+        ("y[0] = block.idx", "idx: .* the block has count, fail, index"),
+        ("y[0] = np.float32.itemsize", "no value in a kernel has the attribute itemsize"),
     ],
 )
 def test_a_construct_outside_the_language_is_refused_everywhere(real, run, body, message):
@@ -92,7 +99,7 @@ def test_recursive_and_variadic_helpers_are_refused(real, run):
     [
         ("whole[0] = x[0]", r"int\(\)", "# here"),
         ("y[0] = x[x[0]]", "integer", "# here"),
-        ("y[0] = x.load(0)", "vector|Vector", "# here"),
+        ("y[0] = x.load(0)", "an element takes a scalar", "# here"),
         ("y.store(0, 1.0)", "takes a vector", "# here"),
         ("whole.load(0)", "float32, float16 or bfloat16", "# here"),
         ("x[0] = 1", r"od\.In", "# here"),
@@ -102,11 +109,17 @@ def test_recursive_and_variadic_helpers_are_refused(real, run):
         ("y[0] = round(x[0], 2)", r"round\b", "# here"),
         ("y[0] = lang.sqrt(x[0])", "needs a vector", "# here"),
         ("y[0] = math.exp(x.load(0))", "scalars|Vector", "# here"),
-        ("y[0] = np.float32(x[0])", "dtype|DType", "# here"),
-        ("y[0] = x.shape[0]", "shape", "# here"),
+        ("y[0] = np.float32(x[0])", r"a dtype cannot be called; use float\(\) or int\(\)", "# here"),
+        ("y[0] = x.width", "has no attribute width; check that it is taken from the right value", "# here"),
+        ("x.load(0, block.mask(3))", "the count of lanes is a mask; give an integer", "# here"),
+        ("y.store(0, x.load(0), 2.0)", "integer", "# here"),
+        ("block.mask(x.size / 2)", "count of block.mask .* integer", "# here"),
+        ("block.registers(2.0, 1)", "size of block.registers .* integer", "# here"),
+        ("y[0] = int('3')", "no text", "# here"),
+        ("y[0] = float('three')", "could not convert", "# here"),
         ("y[0] = 1 if x.load(0) > 0 else 2", r"bool|lang\.where", "# here"),
         ("for item in x: y[0] = item", "iter", "# here"),
-        ("y[0] = helper(x)", "lod", "# helper"),
+        ("y[0] = helper(x)", "integer", "# helper"),
     ],
 )
 def test_a_misuse_of_types_names_its_line(real, run, body, message, marker):
@@ -116,22 +129,17 @@ def test_a_misuse_of_types_names_its_line(real, run, body, message, marker):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (
-            "total = 0.0\nfor j in range(x.size // 16):  # here\n"
-            "    total = total + x.load(0)\ny.store(0, total)",
-            "total holds both",
-        ),
+        ("held = x\nfor j in range(i):\n    held = 1.0\ny[0] = held[0]  # here", "held holds both"),
+        ("m = block.mask(1) if i else False  # here\ny.store(0, lang.where(m, 1, 0))", "a bool or a mask"),
         ("y[0] = ~(x[0] > 0)", "use `not`"),
-        ("y[0] = (1, 2.5)[i]", "all integers or all floats"),
+        ("y[0] = (x, 2.5)[i][0]", "values of one kind"),
         ("y[0] = partly(i)", "on every path"),
         (
             "p = block.registers(1, 1)\nfor j in range(x.size):\n    r = block.registers(1, 1)\n"
             "    r[0, 0] = p[0, 0] + 1\n    p = r  # here\ny.store(0, p[0, 0])",
             "second name",
         ),
-        ("y[0] = (twice := 2 * i) + twice", "line of its own"),
         ("print(i)", "only on cpu_ref"),
-        ("block.registers(i + 1, 2)", "constants"),
         ("raise ValueError(f'{i}')", "outside the kernel language"),
     ],
 )

@@ -84,6 +84,17 @@ def references(code: CodeType) -> list[Reference]:
     return found
 
 
+def attributes(code: CodeType) -> Iterator[tuple[int, str]]:
+    """Yield the line and name of each attribute that is taken from a local variable or a call's result."""
+    in_path = False
+    for line, instruction in _instructions(code, place(code)):
+        if instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            in_path = instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
+        elif not in_path:
+            in_path = True
+            yield line, instruction.argval
+
+
 def meaning(code: CodeType) -> tuple[object, ...]:
     signature = code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_freevars
     return code.co_code, code.co_consts, code.co_names, signature

@@ -3,8 +3,9 @@
 import builtins
 import hashlib
 import math
+import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.kernels import bytecode, elementary, scalars, vectors
+from opdock.kernels import advice, bytecode, elementary, scalars, vectors
 from opdock.plugin import DTYPES, CompileError
 
 PRIMITIVES: frozenset[Any] = frozenset({
@@ -27,6 +28,7 @@ PRIMITIVES: frozenset[Any] = frozenset({
 
 MAX_CALL_DEPTH = 32
 _UNDEFINED = object()
+_USUAL_NAN = struct.pack("<d", math.nan)
 _RULE = (
     "A kernel may use numbers, tuples of numbers, dtypes, its block and buffers, math, od.lang, "
     "and plain functions that keep to the same rule"
@@ -101,17 +103,22 @@ class Program:
         code = function.__code__
         for line, construct in bytecode.foreign_constructs(code):
             raise refusal(code.co_filename, line, f"{construct} is outside the kernel language")
+        for line, name in bytecode.attributes(code):
+            _check_attribute(code.co_filename, line, name)
         for line, literal in bytecode.literals(code):
             for item in literal if isinstance(literal, tuple) else [literal]:
                 _checked_constant(code.co_filename, line, "a literal", item)
         for attribute in ("__code__", "__defaults__", "__kwdefaults__"):  # reloaders replace these
             self._watch(partial(getattr, function, attribute))
+        keyword_defaults = function.__kwdefaults__ or {}
+        for name in keyword_defaults:
+            self._watch(partial(keyword_defaults.get, name))
         default = partial(self._freeze, code.co_filename, code.co_firstlineno, "a default value")
         self._calling.append(function)
         frozen = _Function(
             code,
             tuple(map(default, function.__defaults__ or ())),
-            {name: default(value) for name, value in (function.__kwdefaults__ or {}).items()},
+            {name: default(value) for name, value in keyword_defaults.items()},
             {},
         )
         for reference in bytecode.references(code):
@@ -124,15 +131,20 @@ class Program:
     def _freeze_reference(
         self, function: FunctionType, reference: bytecode.Reference, names: dict[str, object]
     ) -> None:
+        filename, line = function.__code__.co_filename, reference.line
         name, *attributes = reference.path
         value = self._watch(_reader(function, name))
         while isinstance(value, ModuleType) and attributes:
             module = names.setdefault(name, _Module(value.__name__, {}))
             assert isinstance(module, _Module)
             names, name = module.names, attributes.pop(0)
+            if not hasattr(value, name):
+                raise CompileError(f"{filename}:{line}: {advice.missing_from_module(value, name)}")
             value = self._watch(partial(getattr, value, name, _UNDEFINED))
         shown = ".".join(reference.path)
-        names[name] = self._freeze(function.__code__.co_filename, reference.line, shown, value)
+        names[name] = self._freeze(filename, line, shown, value)
+        for attribute in attributes:
+            _check_attribute(filename, line, attribute)
 
     def _watch(self, read: Callable[[], object]) -> object:
         value = read()
@@ -156,6 +168,23 @@ class Program:
 
     def _record(self, *content: object) -> None:
         self._hash.update(repr(content).encode())
+        # Every NaN has the same repr, but math.copysign reads its sign, and a store keeps its payload.
+        nans = [struct.pack("<d", value) for value in _nans_in(content)]
+        if any(bits != _USUAL_NAN for bits in nans):
+            self._hash.update(b"".join(nans))
+
+
+def _nans_in(value: object) -> Iterator[float]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _nans_in(item)
+    elif isinstance(value, float) and math.isnan(value):
+        yield value
+
+
+def _check_attribute(filename: str, line: int, name: str) -> None:
+    if name not in advice.ATTRIBUTES:
+        raise CompileError(f"{filename}:{line}: {advice.missing_attribute(name)}")
 
 
 def _reader(function: FunctionType, name: str) -> Callable[[], object]:
@@ -195,8 +224,13 @@ def _constant(value: Any) -> Any:
     """The plain value that a kernel sees, or `_UNDEFINED` if it may not use this one."""
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or isinstance(value, bool | float | str):
+    if value is None or isinstance(value, bool):
         return value
+    # A subclass, such as an enum, may have a repr that hides its value, and operators of its own.
+    if isinstance(value, float):
+        return float.__float__(value)
+    if isinstance(value, str):
+        return str.__str__(value)
     if isinstance(value, int):
         return int(value) if scalars.INT64_MIN <= value <= scalars.INT64_MAX else _UNDEFINED
     if type(value) is tuple:

@@ -15,6 +15,8 @@ INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 def to_int(x: float, /) -> int:
     """`int`: towards zero, saturating at the ends of int64, with NaN as 0."""
+    if isinstance(x, str):
+        raise TypeError("int takes a number in a kernel, and no text")
     return 0 if x != x else int(max(INT64_MIN, min(INT64_MAX, x)))
 
 

@@ -88,7 +88,10 @@ class Vector:
 
 def _operands(*values: Vector | float) -> list[Any]:
     if not any(isinstance(value, Vector) for value in values):
-        raise TypeError("this function of lang needs a vector; for scalars use Python's operators and math")
+        raise TypeError(
+            "this function of lang needs a vector; make one with block.splat, "
+            "or for scalars use Python's operators and math"
+        )
     return [lanes_of(value) for value in values]
 
 

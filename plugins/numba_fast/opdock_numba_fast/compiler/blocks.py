@@ -8,6 +8,7 @@ from numba.core import cgutils, types
 
 from opdock.plugin import ALIGNMENT
 from opdock_numba_fast import abi
+from opdock_numba_fast.compiler.accumulators import accepting_accumulators
 from opdock_numba_fast.compiler.extension import (
     I1,
     I64,
@@ -31,6 +32,7 @@ from opdock_numba_fast.compiler.kinds import (
 from opdock_numba_fast.compiler.vectors import first_lanes, lanes
 
 _INDEX, _COUNT, _LOCAL, _LOCAL_USED, _LOCAL_BYTES = range(5)
+_MAX_REGISTERS = 64
 
 
 def _define_field(name: str, field: int) -> None:
@@ -136,17 +138,30 @@ def _fail(block: BlockKind, message: Any, *values: Any) -> Resolved:
 
 @method(BlockKind, "registers")
 def _registers(block: BlockKind, rows: Any, columns: Any) -> Resolved:
-    if not all(
-        isinstance(size, types.IntegerLiteral) and 0 < size.literal_value <= 64 for size in (rows, columns)
-    ):
-        raise refuse("block.registers takes two constants from 1 to 64; compute them outside the kernel")
-    kind = RegistersKind(rows.literal_value, columns.literal_value, block.width)
-    table = ir.ArrayType(kind.llvm_type.pointee, rows.literal_value * columns.literal_value)
+    """A size that is computed gets the most room. LLVM drops the rest, if it can work the size out."""
+    require_integers("each size of block.registers", rows, columns)
+    most_rows, most_columns = (
+        size.literal_value
+        if isinstance(size, types.IntegerLiteral) and 0 < size.literal_value <= _MAX_REGISTERS
+        else _MAX_REGISTERS
+        for size in (rows, columns)
+    )
+    kind = RegistersKind(most_rows, most_columns, block.width)
+    table = ir.ArrayType(kind.llvm_type.pointee, most_rows * most_columns)
 
     def allocate(emit: Emitter) -> Any:
-        memory = cgutils.alloca_once(emit.builder, table)
-        emit.builder.store(ir.Constant(table, None), memory)
-        return emit.builder.bitcast(memory, kind.llvm_type)
+        builder, sizes = emit.builder, [emit.integer(1), emit.integer(2)]
+        is_wrong = [
+            builder.icmp_unsigned(">=", builder.sub(size, I64(1)), I64(_MAX_REGISTERS)) for size in sizes
+        ]
+        message = f"block.registers asks for {{}} by {{}} vectors; give sizes from 1 to {_MAX_REGISTERS}"
+        _fail_showing(emit, builder.or_(*is_wrong), message, sizes)
+        memory = cgutils.alloca_once(builder, table)
+        if all(isinstance(size, types.IntegerLiteral) for size in (rows, columns)):
+            builder.store(ir.Constant(table, None), memory)
+        else:
+            cgutils.memset(builder, memory, builder.mul(sizes[0], I64(4 * block.width * most_columns)), 0)
+        return builder.bitcast(memory, kind.llvm_type)
 
     return Resolved(kind, allocate)
 
@@ -172,6 +187,7 @@ def _read_register(registers: Any, index: Any) -> Resolved | None:
 
 
 @function(operator.setitem, [RegistersKind, types.BaseTuple, types.Any])
+@accepting_accumulators
 def _write_register(registers: Any, index: Any, value: Any) -> Resolved | None:
     if not isinstance(registers, RegistersKind):
         return None

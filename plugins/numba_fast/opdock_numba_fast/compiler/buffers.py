@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba.core import types
 
 from opdock.plugin import kind_of
+from opdock_numba_fast.compiler.accumulators import accepting_accumulators
 from opdock_numba_fast.compiler.extension import (
     F32,
     F64,
@@ -18,15 +19,17 @@ from opdock_numba_fast.compiler.extension import (
     Emitter,
     Resolved,
     attribute,
+    constant_lanes,
     function,
     is_integer,
     is_scalar,
     method,
     refuse,
     require_integers,
+    splat,
 )
-from opdock_numba_fast.compiler.kinds import BufferKind, VectorKind
-from opdock_numba_fast.compiler.vectors import constant_lanes, first_lanes, lanes, splat
+from opdock_numba_fast.compiler.kinds import BufferKind, MaskKind, VectorKind
+from opdock_numba_fast.compiler.vectors import first_lanes, lanes
 
 _FLOATS = {2: ir.HalfType(), 4: F32, 8: F64}
 _SECOND_LEVEL_CACHE = 2
@@ -79,6 +82,8 @@ def _widened(emit: Emitter, element: Any) -> Any:
             if dtype == np.float64
             else emit.builder.fpext(_to_single(emit.builder, element, dtype), F64)
         )
+    if dtype.kind == "b":  # any byte but 0 is true, as in NumPy
+        element = emit.builder.icmp_unsigned("!=", element, I8(0))
     return emit.builder.sext(element, I64) if dtype.kind == "i" else emit.builder.zext(element, I64)
 
 
@@ -164,6 +169,10 @@ class _VectorAccess:
             raise refuse(
                 f"vectors need a float32, float16 or bfloat16 buffer, but this one is {buffer.element}"
             )
+        if any(isinstance(kind, MaskKind) for kind in integers):
+            raise refuse(
+                "the count of lanes is a mask; give an integer, and choose single lanes with lang.where"
+            )
         require_integers("an index, stride or count", *(kind for kind in integers if kind is not None))
         self.vector = VectorKind(buffer.width)
         self.stored = ir.VectorType(_element_type(buffer.element), buffer.width)
@@ -215,6 +224,7 @@ def _load_strided(buffer: BufferKind, index: Any, stride: Any, count: Any) -> Re
 
 
 @method(BufferKind, "store")
+@accepting_accumulators
 def _store(buffer: BufferKind, index: Any, value: Any, count: Any = None) -> Resolved:
     _require_writable(buffer)
     access = _VectorAccess(buffer, index, count)
@@ -234,6 +244,7 @@ def _store(buffer: BufferKind, index: Any, value: Any, count: Any = None) -> Res
 
 
 @method(BufferKind, "stream")
+@accepting_accumulators
 def _stream(buffer: BufferKind, index: Any, value: Any) -> Resolved:
     plain, access = _store(buffer, index, value), _VectorAccess(buffer, index)
     nbytes = buffer.width * buffer.element.itemsize

@@ -15,6 +15,18 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 POINTER = I8.as_pointer()
 
 
+def constant_lanes(element: Any, values: Any) -> Any:
+    values = list(values)
+    return ir.Constant(ir.VectorType(element, len(values)), values)
+
+
+def splat(builder: Any, value: Any, width: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, width), ir.Undefined)
+    return builder.shuffle_vector(
+        builder.insert_element(empty, value, I32(0)), empty, constant_lanes(I32, [0] * width)
+    )
+
+
 class Emitter:
     """What a rule emits code with."""
 

@@ -7,17 +7,28 @@ from typing import Any
 
 import numpy as np
 from numba import typeof
-from numba.core import callconv, codegen, compiler, errors, ir, lowering, typed_passes, types
+from numba.core import callconv, codegen, compiler, errors, ir, lowering, typed_passes, types, untyped_passes
 from numba.core.compiler_machinery import register_pass
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
 
 from opdock import lang
 from opdock.plugin import CompileError
-from opdock_numba_fast.compiler import extension
+from opdock_numba_fast.compiler import extension, syntax
 from opdock_numba_fast.compiler.kinds import DtypeConstant, RegistersKind, VectorKind
 from opdock_numba_fast.compiler.refusals import mismatch, reason
 from opdock_numba_fast.compiler.scalars import interpreter_only
+
+_NEEDLESS_PASSES = (
+    untyped_passes.InlineClosureLikes,
+    untyped_passes.InlineInlinables,
+    typed_passes.InlineOverloads,
+    typed_passes.NopythonRewrites,
+)
+"""These serve closures, arrays and Numba's own inlining. Kernels have none, yet each pass takes its time."""
+
+_FROM_CALLEE = "from a callee: "
+"""Marks a refusal that names its own file and line."""
 
 
 class _RawLibrary(codegen.JITCodeLibrary):
@@ -58,9 +69,12 @@ class _Lowering(typed_passes.BaseNativeLowering):
 class _Pipeline(compiler.CompilerBase):
     def define_pipelines(self) -> list[Any]:
         pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        ours = {
+            typed_passes.NativeLowering: _Lowering,
+            untyped_passes.TranslateByteCode: syntax.TranslateByteCode,
+        }
         pipeline.passes = [
-            (_Lowering if step is typed_passes.NativeLowering else step, text)
-            for step, text in pipeline.passes
+            (ours.get(step, step), text) for step, text in pipeline.passes if step not in _NEEDLESS_PASSES
         ]
         pipeline.finalize()
         return [pipeline]
@@ -79,10 +93,16 @@ class Compiled:
         extension.lower(self, self._rule)
 
     def specialised(self, kinds: Sequence[Any]) -> Any:
-        """Numba's compile result for these argument types."""
+        """Return Numba's compile result for these argument types. A refusal is remembered by its message."""
         if (key := tuple(kinds)) not in self._results:
-            self._results[key] = self._compile(key)
-        return self._results[key]
+            try:
+                self._results[key] = self._compile(key)
+            except CompileError as error:
+                self._results[key] = str(error)
+                raise
+        if isinstance(result := self._results[key], str):
+            raise CompileError(result)
+        return result
 
     def _type_call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         try:
@@ -100,7 +120,11 @@ class Compiled:
         name, code = self._function.__name__, self._function.__code__
         if code.co_filename == lang.exp.__code__.co_filename and not isinstance(kinds[0], VectorKind):
             raise extension.refuse(f"lang.{name} needs a vector; for a scalar use math.{name}")
-        result = self.specialised(kinds)
+        try:
+            result = self.specialised(kinds)
+        except CompileError as error:
+            # The caller's types may not be final: in a loop, a scalar can still turn into a vector.
+            raise extension.refuse(f"{_FROM_CALLEE}{error}") from error
         if isinstance(result.signature.return_type, types.Optional):
             raise extension.refuse(f"{name} must return a value on every path, even after block.fail")
 
@@ -143,7 +167,9 @@ class Compiled:
     def _explained(self, error: Exception) -> CompileError:
         code, place = self._function.__code__, getattr(error, "loc", None)
         line = place.line if place and place.filename == code.co_filename else code.co_firstlineno
-        return CompileError(f"{code.co_filename}:{line}: in {code.co_name}, {reason(str(error))}")
+        if (problem := reason(str(error))).startswith(_FROM_CALLEE):
+            return CompileError(problem.removeprefix(_FROM_CALLEE))
+        return CompileError(f"{code.co_filename}:{line}: in {code.co_name}, {problem}")
 
 
 def kernel_function(function: FunctionType) -> Compiled:

@@ -8,7 +8,7 @@ from numba.core import types
 from numba.core.datamodel import models, register_default
 from numba.core.imputils import lower_constant
 
-from opdock_numba_fast.compiler.extension import F32, I1, I64, POINTER
+from opdock_numba_fast.compiler.extension import F32, F64, I1, I64, POINTER, is_scalar
 
 
 class Kind(types.Type):
@@ -24,10 +24,28 @@ class VectorKind(Kind):
     def __init__(self, width: int) -> None:
         super().__init__("vector", width, ir.VectorType(F32, width))
 
+    def unify(self, context: Any, other: Any) -> "ScalarOrVectorKind | None":
+        return ScalarOrVectorKind(self.width) if is_scalar(other) else None
+
+
+class ScalarOrVectorKind(VectorKind):
+    """Its lanes, its scalar, and whether it is a vector. While it is a scalar, every lane holds that."""
+
+    def __init__(self, width: int) -> None:
+        fields = ir.LiteralStructType([ir.VectorType(F32, width), F64, I1])
+        Kind.__init__(self, "vector_or_scalar", width, fields)
+
+    def unify(self, context: Any, other: Any) -> "ScalarOrVectorKind | None":
+        return self if is_scalar(other) or isinstance(other, VectorKind) else None
+
 
 class MaskKind(Kind):
     def __init__(self, width: int) -> None:
         super().__init__("mask", width, ir.VectorType(I1, width))
+
+    def unify(self, context: Any, other: Any) -> "MaskKind | None":
+        """A comparison is typed as a bool until Numba has seen that a loop makes its operand a vector."""
+        return self if isinstance(other, types.Boolean) else None
 
 
 class RegistersKind(Kind):
@@ -72,6 +90,6 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, kind, kind.llvm_type)
 
 
-for _kind in Kind.__subclasses__():
+for _kind in (*Kind.__subclasses__(), ScalarOrVectorKind):
     register_default(_kind)(_Model)
 lower_constant(DtypeKind)(lambda context, builder, kind, value: context.get_dummy_value())

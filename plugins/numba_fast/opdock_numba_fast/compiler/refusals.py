@@ -8,18 +8,19 @@ from typing import Any
 from numba.core import ir, types
 
 from opdock_numba_fast.compiler import extension
-from opdock_numba_fast.compiler.kinds import RegistersKind
+from opdock_numba_fast.compiler.kinds import MaskKind, RegistersKind
 
 _REASONS = {
     f"{extension.REFUSAL_START}(.*?){extension.REFUSAL_END}": r"\1",
     r"Cannot unify (.*?) and (.*?) for '\$": r"this gives either \1 or \2; give it one type",
     r"Cannot unify (.*?) and (.*?) for '(\w+)": r"the variable \3 holds both \1 and \2; give it one type",
     r"Can't unify return type": "the returned value differs in type between paths; give it one type",
-    r"Type of variable '.*?' cannot be determined, operation: .*\$": "this value has no known type; "
-    "in place of :=, assign on a line of its own",
-    r"Unknown attribute '(\w+)' of type (\S+)": r"\2 has no attribute \1; check its spelling",
+    r"Unknown attribute '(\w+)' of type (\S+)": r"\2 has no attribute \1; "
+    "check that it is taken from the right value",
     r"(getitem\(|getiter with parameters \()Tuple": "a tuple that is looped over, or indexed by a variable, "
-    "must hold all integers or all floats",
+    "must hold values of one kind",
+    r"Invalid use of dtype\[": "a dtype cannot be called; "
+    "use float() or int(), and let the store round the value",
     r">>> (\w+\(.*\))": r"the operation \1 is outside the kernel language",
     r"Invalid use of (.*?) with": r"this use of \1 is outside the kernel language",
 }
@@ -41,6 +42,9 @@ def mismatch(assignment: Any, kind_of: Callable[[str], Any]) -> str | None:
     if isinstance(value, ir.Var) and isinstance(kind_of(value.name), RegistersKind):
         is_renamed = not value.is_temp and value.unversioned_name != target.unversioned_name
         return "registers cannot go by a second name; copy their vectors one by one" if is_renamed else None
+    if isinstance(value, ir.Var) and isinstance(kind_of(target.name), MaskKind):
+        is_mask = isinstance(kind_of(value.name), MaskKind)
+        return None if is_mask else "this gives either a bool or a mask; start a mask from block.mask"
     if not isinstance(value, ir.Expr):
         return None
     if value.op == "unary" and value.fn is operator.invert and kind_of(value.value.name) == types.boolean:

@@ -22,6 +22,8 @@ from opdock_numba_fast.compiler.extension import (
 
 
 def _require_scalars(name: str, *kinds: Any) -> None:
+    if any(isinstance(kind, types.StringLiteral | types.UnicodeType) for kind in kinds):
+        raise refuse(f"{name} takes a number here, and no text; infinity is math.inf, and NaN is math.nan")
     if not all(map(is_scalar, kinds)):
         raise refuse(f"{name} takes scalars; for vectors use the functions of od.lang")
 
@@ -62,6 +64,12 @@ def _define_wrapping(key: Callable[..., int], instruction: str) -> None:
 
 @function(STAND_INS[float])
 def _to_float(x: Any) -> Resolved:
+    if isinstance(x, types.StringLiteral):
+        try:
+            constant = F64(float(x.literal_value))
+        except ValueError as error:
+            raise refuse(str(error)) from None
+        return Resolved(types.float64, lambda emit: constant)
     _require_scalars("float", x)
     return Resolved(types.float64, lambda emit: emit.real(0))
 

@@ -8,23 +8,23 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from opdock import lang
-from opdock_numba_fast.compiler.extension import F32, F64, I32, Emitter, Resolved, function, is_scalar, refuse
+from opdock_numba_fast.compiler.accumulators import accepting_accumulators
+from opdock_numba_fast.compiler.extension import (
+    F32,
+    F64,
+    I32,
+    Emitter,
+    Resolved,
+    constant_lanes,
+    function,
+    is_scalar,
+    refuse,
+    splat,
+)
 from opdock_numba_fast.compiler.kinds import MaskKind, VectorKind
 
 _BINARY = [VectorKind, VectorKind], [VectorKind, types.Any], [types.Any, VectorKind]
 Combine = Callable[[Any, Any, Any], Any]
-
-
-def constant_lanes(element: Any, values: Any) -> Any:
-    values = list(values)
-    return ir.Constant(ir.VectorType(element, len(values)), values)
-
-
-def splat(builder: Any, value: Any, width: int) -> Any:
-    empty = ir.Constant(ir.VectorType(value.type, width), ir.Undefined)
-    return builder.shuffle_vector(
-        builder.insert_element(empty, value, I32(0)), empty, constant_lanes(I32, [0] * width)
-    )
 
 
 def first_lanes(emit: Emitter, count: Any, width: int) -> Any:
@@ -56,7 +56,6 @@ def _require_vector(name: str, *kinds: Any) -> VectorKind:
 def _define_operator(
     key: Callable[..., Any], combine: Combine, result: Callable[[int], Any] = VectorKind
 ) -> None:
-    @function(key, *_BINARY)
     def rule(a: Any, b: Any) -> Resolved | None:
         if not (vector := _vector_among(a, b)):
             return None
@@ -65,14 +64,23 @@ def _define_operator(
             result(width), lambda emit: combine(emit.builder, lanes(emit, 0, width), lanes(emit, 1, width))
         )
 
+    function(key, *_BINARY)(accepting_accumulators(rule, combine if result is VectorKind else None))
 
-def _define_same_kind(
-    key: Callable[..., Any], kind: type, arity: int, emit: Callable[[Emitter], Any]
-) -> None:
-    @function(key, [kind] * arity)
+
+def _define_same_kind(key: Callable[..., Any], kind: type, arity: int, operation: Callable[..., Any]) -> None:
     def rule(*kinds: Any) -> Resolved | None:
         fits = len(kinds) == arity and all(isinstance(given, kind) for given in kinds)
-        return Resolved(kinds[0], emit) if fits else None
+        return Resolved(kinds[0], lambda emit: operation(emit.builder, *emit.values)) if fits else None
+
+    function(key, [kind] * arity)(accepting_accumulators(rule, operation))
+
+
+def _absolute(builder: Any, value: Any) -> Any:
+    suffix = f"v{value.type.count}f32" if isinstance(value.type, ir.VectorType) else "f64"
+    prototype = ir.FunctionType(value.type, [value.type])
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, prototype, f"llvm.fabs.{suffix}"), [value]
+    )
 
 
 def _lanewise(emit: Emitter, intrinsic: str, *vectors: Any) -> Any:
@@ -95,6 +103,7 @@ def _extreme(sign: str) -> Combine:
 
 def _define_extreme(key: Callable[..., Any], sign: str) -> None:
     @function(key)
+    @accepting_accumulators
     def rule(a: Any, b: Any) -> Resolved:
         vector = _require_vector(key.__name__, a, b)
         return Resolved(
@@ -114,12 +123,14 @@ def _define_fold(key: Callable[..., Any], combine: Combine) -> None:
         return builder.fpext(builder.extract_element(value, I32(0)), F64)
 
     @function(key)
+    @accepting_accumulators
     def rule(x: Any) -> Resolved:
         _require_vector(key.__name__, x)
         return Resolved(types.float64, fold)
 
 
 @function(lang.fma)
+@accepting_accumulators
 def _fma(a: Any, b: Any, c: Any) -> Resolved:
     vector = _require_vector("fma", a, b, c)
     return Resolved(
@@ -128,11 +139,13 @@ def _fma(a: Any, b: Any, c: Any) -> Resolved:
 
 
 @function(lang.sqrt)
+@accepting_accumulators
 def _sqrt(x: Any) -> Resolved:
     return Resolved(_require_vector("sqrt", x), lambda emit: _lanewise(emit, "sqrt", *emit.values))
 
 
 @function(lang.where)
+@accepting_accumulators
 def _where(mask: Any, a: Any, b: Any) -> Resolved:
     if not isinstance(mask, MaskKind):
         raise refuse("lang.where takes a comparison of vectors first; for scalars use `if`")
@@ -144,6 +157,7 @@ def _where(mask: Any, a: Any, b: Any) -> Resolved:
 
 
 @function(lang.interleave)
+@accepting_accumulators
 def _interleave(a: Any, b: Any) -> Resolved:
     if not isinstance(a, VectorKind) or a != b:
         raise refuse("lang.interleave takes two vectors; make one of a scalar with block.splat")
@@ -160,6 +174,7 @@ def _interleave(a: Any, b: Any) -> Resolved:
 
 
 @function(lang.power_of_two)
+@accepting_accumulators
 def _power_of_two(n: Any) -> Resolved:
     vector = _require_vector("power_of_two", n)
 
@@ -177,12 +192,12 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
 for _name, _sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     _define_operator(getattr(operator, _name), _comparison(_sign), MaskKind)
 for _key in (operator.and_, operator.iand):
-    _define_same_kind(_key, MaskKind, 2, lambda emit: emit.builder.and_(*emit.values))
+    _define_same_kind(_key, MaskKind, 2, ir.IRBuilder.and_)
 for _key in (operator.or_, operator.ior):
-    _define_same_kind(_key, MaskKind, 2, lambda emit: emit.builder.or_(*emit.values))
-_define_same_kind(operator.invert, MaskKind, 1, lambda emit: emit.builder.not_(*emit.values))
-_define_same_kind(operator.neg, VectorKind, 1, lambda emit: emit.builder.fneg(*emit.values))
-_define_same_kind(abs, VectorKind, 1, lambda emit: _lanewise(emit, "fabs", *emit.values))
+    _define_same_kind(_key, MaskKind, 2, ir.IRBuilder.or_)
+_define_same_kind(operator.invert, MaskKind, 1, ir.IRBuilder.not_)
+_define_same_kind(operator.neg, VectorKind, 1, ir.IRBuilder.fneg)
+_define_same_kind(abs, VectorKind, 1, _absolute)
 _define_extreme(lang.maximum, ">")
 _define_extreme(lang.minimum, "<")
 _define_fold(lang.sum_lanes, ir.IRBuilder.fadd)

@@ -1,0 +1,62 @@
+"""Python that the kernel language has, and that Numba alone would refuse."""
+
+import dis
+import itertools
+import operator
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from numba.core import interpreter, types, untyped_passes
+from numba.core.compiler_machinery import register_pass
+from numba.core.typing import templates
+
+from opdock_numba_fast.compiler import extension
+
+
+class _Interpreter(interpreter.Interpreter):
+    @cached_property
+    def _assigns_in_an_expression(self) -> bool:
+        names = (instruction.opname for instruction in dis.get_instructions(self.func_id.code))
+        return any(a == "COPY" and b.startswith("STORE_FAST") for a, b in itertools.pairwise(names))
+
+    def _remove_unused_temporaries(self) -> None:
+        """Numba folds a temporary into the variable that it is assigned to, though `:=` goes on using it."""
+        if not self._assigns_in_an_expression:
+            super()._remove_unused_temporaries()
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class TranslateByteCode(untyped_passes.TranslateByteCode):
+    """Numba's first pass, with assignment expressions."""
+
+    _name = "opdock_translate_bytecode"
+
+    def run_pass(self, state: Any) -> bool:
+        state["func_ir"] = _Interpreter(state["func_id"]).interpret(state["bc"])
+        return True
+
+
+def _uniform_tuple(context: Any, kind: Any) -> Any:
+    """Return the type that a tuple of integers and floats is converted to, or None for any other type."""
+    if not isinstance(kind, types.Tuple) or not kind.count or not all(map(extension.is_scalar, kind)):
+        return None
+    # Numba's rules are global, and the user's own Numba functions must not change.
+    if context.callstack[0].func_id.func.__globals__.get("__name__") != "opdock_kernel":
+        return None
+    return types.UniTuple(context.unify_types(*map(types.unliteral, kind)), kind.count)
+
+
+def _type_loop(template: Any, arguments: Sequence[Any], keywords: object) -> Any:
+    uniform = _uniform_tuple(template.context, arguments[0])
+    return uniform and templates.signature(types.UniTupleIter(uniform), uniform)
+
+
+def _type_index(template: Any, arguments: Sequence[Any], keywords: object) -> Any:
+    items, index = arguments
+    uniform = isinstance(index, types.Integer) and _uniform_tuple(template.context, items)
+    return templates.signature(uniform.dtype, uniform, types.int64) if uniform else None
+
+
+templates.infer(type("Template", (templates.AbstractTemplate,), {"key": "getiter", "generic": _type_loop}))
+templates.infer_global(operator.getitem, types.Function(extension.template(operator.getitem, _type_index)))

@@ -1,0 +1,152 @@
+"""What the interpreter runs, the compiler runs too, with the same result or the same failure."""
+
+import math
+import textwrap
+
+import numpy as np
+import pytest
+
+import opdock as od
+from opdock import lang
+
+ROWS = 2
+HALVES = (1, 0.5, 0.25)
+LOWEST = "-inf"
+
+
+def kernel_with(body, **helpers):
+    names = {
+        "od": od,
+        "lang": lang,
+        "math": math,
+        "ROWS": ROWS,
+        "HALVES": HALVES,
+        "LOWEST": LOWEST,
+        **helpers,
+    }
+    header = "def kernel(block: od.Block, x: od.In, y: od.Out, n: int):\n"
+    exec(header + textwrap.indent(textwrap.dedent(body), "    "), names)
+    return od.kernel(names["kernel"])
+
+
+def result_of(dev, kernel, x, n, size, dtype=np.float64):
+    y = dev.empty(size, dtype)
+    dev.launch(kernel, dev.tensor(x), y, n)
+    return y.numpy()
+
+
+def test_assignment_expressions(real):
+    kernel = kernel_with("""
+        y[0] = (twice := 2 * n) + twice
+        y[1] = n + (n := n + 1) * n
+        if (first := x[0]) > 0 and (second := x[1] - first):
+            y[2] = second
+        i = total = 0
+        while (i := i + 1) < n:
+            total += (step := i * i) + step
+        y[3] = total
+        y[at] = (at := n + 0)
+        y[5] = (left := x[0] - 1) or left + 9
+        y[6] = lang.sum_lanes((v := x.load(0, 2)) * v)
+    """)
+    assert result_of(real, kernel, np.float32([1, 3]), 3, 7).tolist() == [12, 19, 2, 28, 4, 9, 10]
+
+
+def last_register(block, rows, columns):
+    table = block.registers(rows, columns)
+    for row in range(rows):
+        for column in range(columns):
+            table[row, column] += row * columns + column
+    return lang.max_lanes(table[rows - 1, columns - 1])
+
+
+def test_registers_of_any_size_up_to_64(real):
+    kernel = kernel_with(
+        """
+        for _ in range(2):
+            doubled, halved = block.registers(ROWS * 2, 1), block.registers(1, block.width // 2)
+            doubled[3, 0] += 5.0
+            halved[0, block.width // 2 - 1] += 6.0
+        y[0], y[1] = lang.max_lanes(doubled[3, 0]), lang.max_lanes(halved[0, block.width // 2 - 1])
+        y[2] = last_register(block, ROWS + 1, n)
+        """,
+        last_register=last_register,
+    )
+    for columns in (1, 64, 5):
+        assert result_of(real, kernel, [0.0], columns, 3).tolist() == [5, 6, 3 * columns - 1]
+    for columns in (0, 65, -1):
+        with pytest.raises(od.LaunchError, match=f"asks for 3 by {columns} vectors; give sizes from 1 to 64"):
+            result_of(real, kernel, [0.0], columns, 3)
+
+
+def first_lane(block, vector):
+    return lang.max_lanes(lang.where(block.mask(1), vector, -math.inf))
+
+
+def finish(vector):
+    return lang.max_lanes(vector)
+
+
+def test_a_variable_may_start_as_a_scalar_and_become_a_vector(real):
+    kernel = kernel_with(
+        """
+        total, peak, decayed, pair = 0, -math.inf, 0.1, (1.0, 2.0)
+        for i in range(n):
+            v = block.splat(x[i])
+            total += v
+            peak = lang.maximum(peak, v)
+            decayed = abs(-decayed * 9) / x[2] + v
+            pair = pair[1], pair[0] * v
+        y[0], y[1] = first_lane(block, total), first_lane(block, peak)
+        y[2], y[3] = first_lane(block, decayed), first_lane(block, pair[0] - pair[1])
+        y[4] = finish(lang.where(total > 1, total, 0.0)) + finish(total)
+        """,
+        first_lane=first_lane,
+        finish=finish,
+    )
+    x, single = np.float32([0, 2, 1]), np.float32
+    first = single(0.1 * 9)
+    assert first != single(0.1) * single(9)  # the first turn computes on a scalar, in float64
+    assert result_of(real, kernel, x, 1, 5).tolist() == [0, 0, first, 2, 0]
+    assert result_of(real, kernel, x, 2, 5).tolist() == [2, 2, first * single(9) + single(2), -4, 4]
+    with pytest.raises(od.LaunchError, match="TypeError"):  # no turn has made a vector
+        result_of(real, kernel, x, 0, 5)
+    with pytest.raises(od.LaunchError, match="ZeroDivisionError"):
+        result_of(real, kernel, np.float32([1, 1, 0]), 1, 5)
+
+
+def test_such_a_variable_serves_wherever_a_vector_does(real):
+    kernel = kernel_with("""
+        v = x.load(0) if n else 0.0
+        table, width = block.registers(1, 1), block.width
+        table[0, 0] = v
+        y.store(0, v)
+        y.stream(width, v)
+        y.store(2 * width, lang.fma(v, 2, 1) + lang.sqrt(v) + lang.power_of_two(v) + table[0, 0])
+        y.store(3 * width, lang.interleave(v, v)[1] + lang.sum_lanes(v) / width + lang.exp(v - 4))
+    """)
+    width = real.info.vector_width
+    x = np.full(width, 4, np.float32)
+    assert (
+        result_of(real, kernel, x, 1, 4 * width, np.float32).tolist()
+        == np.repeat([4, 4, 31, 9], width).tolist()
+    )
+    with pytest.raises(od.LaunchError, match="vector"):
+        result_of(real, kernel, x, 0, 4 * width, np.float32)
+
+
+def test_tuples_of_integers_and_floats_and_floats_from_text(real):
+    kernel = kernel_with("""
+        total = 0.0
+        for weight in HALVES:
+            total += weight
+        y[0], y[1], y[2] = total, (n, 2.5)[n], x[HALVES[0]]
+        y[3], y[4], y[5], y[6] = float("inf"), float(LOWEST), float("1e-3"), float("nan")
+    """)
+    wanted = [1.75, 2.5, 8, math.inf, -math.inf, 1e-3, math.nan]
+    np.testing.assert_array_equal(result_of(real, kernel, [7.0, 8.0], 1, 7), wanted)
+
+
+def test_any_byte_but_0_loads_as_true(real):
+    kernel = kernel_with("for i in range(n): y[i] = x[i] + 2 * (x[i] == 1)")
+    assert result_of(real, kernel, np.uint8([0, 1, 2, 128, 255]).view(bool), 5, 5).tolist() == [0, 3, 3, 3, 3]
