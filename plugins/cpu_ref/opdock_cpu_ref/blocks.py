@@ -1,6 +1,5 @@
 """The block that an interpreted kernel is given."""
 
-import operator
 import sys
 from typing import Any, NoReturn
 
@@ -13,8 +12,11 @@ from opdock_cpu_ref.buffers import CheckedBuffer, Memory
 from opdock_cpu_ref.cells import Cells
 from opdock_cpu_ref.findings import Place, next_instruction
 from opdock_cpu_ref.grids import Course
-from opdock_cpu_ref.integers import Int64, Range, plain, progress
+from opdock_cpu_ref.integers import Int64, Range, plain, progress, required_integer
 from opdock_cpu_ref.states import Argument, SerialStates
+
+MAX_REGISTERS = 64
+"""The most rows, and the most columns, of a table of registers."""
 
 
 class CheckedBlock:
@@ -31,7 +33,8 @@ class CheckedBlock:
         return f"<block {self.index} of {self.count}>"
 
     def range(self, size: Any, step: Any = 1, /) -> Range:
-        size, step, index = operator.index(size), operator.index(step), self.index.value
+        size = required_integer(size, "the size of block.range")
+        step, index = required_integer(step, "the step of block.range"), self.index.value
         if step < 1:
             raise ValueError("the step of block.range must be 1 or more")
         each, spare = divmod(len(range(0, size, step)), self.count.value)
@@ -42,7 +45,7 @@ class CheckedBlock:
     def local(self, size: Any, dtype: npt.DTypeLike, /) -> CheckedBuffer:
         if not isinstance(dtype, np.dtype):
             raise TypeError("block.local takes a NumPy dtype, such as np.float32")
-        nbytes = operator.index(size) * dtype.itemsize
+        nbytes = required_integer(size, "the size of block.local") * dtype.itemsize
         free = max(self.local_bytes.value - self._local_used, 0)
         if not 0 <= nbytes <= free:
             raise CheckError(
@@ -58,7 +61,6 @@ class CheckedBlock:
         memory = Memory(
             Argument(name, 0, dtype.itemsize),
             np.zeros(nbytes, np.uint8).view(dtype),
-            True,
             Cells(dtype.itemsize, lambda runs: [(runs[0], runs[1])], SerialStates(range(index, index + 1))),
             lambda byte: why,
             is_local=True,
@@ -69,7 +71,7 @@ class CheckedBlock:
         return lang.Vector(np.full(self.width.value, float(value), np.float32))
 
     def mask(self, count: Any, /) -> lang.Mask:
-        return lang.Mask(np.arange(self.width.value) < plain(count))
+        return lang.Mask(np.arange(self.width.value) < required_integer(count, "the count of block.mask"))
 
     def fail(self, message: str, /, *values: int) -> NoReturn:
         for value in values:
@@ -77,7 +79,13 @@ class CheckedBlock:
         raise LaunchError(message)
 
     def registers(self, rows: Any, columns: Any, /) -> "CheckedRegisters":
-        return CheckedRegisters(plain(rows), plain(columns), self.splat(0.0))
+        rows, columns = (required_integer(size, "a size of block.registers") for size in (rows, columns))
+        most = max(MAX_REGISTERS, self.width.value)  # a square tile must fit at every width
+        if not (1 <= rows <= most and 1 <= columns <= most):
+            raise LaunchError(
+                f"block.registers asks for {rows} by {columns} vectors; give sizes from 1 to {most}"
+            )
+        return CheckedRegisters(rows, columns, self.splat(0.0))
 
 
 class CheckedRegisters:

@@ -1,7 +1,6 @@
 """Buffers that check every access."""
 
 import itertools
-import operator
 import os
 import sys
 import threading
@@ -15,10 +14,18 @@ from opdock import lang
 from opdock.plugin import CheckError, DeviceInfo, kind_of
 from opdock_cpu_ref.atomics import uses_result
 from opdock_cpu_ref.cells import PAGE, PAGE_BITS, Cells, Transitions
-from opdock_cpu_ref.findings import Kind, Place, race_between_blocks, uninitialised
+from opdock_cpu_ref.findings import (
+    Kind,
+    Place,
+    overwritten_input,
+    race_between_blocks,
+    stale_output,
+    uninitialised,
+)
 from opdock_cpu_ref.grids import Course
-from opdock_cpu_ref.integers import Int64, checked, plain
-from opdock_cpu_ref.states import Access, Argument, ConflictError, Instruction
+from opdock_cpu_ref.integers import Int64, checked, plain, required_integer
+from opdock_cpu_ref.states import Access, Argument, ConflictError, Instruction, OverlapError
+from opdock_cpu_ref.unsigned import LargeUnsigned, loaded_uint64
 
 READ, WRITE, ATOMIC = Kind.READ, Kind.WRITE, Kind.ATOMIC
 _serials = itertools.count()
@@ -33,18 +40,23 @@ class Memory(NamedTuple):
 
     argument: Argument
     array: np.ndarray[Any, Any]
-    is_writable: bool
     cells: Cells
     why_undefined: Callable[[int], str]
     """By byte."""
     is_local: bool = False
+    discards_contents: bool = False
+    """Whether the kernel has declared that it needs none of the values that the buffer starts with."""
 
 
 class CheckedBuffer:
     """One block's view of a buffer."""
 
     def __init__(self, memory: Memory, course: Course, device: DeviceInfo) -> None:
-        (name, offset, itemsize), array, self._is_writable, self._cells, _, _ = self._memory = memory
+        (name, offset, itemsize, is_input), array = memory.argument, memory.array
+        self._memory = memory
+        self._cells = memory.cells
+        self._is_writable = not is_input
+        self._discards_contents = memory.discards_contents
         self.size = Int64(array.size)
         self._size = array.size
         self._serial = next(_serials)
@@ -56,15 +68,15 @@ class CheckedBuffer:
         self._device = device
         self._first_cell = offset // self._cells.cell_bytes
         self._cells_each = itemsize // self._cells.cell_bytes
-        # Scalars are int64, so bool loads as 0 or 1, and uint64 as signed.
         self._array = array.view(_STORED.get(array.dtype, array.dtype))
+        self._integer_of = _LOADS.get(array.dtype, Int64)
         # A memoryview gives Python scalars fastest, but knows no 16-bit floats.
         self._scalars: Any = _HalfScalars(array) if self._is_float and itemsize == 2 else self._array.data
 
     def __repr__(self) -> str:
         values = (
             "?" if self._cells.is_undefined(self._first_cell + index * self._cells_each) else repr(value)
-            for index, value in enumerate(self._array.tolist())
+            for index, value in enumerate(self._memory.array.tolist())
         )
         return f"{self._name}[{', '.join(values)}]"
 
@@ -74,7 +86,7 @@ class CheckedBuffer:
         self._touch(READ, frame, index)
         value = self._scalars[index]
         if not self._is_float:
-            return Int64(value)
+            return self._integer_of(value)
         if value != value and not self._memory.is_local:
             self._course.has_read_nan = True
         return value
@@ -121,7 +133,7 @@ class CheckedBuffer:
             self._course.has_read_nan = True
         if new != new:
             self._writes_nan(index)
-        return checked(old)
+        return old if self._is_float else self._integer_of(old)
 
     def load(self, index: Any, count: Any = None, fill: Any = 0.0, /) -> lang.Vector:
         return self._loaded(self._lanes(READ, sys._getframe(1), index, None, count), fill)
@@ -144,7 +156,7 @@ class CheckedBuffer:
 
     def prefetch(self, index: Any, /) -> None:
         """A hint changes nothing, and may lie out of bounds."""
-        operator.index(index)
+        required_integer(index, "the index of prefetch")
 
     def _loaded(self, source: np.ndarray[Any, Any], fill: Any) -> lang.Vector:
         lanes = np.full(self._device.vector_width, float(fill), np.float32)
@@ -161,10 +173,11 @@ class CheckedBuffer:
                 f"vectors need a float32, float16 or bfloat16 buffer, but {self._name} is {self._dtype}"
             )
         width = self._device.vector_width
-        count = width if count is None else max(0, min(plain(count), width))
+        count = width if count is None else max(0, min(required_integer(count, "the count of lanes"), width))
         if not count:
             return self._array[:0]
-        access, step = f"vector {kind.name.lower()}", 1 if stride is None else plain(stride)
+        access = f"vector {kind.name.lower()}"
+        step = 1 if stride is None else required_integer(stride, "the stride")
         first = self._checked_index(access, index)
         if not 0 <= (last := first + (count - 1) * step) < self._size:
             raise CheckError(
@@ -201,6 +214,8 @@ class CheckedBuffer:
             transitions = course.transitions[key] = Transitions(
                 cells.states, access, course.knowledge.follows
             )
+        if self._discards_contents and kind is not WRITE:
+            self._require_no_old_value(kind, index, count)
         first = self._first_cell + index * self._cells_each
         for cell in range(first, first + count * self._cells_each):
             page = cells[cell >> PAGE_BITS]
@@ -210,10 +225,23 @@ class CheckedBuffer:
                 cells.set_wide(cell, transitions[page[cell % PAGE]])
             except ConflictError as conflict:
                 raise self._finding(kind, conflict.earlier, cell * cells.cell_bytes) from None
+            except OverlapError as overlap:
+                byte = cell * cells.cell_bytes
+                raise overwritten_input(overlap.write.side_at(byte), self._element_at(byte)) from None
+
+    def _require_no_old_value(self, kind: Kind, first: int, count: int) -> None:
+        """Zeros pass, since a caller may clear an accumulator by hand."""
+        for index in range(first, first + count):
+            value = self._scalars[index]
+            if value and self._cells.holds_old_value(self._first_cell + index * self._cells_each):
+                raise stale_output(kind, f"{self._name}[{index}]", self._memory.array[index])
+
+    def _element_at(self, byte: int) -> str:
+        argument = self._memory.argument
+        return f"{self._name}[{(byte - argument.offset) // argument.itemsize}]"
 
     def _finding(self, kind: Kind, earlier: Access | None, byte: int) -> CheckError:
-        _, offset, itemsize = self._memory.argument
-        element = f"{self._name}[{(byte - offset) // itemsize}]"
+        element = self._element_at(byte)
         if earlier is None:
             return uninitialised(kind, element, self._memory.why_undefined(byte))
         return race_between_blocks(earlier.side_at(byte), kind, element, self._course.index)
@@ -221,6 +249,8 @@ class CheckedBuffer:
     def _checked_index(self, access: str, index: Any) -> int:
         if type(index) is Int64:
             index = index.value
+        elif type(index) is LargeUnsigned:
+            index = required_integer(index, "the index")
         elif type(index) is not int:
             raise TypeError(
                 f"the index into {self._name} is {index!r}; buffers are flat, so give one integer"
@@ -233,7 +263,7 @@ class CheckedBuffer:
         return index  # type: ignore[no-any-return]
 
     def _require_aligned(self, access: str, index: int) -> None:
-        (_, offset, itemsize), alignment = self._memory.argument, self._device.vector_alignment
+        (_, offset, itemsize, _), alignment = self._memory.argument, self._device.vector_alignment
         if (byte := offset + index * itemsize) % alignment:
             raise CheckError(
                 f"misaligned {access} of {self._name}[{index}], at byte {byte} of its memory; "
@@ -249,8 +279,14 @@ class CheckedBuffer:
         """A scalar as an element."""
         if not self._is_writable:
             raise self._write_to_input(index)
+        if isinstance(value, lang.Vector):
+            raise TypeError(
+                f"an element takes a scalar; write a vector with {self._name}.store(index, vector)"
+            )
         if self._is_float:
             return float(value)
+        if type(value) is LargeUnsigned:
+            value = bool(value) if self._dtype.kind == "b" else value.low_bits(8 * self._dtype.itemsize)
         if not isinstance(value := plain(checked(value)), int):
             raise TypeError(
                 f"cannot store {value!r} in {self._name}, which is {self._dtype}; convert it with int()"
@@ -268,6 +304,10 @@ class CheckedBuffer:
 _STORED: dict[np.dtype[Any], np.dtype[Any]] = {
     np.dtype(np.bool_): np.dtype(np.uint8),
     np.dtype(np.uint64): np.dtype(np.int64),
+}
+_LOADS: dict[np.dtype[Any], Callable[[int], Any]] = {
+    np.dtype(np.bool_): lambda byte: Int64(1 if byte else 0),  # any byte but 0 is true, as in NumPy
+    np.dtype(np.uint64): loaded_uint64,
 }
 
 

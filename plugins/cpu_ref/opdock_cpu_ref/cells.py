@@ -12,7 +12,7 @@ import numpy as np
 
 from opdock_cpu_ref.findings import Kind, Side
 from opdock_cpu_ref.runs import Pieces, Runs, marked_runs
-from opdock_cpu_ref.states import KIND_BITS, UNDEFINED, Access, ConflictError, Follows, States
+from opdock_cpu_ref.states import KIND_BITS, UNDEFINED, Access, ConflictError, Follows, OverlapError, States
 
 PAGE_BITS = 10
 PAGE = 1 << PAGE_BITS
@@ -44,6 +44,11 @@ class Cells(dict[int, "array[int]"]):
 
     def is_undefined(self, cell: int) -> bool:
         return self[cell >> PAGE_BITS][cell % PAGE] == UNDEFINED
+
+    def holds_old_value(self, cell: int) -> bool:
+        """Return whether the cell still has a value from before the launch."""
+        state = self[cell >> PAGE_BITS][cell % PAGE]
+        return state != UNDEFINED and _write_in(self.states, state) is None
 
     def uses(self) -> Iterator[tuple[Pieces, Kind, Callable[[int], Side]]]:
         """For each kind of access, its bytes, and a way to tell who made it that takes little memory."""
@@ -91,5 +96,12 @@ class Transitions(dict[int, int]):
             raise ConflictError(None)
         if len(self) > PAGE:  # a block that reads the results of many others meets a new state in each
             self.clear()
-        self[state] = following = self._states.after(state, self._access, self._follows)
+        following = self._states.after(state, self._access, self._follows)
+        if self._access.instruction.argument.is_input and (write := _write_in(self._states, state)):
+            raise OverlapError(write)
+        self[state] = following
         return following
+
+
+def _write_in(states: States, state: int) -> Access | None:
+    return next((each for each in states.accesses(state) if each.instruction.kind is not Kind.READ), None)

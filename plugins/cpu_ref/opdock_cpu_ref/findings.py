@@ -97,6 +97,22 @@ def race_between_blocks(earlier: Side, kind: Kind, element: str, block: int) -> 
     )
 
 
+def overwritten_input(write: Side, element: str) -> CheckError:
+    return CheckError(
+        f"read of {element}, which this launch has overwritten as {write.element}; the arguments overlap, "
+        "so give the output a tensor of its own, or read each element before it is written\n"
+        f"  the launch {write}\n  and then reads {element}"
+    )
+
+
+def stale_output(kind: Kind, element: str, value: object) -> CheckError:
+    use = "atomic_add to" if kind is Kind.ATOMIC else "read of"
+    return CheckError(
+        f"{use} {element}, which is declared od.Out and still holds {value} from before the launch; "
+        "name it in the kernel's atomic_clean to start afresh, or declare it od.InOut to go on from there"
+    )
+
+
 def uninitialised(kind: Kind, element: str, history: str) -> CheckError:
     if kind is Kind.ATOMIC:
         return CheckError(

@@ -10,6 +10,7 @@ from opdock.plugin import CheckError, Launch, LaunchError, ScheduleMode
 from opdock_cpu_ref.atomics import Knowledge, Ledger
 from opdock_cpu_ref.integers import plain, progress
 from opdock_cpu_ref.rota import Rota
+from opdock_cpu_ref.unsigned import LargeUnsigned
 
 READS_PER_PROBE = 512
 PROBES_KEPT = 256
@@ -149,4 +150,4 @@ def _identity(value: Any) -> Hashable:
         return value.lanes.tobytes()
     if isinstance(value, tuple):
         return tuple(map(_identity, value))
-    return repr(value) if isinstance(plain(value), int | float) else id(value)
+    return repr(value) if isinstance(plain(value), int | float | LargeUnsigned) else id(value)

@@ -3,11 +3,9 @@
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
 from typing import Any
 
 from opdock import lang
-from opdock.kernels import STAND_INS
 from opdock.plugin import CheckError
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -185,37 +183,12 @@ def checked(value: Any) -> Any:
     return tuple(map(checked, value)) if type(value) is tuple else value
 
 
-def _on_plain_values(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arguments: checked(function(*map(plain, arguments)))
-
-
-def _print(*values: object, **options: Any) -> None:
-    if not progress.is_muted:
-        print(*values, **options)
-
-
-_FUNCTIONS: dict[object, object] = {range: Range, print: _print} | {
-    function: _on_plain_values(function)
-    for function in (*STAND_INS.values(), lang.wrapping_add, lang.wrapping_sub, lang.wrapping_mul)
-}
-
-
-def with_checked_integers(function: FunctionType) -> FunctionType:
-    """Adapt a function of a `Program`. It is a private copy, so its names and constants can be changed."""
-    function.__code__ = function.__code__.replace(co_consts=checked(function.__code__.co_consts))
-    function.__defaults__ = checked(function.__defaults__)
-    for names in (function.__globals__, function.__kwdefaults__ or {}):
-        _adapt_names(names)
-    for cell in function.__closure__ or ():
-        cell.cell_contents = _adapted(cell.cell_contents)
-    return function
-
-
-def _adapt_names(names: dict[str, Any]) -> None:
-    names.update({name: _adapted(value) for name, value in names.items() if name != "__builtins__"})
-
-
-def _adapted(value: Any) -> Any:
-    if isinstance(value, ModuleType):
-        _adapt_names(vars(value))
-    return _FUNCTIONS.get(value, value) if callable(value) else checked(value)
+def required_integer(value: Any, role: str) -> int:
+    """Return the plain value of an argument that must be an integer. `role` names it in the error."""
+    if type(value) is Int64:
+        return value.value
+    if isinstance(value, lang.Mask):
+        raise TypeError(f"{role} is a mask; give an integer, and choose single lanes with lang.where")
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{role} is {value!r}; give an integer")
+    return operator.index(value)

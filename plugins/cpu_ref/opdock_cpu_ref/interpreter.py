@@ -10,13 +10,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from opdock import plugin
+from opdock_cpu_ref.adapting import with_checked_integers
 from opdock_cpu_ref.atomics import uses_any_result
 from opdock_cpu_ref.blocks import CheckedBlock
 from opdock_cpu_ref.buffers import CheckedBuffer, Memory
 from opdock_cpu_ref.cells import Cells
 from opdock_cpu_ref.findings import Place, located
 from opdock_cpu_ref.grids import Course, Grid, is_kernel_frame
-from opdock_cpu_ref.integers import checked, progress, with_checked_integers
+from opdock_cpu_ref.integers import checked, progress
 from opdock_cpu_ref.order import world
 from opdock_cpu_ref.rota import Rota
 from opdock_cpu_ref.runs import Runs
@@ -25,6 +26,7 @@ from opdock_cpu_ref.states import Argument, OrderedStates, SerialStates, States
 from opdock_cpu_ref.turns import CheckedTurn, current
 
 Unpacked = list[tuple[Any, int | None]]
+_KINDS = {CheckedBuffer: "a buffer", CheckedBlock: "the block"}
 
 
 class Run(Protocol):
@@ -47,6 +49,7 @@ class Function:
         watches_nan: bool,
     ) -> None:
         self.parameters = kernel.parameters
+        self.cleaned = frozenset(kernel.atomic_clean)
         self.device = device
         self.watches_nan = watches_nan
         self._is_formula = kernel.form == plugin.FORMULA_FORM
@@ -135,16 +138,19 @@ class KernelRun:
             if number is not None:
                 buffer = launch.buffers[number]
                 cells = self._cells_of(id(buffer.memory), sizes[id(buffer.memory)], shadows[number])
-                argument, why = (
-                    Argument(name, buffer.offset, value.itemsize),
+                is_uncleaned_output = kind is plugin.ParameterKind.OUT and name not in function.cleaned
+                value = Memory(
+                    Argument(name, buffer.offset, value.itemsize, is_input=kind is plugin.ParameterKind.IN),
+                    value,
+                    cells,
                     partial(_why_undefined, turn, shadows[number]),
+                    # An operator's outputs start uninitialised, so what they hold is its own launches' work.
+                    discards_contents=is_uncleaned_output and turn is not None and not turn.is_in_operator,
                 )
-                value = Memory(argument, value, kind is not plugin.ParameterKind.IN, cells, why)
             elif kind.is_buffer:
                 value = Memory(
-                    Argument(name, 0, value.itemsize),
+                    Argument(name, 0, value.itemsize, is_input=True),
                     value,
-                    False,
                     Cells(value.itemsize, lambda runs: [], SerialStates(self._blocks)),
                     str,
                 )
@@ -217,10 +223,13 @@ def _located(error: Exception, block: int, filenames: set[str]) -> plugin.Error:
     where = located(block, places[::-1])
     if isinstance(error, plugin.Error):
         return type(error)(f"{error}\n{where}")
-    if isinstance(error, AttributeError) and isinstance(error.obj, CheckedBuffer):
+    if isinstance(error, AttributeError):
         error = AttributeError(
-            f"the buffer {error.obj._name} has no attribute {error.name}; it is flat, and has a size"
+            f"{_KINDS.get(type(error.obj), 'this value')} has no attribute {error.name}; "
+            "check that it is taken from the right value"
         )
+    if isinstance(error, TypeError) and str(error).endswith("DType' object is not callable"):
+        error = TypeError("a dtype cannot be called; use float() or int(), and let the store round the value")
     if isinstance(error, UnboundLocalError):
         return plugin.CheckError(f"undefined value: {error}; assign it on every path\n{where}")
     return plugin.LaunchError(f"{type(error).__name__}: {error}\n{where}")

@@ -18,6 +18,7 @@ class Argument(NamedTuple):
     name: str
     offset: int
     itemsize: int
+    is_input: bool = False
 
 
 class Instruction(NamedTuple):
@@ -33,7 +34,7 @@ class Access(NamedTuple):
     """The launch's count of atomics when its block last handed its work on."""
 
     def side_at(self, byte: int) -> Side:
-        kind, (name, offset, itemsize), place = self.instruction
+        kind, (name, offset, itemsize, _), place = self.instruction
         return Side(kind, f"{name}[{(byte - offset) // itemsize}]", self.block, place)
 
 
@@ -42,6 +43,13 @@ class ConflictError(Exception):
 
     def __init__(self, earlier: Access | None) -> None:
         self.earlier = earlier
+
+
+class OverlapError(Exception):
+    """An input is read where the launch has written through another argument."""
+
+    def __init__(self, write: Access) -> None:
+        self.write = write
 
 
 Follows = Callable[[Access], bool]

@@ -40,9 +40,13 @@ class CheckedStream:
                 scan_exports()  # a signal hands on what the host has written so far
             turns: list[CheckedTurn] = []
             try:
+                in_operator = False
                 for step in steps:
                     _scan(step)
                     turns.append(CheckedTurn(self._lane(step.branch), step, site, self._stalls))
+                    in_operator = in_operator or bool(step.discards)
+                    turns[-1].is_in_operator = in_operator or bool(step.completes)
+                    in_operator = in_operator and not step.completes
             except KeyboardInterrupt:
                 for turn in turns:
                     turn.skip()
@@ -67,6 +71,7 @@ class CheckedTurn:
         self.moment = lane.next_moment()
         self.clock: Clock = {}
         self.is_over = False
+        self.is_in_operator = False
         self.ends: list[CheckedTurn] = []
         self.home = lane
         captured = f" and captured at {at(step.captured_at)}" if step.captured_at else ""
