@@ -8,10 +8,15 @@ from opdock.onnx import (
     control,
     lower_images,
     lower_math,
+    lower_normalisation,
+    lower_products,
+    lower_reductions,
     lower_sequences,
     lower_shapes,
     lower_signals,
     lower_transformers,
+    lower_windows,
+    precision,
     quantised,
 )
 from opdock.onnx.fallback.host import find_fallback, on_host
@@ -24,12 +29,17 @@ from opdock.plugin.errors import ModelError
 RULES = (
     lower_images.RULES
     | lower_math.RULES
+    | lower_normalisation.RULES
+    | lower_products.RULES
+    | lower_reductions.RULES
     | lower_shapes.RULES
     | lower_signals.RULES
     | lower_transformers.RULES
+    | lower_windows.RULES
     | quantised.RULES
 )
 _FOR_ANY_VALUE = {**lower_shapes.FOR_ANY_VALUE, **lower_sequences.RULES, **control.RULES}
+_WRONG_FUNCTION_BODIES = {"Bernoulli"}  # its body gives 1 with the probability that is meant for 0
 
 
 class Halt(NamedTuple):
@@ -130,9 +140,21 @@ class Trace:
                 reason = "its later outputs are used"
             except UnsupportedError as error:
                 reason = str(error)
-        types = [type_of(value.spec if value else None) for value in values[: len(node.inputs)]]
-        body = self._reader.standard_body(node, types)
-        return self._called(node, body, values) if body else on_host(node, reason)
+        return self._by_standard_body(node, values) or on_host(node, reason)
+
+    def _by_standard_body(self, node: Node, values: list[Value | None]) -> Lowered | None:
+        """Lower a node by the function that ONNX defines it with, if there is a right one."""
+        if node.qualified_type in _WRONG_FUNCTION_BODIES:
+            return None
+        inputs, captured = values[: len(node.inputs)], values[len(node.inputs) :]
+        if node.op_type in precision.WIDE_FUNCTION_BODIES and any(
+            x and precision.is_narrow(x) for x in inputs
+        ):
+            wide = self._by_standard_body(node, [*(x and precision.widen(x) for x in inputs), *captured])
+            if isinstance(wide, list):  # a deferred body would be handed the narrow inputs
+                return precision.narrow_outputs(node, inputs, wide)
+        body = self._reader.standard_body(node, [type_of(x.spec if x else None) for x in inputs])
+        return self._called(node, body, values) if body else None
 
     def _called(self, node: Node, graph: Graph, values: Sequence[Value | None]) -> Lowered:
         """In line, if that needs no data."""

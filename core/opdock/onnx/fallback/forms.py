@@ -1,4 +1,4 @@
-"""The two ways in which a node may run on the host: by a formula of ours, or by `onnx.reference`."""
+"""The ways in which a node may run on the host: by a formula of ours, or by `onnx.reference`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +16,14 @@ A tensor is a read-only array, a sequence is a list, and an absent input is None
 or a tuple of them if the node has several outputs. It raises `UnsupportedError`, with a clause such as "its
 mode is 'cubic'", to refuse a valid form, and `ValueError` or `IndexError` for an invalid one.
 """
+
+
+@dataclass(frozen=True)
+class RandomFormula:
+    """A formula that draws random numbers. It takes a generator, and then what a `HostFormula` takes."""
+
+    draw: Callable[..., Any]
+
 
 ANY_VALUE = None
 """This stands for the values of an attribute that is trusted whatever its value."""
@@ -55,4 +63,4 @@ class TrustedForms:
                 raise UnsupportedError(f"its {name} is {value!r}")
 
 
-Fallback = HostFormula | TrustedForms
+Fallback = HostFormula | RandomFormula | TrustedForms

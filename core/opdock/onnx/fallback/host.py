@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from opdock.onnx.fallback import reference
-from opdock.onnx.fallback.forms import Fallback, TrustedForms
+from opdock.onnx.fallback.forms import Fallback, RandomFormula, TrustedForms
 from opdock.onnx.nodes import Deferred, Executor, Node
 from opdock.onnx.values import Held, plain
 from opdock.plugin import OutOfMemoryError, UnsupportedError
+
+_generators: WeakKeyDictionary[Executor, dict[Node, np.random.RandomState]] = WeakKeyDictionary()
 
 
 def find_fallback(node: Node) -> Fallback | None:
@@ -34,34 +37,48 @@ def _run(node: Node, reason: str, executor: Executor, held: Sequence[Held]) -> l
     if (fallback := find_fallback(node)) is None:
         raise _refusal(node, reason)
     inputs = [_read_only(plain(value)) for value in held[: len(node.inputs)]]
-    refusals: list[UnsupportedError | OutOfMemoryError] = []
+    refusals: list[Exception] = []
 
     def compute() -> list[Held]:
         # A refusal is no failure of the stream that this runs on, so it is raised from outside.
         try:
-            return _compute(node, fallback, inputs)
+            return _compute(executor, node, fallback, inputs)
         except UnsupportedError as error:
             refusals.append(_refusal(node, str(error)))
         except MemoryError as error:
             refusals.append(
                 OutOfMemoryError(f"the host has no room to compute {node} ({error}); use smaller tensors")
             )
+        except (ValueError, LookupError) as error:  # the node or its inputs are invalid
+            refusals.append(error)
         return []
 
     results = executor.run_on_host(node, reason, compute)
     if refusals:
-        raise refusals[0]
+        raise refusals.pop()
     return results
 
 
-def _compute(node: Node, fallback: Fallback, inputs: Sequence[Any]) -> list[Held]:
+def _compute(executor: Executor, node: Node, fallback: Fallback, inputs: Sequence[Any]) -> list[Held]:
     with np.errstate(all="ignore"):
         if isinstance(fallback, TrustedForms):
             fallback.check(node, inputs)
             results = reference.evaluate(node, inputs)
+        elif isinstance(fallback, RandomFormula):
+            results = fallback.draw(_generator(executor, node), node, *inputs)
         else:
             results = fallback(node, *inputs)
     return [_as_held(result) for result in (results if isinstance(results, tuple) else [results])]
+
+
+def _generator(executor: Executor, node: Node) -> np.random.RandomState:
+    """Return a random node's generator, which is seeded once and goes on over a loaded model's runs."""
+    by_node = _generators.setdefault(executor, {})
+    if node not in by_node:
+        # ONNX's node cases for Dropout expect this generator's draws. ONNX Runtime too seeds with 32 bits.
+        seed = node.attrs.get("seed")
+        by_node[node] = np.random.RandomState(None if seed is None else int(np.nan_to_num(seed)) % 2**32)
+    return by_node[node]
 
 
 def _refusal(node: Node, reason: str) -> UnsupportedError:
