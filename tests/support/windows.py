@@ -65,8 +65,8 @@ def slidings(draw, form, ranks=RANKS):
             total = (count - 1) * stride + span - extent
             halves = sorted([max(total, 0) // 2, (max(total, 0) + 1) // 2], reverse=auto_pad == "SAME_LOWER")
             pads[i], pads[rank + i] = halves
-            if total < -1 or dilations[i] > 1:
-                departure = "under SAME, it pads by a negative amount, and ignores or refuses dilations"
+            if total < (0 if form.op_type in ("MaxPool", "AveragePool") else -1) or dilations[i] > 1:
+                departure = "under SAME, it mishandles dilations, and a stride above the window's size"
         elif auto_pad == "VALID":
             count = (extent - span) // stride + 1
             if ceil_mode:

@@ -44,8 +44,11 @@ def test_transposed_convolution(draw, form):
         if any(shape > full):
             departure = "it cuts or refuses a result that is larger than the pixels reach"
     else:
-        pads = [0 if auto_pad else draw(st.integers(0, min((each - 1) // 2, 3))) for each in [*full, *full]]
-        attrs["pads"] = None if auto_pad else spelt(draw, pads, 0)
+        pads = [
+            0 if auto_pad is not None else draw(st.integers(0, min((each - 1) // 2, 3)))
+            for each in [*full, *full]
+        ]
+        attrs["pads"] = None if auto_pad is not None else spelt(draw, pads, 0)
         before, shape = pads[:rank], full - pads[:rank] - pads[rank:]
     for name, items, default in (
         ("strides", strides, 1),
@@ -138,7 +141,11 @@ def test_columns_to_image(draw, form):
                 y[..., *pixel] += blocks[..., *tap, *position]
     columns = blocks.reshape(batch, channels * math.prod(sliding.size), math.prod(sliding.positions))
     node = form.node(columns, np.array(sliding.image), np.array(sliding.size), **sliding.attrs)
-    return node.giving(y.astype(form.dtype))
+    is_misread = len(sliding.image) != 2 and max(sliding.dilations) > 1
+    departure = (
+        "it reads the wrong columns for dilated blocks, unless they have two axes" if is_misread else None
+    )
+    return node.giving(y.astype(form.dtype), unlike_runtime=departure)
 
 
 def test_a_float16_convolution_in_three_dimensions_does_not_overflow_on_the_way(real):

@@ -1,13 +1,13 @@
 """Resize, and padding with a tensor's own elements. Each axis is one pass, by a table in the tiling data."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import opdock as od
-from opdock.plugin import Implementation, Operand
+from opdock.plugin import Implementation, Operand, resize_taps
 from opdock_numba_fast.tuned import copies, gather
 from opdock_numba_fast.tuned.dtypes import FLOATS
 from opdock_numba_fast.tuned.strides import around_axis, block_count
@@ -66,49 +66,22 @@ def _tile_pad(call: od.OpCall) -> list[od.Tiling]:
     return _passes(call, [axis for axis, width in enumerate(widths) if any(width)], along, x.dtype)
 
 
-def _positions(attrs: Mapping[str, Any], axis: int, old: int) -> Any:
-    new, scale, coordinates = (
-        attrs["shape"][axis],
-        attrs["scales"] and attrs["scales"][axis],
-        attrs["coordinates"],
-    )
-    if new == 1 and coordinates in ("align_corners", "pytorch_half_pixel"):
-        return np.zeros(1)
-    if coordinates == "align_corners":
-        return np.arange(new) * (old - 1) / (new - 1)
-    half = 0.5 * (coordinates != "asymmetric")
-    return ((np.arange(new) + half) / scale if scale else (np.arange(new) + half) * old / new) - half
-
-
-def _nearest(call: od.OpCall, x: Operand, y: Operand, axis: int) -> od.Tiling:
-    below, fraction = np.divmod(_positions(call.attrs, axis, x.shape[axis]), 1)
-    goes_up = {
-        "round_prefer_floor": fraction > 0.5,
-        "round_prefer_ceil": fraction >= 0.5,
-        "ceil": fraction > 0,
-    }
-    sources = np.clip(below + goes_up.get(call.attrs["rounding"], 0), 0, x.shape[axis] - 1)
-    return gather.along(call.device, x, _table(sources), y, axis)
-
-
-def _interpolated(call: od.OpCall, x: Operand, y: Operand, axis: int) -> od.Tiling:
-    _, extent, columns = around_axis(x.shape, axis)
-    below, t = np.divmod(_positions(call.attrs, axis, extent), 1)
-    a, u = call.attrs["cubic_coefficient"], 1 - t
-    cubic = a * t * u * u, u * (1 + t - (a + 2) * t * t), t * (1 + u - (a + 2) * u * u), a * u * t * t
-    weights = np.stack((u, t) if call.attrs["mode"] == "linear" else cubic, 1)
-    taps = weights.shape[1]
-    sources = np.clip(below[:, None] + np.arange(1 - taps // 2, 1 + taps // 2), 0, extent - 1)
-    blocks = block_count(call.device, y.size * taps, y.size // columns)
-    return od.Tiling(block_dim=blocks, args=(x, y, _table(sources), _table(weights * ONE), extent, columns))
-
-
 def _tile_resize(call: od.OpCall) -> list[od.Tiling]:
-    (x,), (y,), scales = call.inputs, call.outputs, call.attrs["scales"]
-    axes = [i for i, old in enumerate(x.shape) if old != y.shape[i] or (scales and scales[i] != 1)]
+    (x,) = call.inputs
+    taps = resize_taps(x.shape, x.dtype, call.attrs)
+
+    def nearest(source: Operand, target: Operand, axis: int) -> od.Tiling:
+        return gather.along(call.device, source, _table(taps[axis].sources), target, axis)
+
+    def interpolated(source: Operand, target: Operand, axis: int) -> od.Tiling:
+        (sources, weights), (_, extent, columns) = taps[axis], around_axis(source.shape, axis)
+        blocks = block_count(call.device, target.size * sources.shape[1], target.size // columns)
+        args = source, target, _table(sources), _table(weights * ONE), extent, columns
+        return od.Tiling(block_dim=blocks, args=args)
+
     if call.attrs["mode"] == "nearest":
-        return _passes(call, axes, partial(_nearest, call), x.dtype)
-    return _passes(call, axes, partial(_interpolated, call), np.promote_types(x.dtype, np.float32))
+        return _passes(call, list(taps), nearest, x.dtype)
+    return _passes(call, list(taps), interpolated, np.promote_types(x.dtype, np.float32))
 
 
 def implementations() -> Iterator[Implementation]:
