@@ -1,4 +1,4 @@
-"""Rules for the ONNX operators that compute element by element. `RULES` has the other arithmetic's too."""
+"""Rules for the ONNX operators that compute element by element."""
 
 import math
 from functools import partial, reduce
@@ -8,7 +8,6 @@ import ml_dtypes
 import numpy as np
 
 from opdock import ops
-from opdock.onnx import lower_normalisation, lower_products, lower_reductions
 from opdock.onnx.lower_shapes import with_attributes
 from opdock.onnx.nodes import Node, Rule
 from opdock.onnx.precision import cast, widen
@@ -79,6 +78,13 @@ def _selu(node: Node, x: Value) -> Value:
     return cast(apply(ops.mul, unscaled, gamma), x.spec.dtype)
 
 
+def _celu(node: Node, x: Value) -> Value:
+    """ONNX's function body divides positive elements by alpha too, which may overflow."""
+    alpha = like(wide := widen(x), node.attrs.get("alpha", 1.0))
+    below_zero = apply(ops.mul, alpha, apply(ops.expm1, apply(ops.div, wide, alpha)))
+    return apply(ops.where, apply(ops.less, x, like(x, 0)), cast(below_zero, x.spec.dtype), x)
+
+
 def _prelu(node: Node, x: Value, slope: Value) -> Value:
     return apply(ops.where, apply(ops.less, x, like(x, 0)), apply(ops.mul, x, slope), x)
 
@@ -120,12 +126,10 @@ _SAME_NAME = (
 )
 
 RULES: dict[str, Rule] = {
-    **lower_normalisation.RULES,
-    **lower_products.RULES,
-    **lower_reductions.RULES,
     **{op.op_type: with_attributes(op) for op in _SAME_NAME},
     "And": with_attributes(ops.bitwise_and),
     "BitShift": _by_attribute("direction", None, {"LEFT": ops.shift_left, "RIGHT": ops.shift_right}),
+    "Celu": _celu,
     "Clip": _clip,
     "Erf": _erf,
     "Gelu": _by_attribute("approximate", "none", {"none": ops.gelu, "tanh": ops.gelu_tanh}),

@@ -9,8 +9,8 @@ from opdock import ops
 from opdock.onnx.lower_reductions import Axes, euclidean_norm, over
 from opdock.onnx.lower_shapes import tensor_dtype, with_attributes
 from opdock.onnx.nodes import Node, Rule
-from opdock.onnx.precision import cast, widen
-from opdock.onnx.values import Value, apply, like, reshape
+from opdock.onnx.precision import cast
+from opdock.onnx.values import Value, apply, constant, like, reshape
 from opdock.operators.operator import Operator
 from opdock.ops.rules import checked_axis
 
@@ -37,9 +37,10 @@ def _by_rows(op: Operator, node: Node, x: Value, axis: int, scale: Value, bias: 
     given = [value for value in (scale, bias) if value]
     if all((value.shape, value.spec.dtype) == (row, x.spec.dtype) for value in given):
         return apply(op, x, *given, **attrs)
-    normalised = apply(op, wide := widen(x), like(wide, np.ones(row)), **attrs)
-    scaled = apply(ops.mul, cast(normalised, (gain := widen(scale)).spec.dtype), gain)
-    return cast(apply(ops.add, scaled, widen(bias)) if bias else scaled, scale.spec.dtype)
+    wide = np.float64 if np.float64 in (x.spec.dtype, scale.spec.dtype) else np.float32
+    normalised = apply(op, cast(x, wide), constant(np.ones(row), wide), **attrs)
+    scaled = apply(ops.mul, normalised, cast(scale, wide))
+    return cast(apply(ops.add, scaled, cast(bias, wide)) if bias else scaled, scale.spec.dtype)
 
 
 def _layer_norm(node: Node, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:

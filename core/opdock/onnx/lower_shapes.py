@@ -145,6 +145,15 @@ def padded(x: Value, before: list[int], after: list[int], **attrs: Any) -> Value
     return apply(ops.pad, x, before=before, after=after, **attrs) if any(before + after) else x
 
 
+def _centre_crop_pad(node: Node, x: Value, shape: Value) -> Value:
+    """ONNX's function body does not take a shape of int32."""
+    axes = checked_axes(node.attrs.get("axes") or None, x.rank)
+    sizes = dict(zip(axes, node.integers("shape", shape) or [], strict=True))
+    changes = [sizes.get(axis, size) - size for axis, size in enumerate(x.shape)]
+    before = [math.trunc(change / 2) for change in changes]
+    return padded(x, before, [change - count for change, count in zip(changes, before, strict=True)])
+
+
 def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
     (rows, columns), (diagonal,) = x.shape[-2:], node.integers("k", k) or [0]
     edges = constant(np.arange(rows)[:, None] + max(min(diagonal, columns), -rows))
@@ -239,6 +248,7 @@ RULES: dict[str, Rule] = {
     **{op.op_type: _data_dependent(op) for op in (ops.compress, ops.nonzero, ops.unique)},
     "Cast": _cast,
     "CastLike": lambda node, x, other: cast(x, other.spec.dtype),
+    "CenterCropPad": _centre_crop_pad,
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
     "Expand": lambda node, x, shape: expanded(x, node.integers("shape", shape)),

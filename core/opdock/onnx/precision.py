@@ -13,7 +13,7 @@ from opdock.onnx.values import Value, apply
 WIDE_FUNCTION_BODIES = frozenset(
     {
         *("Attention", "FlexAttention", "CausalConvWithState", "GroupedMatMul", "SwiGLU"),
-        *("Celu", "Mish", "Softsign", "ThresholdedRelu"),
+        *("Mish", "Softsign", "ThresholdedRelu"),
         *("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"),
     }
 )

@@ -146,8 +146,8 @@ def _tensor_scatter(node: Node, cache: Array, update: Array, starts: Array | Non
 
 
 _MOVED_BY_OWN_RULE = (
-    *("Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "OneHot", "Pad", "Reshape"),
-    *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
+    *("CenterCropPad", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "OneHot"),
+    *("Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
 )
 
 FALLBACKS: dict[str, Fallback] = {

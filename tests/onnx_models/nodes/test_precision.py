@@ -1,0 +1,131 @@
+"""Nothing overflows, underflows or stalls between the steps of one node."""
+
+import numpy as np
+import pytest
+
+import opdock as od
+import opdock.onnx
+from support import graphs
+from support.node_draws import BACKENDS, run_node
+
+half = np.float16
+LARGE, ONE = half([60000]), half([1])
+ROW, COLUMN = half([[256, 256]]), half([[256], [0]])
+"""Their product, 65536, is just beyond float16."""
+
+
+def heads(*rows):
+    return half(rows).reshape(1, 1, len(rows), -1)
+
+
+CASES = {
+    "Sum": ("Sum", [LARGE, LARGE, -LARGE], {}, 60000),
+    "Sum of bfloat16": ("Sum", [np.array([x], "bfloat16") for x in (256, 1, 1)], {}, 258),
+    "Mean": ("Mean", [LARGE, LARGE], {}, 60000),
+    "Gemm with a scalar": ("Gemm", [ROW, COLUMN, half(-60000)], {}, 5536),
+    "Gemm with a column": (
+        "Gemm",
+        [ROW.repeat(2, 0), COLUMN.repeat(2, 1), -LARGE.repeat(2)[:, None]],
+        {},
+        5536,
+    ),
+    "Gemm with alpha": ("Gemm", [ROW, COLUMN], {"alpha": 0.5}, 32768),
+    "Gemm with beta": ("Gemm", [ROW, COLUMN, LARGE], {"beta": -2.0}, -54464),
+    "GroupedMatMul": ("GroupedMatMul", [ROW, COLUMN[None], np.int64([[0]]), -LARGE[None]], {}, 5536),
+    "Einsum of ones": ("Einsum", [np.ones((5000, 2), half)], {"equation": "ij->j"}, 5000),
+    "Einsum of three": ("Einsum", [LARGE, LARGE, half([2**-16])], {"equation": "i,i,i"}, 60000**2 / 2**16),
+    "ReduceSumSquare": ("ReduceSumSquare", [np.full(4096, 2**-13, half)], {}, 2**-14),
+    "ReduceL2": ("ReduceL2", [half([300, 400])], {}, 500),
+    "ReduceL2 of float32": ("ReduceL2", [np.float32([3e20, 4e20])], {}, 5e20),
+    "ReduceMean": ("ReduceMean", [LARGE.repeat(3)], {}, 60000),
+    "ReduceSum": ("ReduceSum", [half([60000, 60000, -60000])], {}, 60000),
+    "ReduceProd": ("ReduceProd", [half([1024, 1024, 2**-10])], {}, 1024),
+    "ReduceLogSum": ("ReduceLogSum", [LARGE.repeat(2)], {}, np.log(120000)),
+    "CumSum": ("CumSum", [half([60000, 60000, -60000]), np.array(0)], {}, [60000, np.inf, 60000]),
+    "CumProd": ("CumProd", [half([1024, 1024, 2**-10]), np.array(0)], {}, [1024, np.inf, 1024]),
+    "ScatterElements": (
+        "ScatterElements",
+        [LARGE, np.int64([0, 0]), half([6e4, -6e4])],
+        {"reduction": "add"},
+        6e4,
+    ),
+    "ScatterND": ("ScatterND", [LARGE, np.int64([[0]]), LARGE], {"reduction": "mean"}, 60000),
+    "Celu": ("Celu", [LARGE], {"alpha": 0.5}, 60000),
+    "Selu": ("Selu", [-LARGE], {"alpha": 1e5, "gamma": 0.5}, -50000),
+    "Mish": ("Mish", [half([-18])], {}, -18 * np.exp(-18)),
+    "SwiGLU": ("SwiGLU", [half([-25]), LARGE], {}, -25 * np.exp(-25) * 60000),
+    "GeGLU": ("GeGLU", [half([-6]), LARGE], {}, -6 * 9.8658764e-10 * 60000),
+    "ThresholdedRelu": ("ThresholdedRelu", [half([0.3])], {"alpha": 0.3}, 0.3),
+    "Pow": ("Pow", [-ONE, np.int64([2049])], {}, -1),
+    "LayerNormalization": (
+        "LayerNormalization",
+        [half([[0, 0, 0, 0, 5]]), LARGE, -LARGE],
+        {},
+        [[-np.inf] * 4 + [6e4]],
+    ),
+    "InstanceNormalization": (
+        "InstanceNormalization",
+        [half([[[0, 0, 0, 0, 5]]]), LARGE, -LARGE],
+        {},
+        [[[-np.inf] * 4 + [6e4]]],
+    ),
+    "BatchNormalization": (
+        "BatchNormalization",
+        [half([[300]]), ONE, 0 * ONE, *np.float32([[0], [9e4]])],
+        {},
+        1,
+    ),
+    "LpNormalization": ("LpNormalization", [half([300, 400])], {}, [0.6, 0.8]),
+    "LpNormalization of float32": ("LpNormalization", [np.float32([3e20, 4e20])], {}, [0.6, 0.8]),
+    "MeanVarianceNormalization": (
+        "MeanVarianceNormalization",
+        [np.float32([-1e20, 1e20])],
+        {"axes": [0]},
+        [-1, 1],
+    ),
+    "NegativeLogLikelihoodLoss": (
+        "NegativeLogLikelihoodLoss",
+        [-LARGE.repeat(2)[:, None], np.int64([0, 0]), ONE],
+        {},
+        6e4,
+    ),
+    "SoftmaxCrossEntropyLoss": (
+        "SoftmaxCrossEntropyLoss",
+        [half([[-6e4, 6e4], [6e4, 0]]), np.int64([0, 0])],
+        {},
+        6e4,
+    ),
+    "Attention with softcap": ("Attention", [heads(300), heads(300, 400), heads(1, 3)], {"softcap": 1e5}, 3),
+    "CausalConvWithState": (
+        "CausalConvWithState",
+        [half([[[-300]]]), half([[[300]]])],
+        {"activation": "silu", "outputs": 2},
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", CASES)
+def test_a_finite_result_is_reached(backend, case):
+    op_type, inputs, attrs, wanted = CASES[case]
+    y, *_ = run_node(backend, op_type, 29, *map(np.asarray, inputs), fallback="allow", **attrs)
+    assert y.dtype == inputs[0].dtype
+    np.testing.assert_allclose(y.astype(float), np.array(wanted).astype(y.dtype).astype(float), 1e-3)
+
+
+def test_the_mean_of_integers_is_exact():
+    x = np.int64([[2**62 + 1, 2**62 + 5], [-(2**63), 2**63 - 1], [6, -1], [-6, 1]])
+    (mean,) = run_node("cpu_ref", "ReduceMean", 13, x, axes=[1], keepdims=0)
+    assert mean.tolist() == [2**62 + 3, 0, 2, -2]
+
+
+def test_float16_softmax_weights_reach_their_product_unrounded():
+    """The second weight is below the smallest float16."""
+    model = graphs.model_from(
+        "(float16[1,2] x, float16[2,1] v) => (float16[] y) { p = Softmax(x)  y = MatMul(p, v) }"
+    )
+    inputs = {"x": half([[0, -20]]), "v": half([[0], [60000]])}
+    with od.open("cpu_ref", fallback="error") as device:
+        y = opdock.onnx.load(model, device).run(inputs)["y"]
+    assert y == graphs.oracle(model)(inputs)["y"] == half(60000 * np.exp(-20))
