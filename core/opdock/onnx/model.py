@@ -1,10 +1,11 @@
 """A loaded model."""
 
+import os
 import threading
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ from opdock.kernels.files import FilePath, checked_path
 from opdock.onnx.graphs import Reader
 from opdock.onnx.inputs import ModelInput, declared, fitted, seeded
 from opdock.onnx.program import DeviceRunner, FormulaRunner
-from opdock.onnx.reading import ModelSource, read
+from opdock.onnx.reading import ModelSource, host_memory_errors, read
 from opdock.onnx.stages import Stages
 from opdock.onnx.values import plain
 from opdock.operators.operator import Operator
@@ -46,9 +47,10 @@ def load(
     """
     if not isinstance(device, devices.Device | None):
         raise ArgumentError(f"device is {device!r}; give one from od.open()")
-    stored = read(model)
-    reader = Reader(stored, checked_operators(operators))
-    return Model(stored.proto, reader, device or devices.open(), kernels, progress)
+    with host_memory_errors("load the model"):
+        stored = read(model)
+        reader = Reader(stored, checked_operators(operators))
+        return Model(stored.proto, reader, device or devices.open(), kernels, progress)
 
 
 def checked_operators(operators: Mapping[str, Operator] | None) -> Mapping[str, Operator]:
@@ -58,6 +60,16 @@ def checked_operators(operators: Mapping[str, Operator] | None) -> Mapping[str, 
             f"operators is {operators!r}; give a dict of od.operator's results, by 'domain.OpType'"
         )
     return operators
+
+
+class _Contents(NamedTuple):
+    """All that refers to an open model's weights and plans. Closing the model drops it."""
+
+    reader: Reader
+    saved_inputs: dict[str, Any]
+    planner: Planner
+    runner: DeviceRunner
+    stages: Stages
 
 
 class Model:
@@ -71,12 +83,12 @@ class Model:
         kernels: FilePath | None,
         progress: bool | None,
     ) -> None:
-        self._reader = reader
+        self._output_names = tuple(reader.main.outputs)
         self._declared = {item.name: declared(item.name, item.type) for item in proto.graph.input}
         defaults = {name: value for name, value in reader.main.constants.items() if name in self._declared}
         self._required = {name: each for name, each in self._declared.items() if name not in defaults}
         has_saved_inputs = any(entry.key == SAVED_INPUTS for entry in proto.metadata_props)
-        self._saved = {name: plain(value) for name, value in defaults.items() if has_saved_inputs}
+        saved_inputs = {name: plain(value) for name, value in defaults.items() if has_saved_inputs}
         self._device = device
         self._handle = KernelHandle(device)
         loader = (
@@ -84,8 +96,13 @@ class Model:
             if kernels is None
             else _store_loader(device, self._handle, checked_path(kernels, "kernels"))
         )
-        self._stages: Stages | None = Stages(reader, DeviceRunner(Planner(device, loader), progress))
+        planner = Planner(device, loader)
+        runner = DeviceRunner(planner, progress)
+        self._contents: _Contents | None = _Contents(
+            reader, saved_inputs, planner, runner, Stages(reader, runner)
+        )
         self._lock = threading.Lock()
+        self._process_id = os.getpid()
 
     @property
     def device(self) -> devices.Device:
@@ -98,7 +115,7 @@ class Model:
 
     @property
     def output_names(self) -> list[str]:
-        return list(self._reader.main.outputs)
+        return list(self._output_names)
 
     @property
     def binaries(self) -> list[Registration]:
@@ -106,15 +123,32 @@ class Model:
         return self._handle.binaries
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Fresh arrays by name, in the graph's order. The first run at new shapes plans them."""
-        given = self._checked(inputs)
-        self._device._context.check_open()
-        with self._lock:
-            return self._run(self._open_stages(), given)
+        """Run the model on its device. The first run at new shapes plans them.
+
+        Args:
+            inputs: An array, or a list of arrays for a sequence, by the name of each input.
+
+        Returns:
+            New arrays by the name of each output, in the graph's order.
+
+        Raises:
+            ArgumentError: If the inputs do not fit, or the model or its device is closed.
+            LaunchError: If this run fails on the device. No other run or wait raises that failure.
+        """
+        try:
+            given = self._checked(inputs)
+            self._device._context.check_open()
+            with self._lock:
+                return self._run(self._current_stages(), given)
+        except MemoryError:
+            with host_memory_errors("run the model"):  # only here, so that a replay does not pay for it
+                raise
 
     def run_formulas(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """What `run` should give: each node by its NumPy formula on the host, with nothing fused."""
-        return self._run(Stages(self._reader, FormulaRunner(self._device.impl_mode)), self._checked(inputs))
+        """Return what `run` should give: each node by its NumPy formula on the host, with nothing fused."""
+        with host_memory_errors("run the model"):
+            stages = Stages(self._reader, FormulaRunner(self._device.impl_mode))
+            return self._run(stages, self._checked(inputs))
 
     def seeded_inputs(
         self,
@@ -130,29 +164,49 @@ class Model:
         if not isinstance(seed, int) or seed < 0:
             raise ArgumentError(f"seed is {seed!r}; give an integer from 0")
         chosen = {self._name_of(name): checked_shape(shape) for name, shape in (shapes or {}).items()}
-        return seeded(
-            self._required | {name: self._declared[name] for name in chosen}, dims or {}, chosen, seed
-        )
+        wanted = self._required | {name: self._declared[name] for name in chosen}
+        with host_memory_errors("draw the inputs"):
+            return seeded(wanted, dims or {}, chosen, seed)
 
     def save_kernels(self, path: FilePath) -> None:
-        """Write its `binaries` to one kernel store, for `load` in another process."""
-        from opdock.runtime.shipping import save_store  # slow to import
+        """Write one kernel store, for `load` in another process.
 
-        self._device._context.check_open()
+        It holds the model's `binaries`. If an input has an open size, it also holds those that the same
+        operators need at other sizes, which are compiled now.
+        """
+        # These are slow to import.
+        from opdock.operators.other_sizes import binaries_at_other_sizes
+        from opdock.runtime.shipping import save_store, target_of
+
+        context = self._device._context
+        context.check_open()
         with self._lock:
-            if self._open_stages().is_empty:
+            contents = self._open_contents()
+            if contents.stages.is_empty:
                 raise ArgumentError(
                     "the model has not run, so its kernels are unknown; run it at each shape first"
                 )
-            save_store(
-                self._device._context, checked_path(path, "path"), [held.binary for held in self.binaries]
+            target, binaries = checked_path(path, "path"), [held.binary for held in self.binaries]
+            target_of(context)  # refuses a backend that has no binaries, before any work
+            has_open_sizes = any(
+                each.containers or each.shape is None or not all(isinstance(size, int) for size in each.shape)
+                for each in self._declared.values()
             )
+            if has_open_sizes or contents.stages.is_split:
+                binaries += binaries_at_other_sizes(contents.planner)
+            save_store(context, target, binaries)
 
     def close(self) -> None:
-        """Let go of its memory and its binaries now. The device stays open. Safe to repeat."""
+        """Let go of its weights, its memory and its binaries now. The device stays open. Safe to repeat."""
+        if os.getpid() != self._process_id:
+            # A forked child lacks the thread that may hold the lock, and the device is not its own.
+            self._contents = None
+            return
         with self._lock:
-            self._stages = None
+            self._contents = None
             self._handle.clean()
+            if not self._device._context.closed_because:
+                self._device._context.pool.trim()
 
     def __enter__(self) -> "Model":
         return self
@@ -160,23 +214,34 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open_stages(self) -> Stages:
-        if self._stages is None:
+    def _open_contents(self) -> _Contents:
+        if (contents := self._contents) is None:
             raise ArgumentError("the model is closed; load it again")
-        return self._stages
+        return contents
+
+    @property
+    def _reader(self) -> Reader:
+        return self._open_contents().reader
+
+    @property
+    def _saved(self) -> dict[str, Any]:
+        return self._open_contents().saved_inputs
+
+    def _open_stages(self) -> Stages:
+        return self._open_contents().stages
+
+    def _current_stages(self) -> Stages:
+        """Return the stages, made anew if a kernel, tiling or shape rule of the user's has changed."""
+        contents = self._open_contents()
+        if not contents.planner.is_current():
+            self._contents = contents = contents._replace(stages=Stages(contents.reader, contents.runner))
+            contents.planner.forget()  # second, so that an interrupt between the two only repeats this
+        return contents.stages
 
     def _run(self, stages: Stages, given: dict[str, Any]) -> dict[str, Any]:
-        graph, taken = self._reader.main, set()
-
-        def fresh(value: Any) -> Any:
-            if not isinstance(value, np.ndarray):
-                return value and [*map(fresh, value)]
-            is_new = value.flags.owndata and value.flags.c_contiguous and id(value) not in taken
-            taken.add(id(value))
-            return value if is_new else value.copy()
-
+        graph, taken = self._reader.main, set[int]()
         results = [*map(plain, stages.run_graph(graph, {name: _borrowed(x) for name, x in given.items()}))]
-        return dict(zip(graph.outputs, map(fresh, results), strict=True))
+        return {name: _owned(result, taken) for name, result in zip(graph.outputs, results, strict=True)}
 
     def _name_of(self, name: str) -> str:
         """An accent may be one character or two, by the system that it was typed on."""
@@ -224,5 +289,18 @@ def _store_loader(device: devices.Device, handle: KernelHandle, path: Path) -> L
 
 
 def _borrowed(value: Any) -> Any:
-    """Views, which no output is then mistaken to own."""
-    return value.view() if isinstance(value, np.ndarray) else value and [*map(_borrowed, value)]
+    """Return an input as views, which no output is then mistaken to own."""
+    if isinstance(value, np.ndarray):
+        return value.view()
+    return None if value is None else [*map(_borrowed, value)]
+
+
+def _owned(value: Any, taken: set[int]) -> Any:
+    """Return an output that shares memory with nothing. `taken` has the ids of the arrays given so far."""
+    if isinstance(value, np.ndarray):
+        is_new = value.flags.owndata and value.flags.c_contiguous and id(value) not in taken
+        taken.add(id(value))
+        return value if is_new else value.copy()
+    if isinstance(value, Sequence):
+        return [_owned(item, taken) for item in value]
+    return value  # None, or one of ZipMap's dicts

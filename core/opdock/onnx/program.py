@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opdock.onnx import arena, wire
+from opdock.onnx.fallback.host import fallback_name
 from opdock.onnx.fusions import fused
 from opdock.onnx.layouts import channels_last
 from opdock.onnx.nodes import Node
@@ -140,10 +141,19 @@ class DeviceRunner:
         self._weights = Weights(planner)
         self._progress = progress
 
+    def is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool:
+        """Return whether the user's own code serves the operator, so that it is neither fused nor folded."""
+        has_own_formula = bool(op._definition.formula_mode(self._planner.device.impl_mode))
+        return has_own_formula or self._planner.registry.is_overridden(op._definition, dtype)
+
     def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Executable:
         with compile_progress(self._progress):
             program = Program(
-                self._stream, self._planner, self._weights, inputs, channels_last(fused(outputs))
+                self._stream,
+                self._planner,
+                self._weights,
+                inputs,
+                channels_last(fused(outputs, self.is_overridden)),
             )
         return Executable(program.run, program.nbytes)
 
@@ -157,10 +167,10 @@ class DeviceRunner:
     def run_on_host(self, node: Node, reason: str, action: Callable[[], list[Held]]) -> list[Held]:
         """As a step of the stream. Its values go beside it, since ext info cannot describe them all."""
         self._planner.permit_fallback(
-            node.op_type, lambda: f"no kernel serves {node}, since {reason}", "onnx.reference"
+            node.op_type, lambda: f"no kernel serves {node}, since {reason}", fallback_name(node)
         )
         results: list[Held] = []
-        label = Label(node.op_type, "onnx.reference", node=node.name)
+        label = Label(node.op_type, fallback_name(node), node=node.name)
         self._stream._queue(
             Step(str(node), lambda task: results.extend(action()), fallback=node.op_type, label=label)
         )
@@ -173,6 +183,10 @@ class FormulaRunner:
 
     def __init__(self, mode: OpImplMode) -> None:
         self._mode = mode
+
+    def is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool:
+        """Return whether the mode has a formula of its own for the operator."""
+        return bool(op._definition.formula_mode(self._mode))
 
     def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Executable:
         return Executable(
@@ -188,5 +202,7 @@ class FormulaRunner:
     def run_on_host(self, node: Node, reason: str, action: Callable[[], list[Held]]) -> list[Held]:
         try:
             return action()
+        except MemoryError:
+            raise
         except Exception as error:
             raise LaunchError(f"{node} failed: {type(error).__name__}: {error}") from error

@@ -50,6 +50,7 @@ class Plan:
         self._config = config
         self._outputs: tuple[Tensor, ...] = ()
         self._work: Work | None = None
+        self._owns_outputs = out is None
         if config.block_offset or config.total_blocks:
             raise self._refusal(
                 "got a block_offset or total_blocks; its tiling chooses the blocks, so leave those out"
@@ -61,7 +62,9 @@ class Plan:
         self._check_overlap(inputs, self._outputs)
         if self._outputs and not recipe.workspace_size:
             self._work, self._result = self._bind(inputs, self._outputs, None), _unpacked(self._outputs)
-            self._work.is_brief = recipe.is_brief and len(self._work.steps) == 1
+            # A launch that runs on the caller's thread is not timed, so a shortened limit needs the queue.
+            has_short_timeout = 0 < config.timeout < LaunchConfig.timeout
+            self._work.is_brief = recipe.is_brief and len(self._work.steps) == 1 and not has_short_timeout
 
     @property
     def workspace_size(self) -> int:
@@ -92,15 +95,22 @@ class Plan:
         """Queue the work, and return the output tensor, or a tuple of them.
 
         `inputs` and `out` replace the planned tensors for this run, and must have their shapes and
-        dtypes. Without a `workspace`, the run takes one from the device's pool.
+        dtypes. New inputs give new outputs, unless this run or the plan was given `out`. Without a
+        `workspace`, the run takes one from the device's pool.
         """
         if self._work and not inputs and out is None and workspace is None:
             self._device._resubmit(self._work, stream, caller())
             return self._result
         target = self._device._stream(stream)
         self._device._context.check_open()
+        needs_new_outputs = bool(inputs) and self._owns_outputs
         inputs = self._checked_inputs(inputs) if inputs else self._inputs
-        outputs = self._outputs if out is None else self._checked_outputs(out)
+        if out is not None:
+            outputs = self._checked_outputs(out)
+        elif needs_new_outputs:
+            outputs = tuple(self._device._allocate(planned._spec) for planned in self._outputs)
+        else:
+            outputs = self._outputs
         self._check_overlap(inputs, outputs)
         if not outputs:
             return _unpacked(self._promise(inputs, target))

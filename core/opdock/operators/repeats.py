@@ -23,7 +23,7 @@ def options_key(options: Mapping[str, Any]) -> object:
 def remember(key: tuple[object, ...], plan: Plan, tensors: Sequence[Tensor | None]) -> None:
     """The key holds the tensors' ids, so it goes as soon as any of them does. It may lack its options."""
     recipe, repeats = plan._recipe, plan._device._context.repeats
-    is_fixed = recipe.call.definition.shape_kind == ShapeKind.INPUT_SHAPES and not recipe.user_kernels
+    is_fixed = recipe.call.definition.shape_kind == ShapeKind.INPUT_SHAPES and not recipe.user_functions
     has_options = None not in key
     if plan._work and plan._work.lone_batch and is_fixed and has_options:
         if len(repeats) >= MAX_REPEATS:

@@ -40,6 +40,7 @@ from opdock.runtime.sites import Caller
 from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
 from opdock.runtime.tasks import checked_timeout, this_thread
 from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
+from opdock.runtime.text import type_name
 from opdock.runtime.work import Label, Work
 
 
@@ -298,7 +299,7 @@ class Device:
     def _own(self, tensor: object, role: str, *, on_host: bool = False) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise ArgumentError(
-                f"{role} is of type {type(tensor).__name__}; give a tensor, such as dev.tensor(array)"
+                f"{role} is of type {type_name(tensor)}; give an od.Tensor, such as dev.tensor(array)"
             )
         if tensor._device is not self:
             raise ArgumentError(

@@ -4,7 +4,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 
-from opdock.plugin import ArgumentError, CheckError, Error, LaunchError, Site
+from opdock.plugin import ArgumentError, CheckError, Error, LaunchError, OutOfMemoryError, Site
 
 CLOSED = "is closed"
 
@@ -29,6 +29,8 @@ class Failure:
         if isinstance(cause, Error):
             error = type(cause).__new__(type(cause))
             Error.__init__(error, self.message, code=cause.code)
+        elif isinstance(cause, MemoryError):
+            error = OutOfMemoryError(self.message)
         else:
             error = LaunchError(self.message)
         error.__cause__ = cause.__cause__ if isinstance(cause, Error) else cause  # ours is in the message

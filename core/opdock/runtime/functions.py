@@ -26,6 +26,7 @@ from opdock.runtime.loading import for_launch
 from opdock.runtime.stream import Stream
 from opdock.runtime.tasks import Task
 from opdock.runtime.tensor import Tensor, checked_dtype
+from opdock.runtime.text import type_name
 from opdock.runtime.work import Label, Region, Step
 
 if TYPE_CHECKING:
@@ -185,7 +186,7 @@ class Function:
     def _check_size(self, args: object) -> None:
         if not isinstance(args, bytes | bytearray | Tensor):
             raise self._refusal(
-                f"got args of type {type(args).__name__}; give bytes from its layout, or a tensor of them"
+                f"got args of type {type_name(args)}; give bytes from its layout, or a tensor of them"
             )
         nbytes = args.nbytes if isinstance(args, Tensor) else len(args)
         if not self.layout.size <= nbytes <= MAX_ARGUMENT_BYTES:

@@ -27,6 +27,7 @@ from opdock.runtime import dump, transfers
 from opdock.runtime.context import Context
 from opdock.runtime.loading import Entry, Fill, LoadedKernel
 from opdock.runtime.tensor import Tensor
+from opdock.runtime.text import type_name
 from opdock.runtime.work import Label, Region, Step
 
 INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
@@ -258,8 +259,8 @@ def _integer(kernel: KernelCode, parameter: Parameter, value: Any) -> int:
 
 def _mismatch(kernel: KernelCode, parameter: Parameter, value: object) -> ArgumentError:
     wanted = {ParameterKind.INT: "an integer that fits 64 bits", ParameterKind.FLOAT: "a number"}
-    shown = repr(value) if isinstance(value, Real) else f"of type {type(value).__name__}"
+    shown = repr(value) if isinstance(value, Real) else f"of type {type_name(value)}"
     return ArgumentError(
         f"argument {parameter.name} of kernel {kernel.name} is {shown}; its kind is {parameter.kind.value}, "
-        f"so give {wanted.get(parameter.kind, 'a tensor, such as dev.tensor(array)')}"
+        f"so give {wanted.get(parameter.kind, 'an od.Tensor, such as dev.tensor(array)')}"
     )
