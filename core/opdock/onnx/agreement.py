@@ -1,6 +1,7 @@
 """How far two results of a model are apart."""
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ _NARROW_TOLERANCE = 5e-2
 
 def error_between(wanted: Any, got: Any) -> float:
     """The largest difference, as a share of the largest element. NaN agrees only with NaN."""
-    if isinstance(wanted, list) and isinstance(got, list) and len(wanted) == len(got):
+    if isinstance(wanted, Sequence) and isinstance(got, Sequence) and len(wanted) == len(got):
         return max(map(error_between, wanted, got), default=0.0)
+    if isinstance(wanted, Mapping) and isinstance(got, Mapping) and wanted.keys() == got.keys():
+        return error_between(_scores(wanted, wanted), _scores(got, wanted))
     if not isinstance(wanted, np.ndarray) or not isinstance(got, np.ndarray):
         return 0.0 if wanted is got else math.inf
     if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
@@ -26,6 +29,11 @@ def error_between(wanted: Any, got: Any) -> float:
     with np.errstate(all="ignore"):
         differs = (wanted != got) & ((wanted == wanted) | (got == got))
         return _relative_error(wanted, got, differs) if differs.any() else 0.0
+
+
+def _scores(by_label: Mapping[Any, float], labels: Iterable[Any]) -> Array:
+    """Return the values of a map that ZipMap made, in the order of these labels."""
+    return np.array([by_label[label] for label in labels], np.float32)
 
 
 def _relative_error(wanted: Array, got: Array, differs: Array) -> float:
@@ -39,8 +47,10 @@ def _relative_error(wanted: Array, got: Array, differs: Array) -> float:
 
 def tolerance_for(value: Any, chosen: float | None) -> float:
     """Only floats may differ."""
-    if isinstance(value, list):
+    if isinstance(value, Sequence):
         return max((tolerance_for(item, chosen) for item in value), default=0.0)
+    if isinstance(value, Mapping):
+        value = _scores(value, value)
     name = value.dtype.name if isinstance(value, np.ndarray) else ""
     if "float" not in name and "complex" not in name:
         return 0.0

@@ -15,7 +15,7 @@ from opdock.onnx.graphs import Graph, Reader
 from opdock.onnx.model import Model, checked_operators
 from opdock.onnx.nodes import Node
 from opdock.onnx.program import DeviceRunner
-from opdock.onnx.reading import ModelSource, read
+from opdock.onnx.reading import ModelSource, host_memory_errors, read
 from opdock.onnx.stages import Stages
 from opdock.onnx.values import Held, plain
 from opdock.operators.operator import Operator
@@ -52,6 +52,7 @@ class Difference:
         write_whole(checked_path(path, "path"), lambda draft: onnx.save(self.reproducer, draft, "protobuf"))
 
 
+@host_memory_errors("compare the model")
 def compare(
     model: ModelSource,
     first: Device,

@@ -1,6 +1,6 @@
 """Some nodes of a model as a model of their own, which holds its inputs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from opdock.onnx.graphs import Graph
 from opdock.onnx.model import SAVED_INPUTS
 from opdock.onnx.nodes import type_of
-from opdock.onnx.reading import array_of
+from opdock.onnx.reading import embed_external_data
 from opdock.onnx.values import Held, held_spec, plain
 
 FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
@@ -50,22 +50,16 @@ def excerpt(
         ir_version=max(model.ir_version, FIRST_IR_WITH_CONSTANT_WEIGHTS),
     )
     for nodes in (small.graph.node, *(function.node for function in small.functions)):
-        for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors_in(nodes)):
-            tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, path), tensor.name))
+        embed_external_data(nodes, path)
     helper.set_model_props(small, {SAVED_INPUTS: "1"})
     return small
-
-
-def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
-        yield from (attribute.t, *attribute.g.initializer, *_tensors_in(attribute.g.node))
 
 
 def _hold(graph: onnx.GraphProto, name: str, value: Any) -> None:
     if value is None:
         kind = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
         graph.node.append(helper.make_node("Optional", [], [name], type=kind))
-    elif isinstance(value, list):
+    elif isinstance(value, Sequence):
         items = [f"{name}/{position}" for position in range(len(value))]
         for item, each in zip(items, value, strict=True):
             _hold(graph, item, each)

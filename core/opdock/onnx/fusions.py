@@ -8,18 +8,23 @@ import numpy as np
 
 from opdock import ops
 from opdock.onnx.layouts import transposed
-from opdock.onnx.rewriting import Uses, altered, either_way, rewritten
+from opdock.onnx.rewriting import IsOverridden, Uses, altered, either_way, rewritten, with_overrides_protected
 from opdock.onnx.values import Value, apply, evaluate, like, reshape
 from opdock.operators.definition import Array
 
 MAX_GAIN = 2.0**16
 """A larger one stays out of the weights, which it might overflow."""
+FUSED_OPERATORS = ops.layer_norm, ops.gelu, ops.attention
+"""The operators that a pattern may bring into a model that had none."""
 
 
-def fused(outputs: Sequence[Value]) -> list[Value]:
+def fused(outputs: Sequence[Value], is_overridden: IsOverridden = lambda op, dtype: False) -> list[Value]:
+    """Return equal values that take fewer operators."""
     # Two passes, since a product looks shared until the pieces of its GELU have become one.
     outputs = rewritten(outputs, _layer_norm, _layer_norm_bias, _gelu, _attention)
-    return rewritten(outputs, _folded_batch_norm, _channel_affine, _bias, _residual, _activation)
+    outputs = with_overrides_protected(outputs, is_overridden)  # a GELU that was just found may be one
+    with np.errstate(all="ignore"):  # folded constants may not be finite, which the rules check for
+        return rewritten(outputs, _folded_batch_norm, _channel_affine, _bias, _residual, _activation)
 
 
 def _scalar(value: Value) -> float:
@@ -28,7 +33,8 @@ def _scalar(value: Value) -> float:
 
 
 def _is_about(value: Value, number: float) -> bool:
-    return math.isclose(_scalar(value), number, rel_tol=1e-6)
+    """Return whether it is this constant, but for a rounding that would not show in its dtype."""
+    return math.isclose(_scalar(value), number, rel_tol=1e-15 if value.spec.dtype == np.float64 else 1e-6)
 
 
 def _along(value: Value, axis: int, of: Value) -> Value | None:
@@ -107,7 +113,7 @@ def _is_gate_of(gate: Value, x: Value) -> bool:
 
 def _attention(value: Value, uses: Uses) -> Value | None:
     """softmax(q @ k * scale + mask) @ v, with the heads on axis 1. The scale and the mask are optional."""
-    if value.op is not ops.matmul or any(value.inputs[2:]):
+    if not _is_plain_product(value):
         return None
     weights, v = value.inputs[:2]
     if weights.op is not ops.softmax or weights.attrs["axis"] not in (-1, 3) or uses[weights] > 1:
@@ -116,7 +122,7 @@ def _attention(value: Value, uses: Uses) -> Value | None:
     for scaled, mask in either_way(scores) if scores.op is ops.add else [(scores, None)]:
         product, scale = _without_scale(scaled)
         is_alone = all(uses[each] == 1 for each in (scores, scaled, product))
-        if product.op is not ops.matmul or not is_alone or product.shape != scores.shape:
+        if not _is_plain_product(product) or not is_alone or product.shape != scores.shape:
             continue
         q, k = product.inputs[:2]
         is_by_heads = all(x.rank == 4 and x.shape[:2] == q.shape[:2] and x.spec.size for x in (q, k, v))
@@ -130,8 +136,13 @@ def _attention(value: Value, uses: Uses) -> Value | None:
     return None
 
 
+def _is_plain_product(value: Value) -> bool:
+    return value.op is ops.matmul and not any(value.inputs[2:]) and value.attrs["activation"] == "none"
+
+
 def _without_scale(value: Value) -> tuple[Value, float]:
-    if value.op is ops.div and 0 < _scalar(value.inputs[1]) < math.inf:
+    # Outside these bounds, the divisor's reciprocal is no normal float32.
+    if value.op is ops.div and 2.0**-126 <= _scalar(value.inputs[1]) < 2.0**126:
         return value.inputs[0], 1 / _scalar(value.inputs[1])
     for x, factor in either_way(value) if value.op is ops.mul else ():
         if math.isfinite(_scalar(factor)):
@@ -144,7 +155,8 @@ def _without_scale(value: Value) -> tuple[Value, float]:
 
 def _is_open(value: Value, uses: Uses) -> bool:
     """Whether more can be folded into it. If it has other users, that would compute it twice."""
-    return uses[value] == 1 and value.attrs.get("activation") == "none"
+    has_epilogue = value.op in (ops.matmul, ops.conv2d, ops.batch_norm)
+    return has_epilogue and not value.key and uses[value] == 1 and value.attrs["activation"] == "none"
 
 
 def _is_open_product(value: Value, uses: Uses) -> bool:
@@ -156,17 +168,24 @@ def _scaled_channels(x: Value, uses: Uses, gain: Array, shift: Array) -> Value |
     # Narrow weights may overflow once scaled, and an infinite gain would turn zeros into NaN.
     if x.spec.dtype.itemsize < 4 or not np.isfinite([gain, shift]).all() or not _is_open(x, uses):
         return None
-    if x.op is ops.conv2d:
+    if x.op is ops.conv2d and x.attrs["layout"] == "NCHW":
         image, w, bias, residual = x.inputs
         if w.key and not residual and (not bias or bias.key) and np.abs(gain).max(initial=0) <= MAX_GAIN:
             w = w if (gain == 1).all() else apply(ops.mul, w, like(w, gain.reshape(-1, 1, 1, 1)))
-            return altered(x, image, w, like(x, _wide(bias) * gain + shift if bias else shift))
-    if x.op is ops.batch_norm and all(vector.key for vector in x.inputs[1:3]):
+            bias = _if_finite(x, _wide(bias) * gain + shift if bias else shift)
+            return altered(x, image, w, bias) if bias else None
+    if x.op is ops.batch_norm and x.attrs["axis"] == 1:
         image, scale, bias, *statistics = x.inputs
-        return altered(
-            x, image, like(scale, _wide(scale) * gain), like(bias, _wide(bias) * gain + shift), *statistics
-        )
+        # Vectors of a narrower dtype than the data's would round the gain and the shift more coarsely.
+        if scale.key and bias.key and scale.spec.dtype.itemsize >= x.spec.dtype.itemsize:
+            scale, bias = _if_finite(scale, _wide(scale) * gain), _if_finite(bias, _wide(bias) * gain + shift)
+            return altered(x, image, scale, bias, *statistics) if scale and bias else None
     return None
+
+
+def _if_finite(template: Value, data: Array) -> Value | None:
+    """Return the data as a constant of the template's dtype, unless they overflow that."""
+    return like(template, data) if (np.abs(data) <= np.finfo(template.spec.dtype).max).all() else None
 
 
 def _wide(vector: Value) -> Array:
@@ -176,10 +195,11 @@ def _wide(vector: Value) -> Array:
 def _folded_batch_norm(value: Value, uses: Uses) -> Value | None:
     if value.op is not ops.batch_norm or not all(vector.key for vector in value.inputs[1:]):
         return None
+    if (value.attrs["axis"], value.attrs["activation"]) != (1, "none"):
+        return None
     scale, bias, mean, variance = map(_wide, value.inputs[1:])
-    with np.errstate(all="ignore"):
-        gain = scale / np.sqrt(variance + value.attrs["epsilon"])
-        return _scaled_channels(value.inputs[0], uses, gain, bias - mean * gain)
+    gain = scale / np.sqrt(variance + value.attrs["epsilon"])
+    return _scaled_channels(value.inputs[0], uses, gain, bias - mean * gain)
 
 
 def _channel_affine(value: Value, uses: Uses) -> Value | None:

@@ -1,5 +1,6 @@
 """A model's graphs and functions, read and checked once, whatever the input shapes."""
 
+import copy
 import graphlib
 import itertools
 from collections import Counter
@@ -11,7 +12,7 @@ import numpy as np
 import onnx
 
 from opdock.onnx.nodes import Node
-from opdock.onnx.reading import REDO, Stored, array_of
+from opdock.onnx.reading import REDO, Stored, array_of, embed_external_data, external_tensors
 from opdock.onnx.values import WEIGHTS, Value, constant
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator, users_operator
@@ -65,7 +66,7 @@ class Reader:
         model, self._path, weights = stored
         if not model.graph.output or not model.opset_import:
             raise ModelError(f"the model has no outputs or no opset, so it is empty or cut short; {REDO}")
-        self._operators = operators
+        self._operators = dict(operators)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._bodies: dict[object, Graph] = {}
         self._unknown: Counter[str] = Counter()
@@ -75,8 +76,9 @@ class Reader:
         if self._unknown:
             listed = ", ".join(f"{name!r} ({count}x)" for name, count in self._unknown.most_common(10))
             raise UnsupportedError(
-                f"the model uses operators that neither ONNX nor you define: {listed}; "
-                "define each with od.operator, or export the model without them"
+                f"the model uses operators that neither its opsets of ONNX nor you define: {listed}; "
+                "export the model without them, or make each with od.operator under an op type of your own "
+                f"and give it to load, as in operators={{{next(iter(self._unknown))!r}: yours}}"
             )
         _require_wired(self.main)
 
@@ -96,7 +98,7 @@ class Reader:
         made = {*function.input, *(name for each in function.node for name in each.output)}
         function.output[:] = [name if name in made else "" for name in function.output]  # optional ones
         defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
-        self._size = 0
+        self._depth = self._size = 0
         return (
             self._body(body, function, [*defaults, *proto.attribute], node.opsets) if function.node else None
         )
@@ -109,13 +111,14 @@ class Reader:
         outer: Mapping[str, int],
     ) -> Graph:
         attributes = {each.name: each for each in (*function.attribute_proto, *given)}
-        key = key, *(each.SerializeToString() for each in attributes.values())
+        opsets = {**outer, **_opsets(function.opset_import)}
+        key = key, frozenset(opsets.items()), *(each.SerializeToString() for each in attributes.values())
         if key not in self._bodies:
-            opsets = {**outer, **_opsets(function.opset_import)}
-            self._bodies[key] = self._assembled(
+            body = self._assembled(
                 function.input, function.output, ([], []), {}, function.node, opsets, attributes
             )
-            _require_wired(self._bodies[key])
+            _require_wired(body)
+            self._bodies[key] = body
         return self._bodies[key]
 
     def _graph(
@@ -192,6 +195,11 @@ class Reader:
             None,
             self._operators.get(qualified),
         )
+        is_ours = qualified in ("If", "Loop", "Scan")
+        if not is_ours and external_tensors([proto]):
+            # ONNX's checker and its functions get the node alone, and cannot find the model's folder.
+            proto = copy.deepcopy(proto)
+            embed_external_data([proto], self._path)
         is_standard = onnx.defs.has(proto.op_type, opsets.get(domain, 0), domain)
         if is_standard:
             _check(proto, name, opsets)
@@ -201,7 +209,6 @@ class Reader:
             self._unknown[qualified] += 1
         attrs = {each.name: self._attribute(each, opsets, bound) for each in proto.attribute if not body}
         graphs = [body] if body else [value for value in attrs.values() if isinstance(value, Graph)]
-        is_ours = qualified in ("If", "Loop", "Scan")
         return Node(
             proto.op_type, domain, name, (*proto.input,), (*proto.output,), attrs, opsets,
             b"" if is_ours else proto.SerializeToString(), tuple(graphs), body, operator,
@@ -217,6 +224,8 @@ class Reader:
                 return self._graph(value, opsets, bound, {})
             if isinstance(value, list):
                 return [*map(plain, value)]
+            if isinstance(value, onnx.TypeProto):
+                return copy.deepcopy(value)  # the caller may edit the model later
             return value.decode(errors="replace") if isinstance(value, bytes) else value
 
         try:

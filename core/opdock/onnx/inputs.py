@@ -12,8 +12,8 @@ import onnx
 from opdock.onnx.reading import numpy_dtype, require_room
 from opdock.operators.definition import Array, spec_of
 from opdock.plugin import ArgumentError, UnsupportedError
+from opdock.runtime.conversion import checked_array, number_kind
 from opdock.runtime.sites import call_site
-from opdock.runtime.tensor import Tensor
 
 FIRST_SIZE, OTHER_SIZE = 1, 64
 """Of the dynamic axes of a seeded input."""
@@ -63,11 +63,8 @@ def fitted(name: str, given: Any, wanted: ModelInput) -> Any:
         if not isinstance(given, list | tuple):
             raise ArgumentError(f"input {name!r} is of type {type(given).__name__}; give a list, as {wanted}")
         return [fitted(name, item, replace(inner, shape=None)) for item in given]
-    try:
-        is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | Tensor)
-        array = np.from_dlpack(given) if is_foreign else np.asarray(given)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentError(f"input {name!r} is no array ({error}); give one of {wanted}") from error
+    role = f"input {name!r}"
+    array = checked_array(given, role=role)
     shape = array.shape if wanted.shape is None else wanted.shape
     if len(shape) != array.ndim or any(
         n != size for n, size in zip(shape, array.shape, strict=True) if type(n) is int
@@ -75,10 +72,12 @@ def fitted(name: str, given: Any, wanted: ModelInput) -> Any:
         raise ArgumentError(f"input {name!r} is {spec_of(array)}, but the model takes {wanted}; reshape it")
     if array.dtype == wanted.dtype and array.dtype.kind != "O":
         return array
-    require_room(f"input {name!r}", array.shape, wanted.dtype)
+    require_room(role, array.shape, wanted.dtype)
     if wanted.dtype == object:
         return _strings(name, array)
-    converted = _converted(name, array, wanted.dtype)
+    # A list is read again, since making an array of it with no dtype may have rounded its integers.
+    source = given if isinstance(given, list | tuple) else array
+    converted = checked_array(source, wanted.dtype, role=role, exact_integers=True)
     if array.dtype.name != wanted.dtype.name and hasattr(given, "dtype"):
         message = f"input {name!r} is {array.dtype.name}, so it is converted to the model's {wanted.dtype}"
         warnings.warn_explicit(message, UserWarning, *call_site())
@@ -97,37 +96,6 @@ def _strings(name: str, array: Array) -> Array:
             f"input {name!r} is {spec_of(array)}, but the model takes strings; give an array of str"
         )
     return np.array(items, object).reshape(array.shape)
-
-
-def _is_integral(dtype: np.dtype[Any]) -> bool:
-    return "int" in dtype.name or dtype == np.bool_
-
-
-def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
-    """A float may be rounded, but must stay finite. Every other value must stay the same."""
-    if not np.can_cast(
-        array.dtype,
-        dtype if dtype.kind == "c" else np.longdouble if array.dtype.kind == "f" else np.float64,
-        "same_kind",
-    ):
-        raise ArgumentError(
-            f"input {name!r} is {spec_of(array)}, but the model takes {dtype}; give such numbers"
-        )
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype)
-        if _is_integral(dtype) or _is_integral(array.dtype):
-            fits = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
-        else:
-            fits = np.isfinite(converted) == np.isfinite(array)
-            if dtype.itemsize == 1:  # some of these saturate
-                fits &= ~np.isfinite(array) | (np.abs(array) <= float(np.finfo(dtype).max))
-    if not fits.all():
-        place = np.unravel_index(np.argmin(fits), array.shape)
-        raise ArgumentError(
-            f"input {name!r} holds {array[place]} at {[*map(int, place)]}, "
-            f"which does not fit the model's {dtype}; change or clip it"
-        )
-    return converted
 
 
 def seeded(
@@ -174,6 +142,6 @@ def _dynamic_size(sizes: dict[str, int], name: str, axis: int) -> int:
 def _drawn(random: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     if dtype.kind == "O":
         return np.asarray(random.choice(["red", "green", "blue"], shape), object)
-    if _is_integral(dtype):
+    if number_kind(dtype) == "integer":
         return np.asarray(random.integers(0, 256 if dtype == np.uint8 else 2, shape, np.uint8)).astype(dtype)
     return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype)

@@ -33,7 +33,7 @@ def transposed(x: Value, perm: Sequence[int]) -> Value:
 
 
 def _slide_in_nhwc(value: Value, uses: Uses) -> Value | None:
-    if value.op not in (ops.conv2d, ops.max_pool2d, ops.avg_pool2d):
+    if value.op not in (ops.conv2d, ops.max_pool2d, ops.avg_pool2d) or value.attrs["layout"] != "NCHW":
         return None
     images = 0, 3  # the input, and a convolution's residual
     inputs = [transposed(x, TO_NHWC) if x and i in images else x for i, x in enumerate(value.inputs)]

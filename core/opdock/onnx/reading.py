@@ -2,7 +2,10 @@
 
 import math
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +16,12 @@ from onnx import numpy_helper
 
 from opdock.onnx import wire
 from opdock.operators.definition import Array
-from opdock.plugin import ArgumentError, OutOfMemoryError
+from opdock.plugin import ArgumentError, HostMemory, OutOfMemoryError
 from opdock.plugin.errors import ModelError
+from opdock.runtime.conversion import with_canonical_bools
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 REDO = "export or download the model again"
-_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _MISTAKEN_FILES = {
     (b"version https://git-lfs",): "a Git LFS pointer; fetch the file itself with `git lfs pull`",
     tuple(b"\x80%c" % protocol for protocol in range(2, 6)): "a pickle, which is never run; export to ONNX",
@@ -72,12 +75,33 @@ def numpy_dtype(what: str, code: int) -> np.dtype[Any]:
     return onnx.helper.tensor_dtype_to_np_dtype(code)
 
 
+@cache
+def _host_bytes() -> int:
+    return HostMemory.memory_bytes()
+
+
 def require_room(what: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    if (nbytes := math.prod(shape) * dtype.itemsize) > _HOST_BYTES:
+    """Refuse an array that is larger than the host's memory, or than its container's limit.
+
+    The system may grant such an allocation, and then kill the process that fills it.
+    """
+    if (nbytes := math.prod(shape) * dtype.itemsize) > _host_bytes():
         raise OutOfMemoryError(
             f"{what} is {dtype}{list(shape)}, and this host has no room for {nbytes:,} bytes "
-            f"in its {_HOST_BYTES:,}; use smaller tensors"
+            f"in its {_host_bytes():,}; use smaller tensors"
         )
+
+
+@contextmanager
+def host_memory_errors(action: str) -> Iterator[None]:
+    """Raise OutOfMemoryError in place of any other MemoryError. `action` is as in "run the model"."""
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except MemoryError as error:
+        detail = f" ({error})" if str(error) else ""
+        raise OutOfMemoryError(f"the host has no room to {action}{detail}; use smaller tensors") from error
 
 
 def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:
@@ -88,13 +112,35 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path
         if isinstance(tensor, onnx.SparseTensorProto):
             return _densified(tensor, model_path)
         require_room(repr(name), tuple(tensor.dims), numpy_dtype(repr(name), tensor.data_type))
-        if onnx.external_data_helper.uses_external_data(tensor):
-            return _external_array(tensor, model_path)
-        return numpy_helper.to_array(tensor)
+        is_external = onnx.external_data_helper.uses_external_data(tensor)
+        array = _external_array(tensor, model_path) if is_external else numpy_helper.to_array(tensor)
+        return with_canonical_bools(array)
     except (ValueError, IndexError, TypeError) as error:
         raise ModelError(
             f"the data of {name!r} does not fit its shape {list(tensor.dims)}; {REDO}"
         ) from error
+
+
+def external_tensors(nodes: Iterable[onnx.NodeProto]) -> list[onnx.TensorProto]:
+    """Return the tensors in these nodes' attributes and graphs whose data are in another file."""
+    return [tensor for tensor in _tensors_in(nodes) if onnx.external_data_helper.uses_external_data(tensor)]
+
+
+def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors)
+        sparse_tensors = [attribute.sparse_tensor, *attribute.sparse_tensors]
+        for graph in (attribute.g, *attribute.graphs):
+            yield from (*graph.initializer, *_tensors_in(graph.node))
+            sparse_tensors += graph.sparse_initializer
+        for sparse in sparse_tensors:
+            yield from (sparse.values, sparse.indices)
+
+
+def embed_external_data(nodes: Iterable[onnx.NodeProto], model_path: Path | None) -> None:
+    """Change these nodes so that they hold the data which they keep in other files."""
+    for tensor in external_tensors(nodes):
+        tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, model_path), tensor.name))
 
 
 def _densified(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array:
@@ -103,6 +149,14 @@ def _densified(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
     return dense
+
+
+def _stored_bytes(tensor: onnx.TensorProto) -> int:
+    """Return how many bytes the tensor's elements take in a file, where those of under 8 bits are packed."""
+    dtype = numpy_dtype(repr(tensor.name), tensor.data_type)
+    packed = re.match(r"(?:u?int|float)([246])(?:_|$)", dtype.name)
+    bits = int(packed[1]) if packed else 8 * dtype.itemsize
+    return (math.prod(tensor.dims) * bits + 7) // 8
 
 
 def _external_array(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
@@ -122,7 +176,8 @@ def _external_array(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
     try:
         with path.open("rb") as file:
             offset, size = int(fields.get("offset", 0)), path.stat().st_size
-            length = int(fields.get("length", 0)) or size - offset
+            # The length is optional, and other tensors may follow this one in the file.
+            length = int(fields.get("length", 0)) or _stored_bytes(tensor)
             if size < 1024 and (pointer := mistaken_for(file.peek())) and "LFS" in pointer:
                 raise ModelError(f"{what} is in {location!r}, which is {pointer}")
             if not 0 <= offset <= offset + length <= size:

@@ -1,15 +1,16 @@
 """Run a graph in stages, split wherever a shape depends on data. Most models are one stage."""
 
-import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from opdock.onnx.fusions import FUSED_OPERATORS
 from opdock.onnx.graphs import Graph, Reader
 from opdock.onnx.nodes import Node
+from opdock.onnx.rewriting import with_overrides_protected
 from opdock.onnx.tracing import Halt, Trace
 from opdock.onnx.values import Held, Value, constant, in_order
 from opdock.operators.definition import Array
@@ -32,6 +33,8 @@ class Executable(NamedTuple):
 class Runner(Protocol):
     def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Executable: ...
 
+    def is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool: ...
+
     def run_operator(
         self, node: Node, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
     ) -> Sequence[Array]: ...
@@ -49,6 +52,8 @@ class _Stage:
     dead: list[str]
     """What is of no more use, once the node at its halt has run."""
     halt: Halt | None
+    identity: object = field(default_factory=object)
+    """Stands for it in the keys of the stages that follow it, without keeping its memory."""
 
 
 class Stages:
@@ -56,12 +61,14 @@ class Stages:
 
     def __init__(self, reader: Reader, runner: Runner) -> None:
         self._reader = reader
-        self._compile = runner.compile
+        self._runner = runner
         self.run_operator = runner.run_operator
         self.run_on_host = runner.run_on_host
-        self._stages: OrderedDict[tuple[Graph, bytes], _Stage] = OrderedDict()
+        self._stages: OrderedDict[tuple[object, ...], _Stage] = OrderedDict()
         self._places: set[tuple[Graph, int]] = set()
         self._nbytes = 0
+        self._revisions: dict[Operator, int] = {}
+        """The revision of each operator that the stages may depend on, when they were traced."""
 
     @property
     def is_empty(self) -> bool:
@@ -72,13 +79,14 @@ class Stages:
         return len(self._places) > 1
 
     def run_graph(self, graph: Graph, given: Mapping[str, Held]) -> list[Held]:
+        """Return the graph's outputs, given its inputs and what it takes from the graphs around it."""
+        self._drop_stages_if_outdated()
         held: dict[str, Any] = dict(given)
-        news, start, history = given, 0, hashlib.blake2b()
+        new_values, start = given, 0
+        predecessor: object = graph
         while True:
-            history.update(
-                repr([(name, _signature(each)) for name, each in news.items()]).encode() + b"%d" % start
-            )
-            stage = self._stage(graph, history.digest(), start, held)
+            key = predecessor, *((name, _signature(each)) for name, each in new_values.items())
+            stage = self._stage(key, graph, start, held)
             results = stage.executable.run([held[name] for name in stage.inputs])
             held.update(zip(stage.computed, results, strict=True))
             held.update(stage.constants)
@@ -86,13 +94,31 @@ class Stages:
             if stage.halt is None:
                 return [_looked_up(name, held, graph) for name in graph.outputs]
             start, needed, _ = stage.halt
-            news = {name: constant(held[name]) for name in needed} or self._run_deferred(
-                graph, stage.halt, held
-            )
-            start += not needed
-            held.update(news)
+            if needed:
+                new_values = {name: constant(held[name]) for name in needed}
+            else:
+                new_values = self._run_deferred(graph, stage.halt, held)
+                start += 1
+            held.update(new_values)
             for name in stage.dead:
                 held.pop(name, None)
+            predecessor = stage.identity
+
+    def _drop_stages_if_outdated(self) -> None:
+        """Start afresh if an operator has been given another implementation since it was traced."""
+        for op, revision in self._revisions.items():
+            if op._definition.revision != revision:
+                self._stages.clear()
+                self._nbytes, self._revisions = 0, {}
+                return
+
+    def _is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool:
+        """Ask the runner, and note the revision of the operator for which the answer holds."""
+        self._note_revision(op)
+        return hasattr(self._runner, "is_overridden") and self._runner.is_overridden(op, dtype)
+
+    def _note_revision(self, op: Operator) -> None:
+        self._revisions.setdefault(op, op._definition.revision)
 
     def _run_deferred(self, graph: Graph, halt: Halt, held: Mapping[str, Held]) -> dict[str, Held]:
         assert halt.deferred
@@ -107,8 +133,8 @@ class Stages:
             raise ArgumentError(f"{node} fails: {error}") from error
         return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
 
-    def _stage(self, graph: Graph, digest: bytes, start: int, held: Mapping[str, Held]) -> _Stage:
-        if (key := (graph, digest)) not in self._stages:
+    def _stage(self, key: tuple[object, ...], graph: Graph, start: int, held: Mapping[str, Held]) -> _Stage:
+        if key not in self._stages:
             self._stages[key] = stage = self._traced(graph, start, held)
             self._places.add((graph, start))
             self._nbytes += stage.executable.nbytes
@@ -125,6 +151,12 @@ class Stages:
         halt = trace.run(start)
         stop = halt.position if halt else len(graph.nodes)
         live = {name: value for name, value in trace.made.items() if graph.last_uses.get(name, -1) >= stop}
+        tensors = {name: value for name, value in live.items() if value}
+        live.update(
+            zip(tensors, with_overrides_protected([*tensors.values()], self._is_overridden), strict=True)
+        )
+        for op in FUSED_OPERATORS:
+            self._note_revision(op)
         constants = {name: value for name, value in live.items() if value is None or value.key}
         aliases = {name: trace.inputs[value] for name, value in live.items() if value in trace.inputs}
         computed = {
@@ -137,7 +169,7 @@ class Stages:
         touched = (name for node in passed for name in (*node.reads, *node.outputs))
         return _Stage(
             [trace.inputs[value] for value in inputs],
-            self._compile(inputs, [*computed.values()]) if computed else Executable(lambda arrays: ()),
+            self._runner.compile(inputs, [*computed.values()]) if computed else Executable(lambda arrays: ()),
             [*computed],
             constants,
             aliases,
@@ -147,8 +179,9 @@ class Stages:
 
 
 def _signature(held: Held) -> object:
+    """Return all that a trace can learn of a value."""
     if isinstance(held, np.ndarray):
-        return held.shape, held.dtype.num
+        return held.shape, held.dtype
     return held.key if isinstance(held, Value) else held is None
 
 

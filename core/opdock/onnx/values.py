@@ -1,6 +1,7 @@
 """A model at one set of input shapes: a graph of values, each the result of one of our operators."""
 
 import hashlib
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import numpy as np
 from opdock.onnx.reading import require_room
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.operator import Operator, operator
+from opdock.operators.planner import NoExactKeyError, exact_key
 from opdock.plugin import OpImplMode, OutOfMemoryError, TensorSpec
 from opdock.runtime.tensor import is_tensor_dtype, resolved_shape
 
@@ -27,6 +29,7 @@ class Value:
     """Values, with None for an absent optional one."""
     attrs: Mapping[str, Any] = field(default_factory=dict)
     array: Array | None = None
+    """Set for a constant that is known already. One that was folded keeps its operator and inputs too."""
     key: str | None = None
     """Set for a constant. Constants with one key are equal, whatever the input shapes."""
     origin: str | None = None
@@ -55,7 +58,7 @@ class Value:
         return is_tensor_dtype(self.spec.dtype)
 
 
-Held = Value | Array | list[Any] | None
+Held = Value | Array | Sequence[Any] | None
 """What a name stands for while a model runs: a constant, an array, a sequence, or nothing."""
 LIST = TensorSpec((), np.dtype(object))
 
@@ -89,12 +92,32 @@ def name_after(origin: str | None, values: Iterable[Value | None]) -> None:
 
 
 def _digest(*content: object) -> str:
+    """Hash objects whose `repr` shows all of them, which that of a NumPy array does not."""
     return hashlib.blake2b(repr(content).encode(), digest_size=16).hexdigest()
 
 
+def _content_key(array: Array) -> str:
+    # The bytes of an array of strings are addresses, which other strings may have later.
+    elements = array.tolist() if array.dtype.hasobject else hashlib.blake2b(array.tobytes()).digest()
+    return _digest(spec_of(array), elements)
+
+
+def _result_key(op: Operator, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) -> str:
+    """Return the key of what an operator makes of constants."""
+    try:
+        # Two operators may have one op type. A model keeps its operators alive, so their ids stay apart.
+        return _digest(id(op), exact_key(attrs), [value and value.key for value in inputs])
+    except NoExactKeyError:
+        return uuid.uuid4().hex
+
+
 def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
-    array = np.asarray(data, dtype)
-    return Value(spec_of(array), array=array, key=key or _digest(spec_of(array), array.tobytes()))
+    """Return a constant with a copy of the data, which plans may then keep whatever becomes of the original.
+
+    With a `key` nothing is copied, and the caller vouches that the data never change.
+    """
+    array = np.asarray(data, dtype) if key else np.array(data, dtype)
+    return Value(spec_of(array), array=array, key=key or _content_key(array))
 
 
 def like(x: Value, data: Any) -> Value:
@@ -109,8 +132,10 @@ def apply(op: Operator, *inputs: Value | None, **attrs: Any) -> Value:
     result = Value(spec, op, given, attrs)
     if all(source.key for source in result.sources):
         if spec.size <= FOLD_AT_ONCE and all(source.array is not None for source in result.sources):
-            return constant(evaluate([result])[0])
-        result.key = _digest(op.op_type, attrs, [value and value.key for value in given])
+            folded = constant(evaluate([result])[0])
+            result.array, result.key = folded.array, folded.key
+        else:
+            result.key = _result_key(op, given, attrs)
     return result
 
 
@@ -166,24 +191,29 @@ def evaluate(
     mode: OpImplMode = OpImplMode.DEFAULT,
 ) -> list[Array]:
     """Compute values on the host, by their operators' formulas."""
-    ordered = in_order(outputs)
-    uses = count_uses(ordered, outputs)
-    arrays = dict(given or {})
-    for value in ordered:
-        if value.op:
-            require_room(f"the result of {value.op.op_type}", value.shape, value.spec.dtype)
-            inputs = [source and arrays[source] for source in value.inputs]
-            try:
-                (arrays[value],) = value.op._definition.compute(inputs, value.attrs, [value.spec], mode)
-            except MemoryError as error:
-                raise OutOfMemoryError(
-                    f"the host has no room to compute {value.op.op_type} giving {value.spec}; "
-                    "use smaller tensors"
-                ) from error
-        elif value.array is not None:
-            arrays[value] = value.array
+    ordered = in_order(outputs, lambda value: value.array is None)
+    arrays = {value: value.array for value in ordered if value.array is not None} | dict(given or {})
+    to_compute = [value for value in ordered if value not in arrays]
+    uses = count_uses(to_compute, outputs)
+    for value in to_compute:
+        assert value.op
+        require_room(f"the result of {value.op.op_type}", value.shape, value.spec.dtype)
+        inputs = [source and _read_only(arrays[source]) for source in value.inputs]
+        try:
+            (arrays[value],) = value.op._definition.compute(inputs, value.attrs, [value.spec], mode)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"the host has no room to compute {value.op.op_type} giving {value.spec}; use smaller tensors"
+            ) from error
         for source in value.sources:
             uses[source] -= 1
             if not uses[source]:
                 del arrays[source]
     return [arrays[value] for value in outputs]
+
+
+def _read_only(array: Array) -> Array:
+    """Return a view through which a formula can neither change a constant nor hand it out as its own."""
+    borrowed = array.view()
+    borrowed.flags.writeable = False
+    return borrowed

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from opdock.operators.definition import Array
 from opdock.plugin import HostMemory
+from opdock.runtime.conversion import with_canonical_bools
 
 LARGE = 2**16
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
@@ -54,7 +55,7 @@ def read_array(file: BinaryIO, tensor: onnx.TensorProto, start: int, stop: int) 
     file.seek(start)
     if file.readinto(memory) < len(memory):  # type: ignore[attr-defined]
         raise DecodeError("the file shrank")
-    return memory.view(dtype).reshape(tensor.dims)
+    return with_canonical_bools(memory.view(dtype).reshape(tensor.dims))
 
 
 def _merged_but_for(
