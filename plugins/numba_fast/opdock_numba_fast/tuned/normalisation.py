@@ -86,24 +86,34 @@ def _normalise_in_float64(
         y[at + i] = (x[at + i] * unit - pivot - shift) * gain * scale[i] + (bias[i] if bias.size else 0.0)
 
 
+def _float32_moments(
+    block: od.Block, x: od.In, at: int, length: int, is_centred: bool
+) -> tuple[float, float, float]:
+    """Return a row's mean, as a pivot and a shift, and its variance."""
+    pivot, shift, variance, share = x[at] if is_centred else 0.0, 0.0, 0.0, 1.0 / length
+    for _ in range(2):
+        pivot += shift
+        shift = _sum_centred(block, (x, at, pivot, 0.0), length) * share if is_centred else 0.0
+        variance = _sum_squared(block, (x, at, pivot, shift), length) * share
+        if not shift * shift > MAX_SHIFT * MAX_SHIFT * variance:
+            break
+    return pivot, shift, variance
+
+
+def _suits_float32(variance: float) -> bool:
+    return (variance >= LEAST_FLOAT32_VARIANCE) & (variance < MOST_FLOAT32_VARIANCE)
+
+
 def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
     def norm(
         block: od.Block, x: od.In, scale: od.In, bias: od.In, y: od.Out, epsilon: float, streams: int
     ) -> None:
         length = scale.size
-        whole, share = length - length % block.width, 1.0 / length
-        for number in block.range(y.size // length):
+        whole, rows, all_suit = length - length % block.width, block.range(y.size // length), True
+        for number in rows:
             at = number * length
-            pivot, shift, variance = x[at] if is_centred else 0.0, 0.0, 0.0
-            for _ in range(2):
-                pivot += shift
-                shift = _sum_centred(block, (x, at, pivot, 0.0), length) * share if is_centred else 0.0
-                variance = _sum_squared(block, (x, at, pivot, shift), length) * share
-                if not shift * shift > MAX_SHIFT * MAX_SHIFT * variance:
-                    break
-            if not LEAST_FLOAT32_VARIANCE <= variance + epsilon < MOST_FLOAT32_VARIANCE:
-                _normalise_in_float64((x, scale, bias, y), at, epsilon, is_centred)
-                continue
+            pivot, shift, variance = _float32_moments(block, x, at, length, is_centred)
+            all_suit &= _suits_float32(variance + epsilon)
             row, gain = (x, at, pivot, shift), 1.0 / block.splat(math.sqrt(variance + epsilon))
             for i in range(0, whole, block.width):
                 x.prefetch(at + length + i)
@@ -112,6 +122,10 @@ def _norm_kernel(name: str, is_centred: bool) -> od.Kernel:
                 y.store(
                     at + whole, _normalised(row, gain, scale, bias, whole, length - whole), length - whole
                 )
+        if not all_suit:  # inside the loop above, the slow path would take registers from the usual one
+            for at in range(rows.start * length, rows.stop * length, length):
+                if not _suits_float32(_float32_moments(block, x, at, length, is_centred)[2] + epsilon):
+                    _normalise_in_float64((x, scale, bias, y), at, epsilon, is_centred)
 
     return named(name, norm)
 

@@ -57,6 +57,9 @@ STRIP = 4096
 SPAN = 512
 """Up to this many elements of short rows that lie one after another are taken as one long row."""
 
+Buffers = tuple[od.In, od.InOut, od.In, od.In]
+"""The input, the output, and the walks over the outputs and over the terms."""
+
 
 class Key(enum.IntEnum):
     ROWS = 0
@@ -105,7 +108,7 @@ def _over_terms(identity: Any, combine: Function) -> Function:
 
     def total_of(x: od.In, first: int, summed: od.In, terms: range) -> Any:
         total = identity
-        for term in terms:
+        for term in range(terms.start, terms.stop):  # so that the compiler knows the step
             total = combine(total, x[first + offset_of(term, summed)])
         return total
 
@@ -281,30 +284,15 @@ def _column_kernel(fold: Fold) -> od.Kernel:
     return named(f"{name}_columns", columns)
 
 
-def _scaled_total(identity: Any, combine: Function) -> Function:
-    """Return a kernel function that combines some terms of one output, and scales the result if a float."""
-    total_of = _over_terms(identity, combine)
-    shrunk_sum_of = _over_terms(0.0, lambda total, term: total + term / HEADROOM)
-
-    def of_integers(x: od.In, first: int, summed: od.In, terms: range, scale: float) -> Any:
-        return total_of(x, first, summed, terms)
-
-    def of_floats(x: od.In, first: int, summed: od.In, terms: range, scale: float) -> Any:
-        return total_of(x, first, summed, terms) * scale
-
-    def sum_of_floats(x: od.In, first: int, summed: od.In, terms: range, scale: float) -> Any:
-        total = total_of(x, first, summed, terms)
-        if math.isfinite(total):
-            return total * scale
-        return shrunk_sum_of(x, first, summed, terms) * scale * HEADROOM
-
-    if combine is SUM.on_scalars:
-        return sum_of_floats
-    return of_floats if isinstance(identity, float) else of_integers
+_shrunk_sum = _over_terms(0.0, lambda total, term: total + term / HEADROOM)
 
 
 def _scalar_kernel(name: str, identity: Any, combine: Function, is_atomic: bool = False) -> od.Kernel:
-    deliver, total_of = _accumulate if is_atomic else _write, _scaled_total(identity, combine)
+    deliver, total_of = _accumulate if is_atomic else _write, _over_terms(identity, combine)
+    finish: Function = (
+        (lambda total, scale: total * scale) if isinstance(identity, float) else (lambda total, _: total)
+    )
+    mend_overflows = _sum_overflows_again if combine is SUM.on_scalars else _leave_alone
 
     def scalars(
         block: od.Block, x: od.In, y: od.Out, kept: od.In, summed: od.In, terms: int, parts: int, scale: float
@@ -313,9 +301,25 @@ def _scalar_kernel(name: str, identity: Any, combine: Function, is_atomic: bool 
         for unit in block.range(parts * outputs):
             part, first = unit // outputs, offset_of(unit % outputs, kept)
             share = range(terms * part // parts, terms * (part + 1) // parts)
-            deliver(y, unit, total_of(x, first, summed, share, scale))
+            deliver(y, unit, finish(total_of(x, first, summed, share), scale))
+        mend_overflows(block, (x, y, kept, summed), terms, parts, scale)
 
     return _kernel(f"{name}_scalars", scalars, is_atomic)
+
+
+def _sum_overflows_again(block: od.Block, buffers: Buffers, terms: int, parts: int, scale: float) -> None:
+    """Add up again, with room to spare, those of a block's float sums that are not finite."""
+    x, y, kept, summed = buffers
+    outputs = y.size // parts
+    for unit in block.range(y.size):
+        if not math.isfinite(y[unit]):
+            part, first = unit // outputs, offset_of(unit % outputs, kept)
+            share = range(terms * part // parts, terms * (part + 1) // parts)
+            y[unit] = _shrunk_sum(x, first, summed, share) * scale * HEADROOM
+
+
+def _leave_alone(block: od.Block, buffers: Buffers, terms: int, parts: int, scale: float) -> None:
+    """Do nothing, since only a sum of floats can overflow on the way to a finite result."""
 
 
 def _tile(
