@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from opdock.plugin import ArgumentError, native_vector_width, processes_on_host
+from opdock.plugin import ArgumentError, cpu_quota, native_vector_width, processes_on_host
 
 MAX_THREADS = 1024
 CGROUPS = Path("/sys/fs/cgroup")
@@ -64,18 +64,9 @@ def thread_count() -> int:
     value = os.environ.get("OPDOCK_THREADS", "").strip()
     if not value:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return max(math.ceil(min(cores, _cpu_quota(), MAX_THREADS)) // processes_on_host(), 1)
+        return max(math.ceil(min(cores, cpu_quota(CGROUPS), MAX_THREADS)) // processes_on_host(), 1)
     if not value.isdecimal() or not 1 <= int(value) <= MAX_THREADS:
         raise ArgumentError(
             f"OPDOCK_THREADS is {value!r}; set it to a number from 1 to {MAX_THREADS}, or unset it"
         )
     return int(value)
-
-
-def _cpu_quota() -> float:
-    """The container's limit in cores, by cgroup version 2 or 1."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if all((CGROUPS / name).exists() for name in names):
-            quota, period = " ".join((CGROUPS / name).read_text() for name in names).split()
-            return int(quota) / int(period) if quota.isdecimal() else math.inf
-    return math.inf
