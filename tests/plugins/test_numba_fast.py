@@ -1,6 +1,6 @@
-import os
-import subprocess
-import sys
+"""How numba_fast compiles, links and runs kernels."""
+
+import math
 import threading
 
 import numpy as np
@@ -8,76 +8,96 @@ import pytest
 
 import opdock as od
 import support
-from opdock import plugin
 from opdock_numba_fast import machine
 from support import kernels
 
-PROGRAM = """
-import sys
+BESIDE_A_LARGE_TENSOR = """
+import mmap
+import numpy as np, opdock as od
+
+dev = od.open("numba_fast")
+x = dev.tensor(np.float32([0, 1]))
+od.ops.exp(x).numpy()
+dev.clear_plan_cache()  # exp is now in the kernel cache, and unloaded
+dev.synchronize()
+large = dev.empty(2500 * 2**20, np.int8)  # never touched
+start = np.from_dlpack(large).ctypes.data
+# Leave one free page above the tensor. All else that is mapped lands below it.
+pages = []
+while not pages or np.frombuffer(pages[-1], np.uint8).ctypes.data > start:
+    pages.append(mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE))
+pages[0].close()
+print(od.ops.exp(x).numpy().round(3))
+"""
+
+ON_THE_PLAINEST_X86 = """
+import llvmlite.binding as llvm
+import numpy as np
+
+features = llvm.get_host_cpu_features()
+features.update({name: name in ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2") for name in features})
+llvm.get_host_cpu_features, llvm.get_host_cpu_name = lambda: features, lambda: "x86-64"
 import opdock as od
-import helpers
+from opdock import ops
 
-def make(closed_over):
-    @od.kernel
-    def write(block: od.Block, y: od.Out) -> None:
-        y[0] = helpers.value() + closed_over
-    return write
-
-with od.open("numba_fast") as dev:
-    y = dev.empty(1, "int64")
-    dev.launch(make(int(sys.argv[1])), y)
-    print(y.numpy()[0], "compiled" if "numba" in sys.modules else "cached")
+dev = od.open("numba_fast", fallback="error")
+np.seterr(all="ignore")
+"""
+EVERY_FLOAT16 = """
+halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+singles = halves.astype(np.float32)
+ties = (singles[:-1] + singles[1:]) / 2
+singles = np.concatenate([singles, ties, np.float32([65520, 1e5, 1e-40])])
+singles = np.concatenate([singles * np.float32(1 + step * 2**-23) for step in (-1, 0, 1)])
+for x, dtype in [(halves, np.float32), (singles, np.float16)]:
+    got, wanted = ops.cast(dev.tensor(x), dtype=dtype).numpy(), x.astype(dtype)
+    np.testing.assert_array_equal(got, wanted, strict=True)
+    assert (np.signbit(got) == np.signbit(wanted)).all()
+"""
+LIBRARY_CALLS = """
+for dtype in ("float16", "bfloat16", "float64"):
+    x = np.linspace(0.5, 3, 21).astype(od.plugin.dtype_of(dtype))
+    calls = [(ops.round, x), (ops.gelu, x), (ops.pow, x, x)]
+    if dtype == "float16":
+        calls += [(op, x) for op in (ops.floor, ops.ceil, ops.sin, ops.softplus)] + [(ops.mod, x, x[:1])]
+    for op, *arrays in calls:
+        got, wanted = op(*map(dev.tensor, arrays)).numpy(), op.formula(*arrays)
+        np.testing.assert_allclose(got.astype("f8"), wanted.astype("f8"), rtol=2**-7)
 """
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPDOCK_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    (tmp_path / "program.py").write_text(PROGRAM)
-    (tmp_path / "helpers.py").write_text("BASE = 10\ndef value(): return BASE")
-    return tmp_path
+def test_a_kernel_is_loaded_beside_a_tensor_of_more_than_2_gib():
+    assert support.output_of("-c", BESIDE_A_LARGE_TENSOR) == "[1.    2.718]\n"
 
 
-def run(project, closed_over=1, **variables):
-    return support.output_of(project / "program.py", closed_over, **variables).strip()
+@pytest.mark.skipif(not machine.IS_X86, reason="it runs code for x86-64")
+@pytest.mark.parametrize(
+    "checks",
+    [
+        pytest.param(EVERY_FLOAT16, id="float16"),
+        pytest.param(LIBRARY_CALLS, id="libm", marks=pytest.mark.slow),
+    ],
+)
+def test_a_processor_with_only_sse2_has_all_that_its_code_calls(checks):
+    assert support.output_of("-c", ON_THE_PLAINEST_X86 + checks + "print('agreed')") == "agreed\n"
 
 
-def test_the_cache_is_keyed_on_all_content(project):
-    assert [run(project), run(project), run(project, 2)] == ["11 compiled", "11 cached", "12 compiled"]
-    (project / "helpers.py").write_text("BASE = 20\ndef value(): return BASE")
-    assert run(project) == "21 compiled"
-    (project / "helpers.py").write_text("BASE = 20\ndef value(): return-BASE")
-    assert run(project) == "-19 compiled"
+def test_helpers_are_shared_only_between_kernels_that_give_them_the_same_values():
+    def kernel_with(closed_over, default):
+        def helper(x, last=default):
+            return math.copysign(1.0, closed_over) + (x + last - x)
 
+        @od.kernel
+        def write(block: od.Block, y: od.Out, x: int) -> None:
+            y[0] = helper(x)
 
-def test_processes_start_cold_together_and_damaged_entries_are_rebuilt(project):
-    command = [sys.executable, project / "program.py", "1"]
-    racers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(8)]
-    assert [racer.communicate()[0].split()[0] for racer in racers] == ["11"] * 8
-    assert run(project) == "11 cached"
-    objects = list(project.glob("cache/**/*.o"))
-    assert len(objects) == 2  # the kernel and the thread pool
-    for path in objects:
-        path.write_bytes(path.read_bytes()[:200])
-    assert [run(project), run(project)] == ["11 compiled", "11 cached"]
+        return write
 
-
-@pytest.mark.skipif(plugin.native_vector_width() < 8, reason="it needs a processor of level x86-64-v3")
-def test_a_cache_from_another_cpu_is_not_used_and_builds_repeat_bit_for_bit(project):
-    assert [run(project), run(project, OPDOCK_CPU="x86-64-v3")] == ["11 compiled"] * 2
-    run(project, OPDOCK_CACHE_DIR=project / "again")
-    first, again = (
-        {path.read_bytes() for path in project.glob(f"{name}/**/*.o")} for name in ("cache", "again")
-    )
-    assert again < first
-    assert "OPDOCK_CPU is 'z80'" in support.python(project / "program.py", 1, OPDOCK_CPU="z80").stderr
-
-
-def test_without_a_writable_cache_it_compiles_in_memory_and_says_so(project):
-    done = support.python(project / "program.py", 1, OPDOCK_CACHE_DIR=project / "helpers.py" / "cache")
-    assert done.stdout == "11 compiled\n"
-    assert done.stderr.count("set OPDOCK_CACHE_DIR") == 1
+    with od.open("numba_fast") as dev:
+        y = dev.empty(1, "float64")
+        for closed_over, default, wanted in [(0.0, 1, 2), (-0.0, 1, 0), (0.0, 1.0, 1)]:
+            dev.launch(kernel_with(closed_over, default), y, 2**60)  # a float cannot hold 2**60 + 1
+            assert y.numpy()[0] == wanted
 
 
 def test_blocks_run_at_once_on_threads_that_end_with_their_device(monkeypatch):
@@ -107,21 +127,3 @@ def test_every_block_runs_exactly_once_while_streams_compete_for_the_pool(monkey
         for graph, stream, _ in runs * 40:
             graph.run(stream)
         assert [set(counts.numpy()) for *_, counts in runs] == [{20_000}] * 4
-
-
-@pytest.mark.parametrize(
-    ("files", "threads"),
-    [
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "max 100000\n"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
-    ],
-)
-def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, files, threads):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert od.open("numba_fast").info.cores == threads

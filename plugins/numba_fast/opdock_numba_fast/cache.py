@@ -47,6 +47,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             return image
         image = build()
         try:
+            _make_private_folders(path.parent)  # the cache may have been deleted meanwhile
             _write_atomically(path, image)
             _write_atomically(path.with_suffix(".sha256"), _checksum(key, image))
         except OSError as error:
