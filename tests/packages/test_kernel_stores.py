@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import json
 
 import numpy as np
@@ -98,8 +99,34 @@ def test_its_first_item_is_the_manifest_of_the_rest(store):
     listed = {item["name"]: item["sha256"] for item in [manifest["runtime"], *manifest["binaries"]]}
     assert listed == {name: hashlib.sha256(image).hexdigest() for name, image in rest}
     assert [line.split()[0] for line in command("inspect", store).splitlines()] == [
-        "store", "version", "target", "runtime", "binary", "binary",
+        "store", "version", "target", "runtime", *["binary"] * len(manifest["binaries"]),
     ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t = Relu(x) u = Softmax<axis=0>(t) y = ReduceSum(u)",
+        pytest.param("t = Transpose(x) u = MatMul(x, t) y = ReduceMax<axes=[1]>(u)", marks=pytest.mark.slow),
+    ],
+)
+def test_a_store_serves_other_sizes_and_numbers_of_threads(monkeypatch, nodes):
+    graph = graphs.model_from(f"(float[n,m] x) => (float[] y) {{ {nodes} }}")
+    onnx.save(graph, "model.onnx")
+    command("build", "model.onnx", "--shape", "x=4,3", "-o", "model.kernels")
+    monkeypatch.setenv("OPDOCK_THREADS", "7")
+    with od.open() as dev, opdock.onnx.load(graph, dev, kernels="model.kernels") as model:
+        for shape in itertools.product([1, 2, 5, 40, 300, 1500], [1, 3, 16, 70]):
+            inputs = {"x": normal(*shape)}
+            assert_close(model.run(inputs)["y"], model.run_formulas(inputs)["y"], 1e-5)
+        assert all("model.kernels" in held.binary.origin for held in model.binaries)
+
+
+def test_a_model_of_fixed_sizes_stores_only_what_it_ran():
+    graph = graphs.model_from("(float[2,3] x) => (float[] y) { t = Relu(x) y = Softmax<axis=0>(t) }")
+    onnx.save(graph, "model.onnx")
+    command("build", "model.onnx", "-o", "model.kernels")
+    assert command("inspect", "model.kernels").count("\nbinary") == 2
 
 
 def test_a_kernel_that_it_lacks_is_compiled_with_one_warning(store):
@@ -164,8 +191,8 @@ def test_damage_is_named_before_any_code_is_loaded(store, spoil, message):
         ("-o out --shape y=1", "no input 'y'; give 'x'"),
         ("-o out --shape x=2,-3", "give sizes"),
         ("-o out --shape x=2,4", r"float32\[2, 4\], but the model takes"),
-        ("-o model.onnx --shape x=2,3", "would be lost"),
-        ("-o . --shape x=2,3", "not a regular file"),
+        ("-o model.onnx --shape x=2,3", "which the command also uses, as the model"),
+        ("-o . --shape x=2,3", r"cannot write '\.'"),
         (f"-o {'x' * 300} --shape x=2,3", "cannot write"),
         ("-o absent/out --shape x=2,3", "cannot write"),
     ],

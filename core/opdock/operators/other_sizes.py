@@ -97,16 +97,22 @@ def _with_size(shape: Sequence[int], position: int, places: Iterable[Place], siz
 
 
 def _linked_places(inputs: Inputs) -> list[list[Place]]:
-    """Return the groups of axes that one size of a model may stand for.
+    """Return the groups of axes that may change together when a model's sizes do.
 
-    Those are all axes of one extent; those of them that broadcasting lines up; and each axis by itself.
-    Packed inputs are weights, and keep their shapes.
+    Those are all axes of one extent; those of them that broadcasting lines up; each axis by itself; and all
+    but the last few, as a batch and a sequence are. Packed inputs are weights, and keep their shapes.
     """
     groups: dict[object, list[Place]] = {}
     for position, spec in enumerate(inputs):
         if not spec or spec.format is not ND:
             continue
         for axis, extent in enumerate(spec.shape):
-            for link in ("extent", extent), ("lined up", extent, spec.ndim - axis), (position, axis):
+            leading = [("all but the last", count) for count in range(spec.ndim - axis)]
+            for link in (
+                ("extent", extent),
+                ("lined up", extent, spec.ndim - axis),
+                (position, axis),
+                *leading,
+            ):
                 groups.setdefault(link, []).append((position, axis))
     return list(groups.values())
