@@ -1,6 +1,7 @@
 """Every kernel of numba_fast, under every tiling key that it has, runs clean under the checker."""
 
 import itertools
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from opdock_numba_fast.tuned import copies
 from support import assert_close
 from support.backends import SMALL_CONSTANTS
 
-MODES = "default", "high_performance", "super_performance", "support_out_of_bound_index"
 ELEMENTWISE = [
     op
     for module in (activations, elementwise, functions)
@@ -117,13 +117,13 @@ def calls(width):
         yield from ((op, [shape], WINDOW | {"layout": layout}) for op in (ops.max_pool2d, ops.avg_pool2d))
 
 
-def plans(dev, op, arrays, attrs):
-    for mode in MODES:
-        tensors = [dev.tensor(array) for array in arrays]
-        yield mode, op.plan(*tensors, impl_mode=mode, **attrs)
-        if name := PACKED_INPUTS.get(op):
-            tensors[1] = op.prepack(name, tensors[1], **attrs)
-            yield mode, op.plan(*tensors, impl_mode=mode, **attrs)
+def plans(dev, op, arrays, attrs, modes):
+    tensors = [dev.tensor(array) for array in arrays]
+    variants = [tensors]
+    if name := PACKED_INPUTS.get(op):
+        variants.append([tensors[0], op.prepack(name, tensors[1], **attrs), *tensors[2:]])
+    for mode, inputs in itertools.product(modes, variants):
+        yield mode, op.plan(*inputs, impl_mode=mode, **attrs)
 
 
 @pytest.mark.parametrize("width", [4, *(pytest.param(each, marks=pytest.mark.slow) for each in (8, 16))])
@@ -133,6 +133,9 @@ def test_every_tiling_key(width, monkeypatch):
         monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(copies, "THIN", width // 2)  # so that two rows are thin at every width
     random, ran = np.random.default_rng(width), set()
+    modes = defaultdict(dict)  # any other mode would plan the default's kernels again
+    for each in tuned.implementations(width):
+        modes[each.op_type][each.impl_mode] = None
     with od.open("checked_tuned", fallback="error") as dev:
         for dtype in map(dtype_of, DTYPES):
             for op, shapes, attrs in calls(width):
@@ -143,7 +146,7 @@ def test_every_tiling_key(width, monkeypatch):
                     op.formula(*arrays, **attrs)
                 except od.ArgumentError:  # the operator lacks this dtype
                     continue
-                for mode, plan in plans(dev, op, arrays, attrs):
+                for mode, plan in plans(dev, op, arrays, attrs, modes[op.op_type]):
                     if (keys := {(plan._recipe.implementation, key) for key in plan.tiling_keys}) - ran:
                         ran |= keys
                         results = op.formula(*arrays, impl_mode=mode, **attrs), plan.run()
