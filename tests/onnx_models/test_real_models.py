@@ -1,40 +1,52 @@
+"""Real models against ONNX Runtime. Each is built, and run by ONNX Runtime, once for both backends."""
+
 import numpy as np
+import onnx
 import pytest
 
 import models
+import opdock as od
 import opdock.onnx
 from support import assert_close, graphs
 
 
-def assert_agrees(device, model, cases):
-    ours, theirs = opdock.onnx.load(model, device), graphs.oracle(model)
+@pytest.fixture
+def devices():
+    """A device of each of the product's own backends, on which nothing may fall back."""
+    with od.open("cpu_ref", fallback="error") as checked, od.open("numba_fast", fallback="error") as fast:
+        yield checked, fast
+
+
+def assert_agrees(loaded_models, oracle, cases):
     for inputs in cases:
-        ((name, wanted),) = theirs(inputs).items()
-        assert_close(ours.run(inputs)[name], wanted, 1e-4)
-    assert device.fallbacks == {}
+        ((name, wanted),) = oracle(inputs).items()
+        for model in loaded_models:
+            assert_close(model.run(inputs)[name], wanted, 1e-4)
 
 
-def test_minilm_agrees_with_onnx_runtime(real, minilm_path):
+def load_on_each(devices, source):
+    return [opdock.onnx.load(source, device) for device in devices]
+
+
+def test_minilm_agrees_with_onnx_runtime_and_goes_on_after_bad_tokens(devices, minilm_path):
+    loaded_models, oracle = load_on_each(devices, minilm_path), graphs.oracle(minilm_path)
     sizes = [(1, 1), (1, 16), (3, 7), (2, 33), (1, 128), (5, 50), (3, 7)]
     cases = [models.minilm_inputs(batch, length, padded=length > 1) for batch, length in sizes]
-    assert_agrees(real, minilm_path, [*cases, models.minilm_inputs(1, 16)])
+    inputs = models.minilm_inputs(1, 16)
+    assert_agrees(loaded_models, oracle, [*cases, inputs])
+    for model in loaded_models:
+        before = model.run(inputs)["last_hidden_state"]
+        with pytest.raises(opdock.ArgumentError, match=r"int64\[1, 513\].*512"):
+            model.run(models.minilm_inputs(1, 513))
+        with pytest.raises(opdock.LaunchError, match="index 40000 is out of range"):
+            model.run(inputs | {"input_ids": inputs["input_ids"] * 0 + 40000})
+        assert_close(model.run(inputs)["last_hidden_state"], before, 0)
 
 
 @pytest.mark.slow
-def test_minilm_at_its_longest_and_in_a_large_batch(real, minilm_path):
-    assert_agrees(
-        real, minilm_path, [models.minilm_inputs(*size, padded=True) for size in [(2, 512), (32, 65)]]
-    )
-
-
-def test_minilm_refuses_too_many_tokens_and_unknown_ones_and_goes_on(real, minilm_path):
-    model, inputs = opdock.onnx.load(minilm_path, real), models.minilm_inputs(1, 8)
-    before = model.run(inputs)["last_hidden_state"]
-    with pytest.raises(opdock.ArgumentError, match=r"int64\[1, 513\].*512"):
-        model.run(models.minilm_inputs(1, 513))
-    with pytest.raises(opdock.LaunchError, match="index 40000 is out of range"):
-        model.run(inputs | {"input_ids": inputs["input_ids"] * 0 + 40000})
-    assert_close(model.run(inputs)["last_hidden_state"], before, 0)
+def test_minilm_at_its_longest_and_in_a_large_batch(devices, minilm_path):
+    cases = [models.minilm_inputs(*size, padded=True) for size in [(2, 512), (32, 65)]]
+    assert_agrees(load_on_each(devices, minilm_path), graphs.oracle(minilm_path), cases)
 
 
 QUICK = "resnet50", "shufflenet", "squeezenet"
@@ -44,18 +56,59 @@ QUICK = "resnet50", "shufflenet", "squeezenet"
     "title",
     [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in models.NETWORKS],
 )
-def test_networks_agree_with_onnx_runtime(real, title):
+def test_networks_agree_with_onnx_runtime(devices, title):
     network = models.network(title)
-    assert_agrees(real, network, [{network.graph.input[0].name: graphs.normal(1, 3, 224, 224)}])
+    inputs = {network.graph.input[0].name: graphs.normal(1, 3, 224, 224)}
+    assert_agrees(load_on_each(devices, network), graphs.oracle(network), [inputs])
 
 
 @pytest.mark.slow
-def test_quantised_minilm_agrees_with_onnx_runtime(real, minilm_path):
+def test_quantised_minilm_agrees_with_onnx_runtime(devices, minilm_path, download):
     """A rounding that flips moves a value by a whole step, so the two agree only as well as the steps."""
-    path, inputs = models.minilm_path("model_quantized.onnx"), models.minilm_inputs(2, 19, padded=True)
-    (got,), (wanted,) = (
-        opdock.onnx.load(path, real).run(inputs).values(),
-        graphs.oracle(path)(inputs).values(),
-    )
-    (exact,) = graphs.oracle(minilm_path)(inputs).values()
-    assert np.linalg.norm(got - wanted) < np.linalg.norm(exact - wanted) / 2
+    path = download(models.MINILM_REPOSITORY, "onnx/model_quantized.onnx")
+    inputs = models.minilm_inputs(2, 19, padded=True)
+    (wanted,), (exact,) = graphs.oracle(path)(inputs).values(), graphs.oracle(minilm_path)(inputs).values()
+    for model in load_on_each(devices, path):
+        (got,) = model.run(inputs).values()
+        assert np.linalg.norm(got - wanted) < np.linalg.norm(exact - wanted) / 2
+
+
+KOKORO_PITCH = "/decoder/decoder/generator/Transpose_output_0"
+KOKORO_SPECTRUM = "/decoder/decoder/generator/STFT_output_0"
+
+
+@pytest.mark.slow
+def test_kokoro_agrees_with_onnx_runtime_on_both_sides_of_its_phases(download):
+    """Kokoro feeds its vocoder the phases of an STFT, which no two runtimes give alike.
+
+    Where an imaginary part is zero but for rounding, as always in the first and the last bin, the sign of
+    that rounding chooses between pi and -pi. In the first bin we give the exact 0, and ONNX Runtime -4e-7
+    times the real part; that alone moves its waveform by 0.9 of its norm. One unit in the last place of the
+    style moves it by 0.5. So the graph is cut at the spectrum, and each side is compared.
+    """
+    path = download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    inputs = {
+        "input_ids": np.int64([[0, 50, 83, 54, 156, 57, 135, 0]]),
+        "style": graphs.normal(1, 256) / 10,
+        "speed": np.float32([2]),
+    }
+    cut = onnx.load(path)
+    cut.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, [KOKORO_PITCH, KOKORO_SPECTRUM]))
+    wanted = graphs.oracle(cut)(inputs)
+    (reader,) = (node for node in cut.graph.node if KOKORO_SPECTRUM in node.input)
+    reader.input[0] = "spectrum"
+    cut.graph.input.append(onnx.helper.make_tensor_value_info("spectrum", onnx.TensorProto.FLOAT, None))
+
+    with od.open("numba_fast", fallback="allow") as device:
+        with opdock.onnx.load(cut, device) as model:
+            got = model.run(inputs | {"spectrum": wanted[KOKORO_SPECTRUM]})
+            rejoined = model.run(inputs | {"spectrum": got[KOKORO_SPECTRUM]})
+        whole = opdock.onnx.load(path, device).run(inputs)
+        assert set(device.fallbacks) <= {"LSTM", "STFT", "Atan"}
+
+    assert_close(got[KOKORO_PITCH], wanted[KOKORO_PITCH], 1e-4)
+    # The pitch is summed into the angles of sines, which reach thousands of radians and magnify its error
+    # as much: one of 3e-6 in the pitch was measured to give 7e-4 here, and 3e-3 on an input twice as long.
+    assert_close(got[KOKORO_SPECTRUM], wanted[KOKORO_SPECTRUM], 1e-2)
+    assert_close(got["waveform"], wanted["waveform"], 1e-4)
+    assert_close(whole["waveform"], rejoined["waveform"], 1e-4)

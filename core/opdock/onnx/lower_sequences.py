@@ -1,6 +1,5 @@
 """Nodes that build sequences and look into them. The host only keeps the list, so none is a fallback."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -13,33 +12,51 @@ from opdock.onnx.values import Held, plain
 from opdock.operators.definition import Array
 
 
-class Prefix(Sequence[Array]):
-    """An immutable sequence that is the start of a list, which longer sequences may share.
+class SharedSequence(Sequence[Array]):
+    """An immutable sequence that is a stretch of a list, which other sequences may share.
 
-    The list only ever grows, so a Loop appends in constant time, and no earlier sequence changes.
+    The list only ever grows at its end. So a Loop appends a tensor, or erases the first or the last, in
+    amortised constant time, and no earlier sequence changes.
     """
 
-    def __init__(self, shared: list[Array], length: int) -> None:
+    def __init__(self, shared: list[Array], places: range | None = None) -> None:
         self._shared = shared
-        self._length = length
+        self._places = range(len(shared)) if places is None else places
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._places)
 
     def __iter__(self) -> Iterator[Array]:
-        return itertools.islice(self._shared, self._length)
+        return iter(self._copy())
 
     def __getitem__(self, index: Any) -> Any:
-        places = range(self._length)[index]
-        return (
-            [self._shared[place] for place in places] if isinstance(places, range) else self._shared[places]
-        )
+        return self._copy()[index] if isinstance(index, slice) else self._shared[self._places[index]]
 
-    def appended(self, tensor: Array) -> "Prefix":
-        """Return a sequence with one more tensor. The list is copied if another has grown it already."""
-        shared = self._shared if len(self._shared) == self._length else list(self)
-        shared.append(tensor)
-        return Prefix(shared, len(shared))
+    def inserted(self, index: int, tensor: Array) -> "SharedSequence":
+        """Return a sequence that also has this tensor, at an index from 0 to this one's length."""
+        if index == len(self) and self._places.stop == len(self._shared):
+            self._shared.append(tensor)
+            return SharedSequence(self._shared, range(self._places.start, len(self._shared)))
+        tensors = self._copy()
+        tensors.insert(index, tensor)
+        return SharedSequence(tensors)
+
+    def erased(self, index: int) -> "SharedSequence":
+        """Return a sequence without the tensor at an index from 0."""
+        # A list that is mostly erased is left behind, so that its tensors can be freed.
+        if index in (0, len(self) - 1) and 2 * len(self) > len(self._shared):
+            return SharedSequence(self._shared, self._places[:-1] if index else self._places[1:])
+        tensors = self._copy()
+        del tensors[index]
+        return SharedSequence(tensors)
+
+    def _copy(self) -> list[Array]:
+        return self._shared[self._places.start : self._places.stop]
+
+
+def _shared(sequence: Sequence[Array]) -> SharedSequence:
+    """Return a sequence as a shared one. A plain list is copied, since it is not ours to grow."""
+    return sequence if isinstance(sequence, SharedSequence) else SharedSequence(list(sequence))
 
 
 def _checked_sequence(value: Any) -> Sequence[Array]:
@@ -69,17 +86,16 @@ def _construct(*tensors: Array) -> list[Array]:
 
 def _insert(sequence: Sequence[Array], tensor: Array, position: Array | None = None) -> Sequence[Array]:
     length = len(_checked_sequence(sequence))
-    _require_one_dtype([*sequence[:1], tensor])
+    if length:
+        _require_one_dtype([sequence[0], tensor])
     index = length if position is None else _checked_position(position, length, last=length)
-    if index == length and isinstance(sequence, Prefix):
-        return sequence.appended(tensor)
-    return Prefix([*sequence[:index], tensor, *sequence[index:]], length + 1)
+    return _shared(sequence).inserted(index, tensor)
 
 
-def _erase(sequence: Sequence[Array], position: Array | None = None) -> list[Array]:
+def _erase(sequence: Sequence[Array], position: Array | None = None) -> Sequence[Array]:
     length = len(_checked_sequence(sequence))
     index = _checked_position(np.array(-1) if position is None else position, length, last=length - 1)
-    return [*sequence[:index], *sequence[index + 1 :]]
+    return _shared(sequence).erased(index)
 
 
 def _at(sequence: Sequence[Array], position: Array) -> Array:

@@ -38,6 +38,11 @@ def _cosine_window(coefficients: Sequence[float], node: Node, size: Value) -> Va
     return _as_output(node, np.sum(terms, axis=0))
 
 
+def _hamming_window(node: Node, size: Value) -> Value:
+    alpha, beta = (25 / 46, 21 / 46) if node.version == 17 else (0.54, 0.46)
+    return _cosine_window((node.attrs.get("alpha", alpha), -node.attrs.get("beta", beta)), node, size)
+
+
 def _mel_weight_matrix(node: Node, *inputs: Value) -> Value:
     bands, dft_length, sample_rate, *edges = _scalars(*inputs)
     if bands < 0 or dft_length < 0 or sample_rate < 1 or not 0 <= edges[0] <= edges[1]:
@@ -63,7 +68,7 @@ def _mel_weight_matrix(node: Node, *inputs: Value) -> Value:
 
 RULES: dict[str, Rule] = {
     "BlackmanWindow": partial(_cosine_window, (0.42, -0.5, 0.08)),
-    "HammingWindow": partial(_cosine_window, (0.54, -0.46)),
+    "HammingWindow": _hamming_window,
     "HannWindow": partial(_cosine_window, (0.5, -0.5)),
     "MelWeightMatrix": _mel_weight_matrix,
 }

@@ -52,7 +52,9 @@ def _multinomial(generator: Generator, node: Node, logits: Array) -> Array:
         raise ValueError(f"its input has the shape {list(logits.shape)}; give one of [batch, classes]")
     wide, shape = logits.astype(np.float64), (len(logits), node.attrs.get("sample_size", 1))
     if not np.isfinite(row_max := wide.max(axis=1, keepdims=True)).all():
-        raise ValueError("a row of its input has no finite maximum; give log-probabilities, one of them finite")
+        raise ValueError(
+            "a row of its input has no finite maximum; give log-probabilities, one of them finite"
+        )
     require_room(f"the draw of {node}", shape, np.dtype(np.float64))
     cumulative = np.exp(wide - row_max).cumsum(axis=1)
     draws = generator.random_sample(shape) * cumulative[:, -1:]
@@ -62,7 +64,11 @@ def _multinomial(generator: Generator, node: Node, logits: Array) -> Array:
 
 
 def _dropout(
-    generator: Generator, node: Node, x: Array, given_ratio: Array | None = None, training: Array | None = None
+    generator: Generator,
+    node: Node,
+    x: Array,
+    given_ratio: Array | None = None,
+    training: Array | None = None,
 ) -> tuple[Array, Array]:
     if training is None or not training.item():
         return x, np.ones(x.shape, bool)

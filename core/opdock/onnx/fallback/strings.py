@@ -111,8 +111,8 @@ def _regex_full_match(node: Node, x: Array) -> Array:
 
 
 @cached_per_node
-def _ngram_columns(node: Node) -> dict[tuple[Any, ...], int]:
-    """Return the column of the output in which each n-gram of the node's pool is counted."""
+def _ngram_places(node: Node) -> dict[tuple[Any, ...], int]:
+    """Return the position of each n-gram in the node's pool."""
     pool = node.attrs.get("pool_strings") or node.attrs.get("pool_int64s", [])
     starts = node.attrs["ngram_counts"]
     ngrams = [
@@ -123,7 +123,7 @@ def _ngram_columns(node: Node) -> dict[tuple[Any, ...], int]:
     columns = node.attrs["ngram_indexes"]
     if len(columns) != len(ngrams) or min(columns) < 0:
         raise ValueError(f"its pool has {len(ngrams)} n-grams; give each an index from 0 in ngram_indexes")
-    return dict(zip(ngrams, columns, strict=True))
+    return {ngram: place for place, ngram in enumerate(ngrams)}
 
 
 def _ngrams(tokens: Sequence[Any], lengths: Iterable[int], most_skipped: int) -> Iterator[tuple[Any, ...]]:
@@ -134,24 +134,22 @@ def _ngrams(tokens: Sequence[Any], lengths: Iterable[int], most_skipped: int) ->
 
 
 def _tf_idf_vectorizer(node: Node, x: Array) -> Array:
-    attrs, columns = node.attrs, _ngram_columns(node)
+    attrs, places = node.attrs, _ngram_places(node)
     if x.ndim > 2:
         raise ValueError(f"its input has the shape {list(x.shape)}; give one of [C] or [N, C]")
     if attrs["mode"] not in ("TF", "IDF", "TFIDF"):
         raise ValueError(f"its mode is {attrs['mode']!r}; give TF, IDF or TFIDF")
     rows = np.atleast_2d(x)
     lengths = range(attrs["min_gram_length"], min(attrs["max_gram_length"], rows.shape[1]) + 1)
-    counts = np.zeros((len(rows), max(attrs["ngram_indexes"]) + 1), np.float32)
-    for row, tokens in zip(counts, rows.tolist(), strict=True):
-        found = Counter(map(columns.get, _ngrams(tokens, lengths, attrs["max_skip_count"])))
-        del found[None]
-        row[list(found)] = list(found.values())
-    if attrs["mode"] == "IDF":
-        counts = np.minimum(counts, 1)
-    if attrs["mode"] != "TF" and attrs.get("weights"):
-        # Converters write a weight for each column, which is how ONNX Runtime reads them.
-        counts *= np.array(attrs["weights"][: counts.shape[1]], np.float32)
-    return counts.reshape(*x.shape[:-1], counts.shape[1])
+    columns, weights = attrs["ngram_indexes"], attrs["mode"] != "TF" and attrs.get("weights")
+    y = np.zeros((len(rows), max(columns) + 1), np.float32)
+    for row, tokens in zip(y, rows.tolist(), strict=True):
+        ngrams = _ngrams(tokens, lengths, attrs["max_skip_count"])
+        for place, count in Counter(places[ngram] for ngram in ngrams if ngram in places).items():
+            row[columns[place]] += (1 if attrs["mode"] == "IDF" else count) * (
+                weights[place] if weights else 1
+            )
+    return y.reshape(*x.shape[:-1], y.shape[1])
 
 
 FALLBACKS: dict[str, Fallback] = {

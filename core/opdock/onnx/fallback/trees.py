@@ -125,12 +125,13 @@ def _classifier(node: Node, x: Array) -> tuple[Array, Array]:
     # For two classes, converters give all votes one class id, and mean the score of the second class.
     # Boosted trees sum a signed margin, and random forests a probability.
     is_margin, base = is_signed or takes_margins(node), _floats(node, "base_values")
-    if only_class == 0 and base.size < 2:
-        second = scores[:, 0] + base.sum()
-        scores = both_classes(second, is_margin)
+    if base.size == 1:
+        scores[:, only_class] += base
     else:
-        scores = scores + np.append(base, 0) if base.size == 1 else _with_base_values(node, scores)
-        second = scores[:, only_class]
+        scores = _with_base_values(node, scores)
+    second = scores[:, only_class]
+    if only_class == 0 and base.size < 2:
+        scores = both_classes(second, is_margin)
     # The label is decided in the precision of the scores, so that a tied forest stays tied.
     is_second = second.astype(np.float32) > (0 if is_margin else 0.5)
     return labels[is_second.astype(np.intp)], transformed(node, scores)
