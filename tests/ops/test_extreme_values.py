@@ -111,6 +111,17 @@ def test_an_average_pool_of_large_values(dev, dtype):
     assert got.tolist() == [[[[1, x[0, 0, 0, 1], 1], [1, 1, np.inf]]]]
 
 
+@pytest.mark.parametrize(("dtype", "queries"), [("float32", 1), ("float32", 11), ("float64", 2)])
+def test_attention_averages_values_whose_sum_overflows(dev, dtype, queries):
+    q, k = (normal(1, 2, rows, 3).astype(dtype) / 8 for rows in (queries, 9))
+    v = np.random.default_rng(0).uniform(0.6, 1, (1, 2, 9, 5)).astype(dtype)
+    v[0, 1, 4, 2], mask = np.nan, np.zeros((queries, 9), dtype)
+    mask[:, 0], mask[1:2] = -np.inf, -np.inf
+    exponent = np.finfo(dtype).maxexp - 1
+    got = run(dev, ops.attention, q, k, np.ldexp(v, exponent), mask)
+    np.testing.assert_allclose(got, np.ldexp(ops.attention.formula(q, k, v, mask), exponent), rtol=1e-6)
+
+
 @pytest.mark.parametrize("bias", [0, 1])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_lrn_takes_values_of_any_magnitude(dev, dtype, bias):

@@ -15,9 +15,10 @@ import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast import machine
+from opdock_numba_fast.tuned.arithmetic import divide_floats
 from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, add_carefully
 from opdock_numba_fast.tuned.elementwise import AT_ONCE
-from opdock_numba_fast.tuned.folds import dot, over_row
+from opdock_numba_fast.tuned.folds import dot, has_overflowed, note_overflow, over_row
 from opdock_numba_fast.tuned.functions import attention_weight
 from opdock_numba_fast.tuned.gemm import TILE_ROWS, any_tile_function
 from opdock_numba_fast.tuned.moves import Matrix, transpose_tile
@@ -35,6 +36,13 @@ PER_BATCH, PER_HEAD, PER_ROW = range(3)
 # And the sizes. Query `i` sees the keys before `i + FIRST_SEES`, and `SHARING` heads share theirs.
 HEADS, SHARING, QUERIES, KEYS, DEPTH, VALUE_DEPTH, FIRST_SEES = range(7)
 KEY_RUN = 22 * TILE_ROWS
+VALUE_STRIP = 128
+"""How many elements of a result the slow path sums side by side."""
+
+Strided = tuple[od.InOut, od.In]
+"""A buffer, and its tiling data."""
+Operands = tuple[Strided, Strided, Strided, Strided, Strided, od.In, float]
+"""The queries, keys, values, mask and results, then the sizes and the scale."""
 
 
 class Key(enum.IntEnum):
@@ -105,6 +113,40 @@ def _weigh(block: od.Block, scores: Matrix, keys: int, peak: lang.Vector) -> lan
     return total
 
 
+def _score(operands: Operands, head: int, query: int, key: int) -> float:
+    (q, q_steps), (k, k_steps), _, (mask, mask_steps), _, sizes, scale = operands
+    q_at, k_at = _start(q_steps, sizes, head, 1, query), _start(k_steps, sizes, head, sizes[SHARING], key)
+    score = 0.0
+    for i in range(sizes[DEPTH]):
+        score += q[q_at + i] * k[k_at + i]
+    return score * scale + (mask[_start(mask_steps, sizes, head, 1, query) + key] if mask.size else 0.0)
+
+
+def _mix_in_float64(block: od.Block, operands: Operands, head: int, queries: range, sums: od.InOut) -> None:
+    """Compute again, a scalar at a time, those results of some queries that are not finite.
+
+    The kernels divide by the sum of the weights last, so large values can overflow float32 before that.
+    """
+    _, _, (v, v_steps), _, (y, y_steps), sizes, _ = operands
+    for query in queries:
+        y_at = _start(y_steps, sizes, head, 1, query)
+        for left in range(0, sizes[VALUE_DEPTH], VALUE_STRIP):
+            strip, is_finite = range(min(VALUE_STRIP, sizes[VALUE_DEPTH] - left)), True
+            for i in strip:
+                sums[i], is_finite = 0.0, is_finite and math.isfinite(y[y_at + left + i])
+            peak, total = -1e300, 0.0  # below every finite score, and yet finite itself
+            for key in range(0 if is_finite else _visible(sizes, query)):
+                score = lang.max_lanes(block.splat(_score(operands, head, query, key)))  # as a float32
+                v_at, top = _start(v_steps, sizes, head, sizes[SHARING], key) + left, max(score, peak)
+                rescale, weight = math.exp(peak - top), math.exp(score - top)
+                peak, total = top, total * rescale + weight
+                for i in strip:
+                    sums[i] = sums[i] * rescale + weight * v[v_at + i]
+            for i in strip:
+                if total > 0.0 and not math.isfinite(y[y_at + left + i]) and math.isfinite(sums[i]):
+                    y[y_at + left + i] = sums[i] / total
+
+
 def _attention_kernel(vectors: int) -> od.Kernel:
     multiply_tile = any_tile_function(vectors, fetches=False)
 
@@ -149,7 +191,8 @@ def _attention_kernel(vectors: int) -> od.Kernel:
         peaks, totals = block.local(step, np.float32), block.local(step, np.float32)
         queries = block.index * (scratch.size // block.count)
         results, panels = queries + depth * step, ceil_div(sizes[QUERIES], step)
-        for unit in block.range(y.size // (sizes[QUERIES] * value_depth) * panels):
+        share, notes = block.range(y.size // (sizes[QUERIES] * value_depth) * panels), block.splat(0.0)
+        for unit in share:
             head, top = unit // panels, unit % panels * step
             width = min(step, sizes[QUERIES] - top)
             for at in range(queries if width < step else results, results + value_depth * step, block.width):
@@ -182,9 +225,27 @@ def _attention_kernel(vectors: int) -> od.Kernel:
             for j in range(0, width, block.width):
                 total = totals.load(j)
                 for at in range(results + j, results + value_depth * step, step):
-                    scratch.store(at, lang.where(total == 0.0, masked_out, scratch.load(at) / total))
+                    mixed = scratch.load(at)
+                    scratch.store(at, lang.where(total == 0.0, masked_out, mixed / total))
+                    notes = note_overflow(notes, lang.where(total > 0.0, mixed, 0.0))
             target = y, _start(y_steps, sizes, head, 1, top), y_steps[PER_ROW]
             _transpose(block, (scratch, results, step), target, value_depth, width)
+        if has_overflowed(notes):
+            operands = (
+                (q, q_steps),
+                (k, k_steps),
+                (v, v_steps),
+                (mask, mask_steps),
+                (y, y_steps),
+                sizes,
+                scale,
+            )
+            sums = block.local(VALUE_STRIP, np.float64)
+            for unit in share:
+                top = unit % panels * step
+                _mix_in_float64(
+                    block, operands, unit // panels, range(top, min(top + step, sizes[QUERIES])), sums
+                )
 
     return attend
 
@@ -206,8 +267,8 @@ def _mix_values(
     target: tuple[od.Out, int],
     keys: int,
     columns: int,
-) -> None:
-    """A few vectors of one query's result. The weights come with their sum."""
+) -> lang.Vector:
+    """Store a few vectors of one query's result, and note overflows. The weights come with their sum."""
     (w, w_at, total), (v, v_at, step), (y, y_at) = weights, values, target
     sums = block.registers(1, AT_ONCE)
     for first in range(0, keys, KEY_RUN):
@@ -218,8 +279,11 @@ def _mix_values(
                 run[0, j] = lang.fma(value, w[w_at + key], run[0, j])
         for j in range(AT_ONCE):
             sums[0, j] = sums[0, j] + run[0, j]
+    notes = block.splat(0.0)
     for j in range(AT_ONCE):
         y.store(y_at + j * block.width, sums[0, j] / total, columns - j * block.width)
+        notes = note_overflow(notes, sums[0, j])
+    return notes if total > 0.0 else block.splat(0.0)
 
 
 @od.kernel
@@ -241,7 +305,8 @@ def attend_one_by_one(
     masked_out: float,
 ) -> None:
     at, depth = block.index * sizes[KEYS], sizes[VALUE_DEPTH]
-    for unit in block.range(y.size // depth):
+    share, notes = block.range(y.size // depth), block.splat(0.0)
+    for unit in share:
         head, query = unit // sizes[QUERIES], unit % sizes[QUERIES]
         q_at, mask_at = _start(q_steps, sizes, head, 1, query), _start(mask_steps, sizes, head, 1, query)
         k_at, keys = _start(k_steps, sizes, head, sizes[SHARING], 0), _visible(sizes, query)
@@ -253,9 +318,15 @@ def attend_one_by_one(
         v_at, y_at = _start(v_steps, sizes, head, sizes[SHARING], 0), _start(y_steps, sizes, head, 1, query)
         for left in range(0, depth, AT_ONCE * block.width):
             values = v, v_at + left, v_steps[PER_ROW]
-            _mix_values(block, (scores, at, total), values, (y, y_at + left), keys, depth - left)
+            notes += _mix_values(block, (scores, at, total), values, (y, y_at + left), keys, depth - left)
         for i in range(depth if total == 0.0 else 0):
             y[y_at + i] = masked_out
+    if has_overflowed(notes):
+        operands = (q, q_steps), (k, k_steps), (v, v_steps), (mask, mask_steps), (y, y_steps), sizes, scale
+        sums = block.local(VALUE_STRIP, np.float64)
+        for unit in share:
+            query = unit % sizes[QUERIES]
+            _mix_in_float64(block, operands, unit // sizes[QUERIES], range(query, query + 1), sums)
 
 
 @od.kernel
@@ -294,11 +365,13 @@ def attend_scalars(
         for key in range(keys):
             scores[at + key] = math.exp(scores[at + key] - peak)
             total = add_carefully(total, scores[at + key])
+        for key in range(keys):  # first, so that large values cannot overflow on the way to their mean
+            scores[at + key] = divide_floats(scores[at + key], total[0])
         for i in range(sizes[VALUE_DEPTH]):
             value = 0.0, 0.0
             for key in range(keys):
                 value = add_carefully(value, scores[at + key] * v[v_at + key * v_steps[PER_ROW] + i])
-            result = masked_out if peak == -math.inf else value[0] / total[0]
+            result = masked_out if peak == -math.inf else value[0]
             y[_start(y_steps, sizes, head, 1, query) + i] = result
 
 
