@@ -2,7 +2,6 @@ import re
 
 import numpy as np
 import onnxruntime
-import pyopencl as cl
 import pytest
 
 import opdock as od
@@ -10,17 +9,10 @@ import opdock.onnx
 import support
 from opdock import conformance, plugin
 
+# These need a driver, such as Debian's pocl-opencl-icd, and fail without one.
+needs_driver = pytest.mark.extras
 
-def has_device():
-    try:
-        return any(platform.get_devices() for platform in cl.get_platforms())
-    except cl.LogicError:
-        return False
-
-
-pytestmark = pytest.mark.skipif(not has_device(), reason="no OpenCL device; install pocl-opencl-icd")
-
-test_conformance = pytest.mark.slow(conformance.suite("opencl"))
+test_conformance = needs_driver(conformance.suite("opencl"))
 
 
 def test_it_imports_only_the_contract():
@@ -30,6 +22,7 @@ def test_it_imports_only_the_contract():
     }
 
 
+@needs_driver
 def test_minilm_agrees_with_the_reference(minilm_path):
     ids = np.random.default_rng(0).integers(1000, 20_000, (2, 16))
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
@@ -44,6 +37,7 @@ def kernel(body):
     return plugin.KernelCode("opencl_c", "mine", (plugin.Parameter("y", plugin.ParameterKind.INOUT),), body)
 
 
+@needs_driver
 def test_a_kernel_of_the_users_sees_its_place_in_the_grid():
     with od.open("opencl") as dev:
         y, config = dev.tensor([0] * 6), od.LaunchConfig(block_offset=1, total_blocks=5)
@@ -51,6 +45,7 @@ def test_a_kernel_of_the_users_sees_its_place_in_the_grid():
         assert y.numpy().tolist() == [0, 0, 5, 5, 0, 0]
 
 
+@needs_driver
 def test_failures_leave_the_device_usable():
     slow = kernel("if (ITEM == 0) for (int i = 0; i < 9000000; i++) y[0] = sqrt(y[0] + i);")
     with od.open("opencl") as dev:

@@ -3,6 +3,7 @@
 import pytest
 
 from opdock.conformance import suite
+from opdock.plugin import native_vector_width
 
 slow, width = pytest.mark.slow, pytest.mark.vector_width
 COMPILED = {"strict": True, "max_elements": 200_000}
@@ -26,14 +27,24 @@ def at_width(lanes, backend, *dtypes, **options):
     return slow(width(lanes)(suite(backend, dtypes=["float32", *dtypes], **options)))
 
 
-test_numba_fast = suite("numba_fast", dtypes=["float32"], only=QUICK, **COMPILED)
-test_cpu_ref = suite("cpu_ref", dtypes=["float32"], strict=True, examples=10)
+def numba_fast_at(lanes, *dtypes):
+    """The full run is at this processor's own width, so that one is not repeated."""
+    if lanes == native_vector_width():
+        return None
+    return at_width(lanes, "numba_fast", *dtypes, only=["launch", "operators"], **COMPILED)
 
-test_cpu_ref_in_full = slow(suite("cpu_ref", strict=True, seed=1))
+
+# The operators of cpu_ref are the kit's own oracle, so its runs check the path to them, which takes few
+# cases. The full run of numba_fast calls each formula on many.
+test_numba_fast = suite("numba_fast", dtypes=["float32"], only=QUICK, **COMPILED)
+test_cpu_ref = suite("cpu_ref", dtypes=["float32"], strict=True, examples=6)
+
+test_cpu_ref_in_full = slow(suite("cpu_ref", strict=True, seed=1, examples=6, only=["operators"]))
+test_cpu_ref_launches = slow(suite("cpu_ref", strict=True, seed=1, only=["launch"]))
 test_numba_fast_in_full = slow(suite("numba_fast", seed=1, **COMPILED))
-test_numba_fast_at_4 = at_width(4, "numba_fast", only=["launch", "operators"], **COMPILED)
-test_numba_fast_at_8 = at_width(8, "numba_fast", "float16", only=["launch", "operators"], **COMPILED)
-test_numba_fast_at_16 = at_width(16, "numba_fast", only=["launch", "operators"], **COMPILED)
+test_numba_fast_at_4 = numba_fast_at(4)
+test_numba_fast_at_8 = numba_fast_at(8, "float16")
+test_numba_fast_at_16 = numba_fast_at(16)
 test_tuned_under_the_checker_at_4 = at_width(4, "small_tuned", "float64", "int32", **INTERPRETED)
 test_tuned_under_the_checker_at_16 = at_width(16, "small_tuned", "bfloat16", **INTERPRETED)
 test_opaque = slow(suite("opaque", dtypes=["float32"], examples=12, max_elements=100))

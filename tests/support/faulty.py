@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from opdock_cpu_ref.sdma import LateEngine
 from support.backends import LazyQueue, Opaque, OpaqueDevice
 
 FIRST_FAILURES = {}
-"""By backend: the first check that must fail, and how."""
+"""By backend: the first check of its area that must fail, and how."""
 BACKENDS = SimpleNamespace()
 
 
@@ -170,6 +171,82 @@ def graph_freed_after_one_run():
             batch.clear()
 
     return with_queues(run_next=run_next)
+
+
+@fails("order/a_queue_counts_its_finished_batches")
+def count_of_the_asked_only():
+    def wait(self, count, timeout):
+        progress = LazyQueue.wait(self, count, timeout)
+        return min(progress, count) if isinstance(progress, int) and count == 1 and not timeout else progress
+
+    return with_queues(wait=wait)
+
+
+@fails("order/a_submit_and_a_poll_do_not_wait")
+def blocking_submit():
+    def submit(self, batch):
+        LazyQueue.submit(self, batch)
+        self.wait(len(self.batches), 1)
+
+    return with_queues(submit=submit)
+
+
+def run_inline(queue, batch):
+    """Whether it ran without failing."""
+    try:
+        for launch in batch:
+            queue.device.run(launch)
+    except plugin.Error:
+        return False
+    return True
+
+
+def is_idle(queue):
+    return queue.finished == len(queue.batches)
+
+
+@fails("order/run_if_idle_runs_at_once_and_overtakes_nothing")
+def inline_overtakes():
+    return with_queues(run_if_idle=run_inline)
+
+
+@fails("order/run_if_idle_runs_at_once_and_overtakes_nothing")
+def inline_runs_nothing():
+    return with_queues(run_if_idle=lambda self, batch: is_idle(self))
+
+
+@fails("order/run_if_idle_runs_at_once_and_overtakes_nothing")
+def inline_runs_and_declines():
+    return with_queues(run_if_idle=lambda self, batch: is_idle(self) and not run_inline(self, batch))
+
+
+@fails("order/a_timed_batch_gives_each_launch_its_times")
+def wrong_clock():
+    def prepare_timed(self, launches, times):
+        times[:] = time.time_ns()
+        return list(launches)
+
+    return opaque_with(prepare_timed=prepare_timed)
+
+
+@fails("lifetimes/a_queue_closes_only_once_nothing_runs")
+def hasty_close():
+    return with_queues(close=lambda self: setattr(self, "closed", True))
+
+
+@fails("lifetimes/a_closed_queue_still_answers_a_wait")
+def forgetful_close():
+    return with_queues(wait=lambda self, *arguments: 0 if self.closed else LazyQueue.wait(self, *arguments))
+
+
+@fails("failures/a_queue_keeps_its_fault")
+def fault_lost_on_close():
+    return with_queues(close=lambda self: (LazyQueue.close(self), setattr(self, "fault", None)))
+
+
+@fails("failures/run_if_idle_gives_false_for_a_failure")
+def inline_swallows_failure():
+    return with_queues(run_if_idle=lambda self, batch: is_idle(self) and (run_inline(self, batch) or True))
 
 
 @fails("failures/a_failing_block_is_reported")

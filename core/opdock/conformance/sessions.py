@@ -6,8 +6,6 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-import pytest
-
 from opdock import backends
 from opdock.conformance.checks import AREAS, NAMES
 from opdock.conformance.trials import Options
@@ -56,6 +54,8 @@ class Session:
 
     def test(self, name: str) -> None:
         """Run a check, and tell pytest how it went."""
+        import pytest  # slow to import, and the worker processes do without it
+
         self.results.append(result := self._run(name))
         if result.outcome in ("unsupported", "not run"):
             pytest.skip(f"{result.outcome}: {result.detail}")
@@ -129,6 +129,8 @@ def suite(
 
     The arguments are the options of `opdock conform`. Without a backend, `OPDOCK_BACKEND` chooses.
     """
+    import pytest
+
     options = Options(
         backend=backends.chosen_name(backend),
         seed=seed,

@@ -15,6 +15,8 @@ from opdock.runtime import device as devices
 from opdock.testing.search import smallest_failure
 
 T = TypeVar("T")
+SLACK = 4
+"""Unless the kit is strict, the error may be this many times numba_fast's, and this many units more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,10 @@ class Trial:
     def dtypes(self) -> list[np.dtype[Any]]:
         return [dtype_of(name) for name in self.options.dtypes or DTYPES]
 
+    def allowed_ulps(self, strictly: int) -> int:
+        """Return the allowed error in units of the last place, given what a strict run allows."""
+        return strictly if self.options.strict else SLACK * (strictly + 1)
+
     def need_kernels(self) -> None:
         if not self.compiles_kernels:
             raise NotProvidedError("it cannot run @od.kernel")
@@ -85,10 +91,19 @@ CHECKS: dict[str, Check] = {}
 """By AREA/NAME, in the order in which they run."""
 
 
+def check_in(area: str) -> Callable[[Check], Check]:
+    """Return a decorator that adds a check to the end of an area."""
+
+    def register(function: Check) -> Check:
+        CHECKS[f"{area}/{function.__name__}"] = function
+        return function
+
+    return register
+
+
 def check(function: Check) -> Check:
-    """Its module names its area."""
-    CHECKS[f"{function.__module__.rpartition('.')[2]}/{function.__name__}"] = function
-    return function
+    """Add a check to the area that its module is named after."""
+    return check_in(function.__module__.rpartition(".")[2])(function)
 
 
 def expect(holds: object, problem: str) -> None:
@@ -102,11 +117,20 @@ def expect_equal(got: Any, wanted: npt.ArrayLike, what: str) -> None:
     expect_where((got == wanted) | ((got != got) & (wanted != wanted)), got, wanted, what)
 
 
+def expect_near(got: Any, wanted: npt.ArrayLike, ulps: int, what: str) -> None:
+    """Require floats to be within `ulps` units of their own last place, and NaN where `wanted` is."""
+    got, wanted = np.asarray(got), np.asarray(wanted, np.float64)
+    allowed = ulps * np.spacing(np.abs(wanted).astype(got.dtype))
+    expect_where((np.abs(got - wanted) <= allowed) | (np.isnan(got) & np.isnan(wanted)), got, wanted, what)
+
+
 def expect_where(
     agrees: npt.ArrayLike, got: np.ndarray[Any, Any], wanted: np.ndarray[Any, Any], what: str
 ) -> None:
     if len(wrong := np.argwhere(~np.asarray(agrees))):
         first = tuple(wrong[0].tolist())
+        if not first:
+            raise CheckError(f"{what} is {got}, not {wanted}")
         raise CheckError(
             f"{what} is wrong in {len(wrong):,} of {got.size:,} elements; "
             f"at {list(first)} it is {got[first]}, not {wanted[first]}"

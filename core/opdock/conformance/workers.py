@@ -52,14 +52,14 @@ class Worker:
         case, start = "", self._output.seek(0, os.SEEK_END)
         try:
             self._pipe.send(name)
-            if self._is_new and self._pipe.poll(START_SECONDS):
-                self._pipe.recv()
+            if self._is_new:
+                self._pipe.poll(START_SECONDS)
             self._is_new = False
             while self._pipe.poll(timeout):
                 outcome, detail = self._pipe.recv()
                 if outcome != "running":
                     return outcome, detail
-                case = f"\n  last case: {detail}"
+                case = detail and f"\n  last case: {detail}"
         except (EOFError, OSError):
             code = self._process.wait()
             ending = (

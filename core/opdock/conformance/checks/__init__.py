@@ -17,7 +17,7 @@ AREAS = (
     "shmem",
 )
 
-for _area in AREAS:
-    importlib.import_module(f"{__name__}.{_area}")
+for _module in (*AREAS, "scalars", "vectors", "queues"):  # the last three add to the ends of areas
+    importlib.import_module(f"{__name__}.{_module}")
 
 NAMES = sorted(CHECKS, key=lambda name: AREAS.index(name.partition("/")[0]))

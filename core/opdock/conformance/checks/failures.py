@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from opdock.conformance.chains import Chain
+from opdock.conformance.tallies import dawdle
 from opdock.conformance.trials import NotProvidedError, Trial, check, expect, expect_equal
 from opdock.kernels import Block, InOut, kernel
 from opdock.ops import gather
@@ -104,9 +105,22 @@ def a_launch_that_overruns_its_timeout_fails(trial: Trial) -> None:
 
 
 @kernel
-def dawdle(block: Block, counter: InOut, turns: int) -> None:
-    for _ in range(turns):
-        counter.atomic_add(0, 1)
+def fail_by(block: Block, y: InOut, means: int) -> None:
+    assert means != 0, "planned assertion"
+    if means == 1:
+        raise ValueError("planned exception")
+    y[0] = 7 // (means - 2) + 7 % (means - 3) + 7.0 / (means - 4)
+
+
+@check
+def assert_raise_and_division_by_zero_fail_the_launch(trial: Trial) -> None:
+    trial.need_kernels()
+    stream = trial.dev.stream()
+    messages = {"assert": "planned assertion", "raise": "planned exception", "// 0": "", "% 0": "", "/ 0": ""}
+    for means, (name, message) in enumerate(messages.items()):
+        trial.dev.launch(fail_by, trial.dev.tensor([0.0]), means, stream=stream)
+        error = _failure_of(stream, f"a kernel ran into `{name}`")
+        expect(message in str(error), f"the kernel's message is lost: {error}")
 
 
 @check

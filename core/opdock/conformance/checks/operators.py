@@ -7,7 +7,15 @@ import numpy as np
 
 from opdock.conformance.cases import CASES
 from opdock.conformance.cases.drawing import ROUGH_MODES, Case
-from opdock.conformance.trials import CHECKS, NotProvidedError, Trial, check, expect_equal, expect_where
+from opdock.conformance.trials import (
+    CHECKS,
+    SLACK,
+    NotProvidedError,
+    Trial,
+    check,
+    expect_equal,
+    expect_where,
+)
 from opdock.operators.definition import INVALID_PARAMETER, Array
 from opdock.operators.operator import Operator
 from opdock.operators.planner import registry_of
@@ -18,8 +26,6 @@ from opdock.plugin.modes import each_mode
 GUARD = 64
 """Bytes on each side of every tensor. An output's must stay as they are."""
 POISON = 0xFF
-SLACK = 4
-"""Unless the kit is strict, the error may be this many times numba_fast's, and this many units more."""
 ROUGH_ERROR = 1e-3
 STATIC_EXAMPLES = 2
 """In the mode that may compile for each shape."""

@@ -1,0 +1,118 @@
+"""Batches for a backend's queues, made without the core's streams, which would hide a queue's faults."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from opdock import ops
+from opdock.conformance.trials import NotProvidedError, Trial
+from opdock.kernels import Block, InOut, kernel
+from opdock.plugin import CheckError, Fault, Launch
+from opdock.runtime.schedulers import CheckedQueue
+from opdock.runtime.stream import Stream
+
+WAIT_SECONDS = 0.05
+MOST_TURNS = 2**34
+MOST_LAUNCHES = 2**12
+
+
+@kernel
+def dawdle(block: Block, counter: InOut, turns: int) -> None:
+    for _ in range(turns):
+        counter.atomic_add(0, 1)
+
+
+class Tally:
+    """A number on the device, and work that adds to it one by one, so that its progress can be watched.
+
+    The work is one launch of a kernel, or for a backend that takes none, a launch of its Add for each 1.
+    """
+
+    def __init__(self, trial: Trial, size: int = 1) -> None:
+        self._trial = trial
+        if not (scheduler := trial.dev._context.scheduler):
+            raise NotProvidedError("it has no opdock_scheduler")
+        self.scheduler = scheduler
+        self._graphs: list[object] = []  # they keep the launches' memory and binaries alive
+        if trial.compiles_kernels:
+            self._counter = trial.dev.tensor([0])
+        else:
+            self._counter = trial.dev.tensor(np.zeros(size, np.float32))
+
+    @property
+    def value(self) -> int:
+        """The number now. The core knows nothing of the batches, so it does not wait for them."""
+        return int(self._counter[:1].numpy()[0])
+
+    def captured(self, queue_work: Callable[[Stream], object]) -> list[Launch]:
+        """Return the launches that `queue_work` makes, without running them."""
+        stream = self._trial.dev.stream()
+        with stream.capture() as graph:
+            queue_work(stream)
+        self._graphs.append(graph)
+        actions = [step.action for step in graph._work.steps]
+        launches = [action for action in actions if isinstance(action, Launch)]
+        if len(launches) < len(actions):
+            raise NotProvidedError("it has neither @od.kernel nor a float32 Add")
+        return launches
+
+    def launches(self, amount: int) -> list[Launch]:
+        """Return launches that add `amount` in all."""
+        dev, counter = self._trial.dev, self._counter
+        if self._trial.compiles_kernels:
+            return self.captured(lambda stream: dev.launch(dawdle, counter, amount, stream=stream))
+        ones = dev.tensor(np.ones(counter.size, np.float32))
+        return amount * self.captured(lambda stream: ops.add(counter, ones, out=counter, stream=stream))
+
+    def growing_amounts(self, seconds: float) -> Iterator[int]:
+        """Yield ever more work, until the caller has twice in a row spent `seconds` on it."""
+        amount, most = (2048, MOST_TURNS) if self._trial.compiles_kernels else (8, MOST_LAUNCHES)
+        long_rounds = 0
+        while long_rounds < 2 and amount <= most:
+            start = time.monotonic()
+            yield amount
+            is_long = time.monotonic() - start >= seconds
+            long_rounds, amount = (long_rounds + 1, amount) if is_long else (0, 2 * amount)
+
+    @contextmanager
+    def queue(self) -> Iterator["DrivenQueue"]:
+        with closing(DrivenQueue(self.scheduler.create_queue())) as queue:
+            yield queue
+
+
+class DrivenQueue:
+    """A backend's queue, called as the core would call it."""
+
+    def __init__(self, queue: CheckedQueue) -> None:
+        self._queue = queue
+        self._batches: list[object] = []
+        self.is_closed = False
+        self.wait = queue.wait
+        self.run_if_idle = queue.run_if_idle
+
+    def submit(self, batch: object) -> None:
+        self._batches.append(batch)
+        self._queue.submitted += 1
+        self._queue.submit(batch)
+
+    def outcome(self, count: int) -> int | Fault:
+        """Wait until `count` batches have finished, one has failed, or the queue is closed."""
+        while True:
+            progress = self.wait(count, WAIT_SECONDS)
+            if isinstance(progress, Fault) or progress >= count or self.is_closed:
+                return progress
+
+    def finish(self, count: int) -> int:
+        """Wait for `count` batches that must not fail, and return how many have finished."""
+        if isinstance(progress := self.outcome(count), Fault):
+            raise CheckError(f"batch {progress.batch} failed: {progress.error}")
+        return progress
+
+    def close(self) -> None:
+        if not self.is_closed:
+            try:
+                self._queue.close()
+            finally:
+                self.is_closed = True
