@@ -148,5 +148,7 @@ def test_tuples_of_integers_and_floats_and_floats_from_text(real):
 
 
 def test_any_byte_but_0_loads_as_true(real):
-    kernel = kernel_with("for i in range(n): y[i] = x[i] + 2 * (x[i] == 1)")
-    assert result_of(real, kernel, np.uint8([0, 1, 2, 128, 255]).view(bool), 5, 5).tolist() == [0, 3, 3, 3, 3]
+    flags, y = real.tensor([False] * 5), real.empty(5)
+    np.from_dlpack(flags).view(np.uint8)[:] = [0, 1, 2, 128, 255]
+    real.launch(kernel_with("for i in range(n): y[i] = x[i] + 2 * (x[i] == 1)"), flags, y, 5)
+    assert y.numpy().tolist() == [0, 3, 3, 3, 3]

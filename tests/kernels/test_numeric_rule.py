@@ -1,5 +1,6 @@
 """The interpreter and the compiler must give the same bits."""
 
+import contextlib
 import functools
 import math
 from fractions import Fraction
@@ -46,48 +47,63 @@ def integers(low, high):
     return hnp.arrays(np.int64, SIZE, elements=st.integers(low, high) | st.integers(-3, 3), fill=st.nothing())
 
 
-@pytest.fixture(
-    scope="module",
-    params=[8, pytest.param(4, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.slow)],
-)
-def pair(request):
+@contextlib.contextmanager
+def both_backends(width):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OPDOCK_VECTOR_WIDTH", str(request.param))
+        patch.setenv("OPDOCK_VECTOR_WIDTH", str(width))
         devices = od.open("cpu_ref"), od.open("numba_fast")
     with devices[0], devices[1]:
         yield devices
 
 
-SCALAR_LOOP = """
+@pytest.fixture(
+    scope="module",
+    params=[8, pytest.param(4, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.slow)],
+)
+def pair(request):
+    with both_backends(request.param) as devices:
+        yield devices
+
+
+@pytest.fixture(scope="module")
+def scalar_pair():
+    """Scalars do not depend on the width."""
+    with both_backends(8) as devices:
+        yield devices
+
+
+# The start of a kernel, and the statement that stores one expression in its row of the output. One kernel
+# has many expressions, which then share a compilation and the drawn inputs.
+SCALAR_LOOP = (
+    """
 def kernel(block: od.Block, xs: od.In, ys: od.In, zs: od.In, out: od.Out):
-    for i in block.range(out.size):
+    for i in block.range(xs.size):
         a, b, c = xs[i], ys[i], zs[i]
-        out[i] = {}
-"""
-VECTOR_LOOP = """
+""",
+    "        out[{} * xs.size + i] = {}\n",
+)
+VECTOR_LOOP = (
+    """
 def kernel(block: od.Block, xs: od.In, ys: od.In, zs: od.In, out: od.Out):
-    for i in block.range(out.size, block.width):
-        n = out.size - i
+    for i in block.range(xs.size, block.width):
+        n = xs.size - i
         a, b, c, s = xs.load(i, n), ys.load(i, n, 1.5), zs.load_strided(zs.size - 1 - i, -1, n), zs[i] / 3
-        out.store(i, {}, n)
-"""
+""",
+    "        out.store({} * xs.size + i, {}, n)\n",
+)
 
 
 @functools.cache
-def kernel_for(loop, expression):
-    names = {"od": od, "math": math, "lang": lang}
-    exec(loop.format(expression), names)
+def kernel_for(loop, *expressions):
+    (start, statement), names = loop, {"od": od, "math": math, "lang": lang}
+    exec(start + "".join(statement.format(*each) for each in enumerate(expressions)), names)
     return od.kernel(names["kernel"])
 
 
-def outcome(dev, kernel, inputs, dtype):
-    out = dev.empty(len(inputs[0]), dtype)
+def outcome(dev, kernel, inputs, dtype, rows=1):
+    out = dev.empty(rows * len(inputs[0]), dtype)
     dev.launch(kernel, *map(dev.tensor, inputs), out, block_dim=3)
-    try:
-        return out.numpy()
-    except od.LaunchError as error:
-        assert "ZeroDivisionError" in str(error)  # noqa: PT017 - either outcome is allowed, if both agree
-        return np.array("division by zero")
+    return out.numpy()
 
 
 def comparable(array):
@@ -95,14 +111,13 @@ def comparable(array):
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
-def assert_same_bits(pair, loop, expression, inputs, dtype):
-    interpreted, compiled = (
-        comparable(outcome(dev, kernel_for(loop, expression), inputs, dtype)) for dev in pair
-    )
-    np.testing.assert_array_equal(compiled, interpreted, strict=True, err_msg=expression)
-    if interpreted.dtype.kind == "f":
+def assert_same_bits(pair, loop, expressions, inputs, dtype):
+    kernel, rows = kernel_for(loop, *expressions), len(expressions)
+    results = [comparable(outcome(dev, kernel, inputs, dtype, rows)).reshape(rows, -1) for dev in pair]
+    for expression, interpreted, compiled in zip(expressions, *results, strict=True):
+        np.testing.assert_array_equal(compiled, interpreted, strict=True, err_msg=expression)
         numbers = ~np.isnan(interpreted)
-        np.testing.assert_array_equal(np.signbit(compiled[numbers]), np.signbit(interpreted[numbers]))
+        assert (np.signbit(compiled[numbers]) == np.signbit(interpreted[numbers])).all(), expression
 
 
 def guarded(operator):
@@ -113,7 +128,6 @@ FLOAT_EXPRESSIONS = [
     "a * b + c",
     "a - b",
     "float(a > b)",
-    "a / b",
     *map(guarded, ["/", "//", "%"]),
     "min(a, b)",
     "max(a, b, c)",
@@ -128,51 +142,50 @@ FLOAT_EXPRESSIONS = [
 ]
 
 
-@pytest.mark.parametrize("expression", FLOAT_EXPRESSIONS)
-@settings(max_examples=15)
+@settings(max_examples=30)
 @given(st.tuples(floats(64), floats(64), floats(64)))
-def test_float_scalars(pair, expression, inputs):
-    assert_same_bits(pair, SCALAR_LOOP, expression, inputs, np.float64)
+def test_float_scalars(scalar_pair, inputs):
+    assert_same_bits(scalar_pair, SCALAR_LOOP, FLOAT_EXPRESSIONS, inputs, np.float64)
+    roundings = "int(a)", "round(a)", "math.floor(a)", "math.ceil(a)"
+    assert_same_bits(scalar_pair, SCALAR_LOOP, roundings, inputs, np.int64)
 
 
-@pytest.mark.parametrize("expression", ["int(a)", "round(a)", "math.floor(a)", "math.ceil(a)"])
-@settings(max_examples=15)
-@given(floats(64))
-def test_floats_to_integers(pair, expression, a):
-    assert_same_bits(pair, SCALAR_LOOP, expression, (a, a, a), np.int64)
+INTEGER_EXPRESSIONS = [
+    *map(guarded, ["//", "%"]),
+    "(a & b) ^ (~a | c)",
+    "a >> (b & 63)",
+    "(a & 255) << (b & 31)",
+    "min(a, b)",
+    "abs(a)",
+    "lang.wrapping_mul(a, b)",
+    "lang.wrapping_add(a, b)",
+    "lang.wrapping_sub(a, b)",
+    "int(float(a))",
+]
 
 
-@pytest.mark.parametrize(
-    "expression",
-    [
-        "a // b",
-        *map(guarded, ["//", "%"]),
-        "(a & b) ^ (~a | c)",
-        "a >> (b & 63)",
-        "(a & 255) << (b & 31)",
-        "min(a, b)",
-        "abs(a)",
-        "lang.wrapping_mul(a, b)",
-        "lang.wrapping_add(a, b)",
-        "lang.wrapping_sub(a, b)",
-        "int(float(a))",
-    ],
-)
-@settings(max_examples=15)
+@settings(max_examples=30)
 @given(st.tuples(*[integers(-(2**63) + 1, 2**63 - 1)] * 3))
-def test_integer_scalars(pair, expression, inputs):
-    assert_same_bits(pair, SCALAR_LOOP, expression, inputs, np.int64)
+def test_integer_scalars(scalar_pair, inputs):
+    assert_same_bits(scalar_pair, SCALAR_LOOP, INTEGER_EXPRESSIONS, inputs, np.int64)
+
+
+@pytest.mark.parametrize(("expression", "divisor"), [("a / b", 0.0), ("a / b", -0.0), ("a // b", 0)])
+def test_scalar_division_by_zero_fails(scalar_pair, expression, divisor):
+    for dev in scalar_pair:
+        with pytest.raises(od.LaunchError, match="ZeroDivisionError"):
+            outcome(dev, kernel_for(SCALAR_LOOP, expression), [np.array([2, divisor])] * 3, np.float64)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=10)
 @given(st.data())
-def test_loads_widen_and_stores_round_or_wrap(pair, dtype, data):
+def test_loads_widen_and_stores_round_or_wrap(scalar_pair, dtype, data):
     is_float = "float" in dtype
     bits = data.draw(hnp.arrays(f"u{dtype_of(dtype).itemsize}", SIZE, fill=st.nothing()))
     narrow = bits > 0 if dtype == "bool" else bits.view(dtype)
     wide = data.draw(floats(64) if is_float else integers(-(2**63), 2**63 - 1))
-    for dev in pair:
+    for dev in scalar_pair:
         with np.errstate(all="ignore"):
             widened = narrow.astype(wide.dtype)
             stored = (wide.astype(np.float32) if dtype.endswith("float16") else wide).astype(dtype)
@@ -181,9 +194,9 @@ def test_loads_widen_and_stores_round_or_wrap(pair, dtype, data):
         np.testing.assert_array_equal(comparable(outcome(dev, copy, [wide] * 3, dtype)), comparable(stored))
 
 
-def test_float16_is_stored_through_float32(pair):
+def test_float16_is_stored_through_float32(scalar_pair):
     just_above_a_tie = np.full(SIZE, 1 + 2.0**-11 + 2.0**-40)
-    for dev in pair:
+    for dev in scalar_pair:
         assert set(outcome(dev, kernel_for(SCALAR_LOOP, "a"), [just_above_a_tie] * 3, np.float16)) == {1}
 
 
@@ -210,11 +223,10 @@ VECTOR_FORMS = [
 ]
 
 
-@pytest.mark.parametrize("form", VECTOR_FORMS)
-@settings(max_examples=15)
+@settings(max_examples=30)
 @given(st.tuples(floats(32), floats(32), floats(32)))
-def test_vectors(pair, form, inputs):
-    assert_same_bits(pair, VECTOR_LOOP, form.format("a", "b"), inputs, np.float32)
+def test_vectors(pair, inputs):
+    assert_same_bits(pair, VECTOR_LOOP, [form.format("a", "b") for form in VECTOR_FORMS], inputs, np.float32)
 
 
 @settings(max_examples=25)
@@ -230,7 +242,7 @@ def test_vectors(pair, form, inputs):
 def test_generated_vector_programs(pair, expression, inputs, dtype):
     with np.errstate(all="ignore"):
         inputs = [array.astype(dtype) for array in inputs]
-    assert_same_bits(pair, VECTOR_LOOP, expression, inputs, dtype)
+    assert_same_bits(pair, VECTOR_LOOP, [expression], inputs, dtype)
 
 
 @od.kernel
