@@ -39,9 +39,9 @@ KEY_RUN = 22 * TILE_ROWS
 VALUE_STRIP = 128
 """How many elements of a result the slow path sums side by side."""
 
-Strided = tuple[od.InOut, od.In]
+Strided = tuple[od.In, od.In]
 """A buffer, and its tiling data."""
-Operands = tuple[Strided, Strided, Strided, Strided, Strided, od.In, float]
+Operands = tuple[Strided, Strided, Strided, Strided, tuple[od.InOut, od.In], od.In, float]
 """The queries, keys, values, mask and results, then the sizes and the scale."""
 
 
