@@ -18,7 +18,7 @@ FUSED_OPERATORS = ops.layer_norm, ops.gelu, ops.attention
 """The operators that a pattern may bring into a model that had none."""
 
 
-def fused(outputs: Sequence[Value], is_overridden: IsOverridden = lambda op, dtype: False) -> list[Value]:
+def fused(outputs: Sequence[Value], is_overridden: IsOverridden) -> list[Value]:
     """Return equal values that take fewer operators."""
     # Two passes, since a product looks shared until the pieces of its GELU have become one.
     outputs = rewritten(outputs, _layer_norm, _layer_norm_bias, _gelu, _attention)

@@ -115,7 +115,7 @@ class Stages:
     def _is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool:
         """Ask the runner, and note the revision of the operator for which the answer holds."""
         self._note_revision(op)
-        return hasattr(self._runner, "is_overridden") and self._runner.is_overridden(op, dtype)
+        return self._runner.is_overridden(op, dtype)
 
     def _note_revision(self, op: Operator) -> None:
         self._revisions.setdefault(op, op._definition.revision)
