@@ -1,5 +1,7 @@
 """An accelerator operator runtime with pluggable backends."""
 
+import typing as _typing
+
 from opdock import ops
 from opdock.kernels import (
     Block,
@@ -111,3 +113,16 @@ __all__ = [
     "operator",
     "ops",
 ]
+
+__version__: str
+"""The version of the installed distribution."""
+
+if not _typing.TYPE_CHECKING:  # a type checker would take this to allow any attribute
+
+    def __getattr__(name: str) -> str:
+        # Reading the distribution's metadata takes milliseconds, so that waits until the version is wanted.
+        if name != "__version__":
+            raise AttributeError(f"module 'opdock' has no attribute {name!r}")
+        import importlib_metadata
+
+        return importlib_metadata.version("opdock")

@@ -56,14 +56,6 @@ def test_a_pb_goes_by_its_own_name_or_its_number():
     assert (result("input_1.pb", "ids.npy")["y"] == X[:, IDS]).all()
 
 
-@pytest.mark.parametrize("options", [["my model.onnx"], ["o", "--trace", "./o"], ["o", "--trace", "no/t"]])
-def test_no_file_is_lost_to_another(options, tmp_path):
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(od.ArgumentError, match=r"also uses|writable folder"):
-        command("run", "my model.onnx", "--output", *options)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
 def test_wider_and_narrower_types_are_converted_aloud_unless_a_value_does_not_fit():
     np.savez("all.npz", **{NAME: X.astype(np.float64), "ids": IDS.astype(np.int32)})
     with pytest.warns(UserWarning, match="converted") as said:

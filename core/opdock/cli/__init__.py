@@ -3,9 +3,11 @@
 import io
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+import opdock
 from opdock.cli.backends import list_backends
 from opdock.cli.build import build
 from opdock.cli.compare import compare
@@ -19,7 +21,8 @@ from opdock.plugin import Error
 from opdock.runtime.text import printable
 
 app = typer.Typer(
-    help="An accelerator operator runtime with pluggable backends. OPDOCK_BACKEND chooses the backend.",
+    help="An accelerator operator runtime with pluggable backends.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -33,6 +36,21 @@ app.command("build")(build)
 app.command("inspect")(inspect)
 app.command("explain")(explain)
 app.command("spawn", context_settings={"allow_interspersed_args": False})(spawn)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"opdock {opdock.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Declare the options that come before any command."""
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from opdock.cli.terminal import Deterministic, Dims, Inputs, Mode, Shapes, show
+from opdock.cli.terminal import Backend, Deterministic, Dims, Inputs, Mode, Shapes, show
 from opdock.kernels.files import checked_path
 from opdock.operators.calls import Call
 from opdock.plugin import ArgumentError, OpImplMode
@@ -19,6 +19,7 @@ def build(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The package's folder, or the kernel store's file.")
     ],
+    backend: Backend = None,
     shapes: Shapes = None,
     dims: Dims = None,
     inputs: Inputs = None,
@@ -29,7 +30,7 @@ def build(
     from opdock.runtime.shipping import target_of  # slow to import, as are those below
 
     source, output = checked_path(source, "the source"), checked_path(output, "--output")
-    with devices.open(fallback="allow", impl_mode=mode, deterministic=deterministic) as device:
+    with devices.open(backend, fallback="allow", impl_mode=mode, deterministic=deterministic) as device:
         target = target_of(device._context)
         show("backend", f"{device.backend} ({target.cpu}, vectors of {target.vector_width})")
         if source.suffix.lower() != ".py":
@@ -80,9 +81,11 @@ def _build_store(
 ) -> None:
     import opdock.onnx
     from opdock.cli.inputs import gathered, shapes_by_name, sizes_by_name
+    from opdock.cli.targets import checked_targets, sources_of_run
 
     model = opdock.onnx.load(source, device)
-    # A store serves only the shapes that it was built for, so none is guessed.
+    checked_targets({"--output": output}, lambda: sources_of_run(model, source, inputs))
+    # The shapes decide which operators run, and so what the store holds. None is guessed.
     shaped, sized = {*map(model._name_of, shapes_by_name(shapes))}, sizes_by_name(dims)
     for name, wanted in () if inputs else model.inputs.items():
         is_known = wanted.shape is not None and all(isinstance(n, int) or n in sized for n in wanted.shape)

@@ -1,6 +1,7 @@
 """`opdock compare`."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,9 @@ from opdock.cli.terminal import Deterministic, Dims, Inputs, Mode, Seed, Shapes,
 from opdock.plugin import ArgumentError
 from opdock.runtime import device as devices
 from opdock.runtime.text import file_stem
+
+MAX_STEM_BYTES = 100
+"""With the node's name, this keeps within the 255 bytes of a file's name."""
 
 
 def compare(
@@ -33,10 +37,9 @@ def compare(
 ) -> None:
     """Name the first node on which two backends differ, and save it as a model. The status is then 1."""
     import opdock.onnx  # slow to import, and other commands do without it
-    from opdock.cli.files import writable
     from opdock.cli.inputs import gathered
+    from opdock.cli.targets import checked_targets, sources_of_run
 
-    (save,) = writable({"--save": save}, [model])
     names = re.findall(r"[^,\s]+", backends)
     if len(names) != 2:
         raise ArgumentError(f"--backends is {backends!r}; give two names, as in cpu_ref,numba_fast")
@@ -45,7 +48,11 @@ def compare(
     )
     with first, second:
         show("backends", f"{second.backend} against {first.backend}")
-        values = gathered(opdock.onnx.load(model, first), inputs, dims, shapes, seed)
+        loaded = opdock.onnx.load(model, first)
+        sources = partial(sources_of_run, loaded, model, inputs)
+        checked_targets({"--save": save}, sources)
+        values = gathered(loaded, inputs, dims, shapes, seed)
+        loaded.close()  # the comparison reads the weights again
         difference = opdock.onnx.compare(model, first, second, values, tolerance=tolerance)
         if second.fallbacks:
             show("fallback", f"{second.backend} has no kernel for {', '.join(second.fallbacks)}")
@@ -53,7 +60,9 @@ def compare(
         show("agreement", "every node and the whole model are within the tolerance")
         return
     show("differs", str(difference))
-    path = save or Path(f"{model.stem[:100]}.{file_stem(difference.node)}.onnx")
+    stem = model.stem.encode(errors="ignore")[:MAX_STEM_BYTES].decode(errors="ignore")
+    path = save or Path(f"{stem}.{file_stem(difference.node)}.onnx")
+    checked_targets({"--save": path}, sources)
     difference.save(path)
     show("saved", f"{path}, with {len(difference.reproducer.graph.node)} node(s) and their inputs")
     raise typer.Exit(1)

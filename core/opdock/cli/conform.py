@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from opdock import backends
+from opdock.cli.terminal import Backend
 from opdock.runtime.text import printable
 
 
 def conform(
+    backend: Backend = None,
     only: Annotated[
         list[str] | None,
         typer.Option(help="Run just these: AREA or AREA/NAME, with * for any text.", metavar="CHECK"),
@@ -36,7 +38,7 @@ def conform(
     from opdock.conformance.trials import Options
 
     options = Options(
-        backend=backends.chosen_name(),
+        backend=backends.chosen_name(backend),
         seed=seed,
         examples=examples,
         max_elements=max_elements,

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-from opdock.cli.terminal import Deterministic, Mode, by_name
+from opdock import ops
+from opdock.cli.terminal import Backend, Deterministic, Mode, by_name
 from opdock.kernels.files import JSON_SUFFIX, checked_path
 from opdock.operators.calls import Call, Preference, Verdict, in_full
 from opdock.operators.definition import Definition
 from opdock.operators.examples import DEFAULT_SHAPE, Example
 from opdock.operators.host_code import import_as_user
-from opdock.operators.operator import find_operator
+from opdock.operators.operator import Operator, find_operator
 from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, TensorSpec
 from opdock.plugin.modes import checked_mode
@@ -30,10 +32,37 @@ NO_MATCH, NO_BINARIES = 561000, 561112
 _TENSOR = re.compile(r"(\w+)(?:\[((?:\d{1,18},)*\d{0,18})\])?(?::(\w+))?")
 Slot = list["TensorInfo"] | None
 
+_ONNX_NAMES = {
+    "And": ops.bitwise_and,
+    "AveragePool": ops.avg_pool2d,
+    "BatchNormalization": ops.batch_norm,
+    "Conv": ops.conv2d,
+    "Gemm": ops.matmul,
+    "LayerNormalization": ops.layer_norm,
+    "MaxPool": ops.max_pool2d,
+    "Not": ops.bitwise_not,
+    "Or": ops.bitwise_or,
+    "RMSNormalization": ops.rms_norm,
+    "Upsample": ops.resize,
+    "Xor": ops.bitwise_xor,
+}
+"""The nodes of ONNX that run as one operator of another name."""
+_DEFAULT_SHAPES = [
+    (DEFAULT_SHAPE, DEFAULT_SHAPE),
+    (DEFAULT_SHAPE, (64,)),
+    ((1, 64, 64, 64), (64, 64, 3, 3)),
+    ((1, 8, 64, 64), (1, 8, 64, 64)),
+]
+"""Tried in turn for inputs that are given no shape: that of the first, and that of the others."""
+
 
 def explain(
     target: Annotated[
-        str, typer.Argument(help="An op type, or a config file.", metavar="OP_TYPE|CONFIG.json")
+        str,
+        typer.Argument(
+            help="An operator, by its op type or its name in od.ops or ONNX; or a config file.",
+            metavar="OP_TYPE|CONFIG.json",
+        ),
     ],
     inputs: Annotated[
         list[str] | None,
@@ -50,6 +79,7 @@ def explain(
         list[str] | None,
         typer.Option("--attr", help="An attribute: JSON, or else text.", metavar="NAME=VALUE"),
     ] = None,
+    backend: Backend = None,
     mode: Mode = "default",
     deterministic: Deterministic = False,
     key_text: Annotated[
@@ -65,8 +95,8 @@ def explain(
     slots = [_slot("--input", text) for text in inputs or ()]
     values = {name: _value(text) for name, text in by_name("--attr", "NAME=VALUE", attrs).items()}
     if target.lower().endswith(JSON_SUFFIX):
-        if source:
-            raise ArgumentError("--source is for an op type; leave it out for a config")
+        if source or backend:
+            raise ArgumentError("--source and --backend are for an op type; leave them out for a config")
         results = [_slot("--output", text) for text in outputs or ()]
         verdicts, outcome = _of_config(
             checked_path(target, "the config"), slots, results, values, preference, key_text
@@ -78,9 +108,9 @@ def explain(
     else:
         if source:
             import_as_user(checked_path(source, "--source"))
-        with devices.open() as device:
+        with devices.open(backend) as device:
             verdicts, outcome = Planner(device).explain(
-                _call(find_operator(target)._definition, slots, values, preference)
+                _call(_operator_called(target)._definition, slots, values, preference)
             )
     if as_json:
         print(json.dumps(_as_document(verdicts, outcome), indent=2))
@@ -119,27 +149,50 @@ def _of_config(
     )
 
 
+def _operator_called(name: str) -> Operator:
+    """Return the operator of this op type, or else the built-in one that is spelt so in od.ops or ONNX."""
+
+    def plain(text: str) -> str:
+        return text.replace("_", "").lower()
+
+    try:
+        return find_operator(name)
+    except ArgumentError:
+        built_in = {key: op for key, op in vars(ops).items() if isinstance(op, Operator)} | _ONNX_NAMES
+        spellings = {plain(text): op for key, op in built_in.items() for text in (key, op.op_type)}
+        if plain(name) not in spellings:
+            raise
+    found = spellings[plain(name)]
+    print(f"note: {printable(name)} is the operator {found.op_type}", file=sys.stderr)
+    return found
+
+
 def _call(
     definition: Definition, slots: Sequence[Slot], attrs: Mapping[str, Any], preference: Preference
 ) -> Call:
+    """Return the call that the options describe. With no inputs, it has the required ones, of float32."""
+    slots = slots or [_slot("--input", "float32")] * max(definition.required_inputs, 1)
     tensors = [tensor for slot in slots for tensor in ((None,) if slot is None else slot)]
     if formats := [tensor.format for tensor in tensors if tensor and tensor.format != "ND"]:
         raise ArgumentError(
             f"--input has the format {formats[0]}, "
             "but an operator's tensors are ND unless prepack made them; leave it out"
         )
-    specs = [
-        tensor
-        and TensorSpec(
-            DEFAULT_SHAPE if tensor.shape is None else tuple(tensor.shape), checked_dtype(tensor.dtype)
-        )
-        for tensor in tensors
-    ]
-    return (
-        Example(*specs, **attrs)
-        ._call(definition, np.dtype(np.float32))
-        ._replace(preference=Preference.of(*preference))
-    )
+    refusals = []
+    for first, others in _DEFAULT_SHAPES:
+        specs = [tensor and _spec(tensor, others if i else first) for i, tensor in enumerate(tensors)]
+        try:
+            call = Example(*specs, **attrs)._call(definition, np.dtype(np.float32))
+        except ArgumentError as refusal:
+            refusals.append(refusal)
+        else:
+            return call._replace(preference=Preference.of(*preference))
+    raise refusals[0]
+
+
+def _spec(tensor: "TensorInfo", default_shape: tuple[int, ...]) -> TensorSpec:
+    shape = default_shape if tensor.shape is None else tuple(tensor.shape)
+    return TensorSpec(shape, checked_dtype(tensor.dtype))
 
 
 def _slot(option: str, text: str) -> Slot:

@@ -1,10 +1,11 @@
 """The command line's array files."""
 
-import os
 import re
+import reprlib
 import tokenize
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,16 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from opdock.kernels.files import checked_path, write_whole
+from opdock.kernels.files import write_whole
 from opdock.onnx.reading import array_of, mistaken_for
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError
 from opdock.plugin.errors import ModelError
 
 _RESAVE = "save the array with numpy.save"
+_MEMBER_SUFFIX = ".npy"
+_MAX_MEMBER_BYTES = 2**16 - 1
+"""A zip archive stores the length of a name in two bytes."""
 _DAMAGE = (
     ValueError,
     OverflowError,
@@ -91,36 +95,53 @@ def _from_protobuf(path: Path, containers: tuple[str, ...]) -> dict[str, Any]:
     }
 
 
-def writable(targets: Mapping[str, Path | None], sources: Iterable[Path | None]) -> list[Path | None]:
-    """Checked before any work, so that none is replaced by a run that must fail, or by another."""
-    taken = {os.path.realpath(os.path.expanduser(path)) for path in sources if path}
-    paths = [path and checked_path(path, flag) for flag, path in targets.items()]
-    for flag, path in zip(targets, paths, strict=True):
-        if path and (real := os.path.realpath(path)) in taken:
-            raise ArgumentError(f"{flag} is {str(path)!r}, which the command also uses; name another file")
-        if path and not os.access(Path(real).parent, os.W_OK):
-            raise ArgumentError(f"cannot write {str(path)!r}; give {flag} a file in a writable folder")
-        taken |= {real} if path else set()
-    return paths
-
-
 def write_outputs(path: Path, values: Mapping[str, Any]) -> None:
-    """Write an .npz file whole, or not at all."""
+    """Write a model's outputs to an .npz file, whole or not at all."""
+    arrays = list(flattened(values))
+    members = member_names(name for name, _ in arrays)
 
     def write(draft: Path) -> None:
         # numpy.savez takes the names as keywords, so it cannot save an output that is called "file".
         with zipfile.ZipFile(draft, "x") as archive:
-            for name, array in flattened(values):
-                with archive.open(name.replace("\0", "\\0") + ".npy", "w", force_zip64=True) as member:
+            for name, (_, array) in zip(members, arrays, strict=True):
+                with archive.open(name, "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, _storable(array))
 
     write_whole(path, write)
 
 
+def member_names(names: Iterable[str]) -> list[str]:
+    """Return the name that each output has inside an .npz file.
+
+    Raises ArgumentError if a name is too long for that, or if `numpy.load` would give another output for it.
+    """
+    members = [name.replace("\0", "\\0") + _MEMBER_SUFFIX for name in names]
+    counts = Counter(members)
+    for member in members:
+        name = member.removesuffix(_MEMBER_SUFFIX)
+        if len(member.encode()) > _MAX_MEMBER_BYTES:
+            most = _MAX_MEMBER_BYTES - len(_MEMBER_SUFFIX)
+            problem = f"has a name of {len(name.encode()):,} bytes, and an .npz file allows {most:,}"
+        elif counts[member] > 1 or name in counts:  # NumPy also finds the array "y" by the name "y.npy"
+            problem = "would have the same name as another in an .npz file"
+        else:
+            continue
+        raise ArgumentError(
+            f"the output {reprlib.repr(name)} {problem}; rename it in the model, or leave --output out"
+        )
+    return members
+
+
 def flattened(values: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
-    """The items of a sequence are name/0, name/1 and so on. An empty optional is left out."""
+    """Yield each array in these values with its name. An empty optional is left out.
+
+    The items of a sequence are name/0, name/1 and so on, and a map is name/keys and name/values.
+    """
     for name, value in values.items():
-        if isinstance(value, list):
+        if isinstance(value, dict):
+            yield f"{name}/keys", np.array([*value])
+            yield f"{name}/values", np.array([*value.values()], np.float32)
+        elif isinstance(value, list):
             yield from flattened({f"{name}/{position}": item for position, item in enumerate(value)})
         elif value is not None:
             yield name, value

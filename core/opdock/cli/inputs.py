@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,11 @@ def gathered(
 
 def described(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {spec_of(array)}" for name, array in flattened(values))
+
+
+def input_paths(model: Model, options: Sequence[str]) -> list[Path]:
+    """Return the file that each --input option names."""
+    return [checked_path(_split(model, option)[1], "--input") for option in options]
 
 
 def from_files(model: Model, options: Sequence[str]) -> dict[str, Any]:

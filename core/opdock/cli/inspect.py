@@ -1,5 +1,6 @@
 """`opdock inspect`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,17 +9,36 @@ import typer
 from opdock.cli.terminal import show
 from opdock.kernels.files import checked_path
 
+_IR_VERSION_TAG = b"\x08"
+"""The first byte of an ONNX model, and of no other file that is inspected."""
+
 
 def inspect(
     file: Annotated[
         Path,
         typer.Argument(
-            help="A config, an index, a kernel JSON, a kernel store, or a package's folder.", metavar="FILE"
+            help="A model, a kernel store, a package's folder, a config, an index or a kernel JSON.",
+            metavar="FILE",
         ),
     ],
 ) -> None:
-    """Summarise a file of a package, or a kernel store. No code is loaded."""
-    from opdock.operators.packages.summaries import summary  # slow to import
+    """Summarise an ONNX model, a kernel store, or a package or one of its files. No code is loaded."""
+    path = checked_path(file, "the file")
+    # Both are slow to import.
+    if _is_model(path):
+        from opdock.cli.model_summary import model_summary
 
-    for label, text in summary(checked_path(file, "the file")):
+        lines = model_summary(path)
+    else:
+        from opdock.operators.packages.summaries import summary
+
+        lines = summary(path)
+    for label, text in lines:
         show(label, text)
+
+
+def _is_model(path: Path) -> bool:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".onnx" or file.read(1) == _IR_VERSION_TAG

@@ -4,13 +4,17 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from opdock.cli.terminal import Deterministic, Dims, Inputs, Mode, Seed, Shapes, show
+from opdock.cli.terminal import Backend, Deterministic, Dims, Inputs, Mode, Seed, Shapes, show
 from opdock.operators.definition import spec_of
 from opdock.runtime import device as devices
+
+if TYPE_CHECKING:
+    from opdock.onnx.graphs import Graph
+    from opdock.onnx.nodes import Node
 
 REPEAT_SECONDS = 0.5
 MAX_REPEATS = 20
@@ -22,6 +26,7 @@ def run(
         Path | None,
         typer.Argument(help="An ONNX file. Without one, a small built-in network.", metavar="[MODEL.onnx]"),
     ] = None,
+    backend: Backend = None,
     inputs: Inputs = None,
     dims: Dims = None,
     shapes: Shapes = None,
@@ -43,15 +48,20 @@ def run(
     import opdock.onnx  # slow to import, and other commands do without it
     from opdock.cli import files, sample
     from opdock.cli.inputs import gathered
+    from opdock.cli.targets import checked_targets, sources_of_run
     from opdock.onnx.agreement import error_between
 
-    output, trace = files.writable({"--output": output, "--trace": trace}, [model, kernels])
     # Fallbacks are reported below, in place of a Python warning.
     policy: Any = "allow" if fallback else "error"
-    with devices.open(fallback=policy, impl_mode=mode, deterministic=deterministic) as device:
+    with devices.open(backend, fallback=policy, impl_mode=mode, deterministic=deterministic) as device:
         show("backend", f"{device.backend} ({device.info.name})")
         loaded = opdock.onnx.load(model or sample.sample_model(), device, kernels=kernels, progress=True)
         show("model", str(model or "built-in residual network, seeded weights"))
+        output, trace = checked_targets(
+            {"--output": output, "--trace": trace}, lambda: sources_of_run(loaded, model, inputs, kernels)
+        )
+        if output:
+            files.member_names(dict.fromkeys(loaded.output_names))  # refuses a name before the run
         values = loaded._checked(gathered(loaded, inputs, dims, shapes, seed))
         start = time.perf_counter()
         results = loaded.run(values)
@@ -72,11 +82,22 @@ def run(
         if trace:
             profiled.write_trace(trace)
             show("trace", str(trace))
-        if check:
+        if check and _draws_without_a_seed(loaded._reader.main):
+            show("agreement", "not compared, since the model draws random numbers without a seed")
+        elif check:
             error = error_between([*loaded.run_formulas(values).values()], [*results.values()])
             show("agreement", f"differs from the NumPy formulas by {error:.1e} of the largest output")
         if profile:
             print(f"\n{profiled}")
+
+
+def _draws_without_a_seed(graph: "Graph") -> bool:
+    def draws(node: "Node") -> bool:
+        may_train = node.op_type == "Dropout" and len(node.inputs) > 2
+        is_random = may_train or node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+        return is_random and "seed" not in node.attrs
+
+    return any(draws(node) or any(map(_draws_without_a_seed, node.graphs)) for node in graph.nodes)
 
 
 def _preview(value: Any) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from opdock.cli.terminal import Backend
 from opdock.plugin import ArgumentError
 from opdock.runtime.text import printable
 
@@ -20,6 +21,7 @@ def spawn(
         str | None,
         typer.Option(help="Each PE's symmetric heap, such as 2G. By default 256M.", metavar="SIZE"),
     ] = None,
+    backend: Backend = None,
 ) -> None:
     """Run a SHMEM program as N processes on this host."""
     from opdock.shmem.spawn import spawn as run_job  # slow to import
@@ -28,6 +30,8 @@ def spawn(
         raise ArgumentError(
             f"there is no file {program!r}; give a Python program, without `python` before it"
         )
+    if backend:
+        os.environ["OPDOCK_BACKEND"] = backend  # the PEs inherit it
     status, message = run_job(n_pes, ["--", program, *(arguments or ())], heap)
     if message:
         print(f"error: {printable(message)}", file=sys.stderr)

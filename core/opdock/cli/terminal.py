@@ -8,6 +8,10 @@ import typer
 from opdock.plugin import ArgumentError
 from opdock.runtime.text import printable
 
+Backend = Annotated[
+    str | None,
+    typer.Option("--backend", help="By default that of OPDOCK_BACKEND, or else cpu_ref.", metavar="NAME"),
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", help="Inputs of the model: .npy, .npz or ONNX's .pb.", metavar="[NAME=]FILE"),

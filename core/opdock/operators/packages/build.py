@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -28,6 +29,8 @@ from opdock.runtime.shipping import target_of
 
 ND_CODE = 2
 VECTOR_CORE = 2
+_WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
+"""A package holds code, so these are cleared whatever the umask. Others may still read it, to run it."""
 Files = dict[PurePosixPath, bytes]
 
 
@@ -40,6 +43,7 @@ def build_package(source: Path, folder: Path, device: Device) -> list[Built]:
     """Nothing is written unless all of it compiles."""
     target = target_of(device._context)
     _require_free(folder)
+    _require_source_kept(source, folder)
     text = read_source(source)
     code = load_host_code(source, text)
     by_op_type: dict[str, list[Offer]] = {}
@@ -270,15 +274,29 @@ def _require_free(folder: Path) -> None:
         )
 
 
+def _require_source_kept(source: Path, folder: Path) -> None:
+    """Refuse a source in the part of the folder that a build replaces, unless it is written there again."""
+    real, content, host_code = (
+        Path(os.path.realpath(path)) for path in (source, folder / layout.CONTENT, folder / layout.HOST_CODE)
+    )
+    if real.is_relative_to(content) and real != host_code:
+        raise ArgumentError(
+            f"{source} lies in {folder / layout.CONTENT}, which a build replaces, so it would be lost; "
+            "move it out of there"
+        )
+
+
 def _write(folder: Path, files: Mapping[PurePosixPath, bytes]) -> None:
     """An earlier package there is replaced, and all else in the folder stays."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o777 & ~_WRITABLE_BY_OTHERS, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".opdock-", dir=folder) as name:
             draft = Path(name)
             for relative, content in files.items():
                 (draft / relative).parent.mkdir(parents=True, exist_ok=True)
                 (draft / relative).write_bytes(content)
+            for path in draft.rglob("*"):
+                path.chmod(path.stat().st_mode & ~_WRITABLE_BY_OTHERS)
             if (folder / layout.CONTENT).exists():
                 (folder / layout.CONTENT).rename(draft / "earlier")
             for top in (layout.CONTENT, layout.MANIFEST):
