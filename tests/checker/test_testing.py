@@ -166,3 +166,19 @@ def test_zeros_do_not_pass_for_small_halves():
     op.implement({0: zeros})(lambda call: [od.Tiling(block_dim=1, args=call.outputs)])
     with pytest.raises(od.CheckError, match="differs from the formula"):
         testing.check_operator(op, np.float16([1e-3]))
+
+
+@pytest.mark.parametrize("kind", [IndexError, ValueError])
+def test_a_formula_that_raises_is_shown_with_the_smallest_such_call(kind):
+    @od.operator(next(names), shape=lambda x, n: x)
+    def op(x, *, n: int):
+        if n > 4:
+            raise kind("too far")
+        return x
+
+    wanted = (
+        rf"{op.op_type}\(int64\[2\], n=5\) .*formula raised {kind.__name__}: too far.*\n  input 0 = \[7, 8\]"
+    )
+    with pytest.raises(od.CheckError, match=wanted) as raised:
+        testing.check_operator(op, np.array([7, 8]), attrs={"n": st.integers(0, 9)})
+    assert isinstance(raised.value.__cause__, kind)

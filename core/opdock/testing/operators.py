@@ -17,11 +17,12 @@ from opdock.operators.plan import Plan
 from opdock.plugin import ArgumentError, CheckError, Error, Implementation, OpImplMode, dtype_of, kind_of
 from opdock.plugin.modes import checked_mode, each_mode
 from opdock.runtime import device as devices
+from opdock.runtime.conversion import checked_array
 from opdock.testing.search import smallest_failure
 from opdock.testing.strategies import arrays, shapes
 
 TOLERANCES = {"bfloat16": 8e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
-"""By the bytes of a float."""
+"""The default rtol and atol, by dtype."""
 POISON = 0xFF  # NaN in every float dtype
 SHOWN_ELEMENTS = 20
 
@@ -137,12 +138,7 @@ def _cases(
 
 
 def _as_array(value: Any) -> Array | None:
-    try:
-        return None if value is None else np.asarray(value)
-    except ValueError as error:
-        raise ArgumentError(
-            f"the input {value!r} is no array: {error}. Give an array or a strategy"
-        ) from None
+    return None if value is None else checked_array(value, role="an input of check_operator")
 
 
 def _drawn(value: Any) -> st.SearchStrategy[Any]:
@@ -191,16 +187,21 @@ class _Trial:
         )
         raise type(error)(
             f"{self._op.op_type}({case}) fails on {self._backend}: {error}{values}", code=error.code
-        ) from None
+        ) from error.__cause__
 
     def _attempt(self, device: devices.Device, case: _Case) -> None:
         try:
             wanted = self._op.formula(*case.inputs, impl_mode=case.mode, **case.attrs)
-        except ArgumentError as error:
-            if error.code != INVALID_PARAMETER:
+        except Error as error:
+            if not isinstance(error, ArgumentError) or error.code != INVALID_PARAMETER:
                 raise
             self._refusal = error
             hypothesis.reject()
+        except Exception as error:
+            raise CheckError(
+                f"its formula raised {type(error).__name__}: {error}; mend the formula, refuse such calls "
+                "in the shape rule, or give strategies that draw none"
+            ) from error
         references = wanted if isinstance(wanted, tuple) else (wanted,)
         self._compare(self._results(device, case), references)
         if self._op._definition.in_place and len(references) == 1:

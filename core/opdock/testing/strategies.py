@@ -1,5 +1,6 @@
 """Strategies for sizes, shapes, dtypes, arrays and tensors. All shrink towards the small and plain."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,13 +25,17 @@ INTEGER_SPREAD = 100
 def sizes(min_size: int = 0, max_size: int = 300) -> st.SearchStrategy[int]:
     """Mostly within 1 of a power of two or of three times one, where vectors and tiles end."""
     _require_range("size", min_size, max_size)
+    return _sizes(min_size, max_size)
+
+
+@functools.lru_cache(maxsize=4096)  # building and validating a strategy costs more than a draw from it
+def _sizes(min_size: int, max_size: int) -> st.SearchStrategy[int]:
     corners = [factor << bits for bits in range(max_size.bit_length() + 1) for factor in (1, 3)]
     near = {corner + step for corner in corners for step in (-1, 0, 1)} | {min_size, max_size}
-    edges = sorted(size for size in near if min_size <= size <= max_size)
+    edges = st.sampled_from(sorted(size for size in near if min_size <= size <= max_size))
+    plain = st.integers(min_size, max_size)
     # With the plain integers first, a failure shrinks to the very smallest size.
-    return st.integers(0, 3).flatmap(
-        lambda pick: st.sampled_from(edges) if pick else st.integers(min_size, max_size)
-    )
+    return st.integers(0, 3).flatmap(lambda pick: edges if pick else plain)
 
 
 def shapes(
@@ -45,18 +50,20 @@ def shapes(
             f"no shape of rank {min_rank} to {max_rank} has sizes from {least} and at most {max_elements} "
             f"elements; allow more elements, and at most {MAX_RANK} axes"
         )
+    ranks = st.sampled_from([n for n in range(min_rank, max_rank + 1) if least**n <= max_elements])
+    return _shapes(ranks, min_size, max_elements)
 
-    @st.composite
-    def shape(draw: st.DrawFn) -> Shape:
-        rank = draw(st.sampled_from([n for n in range(min_rank, max_rank + 1) if least**n <= max_elements]))
-        extents: list[int] = []
-        for later in reversed(range(rank)):
-            extents.append(draw(sizes(least, max_elements // (math.prod(extents) * least**later))))
-        if extents and not min_size and draw(st.integers(0, 15)) == 15:
-            extents[0] = 0
-        return tuple(draw(st.permutations(extents[::-1])))
 
-    return shape()
+# The composites are at module level, since Hypothesis parses a function's source each time it makes one.
+@st.composite
+def _shapes(draw: st.DrawFn, ranks: st.SearchStrategy[int], min_size: int, max_elements: int) -> Shape:
+    least = max(min_size, 1)
+    extents: list[int] = []
+    for later in reversed(range(draw(ranks))):
+        extents.append(draw(_sizes(least, max_elements // (math.prod(extents) * least**later))))
+    if extents and not min_size and draw(st.integers(0, 15)) == 15:
+        extents[0] = 0
+    return tuple(draw(st.permutations(extents[::-1])))
 
 
 def dtypes(kinds: str = "fiub") -> st.SearchStrategy[np.dtype[Any]]:
@@ -73,21 +80,21 @@ def arrays(
     shape = shapes() if shape is None else shape
     each_shape = shape if isinstance(shape, st.SearchStrategy) else st.just(checked_shape(shape))
     each_dtype = dtype if isinstance(dtype, st.SearchStrategy) else st.just(checked_dtype(dtype))
+    return _arrays(each_shape, each_dtype, special)
 
-    @st.composite
-    def array(draw: st.DrawFn) -> Array:
-        values = _values(
-            checked_shape(draw(each_shape)), checked_dtype(draw(each_dtype)), draw(st.integers(0, 2**16))
-        )
-        if special and values.size:
-            places = st.sampled_from([0, values.size - 1]) | st.integers(0, values.size - 1)
-            for place, value in draw(
-                st.lists(st.tuples(places, st.sampled_from(_extremes(values.dtype))), max_size=MOST_SPECIAL)
-            ):
-                values.flat[place] = value
-        return values
 
-    return array()
+@st.composite
+def _arrays(
+    draw: st.DrawFn, each_shape: st.SearchStrategy[Shape], each_dtype: st.SearchStrategy[Any], special: bool
+) -> Array:
+    shape, dtype = checked_shape(draw(each_shape)), checked_dtype(draw(each_dtype))
+    values = _values(shape, dtype, draw(st.integers(0, 2**16)))
+    if special and values.size:
+        places = st.sampled_from([0, values.size - 1]) | st.integers(0, values.size - 1)
+        edits = st.lists(st.tuples(places, st.sampled_from(_extremes(dtype))), max_size=MOST_SPECIAL)
+        for place, value in draw(edits):
+            values.flat[place] = value
+    return values
 
 
 def tensors(
