@@ -1,5 +1,6 @@
 """Selection from configs, and `opdock inspect`, on files that opdock did not write."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 import opdock as od
 from opdock.kernels import KernelStore
-from support import command, edit_json
+from support import command
 
 SAMPLES = Path(__file__).parent / "samples"
 CASES = json.loads((SAMPLES / "cases.json").read_text())["cases"]
@@ -242,20 +243,57 @@ def test_a_file_past_the_limit_is_not_read(tmp_path):
 JUNK = st.sampled_from([None, True, -1, 1e300, "", "x/y", "\ud800", [], [None], [[]], {}, {"a": {}}, 2**70])
 
 
-@given(st.sampled_from(FILES), st.data())
-def test_any_one_wrong_value_gives_a_summary_or_a_message(tmp_path, sample, data):
-    def spoil(node):
-        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
-        if node[key] and isinstance(node[key], dict | list) and data.draw(st.integers(0, 4)):
-            spoil(node[key])
-        else:
-            node[key] = data.draw(JUNK)
+# Fields that are read, with their JSON types, and fields that nothing reads. Null counts as absent.
+TYPES = {
+    **dict.fromkeys(["binList", "inputs", "outputs", "shape", "kernelList", "binaryList"], list),
+    **dict.fromkeys(["dtype", "format", "kernelName", "binFileName", "binPath", "jsonFilePath"], str),
+    **dict.fromkeys(["implMode", "magic", "sha256"], str),
+    "binInfo": dict,
+}
+UNREAD = {"index", "opMode", "staticKey", "binFileSuffix", "params", "supportInfo", "compileInfo"}
 
-    path = Path(shutil.copy(sample, tmp_path))
-    edit_json(path, spoil)
-    for arguments in (["inspect"], ["explain", "--input", "float16[2]"]):
+
+def answers(path):
+    """What `inspect` and `explain` print. Each is the error where the file is refused."""
+    found = []
+    for arguments in (["inspect"], ["explain", "--input", "float16[2]", "--json"]):
         try:
-            answer = command(*arguments, path)
+            found.append(command(*arguments, path))
         except od.PackageError as error:
-            answer = str(error)
-        assert sample.name in answer or "rejected" in answer or "status" in answer
+            found.append(error)
+    return found
+
+
+@functools.cache
+def summary_of(sample, copy):
+    return command("inspect", shutil.copy(sample, copy))
+
+
+@given(st.sampled_from(FILES), st.data())
+def test_any_one_wrong_value_is_refused_by_name_or_leaves_the_rest_as_it_is(tmp_path, sample, data):
+    path, keys = Path(shutil.copy(sample, tmp_path)), []
+    document = node = json.loads(path.read_bytes())
+    before = summary_of(sample, path)
+    while True:
+        keys.append(data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node)))))
+        if not (node[keys[-1]] and isinstance(node[keys[-1]], dict | list) and data.draw(st.integers(0, 4))):
+            break
+        node = node[keys[-1]]
+    node[keys[-1]] = junk = data.draw(JUNK)
+    path.write_text(json.dumps(document))
+    summary, explanation = answers(path)
+    names = [key for key in keys if isinstance(key, str)]
+    if UNREAD.intersection(names) or names[-2:] == ["attrs", "dtype"]:
+        assert summary == before
+    elif isinstance(summary, od.PackageError):
+        assert str(path) in str(summary)
+        assert names[-1] in str(summary) or "names the path" in str(summary)
+        assert isinstance(explanation, od.PackageError)
+    else:
+        assert junk is None or isinstance(junk, TYPES.get(keys[-1], object))
+        assert summary.split()[:2] == before.split()[:2]
+        if sample.parent.name == "config":
+            listed = [(entry.get("binInfo") or {}).get("jsonFilePath") for entry in document["binList"]]
+            candidates = [each["name"] for each in json.loads(explanation)["candidates"]]
+            assert candidates == [name for name in listed if name]
+            assert summary.count("\nbinary ") == len(candidates)

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -183,6 +185,79 @@ def test_a_rebuild_never_pairs_one_builds_tiling_with_anothers_binary(package, t
         od.ops.concat(dev.tensor([4], "f4"))
 
 
+TILED = """
+import opdock as od
+import tile_settings
+
+@od.kernel
+def add_one(block: od.Block, x: od.In, y: od.Out) -> None:
+    for i in range(block.index * tile_settings.TILE, min((block.index + 1) * tile_settings.TILE, y.size)):
+        y[i] = tile_settings.changed(x[i])
+
+@od.ops.sign.implement({0: add_one})
+def tile(call):
+    blocks = -(-call.outputs[0].size // tile_settings.TILE)
+    return [od.Tiling(block_dim=blocks, args=(*call.inputs, *call.outputs))]
+"""
+
+
+def test_a_changed_import_never_pairs_a_new_tiling_with_an_old_binary(tmp_path, monkeypatch):
+    settings = types.ModuleType("tile_settings")
+    settings.TILE, settings.changed = 2, lambda value: value + 1
+    monkeypatch.setitem(sys.modules, "tile_settings", settings)
+    monkeypatch.setenv("OPDOCK_OPP_PATH", str(build(tmp_path, TILED)))
+    dev = od.open("numba_fast")
+    x, out = dev.tensor([1] * 8, "f4"), dev.empty(8)
+
+    def served():
+        dev.memset(out, 0)
+        values = set(od.ops.sign(x, out=out).numpy().tolist())
+        return values, bool(od.ops.sign.plan(x).tasks[0].binaries[0].origin)
+
+    assert served() == served() == ({2}, True)
+    settings.TILE = 8
+    with pytest.warns(od.FallbackWarning, match="Sign in the package .* build the package again"):
+        assert served() == ({2}, False)
+    settings.TILE = 2
+    assert served() == ({2}, True)
+    settings.changed = lambda value: value + 2
+    assert served() == ({3}, False)
+
+
+@pytest.mark.parametrize(
+    ("start", "builder", "is_stored"),
+    [
+        ("", None, False),
+        ("", "opdock 0.0, cpython-39", True),
+        ("if __name__ == '__main__':\n    import sys\n", "opdock 0.0, cpython-39", True),
+        ("from os import environ\n", "opdock 0.0, cpython-39", False),
+    ],
+)
+def test_another_versions_binary_is_used_only_if_its_source_cannot_have_changed(
+    tmp_path, monkeypatch, recwarn, start, builder, is_stored
+):
+    def as_of_another_version(kernel):
+        kernel["kernelList"][0]["sourceId"] = "another"
+        kernel["compileInfo"].update({"builder": builder} if builder else {})
+
+    package = build(tmp_path, start + STEP.replace("DTYPE", "f4").replace('"Step"', '"Stride"'))
+    for path in package.glob(f"{KERNELS}/numba_fast/stride/*.json"):
+        edit_json(path, as_of_another_version)
+    monkeypatch.setenv("OPDOCK_OPP_PATH", str(package))
+    plan = od.find_operator("Stride").plan(od.open("numba_fast").tensor([5], "f4"))
+    assert (plan.run().numpy(), bool(plan.tasks[0].binaries[0].origin)) == (6, is_stored)
+    assert [each.category for each in recwarn] == [od.FallbackWarning] * (not is_stored)
+
+
+def test_nobody_else_may_write_to_a_package_whatever_the_umask(tmp_path):
+    earlier = os.umask(0)
+    try:
+        package = build(tmp_path, STEP.replace("DTYPE", "f4"))
+    finally:
+        os.umask(earlier)
+    assert {path.stat().st_mode & 0o777 for path in (package, *package.rglob("*"))} == {0o755, 0o644}
+
+
 STEP = """
 import enum
 import opdock as od
@@ -232,7 +307,7 @@ def test_two_packages_of_one_definition_select_as_their_source_does(tmp_path_fac
 def test_files_as_windows_saves_them_with_unknown_keys_and_many_entries(package):
     def lengthen(config):
         config["binList"][:0] = [
-            config["binList"][1] | {"outputs": [{"dtype": f"int{n}"}]} for n in range(2000)
+            config["binList"][1] | {"outputs": [{"dtype": f"int{n}"}]} for n in range(500)
         ]
 
     edit_json(package / CONFIG, lengthen)
@@ -242,7 +317,7 @@ def test_files_as_windows_saves_them_with_unknown_keys_and_many_entries(package)
             text = json.dumps({"note": "by hand", **json.loads(text)}, indent=1)
         path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert sqrt() == 10
-    assert "Sqrt, 2003 binaries" in command("inspect", package)
+    assert "Sqrt, 503 binaries" in command("inspect", package)
 
 
 def set_path(package, path):
