@@ -56,21 +56,26 @@ def test_the_rough_functions_over_their_whole_range(fast):
     np.testing.assert_array_equal(gelu[:2], x[:2])
 
 
-@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast", "bare", "checked_tuned"])
+@pytest.fixture(params=["cpu_ref", "numba_fast", "bare", "checked_tuned"])
+def lenient(request):
+    """One device for all the examples, on which an index may be out of bounds."""
+    with od.open(request.param, fallback="allow", impl_mode=f"high_performance,{OUT_OF_BOUND}") as dev:
+        yield dev
+
+
 @given(
     extent=st.integers(0, 4),
     columns=st.sampled_from([1, 3, 17]),
     dtype=st.sampled_from(["f4", "?"]),
     indices=st.lists(st.integers(-6, 6) | st.sampled_from([-(2**63), 2**63 - 1]), max_size=5),
 )
-def test_a_gather_out_of_bounds_gives_zeros_in_its_mode(backend, extent, columns, dtype, indices):
+def test_a_gather_out_of_bounds_gives_zeros_in_its_mode(lenient, extent, columns, dtype, indices):
     x = np.arange(1, 1 + 2 * extent * columns).reshape(2, extent, columns).astype(dtype)
     wanted = np.zeros((2, len(indices), columns), dtype)
     for place, index in enumerate(indices):
         if -extent <= index < extent:
             wanted[:, place] = x[:, index]
-    with od.open(backend, fallback="allow", impl_mode=f"high_performance,{OUT_OF_BOUND}") as dev:
-        got = ops.gather(dev.tensor(x), dev.tensor(indices, np.int64), axis=1).numpy()
+    got = ops.gather(lenient.tensor(x), lenient.tensor(indices, np.int64), axis=1).numpy()
     np.testing.assert_array_equal(got, wanted, strict=True)
 
 
@@ -106,7 +111,7 @@ def test_the_deterministic_flag_rules_out_float_atomics(monkeypatch):
         assert len({steady.run().numpy().tobytes() for _ in range(200)}) == 1
         for _ in range(3):
             assert_close(loose.run().numpy(), steady.run().numpy(), 1e-5)
-        assert ops.reduce_sum.plan(dev.tensor(array, np.int64)).tasks[0].needs_atomic_clean
+        assert ops.reduce_sum.plan(dev.tensor(array.astype(np.int64))).tasks[0].needs_atomic_clean
 
 
 def test_a_users_atomics_are_not_deterministic_unless_said_to_be(fast):

@@ -72,7 +72,7 @@ CHANGES = {
     "slot": ("class S: __slots__ = ('n',)\ns = S(); s.n = 2", "s.n", "s.n = 3"),
     "module": ("import settings", "settings.N", "settings.N = 3"),
     "whole module": ("import settings", "vars(settings)['N']", "settings.N = 3"),
-    "local import": ("def f():\n    from settings import N\n    return N", "f()", "import settings; settings.N = 3"),
+    "local import": ("import settings\ndef f(): from settings import N; return N", "f()", "settings.N = 3"),
 }  # fmt: skip
 
 

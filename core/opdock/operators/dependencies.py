@@ -14,6 +14,7 @@ import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import (
+    BuiltinMethodType,
     CellType,
     CodeType,
     FunctionType,
@@ -142,7 +143,7 @@ class _Scanner:
         elif isinstance(value, np.ndarray | bytearray):
             recorded = _bytes_of(value)
             self._contents.append(lambda: _bytes_of(value) == recorded)
-        elif isinstance(value, type(len)) and not isinstance(value.__self__, ModuleType):
+        elif isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
             self._pending.append(value.__self__)  # a method of a built-in type, such as a dict's get
 
     def _visit_attributes(self, value: Any) -> None:

@@ -67,8 +67,7 @@ class Operator:
             out._device._resubmit(repeat[0], stream, caller())
             return out
         plan = self.plan(*inputs, out=out, **options)
-        if not plan._recipe.user_functions:  # a repeat would not notice that those have changed
-            repeats.remember(key, plan, [*inputs, out])
+        repeats.remember(key, plan, [*inputs, out])
         return plan.run(stream=stream)
 
     def plan(

@@ -2,7 +2,6 @@
 
 import enum
 import struct
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -196,12 +195,11 @@ def exact_key(value: Any) -> tuple[object, ...]:
     raise NoExactKeyError
 
 
-_registries: weakref.WeakKeyDictionary[Device, Registry] = weakref.WeakKeyDictionary()
-
-
 def registry_of(device: Device) -> Registry:
-    device._context.check_open()
-    with device._context.lock:
-        if device not in _registries:
-            _registries[device] = Registry(device)
-        return _registries[device]
+    """Return the device's implementations, which its backend registers at the first call of this."""
+    context = device._context
+    context.check_open()
+    with context.lock:
+        registry: Registry = context.registry or Registry(device)
+        context.registry = registry
+        return registry

@@ -1,5 +1,6 @@
 """Turn users' data into arrays of a given dtype, without changing a value unnoticed."""
 
+import importlib
 import itertools
 import math
 import numbers
@@ -189,9 +190,7 @@ def _survives(values: Array, converted: Array, must_be_exact: bool) -> Any:
     if values.dtype.kind == "c":
         fits &= _keeps_its_class(values.imag, result.imag)
     if converted.dtype.itemsize == 1:  # some of these floats saturate in place of overflowing
-        import ml_dtypes
-
-        largest = float(ml_dtypes.finfo(converted.dtype).max)
+        largest = float(_ml_dtypes().finfo(converted.dtype).max)
         fits &= ~np.isfinite(values) | (np.abs(values.astype(np.float64)) <= largest)
     if must_be_exact:
         fits &= _is_integer_of(result.real, values.dtype) & (result.real.astype(values.dtype) == values)
@@ -220,17 +219,21 @@ def _is_integer_of(values: Array, dtype: np.dtype[Any]) -> Any:
 def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
     if dtype.kind == "b":
         return 0, 1
-    if _is_numpys(dtype):
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    import ml_dtypes
+    info = np.iinfo(dtype) if _is_numpys(dtype) else _ml_dtypes().iinfo(dtype)
+    return info.min, info.max
 
-    return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+
+def _ml_dtypes() -> Any:
+    """Return that module. Most programs use none of its dtypes, so it is imported only here."""
+    return importlib.import_module("ml_dtypes")
 
 
 def _objects_cast(items: Array, target: np.dtype[Any], role: str, exact_integers: bool) -> Array:
     """Convert Python's own numbers, such as fractions and integers of any size, one at a time."""
     kind = number_kind(target)
-    wide = np.empty(items.shape, {"integer": object, "complex": np.complex128}.get(kind or "", np.float64))
+    wide: Array = np.empty(
+        items.shape, {"integer": object, "complex": np.complex128}.get(kind or "", np.float64)
+    )
     for position, item in enumerate(items.flat):
         if (number := _plain_number(item, target, exact_integers)) is None:
             raise _misfit(items, position, target, role)

@@ -71,8 +71,7 @@ def fill(context: Context, region: Region, element: np.integer[Any]) -> None:
 
 
 def _call(context: Context, hook: str, chunk: Chunk, **arguments: object) -> Any:
-    with context.using_memory():
-        return context.backend.call(hook, device=context.handle, memory=chunk.memory, **arguments)
+    return context.backend.call(hook, device=context.handle, memory=chunk.memory, **arguments)
 
 
 def _bytes(array: Array) -> Array:
