@@ -15,6 +15,8 @@ def uses_result(call: Place) -> bool:
 
 def uses_any_result(code: CodeType) -> bool:
     """Whether a function looks at what an `atomic_add` returns. If none does, no block can wait."""
+    if "atomic_add" not in code.co_names:
+        return False
     starts = set()
     for instruction in dis.get_instructions(code):
         start = instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)

@@ -55,17 +55,21 @@ class Checker:
 
     def host_write(self, target: Span, source: Span | None, write: Callable[[], None]) -> None:
         shadow: Shadow = target.record
-        with world.lock:
-            self._follow_users(target, *filter(None, [source]))
-            gaps = gaps_of(source) if source else []
-            shadow.being_written.append(target)
+        has_begun = False
         try:
+            with world.lock:
+                self._follow_users(target, *filter(None, [source]))
+                gaps = gaps_of(source) if source else []
+                # Python handles a signal only at a call or a loop, so Ctrl-C cannot part these two lines.
+                shadow.being_written += [target]
+                has_begun = True
             write()
         finally:
-            with world.lock:
-                shadow.being_written.remove(target)
-                for export in shadow.exports:
-                    export.accept(target)
+            if has_begun:
+                with world.lock:
+                    shadow.being_written.remove(target)
+                    for export in shadow.exports:
+                        export.accept(target)
         with world.lock:
             shadow.undefined.paint(runs_of(target), None)
             pass_on(gaps, target)

@@ -43,19 +43,22 @@ class CheckedStream:
                 in_operator = False
                 for step in steps:
                     _scan(step)
-                    turns.append(CheckedTurn(self._lane(step.branch), step, site, self._stalls))
+                    turn = CheckedTurn(self._lane(step.branch), step, site, self._stalls)
+                    # Python handles a signal only at a call or a loop, so Ctrl-C cannot part these two lines.
+                    world.unfinished += 1
+                    turns += [turn]
+                    turn.claim_spans()
                     in_operator = in_operator or bool(step.discards)
-                    turns[-1].is_in_operator = in_operator or bool(step.completes)
+                    turn.is_in_operator = in_operator or bool(step.completes)
                     in_operator = in_operator and not step.completes
-            except KeyboardInterrupt:
+                # A graph ends only when all of its branches have, even if it fails.
+                last_of_lanes = {turn.moment.lane: turn for turn in turns}.values()
+                turns[-1].ends = [turn for turn in last_of_lanes if turn is not turns[-1]]
+                turns[-1].home = self._lanes[()]
+            except BaseException:
                 for turn in turns:
                     turn.skip()
                 raise
-            # A graph ends only when all of its branches have, even if it fails.
-            turns[-1].ends = [
-                turn for turn in {turn.moment.lane: turn for turn in turns}.values() if turn is not turns[-1]
-            ]
-            turns[-1].home = self._lanes[()]
         return turns
 
     def _lane(self, branch: tuple[int, ...]) -> Lane:
@@ -85,11 +88,14 @@ class CheckedTurn:
         self._rivals = {
             rival for span in step.spans for rival in span.record.rivals(span, lane) if not rival.is_over
         }
-        for span in step.spans:
+
+    def claim_spans(self) -> None:
+        """Make it known to later steps, which wait for it if they might race with it."""
+        assert self._step
+        for span in self._step.spans:
             span.record.claim(self, span)
-        if step.may_stall:
-            stalls[self] = None
-        world.unfinished += 1
+        if self._step.may_stall:
+            self._stalls[self] = None
 
     @property
     def spans(self) -> Sequence[Span]:

@@ -74,12 +74,13 @@ class Family(NamedTuple):
     effort: int = 1
 
     def draw(self, dtype: np.dtype[Any], most: int, mode: OpImplMode) -> st.SearchStrategy[Case]:
-        @st.composite
-        def cases(draw: st.DrawFn) -> Case:
-            with np.errstate(all="ignore"):
-                return self.make(self.op, Drawer(draw, dtype, most, mode))
+        return _cases(self, dtype, most, mode)
 
-        return cases()
+
+@st.composite
+def _cases(draw: st.DrawFn, family: Family, dtype: np.dtype[Any], most: int, mode: OpImplMode) -> Case:
+    with np.errstate(all="ignore"):
+        return family.make(family.op, Drawer(draw, dtype, most, mode))
 
 
 def sizes_of(x: Array) -> Array:
