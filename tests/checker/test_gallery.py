@@ -26,6 +26,7 @@ WANTED = {
     "no_atomic_clean": (r"atomic_add to uninitialised y\[0\].*atomic_clean", [10]),
     "operator_reads_fresh_memory": ("Relu failed: read of uninitialised element 0 of input 0", [0, 0, 0]),
     "operator_skips_elements": (r"left 1 of the 3 elements of output 0 unwritten, from \[1\]", [1, 0, 3]),
+    "overwritten_input": (r"read of x\[1\], which this launch has overwritten as y\[1\]", [4, 3, 2, 1]),
     "race_in_a_graph": ("race between branch 1 of a graph and the default stream", [2, 2]),
     "read_past_the_end": (r"out-of-bounds read of x\[4\]", [1, 1, 1, 0]),
     "reads_another_blocks_result": (r"read-write race between blocks 0 and 1 on y\[1\]", [0, 1, 3, 6]),

@@ -1,11 +1,13 @@
 """Generated programs, against oracles that compare every access with every other."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
@@ -24,6 +26,12 @@ def obey(block: od.Block, script: od.In, a: od.InOut, b: od.InOut) -> None:
                 act(b, script[row + 2], script[row + 3])
             else:
                 act(a, script[row + 2], script[row + 3])
+
+
+@od.kernel
+def read_each(block: od.Block, x: od.In, indices: od.In) -> None:
+    for i in range(indices.size):
+        x[indices[i]]
 
 
 def act(buffer, kind, index):
@@ -45,11 +53,25 @@ def conflict(one, other):
     return bool(one.places & other.places) and (one.kind != other.kind or one.kind == WRITE)
 
 
-def finding_of(program):
+@pytest.fixture
+def dev():
+    """All the examples of a test share it, and its streams. Each has tensors of its own."""
+    with od.open("cpu_ref") as device:
+        yield device
+
+
+@pytest.fixture
+def spare_streams(dev):
+    return [dev.stream() for _ in range(3)]
+
+
+def finding_of(dev, program):
     try:
-        with od.open("cpu_ref") as dev:
-            program(dev)
+        program()
+        dev.synchronize()
     except od.CheckError as finding:
+        with contextlib.suppress(od.CheckError):
+            dev.synchronize()
         return str(finding)
     return None
 
@@ -64,7 +86,7 @@ def finding_of(program):
     st.lists(st.tuples(st.sampled_from(["i4", "i8"]), st.integers(0, 1)), min_size=2, max_size=2),
     st.sampled_from(["normal", "normal", "batch"]),
 )
-def test_races_between_blocks(rows, views, schedule_mode):
+def test_races_between_blocks(dev, rows, views, schedule_mode):
     """Two arguments view one allocation, at different offsets and with different dtypes."""
     sizes = [np.dtype(dtype).itemsize for dtype, _ in views]
     rows = [(block, which, kind, index % (NBYTES // sizes[which] - 1)) for block, which, kind, index in rows]
@@ -91,12 +113,12 @@ def test_races_between_blocks(rows, views, schedule_mode):
         ]
         return [od.Tiling(block_dim=3, args=(sum(rows, ()), *parts))]
 
-    def program(dev):
+    def program():
         x = dev.tensor(np.zeros(NBYTES, np.uint8))
         op(x, out=x, config=od.LaunchConfig(schedule_mode=schedule_mode))
 
     event(f"racy: {is_racy}")
-    finding = finding_of(program)
+    finding = finding_of(dev, program)
     assert (finding is not None) == is_racy, finding
     assert not is_racy or "race between blocks" in finding
 
@@ -194,26 +216,26 @@ def perform(dev, x, streams, events, name, number, *details):
         x[details[0][0] : sum(details[0])].numpy()
 
 
-def assert_agrees(order, program):
+def assert_agrees(dev, order, program):
     event(f"racy: {order.is_racy}")
-    finding = finding_of(program)
+    finding = finding_of(dev, program)
     assert (finding is not None) == order.is_racy, finding
     assert not order.is_racy or "which nothing orders" in finding
 
 
 @settings(max_examples=600)
 @given(st.lists(ACTIONS, min_size=4, max_size=14))
-def test_races_between_streams(actions):
+def test_races_between_streams(dev, spare_streams, actions):
     order = Order()
     for action in actions:
         order.do(*action)
 
-    def program(dev):
-        x, streams, events = dev.tensor([0] * 8), [dev.default_stream, dev.stream(), dev.stream()], []
+    def program():
+        x, streams, events = dev.tensor([0] * 8), [dev.default_stream, *spare_streams[:2]], []
         for action in actions:
             perform(dev, x, streams, events, *action)
 
-    assert_agrees(order, program)
+    assert_agrees(dev, order, program)
 
 
 @settings(max_examples=300)
@@ -225,13 +247,13 @@ def test_races_between_streams(actions):
     ),
     st.booleans(),
 )
-def test_races_between_the_branches_of_a_graph(actions, is_nested):
+def test_races_between_the_branches_of_a_graph(dev, spare_streams, actions, is_nested):
     order = Order()
     for action in actions:
         order.do(*action)
 
-    def program(dev):
-        x, (main, *others) = dev.tensor([0] * 8), (streams := [dev.stream() for _ in range(3)])
+    def program():
+        x, (main, *others) = dev.tensor([0] * 8), (streams := spare_streams)
         with main.capture() as graph:
             for stream in others:
                 stream.wait(main.record())
@@ -251,7 +273,7 @@ def test_races_between_the_branches_of_a_graph(actions, is_nested):
         graph.run()
         dev.default_stream.memset(x, 0)
 
-    assert_agrees(order, program)
+    assert_agrees(dev, order, program)
 
 
 @settings(max_examples=300)
@@ -267,39 +289,28 @@ def test_races_between_the_branches_of_a_graph(actions, is_nested):
     ),
     st.sampled_from([1, 700]),
 )
-def test_which_elements_hold_a_value(actions, scale):
+def test_which_elements_hold_a_value(dev, actions, scale):
     """With the larger scale, the elements lie on different pages of the shadow."""
     defined = np.zeros(14 * scale, bool)
-    with od.open("cpu_ref") as dev:
-        x = dev.empty(defined.size, np.int32)
-        for name, to, source, length in actions:
-            target, origin = (slice(at * scale, (at + length) * scale) for at in (to, source))
-            if name == "kernel":
-                indices = range(to * scale, 14 * scale, length * scale)
-                dev.launch(obey, sum(((0, 0, WRITE, i) for i in indices), ()), x, x)
-                defined[indices] = True
-            elif name == "host":
-                dev.memset(x[target], 0)
-                defined[target] = True
-            else:
-                (dev if name == "copy" else dev.default_stream).copy(x[target], x[origin])
-                defined[target] = defined[origin].copy()
+    x = dev.empty(defined.size, np.int32)
+    for name, to, source, length in actions:
+        target, origin = (slice(at * scale, (at + length) * scale) for at in (to, source))
+        if name == "kernel":
+            indices = range(to * scale, 14 * scale, length * scale)
+            dev.launch(obey, sum(((0, 0, WRITE, i) for i in indices), ()), x, x)
+            defined[indices] = True
+        elif name == "host":
+            dev.memset(x[target], 0)
+            defined[target] = True
+        else:
+            (dev if name == "copy" else dev.default_stream).copy(x[target], x[origin])
+            defined[target] = defined[origin].copy()
 
-        def is_readable(read):
-            try:
-                read()
-                dev.synchronize()
-            except od.CheckError:
-                return False
-            return True
-
-        @od.kernel
-        def read(block: od.Block, x: od.In, index: int) -> None:
-            x[index]
-
-        probes = sorted({*range(0, defined.size, scale), *range(scale - 1, defined.size, scale)})
-        assert [is_readable(x[i : i + 1].numpy) for i in probes] == defined[probes].tolist()
-        assert [is_readable(partial(dev.launch, read, x, i)) for i in probes] == defined[probes].tolist()
+    probes = sorted({*range(0, defined.size, scale), *range(scale - 1, defined.size, scale)})
+    assert [not finding_of(dev, x[i : i + 1].numpy) for i in probes] == defined[probes].tolist()
+    # One launch reads all that have a value. A finding ends a launch, so each of the others takes its own.
+    assert not finding_of(dev, partial(dev.launch, read_each, x, tuple(i for i in probes if defined[i])))
+    assert all(finding_of(dev, partial(dev.launch, read_each, x, (i,))) for i in probes if not defined[i])
 
 
 @od.kernel
@@ -317,28 +328,28 @@ STRIDES = st.tuples(
 
 @settings(max_examples=150)
 @given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 2), STRIDES), min_size=2, max_size=4))
-def test_strided_accesses_of_two_streams(launches):
+def test_strided_accesses_of_two_streams(dev, spare_streams, launches):
     order = Order()
     for stream, kind, bounds in launches:
         order.step(stream, [(kind, range(*bounds))])
 
-    def program(dev):
-        x, streams = dev.tensor([0] * 1100, np.int32), (dev.stream(), dev.stream())
+    def program():
+        x = dev.tensor(np.zeros(1100, np.int32))
         for stream, kind, bounds in launches:
-            dev.launch(stride, x, kind, *bounds, stream=streams[stream])
+            dev.launch(stride, x, kind, *bounds, stream=spare_streams[stream])
 
-    assert_agrees(order, program)
+    assert_agrees(dev, order, program)
 
 
 @given(st.lists(STRIDES, max_size=4), st.integers(0, 1099))
-def test_strided_writes_define_just_their_elements(writes, start):
+def test_strided_writes_define_just_their_elements(dev, writes, start):
     missing = sorted(set(range(start, 1100)).difference(*(range(*bounds) for bounds in writes)))
 
-    def program(dev):
+    def program():
         x = dev.empty(1100, np.int32)
         for bounds in writes:
             dev.launch(stride, x, WRITE, *bounds)
         x[start:].numpy()
 
-    finding = finding_of(program)
+    finding = finding_of(dev, program)
     assert f"element {missing[0] - start} of" in finding if missing else finding is None
