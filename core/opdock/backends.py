@@ -1,9 +1,11 @@
 """Find, load, validate and unload the chosen backend."""
 
 import dataclasses
+import errno
 import os
 import reprlib
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,12 +21,15 @@ from opdock.plugin import (
     DeviceInfo,
     Error,
     Observer,
+    OutOfMemoryError,
     Primitives,
     Scheduler,
     Toolchain,
+    UnsupportedError,
     hookspecs,
     sdma,
 )
+from opdock.plugin.errors import is_interrupt, no_thread
 
 ENTRY_POINT_GROUP = "opdock.backends"
 DEFAULT_BACKEND = "cpu_ref"
@@ -36,6 +41,8 @@ _RESULTS: dict[str, type] = {
     "opdock_shmem_primitives": Primitives,
     "opdock_toolchain": Toolchain,
 }
+_EXHAUSTED = {errno.EAGAIN, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOSPC}
+"""The codes by which the system says that it has run out of processes, open files or disk space."""
 
 
 def installed() -> dict[str, list[importlib_metadata.EntryPoint]]:
@@ -59,6 +66,16 @@ def normalised(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
+def closed_device(reason: str = "is closed") -> ArgumentError:
+    """Return the error for the use of a device that can no longer be used."""
+    return ArgumentError(f"the device {reason}; open a new one with od.open()", code=107002)
+
+
+def _passes_through(error: Exception) -> bool:
+    """Return whether an exception from a backend says what is wrong as it is. A warning may be an error."""
+    return isinstance(error, Error | MemoryError | Warning) or is_interrupt(error)
+
+
 class Backend:
     """One backend with a plugin manager of its own, so that no other is ever called."""
 
@@ -66,6 +83,9 @@ class Backend:
         self.name = name
         self._lock = threading.Lock()
         self._loaded: tuple[pluggy.PluginManager, BackendInfo] | None = None
+        self._calling: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
+        """For each thread, a lock that it holds while it is inside the backend."""
+        self._closing_thread: int | None = None
 
     def load(self) -> BackendInfo:
         """Import and validate the plugin, unless that is done. A failure leaves it unloaded."""
@@ -75,6 +95,13 @@ class Backend:
                 self._loaded = manager, self._described(manager)
             return self._loaded[1]
 
+    def begin_closing(self) -> None:
+        """Wait for the calls that other threads are making, and refuse their later ones."""
+        self._closing_thread = threading.get_ident()
+        for lock in list(self._calling.values()):
+            with lock:
+                pass
+
     def unload(self) -> None:
         with self._lock:
             self._loaded = None
@@ -83,7 +110,7 @@ class Backend:
         """Call a hook. One that the backend leaves out gives None."""
         loaded = self._loaded
         if loaded is None:
-            raise BackendError(f"backend {self.name!r} is unloaded; open a new device with od.open()")
+            raise closed_device()
         result = self._call(loaded[0], hook, **arguments)
         if result is not None and not isinstance(result, kind := _RESULTS.get(hook, object)):
             raise self.nonsense(hook, result, f"a {kind.__name__} or None")
@@ -103,13 +130,28 @@ class Backend:
         return self.guarded(f"hook {hook}", getattr(manager.hook, hook), **arguments)
 
     def guarded(self, what: str, function: Callable[..., Any], *args: object, **keywords: object) -> Any:
-        """Call something of the backend's, and blame it for any exception that is not ours."""
-        try:
-            return function(*args, **keywords)
-        except (Error, MemoryError):
-            raise
-        except Exception as error:
-            raise self._broken(f"its {what} raised {type(error).__name__}: {error}") from error
+        """Call something of the backend's. It is blamed for an exception that has no other cause."""
+        thread = threading.get_ident()
+        with self._calling[thread]:
+            if self._closing_thread not in (None, thread):
+                raise closed_device()
+            try:
+                return function(*args, **keywords)
+            except Exception as error:
+                if _passes_through(error):
+                    raise
+                raise self._explained(f"its {what}", error) from error
+
+    def _explained(self, action: str, error: BaseException) -> Error:
+        """Return the error to raise in place of one that came out of the backend."""
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            return OutOfMemoryError(f"the host has no room for backend {self.name!r} ({error}); free some")
+        if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+            return UnsupportedError(
+                f"the system has run out of something that backend {self.name!r} needs ({error}); "
+                "free some, or raise the limit"
+            )
+        return no_thread(error) or self._broken(f"{action} raised {type(error).__name__}: {error}")
 
     def _imported(self) -> object:
         claims = installed()
@@ -126,10 +168,10 @@ class Backend:
             )
         try:
             return entry.load()
-        except Error:
-            raise
         except (Exception, SystemExit) as error:
-            raise self._broken(f"importing {entry.value} raised {type(error).__name__}: {error}") from error
+            if isinstance(error, Exception) and _passes_through(error):
+                raise
+            raise self._explained(f"importing {entry.value}", error) from error
 
     def _registered(self, plugin: object) -> pluggy.PluginManager:
         manager = pluggy.PluginManager("opdock")

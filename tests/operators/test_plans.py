@@ -27,6 +27,15 @@ def test_a_plan_runs_again_and_on_other_tensors(dev):
     assert plan.run().numpy().tolist() == [5, 6]
 
 
+def test_new_inputs_give_new_outputs_unless_out_was_given(dev):
+    batches = [dev.tensor(np.float32([number])) for number in (1, 2, 3)]
+    plan = ops.neg.plan(batches[0])
+    results = [plan.run(), *(plan.run(x) for x in batches)]
+    assert [y.numpy().item() for y in results] == [-1, -1, -2, -3]
+    assert plan.run() is results[0]
+    assert ops.neg.plan(batches[0], out=results[0]).run(batches[2]) is results[0]
+
+
 def test_a_plan_refuses_tensors_of_another_kind(dev):
     plan = ops.relu.plan(ones(dev, 2, 3))
     for inputs, options in [

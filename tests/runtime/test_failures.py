@@ -90,17 +90,6 @@ def test_close_reports_the_failure_of_a_stream_that_was_dropped(dev):
     dev.close()
 
 
-def test_a_failure_that_nobody_waits_for_is_shown_at_exit():
-    program = """
-import opdock as od
-from support import kernels
-
-x = od.open().tensor([0])
-x.device.launch(kernels.positive_copy, x, x)
-"""
-    assert "not positive" in support.python("-c", program).stderr
-
-
 def test_a_failure_holds_no_memory(dev):
     x = dev.tensor([0] * 100_000)
     with pytest.raises(od.LaunchError):

@@ -1,8 +1,7 @@
-"""Ctrl-C, fork and idling."""
+"""Real signals during waits, and idling."""
 
 import contextlib
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -70,31 +69,30 @@ def test_ctrl_c_releases_a_stream_that_waits_for_another(dev):
 
 
 @pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
-@pytest.mark.parametrize(
-    "ending", ["with dev: dev.synchronize()", "with dev: time.sleep(99)", "time.sleep(99)", "dev.close()"]
-)
-def test_ctrl_c_ends_a_program_whose_kernel_never_does(backend, ending):
+def test_ctrl_c_ends_a_program_whose_kernel_never_does(backend):
+    """Each ending runs in a forked child, so that all of them share the imports."""
     program = f"""
-import signal, time, opdock as od
+import os, signal, time, opdock as od
 from support import kernels
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
-dev = od.open("{backend}")
-flag = dev.tensor([0])
-shared = flag.__dlpack__()  # so the host could still end it
-dev.launch(kernels.held_blocks, flag, dev.tensor([0]), block_dim=4)
-print(flush=True)
-{ending}
+for ending in ["with dev: dev.synchronize()", "with dev: time.sleep(99)", "time.sleep(99)", "dev.close()"]:
+    is_launched, says_so = os.pipe()
+    if (child := os.fork()) == 0:
+        dev = od.open("{backend}")
+        flag = dev.tensor([0])
+        shared = flag.__dlpack__()  # so the host could still end it
+        dev.launch(kernels.held_blocks, flag, dev.tensor([0]), block_dim=4)
+        signal.alarm(30)
+        os.write(says_so, b".")
+        exec(ending)
+        break
+    os.close(says_so)
+    os.read(is_launched, 1)
+    time.sleep(0.1)
+    os.kill(child, signal.SIGINT)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
-    with subprocess.Popen(
-        [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as child:
-        try:
-            child.stdout.readline()
-            time.sleep(0.2)
-            child.send_signal(signal.SIGINT)
-            assert child.wait(30) == -signal.SIGINT
-        finally:
-            child.kill()
+    assert support.output_of("-c", program).split() == [str(-signal.SIGINT)] * 4
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the scheduler's counts from /proc")
@@ -115,35 +113,6 @@ def test_the_threads_of_an_idle_device_are_never_scheduled(real):
     time.sleep(0.5)
     assert counts() == before
     assert not any("running" in line for line in before)
-
-
-@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
-def test_a_child_forked_during_a_launch_opens_its_own_device(backend):
-    program = """
-import os, sys
-import opdock as od
-import support
-from support import kernels
-
-dev = od.open()
-y = dev.tensor([0] * 8)
-dev.launch(kernels.fill, y, 1, block_dim=4)
-dev.synchronize()
-busy = support.blocked(dev, dev.stream(), block_dim=4)
-busy.__enter__()
-if os.fork() == 0:
-    try:
-        y.numpy()
-    except od.Error as error:
-        print("forked" in str(error))
-    own = od.open().tensor([0] * 8)
-    own.device.launch(kernels.fill, own, 2, block_dim=4)
-    print(own.numpy().sum())
-    sys.exit()
-print(os.wait()[1], y.numpy().sum())
-busy.__exit__(None, None, None)
-"""
-    assert support.output_of("-c", program, OPDOCK_BACKEND=backend).split() == ["True", "16", "0", "8"]
 
 
 def test_ctrl_c_as_a_streams_thread_starts_leaves_its_work_in_order(dev, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import opdock as od
 import opdock.onnx
 from opdock import ops
-from support import graphs
+from support import graphs, kernels
 
 
 @od.kernel
@@ -47,13 +47,13 @@ def test_it_holds_what_was_queued_inside_in_order_and_by_stream(dev):
 
 
 def test_a_scheduler_that_keeps_no_time_is_timed_by_the_host():
-    with od.open("opencl") as dev:
-        x = dev.tensor(np.float32([-1, 2]))
+    with od.open("opaque") as dev:
+        x, y = dev.tensor(np.float32([-1, 2])), dev.empty(2)
         with dev.profile() as profile:
-            y = ops.add(x, x)
+            dev.launch(kernels.scale, x, y, 2.0)
         assert y.numpy().tolist() == [-2, 4]
     assert [(each.name, each.placement, each.duration > 0) for each in profile.records] == [
-        ("Add", "device", True)
+        ("scale", "device", True)
     ]
 
 

@@ -1,6 +1,5 @@
 """A stage of a model, planned and captured on a device."""
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from opdock.runtime import transfers
 from opdock.runtime.memory import Allocation, Chunk
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
+from opdock.runtime.weak import WeakValues
 from opdock.runtime.work import Label, Step
 
 
@@ -32,9 +32,7 @@ class Weights:
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
         self._device = planner.device
-        self._tensors: weakref.WeakValueDictionary[tuple[str | None, Format], Tensor] = (
-            weakref.WeakValueDictionary()
-        )
+        self._tensors: WeakValues[tuple[str | None, Format], Tensor] = WeakValues()
 
     def plain(self, value: Value) -> Tensor:
         if (tensor := self._tensors.get((value.key, ND))) is None:
@@ -105,12 +103,17 @@ class Program:
         self._stream = stream
         self._inputs = [tensors[value] for value in inputs]
         self._outputs = [tensors[value] for value in outputs]
-        self._memory = memory._allocation
+        self._scratch = memory._allocation, workspace._allocation
         self._views = _host_views(memory, [*self._inputs, *self._outputs])
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        # Only this stream uses the arena, and it is idle between runs, unless the last one went wrong.
-        if self._views and not self._memory.damage and not self._stream._context.profiler:
+        # Only this stream uses the arena, and a run writes all that it reads there. So whatever an
+        # earlier run has left is of no concern, once that run has stopped.
+        self._stream._context.check_open()
+        self._stream._timeline.discard_leftovers()
+        for allocation in self._scratch:
+            allocation.damage = ()
+        if self._views and not self._stream._context.profiler:
             for target, array in zip(self._views, arrays, strict=False):
                 target[...] = array
             self._replay()
@@ -137,7 +140,7 @@ class DeviceRunner:
 
     def __init__(self, planner: Planner, progress: bool | None) -> None:
         self._planner = planner
-        self._stream = planner.device.stream()
+        self._stream = Stream(planner.device, is_private=True)
         self._weights = Weights(planner)
         self._progress = progress
 
@@ -160,6 +163,7 @@ class DeviceRunner:
     def run_operator(
         self, node: Node, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
     ) -> list[Array]:
+        self._stream._timeline.discard_leftovers()
         tensors = [None if array is None else self._stream.device.tensor(array) for array in inputs]
         results = planned(self._planner, op, tensors, attrs, node=node.name).run(stream=self._stream)
         return [tensor.numpy() for tensor in (results if isinstance(results, tuple) else [results])]
@@ -171,6 +175,7 @@ class DeviceRunner:
         )
         results: list[Held] = []
         label = Label(node.op_type, fallback_name(node), node=node.name)
+        self._stream._timeline.discard_leftovers()
         self._stream._queue(
             Step(str(node), lambda task: results.extend(action()), fallback=node.op_type, label=label)
         )

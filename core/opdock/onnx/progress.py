@@ -3,24 +3,33 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from opdock.runtime.interrupts import WithCleanup, shielded
 
 _COMPILE_LOG = logging.getLogger("opdock.compile")
 
 
-@contextmanager
-def compile_progress(wanted: bool | None) -> Iterator[None]:
+def compile_progress(wanted: bool | None) -> AbstractContextManager[None]:
     """Print to standard error meanwhile. None asks for that only on a terminal."""
     if wanted is None:
         wanted = sys.stderr is not None and sys.stderr.isatty()
     if not wanted or _COMPILE_LOG.isEnabledFor(logging.INFO):  # then someone is showing it already
-        yield
-        return
+        return nullcontext()
     handler, level = logging.StreamHandler(), _COMPILE_LOG.level
-    _COMPILE_LOG.addHandler(handler)
-    _COMPILE_LOG.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
+
+    def show() -> None:
+        _COMPILE_LOG.addHandler(handler)
+        _COMPILE_LOG.setLevel(logging.INFO)
+
+    def hide() -> None:
         _COMPILE_LOG.setLevel(level)
         _COMPILE_LOG.removeHandler(handler)
+
+    # An interrupt can leave the lock of `logging` held, and the compiler's thread needs it.
+    @contextmanager
+    def showing() -> Iterator[None]:
+        shielded(show)
+        yield
+
+    return WithCleanup(showing(), lambda: shielded(hide))

@@ -1,6 +1,5 @@
 """A call that is made again on the very same tensors needs no new plan."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from opdock.kernels import ShapeKind
 from opdock.operators.plan import Plan
 from opdock.operators.planner import NoExactKeyError, exact_key
 from opdock.runtime.tensor import Tensor
+from opdock.runtime.weak import entry_lives_with
 
 MAX_REPEATS = 1024
 
@@ -15,7 +15,8 @@ MAX_REPEATS = 1024
 def options_key(options: Mapping[str, Any]) -> object:
     """None if they cannot be compared."""
     try:
-        return exact_key(options)
+        # A set remembers its hash, so dropping the key runs no `__hash__` that could be interrupted.
+        return frozenset([exact_key(options)])
     except NoExactKeyError:
         return None
 
@@ -28,5 +29,5 @@ def remember(key: tuple[object, ...], plan: Plan, tensors: Sequence[Tensor | Non
     if plan._work and plan._work.lone_batch and is_fixed and has_options:
         if len(repeats) >= MAX_REPEATS:
             repeats.clear()
-        watchers = [weakref.ref(x, lambda _: repeats.pop(key, None)) for x in tensors if x is not None]
+        watchers = [entry_lives_with(x, repeats, key) for x in tensors if x is not None]
         repeats[key] = plan._work, watchers

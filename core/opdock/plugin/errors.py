@@ -1,6 +1,8 @@
 """Every failure that opdock raises. `code` is the CANN status that fits."""
 
 import builtins
+import signal
+import traceback
 
 
 class Error(Exception):
@@ -76,3 +78,23 @@ class UnsupportedError(Error):
 
 class FallbackWarning(UserWarning):
     """A formula runs in place of a kernel, or a package or kernel store lacks what it was given for."""
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Return whether an exception is like Ctrl-C, or was raised by a signal handler, as for an alarm."""
+    if not isinstance(error, Exception):
+        return True
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def no_thread(error: BaseException | None) -> UnsupportedError | None:
+    """Return the error to raise if this one is Python's for a thread that cannot start, and else None."""
+    if not isinstance(error, RuntimeError) or " new thread" not in str(error):
+        return None
+    return UnsupportedError(
+        f"opdock needs another thread, but the process {error}; use fewer streams or a lower "
+        "OPDOCK_THREADS, raise the limit on processes or memory, and finish before the main thread does",
+        code=207008,
+    )

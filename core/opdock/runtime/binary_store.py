@@ -1,6 +1,7 @@
 """The binaries that are loaded on a device, each once.
 
-Handles and queued work refer to a `LoadedBinary`, and it is unloaded once nothing does.
+Handles and queued work refer to a `LoadedBinary`, and it is unloaded once nothing does. Loading and
+unloading are shielded from interrupts, so no caller may hold the store's lock around them.
 """
 
 import threading
@@ -11,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from opdock.backends import Backend
+from opdock.backends import Backend, closed_device
 from opdock.kernels.binaries import KernelBinary, require_target
 from opdock.kernels.shipments import Shipment
 from opdock.plugin import (
@@ -23,7 +24,8 @@ from opdock.plugin import (
     Toolchain,
     UnsupportedError,
 )
-from opdock.runtime.failures import closed_device
+from opdock.runtime.interrupts import shielded
+from opdock.runtime.weak import WeakValues
 
 PARAM_INVALID = 1343225857
 INTERNAL_ERROR = 1343225860
@@ -46,27 +48,14 @@ class Registration(NamedTuple):
 
 
 class LoadedBinary:
-    __slots__ = ("__weakref__", "_dropped", "_module", "binary", "functions")
+    __slots__ = ("__weakref__", "binary", "functions")
 
-    def __init__(
-        self,
-        binary: KernelBinary,
-        functions: Mapping[str, LoadedFunction],
-        module: Module | None,
-        dropped: deque[Module],
-    ) -> None:
+    def __init__(self, binary: KernelBinary, functions: Mapping[str, LoadedFunction]) -> None:
         self.binary = binary
         self.functions = functions
-        self._module = module
-        self._dropped = dropped
 
     def is_of(self, binary: KernelBinary) -> bool:
         return _content(self.binary) == _content(binary)
-
-    def __del__(self) -> None:
-        # This may run on any thread, under any lock, so the backend is called later.
-        if self._module:
-            self._dropped.append(self._module)
 
 
 class Tally(Counter[BinaryKey]):
@@ -81,10 +70,10 @@ class BinaryStore:
         self._shipped_runtimes: dict[str, tuple[str, bytes]] = {}
         self._backend = backend
         self._device = device
-        self._loaded: weakref.WeakValueDictionary[BinaryKey, LoadedBinary] = weakref.WeakValueDictionary()
-        self._tallies: weakref.WeakValueDictionary[int, Tally] = weakref.WeakValueDictionary()
-        self._modules: dict[int, Module] = {}
-        self._dropped: deque[Module] = deque()
+        self._loaded: WeakValues[BinaryKey, LoadedBinary] = WeakValues()
+        self._tallies: WeakValues[int, Tally] = WeakValues()
+        self._modules: dict[weakref.ref[LoadedBinary], Module] = {}
+        self._dropped: deque[weakref.ref[LoadedBinary]] = deque()
         self._is_started = False
         self._is_closed = False
 
@@ -95,28 +84,29 @@ class BinaryStore:
         return tally
 
     def registrations(self) -> list[Registration]:
+        self.unload_dropped()
         with self.lock:
-            self.unload_dropped()
             references: Counter[BinaryKey] = Counter()
-            for tally in list(self._tallies.values()):
+            for _, tally in self._tallies.items():
                 references.update(tally)
-            return [
-                Registration(key, loaded.binary, references[key])
-                for key, loaded in list(self._loaded.items())
-            ]
+            return [Registration(key, loaded.binary, references[key]) for key, loaded in self._loaded.items()]
 
     def acquire(self, key: BinaryKey, binary: KernelBinary) -> LoadedBinary:
+        """Return the binary that is loaded under a key, and load it first if there is none."""
+        loaded = self._loaded.get(key) or shielded(self._load_once, key, binary)
+        if not loaded.is_of(binary):
+            raise PackageError(
+                f"{_shown(binary)} differs from {_shown(loaded.binary)}, "
+                f"which is loaded under the same key {tuple(key)}; give it another id",
+                code=PARAM_INVALID,
+            )
+        return loaded
+
+    def _load_once(self, key: BinaryKey, binary: KernelBinary) -> LoadedBinary:
         with self.lock:
-            loaded = self._loaded.get(key)
-            if loaded is None:
+            if (loaded := self._loaded.get(key)) is None:
                 self.unload_dropped()
                 self._loaded[key] = loaded = self._load(binary)
-            elif not loaded.is_of(binary):
-                raise PackageError(
-                    f"{_shown(binary)} differs from {_shown(loaded.binary)}, "
-                    f"which is loaded under the same key {tuple(key)}; give it another id",
-                    code=PARAM_INVALID,
-                )
             return loaded
 
     def load_source(self, source: FunctionSource) -> Any:
@@ -138,21 +128,27 @@ class BinaryStore:
             return {}
         if name in self._shipped_runtimes:
             return {name: self._shipped_runtimes[name][1]}
-        return {name: self._backend.guarded("toolchain", self.toolchain.compile_runtime)}
+        return {name: shielded(self._backend.guarded, "toolchain", self.toolchain.compile_runtime)}
 
     def unload_dropped(self) -> None:
-        if not self._dropped:
-            return
+        """Unload the binaries that nothing refers to any more."""
+        if self._dropped:
+            shielded(self._unload_dropped)
+
+    def _unload_dropped(self) -> None:
+        def unload(reference: weakref.ref[LoadedBinary]) -> None:
+            if module := self._modules.pop(reference, None):
+                module.unload()
+
         with self.lock, ExitStack() as unloads:  # one that fails must not stop the others
             while self._dropped:
-                if module := self._modules.pop(id(self._dropped.popleft()), None):
-                    unloads.callback(self._backend.guarded, "toolchain", module.unload)
+                unloads.callback(self._backend.guarded, "toolchain", unload, self._dropped.popleft())
 
     def close(self) -> None:
         with self.lock:
             self._is_closed = True
             self._loaded.clear()
-            self._dropped.extend(self._modules.values())
+            self._dropped.extend(self._modules)
             self.unload_dropped()
 
     def _load(self, binary: KernelBinary) -> LoadedBinary:
@@ -163,7 +159,7 @@ class BinaryStore:
                 symbol: LoadedFunction(self.load_source(source)) for symbol, source in binary._sources.items()
             }
             # Without its sources, so that a kernel which its user has dropped can go.
-            return LoadedBinary(replace(binary, _sources={}), functions, None, self._dropped)
+            return LoadedBinary(replace(binary, _sources={}), functions)
         if binary.target is None or not self.toolchain:
             raise UnsupportedError(
                 f"{_shown(binary)} is not for backend {self._backend.name!r}; "
@@ -175,19 +171,20 @@ class BinaryStore:
         module = self._loading(
             _shown(binary), self.toolchain.load, binary.image, symbols, binary.magic, binary.metadata
         )
-        self._modules[id(module)] = module
+        loaded = LoadedBinary(binary, module.functions)
+        self._modules[weakref.ref(loaded, self._dropped.append)] = module
         if broken := [
             symbol
             for symbol in symbols
             if symbol not in module.functions or len(module.functions[symbol].entry_points) > MAX_ENTRY_POINTS
         ]:
-            self._dropped.append(module)
+            del loaded
             raise BackendError(
                 f"backend {self._backend.name!r} loaded {_shown(binary)} without {broken[0]}, "
                 f"or with more than {MAX_ENTRY_POINTS} entry points for it; mend its toolchain",
                 code=INTERNAL_ERROR,
             )
-        return LoadedBinary(binary, module.functions, module, self._dropped)
+        return loaded
 
     def _start(self, toolchain: Toolchain) -> None:
         if not self._is_started:

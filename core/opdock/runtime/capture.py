@@ -3,7 +3,8 @@
 import threading
 from typing import TYPE_CHECKING, NamedTuple
 
-from opdock.plugin import ArgumentError, Site
+from opdock.plugin import ArgumentError, CheckError, ParameterKind, Site
+from opdock.runtime.hazards import Use, uses_of
 from opdock.runtime.sites import caller
 from opdock.runtime.work import Region, Segment, Step, Work
 
@@ -35,17 +36,30 @@ class Capture:
         self._steps: list[Step] = []
         self._clocks: dict[Stream, Clock] = {}
         self._invalidated_by: str | None = None
-        self._join(origin, {})
+        self._writes: dict[int, dict[Use, str]] = {}
+        """By the id of each allocation, what the steps may write in it, with their names."""
+
+    def start(self) -> None:
+        """Begin to take the work of its first stream."""
+        self.thread = threading.current_thread()
+        self._origin._context.hazards.add_capture(self)
+        self._join(self._origin, {})
 
     def add(self, stream: "Stream", work: Work, site: Site) -> None:
-        for step in work.steps:
-            self._append(stream, step._replace(captured_at=step.captured_at or site))
+        steps = [
+            self._in_branch(stream, step._replace(captured_at=step.captured_at or site))
+            for step in work.steps
+        ]
+        for allocation, use, name in () if stream._timeline.is_private else uses_of(steps):
+            if use.may_write:
+                self._writes.setdefault(allocation, {})[use] = name
+        self._steps += steps
         self._clocks[stream][stream] += 1
 
     def mark(self, stream: "Stream") -> Mark:
         mark = Mark(self, dict(self._clocks[stream]), len(self._steps))
         if stream._context.observer:
-            self._append(stream, Step("recording an event", lambda task: None))
+            self._steps.append(self._in_branch(stream, Step("recording an event", lambda task: None)))
         return mark
 
     def wait(self, stream: "Stream", mark: Mark) -> None:
@@ -57,17 +71,17 @@ class Capture:
                 "waiting for an event",
                 lambda task: task.turns[task.stage].follow(task.turns[task.stage - back]),
             )
-            self._append(stream, step)
+            self._steps.append(self._in_branch(stream, step))
 
     def _join(self, stream: "Stream", earlier: Clock) -> None:
         clock = self._clocks.setdefault(stream, {stream: 0})
         clock.update({other: max(count, clock.get(other, 0)) for other, count in earlier.items()})
         stream._capture = self
 
-    def _append(self, stream: "Stream", step: Step) -> None:
+    def _in_branch(self, stream: "Stream", step: Step) -> Step:
         """A step of a graph that is run here has a branch already."""
         number = list(self._clocks).index(stream)
-        self._steps.append(step._replace(branch=(number, *step.branch)) if number or step.branch else step)
+        return step._replace(branch=(number, *step.branch)) if number or step.branch else step
 
     def refusal(self, message: str, code: int) -> ArgumentError:
         """An illegal call spoils the capture, since the graph would lack what that call meant."""
@@ -83,10 +97,33 @@ class Capture:
                 107030,
             )
 
+    def refuse_early_read(self, work: Work, stream_name: str) -> None:
+        """Refuse work that this capture's thread queues outside it, if that reads a captured result."""
+        if threading.current_thread() is not self.thread:
+            return
+        reading = [
+            step._replace(regions=tuple(r for r in step.regions if r.access is not ParameterKind.OUT))
+            for step in work.steps
+        ]
+        for allocation, use, name in uses_of(reading):
+            for written, writer in list(self._writes.get(allocation, {}).items()):
+                if written.conflicts_with(use):
+                    problem = (
+                        f"{name} on {stream_name} reads a tensor that {writer} writes, "
+                        "which is only captured and has not run"
+                    )
+                    self._invalidated_by = self._invalidated_by or problem
+                    raise CheckError(f"{problem}; give it the capturing stream as its stream=")
+
     def stop(self) -> None:
-        self.is_active = False
-        for stream in self._clocks:
-            stream._capture = None
+        """Let its streams run their work again. Safe to repeat, and if it never started."""
+        context = self._origin._context
+        with context.lock:
+            self.is_active = False
+            for stream in self._clocks:
+                if stream._capture is self:
+                    stream._capture = None
+            context.hazards.remove_capture(self)
 
     def result(self) -> list[Step]:
         if self._invalidated_by:

@@ -4,11 +4,11 @@ import itertools
 import threading
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal
 
-from opdock.backends import Backend
+from opdock.backends import Backend, closed_device
 from opdock.plugin import (
     ArgumentError,
     BackendError,
@@ -20,18 +20,18 @@ from opdock.plugin import (
     Turn,
 )
 from opdock.runtime.binary_store import BinaryStore
-from opdock.runtime.failures import CLOSED, closed_device, unattended
+from opdock.runtime.hazards import HazardCheck
+from opdock.runtime.interrupts import shielded, this_thread
 from opdock.runtime.memory import Allocation, Lease, Pool, host_lease
 from opdock.runtime.schedulers import CheckedScheduler
 from opdock.runtime.sites import call_site
-from opdock.runtime.stalls import host_waiting
+from opdock.runtime.stalls import wait_on_host
 from opdock.runtime.supply import Supply
-from opdock.runtime.tasks import Task, this_thread, within
+from opdock.runtime.tasks import Task
 from opdock.runtime.timeline import Timeline
 from opdock.runtime.work import Region, Step, Work
 
 if TYPE_CHECKING:
-    from opdock.runtime.capture import Capture
     from opdock.runtime.dump import Dumper
     from opdock.runtime.handles import KernelHandle
     from opdock.runtime.loading import LoadedKernel
@@ -70,19 +70,20 @@ class Context:
             on_failure.pop_all()
         self.pool = Pool(backend, self.handle, self.info.memory_bytes)
         self.supply = Supply(backend, self.binaries.toolchain, info.kernel_forms, self.info.vector_width)
-        self.launched: weakref.WeakKeyDictionary[
-            KernelCode, dict[object, tuple[KernelHandle, LoadedKernel]]
-        ] = weakref.WeakKeyDictionary()
+        self.launched: dict[
+            int, tuple[weakref.ref[KernelCode], dict[object, tuple[KernelHandle, LoadedKernel]]]
+        ] = {}
+        """By the id of each kernel that was launched by itself, and then by the dtypes of its arguments."""
+        self.registry: Any = None
         self.plans: OrderedDict[object, Any] = OrderedDict()
         self.repeats: dict[object, tuple[Work, list[weakref.ref[Any]]]] = {}
         self.fallbacks: Counter[str] = Counter()
-        self.captures: list[Capture] = []
+        self.hazards = HazardCheck(has_observer=bool(self.observer))
         self.dumper: Dumper | None = None
         self.profiler: Profiler | None = None
         self.lock = threading.RLock()
         self.closed_because: str | None = None
-        self._transfers_changed = threading.Condition()
-        self._transfers = 0
+        self.releasing = threading.RLock()
         self._is_released = False
         self._stream_numbers = itertools.count()
         self._retired_turns: list[Turn] = []  # of streams that are gone, until the host waits for the device
@@ -107,8 +108,7 @@ class Context:
 
     def allocate(self, nbytes: int) -> Allocation:
         self.check_open()
-        with self.using_memory():
-            return self.adopt(self._lease(nbytes), nbytes)
+        return self.adopt(self._lease(nbytes), nbytes)
 
     def allocate_on_host(self, nbytes: int) -> Allocation:
         return self.adopt(host_lease(nbytes), nbytes)
@@ -128,9 +128,7 @@ class Context:
             pool.trim()
             lease = pool.grow(nbytes)
         if lease is None and nbytes <= pool.limit:
-            # Work that waits for the caller would never end.
-            may_stall = any(timeline.has_queued(lambda step: step.may_stall) for timeline in self.timelines())
-            self.drain(STALL_SECONDS if may_stall else None)
+            self.drain_unless_stalled()
             pool.trim()
             lease = pool.grow(nbytes)
         if lease is None:
@@ -140,23 +138,9 @@ class Context:
             )
         return lease
 
-    @contextmanager
-    def using_memory(self) -> Iterator[None]:
-        """Keeps another thread's `close` from freeing the memory under a transfer."""
-        with self._transfers_changed:
-            if self._is_released:
-                raise closed_device()
-            self._transfers += 1
-        try:
-            yield
-        finally:
-            with self._transfers_changed:
-                self._transfers -= 1
-                self._transfers_changed.notify_all()
-
     def wait_for_host_access(self, region: Region) -> None:
         """Wait for the queued work that conflicts with the access, and refuse to read damage."""
-        for capture in self.captures:
+        for capture in self.hazards.captures:
             capture.refuse_host_access(region)
         _refuse_damage(region)
         for timeline in self.timelines():
@@ -194,22 +178,31 @@ class Context:
 
     # Streams
 
-    def new_timeline(self, owner: object) -> Timeline:
+    def new_timeline(self, owner: object, *, is_private: bool = False) -> Timeline:
         """A timeline that lasts while its owner does, and after that while it has work or a failure."""
         self.check_open()
+        for timeline, alive in self._timelines.copy().items():
+            if alive() is None:
+                timeline.poll()
+                if timeline.is_idle and (timeline.is_private or not timeline.unreported_failure):
+                    shielded(self._retire, timeline)
         with self.lock:
-            for timeline, alive in list(self._timelines.items()):
-                if alive() is None:
-                    timeline.poll()
-                    if timeline.is_idle and not timeline.unreported_failure:
-                        timeline.close()
-                        del self._timelines[timeline]
-                        self._retired_turns += filter(None, [timeline.last_turn])
+            self.check_open()
             number = next(self._stream_numbers)
             name = f"stream {number}" if number else "the default stream"
-            timeline = Timeline(name, self.scheduler, self.observer.stream(name) if self.observer else None)
+            observed = self.observer.stream(name) if self.observer else None
+            timeline = Timeline(name, self.scheduler, observed, self.hazards, is_private=is_private)
             self._timelines[timeline] = weakref.ref(owner)
+            if not is_private:
+                self.hazards.add_stream(timeline)
             return timeline
+
+    def _retire(self, timeline: Timeline) -> None:
+        timeline.close()
+        self.hazards.remove_stream(timeline)
+        with self.lock:
+            if self._timelines.pop(timeline, None):
+                self._retired_turns += filter(None, [timeline.last_turn])
 
     def timelines(self) -> list[Timeline]:
         return list(self._timelines)
@@ -238,18 +231,22 @@ class Context:
             return not tasks
 
         try:
-            with host_waiting(tasks, timeout):
-                return within(timeout, have_ended)
-        except KeyboardInterrupt:
+            return wait_on_host(tasks, timeout, have_ended)
+        except BaseException:
             self.cancel()
             raise
+
+    def drain_unless_stalled(self) -> None:
+        """Wait for all queued work, but only briefly if some of it may be waiting for the caller."""
+        may_stall = any(timeline.has_queued(lambda step: step.may_stall) for timeline in self.timelines())
+        self.drain(STALL_SECONDS if may_stall else None)
 
     def synchronize(self, timeout: float | None = None) -> bool:
         """As `drain`, for a wait that the user has asked for. Only such a wait orders work."""
         with self.lock:
-            retired, self._retired_turns = self._retired_turns, []
+            self.host_waited(*self._retired_turns)
+            self._retired_turns = []
             turns = [timeline.last_turn for timeline in self.timelines()]
-        self.host_waited(*retired)
         has_ended = self.drain(timeout)
         if has_ended:
             self.host_waited(*turns)
@@ -260,9 +257,12 @@ class Context:
             timeline.cancel()
 
     def report_failures(self, awaited: Iterable[Task] = ()) -> None:
-        """Raise the first failure of the awaited tasks, or that nobody has seen. All streams then work."""
-        failures = [task.failure for task in awaited]
-        failures += [timeline.unreported_failure for timeline in self.timelines()]
+        """Raise the first failure of the awaited tasks, or that nobody has seen. All streams then work.
+
+        A private stream's failure is left to the model's run that it belongs to.
+        """
+        failures = [task.failure for task in awaited if not task.timeline.is_private]
+        failures += [timeline.unreported_failure for timeline in self.timelines() if not timeline.is_private]
         errors = [failure.report() for failure in dict.fromkeys(failures) if failure]
         for other in errors[1:]:
             errors[0].add_note(f"On another stream, {other}")
@@ -272,43 +272,29 @@ class Context:
 
     # Closing
 
-    def close(self) -> None:
-        """After Ctrl-C, a thread finishes the job once the running work has ended."""
-        if self._mark_closed():
-            try:
-                self.drain()
-            except KeyboardInterrupt:
-                self._release_in_background()
-                raise
-            self._release()
-
-    def close_in_background(self) -> None:
-        if self._mark_closed():
-            self._release_in_background()
-
-    def _mark_closed(self) -> bool:
+    def refuse_new_calls(self) -> None:
+        """Begin to close the device."""
         with self.lock:
-            was_open, self.closed_because = not self.closed_because, self.closed_because or CLOSED
-            return was_open
+            self.closed_because = self.closed_because or "is closed"
 
-    def _release_in_background(self) -> None:
-        threading.Thread(target=unattended, args=[self._release], name="opdock-close", daemon=True).start()
-
-    def _release(self) -> None:
-        self.drain()
-        with self._transfers_changed:
+    def release(self) -> None:
+        """Wait for all work, and give everything back to the backend. A second call waits for the first."""
+        self.refuse_new_calls()
+        with self.releasing:
+            if self._is_released:
+                return
+            self.drain()
             self._is_released = True
-            self._transfers_changed.wait_for(lambda: not self._transfers)
-        with ExitStack() as steps:  # last to first, and one that fails does not stop the rest
-            steps.callback(self.report_failures)
-            steps.callback(self.backend.unload)
-            steps.callback(self.backend.call, "opdock_close", device=self.handle)
-            steps.callback(self.binaries.close)
-            steps.callback(self.forget_calls)
-            steps.callback(self.pool.close)
-            steps.callback(self.host_waited, *(timeline.last_turn for timeline in self.timelines()))
-            for timeline in self.timelines():
-                steps.callback(timeline.close)
+            with ExitStack() as steps:  # last to first, and one that fails does not stop the rest
+                steps.callback(self.backend.unload)
+                steps.callback(self.backend.call, "opdock_close", device=self.handle)
+                steps.callback(self.binaries.close)
+                steps.callback(self.forget_calls)
+                steps.callback(self.pool.close)
+                steps.callback(self.backend.begin_closing)
+                steps.callback(self.host_waited, *(timeline.last_turn for timeline in self.timelines()))
+                for timeline in self.timelines():
+                    steps.callback(timeline.close)
 
 
 def _refuse_damage(region: Region) -> None:

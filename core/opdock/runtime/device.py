@@ -3,11 +3,11 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -24,6 +24,7 @@ from opdock.plugin import (
     ParameterKind,
     TensorSpec,
 )
+from opdock.plugin.errors import is_interrupt
 from opdock.plugin.modes import checked_deterministic, checked_mode
 from opdock.runtime import copies, process, transfers
 from opdock.runtime.binary import Binary, Kernels
@@ -31,6 +32,7 @@ from opdock.runtime.binary_store import Registration
 from opdock.runtime.context import Context, FallbackPolicy
 from opdock.runtime.dump import DumpData, Dumper, DumpMode
 from opdock.runtime.events import expired
+from opdock.runtime.interrupts import WithCleanup, shielded, this_thread
 from opdock.runtime.launch import PackedLaunch, checked_block_dim, checked_config, dumped, pack
 from opdock.runtime.loading import for_launch
 from opdock.runtime.memory import MemoryStats
@@ -38,10 +40,12 @@ from opdock.runtime.profiler import Profiler
 from opdock.runtime.profiles import Profile
 from opdock.runtime.sites import Caller
 from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
-from opdock.runtime.tasks import checked_timeout, this_thread
+from opdock.runtime.tasks import checked_timeout
 from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
 from opdock.runtime.text import type_name
 from opdock.runtime.work import Label, Work
+
+T = TypeVar("T")
 
 
 def open(
@@ -61,7 +65,9 @@ def open(
     if fallback not in get_args(FallbackPolicy):
         raise ArgumentError(f"fallback is {fallback!r}; choose 'allow', 'warn' or 'error'")
     preferences = checked_mode(impl_mode), checked_deterministic(deterministic)
-    return Device(Context(backends.Backend(backends.chosen_name(backend)), index), fallback, *preferences)
+    chosen = backends.Backend(backends.chosen_name(backend))
+    shielded(chosen.load)  # an interrupt can leave the packages that it imports half loaded for good
+    return Device(Context(chosen, index), fallback, *preferences)
 
 
 class Device:
@@ -219,39 +225,68 @@ class Device:
         self._context.forget_calls()
         self._context.poll()
 
-    @contextmanager
     def dump(
         self, folder: str | os.PathLike[str], *, mode: DumpMode = "all", data: DumpData = "tensor"
-    ) -> Iterator[list[Path]]:
-        """Write a file for each marked launch that is queued inside. Gives the list of those files."""
+    ) -> AbstractContextManager[list[Path]]:
+        """Write a file for each marked launch that is queued inside the block, even if the block raises.
+
+        Args:
+            folder: Where the files go. It is made if it is missing.
+            mode: Which tensors to dump: "input", "output" or "all".
+            data: "tensor" for the arrays with their statistics, or "stats" for those alone.
+
+        Returns:
+            A context manager that gives the list of the files.
+        """
         context = self._context
-        self._drain(None)
+        context.check_open()
         dumper = Dumper(folder, mode, data)
-        with context.lock:
+
+        def start() -> None:
             if context.dumper:
                 raise ArgumentError("the device is dumping already; end that `with` block first")
             context.dumper = dumper
-        try:
-            yield dumper.files
-            self.synchronize()
-        finally:
-            context.dumper = None
 
-    @contextmanager
-    def profile(self) -> Iterator[Profile]:
-        """Time the launches and copies that are queued inside, on any stream. Its end waits for them."""
-        context, profile = self._context, Profile()
-        self._drain(None)
-        with context.lock:
+        def stop() -> None:
+            if context.dumper is dumper:
+                context.dumper = None
+
+        return WithCleanup(self._recording(start, dumper.files), stop)
+
+    def profile(self) -> AbstractContextManager[Profile]:
+        """Time the launches and copies that are queued inside the block, on any stream.
+
+        Returns:
+            A context manager that gives the profile, which is filled once the block has waited for them.
+        """
+        context, profile, profiler = self._context, Profile(), Profiler(self._context.scheduler)
+
+        def start() -> None:
             if context.profiler:
                 raise ArgumentError("the device has a profile open already; end that `with` block first")
-            context.profiler = profiler = Profiler(context.scheduler)
+            profiler.start()
+            context.profiler = profiler
+
+        def stop() -> None:
+            if context.profiler is profiler:
+                context.profiler = None
+                profile.records += profiler.records()
+
+        return WithCleanup(self._recording(start, profile), stop)
+
+    @contextmanager
+    def _recording(self, start: Callable[[], None], result: T) -> Iterator[T]:
+        """Run the block of a dump or a profile between two waits for the device."""
+        self._drain(None)
+        with self._context.lock:
+            start()
         try:
-            yield profile
-            self.synchronize()
-        finally:
-            context.profiler = None
-            profile.records += profiler.records()
+            yield result
+        except Exception as error:
+            if not is_interrupt(error):  # a failure of the work is left for a later wait to raise
+                self._context.drain_unless_stalled()
+            raise
+        self.synchronize()
 
     # Waiting and closing
 
@@ -265,7 +300,7 @@ class Device:
 
     def _drain(self, timeout: float | None) -> None:
         self._context.check_open()
-        for capture in self._context.captures:
+        for capture in self._context.hazards.captures:
             if capture.thread is threading.current_thread():
                 raise capture.refusal(
                     "cannot synchronize a device during its capture; end the capture first", STREAM_CAPTURED
@@ -277,7 +312,7 @@ class Device:
         """Wait for every stream, then invalidate all tensors and streams. Safe to repeat."""
         if not self._context.closed_because:
             self._context.refuse_stream_thread()
-            self._context.close()
+            process.close(self._context)
 
     def __enter__(self) -> "Device":
         return self
@@ -286,8 +321,7 @@ class Device:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if isinstance(error, KeyboardInterrupt) and not self._context.closed_because:
-            self._context.cancel()
-            self._context.close_in_background()
+            process.abandon(self._context)
         self.close()
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -20,7 +21,7 @@ from opdock.runtime.tensor import Tensor
 from opdock.runtime.text import file_stem
 from opdock.runtime.timeline import Timeline
 from opdock.runtime.transfers import Array
-from opdock.runtime.work import Step
+from opdock.runtime.work import Step, Work
 
 FORMAT_VERSION = 1
 DumpMode = Literal["input", "output", "all"]
@@ -43,6 +44,16 @@ class Dumper:
         self._folder = Path(folder).resolve()
         self._data = data
         self._numbers = itertools.count()
+
+    def attached_to(self, work: Work, context: Context) -> Work:
+        """Return the same work, for one run in which its marked launches are dumped here."""
+        steps = [
+            step._replace(action=replace(step.action, dumper=self))
+            if isinstance(step.action, _DumpAction)
+            else step
+            for step in work.steps
+        ]
+        return context.work(steps) if any(isinstance(step.action, _DumpAction) for step in steps) else work
 
     def write(self, name: str, task: Task, arrays: Arrays) -> None:
         header = {
@@ -70,6 +81,18 @@ class Dumper:
                 raise
             self.files.append(path)
             return
+
+
+@dataclass(frozen=True)
+class _DumpAction:
+    """The action of a step of a dump. It does nothing unless it was queued inside `Device.dump`."""
+
+    function: Callable[[Dumper, Task], None]
+    dumper: Dumper | None = None
+
+    def __call__(self, task: Task) -> None:
+        if self.dumper:
+            self.function(self.dumper, task)
 
 
 def _statistics(array: Array, spec: TensorSpec) -> dict[str, Any]:
@@ -105,23 +128,21 @@ def around(
     read_inputs = _reader(context, "input", inputs)
     read_outputs = outputs if callable(outputs) else _reader(context, "output", outputs)
 
-    def before(task: Task) -> None:
-        if dumper := context.dumper:
-            dumper.inputs[task.timeline] = read_inputs() if dumper.mode != "output" else {}
+    def before(dumper: Dumper, task: Task) -> None:
+        dumper.inputs[task.timeline] = read_inputs() if dumper.mode != "output" else {}
 
-    def after(task: Task) -> None:
-        if (dumper := context.dumper) and task.timeline in dumper.inputs:
-            arrays = dumper.inputs.pop(task.timeline) | (read_outputs() if dumper.mode != "input" else {})
-            dumper.write(name, task, arrays)
+    def after(dumper: Dumper, task: Task) -> None:
+        arrays = dumper.inputs.pop(task.timeline) | (read_outputs() if dumper.mode != "input" else {})
+        dumper.write(name, task, arrays)
 
     # Declaring what they read makes the host wait for them before it overwrites that.
     read_last = tuple(
         tensor._region(ParameterKind.IN) for tensor in (() if callable(outputs) else outputs.values())
     )
     return [
-        Step(f"the dump of {name}", before),
+        Step(f"the dump of {name}", _DumpAction(before)),
         *steps,
-        Step(f"the dump of {name}", after, read_last, kind=StepKind.DUMP),
+        Step(f"the dump of {name}", _DumpAction(after), read_last, kind=StepKind.DUMP),
     ]
 
 

@@ -91,7 +91,7 @@ class Event:
             if other and other.failure:
                 raise other.failure.passed_on()
 
-        return [Step("waiting for an event", wait)]
+        return [Step("waiting for an event", wait, awaits=other)]
 
 
 @contextmanager
@@ -120,7 +120,8 @@ class Notify:
     """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)  # only the threads of streams wait on it
         self._is_set = False
         self._failure: Failure | None = None
         self._turn: Turn | None = None
@@ -167,14 +168,14 @@ class Notify:
 
     def _set(self, failure: Failure | None, turn: Turn | None) -> None:
         """A signal that was skipped passes its stream's failure on."""
-        with self._changed:
+        with self._lock:
             # Of two signals that count as one, the wait might have taken only the first.
             self._turn = self._turn if self._is_set else turn
             self._is_set, self._failure = True, failure
             self._changed.notify_all()
 
     def _take(self, task: Task, seconds: float) -> bool:
-        with self._changed:
+        with self._lock:
             if not self._changed.wait_for(lambda: self._is_set, seconds) or task.is_over():
                 return False
             task.timeline.stall = None  # before the flag is cleared, when it would seem to hold again

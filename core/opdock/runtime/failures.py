@@ -1,12 +1,8 @@
 """Failures that are raised later than they happen, or that nobody is left to raise to."""
 
 import traceback
-import warnings
-from collections.abc import Callable
 
-from opdock.plugin import ArgumentError, CheckError, Error, LaunchError, OutOfMemoryError, Site
-
-CLOSED = "is closed"
+from opdock.plugin import CheckError, Error, LaunchError, OutOfMemoryError, Site
 
 
 class Failure:
@@ -24,7 +20,6 @@ class Failure:
 
     def report(self) -> Error:
         """The error to raise. From now on the stream works again."""
-        self.reported = True
         cause = self._cause
         if isinstance(cause, Error):
             error = type(cause).__new__(type(cause))
@@ -36,6 +31,7 @@ class Failure:
         error.__cause__ = cause.__cause__ if isinstance(cause, Error) else cause  # ours is in the message
         if self._traceback:
             error.add_note(self._traceback)
+        self.reported = True
         return error
 
     def passed_on(self) -> Error:
@@ -60,15 +56,3 @@ def _detached_traceback(error: BaseException | None) -> str:
     BaseException.with_traceback(error, None)
     cause, context = _detached_traceback(error.__cause__), _detached_traceback(error.__context__)
     return (cause + ("" if error.__suppress_context__ else context) + text).rstrip()
-
-
-def closed_device(reason: str = CLOSED) -> ArgumentError:
-    return ArgumentError(f"the device {reason}; open a new one with od.open()", code=107002)
-
-
-def unattended(close: Callable[[], None]) -> None:
-    """Close a device that its user has let go of."""
-    try:
-        close()
-    except Exception as error:
-        warnings.warn(f"a device was dropped with a failure unseen: {error}", RuntimeWarning, stacklevel=1)

@@ -1,7 +1,8 @@
 """A model's or a plan's counted hold on its binaries."""
 
 import itertools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -41,19 +42,26 @@ class KernelHandle:
 
     def register(self, *tasks: KernelTask) -> None:
         """Take one reference to each of the tasks' binaries, and load those that are new. All, or none."""
+        self._register(tasks)
+
+    def _register(self, tasks: Sequence[KernelTask]) -> list[list[LoadedBinary]]:
+        """Register the tasks. Return for each its loaded `binaries`, and then its `atomic_cleans`."""
         self._context.check_open()
-        wanted = [entry for task in tasks for entry in self._keyed(task)]
+        wanted = [list(self._keyed(task)) for task in tasks]
         acquired: dict[BinaryKey, LoadedBinary] = {}
+        try:
+            for key, binary in itertools.chain(*wanted):
+                acquired[key] = self._store.acquire(key, binary)
+        except Exception:
+            acquired.clear()
+            self._store.unload_dropped()
+            raise
+        added = Counter(key for key, _ in itertools.chain(*wanted))
         with self._store.lock:
-            try:
-                for key, binary in wanted:
-                    acquired[key] = self._store.acquire(key, binary)
-            except BaseException:
-                acquired.clear()
-                self._store.unload_dropped()
-                raise
+            counts = {key: self._tally[key] + count for key, count in added.items()}
             self._held |= acquired
-            self._tally.update(key for key, _ in wanted)
+            dict.update(self._tally, counts)  # unlike the Counter's own, this cannot be interrupted
+        return [[acquired[key] for key, _ in entries] for entries in wanted]
 
     def entry_points(self, task: KernelTask, name_or_key: str | int) -> list[EntryPoint]:
         """The (address, prefetch count) pairs of a function of a task that this handle has registered."""
@@ -72,14 +80,10 @@ class KernelHandle:
     def clean(self) -> None:
         """Give back all of its references. Safe to repeat, and while work is queued."""
         with self._store.lock:
-            self._held.clear()
+            self._held = {}
             self._tally.clear()
         if not self._context.closed_because:
             self._context.poll()
-
-    def _loaded_binaries(self, task: KernelTask) -> list[LoadedBinary]:
-        """Those of its `binaries`, and then those of its `atomic_cleans`."""
-        return [self._loaded(task, key, binary) for key, binary in self._keyed(task)]
 
     def _loaded(self, task: KernelTask, key: BinaryKey, binary: KernelBinary) -> LoadedBinary:
         if (loaded := self._held.get(key)) is None or not loaded.is_of(binary):

@@ -13,6 +13,7 @@ from opdock.runtime.binary_store import LoadedBinary
 from opdock.runtime.context import Context
 from opdock.runtime.handles import KernelHandle
 from opdock.runtime.supply import Found, OnMiss
+from opdock.runtime.weak import entry_lives_with
 
 if TYPE_CHECKING:
     from opdock.runtime.device import Device
@@ -62,12 +63,11 @@ class Loader(NamedTuple):
         context = self.handle._context
         found = [_Binaries(self, context, request) for request in requests]
         tasks = [binaries.task(op_name, core_type) for binaries in found]
-        with context.binaries.lock:
-            self.handle.register(*tasks)
-            return [
-                (task, binaries.loaded(self.handle._loaded_binaries(task)))
-                for task, binaries in zip(tasks, found, strict=True)
-            ]
+        registered = self.handle._register(tasks)
+        return [
+            (task, binaries.loaded(loaded))
+            for task, binaries, loaded in zip(tasks, found, registered, strict=True)
+        ]
 
 
 class _Binaries:
@@ -120,7 +120,8 @@ class _Binaries:
 
 def for_launch(device: "Device", kernel: KernelCode, dtypes: tuple[np.dtype[Any], ...]) -> LoadedKernel:
     """A kernel that is launched by itself. It stays loaded for as long as its user keeps it."""
-    known = device._context.launched.setdefault(kernel, {})
+    launched, key = device._context.launched, id(kernel)
+    _, known = launched.get(key) or launched.setdefault(key, (entry_lives_with(kernel, launched, key), {}))
     if (found := known.get(dtypes)) is None:
         handle = KernelHandle(device)
         ((_, loaded),) = Loader(handle).load(kernel.name, [Request({0: FunctionSource(kernel, dtypes)}, 0)])

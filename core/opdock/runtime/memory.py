@@ -2,9 +2,13 @@
 
 Memory is reused only when the last reference to its `Lease` goes. Queued work holds leases, so a
 tensor may be dropped or freed at any time.
+
+The pool changes its counts and lists with no call in between, so an interrupt cannot part them.
 """
 
+import itertools
 import threading
+import weakref
 from collections import defaultdict, deque
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -33,16 +37,11 @@ class Chunk:
 class Lease:
     """The right to use a chunk."""
 
-    __slots__ = ("_returned", "chunk", "record")
+    __slots__ = ("__weakref__", "chunk", "record")
 
-    def __init__(self, chunk: Chunk, returned: deque[Chunk]) -> None:
+    def __init__(self, chunk: Chunk) -> None:
         self.chunk = chunk
         self.record: Any = None  # the observer's
-        self._returned = returned
-
-    def __del__(self) -> None:
-        # This may run on any thread, under any lock, so it takes none.
-        self._returned.append(self.chunk)
 
 
 class Damage(NamedTuple):
@@ -71,8 +70,7 @@ class Allocation:
         self.damage: tuple[Damage, ...] = ()
 
     def free(self) -> None:
-        self.lease = None
-        spoilage.mark = object()
+        self.lease, spoilage.mark = None, object()
 
     def failure_in(self, start: int, stop: int) -> "Failure | None":
         overlapping = (part for part in self.damage if max(part.start, start) < min(part.stop, stop))
@@ -85,8 +83,7 @@ class Allocation:
 
     def mark_damaged(self, start: int, stop: int, failure: "Failure") -> None:
         self.mark_written(start, stop)
-        self.damage += (Damage(start, stop, failure),)
-        spoilage.mark = object()
+        self.damage, spoilage.mark = (*self.damage, Damage(start, stop, failure)), object()
 
 
 class MemoryStats(NamedTuple):
@@ -104,7 +101,7 @@ class MemoryStats(NamedTuple):
 
 def host_lease(nbytes: int) -> Lease:
     """Host memory, which needs no pool."""
-    return Lease(Chunk(HostMemory().opdock_alloc(nbytes), nbytes, on_host=True), deque(maxlen=0))
+    return Lease(Chunk(HostMemory().opdock_alloc(nbytes), nbytes, on_host=True))
 
 
 def size_class(nbytes: int) -> int:
@@ -122,24 +119,24 @@ class Pool:
         self._total = self.limit = total
         self._peak = 0
         self._lock = threading.RLock()
-        self._chunks: set[Chunk] = set()
-        self._borrowed: set[Chunk] = set()
+        self._leased: dict[int, tuple[weakref.ref[Lease], Chunk, bool]] = {}
+        """By the id of a weak reference to each lease: that reference, the chunk, and whether it is ours."""
+        self._returned: deque[weakref.ref[Lease]] = deque()
         self._idle: defaultdict[int, list[Chunk]] = defaultdict(list)
-        self._returned: deque[Chunk] = deque()
         self._idle_bytes = 0
         self.reserved_bytes = 0
 
     def reuse(self, nbytes: int) -> Lease | None:
+        """Return a lease on an idle chunk, or None if there is none of that size."""
         size = size_class(nbytes)
         with self._lock:
             self._take_returns()
-            if not self._idle.get(size) or self.reserved_bytes > self.limit:
+            if not (idle := self._idle.get(size)) or self.reserved_bytes > self.limit:
                 return None
-            self._idle_bytes -= size
-            return self._lease(self._idle[size].pop())
+            return self._lease(idle[-1], idle=idle)
 
     def grow(self, nbytes: int) -> Lease | None:
-        """A new chunk from the backend, or None if there is no room."""
+        """Return a lease on a new chunk from the backend, or None if there is no room."""
         size = size_class(nbytes)
         with self._lock:
             if self._idle_bytes > IDLE_BYTES:
@@ -150,8 +147,6 @@ class Pool:
                 chunk = Chunk(self._backend.require("opdock_alloc", device=self._device, nbytes=size), size)
             except MemoryError:
                 return None
-            self._chunks.add(chunk)
-            self.reserved_bytes += size
             return self._lease(chunk)
 
     def borrow(self, chunk: Chunk) -> Lease | None:
@@ -159,13 +154,20 @@ class Pool:
         with self._lock:
             if self.reserved_bytes + chunk.nbytes > self.limit:
                 return None
-            self._borrowed.add(chunk)
-            self.reserved_bytes += chunk.nbytes
-            return self._lease(chunk)
+            return self._lease(chunk, is_ours=False)
 
-    def _lease(self, chunk: Chunk) -> Lease:
+    def _lease(self, chunk: Chunk, *, idle: list[Chunk] | None = None, is_ours: bool = True) -> Lease:
+        """Lease a new chunk, or else the last of an `idle` list."""
+        lease = Lease(chunk)
+        reference = weakref.ref(lease, self._returned.append)  # which needs no lock, and runs no Python
+        self._leased[id(reference)] = reference, chunk, is_ours
+        if idle:
+            del idle[-1]
+            self._idle_bytes -= chunk.nbytes
+        else:
+            self.reserved_bytes += chunk.nbytes
         self._peak = max(self._peak, self.reserved_bytes - self._idle_bytes)
-        return Lease(chunk, self._returned)
+        return lease
 
     def stats(self) -> MemoryStats:
         with self._lock:
@@ -177,30 +179,37 @@ class Pool:
         """Give every idle chunk back to the backend."""
         with self._lock:
             self._take_returns()
-            idle = [chunk for chunks in self._idle.values() for chunk in chunks]
+            for size, idle in self._idle.items():
+                while idle:
+                    chunk = idle[-1]
+                    del idle[-1]
+                    self._idle_bytes -= size
+                    self.reserved_bytes -= size
+                    self._free(chunk)
             self._idle.clear()
-            self._idle_bytes = 0
-            for chunk in idle:
-                self._free(chunk)
 
     def close(self) -> None:
+        """Give every chunk back to the backend, leased or not."""
         with self._lock, ExitStack() as frees:  # one that fails must not stop the others
-            self._borrowed.clear()
-            for chunk in self._chunks:
+            leased = [chunk for _, chunk, is_ours in self._leased.values() if is_ours]
+            for chunk in itertools.chain(leased, *self._idle.values()):
                 frees.callback(self._free, chunk)
+            self._leased.clear()
+            self._idle.clear()
+            self._idle_bytes = self.reserved_bytes = 0
 
     def _take_returns(self) -> None:
         while self._returned:
-            chunk = self._returned.popleft()
-            if chunk in self._chunks:
-                self._idle[chunk.nbytes].append(chunk)
-                self._idle_bytes += chunk.nbytes
-            elif chunk in self._borrowed:
-                self._borrowed.remove(chunk)
-                self.reserved_bytes -= chunk.nbytes
+            if (key := id(self._returned[0])) in self._leased:
+                _, chunk, is_ours = self._leased[key]
+                del self._leased[key]
+                if is_ours:
+                    self._idle[chunk.nbytes] += (chunk,)
+                    self._idle_bytes += chunk.nbytes
+                else:
+                    self.reserved_bytes -= chunk.nbytes
+            del self._returned[0]
 
     def _free(self, chunk: Chunk) -> None:
-        self._chunks.remove(chunk)
-        self.reserved_bytes -= chunk.nbytes
         memory, chunk.memory = chunk.memory, None
         self._backend.call("opdock_free", device=self._device, memory=memory)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from opdock.plugin import Launch
+from opdock.runtime.interrupts import this_thread
 from opdock.runtime.profiles import HOST, Placement, ProfileRecord
 from opdock.runtime.schedulers import CheckedScheduler
-from opdock.runtime.tasks import Task, this_thread
+from opdock.runtime.tasks import Task
 from opdock.runtime.work import COPIES, Step, Work
 
 
@@ -19,8 +20,12 @@ class Profiler:
 
     def __init__(self, scheduler: CheckedScheduler | None) -> None:
         self._scheduler = scheduler
-        self._origin = time.monotonic_ns()
+        self._origin = 0
         self._entries: list[tuple[ProfileRecord, Any]] = []
+
+    def start(self) -> None:
+        """Count the times of its records from now."""
+        self._origin = time.monotonic_ns()
 
     def timed(self, work: Work, stream: str) -> Work:
         """The same work, for one run."""

@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from opdock.plugin import CheckError
+from opdock.runtime.tasks import within
 
 if TYPE_CHECKING:
     from opdock.runtime.tasks import Task
@@ -29,13 +29,13 @@ class Stall(NamedTuple):
     """The streams whose queued work would end it."""
 
 
-@contextmanager
-def host_waiting(tasks: Sequence["Task"], timeout: float | None) -> Iterator[None]:
+def wait_on_host(tasks: Sequence["Task"], timeout: float | None, attempt: Callable[[float], bool]) -> bool:
+    """Wait as `within` does, and meanwhile let the streams know that this thread waits for these tasks."""
     thread = threading.current_thread()
-    if timeout is None and not _is_ours(thread):
-        _host_waits[thread] = tasks
     try:
-        yield
+        if timeout is None and not _is_ours(thread):
+            _host_waits[thread] = tasks
+        return within(timeout, attempt)
     finally:
         _host_waits.pop(thread, None)
 

@@ -1,7 +1,7 @@
 """Streams."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from opdock.plugin import ArgumentError, StepKind
 from opdock.runtime import copies
 from opdock.runtime.capture import Capture, Graph, Mark
 from opdock.runtime.events import Event, Notify, expired, timing_step
+from opdock.runtime.interrupts import WithCleanup
 from opdock.runtime.sites import call_site, caller
 from opdock.runtime.tasks import Task, checked_timeout
 from opdock.runtime.tensor import Tensor
@@ -27,10 +28,12 @@ SYNC_TIMEOUT = 507046
 class Stream:
     """A queue of work that runs in order, apart from the caller and from other streams."""
 
-    def __init__(self, device: "Device", timeline: Timeline | None = None) -> None:
+    def __init__(
+        self, device: "Device", timeline: Timeline | None = None, *, is_private: bool = False
+    ) -> None:
         self._device = device
         self._context = device._context
-        self._timeline = timeline or self._context.new_timeline(self)
+        self._timeline = timeline or self._context.new_timeline(self, is_private=is_private)
         self._capture: Capture | None = None
 
     @property
@@ -46,7 +49,11 @@ class Stream:
             self._queue(transfer.as_step())
             return
         self._require_running("copy to an array, which is not a host tensor,", 107041)
-        Event(self._device, self._queue(transfer.as_step())).synchronize()
+        # Only this thread fills the array, so a call that is interrupted cannot write to it later.
+        staging = np.empty(target.shape, target.dtype)
+        step = copies.copy(self._device, staging, source, is_queued=True).as_step()
+        Event(self._device, self._queue(step)).synchronize()
+        np.copyto(target, staging)
 
     def memset(self, tensor: Tensor, byte: int) -> None:
         """Queue setting every byte of a tensor."""
@@ -132,9 +139,17 @@ class Stream:
 
     # Capture
 
+    def capture(self) -> AbstractContextManager[Graph]:
+        """Store the work of this stream, and of those that wait for it, in place of running it.
+
+        Returns:
+            A context manager that gives the graph, which can run once the block has ended.
+        """
+        capture = Capture(self)
+        return WithCleanup(self._capturing(capture), capture.stop)
+
     @contextmanager
-    def capture(self) -> Iterator[Graph]:
-        """Store the work of this stream, and of those that wait for it, in place of running it."""
+    def _capturing(self, capture: Capture) -> Iterator[Graph]:
         context, graph = self._context, Graph(self._device)
         context.check_open()
         with context.lock:
@@ -143,14 +158,9 @@ class Stream:
                 raise ArgumentError(
                     "the default stream cannot be captured; make one with dev.stream()", code=107031
                 )
-            capture = Capture(self)
-            context.captures = [*context.captures, capture]
-        try:
-            yield graph
-        finally:
-            with context.lock:
-                capture.stop()
-                context.captures = [other for other in context.captures if other is not capture]
+            capture.start()
+        yield graph
+        capture.stop()
         graph._work = context.work(capture.result())
 
     @property
@@ -189,6 +199,8 @@ class Stream:
                     work.check()
                     self._capture.add(self, work, call_site())
                     return None
+        if dumper := context.dumper:
+            work = dumper.attached_to(work, context)
         if profiler := context.profiler:
             work = profiler.timed(work, self._timeline.name)
         task = self._timeline.submit(work, caller())

@@ -1,19 +1,20 @@
 """Where the binary of a kernel comes from: a file that was shipped, or the backend's compiler."""
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 from opdock.backends import Backend
 from opdock.kernels.binaries import BINARY_FORM, BinaryFunction, KernelBinary, plain_name, sha256, source_id
 from opdock.kernels.shipments import Shipment
 from opdock.plugin import ArgumentError, FunctionSource, KernelCode, Toolchain, UnsupportedError
+from opdock.runtime.interrupts import shielded
+from opdock.runtime.weak import WeakValues
 
 Found = tuple[KernelBinary, BinaryFunction]
 OnMiss = Callable[[KernelCode], None]
 
 
 class Supply:
-    """One device's."""
+    """Finds the binaries of one device's kernels in what was shipped, or compiles them."""
 
     def __init__(
         self, backend: Backend, toolchain: Toolchain | None, kernel_forms: Sequence[str], vector_width: int
@@ -22,7 +23,7 @@ class Supply:
         self._toolchain = toolchain
         self._kernel_forms = kernel_forms
         self._vector_width = vector_width
-        self._built: weakref.WeakValueDictionary[str, KernelBinary] = weakref.WeakValueDictionary()
+        self._built: WeakValues[str, KernelBinary] = WeakValues()
 
     def takes(self, kernel: KernelCode) -> bool:
         return kernel.form in self._kernel_forms or (kernel.form == BINARY_FORM and bool(self._toolchain))
@@ -73,7 +74,8 @@ class Supply:
             return binary
         name, toolchain = plain_name(name), self._toolchain
         if toolchain:
-            image = self._backend.guarded("toolchain", toolchain.compile, by_symbol)
+            # An interrupt inside a compiler, or inside its imports, can break it for good.
+            image = shielded(self._backend.guarded, "toolchain", toolchain.compile, by_symbol)
             binary = KernelBinary(
                 # From the bytes too, since two compilations of one source need not give the same.
                 id=f"{name}_{sha256(image + ''.join(f.source_id for f in functions).encode())[:16]}",
@@ -88,7 +90,8 @@ class Supply:
             binary = KernelBinary(
                 id=f"{name}_{digest[:16]}", image=b"", functions=functions, target=None, _sources=by_symbol
             )
-        return self._built.setdefault(digest, binary)
+        self._built[digest] = binary = self._built.get(digest) or binary  # another thread's may be first
+        return binary
 
     def _described(self, key: int, source: FunctionSource) -> BinaryFunction:
         kernel = source.kernel

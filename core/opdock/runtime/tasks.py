@@ -7,26 +7,25 @@ from typing import TYPE_CHECKING
 
 from opdock.plugin import ArgumentError, Site, Turn
 from opdock.runtime.failures import Failure
+from opdock.runtime.interrupts import WAIT_SLICE
 from opdock.runtime.sites import Caller, site_of
 
 if TYPE_CHECKING:
     from opdock.runtime.timeline import Timeline
     from opdock.runtime.work import Segment
 
-WAIT_SLICE = 0.1
-"""Seconds between chances for Ctrl-C, or a cancellation, to end a wait."""
-
 
 class Task:
     """It is over once `segment` is None. A step that runs on the host is given its task."""
 
-    __slots__ = ("caller", "failure", "segment", "stage", "ticket", "timeline", "turns")
+    __slots__ = ("caller", "failure", "number", "segment", "stage", "ticket", "timeline", "turns")
 
     def __init__(self, timeline: "Timeline", segment: "Segment", caller: Caller) -> None:
         self.timeline = timeline
         self.segment: Segment | None = segment
         self.caller = caller
         self.ticket = 0  # its number in the backend's queue, from 1, once it is there
+        self.number = 0  # its place in its stream, from 1, once a check for hazards has needed that
         self.failure: Failure | None = None
         self.turns: Sequence[Turn] = ()  # the observer's, one for each step
         self.stage = 0  # the step that is running on the host
@@ -48,7 +47,9 @@ class Task:
         return within(timeout, lambda seconds: self.is_over() or attempt(seconds))
 
     def abandon(self, first_step: int, failure: Failure) -> None:
-        assert self.segment
+        """Skip its steps from this one on, and count what they should have written as damaged."""
+        if not self.segment:
+            return
         for turn in self.turns[first_step:]:
             turn.skip()
         self.segment.skip_from(first_step, failure, self.turns[-1] if self.turns else None)
@@ -73,10 +74,3 @@ def checked_timeout(timeout: float | None) -> float | None:
     ):
         raise ArgumentError(f"timeout is {timeout!r}; give seconds above 0, or None to wait for ever")
     return timeout
-
-
-class _ThisThread(threading.local):
-    serves_a_stream = False
-
-
-this_thread = _ThisThread()

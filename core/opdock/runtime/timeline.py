@@ -4,29 +4,30 @@ Launches go straight to the backend's queue. Anything that needs Python (a block
 kernel, a copy, a wait for another stream) goes to a backlog that a thread of the core's works
 through, and so does all that follows it until the backlog is empty. A backend's queue thus never
 runs Python and never waits for another queue.
+
+Queueing and waiting happen on the user's thread. If an interrupt breaks into either, `cancel` gives up the
+queue and all pending tasks, whatever state they are in.
 """
 
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 
-from opdock.plugin import (
-    QUEUE_DEPTH,
-    Fault,
-    LaunchError,
-    ObservedStream,
-    Turn,
-    UnsupportedError,
-)
-from opdock.runtime.failures import Failure, closed_device
+from opdock.backends import closed_device
+from opdock.plugin import QUEUE_DEPTH, Error, Fault, LaunchError, ObservedStream, Turn
+from opdock.plugin.errors import is_interrupt
+from opdock.runtime.failures import Failure
+from opdock.runtime.hazards import HazardCheck
+from opdock.runtime.interrupts import WAIT_SLICE, Wakeup, shielded, start_thread, this_thread
 from opdock.runtime.late import LateLauncher
 from opdock.runtime.memory import Allocation, spoilage
 from opdock.runtime.schedulers import CheckedQueue, CheckedScheduler
 from opdock.runtime.sites import Caller
-from opdock.runtime.stalls import Stall, host_waiting
-from opdock.runtime.tasks import WAIT_SLICE, Task, this_thread, within
+from opdock.runtime.stalls import Stall, wait_on_host
+from opdock.runtime.tasks import Task
 from opdock.runtime.work import Region, Segment, Step, Work
 
 THREAD_LINGER = 1.0
@@ -36,19 +37,34 @@ CANCELLED = 107023
 
 
 class Timeline:
+    """The queued work of one stream.
+
+    A private one belongs to a model, whose runs take turns on it. Only a wait for that very stream raises
+    its failure, and its memory is nobody else's.
+    """
+
     def __init__(
-        self, name: str, scheduler: CheckedScheduler | None, observed: ObservedStream | None
+        self,
+        name: str,
+        scheduler: CheckedScheduler | None,
+        observed: ObservedStream | None,
+        hazards: HazardCheck,
+        *,
+        is_private: bool,
     ) -> None:
         self.name = name
+        self.is_private = is_private
+        self._hazards = hazards
         self.stall: Stall | None = None
         self.last_turn: Turn | None = None
         self._observed = observed
         self._scheduler = scheduler
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._changed = Wakeup()
         self._pending: deque[Task] = deque()
         self._backlog: deque[Task] = deque()
-        self._thread: threading.Thread | None = None
+        self._thread_token: object = None
+        """Stands for the thread that works through the backlog, if there is one."""
         self._queue: CheckedQueue | None = None
         self.late_launcher = LateLauncher(scheduler)
         self._cancelled: list[tuple[CheckedQueue | None, list[Segment]]] = []
@@ -60,61 +76,74 @@ class Timeline:
 
     def submit(self, work: Work, caller: Caller) -> Task | None:
         """Accept all of the work or none of it, and return its last task."""
-        while True:
-            with self._lock:
-                if len(self._pending) < QUEUE_DEPTH:
-                    return self._accept(work, caller)
-                halfway = self._pending[QUEUE_DEPTH // 2]
-            self.wait(halfway)
+        if self._hazards.sole_stream is not self and not self.is_private:
+            self._hazards.check(self, work)
+        if not self._queue and (work.lone_batch or len(work.segments) > 1):
+            shielded(self._open_queue)
+        tasks = [Task(self, segment, caller) for segment in work.segments]
+        try:
+            while True:
+                with self._lock:
+                    if len(self._pending) < QUEUE_DEPTH:
+                        self._accept(work, tasks)
+                        return tasks[-1] if tasks else None
+                    halfway = self._pending[QUEUE_DEPTH // 2]
+                self.wait(halfway)
+        except BaseException:
+            self._cancel_if_accepted(tasks[-1] if tasks else None)
+            raise
 
     def resubmit(self, work: Work, caller: Caller) -> bool:
         """The short way, for one batch that was accepted before. False means that it needs `submit`."""
-        with self._lock:
-            segment, queue = work.lone_batch, None if self._closed else self._queue
-            # After a failure there is no queue, until `submit` has accepted new work.
-            if not segment or not queue or work.sound_at is not spoilage.mark or self._backlog:
-                return False
-            if work.is_brief and queue.run_if_idle(segment.batch):
-                return True
-            if len(self._pending) >= QUEUE_DEPTH:
-                return False
-            try:
+        if self._hazards.sole_stream is not self and not self.is_private:
+            self._hazards.check(self, work)
+        task = None
+        try:
+            with self._lock:
+                segment, queue = work.lone_batch, None if self._closed else self._queue
+                # After a failure there is no queue, until `submit` has accepted new work.
+                if not segment or not queue or work.sound_at is not spoilage.mark or self._backlog:
+                    return False
+                if work.is_brief and queue.run_if_idle(segment.batch):
+                    return True
+                if len(self._pending) >= QUEUE_DEPTH:
+                    return False
                 self._last = task = Task(self, segment, caller)
                 self._pending.append(task)
                 if not self._dispatch(task):
                     self._defer(task)
-            except KeyboardInterrupt:
-                self.cancel()
-                raise
-            return True
+                return True
+        except BaseException:
+            self._cancel_if_accepted(task)
+            raise
 
-    def _accept(self, work: Work, caller: Caller) -> Task | None:
+    def _cancel_if_accepted(self, task: Task | None) -> None:
+        """Queueing this task raised. If it is pending, nobody can tell how far it has come."""
+        if task in self._pending.copy():
+            self.cancel()
+
+    def _accept(self, work: Work, tasks: list[Task]) -> None:
         if self._closed:
             raise closed_device()
         failure = self.unreported_failure
         if work.needs_host and not failure:
             self._start_thread()
-        if work.check() and not failure:
-            work.repair()
-        task = None
-        try:
-            for segment in work.segments:
-                self._last = task = Task(self, segment, caller)
-                if self._observed:
-                    task.turns = self._observed.queued(task.site, [step.observed() for step in segment.steps])
-                    self.last_turn = task.turns[-1]
-                if failure:
-                    task.abandon(0, failure)
-                    continue
-                self._pending.append(task)
-                if self._backlog or segment.batch is None or not self._dispatch(task):
-                    self._defer(task)
-        except KeyboardInterrupt:
-            self.cancel()  # else a wait for this task might never end
-            for turn in task.turns if task else ():
-                turn.skip()
-            raise
-        return task
+        damage_left = work.damage_after() if work.check() and not failure else {}
+        if not tasks:
+            return
+        # All that can refuse the work has run. From here on it is pending, where `cancel` finds it.
+        self._last = tasks[-1]
+        self._pending += tasks
+        for allocation, damage in damage_left.items():
+            allocation.damage = damage
+        for task, segment in zip(tasks, work.segments, strict=True):
+            if self._observed:
+                task.turns = self._observed.queued(task.site, [step.observed() for step in segment.steps])
+                self.last_turn = task.turns[-1]
+            if not failure and (self._backlog or segment.batch is None or not self._dispatch(task)):
+                self._defer(task)
+        if failure:
+            self._skip_pending(0, failure)
 
     def _dispatch(self, task: Task) -> bool:
         """Hand a batch to the queue. If the backend refuses it, the task will fail in its turn."""
@@ -125,12 +154,20 @@ class Timeline:
             queue.submitted += 1
             queue.submit(task.segment.batch)
         except Exception as error:
+            if is_interrupt(error):
+                raise
             if queue:
                 queue.submitted -= 1
             task.segment = task.segment.failing_with(error)
             return False
         task.ticket = queue.submitted
         return True
+
+    def _open_queue(self) -> None:
+        """Make the queue ahead of `_dispatch`, which tries again if this fails, and then fails the launch."""
+        with self._lock, suppress(Error):
+            if not (self._queue or self._closed or self.unreported_failure):
+                self._start_queue()
 
     def _start_queue(self) -> CheckedQueue:
         assert self._scheduler
@@ -143,18 +180,10 @@ class Timeline:
         self._changed.notify_all()
 
     def _start_thread(self) -> None:
-        if self._thread:
-            return
-        thread = threading.Thread(target=self._work_through_backlog, name="opdock-stream", daemon=True)
-        try:
-            thread.start()
-        except RuntimeError as error:
-            raise UnsupportedError(
-                f"a stream needs a thread, but {error}; "
-                "use fewer streams, and finish before the main thread does",
-                code=207008,
-            ) from error
-        self._thread = thread
+        if not self._thread_token:
+            token = object()
+            start_thread(partial(self._work_through_backlog, token), "opdock-stream")
+            self._thread_token = token
 
     # Asking and waiting
 
@@ -176,6 +205,11 @@ class Timeline:
         """The task that stands for all work so far, or None if all went well and is over."""
         with self._lock:
             return self._last if self._pending or self.unreported_failure else None
+
+    def unnumbered_tasks(self) -> list[Task]:
+        """Return the pending tasks that no check for hazards has seen, oldest first."""
+        with self._lock:
+            return [*takewhile(lambda task: not task.number, reversed(self._pending))][::-1]
 
     def forget(self, turn: Turn | None) -> None:
         """The host has waited for it, so all that is queued from now on follows it anyway."""
@@ -215,26 +249,29 @@ class Timeline:
             # A queue's own work is never stalled, and most of it ends within one slice.
             if timeout is None and task.ticket and self.wait_briefly(task, WAIT_SLICE):
                 return True
-            with host_waiting([task], timeout):
-                return within(timeout, lambda seconds: self.wait_briefly(task, seconds))
-        except KeyboardInterrupt:
+            return wait_on_host([task], timeout, partial(self.wait_briefly, task))
+        except BaseException:
             self.cancel()
             raise
 
     def wait_briefly(self, task: Task, seconds: float) -> bool:
         with self._lock:
-            queue = self._queue
-            if not task.is_over() and (queue is None or not task.ticket):
-                self._changed.wait(seconds)
-                return task.is_over()
-        if queue and not task.is_over():
+            if task.is_over():
+                return True
+            queue = self._queue if task.ticket else None
+            wait_for_change = None if queue else self._changed.next()
+        if queue:
             self._collect(queue, task.ticket, seconds)
+        elif wait_for_change:
+            wait_for_change(seconds)
         return task.is_over()
 
     def _collect(self, queue: CheckedQueue, ticket: int, seconds: float) -> None:
         try:
             progress = queue.wait(ticket, seconds)
         except Exception as error:
+            if is_interrupt(error):
+                raise
             progress = Fault(0, 0, error)
         with self._lock:
             if queue is not self._queue:
@@ -242,12 +279,17 @@ class Timeline:
             finished = progress.batch if isinstance(progress, Fault) else progress
             pending = self._pending
             while pending and 0 < (task := pending[0]).ticket <= finished:
-                task.segment = None  # in this order, Ctrl-C in between loses nothing
-                pending.popleft()
-            if isinstance(progress, Fault) and self._pending:
-                self._fail(progress.launch, progress.error)
+                task.segment = None
+                del pending[0]
+        if isinstance(progress, Fault):
+            shielded(self._fail_queue, queue, progress)
 
     # Failing and stopping
+
+    def _fail_queue(self, queue: CheckedQueue, fault: Fault) -> None:
+        with self._lock:
+            if queue is self._queue and self._pending:
+                self._fail(fault.launch, fault.error)
 
     def _fail(self, step_index: int, cause: BaseException) -> Failure:
         """The oldest pending task failed at this step, and all later ones are skipped."""
@@ -261,16 +303,26 @@ class Timeline:
                 queue.close()
         except Exception as error:
             failure.message += f"\n  and closing its queue raised {type(error).__name__}: {error}"
-        while self._pending:
-            task = self._pending.popleft()
-            task.abandon(step_index if task is failed else 0, failure)
-        self._changed.notify_all()
+        self._skip_pending(step_index, failure)
         return failure
+
+    def _skip_pending(self, first_step: int, failure: Failure) -> None:
+        while self._pending:
+            self._pending[0].abandon(first_step, failure)
+            del self._pending[0]
+            first_step = 0
+        self._changed.notify_all()
 
     def cancel(self) -> None:
         """Drop the work that has not finished, without waiting. Its outputs count as damaged."""
+        if self._pending:
+            shielded(self._cancel)
+
+    def _cancel(self) -> None:
         with self._lock:
             self.poll()
+            if failure := self.unreported_failure:  # it stays, for the next wait to raise
+                self._skip_pending(0, failure)
             if not self._pending or self.is_winding_down:
                 return
             segments = [task.segment for task in self._pending if task.segment]
@@ -287,6 +339,13 @@ class Timeline:
             )
             self._pending.append(self._last)
             self._defer(self._last)
+
+    def discard_leftovers(self) -> None:
+        """Leave nothing of an earlier user of a private stream: no work that still runs, and no failure."""
+        if self._pending:
+            self.cancel()
+            self.wait(self.tail())
+        self._failure = None
 
     def _wind_down(self, task: Task) -> None:
         while self._cancelled:
@@ -307,15 +366,18 @@ class Timeline:
 
     # The backlog's thread
 
-    def _work_through_backlog(self) -> None:
-        this_thread.serves_a_stream = True
+    def _work_through_backlog(self, token: object) -> None:
+        this_thread.serves_a_stream = this_thread.is_shielded = True
         while True:
             with self._lock:
-                if self._thread is not threading.current_thread():  # Ctrl-C came as it was being started
+                if self._thread_token is not token:  # Ctrl-C came as it was being started
                     return
-                self._changed.wait_for(lambda: self._backlog or self._closed, THREAD_LINGER)
+                wait_for_change = None if self._backlog or self._closed else self._changed.next()
+            if wait_for_change:
+                wait_for_change(THREAD_LINGER)
+            with self._lock:
                 if not self._backlog:
-                    self._thread = None
+                    self._thread_token = None
                     return
                 task = self._backlog[0]
                 is_dispatched = task.segment and task.segment.batch is not None and self._dispatch(task)

@@ -17,7 +17,7 @@ from opdock.plugin import (
     Turn,
 )
 from opdock.runtime.failures import Failure
-from opdock.runtime.memory import Allocation, Lease, spoilage
+from opdock.runtime.memory import Allocation, Damage, Lease, spoilage
 from opdock.runtime.tasks import Task
 
 COPY, MEMSET = COPIES = "a copy", "a memset"
@@ -75,6 +75,8 @@ class Step(NamedTuple):
     discards: tuple[Region, ...] = ()
     completes: tuple[Region, ...] = ()
     label: Label | None = None
+    awaits: Task | None = None
+    """For a wait for an event, the last task before that event."""
 
     def observed(self) -> ObservedStep:
         spans, discards, completes = (
@@ -159,8 +161,8 @@ class Work:
         self.sound_at = None if damaged else mark
         return damaged
 
-    def repair(self) -> None:
-        """Refuse to read damaged bytes; else clear the damage that this work overwrites."""
+    def damage_after(self) -> dict[Allocation, tuple[Damage, ...]]:
+        """Return the damage that is left once this work has run. Raise if it would read damaged bytes."""
         trial = {allocation: copy.copy(allocation) for allocation in self._allocations}
         for step in self.steps:
             for allocation, _, start, stop, access, _ in step.regions:
@@ -169,5 +171,4 @@ class Work:
             for allocation, _, start, stop, access, _ in step.regions:
                 if access is ParameterKind.OUT:
                     trial[allocation].mark_written(start, stop)
-        for allocation, repaired in trial.items():
-            allocation.damage = repaired.damage
+        return {allocation: repaired.damage for allocation, repaired in trial.items()}

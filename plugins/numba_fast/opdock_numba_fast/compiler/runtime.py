@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 from opdock.plugin import QUEUE_DEPTH
 from opdock_numba_fast import abi
 from opdock_numba_fast.compiler import system
+from opdock_numba_fast.compiler.float_modes import has_default_float_mode, set_default_float_mode
 from opdock_numba_fast.compiler.functions import Compiled
 from opdock_numba_fast.compiler.system import add, load, store, swap_if
 from opdock_numba_fast.machine import IS_LINUX
@@ -201,6 +202,7 @@ def leave_core(core: int, mask: int) -> None:
 
 @native
 def serve_pool(pool: int, thread: int, local: int) -> None:
+    set_default_float_mode()
     seen, next_move = load(pool + abi.POOL_WORK), 0
     while load(pool + abi.POOL_STOP) == 0:
         # Linux sees the waiting host as load, and can leave it a core while two workers share another.
@@ -239,6 +241,7 @@ def run_batch(queue: int, pool: int, batch: int, local: int) -> bool:
 
 @native
 def serve_queue(queue: int, pool: int, local: int) -> None:
+    set_default_float_mode()
     finished = 0
     while True:
         seen = load(queue + abi.QUEUE_DOORBELL)
@@ -264,6 +267,8 @@ def submit(queue: int, batch: int) -> None:
 @native
 def run_if_idle(queue: int, local: int, batch: int) -> int:
     if is_halted(queue) or load(queue + abi.QUEUE_FINISHED) != load(queue + abi.QUEUE_DOORBELL):
+        return 0
+    if not has_default_float_mode():
         return 0
     return int(call_block(batch + abi.BATCH_LAUNCHES, 0, local) == 0)
 

@@ -1,0 +1,39 @@
+"""Weak references whose callbacks run no Python code.
+
+Python prints and then drops any exception in a finaliser, an interrupt too, and the rest of the finaliser
+is skipped. That goes for `__del__`, `weakref.finalize` and the standard weak dictionaries alike.
+"""
+
+import weakref
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def entry_lives_with(owner: V, mapping: dict[K, Any], key: K) -> "weakref.ref[V]":
+    """Return a weak reference that removes a key once its owner goes. Store it in that key's entry."""
+    # The callback's argument becomes the default of `pop`.
+    return weakref.ref(owner, partial(mapping.pop, key))
+
+
+class WeakValues(Generic[K, V]):
+    """A dictionary whose entries go when nothing else refers to their values."""
+
+    def __init__(self) -> None:
+        self._references: dict[K, weakref.ref[V]] = {}
+
+    def get(self, key: K) -> V | None:
+        reference = self._references.get(key)
+        return None if reference is None else reference()
+
+    def __setitem__(self, key: K, value: V) -> None:
+        self._references[key] = entry_lives_with(value, self._references, key)
+
+    def items(self) -> list[tuple[K, V]]:
+        entries = [(key, reference()) for key, reference in self._references.copy().items()]
+        return [(key, value) for key, value in entries if value is not None]
+
+    def clear(self) -> None:
+        self._references.clear()

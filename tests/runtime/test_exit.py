@@ -1,0 +1,127 @@
+"""What becomes of queued work and of unseen failures as a process ends."""
+
+import subprocess
+import sys
+
+import pytest
+
+import support
+
+START = """
+import multiprocessing, os, sys, threading, time
+import opdock as od
+
+def save():
+    stream = od.open().default_stream
+    stream.call(time.sleep, 0.1)
+    stream.call(os.write, 1, b"saved ")
+    return stream
+
+def fail():
+    stream = od.open().default_stream
+    stream.call(int, "not a number")
+    return stream
+
+"""
+
+
+def test_queued_work_finishes_after_an_earlier_error_at_the_prompt():
+    typed = START + "a_typo\nraise KeyboardInterrupt\nkept = save()\n"
+    done = subprocess.run([sys.executable, "-i"], input=typed, text=True, capture_output=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, "saved ")
+
+
+def test_a_child_of_multiprocessing_finishes_its_work_and_reports_its_failures():
+    program = """
+kept = []
+
+def save_from_a_later_thread():
+    stream = od.open().default_stream
+    threading.Timer(0.1, stream.call, [os.write, 1, b"saved "]).start()
+
+for work in (save, lambda: kept.append(save()), save_from_a_later_thread, fail, lambda: kept.append(fail())):
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    print(child.exitcode, flush=True)
+"""
+    assert support.output_of("-c", START + program).splitlines() == ["saved 0"] * 3 + ["1"] * 2
+
+
+def test_the_status_says_whether_work_failed_unseen(tmp_path):
+    """Each ending runs in a forked child, which leaves through Python's ordinary exit."""
+    endings = {
+        "kept = fail()": 1,
+        "fail()": 1,
+        "kept = fail(); time.sleep(0.1); del kept": 1,
+        "kept = fail(); sys.exit(0)": 1,
+        "kept = fail()\ntry: kept.synchronize()\nexcept od.LaunchError: pass": 0,
+        "kept = save(); sys.exit(3)": 3,
+        "kept = save(); 1 / 0": 1,
+    }
+    program = f"""
+for number, ending in enumerate({list(endings)}):
+    if os.fork() == 0:
+        unflushed = open(os.path.join(sys.argv[1], str(number)), "w")
+        unflushed.write("kept")
+        exec(ending)
+        break
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+    done = support.python("-W", "always", "-c", START + program, tmp_path)
+    assert done.stdout.splitlines() == [
+        f"{'saved ' * ('save' in ending)}{status}" for ending, status in endings.items()
+    ]
+    assert done.stderr.count("failure unseen: callback int failed: ValueError: invalid literal") == 4
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"] * len(endings)
+
+
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
+def test_a_child_forked_during_a_launch_and_a_models_run_opens_its_own_device(backend):
+    program = """
+import os, sys, threading
+import numpy as np, onnx.parser
+import opdock as od, opdock.onnx
+import support
+from support import kernels
+
+started, finish = threading.Event(), threading.Event()
+
+@od.operator("Slow", shape=lambda x: x)
+def slow(x):
+    started.set()
+    finish.wait(60)
+    return x
+
+dev = od.open(fallback="allow")
+y = dev.tensor([0] * 8)
+dev.launch(kernels.fill, y, 1, block_dim=4)
+dev.synchronize()
+text = '<ir_version: 8, opset_import: ["my": 1]> g (float[2] x) => (float[2] y) { y = my.Slow(x) }'
+model = opdock.onnx.load(onnx.parser.parse_model(text), dev)
+threading.Thread(target=model.run, args=[{"x": np.ones(2, "f")}]).start()
+started.wait(60)
+busy = support.blocked(dev, dev.stream(), block_dim=4)
+busy.__enter__()
+if os.fork() == 0:
+    for use in (y.numpy, lambda: model.run({"x": np.ones(2, "f")})):
+        try:
+            use()
+        except od.Error as error:
+            print("forked" in str(error))
+    model.close()
+    own = od.open().tensor([0] * 8)
+    own.device.launch(kernels.fill, own, 2, block_dim=4)
+    print(own.numpy().sum())
+    sys.exit()
+print(os.wait()[1], y.numpy().sum())
+finish.set()
+busy.__exit__(None, None, None)
+"""
+    assert support.output_of("-c", program, OPDOCK_BACKEND=backend).split() == [
+        "True",
+        "True",
+        "16",
+        "0",
+        "8",
+    ]

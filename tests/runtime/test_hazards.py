@@ -1,0 +1,122 @@
+"""A forgotten `stream=` is an error on every backend, and work that is ordered never is."""
+
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import opdock as od
+import support
+from support import kernels
+
+
+@contextlib.contextmanager
+def held_back(*streams):
+    """Inside, nothing that is queued on these streams can start."""
+    release = threading.Event()
+    for stream in streams:
+        stream.call(release.wait, 60)
+    try:
+        yield
+    finally:
+        release.set()
+
+
+WRITERS = {
+    "operator": lambda x, y, stream: od.ops.neg(x, out=y, stream=stream),
+    "copy": lambda x, y, stream: stream.copy(y, x),
+    "kernel": lambda x, y, stream: x.device.launch(kernels.scale, x, y, -1.0, stream=stream),
+}
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_reading_what_another_stream_has_yet_to_write_is_refused(dev, write):
+    x, y, z = (dev.tensor(np.float32([number])) for number in (1, 2, 3))
+    side = dev.stream()
+    for _ in range(3):  # so that the call takes the short way of a repeat
+        od.ops.neg(y, out=z)
+    dev.synchronize()
+    with pytest.raises(od.CheckError, match="race"):  # noqa: PT012
+        with held_back(side):
+            write(x, y, side)
+            od.ops.neg(y, out=z)
+        z.numpy()
+    dev.synchronize()
+    assert od.ops.neg(x, out=z).numpy() == -1
+
+
+def test_the_error_names_both_sides_and_queues_nothing():
+    with od.open("numba_fast") as dev:
+        x, y, side = dev.tensor(np.float32([1])), dev.tensor(np.float32([2])), dev.stream()
+        with held_back(side):
+            site = support.next_line()
+            side.copy(y, x)
+            with pytest.raises(od.CheckError, match=f"(?s)memset on the default.*copy on stream 1.*{site}"):
+                dev.default_stream.memset(x, 0)
+        assert (x.numpy(), y.numpy()) == (1, 1)
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_reading_what_is_only_captured_is_refused_and_spoils_the_capture(dev, write):
+    x, y, side = dev.tensor(np.float32([1])), dev.tensor(np.float32([2])), dev.stream()
+    with pytest.raises(od.ArgumentError, match="capture is invalid"), side.capture():  # noqa: PT012
+        write(x, y, side)
+        assert od.ops.neg(x).numpy() == -1
+        with pytest.raises(od.CheckError, match="only captured"):
+            od.ops.neg(y)
+    assert od.ops.neg(y).numpy() == -2
+
+
+def test_a_notify_orders_work_though_its_signal_is_queued_later(dev):
+    x, y, side, ready = dev.tensor([1]), dev.tensor([2]), dev.stream(), od.Notify()
+    side.wait(ready)
+    with held_back(dev.default_stream):
+        dev.default_stream.copy(y, x)
+        side.copy(x, y)
+        dev.default_stream.signal(ready)
+    assert x.numpy() == 1
+
+
+def test_kernels_on_two_streams_may_share_a_tensor(real):
+    seen, side = real.tensor([0, 0]), real.stream()
+    with held_back(side):
+        real.launch(kernels.describe_block, seen, stream=side)
+        real.launch(kernels.describe_block, seen, config=od.LaunchConfig(block_offset=1))
+    assert seen.numpy().tolist() == [1, 2]
+
+
+@pytest.fixture(scope="module")
+def fast():
+    with od.open("numba_fast") as device:
+        yield device
+
+
+STREAM, ROW = st.integers(0, 2), st.integers(0, 3)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["copy", "wait"]), STREAM, ROW, ROW), min_size=4, max_size=14))
+def test_exactly_the_unordered_conflicts_are_refused(fast, program):
+    """The oracle keeps, for each stream, the set of all the copies that come before its next work."""
+    values = list(range(4))
+    rows, streams = fast.tensor(values), [fast.stream() for _ in range(3)]
+    copies, before = [], [set() for _ in streams]
+    with held_back(*streams):
+        for action, lane, source, target in program:
+            if action == "wait":
+                streams[lane].wait(streams[source % 3].record())
+                before[lane] |= before[source % 3]
+                continue
+            races = any(
+                number not in before[lane] and (written in (source, target) or read == target)
+                for number, (read, written) in enumerate(copies)
+            )
+            with pytest.raises(od.CheckError) if races else contextlib.nullcontext():
+                streams[lane].copy(rows[target], rows[source])
+                before[lane].add(len(copies))
+                copies.append((source, target))
+                values[target] = values[source]
+    assert rows.numpy().tolist() == values
+    fast.synchronize()
