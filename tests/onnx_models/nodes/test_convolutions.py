@@ -102,8 +102,6 @@ def test_deformable_convolution(draw, form):
     y += 0 if bias is None else by_channel(bias, x)
     node = form.node(x, w, offset, bias, mask, group=groups, offset_group=offset_groups, **sliding.attrs)
     departure = "it deforms only two axes" if rank != 2 else None
-    if form.dtype == FLOAT16:
-        departure = "it rounds positions and sums to float16"
     return node.with_scale(16).giving(y.astype(x.dtype), unlike_runtime=departure)
 
 
@@ -148,9 +146,9 @@ def test_columns_to_image(draw, form):
     return node.giving(y.astype(form.dtype), unlike_runtime=departure)
 
 
-def test_a_float16_convolution_in_three_dimensions_does_not_overflow_on_the_way(real):
+def test_a_float16_convolution_in_three_dimensions_does_not_overflow_on_the_way(strict):
     x, w = np.float16([60000, 60000, -60000]).reshape(1, 1, 3, 1, 1), np.ones((1, 1, 3, 1, 1), np.float16)
-    assert_agrees(real, Form("Conv", 22, FLOAT16).node(x, w).giving(np.full((1,) * 5, 60000, np.float16)))
+    assert_agrees(strict, Form("Conv", 22, FLOAT16).node(x, w).giving(np.full((1,) * 5, 60000, np.float16)))
 
 
 @pytest.fixture

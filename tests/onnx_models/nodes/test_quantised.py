@@ -11,7 +11,7 @@ from onnx import helper
 import opdock as od
 import opdock.onnx
 from support import graphs
-from support.nodes import Form, assert_agrees, model_of, node_test, shapes, tensors
+from support.nodes import TENSOR_DTYPES, Form, assert_agrees, model_of, node_test, shapes, tensors
 from support.windows import BATCHES, by_channel, convolved, integers, slidings
 
 BYTES = st.sampled_from([np.dtype(np.uint8), np.dtype(np.int8)])
@@ -54,6 +54,11 @@ def granularity(draw, form, shape):
     blocked, block = list(shape), draw(st.integers(2, 3))
     blocked[axis], index[axis] = math.ceil(shape[axis] / block), index[axis] // block
     return blocked, attrs | {"block_size": block}, lambda scale: scale[tuple(index)]
+
+
+def single_block(shape, attrs):
+    """Say how ONNX Runtime departs for a scale of this shape, if it does."""
+    return "it refuses a vector that is one block" if "block_size" in attrs and list(shape) == [1] else None
 
 
 def nearest_level(value, dtype, saturate):
@@ -103,9 +108,10 @@ def test_quantise(draw, form):
         attrs["saturate"] = draw(st.sampled_from([None, 0, 1]))
         saturate = attrs["saturate"] != 0 or dtype.name not in FLOAT8
         y = np.reshape([nearest_level(step, dtype, saturate) for step in steps.flat], x.shape)
-    # The next test takes the small types through ONNX Runtime, which cannot return them.
-    is_plain = dtype.kind in "iu" and precision == FLOAT32 and x.dtype == scale_dtype
-    departure = None if is_plain else "it divides in float32, and needs the scale to have the input's dtype"
+    # The next test takes the small types through ONNX Runtime.
+    is_returned = dtype.name in TENSOR_DTYPES and form.dtype.name in ("float32", "float16")
+    departure = None if is_returned else "it has no kernel for this input, or cannot return this type"
+    departure = departure or single_block(shape, attrs)
     return form.node(x, scale, zero, **attrs).giving(np.array(y).astype(dtype), unlike_runtime=departure)
 
 
@@ -138,7 +144,7 @@ def test_dequantise(draw, form):
     y = x.astype(np.float64) - (0 if zero is None else spread(zero).astype(np.float64))
     with np.errstate(over="ignore"):
         y = np.array(y * spread(scale).astype(np.float64)).astype(result)
-    departure = None if result == scale.dtype else "its result has the scale's dtype"
+    departure = "it cannot return bfloat16" if result.name == "bfloat16" else single_block(shape, attrs)
     return form.node(x, scale, zero, **attrs).giving(y, unlike_runtime=departure)
 
 
@@ -207,7 +213,7 @@ def test_quantised_convolutions(draw, form):
     w_shape = (groups * filters, channels, *sliding.size)
     w, w_zero = (exact_bytes(draw, w_dtype, shape, has_runtime) for shape in (w_shape, w_form))
     departure = None if has_runtime else "it saturates on AVX2"
-    if np.unique(w_zero).size > 1 or (w_zero.size > 1 and form.op_type == "ConvInteger"):
+    if w_zero.size > 1 and form.op_type == "ConvInteger":
         departure = "it needs one zero point for all filters"
     if form.op_type == "ConvInteger":
         x_zero, w_zero = (draw(st.sampled_from([zero, zero, None])) for zero in (x_zero, w_zero))

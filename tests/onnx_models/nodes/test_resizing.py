@@ -176,7 +176,22 @@ def draw_by_specification(draw, form, factors):
     attrs["axes"] = [axis - rank for axis in axes] if named is axes else None
     roi = [regions[axis][end] for end in (0, 1) for axis in named] if is_cropped else None
     node = resize_node(form, x, attrs, [scales[axis] for axis in named], None, roi).with_scale(8)
-    return node.giving(y.astype(x.dtype), unlike_runtime="it refuses most ranks, axes and dtypes")
+    return node.giving(y.astype(x.dtype), unlike_runtime=departure(x, y, attrs, scales, regions))
+
+
+def departure(x, y, attrs, scales, regions):
+    """Say how ONNX Runtime departs from the specification for this node, if it does."""
+    if x.shape == y.shape or any(
+        scale == 1 and region != (0, 1) for scale, region in zip(scales, regions, strict=True)
+    ):
+        return "it copies a tensor whose shape stays, and does not crop an axis whose scale is 1"
+    if attrs["mode"] == "cubic" and (x.ndim != 2 or x.dtype != FLOAT32):
+        return "its cubic mode takes only images of float32"
+    if attrs["mode"] == "linear" and x.ndim not in (2, 3):
+        return "its linear mode takes only some ranks and axes"
+    if attrs.get("antialias") and x.dtype != FLOAT32:
+        return "it antialiases integers in fixed point, and makes negative bytes 0"
+    return None
 
 
 @node_test("Resize", dtypes=[*TENSOR_DTYPES, "object"], examples=3)
