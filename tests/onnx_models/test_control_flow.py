@@ -1,9 +1,10 @@
 """Graphs inside graphs, and the nodes that no operator of ours serves."""
 
+import cProfile
+import itertools
+
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from onnx import parser
 
 import opdock as od
@@ -23,16 +24,60 @@ NESTED = """(float[n, 2] x, int64 turns) => (float[n, 2] last, float[] steps, fl
 }"""
 
 
-@settings(max_examples=20)
-@given(st.integers(1, 4), st.integers(1, 6))
-def test_loops_branches_and_scans_agree_with_onnx_runtime(real, rows, turns):
+def test_loops_branches_and_scans_agree_with_onnx_runtime(real):
     proto = graphs.model_from(
         NESTED, yes=True, one=np.float32(1), many=np.float32(9), zeros=np.zeros(2, "f4")
     )
-    inputs = {"x": graphs.normal(rows, 2), "turns": np.array(turns)}
-    ours, theirs = opdock.onnx.load(proto, real).run(inputs), graphs.oracle(proto)(inputs)
-    for name, wanted in theirs.items():
-        assert_close(ours[name], wanted, 1e-6)
+    model, oracle = opdock.onnx.load(proto, real), graphs.oracle(proto)
+    for rows, turns in itertools.product(range(1, 5), range(1, 7)):
+        inputs = {"x": graphs.normal(rows, 2), "turns": np.array(turns)}
+        for got, wanted in zip(model.run(inputs).values(), oracle(inputs).values(), strict=True):
+            assert_close(got, wanted, 1e-6)
+
+
+def test_a_loop_that_takes_no_step_gives_what_it_was_given_and_empty_stacks(real):
+    text = """(float[2] x, int64 turns, bool go) => (float[] last, float[] all) {
+        last, all = Loop(turns, go, x) <body = b (int64 i, bool on, float[2] old)
+            => (bool still, float[2] new, float[2] each) {
+            still = Identity(on) new = Neg(old) each = Neg(new) }> }"""
+    model = opdock.onnx.load(graphs.model_from(text), real)
+    for turns, go in [(0, True), (3, False), (-1, True)]:
+        last, stacked = model.run({"x": np.float32([1, 2]), "turns": turns, "go": go}).values()
+        assert (last.tolist(), stacked.shape, stacked.dtype) == ([1, 2], (0, 2), np.float32)
+
+
+def test_a_loops_turn_and_condition_may_be_vectors_of_one_element(real):
+    text = """() => (float[] y) { y = Loop(two, yes) <body = g (int64[1] i, bool[1] go)
+        => (bool[1] on, float[2] pair) {
+            on = Identity(go)  a = Cast<to=1>(i)  b = Cast<to=1>(go)  pair = Concat<axis=0>(a, b) }> }"""
+    proto = graphs.model_from(text, two=[2], yes=[True])
+    assert_close(opdock.onnx.load(proto, real).run({})["y"], graphs.oracle(proto)({})["y"], 0)
+
+
+def test_a_branchs_initializer_hides_an_outer_value_of_its_name(real):
+    """ONNX Runtime gives the outer one."""
+    text = """(bool go) => (float[] y) <float[1] w = {1}> { y = If(go) <
+        then_branch = a () => (float[] b) <float[1] w = {2}> { b = Identity(w) },
+        else_branch = c () => (float[] d) { d = Identity(w) }> }"""
+    model = opdock.onnx.load(graphs.model_from(text), real)
+    assert [model.run({"go": go})["y"][0] for go in (True, False)] == [2, 1]
+
+
+def test_a_loop_appends_to_a_sequence_with_work_in_proportion_to_its_turns():
+    text = """(float[2] x, int64 turns) => (float[] y) {
+        empty = SequenceEmpty()
+        all = Loop(turns, "", empty) <body = b (int64 i, bool go, seq(float[2]) old)
+            => (bool on, seq(float[2]) new) { on = Identity(go)  new = SequenceInsert(old, x) }>
+        y = ConcatFromSequence<axis=0>(all) }"""
+    model = opdock.onnx.load(graphs.model_from(text), od.open("cpu_ref", fallback="allow"))
+
+    def calls_in(turns):
+        with cProfile.Profile() as profile:
+            assert model.run({"x": np.float32([1, 2]), "turns": turns})["y"].tolist() == [1, 2] * turns
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls_in(3)
+    assert calls_in(400) < 4.2 * calls_in(100)
 
 
 def custom(nodes, functions=""):

@@ -1,9 +1,10 @@
 """Each pattern keeps its results. On a backend with no kernels, the fallback counts show what ran."""
 
+import math
+
+import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import opdock as od
 import opdock.onnx
@@ -18,6 +19,8 @@ WEIGHTS = {name: np.float32(value) for name, value in SCALARS.items()} | {
     "k": normal(4, 4, 3, 3),
     "channel": normal(4, 1, 1),
     "pads": np.array([0, 1, 2, 0, 0, 0, 1, 3]),
+    "tall": np.array([320, 4]),
+    "deep": np.array([10, 1, 1, 1, 1]),
     "var": np.abs(normal(4)),
 }
 CONV = "c = Conv<pads=[1,1,1,1]>(x, k)"
@@ -92,17 +95,23 @@ CASES = {
         f"{CONV} p = MaxPool<kernel_shape=[1,2]>(c) r = Relu(p) y = Conv(r, k)",
         {"Conv2D": 2, "MaxPool2D": 1, "Relu": 1, "Transpose": 2},
     ),
+    "a product of constants is not computed again for a residual": (
+        "e = Expand(v, tall) p = MatMul(e, w) z = Expand(x, deep) r = Reshape(z, tall) y = Add(p, r)",
+        {"Expand": 1, "Add": 1},
+    ),
     "shape arithmetic runs nothing": ("s = Shape(x) r = Reshape(x, s) y = Flatten(r)", {}),
 }
 
 
-def assert_agrees(device, nodes, outputs=("y",)):
-    declared = ", ".join(f"float[] {name}" for name in outputs)
-    model = graphs.model_from(f"(float[2,4,4,4] x) => ({declared}) {{ {nodes} }}", **WEIGHTS)
-    inputs = {"x": normal(2, 4, 4, 4)}
-    ours, theirs = opdock.onnx.load(model, device).run(inputs), graphs.oracle(model)(inputs)
-    for name in outputs:
-        assert_close(ours[name], theirs[name], 1e-5)
+def run_on(device, text, inputs, **weights):
+    """Return a graph's output `y` from the device, and from ONNX Runtime."""
+    model = graphs.model_from(text, **weights)
+    return opdock.onnx.load(model, device).run(inputs)["y"], graphs.oracle(model)(inputs)["y"]
+
+
+def assert_agrees(device, nodes):
+    text = f"(float[2,4,4,4] x) => (float[] y) {{ {nodes} }}"
+    assert_close(*run_on(device, text, {"x": normal(2, 4, 4, 4)}, **WEIGHTS), 1e-5)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -115,32 +124,63 @@ def test_what_is_fused(case):
         assert_agrees(device, nodes)
 
 
-NODES = [
-    "Conv<pads=[1,1,1,1]>({}, k)",
-    "MatMul({}, w)",
-    "BatchNormalization({}, v, var, v, var)",
-    "Relu({})",
-    "Add({}, {})",
-    "Sub({}, {})",
-    "Add(v, {})",
-    "Mul({}, channel)",
-    "Sub({}, channel)",
-    "Transpose<perm=[0,3,1,2]>({})",
-    "Transpose<perm=[0,2,3,1]>({})",
-    "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>({})",
-    "Identity({})",
-]
+@pytest.mark.parametrize("hidden", [-1e9, -1e12, np.finfo(np.float32).min, -np.inf])
+def test_a_wholly_masked_row_loses_its_scores_as_in_the_nodes(real, hidden):
+    nodes = attention("d = Div(p, two) m = Add(d, mask)")
+    inputs = {"x": normal(2, 4, 4, 4), "mask": np.zeros((4, 4), np.float32)}
+    inputs["mask"][1], inputs["mask"][2, 1:] = hidden, hidden
+    text = f"(float[2,4,4,4] x, float[4,4] mask) => (float[] y) {{ {nodes} }}"
+    assert_close(*run_on(real, text, inputs, **WEIGHTS), 1e-5)
 
 
-@given(st.data())
-def test_any_graph_survives_fusion_and_memory_reuse(real, data):
-    names, nodes = ["x"], []
-    for number in range(data.draw(st.integers(1, 12))):
-        operands = [data.draw(st.sampled_from([*names, *names[-1:] * 3])) for _ in "ab"]
-        nodes.append(f"t{number} = {data.draw(st.sampled_from(NODES)).format(*operands)}")
-        names.append(f"t{number}")
-    assert_agrees(
-        real,
-        " ".join(nodes),
-        sorted({names[-1], *data.draw(st.sets(st.sampled_from(names[1:]), max_size=2))}),
+def test_a_large_bias_swallows_a_product_as_in_the_nodes(real):
+    text = "(float[4,4] x, float[4,4] r) => (float[] y) { p = MatMul(x, w) b = Add(p, bias) y = Add(b, r) }"
+    inputs = {"x": normal(4, 4), "r": np.full((4, 4), -1e9, np.float32)}
+    assert_close(*run_on(real, text, inputs, w=normal(4, 4), bias=np.full(4, 1e9, np.float32)), 0)
+
+
+@pytest.mark.parametrize(
+    ("statistics", "scale", "variance", "node", "operand", "wanted"),
+    [
+        (np.float16, 100, 1, "Mul", 1000, [100_000, 200_000]),
+        (np.float16, 100, 1, "Add", 4097, [4197, 4297]),
+        (ml_dtypes.bfloat16, 100, 1, "Mul", 1001, [100_100, 200_200]),
+        (np.float32, 2.0**100, 2.0**120, "Mul", 2.0**40, [2.0**80, 2.0**81]),
+    ],
+)
+def test_nothing_is_folded_into_a_batch_norm_whose_vectors_cannot_hold_it(
+    statistics, scale, variance, node, operand, wanted
+):
+    vectors = {
+        name: np.array([x], statistics) for name, x in zip("sbmv", (scale, 0, 0, variance), strict=True)
+    }
+    nodes = f"n = BatchNormalization<epsilon=0.0>(x, s, b, m, v) y = {node}(n, k)"
+    model = graphs.model_from(
+        f"(float[2,1] x) => (float[] y) {{ {nodes} }}", k=np.float32([operand]), **vectors
     )
+    got = opdock.onnx.load(model, od.open("cpu_ref")).run({"x": np.float32([[1], [2]])})["y"]
+    assert got.ravel().tolist() == wanted
+
+
+def test_a_gelu_of_float64_keeps_a_constant_that_was_rounded_to_float32():
+    root, x = float(np.float32(2**0.5)), np.linspace(-2, 2, 9)
+    text = f"(double[9] x) => (double[] y) {{ {GATE} p = Mul(x, g) y = Mul(p, half) }}"
+    got = opdock.onnx.load(graphs.model_from(text, root=root, one=1.0, half=0.5), od.open("cpu_ref")).run(
+        {"x": x}
+    )
+    assert_close(got["y"], np.array([each * (math.erf(each / root) + 1) / 2 for each in x]), 1e-14)
+
+
+def test_attention_divides_by_a_number_whose_reciprocal_overflows(real):
+    text = f"(float[2,4,4,4] x) => (float[] y) {{ {attention('m = Div(p, tiny)')} }}"
+    assert_close(*run_on(real, text, {"x": np.zeros((2, 4, 4, 4), np.float32)}, tiny=np.float32(1e-40)), 0)
+
+
+@od.operator("PreActivatedInATest", shape=lambda x, activation: x)
+def pre_activated(x, *, activation: str = "none"):
+    return (np.maximum(x, 0) if activation == "relu" else x) - 1
+
+
+def test_no_activation_is_fused_into_a_custom_operator_that_has_an_attribute_of_that_name(dev):
+    model = graphs.model_from("(float[3] x) => (float[] y) { t = my.PreActivatedInATest(x) y = Relu(t) }")
+    assert opdock.onnx.load(model, dev).run({"x": np.float32([-2, 0.5, 3])})["y"].tolist() == [0, 0, 2]

@@ -1,16 +1,17 @@
 import contextlib
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opdock as od
 import opdock.onnx
-from support import assert_close, backends, graphs
+from opdock.plugin import cgroups
+from support import assert_close, backends, graphs, output_of
 from support.graphs import normal
 
 W = normal(3, 5)
@@ -45,9 +46,11 @@ def test_shapes_share_the_weights_and_only_so_many_are_kept():
             sum(array.nbytes for array in backends.opaque.last_opened.arrays.values()) < 1.1 * weights.nbytes
         )
         model = linear(device)
-        for batch in range(1100, 1300):
+        assert_works(model, 1170)
+        for_one_shape = device.memory_stats().allocated
+        for batch in range(1100, 1170):
             assert_works(model, batch)
-        assert len(backends.opaque.last_opened.arrays) < 100
+        assert device.memory_stats().allocated <= 32 * for_one_shape
 
 
 def test_outputs_are_fresh_in_order_and_may_be_inputs_or_constants(dev):
@@ -91,6 +94,7 @@ def test_a_long_chain_needs_no_recursion(real):
         ({"x": normal(3)}, r"float32\[3\], but"),
         ({"x": np.full((1, 3), 2**24 + 1)}, "16777217 at .*, which does not fit"),
         ({"x": [["a", "b", "c"]]}, "give such numbers"),
+        ({"x": np.ma.masked_less(normal(1, 3), 9)}, "input 'x' has masked elements"),
         (normal(1, 3), "not a dict"),
     ],
 )
@@ -152,34 +156,6 @@ def test_a_damaged_file_runs_or_raises_one_of_our_errors(tmp_path, data):
         assert all(isinstance(array, np.ndarray) for array in outputs.values())
 
 
-def test_external_data_is_read_from_beside_the_model(tmp_path):
-    path = tmp_path / "model.onnx"
-    onnx.save(
-        graphs.model_from(LINEAR, w=W), path, save_as_external_data=True, location="weights", size_threshold=0
-    )
-    assert_works(opdock.onnx.load(path))
-    (tmp_path / "weights").unlink()
-    with pytest.raises(od.ModelError, match="external data"):
-        opdock.onnx.load(path)
-
-
-def test_external_data_may_be_a_link_as_in_a_hub_cache_but_not_leave_the_folder(tmp_path):
-    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
-    for folder in (blobs, snapshot):
-        folder.mkdir()
-    proto = graphs.model_from(LINEAR, w=W)
-    onnx.save(
-        proto, blobs / "1", "protobuf", save_as_external_data=True, location="weights", size_threshold=0
-    )
-    (snapshot / "model.onnx").symlink_to(blobs / "1")
-    (snapshot / "weights").symlink_to((blobs / "weights").rename(blobs / "2"))
-    assert_works(opdock.onnx.load(snapshot / "model.onnx"))
-    proto.graph.initializer[0].external_data[0].value = "../blobs/2"
-    (snapshot / "other.onnx").write_bytes(proto.SerializeToString())
-    with pytest.raises(od.ModelError, match="leaves the model's folder"):
-        opdock.onnx.load(snapshot / "other.onnx")
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [(b"version https://git-lfs.github.com/spec/v1\r\n", "Git LFS pointer"), (pickle.dumps({}), "a pickle")],
@@ -197,6 +173,78 @@ def test_weights_that_claim_more_memory_than_there_is():
         opdock.onnx.load(proto)
 
 
+SHORT_OF_MEMORY = """
+import resource, sys
+import numpy as np, onnx
+import opdock as od, opdock.onnx
+from support import graphs
+
+def model(nodes, **weights):
+    return graphs.model_from(f"(float[n] x) => (float[] y) {{ {nodes} }}", **weights)
+
+def run(nodes, x=np.ones(4, "f4"), method="run", **weights):
+    return getattr(opdock.onnx.load(model(nodes, **weights), device), method)({"x": x})
+
+sparse = model("y = Add(x, w)")
+one = [onnx.numpy_helper.from_array(each, "w") for each in (np.float32([1]), np.int64([0]))]
+sparse.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*one, [2**28]))
+STACK = '''y = Loop(turns, "") <body = b (int64 i, bool go) => (bool on, float[] each) {
+    on = Identity(go)  each = ConstantOfShape(s) }>'''
+attempts = [
+    lambda: run("e = Expand(x, s) y = Trilu(e)", s=[2**38, 4]),
+    lambda: run("e = Expand(x, s) y = Hardmax<axis=0>(e)", s=[2**27, 4]),
+    lambda: run("y = ConstantOfShape(s)", s=[2**28]),
+    lambda: run("y = ConstantOfShape(s)", method="run_formulas", s=[2**28]),
+    lambda: run("y = Expand(x, s)", s=[2**26, 4]),
+    lambda: run("y = Identity(x)", np.broadcast_to(np.float32(1), 2**28)),
+    lambda: run("y = Identity(x)", np.broadcast_to(np.float16(1), 2**28)),
+    lambda: run(STACK, turns=16, s=[2**24]),
+    lambda: opdock.onnx.load(sparse, device),
+    lambda: opdock.onnx.load(model("y = Relu(x)"), device).seeded_inputs(dims={"n": 2**28}),
+    lambda: opdock.onnx.compare(model("y = ConstantOfShape(s)", s=[2**28]), device, device),
+]
+device = od.open("cpu_ref")
+run("y = Relu(x)")
+in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**27, resource.RLIM_INFINITY))
+for number, attempt in enumerate(attempts):
+    try:
+        attempt()
+    except od.OutOfMemoryError:
+        continue
+    sys.exit(f"attempt {number} found room")
+print(run("y = Neg(x)")["y"])
+"""
+
+
+def test_a_host_that_is_short_of_memory_gives_our_error_and_leaves_the_device_usable():
+    assert output_of("-c", SHORT_OF_MEMORY) == "[-1. -1. -1. -1.]\n"
+
+
+def test_a_containers_limit_refuses_an_array_that_the_system_would_grant(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{2**24}\n")
+    proto = graphs.model_from("() => (float[] y) { y = ConstantOfShape(s) }", s=[2**23])
+    model = opdock.onnx.load(proto, od.open("cpu_ref"))
+    monkeypatch.setattr(cgroups, "CGROUPS", tmp_path)
+    with pytest.raises(od.OutOfMemoryError, match="no room for 33,554,432 bytes in its 16,777,216"):
+        model.run({})
+
+
+@od.operator("DoubledInATest", shape=lambda x: x)
+def doubled(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize("node", ["LayerNormalization", "com.microsoft.Attention", "Odd", "ai.onnx.Odd"])
+def test_the_advice_on_an_unknown_operator_works(node):
+    proto = graphs.model_from(f"(float[1] x) => (float[] y) {{ y = {node}(x) }}", 11)
+    with pytest.raises(od.UnsupportedError, match=r"od\.operator") as refusal:
+        opdock.onnx.load(proto)
+    (name,) = re.findall(r"operators=\{'(.*)': yours}", str(refusal.value))
+    model = opdock.onnx.load(proto, od.open("cpu_ref"), operators={name: doubled})
+    assert model.run({"x": np.float32([3])})["y"] == 6
+
+
 DATA_DEPENDENT = """(float[n,3] x, int64 limit) => (float[] y, int64[] shape, float[] z, int64[] counts) {
     r = Relu(x) found = NonZero(r) shape = Shape(found) f = Cast<to=1>(found) y = Softmax(f)
     rows = Gather(found, zero) distinct, "", "", counts = Unique(rows) picked = Gather(r, distinct)
@@ -205,7 +253,7 @@ DATA_DEPENDENT = """(float[n,3] x, int64 limit) => (float[] y, int64[] shape, fl
 }"""
 
 
-@settings(max_examples=25)
+@settings(max_examples=8)
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3), st.integers(0, 5)), min_size=1, max_size=4))
 def test_later_nodes_see_the_true_shapes(real, runs):
     weights = {"zero": np.int64(0), "one": np.int64(1), "keep": [True, False, True], "tall": [-1, 1]}

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +21,8 @@ from opdock.runtime.conversion import with_canonical_bools
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 REDO = "export or download the model again"
+_ALWAYS_FITS = 2**24
+"""Reading the host's limit takes a few files, which an array of up to so many bytes is not worth."""
 _MISTAKEN_FILES = {
     (b"version https://git-lfs",): "a Git LFS pointer; fetch the file itself with `git lfs pull`",
     tuple(b"\x80%c" % protocol for protocol in range(2, 6)): "a pickle, which is never run; export to ONNX",
@@ -75,20 +76,16 @@ def numpy_dtype(what: str, code: int) -> np.dtype[Any]:
     return onnx.helper.tensor_dtype_to_np_dtype(code)
 
 
-@cache
-def _host_bytes() -> int:
-    return HostMemory.memory_bytes()
-
-
 def require_room(what: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     """Refuse an array that is larger than the host's memory, or than its container's limit.
 
     The system may grant such an allocation, and then kill the process that fills it.
     """
-    if (nbytes := math.prod(shape) * dtype.itemsize) > _host_bytes():
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > _ALWAYS_FITS and nbytes > (host_bytes := HostMemory.memory_bytes()):
         raise OutOfMemoryError(
             f"{what} is {dtype}{list(shape)}, and this host has no room for {nbytes:,} bytes "
-            f"in its {_host_bytes():,}; use smaller tensors"
+            f"in its {host_bytes:,}; use smaller tensors"
         )
 
 

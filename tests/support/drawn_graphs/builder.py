@@ -92,7 +92,8 @@ class Builder:
 
     def recent(self):
         """Return a tensor to go on from, which is mostly the last pattern's result."""
-        return self.pick(*self._results, *self._intermediates) if self.chance(15) else self._results[-1]
+        earlier = [x for x in (*self._results, *self._intermediates) if x.rank > 1]
+        return self.pick(*earlier) if self.chance(15) else self._results[-1]
 
     def same_shape(self, x):
         """Return an earlier tensor of this one's shape, which may be itself, or a new operand."""

@@ -136,9 +136,8 @@ def scan(graph, x):
         total = graph.binary("Add", graph.track(state, x.shape[1:]), graph.track(row, x.shape[1:]))
         y = graph.node("Tanh", same_shaped(graph, total))
         results = y.name, graph.untracked("Neg", y)
-    body = helper.make_graph(
-        nodes, "body", [*map(graph.declare, (state, row))], [*map(graph.declare, results)]
-    )
+    outputs = [graph.declare(name, shape=[None] * (x.rank - 1)) for name in results]
+    body = helper.make_graph(nodes, "body", [graph.declare(state), graph.declare(row)], outputs)
     directions = {f"scan_{side}_directions": [graph.pick(0, 1)] for side in ("input", "output")}
     last, stacked = graph.untracked("Scan", first, x, outputs=2, body=body, num_scan_inputs=1, **directions)
     graph.output(last)
