@@ -49,7 +49,7 @@ def _pow(node: Node, base: Value, exponent: Value) -> Value:
 def _clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if kind_of(x.spec.dtype) == "f":
         # An absent bound is the dtype's finite limit, so an infinity is clipped too.
-        largest = float(ml_dtypes.finfo(x.spec.dtype).max)
+        largest = float(ml_dtypes.finfo(x.spec.dtype).max)  # type: ignore[no-untyped-call]
         low = low or cast(constant(node.attrs.get("min", -largest)), x.spec.dtype)
         high = high or cast(constant(node.attrs.get("max", largest)), x.spec.dtype)
         if low.array is not None and high.array is not None:

@@ -33,7 +33,8 @@ def _reduction(formula: Callable[[Value, Axes], Value]) -> Rule:
 
     def rule(node: Node, x: Value, axes: Value | None = None) -> Value:
         by_default = () if node.attrs.get("noop_with_empty_axes") else range(x.rank)
-        named = tuple(node.integers("axes", axes) or by_default)
+        given = node.integers("axes", axes) or by_default
+        named = tuple({checked_axis(axis, x.rank): axis for axis in given}.values())  # one may be named twice
         y = cast(formula(x, named), x.spec.dtype)
         dropped = () if node.attrs.get("keepdims", 1) else checked_axes(named, x.rank)
         return reshape(y, [size for axis, size in enumerate(y.shape) if axis not in dropped])

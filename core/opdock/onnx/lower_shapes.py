@@ -180,10 +180,7 @@ def _scatter(op: Operator, node: Node, x: Value, indices: Value, updates: Value)
         raise UnsupportedError(f"its reduction is {reduction!r}")
     if op is ops.scatter_nd and indices.shape[-1:] == (0,):
         raise UnsupportedError("its indices have no coordinates")
-    if reduction != "none" and dtype == updates.spec.dtype == np.bool_:
-        x, updates = cast(x, np.uint8), cast(updates, np.uint8)
-        reduction = "max" if reduction in ("add", "max") else "min"
-    elif reduction in ("add", "mul"):
+    if reduction in ("add", "mul"):  # several updates may meet at one element
         x, updates = widen(x), widen(updates)
     return cast(apply(op, x, indices, updates, **node.attrs | {"reduction": reduction}), dtype)
 

@@ -127,7 +127,9 @@ def test_shrink(draw, form):
     bias = draw(st.sampled_from([None, 1.0] if kind == "extreme" else [None, 1.0, 0.5]))
     edge, shift = 0.5 if threshold is None else threshold, int(bias) if bias == 1 else bias or 0
     wanted = each(lambda x: x + shift if x < -edge else x - shift if x > edge else 0, x)
-    departure = "it computes integers in float32" if kind == "extreme" and not is_float(x.dtype) else None
+    departure = (
+        "it computes in float32" if x.dtype == float or (kind == "extreme" and x.dtype.kind != "f") else None
+    )
     return form.node(x, lambd=threshold, bias=bias).giving(rounded(wanted, x.dtype), unlike_runtime=departure)
 
 

@@ -1,4 +1,4 @@
-"""Nothing overflows, underflows or stalls between the steps of one node."""
+"""Nothing overflows, underflows or stalls between the steps of one node, or of nodes that are fused."""
 
 import numpy as np
 import pytest
@@ -54,7 +54,7 @@ CASES = {
     "Selu": ("Selu", [-LARGE], {"alpha": 1e5, "gamma": 0.5}, -50000),
     "Mish": ("Mish", [half([-18])], {}, -18 * np.exp(-18)),
     "SwiGLU": ("SwiGLU", [half([-25]), LARGE], {}, -25 * np.exp(-25) * 60000),
-    "GeGLU": ("GeGLU", [half([-6]), LARGE], {}, -6 * 9.8658764e-10 * 60000),
+    "GeGLU": ("GeGLU", [half([2**-24]), LARGE], {}, 2**-25 * 60000),
     "ThresholdedRelu": ("ThresholdedRelu", [half([0.3])], {"alpha": 0.3}, 0.3),
     "Pow": ("Pow", [-ONE, np.int64([2049])], {}, -1),
     "LayerNormalization": (
@@ -129,3 +129,23 @@ def test_float16_softmax_weights_reach_their_product_unrounded():
     with od.open("cpu_ref", fallback="error") as device:
         y = opdock.onnx.load(model, device).run(inputs)["y"]
     assert y == graphs.oracle(model)(inputs)["y"] == half(60000 * np.exp(-20))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("x", "weight", "gain", "wanted"),
+    [
+        (half(2**-10), 512, 512, 256),
+        (np.float32(2.0**-80), 2.0**70, 2.0**70, 2.0**60),
+        (np.float32(1), 1, np.inf, np.inf),
+    ],
+)
+def test_a_gain_is_not_folded_into_weights_that_it_would_overflow(backend, x, weight, gain, wanted):
+    kind = "float16" if x.dtype == half else "float"
+    weights = {"w": np.array([weight, 0], x.dtype).reshape(1, 2, 1, 1), "gain": np.full(1, gain, x.dtype)}
+    text = f"({kind}[1,2,1,1] x) => ({kind}[] y) {{ c = Conv(x, w)  y = Mul(c, gain) }}"
+    with od.open(backend, fallback="error") as device:
+        outputs = opdock.onnx.load(graphs.model_from(text, **weights), device).run(
+            {"x": np.full((1, 2, 1, 1), x)}
+        )
+    assert outputs["y"].item() == wanted

@@ -16,6 +16,7 @@ from support.node_draws import (
     is_float,
     largest_finite,
     rounded,
+    run_node,
     some_axes,
 )
 from support.nodes import axes, node_test, shapes, tensors
@@ -89,8 +90,8 @@ def test_reductions(draw, form):
     departure = None
     if kind == "extreme":
         departure = "it skips some NaN, saturates integers, and overflows on the way to a norm"
-    elif form.op_type == "ReduceLogSumExp" and not is_float(x.dtype):
-        departure = "it drops the fraction of each step among integers"
+    elif is_logarithm and not is_float(x.dtype):
+        departure = "it drops the fraction of each step among integers, and refuses unsigned ones"
     elif not x.size:
         departure = "it reduces an empty tensor over other axes than those named"
     return node.giving(wanted, unlike_runtime=departure).with_scale(4)
@@ -194,3 +195,8 @@ def test_losses(draw, form):
     outputs = draw(st.integers(1, 1 + has_softmax))
     node = form.node(x, labels, weights, outputs=outputs, ignore_index=ignored, reduction=reduction)
     return node.giving(*(rounded(y, x.dtype) for y in (loss, logs)[:outputs])).with_scale(largest_finite(x))
+
+
+def test_an_axis_that_is_named_twice_is_reduced_once():
+    (y,) = run_node("cpu_ref", "ReduceSum", 13, np.float32([[1, 2], [3, 4]]), np.int64([0, -2]), keepdims=0)
+    assert y.tolist() == [4, 6]

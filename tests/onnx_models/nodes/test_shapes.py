@@ -82,7 +82,8 @@ def test_filled_constants(draw, form):
     dtype = draw(st.sampled_from(allowed_dtypes(form.schema.outputs[0], TENSOR_DTYPES)))
     shape, fill = draw(shapes()), draw(st.none() | tensors(dtype, [1], EVERY_KIND))
     wanted = np.full(shape, np.float32(0) if fill is None else fill[0])
-    return form.node(int64s(shape), value=fill).giving(wanted)
+    departure = "it gives no array of this dtype" if wanted.dtype.name == "bfloat16" else None
+    return form.node(int64s(shape), value=fill).giving(wanted, unlike_runtime=departure)
 
 
 @node_test("EyeLike")

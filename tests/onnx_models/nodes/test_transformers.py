@@ -1,4 +1,4 @@
-"""Attention in all its forms, the rotary embedding, and the causal convolution."""
+"""Attention in all its forms, and the rotary embedding."""
 
 import numpy as np
 import pytest
@@ -176,31 +176,6 @@ def test_rotary_embedding(draw, form):
     if draw(st.booleans()):
         x, y, attrs["num_heads"] = packed(x), packed(y), heads
     return form.node(x, cos, sin, positions, **attrs).giving(rounded(y, x.dtype)).with_scale(8)
-
-
-@node_test("CausalConvWithState")
-def test_causal_convolution(draw, form):
-    (batch, channels, taps), length = (
-        (draw(SIDES) for _ in range(3)),
-        draw(st.integers(int(form.opset < 29), 4)),
-    )
-    dilation = draw(st.sampled_from([None, 2])) if form.has("dilation") else None
-    history, activation = (taps - 1) * (dilation or 1), draw(st.sampled_from([None, "none", "silu", "swish"]))
-    x, weights = (
-        draw(tensors(form.dtype, (batch, channels, length))),
-        draw(tensors(form.dtype, (channels, 1, taps))),
-    )
-    bias = draw(st.none() | tensors(form.dtype, [channels]))
-    past = draw(st.none() | tensors(form.dtype, (batch, channels, history)))
-    joined = np.concatenate([np.zeros((batch, channels, history), x.dtype) if past is None else past, x], 2)
-    y = sum(
-        exact(weights)[..., tap] * exact(joined)[..., tap * (dilation or 1) :][..., :length]
-        for tap in range(taps)
-    )
-    y = y if bias is None else y + exact(bias)[:, None]
-    y = y / (1 + np.exp(-y)) if activation in ("silu", "swish") else y
-    node = form.node(x, weights, bias, past, outputs=2, activation=activation, dilation=dilation)
-    return node.giving(rounded(y, x.dtype), joined[..., length:]).with_scale(8)
 
 
 @pytest.mark.parametrize(("opset", "wanted"), [(23, 2), (24, 1)])

@@ -46,7 +46,7 @@ def _is_integer(dtype: np.dtype[Any]) -> bool:
 
 
 def _to_small_float(node: Node, x: Array, target: np.dtype[Any]) -> Any:
-    largest = float(ml_dtypes.finfo(target).max)
+    largest = float(ml_dtypes.finfo(target).max)  # type: ignore[no-untyped-call]
     if not target.name.startswith("float8"):  # narrower floats have neither infinity nor NaN
         return np.fmax(np.fmin(x, largest), -largest).astype(target)
     if not node.attrs.get("saturate", 1):
