@@ -6,7 +6,6 @@ from typing import get_args
 import numpy as np
 
 from opdock import ops
-from opdock.onnx import lower_windows
 from opdock.onnx.nodes import Node, Rule, floating, numbers, require_constants
 from opdock.onnx.precision import cast
 from opdock.onnx.resizing import axis_resizes
@@ -97,7 +96,6 @@ def _affine_grid(node: Node, theta: Value, size: Value) -> Value:
 
 
 RULES: dict[str, Rule] = {
-    **lower_windows.RULES,
     "AffineGrid": _affine_grid,
     "DepthToSpace": _depth_to_space,
     "Resize": _resize,

@@ -50,7 +50,7 @@ class AxisResize:
         values, and a very long axis, need more.
         """
         is_wide = dtype == np.float64 and self.mode != "nearest"
-        real = np.float64 if is_wide or max(self.old, self.new) > _LONGEST_IN_FLOAT32 else np.float32
+        real: Any = np.float64 if is_wide or max(self.old, self.new) > _LONGEST_IN_FLOAT32 else np.float32
         index, old, new = np.arange(self.new).astype(real), real(self.old), real(self.new)
         scale = new / old if self.scale is None else real(self.scale)
         positions: Any

@@ -313,7 +313,9 @@ def packed_node(form, name, rows, dtype):
 @node_test("DequantizePacked", examples=4)
 def test_packed_blocks(draw, form):
     dtype = draw(st.sampled_from([None, "float32", "float16", "bfloat16"]))
-    return packed_node(form, draw(st.sampled_from(list(BLOCKS))), draw(st.integers(0, 2)), dtype)
+    # Hypothesis favours the first items of a list, and every format must be reached.
+    name = np.random.default_rng(draw(st.integers(0, 2**32))).choice(list(BLOCKS))
+    return packed_node(form, str(name), draw(st.integers(0, 2)), dtype)
 
 
 @pytest.fixture

@@ -29,11 +29,11 @@ def _col2im(node: Node, columns: Array, image_shape: Array, block_shape: Array) 
     batch, channels = len(columns), columns.shape[1] // taps
     _require_shape("the input", columns, (batch, channels * taps, math.prod(positions)))
     blocks = widened(columns).reshape(batch, channels, taps, *positions)
-    padded = np.zeros((batch, channels, *(np.add(image, window.before) + window.after)), blocks.dtype)
+    padded: Any = np.zeros((batch, channels, *(np.add(image, window.before) + window.after)), blocks.dtype)
     for tap, covered in enumerate(window.tap_slices(image)):
-        padded[(..., *covered)] += blocks[:, :, tap]
+        padded[..., *covered] += blocks[:, :, tap]
     inside = (slice(before, before + extent) for before, extent in zip(window.before, image, strict=True))
-    return padded[(..., *inside)].astype(columns.dtype)
+    return padded[..., *inside].astype(columns.dtype)
 
 
 def _deform_conv(

@@ -17,7 +17,7 @@ _PACKED_FORMATS = (
 )
 
 
-def _for_each_element(node: Node, parameter: Array, x: Array, dtype: Any) -> Array:
+def _for_each_element(node: Node, parameter: Array, x: Array, dtype: Any) -> Any:
     parameter = parameter.astype(dtype)
     if parameter.size == 1:
         return parameter.reshape(())
@@ -33,7 +33,7 @@ def _quantise(node: Node, x: Array, scale: Array, zero: Array | None = None) -> 
     steps = np.asarray(x.astype(precision) / _for_each_element(node, scale, x, precision), np.float64)
     offset = 0 if zero is None else _for_each_element(node, zero, x, np.float32)
     if "int" in dtype.name:
-        limits = ml_dtypes.iinfo(dtype)
+        limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
         levels = np.clip(np.rint(steps) + offset, limits.min, limits.max)
         return np.nan_to_num(levels).astype(np.int32).astype(dtype)
     y = np.asarray(np.where(offset == 0, steps, steps + offset))  # adding 0 would lose the sign of -0

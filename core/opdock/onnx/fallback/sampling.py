@@ -22,7 +22,7 @@ _FARTHEST = 2.0**50
 class _Neighbour(NamedTuple):
     """One neighbour along one axis, of every sampled position."""
 
-    index: Array
+    source: Array
     weight: Array
     is_padding: Array
 
