@@ -33,16 +33,8 @@ def rotate(block: od.Block, slots: od.Out, y: od.Out, arrived: od.InOut, needed:
 )
 def test_in_a_batch_launch_a_barrier_of_atomics_orders_blocks(dev, blocks, needed, finding):
     slots, y = dev.tensor([0] * blocks), dev.empty(blocks, np.int64)
-    for _ in range(5):
-        dev.launch(
-            rotate,
-            slots,
-            y,
-            dev.tensor([0]),
-            needed,
-            block_dim=blocks,
-            config=BATCH,
-        )
+    for _ in range(2):  # every run takes the same turns, so a second shows that a finding leaves no trace
+        dev.launch(rotate, slots, y, dev.tensor([0]), needed, block_dim=blocks, config=BATCH)
         assert finding in finding_of(y.numpy) if finding else y.numpy().tolist() == [1, 2, 3, 0]
 
 
@@ -178,7 +170,7 @@ def obey(block: od.Block, script: od.In, flags: od.InOut, data: od.InOut) -> Non
         st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(0, 1), st.integers(0, 7)), max_size=7
     )
 )
-def test_races_agree_with_the_order_that_flags_give(steps):
+def test_races_agree_with_the_order_that_flags_give(dev, steps):
     """Each access is followed by a signal, and may first wait for one of the last few."""
     rows, before, latest = [], [], [set(), set(), set()]
     for number, (block, action, index, back) in enumerate(steps):
@@ -193,8 +185,9 @@ def test_races_agree_with_the_order_that_flags_give(steps):
         for (i, one), (j, other) in itertools.combinations(enumerate(steps), 2)
     )
     event(f"racy: {is_racy}")
-    with od.open("cpu_ref") as dev:
-        tensors = [dev.tensor(np.array(values, np.int64)) for values in (rows, [0] * len(rows), [0, 0])]
-        dev.launch(obey, *tensors, block_dim=3, config=BATCH)
-        if is_racy:
-            assert "race between blocks" in finding_of(dev.synchronize)
+    tensors = [dev.tensor(np.array(values, np.int64)) for values in (rows, [0] * len(rows), [0, 0])]
+    dev.launch(obey, *tensors, block_dim=3, config=BATCH)
+    if is_racy:
+        assert "race between blocks" in finding_of(dev.synchronize)
+    else:
+        dev.synchronize()

@@ -41,7 +41,7 @@ test_cpu_ref = suite("cpu_ref", dtypes=["float32"], strict=True, examples=6)
 
 test_cpu_ref_in_full = slow(suite("cpu_ref", strict=True, seed=1, examples=6, only=["operators"]))
 test_cpu_ref_launches = slow(suite("cpu_ref", strict=True, seed=1, only=["launch"]))
-test_numba_fast_in_full = slow(suite("numba_fast", seed=1, **COMPILED))
+test_numba_fast_in_full = slow(suite("numba_fast", seed=1, only=["launch", "operators"], **COMPILED))
 test_numba_fast_at_4 = numba_fast_at(4)
 test_numba_fast_at_8 = numba_fast_at(8, "float16")
 test_numba_fast_at_16 = numba_fast_at(16)

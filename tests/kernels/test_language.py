@@ -154,7 +154,7 @@ def test_what_only_the_compiler_refuses(run, body, message):
         ("y[0] = x[20]", r"read of x\[20\]; it has 20"),
         ("y[0] = x[i - 1]", r"read of x\[-1\]"),
         ("y[20] = 0", r"write of y\[20\]"),
-        ("x.load(13)", r"vector read of x\[20\]"),
+        ("x.load(21 - block.width)", r"vector read of x\[20\]"),
         ("x.load(-1, 2)", r"vector read of x\[-1\]"),
         ("x.load_strided(0, 10, 3)", r"vector read of x\[20\]"),
         ("y.store(18, x.load(0), 3)", r"vector write of y\[20\]"),

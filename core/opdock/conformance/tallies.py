@@ -52,6 +52,7 @@ class Tally:
         with stream.capture() as graph:
             queue_work(stream)
         self._graphs.append(graph)
+        assert graph._work
         actions = [step.action for step in graph._work.steps]
         launches = [action for action in actions if isinstance(action, Launch)]
         if len(launches) < len(actions):

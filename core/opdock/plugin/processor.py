@@ -3,7 +3,7 @@
 import os
 from functools import cache
 
-from numpy._core import _multiarray_umath
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from opdock.plugin.errors import ArgumentError
 
@@ -25,7 +25,7 @@ def native_vector_width() -> int:
     if level:
         raise ArgumentError(f"OPDOCK_CPU is {level!r}; unset it, or choose from {', '.join(_WIDTH_OF_LEVEL)}")
     # NumPy has asked the processor and the system already, and is there when no compiler is.
-    features = _multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    features = _multiarray_umath.__cpu_features__
     if features.get("AVX512F"):
         return 16
     return 8 if features.get("AVX") else 4

@@ -111,9 +111,10 @@ def compare_vectors(block: Block, first: In, second: In, y: Out) -> None:
 def vectors_are_compared_and_their_lanes_chosen(trial: Trial) -> None:
     trial.need_kernels()
     dev, width = trial.dev, trial.dev.info.vector_width
-    for patterns in (([1, -2, 3, 0], [2, -2, -1, 5]), ([1, math.nan, 3, -math.inf], [math.nan, 2, 3, 1])):
-        a, b = (np.resize(np.float32(pattern), width) * (np.arange(width) + 1) for pattern in patterns)
-        a, b = a.astype(np.float32), b.astype(np.float32)
+    ordinary = np.array([[1, -2, 3, 0], [2, -2, -1, 5]])
+    special = np.array([[1, math.nan, 3, -math.inf], [math.nan, 2, 3, 1]])
+    for patterns in (ordinary, special):
+        a, b = np.array([np.resize(each, width) * np.arange(1, width + 1) for each in patterns], np.float32)
         low, high = np.column_stack([a, b]).reshape(2, width)
         wanted: dict[str, npt.ArrayLike] = {
             "a < b": a < b,

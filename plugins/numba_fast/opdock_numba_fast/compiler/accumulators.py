@@ -20,17 +20,19 @@ _LANES, _SCALAR, _IS_VECTOR = range(3)
 _STILL_A_SCALAR = "TypeError: this needs a vector, but got a scalar; start the variable from block.splat"
 
 
-@lower_cast(types.Boolean, ScalarOrVectorKind)
-@lower_cast(types.Number, ScalarOrVectorKind)
 def _from_scalar(context: Any, builder: Any, source: Any, target: ScalarOrVectorKind, value: Any) -> Any:
     scalar = context.cast(builder, value, source, types.float64)
     lanes = splat(builder, builder.fptrunc(scalar, F32), target.width)
     return cgutils.pack_struct(builder, [lanes, scalar, I1(False)])
 
 
-@lower_cast(VectorKind, ScalarOrVectorKind)
 def _from_vector(context: Any, builder: Any, source: Any, target: ScalarOrVectorKind, value: Any) -> Any:
     return cgutils.pack_struct(builder, [value, F64(0), I1(True)])
+
+
+lower_cast(types.Boolean, ScalarOrVectorKind)(_from_scalar)
+lower_cast(types.Number, ScalarOrVectorKind)(_from_scalar)
+lower_cast(VectorKind, ScalarOrVectorKind)(_from_vector)
 
 
 def accepting_accumulators(rule: Rule, on_scalars: Callable[..., Any] | None = None) -> Rule:
