@@ -47,6 +47,8 @@ def test_dft(draw, form):
     node = form.node(x, given_length, *inputs, inverse=inverse, onesided=onesided, **attrs)
     has_spare_bins = inverse and onesided and x.shape[along] > length // 2 + 1
     departure = "it mixes in the bins that the length leaves out" if has_spare_bins else None
+    if inverse and form.dtype == np.float64:
+        departure = "it divides by the length in single precision"
     return node.giving(y[..., :1] if inverse and onesided else y, unlike_runtime=departure).with_scale(10)
 
 
@@ -67,7 +69,9 @@ def test_stft(draw, form):
     node = form.node(
         x, np.array(step, index), window, None if is_implied else np.array(length, index), onesided=onesided
     )
-    return node.giving(parts_of(y if onesided == 0 else y[..., : length // 2 + 1], x.dtype)).with_scale(30)
+    wanted = parts_of(y if onesided == 0 else y[..., : length // 2 + 1], x.dtype)
+    departure = "it needs a window or a length" if is_implied and window is None else None
+    return node.giving(wanted, unlike_runtime=departure).with_scale(30)
 
 
 @node_test("HannWindow", "HammingWindow", "BlackmanWindow")

@@ -165,6 +165,7 @@ def test_classifier(draw, form):
 @node_test(ML + "TreeEnsemble", examples=2)
 def test_tree_ensemble(draw, form):
     targets, x, attrs = draw(st.integers(1, 3)), examples(draw, form.dtype), defaultdict(list)
+    x = np.floor(x) if (is_whole := draw(st.booleans())) else x
     leaves = st.dictionaries(st.integers(0, targets - 1), WEIGHTS, min_size=1, max_size=1)
     forest = draw(forests(leaves, tuple(TESTS), may_be_a_leaf=False))
     aggregate, transform = draw(st.sampled_from(list(AGGREGATES))), draw(st.sampled_from(list(TRANSFORMS)))
@@ -200,6 +201,10 @@ def test_tree_ensemble(draw, form):
     departure = None
     if transform != "NONE":
         departure = "it swaps the codes of SOFTMAX and LOGISTIC"
+    elif any(map(operator.eq, attrs["nodes_truenodeids"], attrs["nodes_falsenodeids"])):
+        departure = "it takes a leaf and a branch that have the same position for one leaf"
+    elif "membership_values" in attrs and not is_whole:
+        departure = "it drops a feature's fraction before it tests for membership"
     elif form.dtype == np.float16:
         departure = "it has no kernel for float16"
     return form.node(x, n_targets=targets, **codes, **attrs).giving(wanted, unlike_runtime=departure)

@@ -73,7 +73,9 @@ class Forest:
             combine.at(scores, examples * target_count + self.vote_targets[votes], self.vote_weights[votes])
         if combine is not np.add:
             scores[np.isnan(scores)] = 0
-        return scores.reshape(len(rows), target_count) / (len(self.roots) if aggregate == "AVERAGE" else 1)
+        if aggregate == "AVERAGE":
+            scores /= len(self.roots)
+        return scores.reshape(len(rows), target_count)
 
     @cached_property
     def _features_used(self) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,8 @@ def _string_normalizer(node: Node, x: Array) -> Array:
     if (locale := node.attrs.get("locale", "")).startswith(("tr", "az")):
         raise UnsupportedError(f"its locale is {locale!r}, which has its own capitals for i")
     action = node.attrs.get("case_change_action", "NONE")
-    if action not in (changes := {"NONE": str, "LOWER": _lower, "UPPER": _upper}):
+    changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": _lower, "UPPER": _upper}
+    if action not in changes:
         raise ValueError(f"its case_change_action is {action!r}; give one of {', '.join(changes)}")
     folded = str if node.attrs.get("is_case_sensitive") else _lower
     stopwords = {folded(word) for word in node.attrs.get("stopwords", ())}
