@@ -147,6 +147,28 @@ def test_tuples_of_integers_and_floats_and_floats_from_text(real):
     np.testing.assert_array_equal(result_of(real, kernel, [7.0, 8.0], 1, 7), wanted)
 
 
+def test_mixed_tuples_may_be_searched_and_nested(real):
+    kernel = kernel_with("""
+        y[0], y[1] = (n in (1, 2.5, 3)) + 2 * (n in HALVES), 0
+        for a, b in ((1, 2), (n, 4.5)):
+            y[1] += a * b
+    """)
+    assert result_of(real, kernel, [0.0], 3, 2).tolist() == [1, 15.5]
+
+
+def test_a_comparison_serves_as_an_integer(real):
+    kernel = kernel_with("""
+        yes, table = n > 0, block.registers(2, 1)
+        table[yes, 0] = lang.where(block.mask(yes), x.load(0, yes), 0)
+        y[not yes], y[yes] = x[yes] + lang.wrapping_add(yes, 1), lang.sum_lanes(table[1, 0])
+        if n > 1:
+            block.fail("it is {}", yes)
+    """)
+    assert result_of(real, kernel, np.float32([7, 8]), 1, 2).tolist() == [10, 7]
+    with pytest.raises(od.LaunchError, match="it is 1"):
+        result_of(real, kernel, np.float32([7, 8]), 2, 2)
+
+
 def test_any_byte_but_0_loads_as_true(real):
     flags, y = real.tensor([False] * 5), real.empty(5)
     np.from_dlpack(flags).view(np.uint8)[:] = [0, 1, 2, 128, 255]

@@ -75,7 +75,7 @@ class CheckedBlock:
 
     def fail(self, message: str, /, *values: int) -> NoReturn:
         for value in values:
-            message = message.replace("{}", str(value), 1)
+            message = message.replace("{}", str(required_integer(value, "a value of block.fail")), 1)
         raise LaunchError(message)
 
     def registers(self, rows: Any, columns: Any, /) -> "CheckedRegisters":

@@ -249,7 +249,7 @@ class CheckedBuffer:
     def _checked_index(self, access: str, index: Any) -> int:
         if type(index) is Int64:
             index = index.value
-        elif type(index) is LargeUnsigned:
+        elif type(index) in (bool, LargeUnsigned):
             index = required_integer(index, "the index")
         elif type(index) is not int:
             raise TypeError(

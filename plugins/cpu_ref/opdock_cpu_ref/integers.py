@@ -191,4 +191,4 @@ def required_integer(value: Any, role: str) -> int:
         raise TypeError(f"{role} is a mask; give an integer, and choose single lanes with lang.where")
     if not hasattr(value, "__index__"):
         raise TypeError(f"{role} is {value!r}; give an integer")
-    return operator.index(value)
+    return int(operator.index(value))

@@ -168,7 +168,10 @@ def _registers(block: BlockKind, rows: Any, columns: Any) -> Resolved:
 
 def _register(emit: Emitter) -> Any:
     builder = emit.builder
-    row, column = (builder.extract_value(emit.values[1], position) for position in (0, 1))
+    row, column = (
+        emit.context.cast(builder, builder.extract_value(emit.values[1], position), kind, types.int64)
+        for position, kind in enumerate(emit.types[1])
+    )
     return builder.gep(emit.values[0], [builder.add(builder.mul(row, I64(emit.types[0].columns)), column)])
 
 

@@ -108,6 +108,8 @@ def _require_writable(buffer: BufferKind) -> None:
 def _require_storable(buffer: BufferKind, index: Any, value: Any) -> None:
     _require_writable(buffer)
     require_integers("an index", index)
+    if isinstance(value, types.Optional):
+        raise refuse("this value is None on some path; give it a number on each")
     if not is_scalar(value):
         raise refuse("an element takes a scalar; write a vector with buffer.store(index, vector)")
     if kind_of(buffer.element) != "f" and not is_integer(value):
@@ -119,7 +121,7 @@ attribute(
 )
 
 
-@function(operator.getitem, [BufferKind, types.Integer])
+@function(operator.getitem, [BufferKind, types.Integer], [BufferKind, types.Boolean])
 def _read(buffer: Any, index: Any) -> Resolved | None:
     if not isinstance(buffer, BufferKind):
         return None
@@ -127,7 +129,7 @@ def _read(buffer: Any, index: Any) -> Resolved | None:
     return Resolved(_scalar_kind(buffer), lambda emit: _widened(emit, emit.builder.load(_address(emit))))
 
 
-@function(operator.setitem, [BufferKind, types.Integer, types.Any])
+@function(operator.setitem, [BufferKind, types.Integer, types.Any], [BufferKind, types.Boolean, types.Any])
 def _write(buffer: Any, index: Any, value: Any) -> Resolved | None:
     if not isinstance(buffer, BufferKind):
         return None

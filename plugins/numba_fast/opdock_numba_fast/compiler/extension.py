@@ -78,7 +78,7 @@ def is_scalar(kind: Any) -> bool:
 
 
 def require_integers(what: str, *kinds: Any) -> None:
-    if not all(isinstance(kind, types.Integer) for kind in kinds):
+    if not all(map(is_integer, kinds)):
         raise refuse(f"{what} must be an integer, on every path through the kernel")
 
 

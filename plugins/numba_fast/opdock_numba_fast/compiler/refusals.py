@@ -30,6 +30,7 @@ def reason(report: str) -> str:
     """One line out of Numba's report."""
     plain = re.sub(r"\x1b\[[0-9;]*m", "", report)
     plain = re.sub(r"(?<=[\w\]])<\d+>", "", re.sub(r"Literal\[int\]\(-?\d+\)", "int64", plain))
+    plain = re.sub(r"Function\(<.*?>\)", "a function", plain)
     for pattern, wording in _REASONS.items():
         if match := re.search(pattern, plain):
             return match.expand(wording)

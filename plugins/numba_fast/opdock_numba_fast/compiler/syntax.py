@@ -38,13 +38,14 @@ class TranslateByteCode(untyped_passes.TranslateByteCode):
 
 
 def _uniform_tuple(context: Any, kind: Any) -> Any:
-    """Return the type that a tuple of integers and floats is converted to, or None for any other type."""
-    if not isinstance(kind, types.Tuple) or not kind.count or not all(map(extension.is_scalar, kind)):
+    """Return the type that a mixed tuple is converted to, or None if no one variable could hold its items."""
+    if not isinstance(kind, types.Tuple) or not kind.count:
         return None
     # Numba's rules are global, and the user's own Numba functions must not change.
     if context.callstack[0].func_id.func.__globals__.get("__name__") != "opdock_kernel":
         return None
-    return types.UniTuple(context.unify_types(*map(types.unliteral, kind)), kind.count)
+    item = context.unify_types(*map(types.unliteral, kind))
+    return None if item is None else types.UniTuple(item, kind.count)
 
 
 def _type_loop(template: Any, arguments: Sequence[Any], keywords: object) -> Any:
@@ -54,9 +55,16 @@ def _type_loop(template: Any, arguments: Sequence[Any], keywords: object) -> Any
 
 def _type_index(template: Any, arguments: Sequence[Any], keywords: object) -> Any:
     items, index = arguments
-    uniform = isinstance(index, types.Integer) and _uniform_tuple(template.context, items)
+    uniform = extension.is_integer(index) and _uniform_tuple(template.context, items)
     return templates.signature(uniform.dtype, uniform, types.int64) if uniform else None
 
 
+def _type_membership(template: Any, arguments: Sequence[Any], keywords: object) -> Any:
+    items, value = arguments
+    uniform = extension.is_scalar(value) and _uniform_tuple(template.context, items)
+    return templates.signature(types.boolean, uniform, types.unliteral(value)) if uniform else None
+
+
 templates.infer(type("Template", (templates.AbstractTemplate,), {"key": "getiter", "generic": _type_loop}))
-templates.infer_global(operator.getitem, types.Function(extension.template(operator.getitem, _type_index)))
+for _key, _typing in [(operator.getitem, _type_index), (operator.contains, _type_membership)]:
+    templates.infer_global(_key, types.Function(extension.template(_key, _typing)))
