@@ -183,7 +183,7 @@ def test_reverse_sequence(draw, form):
 @node_test("OneHot", examples=2)
 def test_one_hot(draw, form):
     indices, depth = (
-        draw(tensors(form.dtype, shapes(max_rank=3), EVERY_KIND[: 3 - is_float(form.dtype)])),
+        draw(tensors(form.dtype, shapes(1, 3) | shapes(max_rank=3), EVERY_KIND[: 3 - is_float(form.dtype)])),
         draw(st.integers(1, 4)),
     )
     depth_dtype = draw(st.sampled_from([np.int64, np.float32, np.int32, np.uint8]))
@@ -198,10 +198,8 @@ def test_one_hot(draw, form):
         if -depth * (form.opset >= 11) <= int(index) < depth:
             is_on[*place, int(index)] = 1
     departure = None
-    if (indices < 0).any() and (form.opset < 11 or is_float(indices.dtype)):
-        departure = "it counts negative indices from the end in opset 9 too, and before dropping a fraction"
-    elif is_float(indices.dtype) and (indices % 1).any():
-        departure = "it matches no class for an index with a fraction"
+    if (indices < 0).any() and form.opset < 11:
+        departure = "it counts negative indices from the end in opset 9 too"
     elif not indices.ndim:
         departure = "it refuses a scalar index"
     wanted = values[np.moveaxis(is_on, -1, -1 if axis is None else axis)]

@@ -11,7 +11,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 EPSILONS = st.sampled_from([None, 0.125, 2.0**-10])
 FLOATS = st.sampled_from([np.dtype(name) for name in ("float32", "float16", "float64", "bfloat16")])
-EMPTY = "it refuses some empty tensors"
 
 
 def or_default(epsilon):
@@ -42,7 +41,7 @@ def test_layer_normalisation(draw, form):
     )
     wanted = rounded(y, x.dtype), *(rounded(each, stash or "float32") for each in statistics)
     attrs = {"axis": given_axis, "epsilon": epsilon, "stash_type": stash and code_of(stash)}
-    departure = "NumPy cannot take its bfloat16" if stash == "bfloat16" else None
+    departure = "it gives no array of bfloat16" if stash == "bfloat16" and outputs > 1 else None
     node = form.node(x, scale, bias, outputs=outputs, **attrs)
     return node.giving(*wanted[:outputs], unlike_runtime=departure).with_scale(20)
 
@@ -70,9 +69,9 @@ def test_group_normalisation(draw, form):
     y = standardised(grouped, 2, epsilon).reshape(x.shape)
     y = y * by_channel(scale.repeat(repeats), x) + by_channel(bias.repeat(repeats), x)
     node = form.node(x, scale, bias, epsilon=epsilon, num_groups=groups if form.has("num_groups") else None)
-    departure = None if batch else EMPTY
-    if form.has("num_groups") and (form.opset < 21 or x.dtype != np.float32):
-        departure = "it refuses opset 18's, and takes the variance in float32 as a difference of squares"
+    departure = None
+    if form.has("num_groups") and (form.opset < 21 or not batch or x.dtype == float):
+        departure = "it runs ONNX's function body, which is deprecated or in float32, and fails on no batch"
     return node.giving(rounded(y, x.dtype), unlike_runtime=departure).with_scale(20)
 
 
@@ -103,8 +102,7 @@ def test_batch_normalisation(draw, form):
     departure = None
     if is_training and form.opset < 14:
         departure = "its saved_var is the reciprocal of the standard deviation"
-    elif not x.dtype == affine_dtype == moment_dtype:
-        departure = "it has no kernel for several dtypes"
+
     node = form.node(x, scale, bias, mean, variance, outputs=1 + len(extra), **attrs)
     return node.giving(y, *extra, unlike_runtime=departure).with_scale(20)
 
@@ -117,8 +115,8 @@ def test_mean_variance_normalisation(draw, form):
     over = (0, 2, 3) if named is None else tuple(named) or None
     spread = exact(x).std(over, keepdims=True) + (epsilon or float(np.float32(1e-9)))
     y = rounded((exact(x) - exact(x).mean(over, keepdims=True)) / spread, x.dtype)
-    is_well_spread = spread.min() > 0.3 and named != []
-    departure = None if is_well_spread else "it leaves out epsilon, and takes empty axes for the default ones"
+
+    departure = None if named != [] else "it refuses empty axes"
     if x.dtype != np.float32:
         departure = "it runs ONNX's function body, which mixes the input's dtype with float32"
     return form.node(x, axes=named, epsilon=epsilon).giving(y, unlike_runtime=departure).with_scale(10)
@@ -130,7 +128,7 @@ def test_lp_normalisation(draw, form):
     x = draw(tensors(form.dtype, shapes(min_rank=1), [kind]))
     axis, order = draw(st.none() | axes(x.ndim)), draw(st.sampled_from([None, 1, 2]))
     norm = np.linalg.norm(exact(x), order or 2, -1 if axis is None else axis, keepdims=True)
-    departure = "its squares overflow" if kind == "extreme" else None if x.size else EMPTY
+    departure = "its squares overflow" if kind == "extreme" else None
     y = rounded(np.where(norm == 0, 0, exact(x) / norm), x.dtype)
     return form.node(x, axis=axis, p=order).giving(y, unlike_runtime=departure)
 

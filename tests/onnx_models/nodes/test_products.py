@@ -28,7 +28,7 @@ def test_matmul(draw, form):
     b = draw_factor(
         draw, form, draw(st.sampled_from([(*draw(shapes_within(batch)), depth, columns), (depth,)]))
     )
-    departure = None if a.size and b.size else "it refuses some empty factors, or leaves the result unset"
+    departure = None if a.size and b.size else "it fails on some empty factors"
     return (
         form.node(a, b).giving(rounded(exact(a) @ exact(b), a.dtype), unlike_runtime=departure).with_scale(8)
     )
@@ -46,8 +46,7 @@ def test_gemm(draw, form):
     alpha, beta = (1 if attrs[name] is None else attrs[name] for name in ("alpha", "beta"))
     y = alpha * (exact(a) @ exact(b)) + (0 if c is None else beta * exact(c))
     node = form.node(a.mT.copy() if flips_a and leading else a, b.T.copy() if flips_b else b, c, **attrs)
-    departure = None if depth else "it leaves beta out where the product is of no terms"
-    return node.giving(rounded(y, a.dtype), unlike_runtime=departure).with_scale(8)
+    return node.giving(rounded(y, a.dtype)).with_scale(8)
 
 
 @node_test("GroupedMatMul")
@@ -87,10 +86,8 @@ def test_einsum(draw, form):
         at = dict(zip(letters, numbers, strict=True))
         factors = (exact(x)[..., *map(at.get, term)] for x, term in zip(operands, terms, strict=True))
         total[..., *map(at.get, kept)] += math.prod(factors)
-    is_plain = all(
-        x.size and len(set(term)) == len(term) > 0 for x, term in zip(operands, terms, strict=True)
-    )
-    departure = None if is_plain else "it refuses some scalars, diagonals and empty operands"
+
+    departure = None if all(x.size for x in operands) else "it crashes on some empty operands"
     if "->" not in equation and equation != equation.lower():
         departure = "it refuses capital letters in an implicit output"
     elif not is_float(form.dtype) and largest_finite(*operands) > 9:

@@ -92,8 +92,9 @@ def test_reductions(draw, form):
         departure = "it skips some NaN, saturates integers, and overflows on the way to a norm"
     elif is_logarithm and not is_float(x.dtype):
         departure = "it drops the fraction of each step among integers, and refuses unsigned ones"
-    elif not x.size:
-        departure = "it reduces an empty tensor over other axes than those named"
+
+    elif x.dtype == bool and not x.size:
+        departure = "it refuses to reduce no bools"
     return node.giving(wanted, unlike_runtime=departure).with_scale(4)
 
 
@@ -163,8 +164,7 @@ SOFTMAXES = {
 
 @node_test(*SOFTMAXES)
 def test_softmaxes(draw, form):
-    kind = draw(st.sampled_from(EVERY_KIND))
-    x = draw(tensors(form.dtype, shapes(min_rank=1), [kind]))
+    x = draw(tensors(form.dtype, shapes(min_rank=1), EVERY_KIND))
     given_axis = draw(axis_of(form, x.ndim) | st.none() if x.ndim > 1 else axis_of(form, 1))
     if form.opset >= 13:
         wanted = along(SOFTMAXES[form.op_type], exact(x), -1 if given_axis is None else given_axis)
@@ -172,7 +172,9 @@ def test_softmaxes(draw, form):
         axis = 1 if given_axis is None else given_axis
         matrix = exact(x).reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
         wanted = along(SOFTMAXES[form.op_type], matrix, 1).reshape(x.shape)
-    departure = "it gives numbers for some rows with NaN or an infinity" if kind == "extreme" else None
+    departure = "it skips NaN" if form.op_type == "Hardmax" and np.isnan(x).any() else None
+    if form.op_type == "LogSoftmax" and x.dtype == float and not np.isfinite(x).all():
+        departure = "it leaves some of a float64 row with an infinity or NaN as numbers"
     return form.node(x, axis=given_axis).giving(rounded(wanted, x.dtype), unlike_runtime=departure)
 
 

@@ -95,7 +95,7 @@ def test_attention(draw, form):
         wanted.append(steps[attrs["qk_matmul_output_mode"]])
     departure = None
     if mask is not None and mask.shape[-2:] != (queries, keys):
-        departure = "it refuses a mask that broadcasts over the queries or is short of keys"
+        departure = "it refuses most masks that broadcast over the queries or are short of keys"
     elif attrs["is_causal"] and past and queries == 1:
         departure = "it lets a lone query that follows a past see every key"
     node = form.node(*new, mask, *caches, lengths, outputs=len(wanted), **attrs)
