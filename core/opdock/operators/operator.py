@@ -31,7 +31,6 @@ from opdock.plugin.operators import TilingFunction
 from opdock.runtime.binary import is_tiling_key
 from opdock.runtime.device import Device
 from opdock.runtime.launch import checked_config
-from opdock.runtime.sites import caller
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor, checked_dtype, host_array
 
@@ -64,7 +63,7 @@ class Operator:
             *map(id, inputs),
         )
         if repeat := out._device._context.repeats.get(key):
-            out._device._resubmit(repeat[0], stream, caller())
+            out._device._resubmit(repeat[0], stream)
             return out
         plan = self.plan(*inputs, out=out, **options)
         repeats.remember(key, plan, [*inputs, out])

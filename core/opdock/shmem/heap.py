@@ -1,7 +1,6 @@
 """This PE's symmetric allocations, and the way from an array to its offset."""
 
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +30,7 @@ class Block:
         if context not in self._allocations or not self._allocations[context].lease:
             memory = context.backend.call("opdock_wrap", device=context.handle, data=self.root.data)
             chunk = Chunk(self.root if memory is None else memory, self.root.size, on_host=memory is None)
-            lease = Lease(chunk, deque(maxlen=0))
+            lease = Lease(chunk)
             self._allocations[context] = allocation = context.adopt(lease, chunk.nbytes)
             # Other PEs may write it unseen, so to a checker it always holds values.
             context.host_write(
