@@ -93,7 +93,8 @@ class Node:
 def shapes(min_rank=0, max_rank=4, min_side=0, max_side=5):
     """Shapes with few empty axes, since an empty tensor tells little."""
     sides = st.sampled_from([*range(max(min_side, 1), max_side + 1)] * 3 + [0] * (min_side == 0))
-    ranks = st.integers(min_rank, max_rank)
+    # Hypothesis favours the first choice, and a matrix tells more than a scalar.
+    ranks = st.sampled_from(sorted(range(min_rank, max_rank + 1), key=lambda rank: abs(rank - 2.25)))
     return ranks.flatmap(lambda rank: st.tuples(*[sides] * rank))
 
 
