@@ -1,5 +1,6 @@
 """ONNX's own node cases, through `opdock.onnx.Backend`."""
 
+import re
 import tomllib
 import warnings
 from functools import cache
@@ -12,6 +13,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import opdock as od
+import support
 from opdock.onnx import Backend
 
 REMAINING = tomllib.loads(Path(__file__).with_name("remaining_node_cases.toml").read_text())
@@ -47,11 +49,23 @@ def outcome(case, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
 def test_all_pass_but_those_that_are_listed(backend):
-    assert len(cases()) == 2228
-    with od.open(backend, fallback="allow") as lenient, od.open(backend, fallback="error") as strict:
-        outcomes = {case.name: outcome(case, lenient) for case in cases()}
-        without_fallback = {case.name: outcome(case, strict) for case in cases()}
+    outcomes, fell_back = {}, []
+    with od.open(backend, fallback="allow") as lenient:
+        for case in cases():
+            before = lenient.fallbacks
+            outcomes[case.name] = outcome(case, lenient)
+            if lenient.fallbacks != before:
+                fell_back.append(case)
     assert {name: each for name, each in outcomes.items() if each != "passes"} == LISTED
-    assert len(cases()) - len(LISTED) >= 2000
-    assert all(each in ("refused", outcomes[name]) for name, each in without_fallback.items())
-    assert [*without_fallback.values()].count("passes") >= 1000
+    with od.open(backend, fallback="error") as strict:
+        assert {outcome(case, strict) for case in fell_back} == {"refused"}
+    passing = outcomes.keys() - LISTED.keys()
+    counts = len(passing), len(outcomes), len(passing - {case.name for case in fell_back})
+    assert counts == documented_counts()
+
+
+def documented_counts():
+    """How many cases pass, of how many, and how many with no fallback. The test extra pins onnx for these."""
+    text = " ".join((support.ROOT / "docs/onnx-support.md").read_text().split())
+    counts = re.search(r"passes ([\d,]+) of the ([\d,]+) node cases .*? and ([\d,]+) with no fallback", text)
+    return tuple(int(count.replace(",", "")) for count in counts.groups())
