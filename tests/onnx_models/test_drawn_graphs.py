@@ -7,12 +7,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 
 import opdock as od
 import opdock.onnx
 from support import graphs
 from support.drawn_graphs import cases
+from support.drawn_graphs.patterns import TWISTED
 from support.drawn_graphs.rounding import spread_by_rounding
 
 TOLERANCES = {"float32": 5e-6, "float16": 3e-3}
@@ -42,7 +43,6 @@ def assert_same_output(case, inputs, name, got, wanted):
     got, wide = got.astype(np.float64), wanted.astype(np.float64)
     if not np.allclose(got, wide, tolerance, allowed, equal_nan=True):
         spread = spread_by_rounding(case, inputs, name, wanted)
-        event("an output is sensitive to rounding")
         np.testing.assert_allclose(got, wide, tolerance, allowed + SPREADS * spread, err_msg=name)
 
 
@@ -76,21 +76,35 @@ def fast():
         yield device
 
 
-@examples(2.5)
+@examples(1.5)
 @given(cases([np.float32, np.float32, np.float16]))
 def test_drawn_graphs_on_cpu_ref(case):
     with od.open("cpu_ref", fallback="error") as device:
         assert_agrees(device, case)
 
 
-@examples(0.5)
+@pytest.mark.parametrize(("pattern", "shape", "twist"), TWISTED)
+def test_each_near_miss_on_cpu_ref(pattern, shape, twist):
+    """There are too many of them for a few hundred graphs to be sure to have each."""
+
+    @examples(1 / 12)
+    @seed(twist)
+    @given(cases([np.float32], pattern, shape, twist))
+    def check(case):
+        assert_agrees(device, case)
+
+    with od.open("cpu_ref", fallback="error") as device:
+        check()
+
+
+@examples(0.2)
 @given(cases([np.float32]))
 def test_drawn_graphs_on_numba_fast(fast, case):
     assert_agrees(fast, case)
 
 
 @pytest.mark.slow
-@examples(2)
+@examples(1)
 @given(cases([np.float32, np.float16]))
 def test_more_drawn_graphs_on_numba_fast_and_in_float16(fast, case):
     assert_agrees(fast, case)
@@ -118,7 +132,7 @@ def fusions_in(case, device):
 def test_the_graphs_are_rich_in_fusions_and_in_near_misses():
     found = []
 
-    @settings(examples(1), max_examples=max(settings().max_examples, 150))
+    @settings(examples(1), max_examples=max(settings().max_examples, 100))
     @given(cases([np.float32]))
     def collect(case):
         found.append(fusions_in(case, device))
@@ -127,6 +141,5 @@ def test_the_graphs_are_rich_in_fusions_and_in_near_misses():
         collect()
     counts = Counter(kind for kinds in found for kind in kinds)
     fused = sum(any("left alone" not in kind for kind in kinds) for kinds in found)
-    print(f"{fused} of {len(found)} graphs show a fusion: {dict(counts)}")
-    assert fused > len(found) / 3
+    assert fused > len(found) / 3, counts
     assert len(counts) == 8, counts

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 VARIABLES = {
@@ -62,12 +61,17 @@ def resized(shape, axis, size):
 
 
 class Builder:
-    def __init__(self, draw, dtype):
-        self._draw = draw
-        self.dtype = np.dtype(dtype)
+    def __init__(self, choices, dtypes, shape=None, twist=None):
+        """Take a byte for each choice to be made, and the float dtypes of which the graph is to have one.
+
+        A `shape` is that of the first input, and a `twist` is taken by every pattern that has it.
+        """
+        self._twist = twist
+        self._choices = itertools.chain(choices, itertools.repeat(0))
+        self.dtype = np.dtype(self.pick(*dtypes))
         self.element_type = helper.np_dtype_to_tensor_dtype(self.dtype)
         self.opset = self.pick(17, 11, 13, 18, 21)
-        self.random = np.random.default_rng(draw(st.integers(0, 255)))
+        self.random = np.random.default_rng(next(self._choices))
         self.rounded = set()
         self.functions = []
         self.outputs = {}
@@ -76,18 +80,20 @@ class Builder:
         self._makers, self._sizes = {}, {}
         self._depth = 0
         self._intermediates = []
-        self._results = [self.input(self.pick(*FIRST_SHAPES))]
+        self._results = [self.input(shape or self.pick(*FIRST_SHAPES))]
 
-    # Choices. Hypothesis shrinks each towards its first option.
+    # Choices. As Hypothesis shrinks the bytes, each goes to its first option.
 
     def pick(self, *options):
-        return options[self._draw(st.integers(0, len(options) - 1))]
+        return options[next(self._choices) % len(options)]
 
     def chance(self, percent):
-        return self._draw(st.integers(0, 19)) >= 20 - percent / 5
+        return next(self._choices) >= 256 * (1 - percent / 100)
 
     def twist(self, *twists):
         """Return None for the pattern as exporters spell it, or else the one way in which it is to differ."""
+        if self._twist:
+            return self._twist if self._twist in twists else None
         return self.pick(*twists) if self.chance(55) else None
 
     def recent(self):

@@ -9,6 +9,23 @@ import numpy as np
 
 from support.drawn_graphs.builder import Tensor, along, broadcast, resized
 
+LAYER_NORM_TWISTS = (
+    *("axis", "variance's axis", "two axes", "no keepdims", "other mean", "sum", "reversed", "power"),
+    *("uncentred square", "other factor", "centred twice", "epsilon's rank", "epsilon is fed"),
+    *("epsilon outside", "other root", "reciprocal", "odd scale", "no scale", "odd bias", "two biases"),
+)
+GELU_TWISTS = (
+    *("root", "nearly the root", "inverted root", "one", "half", "other gate", "other factor", "tanh"),
+    *("difference", "rank", "half is a vector", "half is fed", "third factor"),
+)
+ATTENTION_TWISTS = (
+    *("axis", "scale is fed", "scale by key", "scale's rank", "scale after the mask", "scaled queries"),
+    *("divided by scores", "mask by query", "mask subtracted", "two masks", "where", "scaled weights"),
+    *("hidden rows", "rows of -inf"),
+)
+LINEAR_TWISTS = "Gemm", "batched weights", "weights first", "vector", "itself"
+EPILOGUE_TWISTS = "any steps", "reversed", "rotated", "twice"
+
 
 def odd_operand(graph, x):
     """Return an operand that broadcasts with `x`, but seldom as a bias or a scale would."""
@@ -28,15 +45,11 @@ def vector(graph, x, axis):
 
 
 def layer_norm(graph, x):
-    twist = graph.twist(
-        *("axis", "variance's axis", "two axes", "no keepdims", "other mean", "sum", "reversed", "power"),
-        *("uncentred square", "other factor", "centred twice", "epsilon's rank", "epsilon is fed"),
-        *("epsilon outside", "other root", "reciprocal", "odd scale", "no scale", "odd bias", "two biases"),
-    )
+    twist = graph.twist(*LAYER_NORM_TWISTS)
     last, other = [graph.pick(-1, x.rank - 1)], [graph.pick(*range(x.rank - 1))]
     axes = {"axis": other, "two axes": [-1, -2]}.get(twist, last)
     keepdims = int(twist != "no keepdims" or broadcast(x.shape, x.shape[:-1]) != x.shape)
-    mean = graph.reduce("ReduceMean", graph.same_shape(x) if twist == "other mean" else x, axes, keepdims)
+    mean = graph.reduce("ReduceMean", graph.node("Tanh", x) if twist == "other mean" else x, axes, keepdims)
     centred = graph.binary("Sub", *((mean, x) if twist == "reversed" else (x, mean)))
     root = x if twist == "uncentred square" else centred
     if twist == "other factor":
@@ -80,12 +93,9 @@ def layer_norm_node(graph, x):
 
 
 def gelu(graph, x):
-    twist = graph.twist(
-        *("root", "nearly the root", "inverted root", "one", "half", "other gate", "other factor", "tanh"),
-        *("difference", "rank", "half is a vector", "half is fed", "third factor"),
-    )
+    twist = graph.twist(*GELU_TWISTS)
     root = {"root": 2, "nearly the root": 1.41, "inverted root": math.sqrt(0.5)}.get(twist, math.sqrt(2))
-    gated = graph.same_shape(x) if twist == "other gate" else x
+    gated = graph.node("Tanh", x) if twist == "other gate" else x
     if graph.chance(50):
         scaled = graph.binary("Mul", gated, graph.scalar(1 / root))
     else:
@@ -99,7 +109,7 @@ def gelu(graph, x):
         half = graph.input((), lambda sizes: graph.random.choice([0.5, 0.25]))
     else:
         half = graph.scalar(0.25 if twist == "half" else 0.5)
-    x = graph.same_shape(x) if twist == "other factor" else x
+    x = graph.node("Tanh", x) if twist == "other factor" else x
     a, b, c = graph.pick((x, gate, half), (x, half, gate), (gate, half, x))
     product = graph.binary("Mul", a, b)
     return graph.binary("Mul", graph.binary("Mul", product, x) if twist == "third factor" else product, c)
@@ -146,10 +156,7 @@ def multi_head_attention(graph, x):
 
 
 def attend(graph, q, k, v, is_k_transposed=False):
-    twist = graph.twist(
-        *("axis", "scale is fed", "scale by key", "scale's rank", "scale after the mask", "scaled queries"),
-        *("divided by scores", "mask by query", "mask subtracted", "two masks", "where", "scaled weights"),
-    )
+    twist = graph.twist(*ATTENTION_TWISTS)
     k = k if is_k_transposed else graph.transpose(k, (*range(k.rank - 2), k.rank - 1, k.rank - 2))
     q = graph.binary("Mul", q, graph.scalar(0.5)) if twist == "scaled queries" else q
     scores = graph.node("MatMul", q, k, shape=(*q.shape[:-1], k.shape[-1]))
@@ -172,7 +179,9 @@ def attend(graph, q, k, v, is_k_transposed=False):
         else graph.pick(-1e4, -math.inf)
     )
     axis = graph.pick(-2, 1) if twist == "axis" else graph.pick(-1, scores.rank - 1)
-    may_hide_rows = hidden != -1e4 and graph.chance(50)
+    if twist in ("hidden rows", "rows of -inf"):
+        hidden = -1e9 if twist == "hidden rows" and graph.dtype == np.float32 else -math.inf
+    may_hide_rows = hidden != -1e4 and (twist in ("hidden rows", "rows of -inf") or graph.chance(50))
     with graph.unshared():
         for _ in range(2 if twist == "two masks" else graph.pick(1, 1, 1, 0)):
             scores = masked(graph, scores, twist, hidden, may_hide_rows)
@@ -232,7 +241,7 @@ def matmul(graph, x, columns):
 
 
 def linear(graph, x):
-    twist = graph.twist("Gemm", "Gemm", "batched weights", "weights first", "vector", "itself")
+    twist = graph.twist(*LINEAR_TWISTS)
     depth, columns = x.shape[-1], graph.pick(x.shape[-1], x.shape[-1], 4, 1, 36)
     if twist == "Gemm" and x.rank == 2:
         inputs = [
@@ -262,8 +271,15 @@ def linear(graph, x):
 
 
 def epilogue(graph, y, axis, usual_steps):
-    """Add most of the usual steps in their order, or else any steps in any order."""
-    if graph.chance(50):
+    """Add most of the usual steps in their order, or else steps that are not in that order."""
+    twist = graph.twist(*EPILOGUE_TWISTS)
+    if twist == "reversed":
+        steps = usual_steps[::-1]
+    elif twist == "rotated":
+        steps = [usual_steps[-2], *usual_steps[:-2], usual_steps[-1]]
+    elif twist == "twice":
+        steps = [step for step in usual_steps for _ in range(2)]
+    elif twist == "any steps":
         others = "odd sum", "odd product", "difference", "quotient", "scale", "leak"
         steps = [graph.pick(*usual_steps, *usual_steps, *others) for _ in range(graph.pick(2, 3, 4))]
     else:
@@ -425,3 +441,11 @@ PATTERNS = [
     (permute, ANY_RANK),
 ]
 """Each with the ranks that it takes. One that is listed twice is drawn twice as often."""
+TWISTED = [
+    *((layer_norm, (4, 4, 4), twist) for twist in LAYER_NORM_TWISTS),
+    *((gelu, ("batch", 4), twist) for twist in GELU_TWISTS),
+    *((attention, ("batch", 4, 4, 4), twist) for twist in ATTENTION_TWISTS),
+    *((linear, (4, 4) if twist == "Gemm" else (4, 4, 4), twist) for twist in LINEAR_TWISTS + EPILOGUE_TWISTS),
+    *((convolution, ("batch", 4, 4, 4), twist) for twist in EPILOGUE_TWISTS),
+]
+"""Every near miss, each with a shape of input that can show it."""
