@@ -8,14 +8,16 @@ from support import kernels
 
 @pytest.mark.parametrize("dtype", ["f2", "f8", "i1"])
 def test_the_buffers_are_filled_before_every_launch_and_replay(dev, dtype):
-    x, total, most = dev.tensor([1, 2, 3, 4]), dev.tensor([99, 99]), dev.tensor(np.ones(70_001), dtype)
+    # A fill is split into blocks by its length alone, so one dtype is enough to reach several.
+    size = 70_000 if dtype == "f2" else 70
+    x, total, most = dev.tensor([1, 2, 3, 4]), dev.tensor([99, 99]), dev.tensor(np.ones(1 + size), dtype)
     stream = dev.stream()
     with stream.capture() as graph:
         dev.launch(kernels.add_up, x, total, most[1:], block_dim=3, stream=stream)
     for _ in range(3):
         graph.run(stream)
         assert total.numpy().tolist() == [4, 6]
-    assert most.numpy().tolist() == [1] + [-7] * 70_000
+    assert most.numpy().tolist() == [1] + [-7] * size
 
 
 def test_every_road_to_a_launch_cleans(dev):

@@ -3,8 +3,6 @@
 import subprocess
 import sys
 
-import pytest
-
 import support
 
 START = """
@@ -76,8 +74,7 @@ for number, ending in enumerate({list(endings)}):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"] * len(endings)
 
 
-@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
-def test_a_child_forked_during_a_launch_and_a_models_run_opens_its_own_device(backend):
+def test_a_child_forked_during_a_launch_and_a_models_run_opens_its_own_device():
     program = """
 import os, sys, threading
 import numpy as np, onnx.parser
@@ -85,43 +82,37 @@ import opdock as od, opdock.onnx
 import support
 from support import kernels
 
-started, finish = threading.Event(), threading.Event()
-
 @od.operator("Slow", shape=lambda x: x)
 def slow(x):
     started.set()
     finish.wait(60)
     return x
 
-dev = od.open(fallback="allow")
-y = dev.tensor([0] * 8)
-dev.launch(kernels.fill, y, 1, block_dim=4)
-dev.synchronize()
 text = '<ir_version: 8, opset_import: ["my": 1]> g (float[2] x) => (float[2] y) { y = my.Slow(x) }'
-model = opdock.onnx.load(onnx.parser.parse_model(text), dev)
-threading.Thread(target=model.run, args=[{"x": np.ones(2, "f")}]).start()
-started.wait(60)
-busy = support.blocked(dev, dev.stream(), block_dim=4)
-busy.__enter__()
-if os.fork() == 0:
-    for use in (y.numpy, lambda: model.run({"x": np.ones(2, "f")})):
-        try:
-            use()
-        except od.Error as error:
-            print("forked" in str(error))
-    model.close()
-    own = od.open().tensor([0] * 8)
-    own.device.launch(kernels.fill, own, 2, block_dim=4)
-    print(own.numpy().sum())
-    sys.exit()
-print(os.wait()[1], y.numpy().sum())
-finish.set()
-busy.__exit__(None, None, None)
+for backend in ("cpu_ref", "numba_fast"):
+    dev, started, finish = od.open(backend, fallback="allow"), threading.Event(), threading.Event()
+    y = dev.tensor([0] * 8)
+    dev.launch(kernels.fill, y, 1, block_dim=4)
+    dev.synchronize()
+    model = opdock.onnx.load(onnx.parser.parse_model(text), dev)
+    (running := threading.Thread(target=model.run, args=[{"x": np.ones(2, "f")}])).start()
+    started.wait(60)
+    busy = support.blocked(dev, dev.stream(), block_dim=4)
+    busy.__enter__()
+    if os.fork() == 0:
+        for use in (y.numpy, lambda: model.run({"x": np.ones(2, "f")})):
+            try:
+                use()
+            except od.Error as error:
+                print("forked" in str(error))
+        model.close()
+        own = od.open(backend).tensor([0] * 8)
+        own.device.launch(kernels.fill, own, 2, block_dim=4)
+        print(own.numpy().sum())
+        sys.exit()
+    print(os.wait()[1], y.numpy().sum(), flush=True)
+    finish.set()
+    busy.__exit__(None, None, None)
+    running.join()
 """
-    assert support.output_of("-c", program, OPDOCK_BACKEND=backend).split() == [
-        "True",
-        "True",
-        "16",
-        "0",
-        "8",
-    ]
+    assert support.output_of("-c", program).split() == ["True", "True", "16", "0", "8"] * 2

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -78,6 +79,21 @@ def test_a_notify_orders_work_though_its_signal_is_queued_later(dev):
         side.copy(x, y)
         dev.default_stream.signal(ready)
     assert x.numpy() == 1
+
+
+def test_a_wait_that_a_failure_skips_makes_no_race(dev):
+    x, y, first, second, third = dev.tensor([1]), dev.tensor([2]), *(dev.stream() for _ in range(3))
+    second.call(int, "not a number")
+    while not second.query():
+        time.sleep(0.001)
+    with held_back(first, third):
+        first.copy(y, x)
+        second.wait(first.record())
+        second.copy(dev.tensor([0]), y)
+        third.wait(second.record())
+        third.copy(dev.tensor([0]), y)
+    with pytest.raises(od.LaunchError, match="not a number"):
+        dev.synchronize()
 
 
 def test_kernels_on_two_streams_may_share_a_tensor(real):

@@ -41,7 +41,7 @@ def device(request):
 
 
 def samples(quick):
-    """One point in so many for the quick tier, and every point for the slow one."""
+    """Visit one point in so many in the quick tier, and every point in the slow one."""
     return pytest.mark.parametrize("one_in", [quick, pytest.param(1, marks=pytest.mark.slow)])
 
 

@@ -55,7 +55,7 @@ def test_memset_sets_every_byte_and_no_other(dev, size, on_host):
     tensor = dev.tensor(np.zeros(size + 2, np.uint16), on_host=on_host)
     dev.stream().memset(tensor[1:], 0xAB)
     dev.memset(tensor[-1:], 1)
-    np.testing.assert_array_equal(tensor.numpy(), [0, *[0xABAB] * size, 0x0101])
+    np.testing.assert_array_equal(tensor.numpy(), np.r_[0, np.full(size, 0xABAB), 0x0101])
 
 
 def test_several_devices_of_one_backend_are_apart_but_can_copy(dev):

@@ -179,7 +179,8 @@ def test_a_tiny_launch_with_a_short_timeout_goes_to_the_queue_that_times_it(monk
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="edits an fenv_t")
-def test_no_kernel_takes_the_callers_flush_to_zero_flag(monkeypatch):
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
+def test_no_kernel_takes_the_callers_flush_to_zero_flag(backend, monkeypatch):
     monkeypatch.setenv("OPDOCK_THREADS", "5")  # a new pool, whose threads start with the flag set
     libm, environment, results = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)(), []
     subnormals = np.ones(2**16, np.uint32).view(np.float32)
@@ -189,7 +190,7 @@ def test_no_kernel_takes_the_callers_flush_to_zero_flag(monkeypatch):
         environment[7] |= 0x8040  # flush to zero, and denormals are zero
         libm.fesetenv(environment)
         assert not (subnormals + subnormals).view(np.uint32).any()
-        with od.open("numba_fast") as dev:
+        with od.open(backend) as dev:
             for x in dev.tensor(subnormals[:4]), dev.tensor(subnormals):
                 plan = od.ops.add.plan(x, x)
                 results.extend(plan.run().numpy().view(np.uint32) for _ in range(3))

@@ -85,38 +85,26 @@ class Step:
         }.get(self.kind, lambda: list(self.source.values))()
 
 
-class Runtime(RuleBasedStateMachine):
-    buffers, graphs = Bundle("buffers"), Bundle("graphs")
-    kinds = st.sampled_from(["kernel", "kernel", "operator", "copy", "through the host", "upload", "memset"])
-    steps = st.builds(Step, kinds, buffers, buffers, st.integers(0, 99))
+class Runtime:
+    """One device, beside the model of it."""
 
     def __init__(self, backend):
-        super().__init__()
         self.dev = od.open(backend, fallback="allow")
         self.streams = [self.dev.default_stream, self.dev.stream(), self.dev.stream()]
         self.live = []
 
-    @initialize(target=buffers)
-    def allocate_some(self):
-        return multiple(*map(self.allocate, (1, 20, 300)))
-
-    @rule(target=buffers, value=st.integers(0, 99))
     def allocate(self, value):
         self.live.append(Buffer(self.dev.tensor(np.arange(SIZE) + value), list(range(value, value + SIZE))))
         return self.live[-1]
 
-    @precondition(lambda self: len(self.live) > 2)
-    @rule(buffer=consumes(buffers))
     def free(self, buffer):
         buffer.tensor.free()
         buffer.is_freed = True
         self.live.remove(buffer)
 
-    @rule(step=steps, stream=STREAMS)
     def queue(self, step, stream):
         self.submit([step], self.streams[stream], step.queue)
 
-    @rule(target=graphs, steps=st.lists(st.tuples(steps, st.integers(1, 2)), min_size=1, max_size=4))
     def capture(self, steps):
         origin = previous = self.streams[1]
         with origin.capture() as graph:
@@ -126,7 +114,6 @@ class Runtime(RuleBasedStateMachine):
             origin.wait(previous.record())
         return graph, [step for step, _ in steps]
 
-    @rule(captured=graphs, stream=STREAMS)
     def replay(self, captured, stream):
         graph, steps = captured
         self.submit(steps, self.streams[stream], graph.run)
@@ -161,7 +148,6 @@ class Runtime(RuleBasedStateMachine):
             if event:
                 stream.wait(event)
 
-    @rule(buffer=buffers, stream=STREAMS)
     def fail(self, buffer, stream):
         self.order(self.streams[stream], [buffer], [buffer])
         self.dev.launch(
@@ -171,12 +157,10 @@ class Runtime(RuleBasedStateMachine):
             self.streams[stream].synchronize()
         buffer.values = None
 
-    @rule(buffer=buffers, value=st.integers(0, 99))
     def write_from_the_host(self, buffer, value):
         buffer.values = [value] * SIZE
         self.dev.copy(buffer.tensor, buffer.values)
 
-    @rule(buffer=buffers)
     def read(self, buffer):
         if buffer.values is None:
             with pytest.raises(od.LaunchError, match="holds no result"):
@@ -184,7 +168,6 @@ class Runtime(RuleBasedStateMachine):
         else:
             assert buffer.tensor.numpy().tolist() == buffer.values
 
-    @rule(buffer=buffers)
     def wait_for_an_event(self, buffer):
         if buffer.written:
             buffer.written.synchronize()
@@ -196,10 +179,79 @@ class Runtime(RuleBasedStateMachine):
                 self.read(buffer)
 
 
-@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast", pytest.param("opaque", marks=pytest.mark.slow)])
-def test_the_runtime_agrees_with_a_sequential_model(backend):
+class Program(RuleBasedStateMachine):
+    """Makes each drawn call on several backends, since drawing costs more than running.
+
+    A buffer or a graph in a bundle is a list, with one item for each backend.
+    """
+
+    buffers, graphs = Bundle("buffers"), Bundle("graphs")
+    kinds = st.sampled_from(["kernel", "kernel", "operator", "copy", "through the host", "upload", "memset"])
+    steps = st.tuples(kinds, buffers, buffers, st.integers(0, 99))
+
+    def __init__(self, backends):
+        super().__init__()
+        self.runtimes = [Runtime(backend) for backend in backends]
+
+    def on_each(self, method, items, *arguments):
+        return [method(runtime, item, *arguments) for runtime, item in zip(self.runtimes, items, strict=True)]
+
+    @staticmethod
+    def for_each(step):
+        kind, sources, targets, number = step
+        return [Step(kind, *pair, number) for pair in zip(sources, targets, strict=True)]
+
+    @initialize(target=buffers)
+    def allocate_some(self):
+        return multiple(*map(self.allocate, (1, 20, 300)))
+
+    @rule(target=buffers, value=st.integers(0, 99))
+    def allocate(self, value):
+        return [runtime.allocate(value) for runtime in self.runtimes]
+
+    @precondition(lambda self: len(self.runtimes[0].live) > 2)
+    @rule(buffer=consumes(buffers))
+    def free(self, buffer):
+        self.on_each(Runtime.free, buffer)
+
+    @rule(step=steps, stream=STREAMS)
+    def queue(self, step, stream):
+        self.on_each(Runtime.queue, self.for_each(step), stream)
+
+    @rule(target=graphs, steps=st.lists(st.tuples(steps, st.integers(1, 2)), min_size=1, max_size=4))
+    def capture(self, steps):
+        placed = [[(each, stream) for each in self.for_each(step)] for step, stream in steps]
+        return self.on_each(Runtime.capture, zip(*placed, strict=True))
+
+    @rule(captured=graphs, stream=STREAMS)
+    def replay(self, captured, stream):
+        self.on_each(Runtime.replay, captured, stream)
+
+    @rule(buffer=buffers, stream=STREAMS)
+    def fail(self, buffer, stream):
+        self.on_each(Runtime.fail, buffer, stream)
+
+    @rule(buffer=buffers, value=st.integers(0, 99))
+    def write_from_the_host(self, buffer, value):
+        self.on_each(Runtime.write_from_the_host, buffer, value)
+
+    @rule(buffer=buffers)
+    def read(self, buffer):
+        self.on_each(Runtime.read, buffer)
+
+    @rule(buffer=buffers)
+    def wait_for_an_event(self, buffer):
+        self.on_each(Runtime.wait_for_an_event, buffer)
+
+    def teardown(self):
+        for runtime in self.runtimes:
+            runtime.teardown()
+
+
+@pytest.mark.parametrize("backends", ["cpu_ref numba_fast", pytest.param("opaque", marks=pytest.mark.slow)])
+def test_the_runtime_agrees_with_a_sequential_model(backends):
     run_state_machine_as_test(
-        lambda: Runtime(backend), settings=settings(max_examples=200, stateful_step_count=60)
+        lambda: Program(backends.split()), settings=settings(max_examples=200, stateful_step_count=60)
     )
 
 

@@ -10,7 +10,8 @@ import sys
 import threading
 import zlib
 
-_RESUME, _RETURNS = dis.opmap["RESUME"], {code for name, code in dis.opmap.items() if "RETURN_" in name}
+_RESUME = dis.opmap["RESUME"]
+_RETURNS = {dis.opmap["RETURN_VALUE"], dis.opmap.get("RETURN_CONST")}
 
 
 def _can_land(frame, event, callee):
@@ -31,14 +32,14 @@ def interrupt_each_point(call, check, *, prepare=lambda: None, kind=KeyboardInte
     The interrupt must come out of the call as it is. It is kept alive during the check, with its
     traceback, as a notebook keeps it. `one_in` takes a fixed sample of the points. Returns those visited.
     """
-    visited, places = set(), []
+    visited, places = {}, []
 
     def hook(frame, event, callee):
         code = frame.f_code
-        point = code, frame.f_lasti, event
+        point = id(code), frame.f_lasti, event
         if point in visited or code.co_filename == __file__ or not _can_land(frame, event, callee):
             return
-        visited.add(point)
+        visited[point] = code  # which keeps the id its own
         if zlib.crc32(f"{code.co_qualname} {frame.f_lasti} {event}".encode()) % one_in == 0:
             sys.setprofile(None)
             places.append(f"{event} in {code.co_qualname}, at {code.co_filename}:{frame.f_lineno}")

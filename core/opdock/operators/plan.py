@@ -22,7 +22,6 @@ from opdock.runtime.device import Device
 from opdock.runtime.events import Event
 from opdock.runtime.host_launch import Outcome
 from opdock.runtime.promises import PromisedTensor, reading_shapes
-from opdock.runtime.sites import caller
 from opdock.runtime.stream import Stream
 from opdock.runtime.tensor import Tensor
 from opdock.runtime.work import Step, Work
@@ -99,7 +98,7 @@ class Plan:
         `workspace`, the run takes one from the device's pool.
         """
         if self._work and not inputs and out is None and workspace is None:
-            self._device._resubmit(self._work, stream, caller())
+            self._device._resubmit(self._work, stream)
             return self._result
         target = self._device._stream(stream)
         self._device._context.check_open()

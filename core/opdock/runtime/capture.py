@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opdock.plugin import ArgumentError, CheckError, ParameterKind, Site
 from opdock.runtime.hazards import Use, uses_of
-from opdock.runtime.sites import caller
 from opdock.runtime.work import Region, Segment, Step, Work
 
 if TYPE_CHECKING:
@@ -153,4 +152,4 @@ class Graph:
             raise ArgumentError(
                 "the graph's capture failed or has not ended; run it after its `with` block", code=INVALIDATED
             )
-        self._device._resubmit(self._work, stream, caller())
+        self._device._resubmit(self._work, stream)

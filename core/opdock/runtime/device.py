@@ -38,7 +38,6 @@ from opdock.runtime.loading import for_launch
 from opdock.runtime.memory import MemoryStats
 from opdock.runtime.profiler import Profiler
 from opdock.runtime.profiles import Profile
-from opdock.runtime.sites import Caller
 from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
 from opdock.runtime.tasks import checked_timeout
 from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
@@ -348,14 +347,14 @@ class Device:
             )
         return tensor
 
-    def _resubmit(self, work: Work, stream: Stream | None, caller: Caller) -> None:
+    def _resubmit(self, work: Work, stream: Stream | None) -> None:
         """Queue work that may have run before. This is the path of every replay, so it is kept short."""
         context = self._context
         if not (context.closed_because or context.profiler or this_thread.serves_a_stream):
             if stream is None:
-                if self._default_timeline.resubmit(work, caller):
+                if self._default_timeline.resubmit(work):
                     return
-            elif not self._stream(stream)._capture and stream._timeline.resubmit(work, caller):
+            elif not self._stream(stream)._capture and stream._timeline.resubmit(work):
                 return
         self._stream(stream)._submit(work)
 

@@ -148,7 +148,10 @@ class HazardCheck:
                 other.poll()
         for task, earlier_name, name in unordered:
             task.timeline.poll()
-            if not task.is_over():
+            # After a failure the work will only be skipped, as were the waits that ordered it.
+            if not task.is_over() and not timeline.unreported_failure:
+                if work.check():  # freed or damaged memory is the first thing to tell
+                    work.damage_after()
                 raise CheckError(
                     f"{name} on {timeline.name} would race with {earlier_name} on {task.timeline.name}, "
                     "which uses the same tensor and has not finished; give both the same stream=, "
@@ -181,6 +184,8 @@ class HazardCheck:
                 if awaited is None:  # nobody knows yet what will end a wait for a notify
                     return True
                 if awaited.is_over():
+                    if awaited.failure:  # which the wait will pass on
+                        return True
                     continue
                 self._indexes[awaited.timeline].update()
                 if awaited.timeline is earlier.timeline and awaited.number >= earlier.number:

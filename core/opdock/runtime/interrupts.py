@@ -33,6 +33,9 @@ T = TypeVar("T")
 WAIT_SLICE = 0.1
 """Seconds between chances for Ctrl-C, or a cancellation, to end a wait."""
 
+_C_LIBRARY = ctypes.PyDLL(None)
+_DEFAULT_FLOAT_ENVIRONMENT = ctypes.c_void_p(-1)  # FE_DFL_ENV, in glibc and musl
+
 
 class _ThisThread(threading.local):
     serves_a_stream = False
@@ -112,7 +115,14 @@ def start_thread(target: Callable[[], object], name: str) -> None:
     An interrupt inside `Thread.start` can leave the new thread stuck, so a bare thread makes that call.
     The caller never holds the `Thread`, whose finaliser is in Python.
     """
-    starting = _Job(lambda: threading.Thread(target=target, name=name, daemon=True).start())
+
+    def start() -> None:
+        if sys.platform == "linux":
+            # A thread inherits its maker's rounding mode and flush-to-zero flag, which a program may change.
+            _C_LIBRARY.fesetenv(_DEFAULT_FLOAT_ENVIRONMENT)
+        threading.Thread(target=target, name=name, daemon=True).start()
+
+    starting = _Job(start)
     try:
         _thread.start_new_thread(starting.run, ())
         starting.result()

@@ -17,9 +17,9 @@ Caller = tuple[CodeType, int]
 """Code, and an offset in it. Finding that offset's line may take longer than queueing a plan."""
 
 
-def caller() -> Caller:
-    """The nearest one outside opdock."""
-    frame = sys._getframe(2)
+def caller(depth: int = 2) -> Caller:
+    """Return the nearest caller outside opdock. The first `depth` frames are known to be inside it."""
+    frame = sys._getframe(depth)
     while (code := frame.f_code).co_filename.startswith(_OURS) and frame.f_back:
         frame = frame.f_back
     return code, frame.f_lasti

@@ -18,17 +18,21 @@ if TYPE_CHECKING:
 class Task:
     """It is over once `segment` is None. A step that runs on the host is given its task."""
 
-    __slots__ = ("caller", "failure", "number", "segment", "stage", "ticket", "timeline", "turns")
+    # These start as the class's, since a replay makes a task and must be quick.
+    ticket = 0
+    """Its number in the backend's queue, from 1, once it is there."""
+    number = 0
+    """Its place in its stream, from 1, once a check for hazards has needed that."""
+    failure: Failure | None = None
+    turns: Sequence[Turn] = ()
+    """The observer's, one for each step."""
+    stage = 0
+    """The step that is running on the host."""
 
     def __init__(self, timeline: "Timeline", segment: "Segment", caller: Caller) -> None:
         self.timeline = timeline
         self.segment: Segment | None = segment
         self.caller = caller
-        self.ticket = 0  # its number in the backend's queue, from 1, once it is there
-        self.number = 0  # its place in its stream, from 1, once a check for hazards has needed that
-        self.failure: Failure | None = None
-        self.turns: Sequence[Turn] = ()  # the observer's, one for each step
-        self.stage = 0  # the step that is running on the host
 
     @property
     def site(self) -> Site:

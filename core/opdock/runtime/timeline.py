@@ -25,7 +25,7 @@ from opdock.runtime.interrupts import WAIT_SLICE, Wakeup, shielded, start_thread
 from opdock.runtime.late import LateLauncher
 from opdock.runtime.memory import Allocation, spoilage
 from opdock.runtime.schedulers import CheckedQueue, CheckedScheduler
-from opdock.runtime.sites import Caller
+from opdock.runtime.sites import Caller, caller
 from opdock.runtime.stalls import Stall, wait_on_host
 from opdock.runtime.tasks import Task
 from opdock.runtime.work import Region, Segment, Step, Work
@@ -34,6 +34,9 @@ THREAD_LINGER = 1.0
 """Seconds that the backlog's thread stays after its last task."""
 
 CANCELLED = 107023
+
+REPLAY_DEPTH = 4
+"""The frames between `caller` and a user's replay: itself, `resubmit`, the device's and the public method."""
 
 
 class Timeline:
@@ -74,13 +77,13 @@ class Timeline:
 
     # Queueing
 
-    def submit(self, work: Work, caller: Caller) -> Task | None:
+    def submit(self, work: Work, origin: Caller) -> Task | None:
         """Accept all of the work or none of it, and return its last task."""
         if self._hazards.sole_stream is not self and not self.is_private:
             self._hazards.check(self, work)
         if not self._queue and (work.lone_batch or len(work.segments) > 1):
             shielded(self._open_queue)
-        tasks = [Task(self, segment, caller) for segment in work.segments]
+        tasks = [Task(self, segment, origin) for segment in work.segments]
         try:
             while True:
                 with self._lock:
@@ -93,7 +96,7 @@ class Timeline:
             self._cancel_if_accepted(tasks[-1] if tasks else None)
             raise
 
-    def resubmit(self, work: Work, caller: Caller) -> bool:
+    def resubmit(self, work: Work) -> bool:
         """The short way, for one batch that was accepted before. False means that it needs `submit`."""
         if self._hazards.sole_stream is not self and not self.is_private:
             self._hazards.check(self, work)
@@ -108,7 +111,7 @@ class Timeline:
                     return True
                 if len(self._pending) >= QUEUE_DEPTH:
                     return False
-                self._last = task = Task(self, segment, caller)
+                self._last = task = Task(self, segment, caller(REPLAY_DEPTH))
                 self._pending.append(task)
                 if not self._dispatch(task):
                     self._defer(task)
@@ -326,7 +329,7 @@ class Timeline:
             if not self._pending or self.is_winding_down:
                 return
             segments = [task.segment for task in self._pending if task.segment]
-            caller = self._pending[0].caller
+            origin = self._pending[0].caller
             self._cancelled.append((self._queue, segments))
             self._queue = None
             self._fail(0, LaunchError("it was cancelled", code=CANCELLED)).reported = True
@@ -335,7 +338,7 @@ class Timeline:
                 r: None for segment in segments for step in segment.steps for r in step.regions
             }
             self._last = Task(
-                self, Segment((Step("cancelled work", self._wind_down, tuple(regions)),)), caller
+                self, Segment((Step("cancelled work", self._wind_down, tuple(regions)),)), origin
             )
             self._pending.append(self._last)
             self._defer(self._last)

@@ -120,24 +120,28 @@ def _address(memory: Any) -> int:
 
 class NativeQueue:
     def __init__(self, pool: _Pool) -> None:
-        self._pool = pool
+        self._pool: _Pool | None = pool
+        self._pool_state = pool.state
         self._state = Shared(abi.QUEUE_BYTES, [abi.QUEUE_DOORBELL, abi.QUEUE_PROGRESS])
         self._callers_local = Shared(abi.LOCAL_MEMORY_BYTES)
         self.submit: Any = _builtin("submit", self._state)
         self.run_if_idle = _builtin("run_if_idle", self._state, self._callers_local)
         self._reading = threading.Lock()
         self._message: str | None = None
-        self._thread = _start("serve_queue", self._state, pool.state)
+        self._thread: threading.Thread | None = _start("serve_queue", self._state, pool.state)
 
     def wait(self, count: int, timeout: float) -> int | plugin.Fault:
         deadline = deadline_after(timeout)
-        memories = self._state.address, self._pool.state.address
+        memories = self._state.address, self._pool_state.address
         finished = _native("wait")(*memories, count if timeout else 0, ctypes.addressof(deadline))
         return finished if finished >= 0 else self._fault()
 
     def close(self) -> None:
-        _native("stop_queue")(self._state.address, self._pool.state.address)
-        self._thread.join()
+        _native("stop_queue")(self._state.address, self._pool_state.address)
+        if thread := self._thread:
+            thread.join()
+        # Their finalisers run now, and not on whichever thread drops the queue, in an interrupt's way.
+        self._thread = self._pool = None
         if self._state[abi.FAULT_MESSAGE] not in (0, abi.OVERRUN):
             self._fault_message()
 
