@@ -77,14 +77,21 @@ KOKORO_PITCH = "/decoder/decoder/generator/Transpose_output_0"
 KOKORO_SPECTRUM = "/decoder/decoder/generator/STFT_output_0"
 
 
+def spectrogram_distance(got, wanted):
+    """The root mean square difference of two sounds' spectrograms in decibels, down to 60 below the peak."""
+    frames = np.lib.stride_tricks.sliding_window_view(np.concatenate([got, wanted]), 1024, axis=1)[:, ::256]
+    magnitudes = np.abs(np.fft.rfft(frames * np.hanning(1024)))
+    ours, theirs = 20 * np.log10(magnitudes + magnitudes[1].max() / 1000)
+    return np.sqrt(np.mean((ours - theirs) ** 2))
+
+
 @pytest.mark.slow
 def test_kokoro_agrees_with_onnx_runtime_on_both_sides_of_its_phases(download):
     """Kokoro feeds its vocoder the phases of an STFT, which no two runtimes give alike.
 
-    Where an imaginary part is zero but for rounding, as always in the first and the last bin, the sign of
-    that rounding chooses between pi and -pi. In the first bin we give the exact 0, and ONNX Runtime -4e-7
-    times the real part; that alone moves its waveform by 0.9 of its norm. One unit in the last place of the
-    style moves it by 0.5. So the graph is cut at the spectrum, and each side is compared.
+    Where an imaginary part is zero but for rounding, the sign of that rounding chooses between pi and -pi.
+    With a seeded style, one unit in its last place moves ONNX Runtime's own waveform by up to 0.6 of its
+    norm. So the graph is cut at the spectrum, each side is compared closely, and the whole by its sound.
     """
     path = download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
     inputs = {
@@ -112,3 +119,6 @@ def test_kokoro_agrees_with_onnx_runtime_on_both_sides_of_its_phases(download):
     assert_close(got[KOKORO_SPECTRUM], wanted[KOKORO_SPECTRUM], 1e-2)
     assert_close(got["waveform"], wanted["waveform"], 1e-4)
     assert_close(whole["waveform"], rejoined["waveform"], 1e-4)
+    # Measured: 2.4 to 2.6 dB, where a unit in the style's last place moves ONNX Runtime by 1.3 to 1.9 dB, and
+    # the phase -pi for a negative first bin gives over 5 dB.
+    assert spectrogram_distance(whole["waveform"], wanted["waveform"]) < 3.5

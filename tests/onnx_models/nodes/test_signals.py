@@ -1,9 +1,13 @@
 """Fourier transforms, windows and mel filter banks."""
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
+import opdock as od
+import opdock.onnx
+from support import graphs
 from support.nodes import node_test, shapes, tensors
 
 INDEX_DTYPES = st.sampled_from([np.int64, np.int32])
@@ -72,6 +76,17 @@ def test_stft(draw, form):
     wanted = parts_of(y if onesided == 0 else y[..., : length // 2 + 1], x.dtype)
     departure = "it needs a window or a length" if is_implied and window is None else None
     return node.giving(wanted, unlike_runtime=departure).with_scale(30)
+
+
+@pytest.mark.parametrize("length", [16, 20, 400])
+def test_a_negative_mean_lies_on_the_same_side_of_the_real_axis_as_in_onnx_runtime(length):
+    """The side decides between the phases pi and -pi."""
+    x = graphs.normal(1, 500) / 50 - np.float32(0.1)
+    proto = graphs.one_node("STFT", x, np.array(7), np.hanning(length + 1)[:-1].astype(np.float32))
+    with od.open("cpu_ref", fallback="allow") as device:
+        got = opdock.onnx.load(proto, device).run({"x": x})["y"][0, :, 0]
+    assert np.array_equal(np.sign(got), np.sign(graphs.oracle(proto)({"x": x})["y"][0, :, 0]))
+    assert np.abs(got[:, 1]).max() < 1e-15
 
 
 @node_test("HannWindow", "HammingWindow", "BlackmanWindow")

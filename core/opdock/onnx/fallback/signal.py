@@ -67,7 +67,21 @@ def _stft(
         if window.shape != (length,):
             raise ValueError(f"its window has the shape {list(window.shape)}; give [{length}], as its frames")
         frames = frames * window.astype(np.float64)
-    return _as_parts(_forward(frames, length, -1, bool(node.attrs.get("onesided", 1))), signal)
+    spectra = _forward(frames, length, -1, bool(node.attrs.get("onesided", 1)))
+    if not np.iscomplexobj(frames) and length.bit_count() > 1:
+        _lift_negative_means(spectra)
+    return _as_parts(spectra, signal)
+
+
+def _lift_negative_means(spectra: Array) -> None:
+    """Put a negative first bin just above the real axis, by far less than a rounding error.
+
+    torch gives such a bin the phase pi, but exports `angle` as a test of whether the imaginary part is above
+    zero, which gives -pi for the exact zero. ONNX Runtime rounds it to above zero at every length but a power
+    of two, and vocoders such as Kokoro's sound right only with that.
+    """
+    means = spectra[..., 0]
+    means.imag = np.where((means.real < 0) & np.isfinite(means), means.real * -(2.0**-60), means.imag)
 
 
 FALLBACKS: dict[str, Fallback] = {"DFT": _dft, "STFT": _stft}
