@@ -98,6 +98,8 @@ def test_attention(draw, form):
         departure = "it refuses most masks that broadcast over the queries or are short of keys"
     elif attrs["is_causal"] and past and queries == 1:
         departure = "it lets a lone query that follows a past see every key"
+    elif len(wanted) == 4 and np.isinf(wanted[3]).any():
+        departure = "its masked scores are the lowest finite number"
     node = form.node(*new, mask, *caches, lengths, outputs=len(wanted), **attrs)
     return node.giving(*(rounded(x, q.dtype) for x in wanted), unlike_runtime=departure).with_scale(4)
 
