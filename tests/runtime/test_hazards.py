@@ -81,6 +81,17 @@ def test_a_notify_orders_work_though_its_signal_is_queued_later(dev):
     assert x.numpy() == 1
 
 
+def test_a_stream_may_wait_for_its_own_event(dev):
+    x, y, first, second = dev.tensor([1]), dev.tensor([2]), dev.stream(), dev.stream()
+    with held_back(first):
+        first.copy(y, x)
+        second.wait(first.record())
+        for _ in range(3):
+            second.wait(second.record())
+            second.copy(x, y)
+    assert x.numpy() == 1
+
+
 def test_a_wait_that_a_failure_skips_makes_no_race(dev):
     x, y, first, second, third = dev.tensor([1]), dev.tensor([2]), *(dev.stream() for _ in range(3))
     second.call(int, "not a number")

@@ -162,14 +162,11 @@ class HazardCheck:
     def _unordered(
         self, timeline: "Timeline", work: Work, busy: list["Timeline"]
     ) -> list[tuple[Task, str, str]]:
-        uses, conflicts = set(uses_of(work.steps)), []
-        for other in busy:
-            self._indexes[other].update()
-            if (conflict := self._indexes[other].last_conflict(uses)) and not self._follows(
-                timeline, conflict[0]
-            ):
-                conflicts.append(conflict)
-        return conflicts
+        for each in (timeline, *busy):
+            self._indexes[each].update()
+        uses = set(uses_of(work.steps))
+        conflicts = [self._indexes[other].last_conflict(uses) for other in busy]
+        return [conflict for conflict in conflicts if conflict and not self._follows(timeline, conflict[0])]
 
     def _follows(self, timeline: "Timeline", earlier: Task) -> bool:
         """Return whether the stream's unfinished waits may hold its new work back until after a task."""
@@ -177,7 +174,6 @@ class HazardCheck:
         unvisited = [timeline]
         while unvisited:
             index = self._indexes[unvisited.pop()]
-            index.update()
             for waiting, awaited in reversed(index.waits):
                 if waiting.number > reached[index.timeline] or waiting.is_over():
                     continue
@@ -187,7 +183,8 @@ class HazardCheck:
                     if awaited.failure:  # which the wait will pass on
                         return True
                     continue
-                self._indexes[awaited.timeline].update()
+                if not awaited.number:  # another thread has queued it during this very check
+                    return True
                 if awaited.timeline is earlier.timeline and awaited.number >= earlier.number:
                     return True
                 if awaited.number > reached.get(awaited.timeline, 0):
