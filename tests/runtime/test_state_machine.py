@@ -4,6 +4,7 @@ Streams are ordered only where the program asks for it: before a step, its strea
 of each conflicting step that was queued elsewhere.
 """
 
+import contextlib
 import random
 from dataclasses import dataclass, field
 
@@ -88,9 +89,8 @@ class Step:
 class Runtime:
     """One device, beside the model of it."""
 
-    def __init__(self, backend):
-        self.dev = od.open(backend, fallback="allow")
-        self.streams = [self.dev.default_stream, self.dev.stream(), self.dev.stream()]
+    def __init__(self, streams):
+        self.dev, self.streams = streams[0].device, streams
         self.live = []
 
     def allocate(self, value):
@@ -174,9 +174,9 @@ class Runtime:
             assert buffer.written.query()
 
     def teardown(self):
-        with self.dev:
-            for buffer in self.live:
-                self.read(buffer)
+        for buffer in self.live:
+            self.read(buffer)
+        self.dev.synchronize()
 
 
 class Program(RuleBasedStateMachine):
@@ -189,9 +189,9 @@ class Program(RuleBasedStateMachine):
     kinds = st.sampled_from(["kernel", "kernel", "operator", "copy", "through the host", "upload", "memset"])
     steps = st.tuples(kinds, buffers, buffers, st.integers(0, 99))
 
-    def __init__(self, backends):
+    def __init__(self, streams_of_each):
         super().__init__()
-        self.runtimes = [Runtime(backend) for backend in backends]
+        self.runtimes = [Runtime(streams) for streams in streams_of_each]
 
     def on_each(self, method, items, *arguments):
         return [method(runtime, item, *arguments) for runtime, item in zip(self.runtimes, items, strict=True)]
@@ -250,9 +250,12 @@ class Program(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("backends", ["cpu_ref numba_fast", pytest.param("opaque", marks=pytest.mark.slow)])
 def test_the_runtime_agrees_with_a_sequential_model(backends):
-    run_state_machine_as_test(
-        lambda: Program(backends.split()), settings=settings(max_examples=200, stateful_step_count=60)
-    )
+    with contextlib.ExitStack() as stack:
+        devices = [stack.enter_context(od.open(name, fallback="allow")) for name in backends.split()]
+        streams = [[dev.default_stream, dev.stream(), dev.stream()] for dev in devices]
+        run_state_machine_as_test(
+            lambda: Program(streams), settings=settings(max_examples=200, stateful_step_count=60)
+        )
 
 
 def test_a_short_soak_loses_no_failure_and_leaks_no_device_memory(dev):

@@ -109,7 +109,6 @@ class Program:
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         # Only this stream uses the arena, and a run writes all that it reads there. So whatever an
         # earlier run has left is of no concern, once that run has stopped.
-        self._stream._context.check_open()
         self._stream._timeline.discard_leftovers()
         for allocation in self._scratch:
             allocation.damage = ()

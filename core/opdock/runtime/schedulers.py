@@ -47,11 +47,11 @@ class CheckedQueue:
 
     def wait(self, count: int, timeout: float) -> int | Fault:
         match progress := self._queue.wait(count, timeout):
+            case int() if not isinstance(progress, bool) and 0 <= progress <= self.submitted:
+                return progress
             case Fault(int(batch), int(launch), BaseException()) if (
                 0 <= batch < self.submitted and launch >= 0
             ):
-                return progress
-            case int() if not isinstance(progress, bool) and 0 <= progress <= self.submitted:
                 return progress
         raise self._backend.nonsense(
             "opdock_scheduler's wait", progress, "a count of its batches or a Fault in one"

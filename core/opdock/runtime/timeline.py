@@ -139,7 +139,9 @@ class Timeline:
         self._pending += tasks
         for allocation, damage in damage_left.items():
             allocation.damage = damage
-        for task, segment in zip(tasks, work.segments, strict=True):
+        for task in tasks:
+            segment = task.segment
+            assert segment
             if self._observed:
                 task.turns = self._observed.queued(task.site, [step.observed() for step in segment.steps])
                 self.last_turn = task.turns[-1]

@@ -136,11 +136,12 @@ class Work:
     def __init__(self, steps: Iterable[Step], prepare: Callable[[list[Launch]], Any]) -> None:
         self.steps = tuple(steps)
         self.segments: list[Segment] = []
+        self.needs_host = False
         for is_launch, group in itertools.groupby(self.steps, lambda step: isinstance(step.action, Launch)):
             run = tuple(group)
             launches = [step.action for step in run if isinstance(step.action, Launch)]
             self.segments.append(Segment(run, prepare(launches) if is_launch else None))
-        self.needs_host = any(segment.batch is None for segment in self.segments)
+            self.needs_host |= not is_launch
         self.fallbacks = [step.fallback for step in self.steps if step.fallback]
         self.lone_batch = self.segments[0] if len(self.segments) == 1 and not self.needs_host else None
         self.is_brief = False
