@@ -2,7 +2,7 @@
 
 import json
 import os
-import shutil
+import stat
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +18,8 @@ MAX_JSON_DEPTH = 64
 UNREADABLE = 561000
 INVALID_JSON = 561110
 INVALID_FILE = 561113
+WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
+"""What holds code is made without these, whatever the umask. Others may still read it, to run it."""
 
 FilePath = str | os.PathLike[str]
 
@@ -98,16 +100,19 @@ def parse_json(data: bytes, origin: str) -> Any:
     return document
 
 
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+def write_whole(path: Path, write: Callable[[Path], object], *, holds_code: bool = False) -> None:
     """Have `write` make a file under another name, which then takes the place of `path`."""
     path = Path(os.path.realpath(path))
     if os.path.exists(path) and not os.path.isfile(path):
         raise ArgumentError(f"cannot write {str(path)!r}: it is not a regular file; name one that is")
     draft = path.parent / f".opdock-{uuid.uuid4().hex}.tmp"
     try:
+        if holds_code:  # made first, so that nobody else can open it for writing in the meantime
+            draft.touch(0o644, exist_ok=False)
         write(draft)
         if os.path.exists(path):
-            shutil.copymode(path, draft)
+            mode = path.stat().st_mode
+            draft.chmod(mode & ~WRITABLE_BY_OTHERS if holds_code else mode)
         draft.replace(path)
     except OSError as error:
         raise ArgumentError(

@@ -256,4 +256,4 @@ def write_store(path: Path, manifest: Manifest, items: Mapping[str, bytes]) -> N
             f"{path} exists and is not a kernel store, so it would be lost; name another file"
         )
     data = bytes(KernelStore({MANIFEST_ITEM: manifest.to_json(), **items}))
-    write_whole(path, lambda draft: draft.write_bytes(data))
+    write_whole(path, lambda draft: draft.write_bytes(data), holds_code=True)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import stat
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from opdock.kernels.binaries import KernelBinary, plain_name, sha256
 from opdock.kernels.ext_info import DTYPE_CODES
-from opdock.kernels.files import BIN_SUFFIX, JSON_SUFFIX
+from opdock.kernels.files import BIN_SUFFIX, JSON_SUFFIX, WRITABLE_BY_OTHERS
 from opdock.kernels.manifest import FunctionRecord, Manifest, SourceRecord, TargetRecord
 from opdock.kernels.memset import fill_pattern, memset_source
 from opdock.operators.calls import Call
@@ -29,8 +28,6 @@ from opdock.runtime.shipping import target_of
 
 ND_CODE = 2
 VECTOR_CORE = 2
-_WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
-"""A package holds code, so these are cleared whatever the umask. Others may still read it, to run it."""
 Files = dict[PurePosixPath, bytes]
 
 
@@ -289,14 +286,15 @@ def _require_source_kept(source: Path, folder: Path) -> None:
 def _write(folder: Path, files: Mapping[PurePosixPath, bytes]) -> None:
     """An earlier package there is replaced, and all else in the folder stays."""
     try:
-        folder.mkdir(0o777 & ~_WRITABLE_BY_OTHERS, parents=True, exist_ok=True)
+        for each in (*reversed(folder.parents), folder):  # `parents=True` would leave their mode to the umask
+            each.mkdir(0o777 & ~WRITABLE_BY_OTHERS, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".opdock-", dir=folder) as name:
             draft = Path(name)
             for relative, content in files.items():
                 (draft / relative).parent.mkdir(parents=True, exist_ok=True)
                 (draft / relative).write_bytes(content)
             for path in draft.rglob("*"):
-                path.chmod(path.stat().st_mode & ~_WRITABLE_BY_OTHERS)
+                path.chmod(path.stat().st_mode & ~WRITABLE_BY_OTHERS)
             if (folder / layout.CONTENT).exists():
                 (folder / layout.CONTENT).rename(draft / "earlier")
             for top in (layout.CONTENT, layout.MANIFEST):
