@@ -84,3 +84,23 @@ def test_a_node_on_the_host_is_counted_shown_and_refusable(node, op_type, means)
     assert device.fallbacks == {op_type: 1}
     with od.open(fallback="error") as device, pytest.raises(od.UnsupportedError, match="fallback is 'error'"):
         opdock.onnx.load(proto, device).run(inputs)
+
+
+@od.operator("PlusHundredInATest", shape=lambda x: x)
+def plus_hundred(x):
+    return x + 100
+
+
+@pytest.mark.parametrize("key", ["Relu", "ai.onnx.Relu"])
+def test_a_key_of_operators_may_name_onnxs_own_domain_or_leave_it_out(dev, key):
+    proto = graphs.model_from("(float[1] x) => (float[1] y) { y = Relu(x) }")
+    model = opdock.onnx.load(proto, dev, operators={key: plus_hundred, "for.another.Model": plus_hundred})
+    assert model.run({"x": np.float32([1])})["y"] == 101
+
+
+@pytest.mark.parametrize(("key", "op_type"), [("relu", "Relu"), ("Scaler", "ai.onnx.ml.Scaler")])
+def test_a_misspelt_key_of_operators_is_refused(dev, key, op_type):
+    proto = graphs.model_from(f"(float[1] x) => (float[1] y) {{ y = {op_type}(x) }}")
+    proto.opset_import.add(domain="ai.onnx.ml", version=1)
+    with pytest.raises(od.ArgumentError, match=f"spell it '{op_type}'"):
+        opdock.onnx.load(proto, dev, operators={key: plus_hundred})

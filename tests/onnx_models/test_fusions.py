@@ -184,3 +184,16 @@ def pre_activated(x, *, activation: str = "none"):
 def test_no_activation_is_fused_into_a_custom_operator_that_has_an_attribute_of_that_name(dev):
     model = graphs.model_from("(float[3] x) => (float[] y) { t = my.PreActivatedInATest(x) y = Relu(t) }")
     assert opdock.onnx.load(model, dev).run({"x": np.float32([-2, 0.5, 3])})["y"].tolist() == [0, 0, 2]
+
+
+@pytest.mark.parametrize("gains", [[2.0**15], [2.0**7, 2.0**8]])
+@pytest.mark.parametrize("channels", [1, 1100])  # few weights are folded at once, and many later
+def test_no_gain_is_folded_into_weights_that_it_would_overflow(gains, channels):
+    scalings = " ".join(f"c{i + 1} = Mul(c{i}, g{i})" for i in range(len(gains)))
+    text = (
+        f"(float[1,{channels},1,1] x) => (float[] y) {{ c0 = Conv(x, k) {scalings} y = Neg(c{len(gains)}) }}"
+    )
+    weights = {f"g{i}": np.float32([gain]) for i, gain in enumerate(gains)}
+    x, k = (np.full((1, channels, 1, 1), each, np.float32) for each in (2.0**-100, -(2.0**115)))
+    got, wanted = run_on(od.open("cpu_ref"), text, {"x": x}, k=k, **weights)
+    assert got.item() == wanted.item() == channels * 2.0**30

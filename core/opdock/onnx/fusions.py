@@ -13,7 +13,7 @@ from opdock.onnx.values import Value, apply, evaluate, like, reshape
 from opdock.operators.definition import Array
 
 MAX_GAIN = 2.0**16
-"""A larger one stays out of the weights, which it might overflow."""
+"""A larger gain stays out of the weights, since it might make terms overflow whose sum does not."""
 FUSED_OPERATORS = ops.layer_norm, ops.gelu, ops.attention
 """The operators that a pattern may bring into a model that had none."""
 
@@ -170,7 +170,7 @@ def _scaled_channels(x: Value, uses: Uses, gain: Array, shift: Array) -> Value |
         return None
     if x.op is ops.conv2d and x.attrs["layout"] == "NCHW":
         image, w, bias, residual = x.inputs
-        if w.key and not residual and (not bias or bias.key) and np.abs(gain).max(initial=0) <= MAX_GAIN:
+        if w.key and not residual and (not bias or bias.key) and _can_take_gain(w, gain):
             w = w if (gain == 1).all() else apply(ops.mul, w, like(w, gain.reshape(-1, 1, 1, 1)))
             bias = _if_finite(x, _wide(bias) * gain + shift if bias else shift)
             return altered(x, image, w, bias) if bias else None
@@ -181,6 +181,21 @@ def _scaled_channels(x: Value, uses: Uses, gain: Array, shift: Array) -> Value |
             scale, bias = _if_finite(scale, _wide(scale) * gain), _if_finite(bias, _wide(bias) * gain + shift)
             return altered(x, image, scale, bias, *statistics) if scale and bias else None
     return None
+
+
+def _can_take_gain(weights: Value, gain: Array) -> bool:
+    """Return whether constant weights stay finite once they are multiplied by the gain."""
+    largest_gain = float(np.abs(gain).max(initial=0))
+    limit = float(np.finfo(weights.spec.dtype).max)
+    return largest_gain <= 1 or (largest_gain <= MAX_GAIN and _size_bound(weights) * largest_gain < limit / 2)
+
+
+def _size_bound(value: Value) -> float:
+    """Return a bound on the size of a constant's elements. Weights that have a gain need not be computed."""
+    if value.op is ops.mul and value.array is None and value.inputs[1].array is not None:
+        return math.prod(map(_size_bound, value.inputs))
+    (array,) = evaluate([value])
+    return max(float(array.max(initial=0)), -float(array.min(initial=0)))
 
 
 def _if_finite(template: Value, data: Array) -> Value | None:

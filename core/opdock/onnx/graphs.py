@@ -4,7 +4,7 @@ import copy
 import graphlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from opdock.onnx.reading import REDO, Stored, array_of, embed_external_data, ext
 from opdock.onnx.values import WEIGHTS, Value, constant
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator, users_operator
-from opdock.plugin import UnsupportedError
+from opdock.plugin import ArgumentError, UnsupportedError
 from opdock.plugin.errors import ModelError
 
 OLDEST_OPSET = 7
@@ -66,13 +66,15 @@ class Reader:
         model, self._path, weights = stored
         if not model.graph.output or not model.opset_import:
             raise ModelError(f"the model has no outputs or no opset, so it is empty or cut short; {REDO}")
-        self._operators = dict(operators)
+        self._operators = {_without_own_domain(key): op for key, op in operators.items()}
+        self._op_types: set[str] = set()
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._bodies: dict[object, Graph] = {}
         self._unknown: Counter[str] = Counter()
         self._depth = self._size = 0
         self.main = self._graph(model.graph, _opsets(model.opset_import), None, weights)
         self._functions = {}
+        _refuse_misspelt_keys(self._operators.keys(), self._op_types)
         if self._unknown:
             listed = ", ".join(f"{name!r} ({count}x)" for name, count in self._unknown.most_common(10))
             raise UnsupportedError(
@@ -195,6 +197,7 @@ class Reader:
             None,
             self._operators.get(qualified),
         )
+        self._op_types.add(qualified)
         is_ours = qualified in ("If", "Loop", "Scan")
         if not is_ours and external_tensors([proto]):
             # ONNX's checker and its functions get the node alone, and cannot find the model's folder.
@@ -241,6 +244,22 @@ def _fits(value: object, dtype: type) -> bool:
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def _without_own_domain(key: str) -> str:
+    """Return a key of `operators` as `Node.qualified_type` spells it, which leaves ONNX's own domain out."""
+    domain, _, op_type = key.rpartition(".")
+    return key if _domain(domain) else op_type
+
+
+def _refuse_misspelt_keys(keys: Set[str], op_types: Set[str]) -> None:
+    """Refuse a key of `operators` that misses a node only by its capitals, or by lacking the domain.
+
+    Any other key may be meant for another model.
+    """
+    for key, op_type in itertools.product(sorted(keys - op_types), sorted(op_types - keys)):
+        if key.lower() in (op_type.lower(), op_type.rpartition(".")[2].lower()):
+            raise ArgumentError(f"operators has the key {key!r}, which no node has; spell it {op_type!r}")
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:

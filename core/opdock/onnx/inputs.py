@@ -74,7 +74,9 @@ def fitted(name: str, given: Any, wanted: ModelInput) -> Any:
         return array
     require_room(role, array.shape, wanted.dtype)
     if wanted.dtype == object:
-        return _strings(name, array)
+        # Python's strings are read again, since NumPy drops trailing NULs, and prints numbers among them.
+        is_pythons = isinstance(given, list | tuple | str | bytes)
+        return _strings(name, np.array(given, object) if is_pythons else array)
     # A list is read again, since making an array of it with no dtype may have rounded its integers.
     source = given if isinstance(given, list | tuple) else array
     converted = checked_array(source, wanted.dtype, role=role, exact_integers=True)
@@ -91,9 +93,9 @@ def _strings(name: str, array: Array) -> Array:
         raise ArgumentError(
             f"input {name!r} holds {error.object!r}, which is not UTF-8; decode it first"
         ) from None
-    if not all(isinstance(item, str) for item in items):
+    if others := [item for item in items if not isinstance(item, str)]:
         raise ArgumentError(
-            f"input {name!r} is {spec_of(array)}, but the model takes strings; give an array of str"
+            f"input {name!r} holds {reprlib.repr(others[0])}, but the model takes strings; give only str"
         )
     return np.array(items, object).reshape(array.shape)
 

@@ -14,7 +14,8 @@ from opdock.onnx.values import Value, apply, constant, like, reshape
 from opdock.operators.operator import Operator
 from opdock.ops.rules import checked_axis
 
-_EPSILON = 1e-5
+_EPSILON = float(np.float32(1e-5))
+"""ONNX's default, which like every float attribute is a float32. Float64 data shows the difference."""
 
 
 class _Moments(NamedTuple):
@@ -72,7 +73,9 @@ def _group_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
 
 def _mean_variance_norm(node: Node, x: Value) -> Value:
     _, deviations, variance = _moments(x, tuple(node.attrs.get("axes", (0, 2, 3)) or range(x.rank)))
-    spread = apply(ops.add, apply(ops.sqrt, variance), like(variance, node.attrs.get("epsilon", 1e-9)))
+    spread = apply(
+        ops.add, apply(ops.sqrt, variance), like(variance, node.attrs.get("epsilon", np.float32(1e-9)))
+    )
     return cast(apply(ops.div, deviations, spread), x.spec.dtype)
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, get_args
 
 import numpy as np
+import onnx
 
 from opdock import ops
 from opdock.onnx.nodes import Node, Rule, deferred_operator, numbers, require_constants
@@ -224,7 +225,15 @@ def _eye_like(node: Node, x: Value) -> Value:
 
 def with_attributes(op: Operator) -> Rule:
     """Make the rule of a node whose inputs and attributes are the operator's own."""
-    return lambda node, *inputs: apply(op, *inputs, **node.attrs)
+    return lambda node, *inputs: apply(op, *inputs, **_float_defaults(node) | node.attrs)
+
+
+def _float_defaults(node: Node) -> dict[str, float]:
+    """Return ONNX's defaults for float attributes. They are float32, so its 0.01 is not an operator's."""
+    attributes = onnx.defs.get_schema(node.op_type, node.opset, node.domain).attributes
+    return {
+        name: each.default_value.f for name, each in attributes.items() if each.default_value.HasField("f")
+    }
 
 
 def _data_dependent(op: Operator) -> Rule:

@@ -55,7 +55,9 @@ def load(
 
 def checked_operators(operators: Mapping[str, Operator] | None) -> Mapping[str, Operator]:
     operators = {} if operators is None else operators
-    if not isinstance(operators, Mapping) or not all(isinstance(op, Operator) for op in operators.values()):
+    if not isinstance(operators, Mapping) or not all(
+        isinstance(key, str) and isinstance(op, Operator) for key, op in operators.items()
+    ):
         raise ArgumentError(
             f"operators is {operators!r}; give a dict of od.operator's results, by 'domain.OpType'"
         )
@@ -68,7 +70,6 @@ class _Contents(NamedTuple):
     reader: Reader
     saved_inputs: dict[str, Any]
     planner: Planner
-    runner: DeviceRunner
     stages: Stages
 
 
@@ -97,10 +98,8 @@ class Model:
             else _store_loader(device, self._handle, checked_path(kernels, "kernels"))
         )
         planner = Planner(device, loader)
-        runner = DeviceRunner(planner, progress)
-        self._contents: _Contents | None = _Contents(
-            reader, saved_inputs, planner, runner, Stages(reader, runner)
-        )
+        stages = Stages(reader, DeviceRunner(planner, progress))
+        self._contents: _Contents | None = _Contents(reader, saved_inputs, planner, stages)
         self._lock = threading.Lock()
         self._process_id = os.getpid()
 
@@ -231,10 +230,10 @@ class Model:
         return self._open_contents().stages
 
     def _current_stages(self) -> Stages:
-        """Return the stages, made anew if a kernel, tiling or shape rule of the user's has changed."""
+        """Return the stages, emptied if a kernel, tiling or shape rule of the user's has changed."""
         contents = self._open_contents()
         if not contents.planner.is_current():
-            self._contents = contents = contents._replace(stages=Stages(contents.reader, contents.runner))
+            contents.stages.clear()
             contents.planner.forget()  # second, so that an interrupt between the two only repeats this
         return contents.stages
 

@@ -109,9 +109,14 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path
         if isinstance(tensor, onnx.SparseTensorProto):
             return _densified(tensor, model_path)
         require_room(repr(name), tuple(tensor.dims), numpy_dtype(repr(name), tensor.data_type))
+        if tensor.data_type == onnx.TensorProto.STRING:
+            # ONNX's helper goes through NumPy's fixed-width strings, which drop trailing NULs.
+            return np.array([text.decode() for text in tensor.string_data], object).reshape(tensor.dims)
         is_external = onnx.external_data_helper.uses_external_data(tensor)
         array = _external_array(tensor, model_path) if is_external else numpy_helper.to_array(tensor)
         return with_canonical_bools(array)
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{name!r} holds {error.object[:40]!r}, which is not UTF-8 text; {REDO}") from error
     except (ValueError, IndexError, TypeError) as error:
         raise ModelError(
             f"the data of {name!r} does not fit its shape {list(tensor.dims)}; {REDO}"
@@ -143,7 +148,8 @@ def embed_external_data(nodes: Iterable[onnx.NodeProto], model_path: Path | None
 def _densified(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array:
     values, indices = array_of(tensor.values, model_path), array_of(tensor.indices, model_path)
     require_room(repr(tensor.values.name), tuple(tensor.dims), values.dtype)
-    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    shape = tuple(tensor.dims)
+    dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
     dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
     return dense
 

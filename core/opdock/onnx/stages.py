@@ -78,6 +78,10 @@ class Stages:
     def is_split(self) -> bool:
         return len(self._places) > 1
 
+    def clear(self) -> None:
+        """Drop every stage, so that the next run traces and plans afresh. Random series go on."""
+        self._stages, self._nbytes, self._revisions = OrderedDict(), 0, {}
+
     def run_graph(self, graph: Graph, given: Mapping[str, Held]) -> list[Held]:
         """Return the graph's outputs, given its inputs and what it takes from the graphs around it."""
         self._drop_stages_if_outdated()
@@ -108,8 +112,7 @@ class Stages:
         """Start afresh if an operator has been given another implementation since it was traced."""
         for op, revision in self._revisions.items():
             if op._definition.revision != revision:
-                self._stages.clear()
-                self._nbytes, self._revisions = 0, {}
+                self.clear()
                 return
 
     def _is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool:

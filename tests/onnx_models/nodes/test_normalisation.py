@@ -137,7 +137,7 @@ def test_lp_normalisation(draw, form):
 def test_local_response_normalisation(draw, form):
     x, size = draw(tensors(form.dtype, shapes(min_rank=3, min_side=1))), draw(st.integers(1, 6))
     attrs = {name: draw(st.sampled_from([None, 0.5, 2.0])) for name in ("alpha", "beta", "bias")}
-    alpha, beta, bias = attrs["alpha"] or 1e-4, attrs["beta"] or 0.75, attrs["bias"] or 1
+    alpha, beta, bias = attrs["alpha"] or float(np.float32(1e-4)), attrs["beta"] or 0.75, attrs["bias"] or 1
     y = exact(x)
     for channel in range(x.shape[1]):
         nearby = exact(x)[:, max(channel - (size - 1) // 2, 0) : channel + size // 2 + 1]

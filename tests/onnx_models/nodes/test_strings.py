@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 import opdock as od
 import opdock.onnx
@@ -146,3 +146,26 @@ def test_numbers_are_cast_to_strings_as_in_onnx_runtime(device, numbers):
 def test_a_string_that_is_no_integer_is_refused(device, text, message):
     with pytest.raises(od.Error, match=message):
         run(device, "Cast", [text], to=TensorProto.INT64)
+
+
+@pytest.mark.parametrize("given", [["a\0"], [b"a\0"], np.array(["a\0"], object)])
+def test_trailing_nuls_stay_in_inputs_and_in_initializers(device, given):
+    model = graphs.model_from("(string[1] x) => (string[] y) { y = StringConcat(x, w) }", 20)
+    model.graph.initializer.add(name="w", data_type=TensorProto.STRING, dims=[1], string_data=[b"b\0"])
+    assert opdock.onnx.load(model, device).run({"x": given})["y"].tolist() == ["a\0b\0"]
+
+
+def test_a_number_in_a_list_of_strings_is_refused(device):
+    model = opdock.onnx.load(graphs.model_from("(string[2] x) => (string[] y) { y = Identity(x) }"), device)
+    with pytest.raises(od.ArgumentError, match="holds nan, but the model takes strings"):
+        model.run({"x": ["a", float("nan")]})
+
+
+def test_a_sparse_tensor_of_strings_is_empty_where_it_has_no_value(device):
+    model = graphs.model_from("() => (string[] y) { y = Identity(w) }")
+    values, indices = (
+        helper.make_tensor("w", TensorProto.STRING, [1], ["a"]),
+        helper.make_tensor("", 7, [1], [1]),
+    )
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3]))
+    assert opdock.onnx.load(model, device).run({})["y"].tolist() == ["", "a", ""]
