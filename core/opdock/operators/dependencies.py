@@ -5,14 +5,15 @@ cannot be frozen. Instead, all that they can reach is recorded, and compared bef
 """
 
 import argparse
+import array
 import dis
 import functools
 import operator
 import site
 import sys
 import sysconfig
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import UserList, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import (
     BuiltinMethodType,
     CellType,
@@ -37,6 +38,8 @@ _UNDEFINED = object()
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _WRITE_ONLY_METHODS = frozenset({"append", "extend", "add"})
 _ARRAY_LAYOUT = frozenset({"shape", "dtype", "size", "ndim", "nbytes"})
+_WRAPPERS_OF_USERS_DATA = SimpleNamespace, argparse.Namespace, Mapping, UserList
+"""Library types whose attributes hold what the user has put in, as a `ChainMap`'s do."""
 
 
 class FollowedFunction:
@@ -140,7 +143,7 @@ class _Scanner:
             self._watch_items(lambda: value)
         elif isinstance(value, tuple | frozenset):
             self._pending += value
-        elif isinstance(value, np.ndarray | bytearray):
+        elif isinstance(value, np.ndarray | bytearray | array.array):
             recorded = _bytes_of(value)
             self._contents.append(lambda: _bytes_of(value) == recorded)
         elif isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
@@ -150,7 +153,7 @@ class _Scanner:
         kind = type(value)
         if isinstance(value, staticmethod | classmethod) or "__wrapped__" in _attributes_of(value):
             self._pending.append(value.__wrapped__)
-        if not (self._is_users(kind) or isinstance(value, SimpleNamespace | argparse.Namespace)):
+        if not (self._is_users(kind) or issubclass(kind, _WRAPPERS_OF_USERS_DATA)):
             return
         self._pending.append(kind)
         self._watch_items(lambda: _attributes_of(value).values())
@@ -175,6 +178,8 @@ class _Scanner:
             for name, *attributes in {tuple(reference.path) for reference in bytecode.references(code)}:
                 value = self._watch_variable(name, cells.get(name, function.__globals__))
                 self._follow_attributes(value, attributes)
+                if name == "globals":  # any of them may be read, by a name that is computed
+                    self._watch_items(lambda: _public_values(function.__globals__))
 
     def _follow_attributes(self, value: Any, names: Sequence[str]) -> None:
         """Watch only the attribute that `value.a.b` reads, if that is plain, and else all of the object."""
@@ -281,5 +286,5 @@ def _public_values(namespace: dict[str, Any]) -> list[object]:
     return [value for name, value in list(namespace.items()) if not name.startswith("__")]
 
 
-def _bytes_of(value: np.ndarray[Any, Any] | bytearray) -> object:
+def _bytes_of(value: "np.ndarray[Any, Any] | bytearray | array.array[Any]") -> object:
     return (value.shape, value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else bytes(value)
