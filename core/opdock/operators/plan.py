@@ -114,6 +114,8 @@ class Plan:
         if not outputs:
             return _unpacked(self._promise(inputs, target))
         target._submit(self._bind(inputs, outputs, self._workspace(workspace, (*inputs, *outputs))))
+        if needs_new_outputs and out is None and (capture := target._capture):
+            capture.add_new_outputs(outputs)
         return _unpacked(outputs)
 
     def _bind(

@@ -1,15 +1,19 @@
 """Capture: store the work of one or more streams, in an order that keeps to their events."""
 
 import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from opdock.plugin import ArgumentError, CheckError, ParameterKind, Site
-from opdock.runtime.hazards import Use, uses_of
+from opdock.runtime.failures import OnlyCaptured
+from opdock.runtime.memory import Allocation
+from opdock.runtime.unfinished_work import Use, uses_of
 from opdock.runtime.work import Region, Segment, Step, Work
 
 if TYPE_CHECKING:
     from opdock.runtime.device import Device
     from opdock.runtime.stream import Stream
+    from opdock.runtime.tensor import Tensor
 
 INVALIDATED = 507903
 Clock = dict["Stream", int]
@@ -37,6 +41,7 @@ class Capture:
         self._invalidated_by: str | None = None
         self._writes: dict[int, dict[Use, str]] = {}
         """By the id of each allocation, what the steps may write in it, with their names."""
+        self._new_outputs: set[Allocation] = set()
 
     def start(self) -> None:
         """Begin to take the work of its first stream."""
@@ -54,6 +59,10 @@ class Capture:
                 self._writes.setdefault(allocation, {})[use] = name
         self._steps += steps
         self._clocks[stream][stream] += 1
+
+    def add_new_outputs(self, tensors: Iterable["Tensor"]) -> None:
+        """Note tensors that a captured call has made, and that hold nothing until the graph runs."""
+        self._new_outputs.update([tensor._allocation for tensor in tensors])
 
     def mark(self, stream: "Stream") -> Mark:
         mark = Mark(self, dict(self._clocks[stream]), len(self._steps))
@@ -136,7 +145,19 @@ class Capture:
                 "end with origin.wait(that_stream.record())",
                 code=107025,
             )
+        self._forbid_reading_new_outputs()
         return self._steps
+
+    def _forbid_reading_new_outputs(self) -> None:
+        """Count as damaged the new bytes that the graph writes before it reads them. Its run repairs them."""
+        for step in reversed(self._steps):
+            regions = [region for region in step.regions if region.allocation in self._new_outputs]
+            for allocation, _, start, stop, access, _ in regions:
+                if access is ParameterKind.OUT and step.captured_at:
+                    allocation.mark_damaged(start, stop, OnlyCaptured(step.name, step.captured_at))
+            for allocation, _, start, stop, access, _ in regions:
+                if access is not ParameterKind.OUT:
+                    allocation.mark_written(start, stop)
 
 
 class Graph:

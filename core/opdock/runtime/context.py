@@ -20,6 +20,7 @@ from opdock.plugin import (
     Turn,
 )
 from opdock.runtime.binary_store import BinaryStore
+from opdock.runtime.failures import OnlyCaptured
 from opdock.runtime.hazards import HazardCheck
 from opdock.runtime.interrupts import shielded, this_thread
 from opdock.runtime.memory import Allocation, Lease, Pool, host_lease
@@ -299,5 +300,8 @@ class Context:
 
 def _refuse_damage(region: Region) -> None:
     failure = region.allocation.failure_in(region.start, region.stop)
-    if failure and (region.access is not ParameterKind.OUT or not failure.reported):
+    if isinstance(failure, OnlyCaptured) and region.access is ParameterKind.INOUT:
+        # An export may be made before the graph runs, and the host may write through it unseen.
+        region.allocation.mark_written(region.start, region.stop)
+    elif failure and (region.access is not ParameterKind.OUT or not failure.reported):
         raise failure.report_damage()

@@ -76,6 +76,8 @@ def view_of(producer: Any) -> Array:
 
     Raises what `np.from_dlpack` and the producer raise, which is usually BufferError.
     """
+    if hasattr(producer, "resolve_neg"):  # torch negates lazily, and exports the values without their sign
+        producer = producer.resolve_neg()
     relabelled = _Bfloat16AsUint16(producer)
     array = np.from_dlpack(relabelled)
     return array.view(dtype_of("bfloat16")) if relabelled.was_bfloat16 else array

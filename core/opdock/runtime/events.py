@@ -127,7 +127,9 @@ class Notify:
         self._turn: Turn | None = None
 
     def _signal_step(self) -> Step:
-        return Step("signalling a notify", lambda task: self._set(None, task.turn), on_skip=self._set)
+        return Step(
+            "signalling a notify", lambda task: self._set(None, task.turn), on_skip=self._set, signals=self
+        )
 
     def _wait_step(self, context: Context, timeout: float | None) -> Step:
         def is_taken(task: Task, watch: Watch | None, seconds: float) -> bool:
@@ -157,14 +159,12 @@ class Notify:
                         f"no signal came within {timeout} s; queue one, or allow longer", code=107019
                     )
 
-        return Step("waiting for a notify", wait, may_stall=True)
+        return Step("waiting for a notify", wait, may_stall=True, awaits=self)
 
     def _signallers(self, task: Task) -> list[Timeline]:
         """The other streams that have a signal queued."""
         others = [timeline for timeline in process.all_timelines() if timeline is not task.timeline]
-        return [
-            timeline for timeline in others if timeline.has_queued(lambda step: step.on_skip == self._set)
-        ]
+        return [timeline for timeline in others if timeline.has_queued(lambda step: step.signals is self)]
 
     def _set(self, failure: Failure | None, turn: Turn | None) -> None:
         """A signal that was skipped passes its stream's failure on."""

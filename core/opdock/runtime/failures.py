@@ -1,4 +1,4 @@
-"""Failures that are raised later than they happen, or that nobody is left to raise to."""
+"""Failures that are raised later than they happen."""
 
 import traceback
 
@@ -46,6 +46,21 @@ class Failure:
         error = self.report()
         error.args = (f"the tensor holds no result, and must be written again first: {self.message}",)
         return error
+
+
+class OnlyCaptured(Failure):
+    """Stands for a step whose new output holds nothing, since it was captured and has not run."""
+
+    def __init__(self, name: str, site: Site) -> None:
+        super().__init__(name, CheckError("it has not run"), site)
+        self.reported = True
+        self.message = (
+            f"the tensor is an output of {name}, which is only captured and has not run; "
+            f"run the graph first\n  captured at {site[0]}:{site[1]}"
+        )
+
+    def report_damage(self) -> Error:
+        return self.report()
 
 
 def _detached_traceback(error: BaseException | None) -> str:

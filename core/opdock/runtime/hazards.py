@@ -5,98 +5,23 @@ can order it, so no history is kept. Nothing is even looked at while one stream 
 """
 
 import itertools
+import math
 import threading
-from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from opdock.plugin import QUEUE_DEPTH, CheckError, ParameterKind, StepKind
+from opdock.plugin import CheckError
 from opdock.runtime.tasks import Task
-from opdock.runtime.work import COPIES, Step, Work
+from opdock.runtime.unfinished_work import QueuedStep, UnfinishedWork, uses_of
+from opdock.runtime.work import Work
 
 if TYPE_CHECKING:
     from opdock.runtime.capture import Capture
+    from opdock.runtime.events import Notify
     from opdock.runtime.timeline import Timeline
 
 CHECKS_BETWEEN_POLLS = 64
 """Work that has ended counts as unfinished until its stream is polled, which takes microseconds."""
-
-
-class Use(NamedTuple):
-    """Bytes of one allocation that a step is given."""
-
-    start: int
-    stop: int
-    may_write: bool
-    uses_all: bool
-    """True for an operator or a copy. A kernel that is launched by itself may use only some of them."""
-
-    def conflicts_with(self, other: "Use") -> bool:
-        """Return whether the two are sure to meet in some byte, and either may write it."""
-        if not (self.may_write or other.may_write):
-            return False
-        if self.uses_all and other.uses_all:
-            return self.start < other.stop and other.start < self.stop
-        whole, part = (self, other) if self.uses_all else (other, self)
-        return whole.uses_all and whole.start <= part.start and part.stop <= whole.stop
-
-
-def uses_of(steps: Iterable[Step]) -> Iterator[tuple[int, Use, str]]:
-    """Yield the id of each allocation that launches and copies use, with the use and the step's name."""
-    for step in steps:
-        uses_all = step.name in COPIES or bool(step.label and step.label.op_type)
-        if uses_all or step.kind is StepKind.LAUNCH:
-            for allocation, _, start, stop, access, _ in step.regions:
-                if start < stop:
-                    yield (
-                        id(allocation),
-                        Use(start, stop, access is not ParameterKind.IN, uses_all),
-                        step.name,
-                    )
-
-
-class _Index:
-    """One stream's unfinished tasks, by the memory that they use. It is filled only when it is asked.
-
-    It keeps no memory alive. An id stands for its allocation for as long as a task that uses it is not over.
-    """
-
-    def __init__(self, timeline: "Timeline") -> None:
-        self.timeline = timeline
-        self.waits: deque[tuple[Task, Task | None]] = deque()
-        """Each task that waits, with the task that it waits for, if that is known."""
-        self._last_users: dict[int, dict[Use, tuple[Task, str]]] = {}
-        self._numbers = itertools.count(1)
-        self._tasks_until_pruning = QUEUE_DEPTH
-
-    def update(self) -> None:
-        """Add the tasks that were queued since the last call, and number them."""
-        for task in self.timeline.unnumbered_tasks():
-            steps = segment.steps if (segment := task.segment) else ()
-            for allocation, use, name in uses_of(steps):
-                self._last_users.setdefault(allocation, {})[use] = task, name
-            self.waits += [(task, step.awaits) for step in steps if step.awaits or step.may_stall]
-            task.number = next(self._numbers)
-            self._tasks_until_pruning -= 1
-        while self.waits and self.waits[0][0].is_over():
-            self.waits.popleft()
-        if self._tasks_until_pruning <= 0:
-            self._last_users = {
-                allocation: unfinished
-                for allocation, users in self._last_users.items()
-                if (unfinished := {use: user for use, user in users.items() if not user[0].is_over()})
-            }
-            self._tasks_until_pruning = QUEUE_DEPTH
-
-    def last_conflict(self, uses: Iterable[tuple[int, Use, str]]) -> tuple[Task, str, str] | None:
-        """Return the latest task that conflicts with these uses, with the names of its step and of theirs."""
-        conflicts = [
-            (task, earlier_name, name)
-            for allocation, use, name in uses
-            for earlier, (task, earlier_name) in self._last_users.get(allocation, {}).items()
-            if task.segment and use.conflicts_with(earlier)
-        ]
-        return max(conflicts, key=lambda conflict: conflict[0].number, default=None)
 
 
 class HazardCheck:
@@ -107,14 +32,14 @@ class HazardCheck:
         """The stream that needs no check, since no other has work and nothing is being captured."""
         self.captures: list[Capture] = []
         self._has_observer = has_observer
-        self._indexes: dict[Timeline, _Index] = {}
+        self._indexes: dict[Timeline, UnfinishedWork] = {}
         self._last_checked: Timeline | None = None
         self._checks = itertools.count(1)
         self._lock = threading.RLock()
 
     def add_stream(self, timeline: "Timeline") -> None:
         with self._lock:
-            self._indexes[timeline] = _Index(timeline)
+            self._indexes[timeline] = UnfinishedWork(timeline)
 
     def remove_stream(self, timeline: "Timeline") -> None:
         with self._lock:
@@ -146,14 +71,15 @@ class HazardCheck:
         if busy and next(self._checks) % CHECKS_BETWEEN_POLLS == 0:
             for other in busy:
                 other.poll()
-        for task, earlier_name, name in unordered:
+        for earlier, name in unordered:
+            task = earlier.task
             task.timeline.poll()
             # After a failure the work will only be skipped, as were the waits that ordered it.
-            if not task.is_over() and not timeline.unreported_failure:
+            if not earlier.is_over() and not timeline.unreported_failure:
                 if work.check():  # freed or damaged memory is the first thing to tell
                     work.damage_after()
                 raise CheckError(
-                    f"{name} on {timeline.name} would race with {earlier_name} on {task.timeline.name}, "
+                    f"{name} on {timeline.name} would race with {earlier.name} on {task.timeline.name}, "
                     "which uses the same tensor and has not finished; give both the same stream=, "
                     "or order them with later_stream.wait(earlier_stream.record())\n"
                     f"  the earlier one was launched at {task.site[0]}:{task.site[1]}"
@@ -161,33 +87,51 @@ class HazardCheck:
 
     def _unordered(
         self, timeline: "Timeline", work: Work, busy: list["Timeline"]
-    ) -> list[tuple[Task, str, str]]:
+    ) -> list[tuple[QueuedStep, str]]:
+        """Return the steps that the work would race with, each with the name of the work's own step."""
         for each in (timeline, *busy):
             self._indexes[each].update()
         uses = set(uses_of(work.steps))
-        conflicts = [self._indexes[other].last_conflict(uses) for other in busy]
-        return [conflict for conflict in conflicts if conflict and not self._follows(timeline, conflict[0])]
+        conflicts = filter(None, (self._indexes[other].last_conflict(uses) for other in busy))
+        return [(step, name) for step, name in conflicts if not self._may_be_ordered(timeline, step.task)]
 
-    def _follows(self, timeline: "Timeline", earlier: Task) -> bool:
-        """Return whether the stream's unfinished waits may hold its new work back until after a task."""
-        reached: dict[Timeline, float] = {timeline: float("inf")}
+    def _may_be_ordered(self, timeline: "Timeline", task: Task) -> bool:
+        """Return whether a stream's new work may follow another's task, or that task may follow the work."""
+        for awaited in self._awaited_before(timeline, math.inf):
+            if awaited is None or (awaited.timeline is task.timeline and awaited.number >= task.number):
+                return True
+        # A task that was queued first still runs last, if it waits for a signal that comes after the work.
+        return None in self._awaited_before(task.timeline, task.number)
+
+    def _awaited_before(self, timeline: "Timeline", number: float) -> Iterator[Task | None]:
+        """Yield the unfinished tasks that waits may put before a stream's task, through other streams too.
+
+        None stands for any task at all, as when a wait's signal has yet to be queued.
+        """
+        reached = {timeline: number}
         unvisited = [timeline]
         while unvisited:
             index = self._indexes[unvisited.pop()]
             for waiting, awaited in reversed(index.waits):
                 if waiting.number > reached[index.timeline] or waiting.is_over():
                     continue
-                if awaited is None:  # nobody knows yet what will end a wait for a notify
-                    return True
-                if awaited.is_over():
-                    if awaited.failure:  # which the wait will pass on
-                        return True
-                    continue
-                if not awaited.number:  # another thread has queued it during this very check
-                    return True
-                if awaited.timeline is earlier.timeline and awaited.number >= earlier.number:
-                    return True
-                if awaited.number > reached.get(awaited.timeline, 0):
-                    reached[awaited.timeline] = awaited.number
-                    unvisited.append(awaited.timeline)
-        return False
+                tasks = [awaited] if isinstance(awaited, Task) else awaited and self._last_signals(awaited)
+                for task in [None] if tasks is None else tasks:
+                    # A wait passes a failure on. A task with no number was queued during this very check.
+                    if task is None or task.failure or not (task.number or task.is_over()):
+                        yield None
+                    elif not task.is_over() and task.number > reached.get(task.timeline, 0):
+                        yield task
+                        reached[task.timeline] = task.number
+                        unvisited.append(task.timeline)
+
+    def _last_signals(self, notify: "Notify") -> list[Task] | None:
+        """Return each stream's last signal of a notify, or None if some wait may need a later one."""
+        # Streams run meanwhile. In this order no wait is missed, and no signal is counted twice.
+        waits = sum(len(index.notify_waits.unfinished(notify)) for index in self._indexes.values())
+        is_set = notify._is_set
+        queued = [
+            tasks for index in self._indexes.values() if (tasks := index.notify_signals.unfinished(notify))
+        ]
+        signals = is_set + sum(len(tasks) - tasks[0].has_begun for tasks in queued)
+        return None if signals < waits or (is_set and notify._failure) else [tasks[-1] for tasks in queued]

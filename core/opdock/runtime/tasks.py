@@ -26,6 +26,8 @@ class Task:
     failure: Failure | None = None
     turns: Sequence[Turn] = ()
     """The observer's, one for each step."""
+    has_begun = False
+    """Whether its steps have begun to run on the host."""
     stage = 0
     """The step that is running on the host."""
 

@@ -407,7 +407,7 @@ class Timeline:
         for index, step in enumerate(segment.steps if segment else ()):
             assert callable(step.action)
             try:
-                task.stage = index
+                task.has_begun, task.stage = True, index
                 if task.is_over():
                     break
                 if task.turn:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opdock.plugin import (
     CheckError,
@@ -19,6 +19,9 @@ from opdock.plugin import (
 from opdock.runtime.failures import Failure
 from opdock.runtime.memory import Allocation, Damage, Lease, spoilage
 from opdock.runtime.tasks import Task
+
+if TYPE_CHECKING:
+    from opdock.runtime.events import Notify
 
 COPY, MEMSET = COPIES = "a copy", "a memset"
 """Names of steps."""
@@ -75,8 +78,9 @@ class Step(NamedTuple):
     discards: tuple[Region, ...] = ()
     completes: tuple[Region, ...] = ()
     label: Label | None = None
-    awaits: Task | None = None
-    """For a wait for an event, the last task before that event."""
+    awaits: "Task | Notify | None" = None
+    """For a wait, its notify, or the last task before its event."""
+    signals: "Notify | None" = None
 
     def observed(self) -> ObservedStep:
         spans, discards, completes = (

@@ -78,9 +78,8 @@ class Job:
     def begin(self) -> None:
         if self.n_pes > 1 or self._abort_mpi:
             os.environ[settings.JOINED_VARIABLE] = "1"
-        if self.n_pes > 1 and isinstance(
-            sys.stdout, io.TextIOWrapper
-        ):  # lines stay whole, and a kill loses none
+        if self.n_pes > 1 and isinstance(sys.stdout, io.TextIOWrapper):
+            # So that lines stay whole, and a kill loses none.
             sys.stdout.reconfigure(line_buffering=True, write_through=False)
         self.world.meet(call(f"init on {self.device.backend}, with a heap of {self.heap.nbytes:,} bytes"))
 
