@@ -1,6 +1,7 @@
 import hashlib
 import itertools
 import json
+import os
 
 import numpy as np
 import onnx
@@ -49,6 +50,17 @@ def test_minilm_runs_from_its_store_with_an_empty_cache(minilm_path, tmp_path):
     ((name, wanted),) = graphs.oracle(minilm_path)(inputs).items()
     assert_close(run_without_a_compiler(minilm_path, "minilm.kernels", inputs)[name], wanted, 1e-4)
     assert not (tmp_path / "empty").exists()
+
+
+def test_nobody_else_may_write_to_it_whatever_the_umask_or_the_file_that_it_replaces(store):
+    store.chmod(0o666)
+    earlier = os.umask(0)
+    try:
+        for name in ("new.kernels", store.name):
+            command("build", "model.onnx", "--shape", "x=2,3", "-o", name)
+            assert (store.parent / name).stat().st_mode & 0o777 == 0o644
+    finally:
+        os.umask(earlier)
 
 
 def test_it_holds_static_sliced_and_cleaning_binaries_of_all_shapes_that_ran():

@@ -71,6 +71,19 @@ def test_reading_what_is_only_captured_is_refused_and_spoils_the_capture(dev, wr
     assert od.ops.neg(y).numpy() == -2
 
 
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_captured_operators_new_output_can_be_read_only_once_the_graph_has_run(dev, planned):
+    x, side = dev.tensor(np.float32([1])), dev.stream()
+    plan = od.ops.neg.plan(x)
+    with side.capture() as graph:
+        y = plan.run(dev.tensor(np.float32([1])), stream=side) if planned else od.ops.neg(x, stream=side)
+    for read in (y.numpy, lambda: od.ops.neg(y)):
+        with pytest.raises(od.CheckError, match="only captured"):
+            read()
+    graph.run(stream=side)
+    assert y.numpy() == -1
+
+
 def test_a_notify_orders_work_though_its_signal_is_queued_later(dev):
     x, y, side, ready = dev.tensor([1]), dev.tensor([2]), dev.stream(), od.Notify()
     side.wait(ready)
@@ -121,10 +134,11 @@ def fast():
         yield device
 
 
+ACTION = st.sampled_from(["copy", "copy", "wait for an event", "wait for a notify"])
 STREAM, ROW = st.integers(0, 2), st.integers(0, 3)
 
 
-@given(st.lists(st.tuples(st.sampled_from(["copy", "wait"]), STREAM, ROW, ROW), min_size=4, max_size=14))
+@given(st.lists(st.tuples(ACTION, STREAM, ROW, ROW), min_size=4, max_size=14))
 def test_exactly_the_unordered_conflicts_are_refused(fast, program):
     """The oracle keeps, for each stream, the set of all the copies that come before its next work."""
     values = list(range(4))
@@ -132,8 +146,12 @@ def test_exactly_the_unordered_conflicts_are_refused(fast, program):
     copies, before = [], [set() for _ in streams]
     with held_back(*streams):
         for action, lane, source, target in program:
-            if action == "wait":
+            if action == "wait for an event":
                 streams[lane].wait(streams[source % 3].record())
+            elif action == "wait for a notify":
+                streams[source % 3].signal(notify := od.Notify())
+                streams[lane].wait(notify)
+            if action != "copy":
                 before[lane] |= before[source % 3]
                 continue
             races = any(

@@ -117,6 +117,13 @@ def test_bfloat16_is_exchanged_with_torch(real):
         real.tensor(torch.tensor([300]), np.uint8)
 
 
+@pytest.mark.extras
+def test_a_torch_view_that_is_negated_lazily_keeps_its_sign(dev):
+    import torch
+
+    assert dev.tensor(torch.tensor([1 + 2j, 3 - 4j]).conj().imag).numpy().tolist() == [-2, 4]
+
+
 @given(st.data())
 def test_views_share_the_memory_that_numpys_do(dev, data):
     array = np.arange(60).reshape(5, 4, 3)
