@@ -1,6 +1,7 @@
 import compileall
 import gc
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -14,6 +15,8 @@ import support
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # The tests already fill every core, so in the processes that they start, BLAS's threads would only spin.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",
