@@ -91,11 +91,12 @@ class Hold:
 
 def scan_dropped() -> None:
     while _dropped:
-        export = _dropped.popleft()
+        export = _dropped[0]  # taken off last, so that an interrupt leaves it for the next call
         if not export.shadow.is_settled:
             export.scan()
         export.shadow.exports -= {export}
         _in_use.discard(export)
+        _dropped.popleft()
 
 
 def scan_exports() -> None:
