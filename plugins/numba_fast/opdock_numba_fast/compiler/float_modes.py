@@ -1,23 +1,21 @@
 """A thread's rounding mode, and its flags that flush subnormal numbers to zero.
 
 A program may change these for its own thread, as `torch.set_flush_denormal` does, and a new thread
-inherits them. A kernel must give the same result on whichever thread it runs.
+inherits them. A kernel must give the same result on whichever thread it runs. Only x86's register is
+read and set here.
 """
 
-import platform
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from opdock_numba_fast.compiler.extension import I32, I64, Emitter
+from opdock_numba_fast.compiler.extension import I32, Emitter
 from opdock_numba_fast.compiler.system import primitive
 from opdock_numba_fast.machine import IS_X86
 
-_IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 _MXCSR_DEFAULT = 0x1F80  # round to nearest, keep subnormals, and mask every exception
 _MXCSR_CONTROLS = 0xFFC0  # the bits below these only record exceptions
-_FPCR_DEFAULT = 0
 
 
 @primitive(types.boolean)
@@ -29,8 +27,6 @@ def has_default_float_mode(emit: Emitter) -> Any:
         emit.call("llvm.x86.sse.stmxcsr", ir.VoidType(), register)
         controls = builder.and_(builder.load(register), I32(_MXCSR_CONTROLS))
         return builder.icmp_unsigned("==", controls, I32(_MXCSR_DEFAULT))
-    if _IS_ARM:
-        return builder.icmp_unsigned("==", emit.call("llvm.aarch64.get.fpcr", I64), I64(_FPCR_DEFAULT))
     return cgutils.true_bit
 
 
@@ -40,5 +36,3 @@ def set_default_float_mode(emit: Emitter) -> None:
     if IS_X86:
         register = cgutils.alloca_once_value(emit.builder, I32(_MXCSR_DEFAULT))
         emit.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), register)
-    elif _IS_ARM:
-        emit.call("llvm.aarch64.set.fpcr", ir.VoidType(), I64(_FPCR_DEFAULT))
