@@ -88,6 +88,15 @@ def test_regex(draw, form):
     return form.node(texts, pattern=draw(st.sampled_from(["", "", "(?m)", "(?i)"])) + draw(PATTERNS))
 
 
+@pytest.mark.parametrize("flags", ["", "(?i)"])
+@pytest.mark.parametrize(
+    "pattern", [r"\W", r"[\W_]+", r"[^\W\d]", r"[a\W-z]", r"[^^\W]", "[[:^lower:]]", "[^[:^upper:]1]"]
+)
+def test_a_class_is_negated_after_case_is_folded(device, flags, pattern):
+    texts = np.array([*"aAbkKsSiIzZ1_-^é \n", "_ _"], object)
+    assert assert_agrees(device, Form("RegexFullMatch", 20, STRINGS).node(texts, pattern=flags + pattern))
+
+
 @pytest.mark.parametrize("pattern", [r"\p{Greek}", "a(?i)b", "a(?m:$)"])
 def test_a_pattern_that_cannot_be_translated_is_refused(device, pattern):
     with pytest.raises(od.UnsupportedError, match="its pattern"):
