@@ -98,16 +98,23 @@ def _matmul_integer(
     node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     """Multiply in float32, in parts that are shallow enough to be exact, and add the parts as integers."""
-    a_zero, b_depth_axis = a_zero and _by_row(a_zero, a), -min(b.rank, 2)
+    a_zero = a_zero and _by_row(a_zero, a)
+    b_depth_axis = -1 if b.rank == 1 else -2
+    depth = a.shape[-1]
+    if depth != b.shape[b_depth_axis]:  # their parts might fit all the same
+        raise ValueError(
+            f"its left factor has {depth} columns, and its right one {b.shape[b_depth_axis]} rows; "
+            "make them equal"
+        )
 
     def part(x: Value, zero: Value | None, axis: int, start: int) -> Value:
-        if x.shape[axis] > EXACT_DEPTH:
+        if depth > EXACT_DEPTH:
             x = apply(ops.slice, x, starts=[start], stops=[start + EXACT_DEPTH], axes=[axis])
         return _centred(x, zero, np.float32)
 
     products = (
         apply(ops.matmul, part(a, a_zero, -1, start), part(b, b_zero, b_depth_axis, start))
-        for start in range(0, max(a.shape[-1], b.shape[b_depth_axis], 1), EXACT_DEPTH)
+        for start in range(0, max(depth, 1), EXACT_DEPTH)
     )
     return reduce(partial(apply, ops.add), (cast(product, np.int32) for product in products))
 

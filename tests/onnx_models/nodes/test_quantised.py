@@ -360,3 +360,11 @@ def test_a_scale_of_the_wrong_shape_is_refused(device, dtype, shape, block_size)
     model, feeds = model_of(form.node(x, np.ones(shape, np.float32), block_size=block_size))
     with pytest.raises(od.Error, match="a scale or zero point has shape"):
         opdock.onnx.load(model, device).run(feeds)
+
+
+@pytest.mark.parametrize(("columns", "rows"), [(256, 512), (512, 256), (3, 4)])
+def test_factors_of_different_depths_are_refused(device, columns, rows):
+    a, b = np.ones((1, columns), np.uint8), np.ones((rows, 1), np.uint8)
+    model, feeds = model_of(Form("MatMulInteger", 10, a.dtype).node(a, b))
+    with pytest.raises(od.ArgumentError, match=f"{columns} columns.*{rows} rows"):
+        opdock.onnx.load(model, device).run(feeds)
