@@ -131,7 +131,9 @@ def _pad(
         [dict(zip(named, side, strict=False)).get(axis, 0) for axis in range(x.rank)]
         for side in (counts, counts[len(named) :])
     )
-    (value,) = numbers(fill) if fill and fill.spec.size else [node.attrs.get("value", 0)]
+    if "value" in node.attrs:  # before opset 11; a float32 that overflows float16 pads with infinity
+        fill = cast(constant(node.attrs["value"]), x.spec.dtype)
+    (value,) = numbers(fill) if fill and fill.spec.size else [0]
     return padded(x, before, after, mode=node.attrs.get("mode", "constant"), value=value)
 
 

@@ -20,7 +20,7 @@ from support.node_draws import (
     some_axes,
     zeros,
 )
-from support.nodes import TENSOR_DTYPES, node_test, shapes, tensors
+from support.nodes import TENSOR_DTYPES, Form, assert_agrees, node_test, shapes, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -242,6 +242,12 @@ def test_pad(draw, form):
     else:
         node = form.node(x, int64s(befores + afters), fill, int64s(named), mode=mode)
     return node.giving(wanted, unlike_runtime=departure)
+
+
+@pytest.mark.parametrize("value", [-3e38, 1e5, 0.1])
+def test_the_attribute_of_an_old_pad_is_rounded_to_the_dtype(dev, value):
+    x = np.float16([1])
+    assert assert_agrees(dev, Form("Pad", 10, x.dtype).node(x, pads=[1, 0], value=value))
 
 
 @node_test("CenterCropPad", dtypes=MOVED_DTYPES)
