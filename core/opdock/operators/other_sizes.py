@@ -14,9 +14,10 @@ from dataclasses import replace
 from opdock.kernels import ShapeKind
 from opdock.kernels.binaries import KernelBinary
 from opdock.operators.calls import Call
+from opdock.operators.choices import Choice
 from opdock.operators.planner import Planner
 from opdock.operators.tilings import tile
-from opdock.plugin import ND, ArgumentError, CompileError, TensorSpec
+from opdock.plugin import ND, ArgumentError, CompileError, DeviceInfo, Error, TensorSpec
 from opdock.runtime.handles import KernelHandle
 from opdock.runtime.loading import Request
 
@@ -42,12 +43,10 @@ def binaries_at_other_sizes(planner: Planner) -> list[KernelBinary]:
     seen: set[object] = set()
 
     def load_new_kernels(call: Call) -> bool:
-        """Return whether the call needs a kernel that no call before it did."""
+        """Load the kernels that the call needs and no call before it did. Return whether there were any."""
         if not (choice := planner.registry.select(call)):
             return False
-        info = planner.device.info
-        info = replace(info, vector_width=choice.vector_width or info.vector_width)
-        requests = [launch.request for launch in tile(call, choice.implementation, info).launches]
+        requests = _requests_of(call, choice, planner.device.info)
         # A static kernel serves one shape alone.
         wanted = {_identity(each): each for each in requests if not each.sources[each.key].constants}
         new = [request for identity, request in wanted.items() if identity not in seen]
@@ -63,7 +62,7 @@ def binaries_at_other_sizes(planner: Planner) -> list[KernelBinary]:
         while pending:
             call = pending.popleft()
             for inputs in dict.fromkeys([call.inputs, *_resized_inputs(call.inputs)]):
-                # Sizes that the operator, its tiling or its kernel refuses would fail in a run too.
+                # Sizes that the operator or its kernel refuses would fail in a run too.
                 with suppress(ArgumentError, CompileError):
                     outputs = call.definition.infer(inputs, call.attrs, list)
                     resized = call._replace(inputs=inputs, outputs=outputs)
@@ -74,7 +73,17 @@ def binaries_at_other_sizes(planner: Planner) -> list[KernelBinary]:
         handle.clean()
 
 
+def _requests_of(call: Call, choice: Choice, info: DeviceInfo) -> list[Request]:
+    """Return what the call's launches need loaded, or nothing if its tiling cannot serve these sizes."""
+    info = replace(info, vector_width=choice.vector_width or info.vector_width)
+    try:
+        return [launch.request for launch in tile(call, choice.implementation, info).launches]
+    except Error:  # as for more blocks than the device runs
+        return []
+
+
 def _identity(request: Request) -> object:
+    """Return what tells the request's compiled code apart from that of others."""
     source = request.sources[request.key]
     return source.kernel, source.dtypes, request.tail and request.tail[1].kernel
 
@@ -85,6 +94,7 @@ def _is_worth_tiling(call: Call) -> bool:
 
 
 def _resized_inputs(inputs: Inputs) -> Iterator[Inputs]:
+    """Yield the inputs with each group of linked axes set to each of `SIZES` in turn."""
     for places, size in itertools.product(_linked_places(inputs), SIZES):
         yield tuple(
             spec and spec._replace(shape=_with_size(spec.shape, position, places, size))
