@@ -11,6 +11,7 @@ from opdock.kernels import HostKernel, ShapeKind, bytecode
 from opdock.operators.dependencies import FollowedFunction, is_opdocks
 from opdock.operators.op_types import OP_TYPES
 from opdock.plugin import ArgumentError, Implementation, OpImplMode, TensorSpec
+from opdock.plugin.errors import is_interrupt
 from opdock.runtime.tensor import checked_dtype, checked_shape
 from opdock.runtime.transfers import Array as Array
 
@@ -115,9 +116,11 @@ class Definition:
             return tuple(
                 TensorSpec(checked_shape(o.shape), checked_dtype(o.dtype), o.format) for o in outputs
             )
-        except ValueError as error:
-            raise ArgumentError(f"{self.describe(inputs)}: {error}", code=INVALID_PARAMETER) from error
         except Exception as error:
+            if is_interrupt(error):
+                raise
+            if isinstance(error, ValueError):
+                raise ArgumentError(f"{self.describe(inputs)}: {error}", code=INVALID_PARAMETER) from error
             raise ArgumentError(
                 f"the shape rule of {self.op_type} raised {type(error).__name__}: {error}; "
                 "it must take the formula's parameters, and refuse a call with ValueError",

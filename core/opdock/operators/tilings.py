@@ -20,6 +20,7 @@ from opdock.plugin import (
     TensorSpec,
     Tiling,
 )
+from opdock.plugin.errors import is_interrupt
 from opdock.runtime.binary import is_tiling_key
 from opdock.runtime.launch import Arguments, checked_block_dim, pack
 from opdock.runtime.loading import Request
@@ -56,9 +57,9 @@ def tile(call: Call, implementation: Implementation, device: DeviceInfo) -> Tile
         given.shapes = given.workspace(sum(spec.ndim for spec in call.outputs), np.int64)
     try:
         tilings = implementation.tiling(given)
-    except Error:
-        raise
     except Exception as error:
+        if isinstance(error, Error) or is_interrupt(error):
+            raise
         raise _tiling_error(call, f"raised {type(error).__name__}: {error}") from error
     if not isinstance(tilings, list | tuple) or not all(isinstance(tiling, Tiling) for tiling in tilings):
         raise _tiling_error(call, f"gave {tilings!r}; return a list of od.Tiling, one for each launch")

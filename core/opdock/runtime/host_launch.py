@@ -30,6 +30,7 @@ from opdock.plugin import (
     TimeoutError,
     dtype_of,
 )
+from opdock.plugin.errors import is_interrupt
 from opdock.runtime import dump, transfers
 from opdock.runtime.context import Context
 from opdock.runtime.tasks import Task
@@ -139,6 +140,8 @@ class HostLaunch:
         try:
             size = wanted(*self.inputs, **self.attrs) if callable(wanted) else wanted
         except Exception as error:
+            if is_interrupt(error):
+                raise
             raise ArgumentError(
                 f"the workspace function of host kernel {self.kernel.name} raised {type(error).__name__}: "
                 f"{error}; "

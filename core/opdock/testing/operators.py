@@ -15,6 +15,7 @@ from opdock.operators.definition import INVALID_PARAMETER, Array, spec_of
 from opdock.operators.operator import Operator
 from opdock.operators.plan import Plan
 from opdock.plugin import ArgumentError, CheckError, Error, Implementation, OpImplMode, dtype_of, kind_of
+from opdock.plugin.errors import is_interrupt
 from opdock.plugin.modes import checked_mode, each_mode
 from opdock.runtime import device as devices
 from opdock.runtime.conversion import checked_array
@@ -198,6 +199,8 @@ class _Trial:
             self._refusal = error
             hypothesis.reject()
         except Exception as error:
+            if is_interrupt(error):
+                raise
             raise CheckError(
                 f"its formula raised {type(error).__name__}: {error}; mend the formula, refuse such calls "
                 "in the shape rule, or give strategies that draw none"
