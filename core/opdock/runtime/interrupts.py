@@ -149,7 +149,12 @@ def shielded(function: Callable[..., T], *args: Any) -> T:
     else:
         result: T = job.result()
         return result
-    return function(*args)
+    try:
+        # The function may call `shielded` under a lock. Should a thread start then, it would wait for ever.
+        this_thread.is_shielded = True
+        return function(*args)
+    finally:
+        this_thread.is_shielded = False
 
 
 def _is_importing() -> bool:
