@@ -5,6 +5,7 @@ import itertools
 import math
 import numbers
 import sys
+from array import ArrayType
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ _PIECE = 2**16
 _EXACT_IN_FLOAT64 = 2**53
 _MAX_NESTING = 64
 """NumPy's limit on the number of axes."""
+_FLAT_SEQUENCES = str, bytes, bytearray, memoryview, range, ArrayType
+"""The sequences whose items are all of one plain type, and so need no search."""
 
 
 def checked_array(
@@ -95,12 +98,15 @@ def _as_array(data: Any, target: np.dtype[Any] | None, role: str) -> Array:
             f"{role} is no array, since this {type(data).__name__} cannot be read as one ({error}); "
             "give an array, nested lists of equal lengths, or a DLPack object on the host"
         ) from error
-    if not isinstance(data, Sequence) or array.dtype != np.float64:
+    if array.dtype != np.float64 or not _holds_objects(type(data)):
         return array
     # NumPy rounds the integers of a list to float64 if it also has a float, or if no one dtype holds them.
-    if not (np.abs(array) >= _EXACT_IN_FLOAT64).any():
+    may_be_rounded = np.abs(array) >= _EXACT_IN_FLOAT64
+    if not may_be_rounded.any():
         return array
     items = np.asarray(data, object)
+    if set(map(type, items[may_be_rounded])) == {float}:  # such as the -inf of a mask
+        return array
     if target is not None:
         return items
     if all(isinstance(item, numbers.Integral) for item in items.flat):
@@ -114,7 +120,13 @@ class CopiesItself:
     __slots__ = ()
 
 
+def _holds_objects(kind: type) -> bool:
+    """Return whether this is a type of sequence, such as a list, whose items may be of any types."""
+    return issubclass(kind, Sequence) and not issubclass(kind, _FLAT_SEQUENCES)
+
+
 def _has_masked_elements(data: object) -> bool:
+    """Return whether the data, or an array anywhere in its nested lists, has an element masked."""
     if "numpy.ma" not in sys.modules:  # it is slow to import, and without it there is no masked array
         return False
     level = [data]
@@ -123,11 +135,7 @@ def _has_masked_elements(data: object) -> bool:
         masked = {each for each in types if issubclass(each, np.ma.MaskedArray)}
         if masked and any(_is_masked(item) for item in level if type(item) in masked):
             return True
-        nested = {
-            each
-            for each in types
-            if issubclass(each, Sequence) and not issubclass(each, str | bytes | memoryview | range)
-        }
+        nested = set(filter(_holds_objects, types))
         if not nested:
             break
         # By id, so that a list which occurs often, or within itself, is searched once on each level.
