@@ -12,6 +12,7 @@ import operator
 import site
 import sys
 import sysconfig
+import weakref
 from collections import UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import (
@@ -35,7 +36,8 @@ Check = Callable[[], bool]
 """Returns whether something is still as it was."""
 
 _UNDEFINED = object()
-_ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_LEAF_TYPES = frozenset({int, float, bool, str, bytes, complex, type(None), *weakref.ProxyTypes})
+"""The types that the scan does not look into. Even `isinstance` raises for a proxy whose object is gone."""
 _WRITE_ONLY_METHODS = frozenset({"append", "extend", "add"})
 _ARRAY_LAYOUT = frozenset({"shape", "dtype", "size", "ndim", "nbytes"})
 _WRAPPERS_OF_USERS_DATA = SimpleNamespace, argparse.Namespace, Mapping, UserList
@@ -108,7 +110,7 @@ class _Scanner:
     def snapshot(self) -> _Snapshot:
         while self._pending:
             value = self._pending.pop()
-            if type(value) not in _ATOMS and id(value) not in self._seen:
+            if type(value) not in _LEAF_TYPES and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value)
         return _Snapshot(
@@ -158,8 +160,10 @@ class _Scanner:
         self._pending.append(kind)
         self._watch_items(lambda: _attributes_of(value).values())
         for base in filter(self._is_users, kind.__mro__):
+            if "__slots__" not in vars(base):  # the fields of a compiled class give a new object each time
+                continue
             for name, member in vars(base).items():
-                if isinstance(member, MemberDescriptorType):  # one of its __slots__
+                if isinstance(member, MemberDescriptorType):
                     self._pending.append(self._watch_attribute(value, name))
 
     def _visit_function(self, function: FunctionType) -> None:
