@@ -10,7 +10,6 @@ from opdock.onnx.nodes import Node, Rule, floating, numbers, require_constants
 from opdock.onnx.precision import cast
 from opdock.onnx.resizing import axis_resizes
 from opdock.onnx.values import Value, apply, constant, reshape
-from opdock.onnx.windows import choice
 from opdock.ops.resizing import Coordinates
 from opdock.plugin import UnsupportedError
 from opdock.plugin.resizing import AxisResize
@@ -60,7 +59,8 @@ def _block_side(node: Node, x: Value) -> int:
 
 
 def _depth_to_space(node: Node, x: Value) -> Value:
-    side, is_depth_last = _block_side(node, x), choice(node, "mode", ("DCR", "CRD")) == "DCR"
+    side = _block_side(node, x)
+    is_depth_last = node.choice("mode", ("DCR", "CRD")) == "DCR"
     batch, channels, height, width = x.shape
     depth = channels // side**2
     split = reshape(
@@ -71,7 +71,8 @@ def _depth_to_space(node: Node, x: Value) -> Value:
 
 
 def _space_to_depth(node: Node, x: Value) -> Value:
-    side, is_depth_last = _block_side(node, x), choice(node, "mode", ("DCR", "CRD")) == "DCR"
+    side = _block_side(node, x)
+    is_depth_last = node.choice("mode", ("DCR", "CRD")) == "DCR"
     batch, channels, height, width = x.shape
     split = reshape(x, (batch, channels, height // side, side, width // side, side))
     moved = apply(ops.transpose, split, perm=(0, 3, 5, 1, 2, 4) if is_depth_last else (0, 1, 3, 5, 2, 4))

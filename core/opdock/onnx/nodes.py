@@ -1,6 +1,6 @@
 """An ONNX node, and what a rule may make of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -84,6 +84,13 @@ class Node:
         if kind_of(given.spec.dtype) == "f":
             raise ValueError(f"its {name} is {given.spec.dtype}, but must be integers")
         return [*map(int, numbers(given))]
+
+    def choice(self, name: str, choices: Collection[str]) -> str:
+        """Return a string attribute, which must be one of `choices`. An absent or empty one is the first."""
+        chosen: str = self.attrs.get(name) or next(iter(choices))
+        if chosen not in choices:
+            raise ValueError(f"its {name} is {chosen!r}; give one of {', '.join(choices)}")
+        return chosen
 
     def require(self, name: str, supported: object) -> None:
         """Leave the node to other means, unless an attribute is at its default."""

@@ -7,7 +7,6 @@ from typing import Any, get_args
 import numpy as np
 
 from opdock.onnx.nodes import Node
-from opdock.onnx.windows import choice
 from opdock.ops.resizing import Coordinates, Rounding
 from opdock.ops.rules import checked_axes
 from opdock.plugin.resizing import AxisResize
@@ -24,7 +23,7 @@ def axis_resizes(
     `inputs` are the node's inputs after the first, and `read` gives the numbers in one of them.
     """
     is_old = node.opset < 11
-    coordinates = "asymmetric" if is_old else choice(node, "coordinate_transformation_mode", _COORDINATES)
+    coordinates = "asymmetric" if is_old else node.choice("coordinate_transformation_mode", _COORDINATES)
     given_roi, given_scales, given_sizes = [*([None] if is_old else []), *inputs, None, None, None][:3]
     roi, scales, sizes = (
         [] if each is None else read(each)
@@ -36,7 +35,7 @@ def axis_resizes(
         raise ValueError(f"roi is {roi}, but needs a start and an end for each of {len(axes)} axes")
     regions = dict(zip(axes, zip(roi, roi[len(axes) :], strict=False), strict=False))
     target_by_axis = dict(zip(axes, targets, strict=True))
-    mode = choice(node, "mode", ("nearest", "linear", "bilinear", "cubic")).removeprefix("bi")
+    mode = node.choice("mode", ("nearest", "linear", "bilinear", "cubic")).removeprefix("bi")
 
     def resize_of(axis: int) -> AxisResize:
         new, scale = target_by_axis.get(axis, (shape[axis], None))
@@ -44,7 +43,7 @@ def axis_resizes(
             # The specification does not say how these round, so this is ONNX Runtime's way.
             rounding = "ceil" if new < shape[axis] else "floor"
         else:
-            rounding = choice(node, "nearest_mode", get_args(Rounding))
+            rounding = node.choice("nearest_mode", get_args(Rounding))
         return AxisResize(
             shape[axis],
             new,
@@ -76,7 +75,7 @@ def _targets(
         return [(int(np.float32(old * scale)), scale) for old, scale in zip(lengths, scales, strict=True)]
     if any(new < 0 or (new and not old) for old, new in zip(lengths, sizes, strict=True)):
         raise ValueError(f"sizes is {list(sizes)}, but none may be negative, and an empty axis must stay so")
-    policy = choice(node, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
+    policy = node.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
     if policy == "stretch":
         return [(new, None) for new in sizes]
     ratios = [float(np.float32(new / old)) if old else 1.0 for old, new in zip(lengths, sizes, strict=True)]

@@ -8,15 +8,7 @@ from opdock.ops.windows import Window
 _AUTO_PADS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
 
 
-def choice(node: Node, name: str, choices: Sequence[str]) -> str:
-    """Return a string attribute, which must be one of `choices`. An absent or empty one is the first."""
-    chosen: str = node.attrs.get(name) or choices[0]
-    if chosen not in choices:
-        raise ValueError(f"{name} is {chosen!r}, but must be one of {', '.join(choices)}")
-    return chosen
-
-
-def for_each_axis(node: Node, name: str, rank: int, least: int, per_axis: int = 1) -> tuple[int, ...]:
+def _for_each_axis(node: Node, name: str, rank: int, least: int, per_axis: int = 1) -> tuple[int, ...]:
     """Return an attribute that has items for each axis of an image. If absent or empty, all are `least`."""
     items = node.attrs.get(name) or [least] * (rank * per_axis)
     if len(items) != rank * per_axis or min(items) < least:
@@ -38,13 +30,14 @@ def explicit_window(node: Node, rank: int, size: Sequence[int] | None = None) ->
         raise ValueError(f"kernel_shape is {declared}, but the weights have a window of {list(size)}")
     if len(size) != rank or min(size) < 1:
         raise ValueError(f"kernel_shape is {list(size)}, but needs {rank} numbers of at least 1")
-    strides, dilations = (for_each_axis(node, name, rank, least=1) for name in ("strides", "dilations"))
-    return Window(tuple(size), strides, for_each_axis(node, "pads", rank, least=0, per_axis=2), dilations)
+    strides, dilations = (_for_each_axis(node, name, rank, least=1) for name in ("strides", "dilations"))
+    return Window(tuple(size), strides, _for_each_axis(node, "pads", rank, least=0, per_axis=2), dilations)
 
 
 def sliding_window(node: Node, image: Sequence[int], size: Sequence[int] | None = None) -> Window:
     """Return the window that a convolution or a pooling slides over an image of this shape."""
-    window, auto_pad = explicit_window(node, len(image), size), choice(node, "auto_pad", _AUTO_PADS)
+    window = explicit_window(node, len(image), size)
+    auto_pad = node.choice("auto_pad", _AUTO_PADS)
     if auto_pad == "NOTSET":
         # Under automatic padding, the specification's sizes come out the same with ceil_mode as without.
         return window._replace(ceil_mode=bool(node.attrs.get("ceil_mode")))
@@ -57,8 +50,9 @@ def sliding_window(node: Node, image: Sequence[int], size: Sequence[int] | None 
 
 def transposed_window(node: Node, image: Sequence[int], size: Sequence[int]) -> Window:
     """Return the window of a ConvTranspose. Its pads are cut from the full result, or added if negative."""
-    window, auto_pad = explicit_window(node, len(image), size), choice(node, "auto_pad", _AUTO_PADS)
-    extra = for_each_axis(node, "output_padding", window.rank, least=0)
+    window = explicit_window(node, len(image), size)
+    auto_pad = node.choice("auto_pad", _AUTO_PADS)
+    extra = _for_each_axis(node, "output_padding", window.rank, least=0)
     # Some exporters put the batch and the channels in output_shape too.
     wanted = node.attrs.get("output_shape", [])
     if len(wanted) not in (0, window.rank, window.rank + 2) or min(wanted, default=0) < 0:

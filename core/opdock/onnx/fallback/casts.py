@@ -58,8 +58,7 @@ def _to_small_float(node: Node, x: Array, target: np.dtype[Any]) -> Any:
 
 def _to_power_of_two(node: Node, x: Array) -> Any:
     """Convert to float8e8m0, which is a biased exponent alone. It has no sign, and no zero."""
-    if (mode := node.attrs.get("round_mode", "up")) not in _E8M0_ROUNDS_UP_ABOVE:
-        raise ValueError(f"round_mode is {mode!r}, but must be one of {list(_E8M0_ROUNDS_UP_ABOVE)}")
+    mode = node.choice("round_mode", _E8M0_ROUNDS_UP_ABOVE)
     in_range = np.clip(np.abs(x), 2.0**-_E8M0_BIAS, 2.0**_E8M0_BIAS)
     half_significand, exponent_above = np.frexp(in_range)
     exponent = exponent_above - 1 + (2 * half_significand > _E8M0_ROUNDS_UP_ABOVE[mode])

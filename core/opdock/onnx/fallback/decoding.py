@@ -19,9 +19,7 @@ def _image_decoder(node: Node, encoded: Array) -> Array:
         from PIL import Image
     except ImportError:
         raise UnsupportedError("it needs Pillow, which `pip install pillow` adds") from None
-    if (pixel_format := node.attrs.get("pixel_format", "RGB")) not in _CHANNELS:
-        raise ValueError(f"its pixel_format is {pixel_format!r}; give one of {', '.join(_CHANNELS)}")
-    channels = _CHANNELS[pixel_format]
+    channels = _CHANNELS[node.choice("pixel_format", _CHANNELS)]
     try:
         image: Image.Image = Image.open(io.BytesIO(encoded.tobytes()), formats=_FORMATS)
         if image.mode.startswith("I"):  # Pillow would clip 16-bit samples to 8 bits, and not scale them

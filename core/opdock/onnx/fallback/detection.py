@@ -10,7 +10,6 @@ import numpy as np
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.fallback.sampling import coordinate_dtype
 from opdock.onnx.nodes import Node
-from opdock.onnx.windows import choice
 from opdock.operators.definition import Array
 from opdock.plugin.resizing import Taps, neighbours
 
@@ -33,9 +32,9 @@ def _roi_align(node: Node, x: Array, rois: Array, batch_indices: Array) -> Array
     # Before opset 16 there is no shift by half a pixel, and no attribute to ask for one.
     transformations = "half_pixel", "output_half_pixel"
     is_shifted = (
-        node.opset >= 16 and choice(node, "coordinate_transformation_mode", transformations) == "half_pixel"
+        node.opset >= 16 and node.choice("coordinate_transformation_mode", transformations) == "half_pixel"
     )
-    is_mean = choice(node, "mode", ("avg", "max")) == "avg"
+    is_mean = node.choice("mode", ("avg", "max")) == "avg"
     height, width = node.attrs.get("output_height", 1), node.attrs.get("output_width", 1)
     y = np.zeros((len(rois), x.shape[1], height, width), x.dtype)
     for i, (image, region) in enumerate(_regions(node, x, rois, batch_indices)):

@@ -44,13 +44,12 @@ def _binarizer(node: Node, x: Array) -> Array:
 
 
 def _normalizer(node: Node, x: Array) -> Array:
-    wide, norm = x.astype(np.float64), node.attrs.get("norm", "MAX")
+    wide = x.astype(np.float64)
+    norm = node.choice("norm", ("MAX", "L1", "L2"))
     if norm == "MAX":
         divisors = wide.max(axis=-1, keepdims=True, initial=-np.inf)
-    elif norm in ("L1", "L2"):
-        divisors = np.linalg.norm(wide, int(norm[1]), axis=-1, keepdims=True)
     else:
-        raise ValueError(f"its norm is {norm!r}; give MAX, L1 or L2")
+        divisors = np.linalg.norm(wide, 1 if norm == "L1" else 2, axis=-1, keepdims=True)
     return np.asarray(wide / np.where(divisors == 0, 1, divisors), np.float32)
 
 

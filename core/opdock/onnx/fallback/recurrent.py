@@ -136,9 +136,8 @@ def _recurrent(
     initial_cell: Array | None = None,
     peepholes: Array | None = None,
 ) -> tuple[Array, ...]:
-    direction_name, is_batch_first = node.attrs.get("direction", "forward"), node.attrs.get("layout")
-    if direction_name not in _IS_REVERSED:
-        raise ValueError(f"its direction is {direction_name!r}; give one of {', '.join(_IS_REVERSED)}")
+    direction_name = node.choice("direction", _IS_REVERSED)
+    is_batch_first = node.attrs.get("layout")
     if x.ndim != 3:
         raise ValueError(f"its X has the shape {list(x.shape)}; give one of rank 3")
     wide = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)

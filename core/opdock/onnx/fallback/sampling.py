@@ -10,7 +10,6 @@ import numpy as np
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.fallback.resizing import interpolated_as
 from opdock.onnx.nodes import Node
-from opdock.onnx.windows import choice
 from opdock.operators.definition import Array
 from opdock.plugin import UnsupportedError
 from opdock.plugin.resizing import neighbours
@@ -81,8 +80,8 @@ def _neighbours(
 def _grid_sample(node: Node, x: Array, grid: Array) -> Any:
     if x.dtype.kind == "O":
         raise UnsupportedError("it samples strings")
-    mode = choice(node, "mode", ("linear", "nearest", "cubic", "bilinear", "bicubic")).removeprefix("bi")
-    padding = choice(node, "padding_mode", ("zeros", "border", "reflection"))
+    mode = node.choice("mode", ("linear", "nearest", "cubic", "bilinear", "bicubic")).removeprefix("bi")
+    padding = node.choice("padding_mode", ("zeros", "border", "reflection"))
     align_corners, rank = bool(node.attrs.get("align_corners")), x.ndim - 2
     if rank < 1 or grid.ndim != x.ndim or (len(grid), grid.shape[-1]) != (len(x), rank):
         raise ValueError(f"the grid has shape {list(grid.shape)}; give [{len(x)}, {rank} sizes, {rank}]")

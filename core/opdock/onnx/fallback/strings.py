@@ -73,18 +73,18 @@ def _upper(text: str) -> str:
     )
 
 
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": _lower, "UPPER": _upper}
+
+
 def _string_normalizer(node: Node, x: Array) -> Array:
     if x.shape[:-1] not in ((), (1,)) or not x.ndim:
         raise ValueError(f"its input has the shape {list(x.shape)}; give one of [C] or [1, C]")
     if (locale := node.attrs.get("locale", "")).startswith(("tr", "az")):
         raise UnsupportedError(f"its locale is {locale!r}, which has its own capitals for i")
-    action = node.attrs.get("case_change_action", "NONE")
-    changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": _lower, "UPPER": _upper}
-    if action not in changes:
-        raise ValueError(f"its case_change_action is {action!r}; give one of {', '.join(changes)}")
+    change_case = _CASE_CHANGES[node.choice("case_change_action", _CASE_CHANGES)]
     folded = str if node.attrs.get("is_case_sensitive") else _lower
     stopwords = {folded(word) for word in node.attrs.get("stopwords", ())}
-    kept = [changes[action](text) for text in x.flat if folded(text) not in stopwords]
+    kept = [change_case(text) for text in x.flat if folded(text) not in stopwords]
     return np.array(kept or [""], object).reshape(*x.shape[:-1], -1)
 
 
