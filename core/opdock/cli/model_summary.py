@@ -7,9 +7,8 @@ from pathlib import Path
 
 import onnx
 
-from opdock.cli.targets import external_locations
 from opdock.onnx.inputs import declared
-from opdock.onnx.reading import REDO, read
+from opdock.onnx.reading import REDO, external_locations, read
 from opdock.plugin import Error
 from opdock.plugin.errors import ModelError
 

@@ -4,17 +4,13 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from opdock.cli.terminal import Backend, Deterministic, Dims, Inputs, Mode, Seed, Shapes, show
 from opdock.operators.definition import spec_of
 from opdock.runtime import device as devices
-
-if TYPE_CHECKING:
-    from opdock.onnx.graphs import Graph
-    from opdock.onnx.nodes import Node
 
 REPEAT_SECONDS = 0.5
 MAX_REPEATS = 20
@@ -82,22 +78,13 @@ def run(
         if trace:
             profiled.write_trace(trace)
             show("trace", str(trace))
-        if check and _draws_without_a_seed(loaded._reader.main):
+        if check and any("seed" not in node.attrs for node in loaded._reader.main.random_nodes()):
             show("agreement", "not compared, since the model draws random numbers without a seed")
         elif check:
             error = error_between([*loaded.run_formulas(values).values()], [*results.values()])
             show("agreement", f"differs from the NumPy formulas by {error:.1e} of the largest output")
         if profile:
             print(f"\n{profiled}")
-
-
-def _draws_without_a_seed(graph: "Graph") -> bool:
-    def draws(node: "Node") -> bool:
-        may_train = node.op_type == "Dropout" and len(node.inputs) > 2
-        is_random = may_train or node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
-        return is_random and "seed" not in node.attrs
-
-    return any(draws(node) or any(map(_draws_without_a_seed, node.graphs)) for node in graph.nodes)
 
 
 def _preview(value: Any) -> str:

@@ -3,15 +3,14 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from opdock.cli.inputs import input_paths
 from opdock.kernels.files import checked_path, package_folders
 from opdock.onnx import Model
-from opdock.onnx.reading import read
+from opdock.onnx.reading import external_locations, read
 from opdock.operators.packages import layout
 from opdock.plugin import ArgumentError
 
@@ -70,21 +69,6 @@ def sources_of_run(
         yield "the model", model_path
         for location in external_locations(read(model_path).proto):
             yield "the model's external data", model_path.parent / location
-
-
-def external_locations(message: Message) -> set[str]:
-    """Return the files in which the tensors anywhere in an ONNX message keep their data."""
-    locations: set[str] = set()
-    pending: list[Any] = [message]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, onnx.TensorProto):
-            locations.update(str(entry.value) for entry in part.external_data if entry.key == "location")
-            continue
-        for field, value in part.ListFields():
-            if field.message_type:
-                pending += [value] if isinstance(value, Message) else value
-    return locations
 
 
 def _external_files_of_input(path: Path) -> list[Path]:

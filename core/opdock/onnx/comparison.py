@@ -13,7 +13,6 @@ from opdock.onnx.agreement import error_between, tolerance_for
 from opdock.onnx.excerpts import excerpt
 from opdock.onnx.graphs import Graph, Reader
 from opdock.onnx.model import Model, checked_operators
-from opdock.onnx.nodes import Node
 from opdock.onnx.program import DeviceRunner
 from opdock.onnx.reading import ModelSource, host_memory_errors, read
 from opdock.onnx.stages import Stages
@@ -125,7 +124,7 @@ class _Search:
             return self._difference(span, values, self.run(0, span, values))
 
         count = len(self._graph.nodes)
-        if _is_random(self._graph) or not between(0, count):
+        if any(self._graph.random_nodes()) or not between(0, count):
             return None
         stop = bisect.bisect_left(range(count), True, key=lambda stop: bool(between(0, stop)))
         start = bisect.bisect_left(range(1, stop), True, key=lambda start: not between(start, stop))
@@ -146,14 +145,7 @@ class _Search:
         for name in span.outputs:
             reference = plain(wanted[name])
             allowed = tolerance_for(reference, self._tolerance)
-            if (size := error_between(reference, plain(got[name]))) > allowed and not _is_random(span):
+            size = error_between(reference, plain(got[name]))
+            if size > allowed and not any(span.random_nodes()):
                 return _Found(span, values, name, size, allowed)
         return None
-
-
-def _is_random(graph: Graph) -> bool:
-    def draws(node: Node) -> bool:
-        may_train = node.op_type == "Dropout" and len(node.inputs) > 2
-        return may_train or node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
-
-    return any(draws(node) or any(map(_is_random, node.graphs)) for node in graph.nodes)

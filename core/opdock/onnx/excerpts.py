@@ -49,8 +49,7 @@ def excerpt(
         functions=model.functions,
         ir_version=max(model.ir_version, FIRST_IR_WITH_CONSTANT_WEIGHTS),
     )
-    for nodes in (small.graph.node, *(function.node for function in small.functions)):
-        embed_external_data(nodes, path)
+    embed_external_data(small, path)
     helper.set_model_props(small, {SAVED_INPUTS: "1"})
     return small
 

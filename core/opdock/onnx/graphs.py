@@ -4,7 +4,7 @@ import copy
 import graphlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,15 @@ class Graph:
         self.size: int = len(self.nodes) + sum(graph.size for graph in inner)
         self.depth: int = 1 + max((graph.depth for graph in inner), default=0)
         _require_limits(self.size, self.depth)
+
+    def random_nodes(self) -> Iterator[Node]:
+        """Yield the nodes that may draw random numbers, with those of the graphs within it."""
+        for node in self.nodes:
+            may_train = node.op_type == "Dropout" and len(node.inputs) > 2
+            if may_train or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+                yield node
+            for graph in node.graphs:
+                yield from graph.random_nodes()
 
 
 def _require_limits(size: int, depth: int) -> None:
@@ -198,11 +207,11 @@ class Reader:
             self._operators.get(qualified),
         )
         self._op_types.add(qualified)
-        is_ours = qualified in ("If", "Loop", "Scan")
-        if not is_ours and external_tensors([proto]):
+        is_control_flow = qualified in ("If", "Loop", "Scan")
+        if not is_control_flow and any(external_tensors(proto)):
             # ONNX's checker and its functions get the node alone, and cannot find the model's folder.
             proto = copy.deepcopy(proto)
-            embed_external_data([proto], self._path)
+            embed_external_data(proto, self._path)
         is_standard = onnx.defs.has(proto.op_type, opsets.get(domain, 0), domain)
         if is_standard:
             _check(proto, name, opsets)
@@ -214,7 +223,7 @@ class Reader:
         graphs = [body] if body else [value for value in attrs.values() if isinstance(value, Graph)]
         return Node(
             proto.op_type, domain, name, (*proto.input,), (*proto.output,), attrs, opsets,
-            b"" if is_ours else proto.SerializeToString(), tuple(graphs), body, operator,
+            b"" if is_control_flow else proto.SerializeToString(), tuple(graphs), body, operator,
         )  # fmt: skip
 
     def _attribute(

@@ -2,22 +2,22 @@
 
 import math
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from opdock.onnx import wire
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError, HostMemory, OutOfMemoryError
 from opdock.plugin.errors import ModelError
-from opdock.runtime.conversion import with_canonical_bools
+from opdock.runtime.conversion import number_kind, with_canonical_bools
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 REDO = "export or download the model again"
@@ -76,6 +76,14 @@ def numpy_dtype(what: str, code: int) -> np.dtype[Any]:
     return onnx.helper.tensor_dtype_to_np_dtype(code)
 
 
+def bit_width(dtype: np.dtype[Any]) -> int:
+    """Return how many bits an element has. NumPy holds one of under 8 bits in a whole byte."""
+    if dtype.kind != "V":
+        return 8 * dtype.itemsize
+    limits_of = ml_dtypes.iinfo if number_kind(dtype) == "integer" else ml_dtypes.finfo
+    return int(limits_of(dtype).bits)
+
+
 def require_room(what: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     """Refuse an array that is larger than the host's memory, or than its container's limit.
 
@@ -123,25 +131,28 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path
         ) from error
 
 
-def external_tensors(nodes: Iterable[onnx.NodeProto]) -> list[onnx.TensorProto]:
-    """Return the tensors in these nodes' attributes and graphs whose data are in another file."""
-    return [tensor for tensor in _tensors_in(nodes) if onnx.external_data_helper.uses_external_data(tensor)]
+def external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Yield the tensors, at any depth of an ONNX message, whose data are in another file."""
+    pending: list[Any] = [message]
+    while pending:
+        part = pending.pop()
+        if not isinstance(part, onnx.TensorProto):
+            for field, value in part.ListFields():
+                if field.message_type:
+                    pending += [value] if isinstance(value, Message) else value
+        elif onnx.external_data_helper.uses_external_data(part):
+            yield part
 
 
-def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
-        yield from (attribute.t, *attribute.tensors)
-        sparse_tensors = [attribute.sparse_tensor, *attribute.sparse_tensors]
-        for graph in (attribute.g, *attribute.graphs):
-            yield from (*graph.initializer, *_tensors_in(graph.node))
-            sparse_tensors += graph.sparse_initializer
-        for sparse in sparse_tensors:
-            yield from (sparse.values, sparse.indices)
+def external_locations(message: Message) -> set[str]:
+    """Return the files in which the tensors of an ONNX message keep their data, relative to its folder."""
+    entries = (entry for tensor in external_tensors(message) for entry in tensor.external_data)
+    return {str(entry.value) for entry in entries if entry.key == "location"}
 
 
-def embed_external_data(nodes: Iterable[onnx.NodeProto], model_path: Path | None) -> None:
-    """Change these nodes so that they hold the data which they keep in other files."""
-    for tensor in external_tensors(nodes):
+def embed_external_data(message: Message, model_path: Path | None) -> None:
+    """Change an ONNX message so that it holds the data which its tensors keep in other files."""
+    for tensor in external_tensors(message):
         tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, model_path), tensor.name))
 
 
@@ -156,9 +167,7 @@ def _densified(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array
 
 def _stored_bytes(tensor: onnx.TensorProto) -> int:
     """Return how many bytes the tensor's elements take in a file, where those of under 8 bits are packed."""
-    dtype = numpy_dtype(repr(tensor.name), tensor.data_type)
-    packed = re.match(r"(?:u?int|float)([246])(?:_|$)", dtype.name)
-    bits = int(packed[1]) if packed else 8 * dtype.itemsize
+    bits = bit_width(numpy_dtype(repr(tensor.name), tensor.data_type))
     return (math.prod(tensor.dims) * bits + 7) // 8
 
 

@@ -52,9 +52,10 @@ def checked_axes(axes: Sequence[int] | None, rank: int) -> tuple[int, ...]:
     return checked
 
 
-def require_shape(name: str, spec: TensorSpec | None, shape: tuple[int, ...]) -> None:
-    if spec and spec.shape != shape:
-        raise ValueError(f"{name} has shape {list(spec.shape)}; give it {list(shape)}")
+def require_shape(name: str, given: TensorSpec | Array | None, shape: tuple[int, ...]) -> None:
+    """Raise ValueError unless the input of this name is absent or has this shape."""
+    if given is not None and given.shape != shape:
+        raise ValueError(f"{name} has shape {list(given.shape)}; give it {list(shape)}")
 
 
 def elementwise(kinds: str, result: np.dtype[Any] | None = None) -> ShapeRule:

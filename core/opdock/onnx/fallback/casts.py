@@ -9,8 +9,9 @@ from opdock import ops
 from opdock.onnx.fallback import strings
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.nodes import Node
-from opdock.onnx.reading import numpy_dtype
+from opdock.onnx.reading import bit_width, numpy_dtype
 from opdock.operators.definition import Array
+from opdock.runtime.conversion import number_kind
 from opdock.runtime.tensor import is_tensor_dtype
 
 _E8M0_BIAS = 127
@@ -24,25 +25,22 @@ def _converted(node: Node, x: Array, target: np.dtype[Any]) -> Any:
     if x.dtype == target:
         return x
     if not is_tensor_dtype(x.dtype) and x.dtype.kind != "O":
-        x = x.astype(np.int8 if _is_integer(x.dtype) else np.float32)  # these hold every value
+        # One of these holds every value of a narrower dtype.
+        x = x.astype(np.int8 if number_kind(x.dtype) == "integer" else np.float32)
     if target.kind == "O":
         return strings.numbers_to_strings(x)
     if x.dtype.kind == "O":
         if is_tensor_dtype(target):
             return strings.strings_to_numbers(x, target)
-        x = strings.strings_to_numbers(x, np.dtype(np.int64 if _is_integer(target) else np.float64))
+        parsed_as = np.int64 if number_kind(target) == "integer" else np.float64
+        x = strings.strings_to_numbers(x, np.dtype(parsed_as))
     if is_tensor_dtype(target):
         return ops.cast.formula(x, dtype=target)
-    if _is_integer(target):
-        return x.astype(np.int64 if _is_integer(x.dtype) else np.float64).astype(target)
+    if number_kind(target) == "integer":
+        return x.astype(np.int64 if number_kind(x.dtype) == "integer" else np.float64).astype(target)
     if target == ml_dtypes.float8_e8m0fnu:
         return _to_power_of_two(node, x.astype(np.float64))
     return _to_small_float(node, x.astype(np.float64), target)
-
-
-def _is_integer(dtype: np.dtype[Any]) -> bool:
-    """Return whether it is an integer dtype. `dtype.kind` does not say that of int4 and its like."""
-    return "int" in dtype.name
 
 
 def _to_small_float(node: Node, x: Array, target: np.dtype[Any]) -> Any:
@@ -66,20 +64,14 @@ def _to_power_of_two(node: Node, x: Array) -> Any:
     return np.where(is_nan, _E8M0_NAN, exponent + _E8M0_BIAS).astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
 
 
-def _bit_width(dtype: np.dtype[Any]) -> int:
-    if dtype.kind != "V":
-        return 8 * dtype.itemsize
-    return int((ml_dtypes.iinfo if _is_integer(dtype) else ml_dtypes.finfo)(dtype).bits)
-
-
 def _bit_cast(node: Node, x: Array) -> Any:
     target = numpy_dtype("its result", node.attrs["to"])
-    if "O" in (x.dtype.kind, target.kind) or _bit_width(x.dtype) != _bit_width(target):
+    if "O" in (x.dtype.kind, target.kind) or bit_width(x.dtype) != bit_width(target):
         raise ValueError(f"{x.dtype} cannot be read as {target}; give number types of one bit width")
     if target == np.bool_:
         return x.view(np.uint8) != 0
-    if _bit_width(target) < 8:  # each is held in the low bits of a byte of its own
-        return np.asarray(x.view(np.uint8) % 2 ** _bit_width(target)).view(target)
+    if bit_width(target) < 8:  # each is held in the low bits of a byte of its own
+        return np.asarray(x.view(np.uint8) % 2 ** bit_width(target)).view(target)
     return x.view(target)
 
 

@@ -10,13 +10,8 @@ from opdock.onnx.fallback.sampling import sample
 from opdock.onnx.nodes import Node
 from opdock.onnx.windows import explicit_window
 from opdock.operators.definition import Array
-from opdock.ops.rules import widened
+from opdock.ops.rules import require_shape, widened
 from opdock.plugin import UnsupportedError
-
-
-def _require_shape(name: str, array: Array | None, shape: tuple[int, ...]) -> None:
-    if array is not None and array.shape != shape:
-        raise ValueError(f"{name} has shape {list(array.shape)}; give it {list(shape)}")
 
 
 def _col2im(node: Node, columns: Array, image_shape: Array, block_shape: Array) -> Any:
@@ -27,7 +22,7 @@ def _col2im(node: Node, columns: Array, image_shape: Array, block_shape: Array) 
     window = explicit_window(node, len(image), block_shape.tolist())
     positions, taps = window.positions(image), math.prod(window.size)
     batch, channels = len(columns), columns.shape[1] // taps
-    _require_shape("the input", columns, (batch, channels * taps, math.prod(positions)))
+    require_shape("the input", columns, (batch, channels * taps, math.prod(positions)))
     blocks = widened(columns).reshape(batch, channels, taps, *positions)
     padded: Any = np.zeros((batch, channels, *(np.add(image, window.before) + window.after)), blocks.dtype)
     for tap, covered in enumerate(window.tap_slices(image)):
@@ -46,10 +41,10 @@ def _deform_conv(
         raise ValueError(f"group is {groups} and offset_group {offset_groups}; they must divide the channels")
     window = explicit_window(node, len(image), w.shape[2:])
     positions, taps = window.positions(x.shape[2:]), math.prod(window.size)
-    _require_shape("W", w, (filters, channels // groups, *window.size))
-    _require_shape("offset", offset, (batch, offset_groups * taps * window.rank, *positions))
-    _require_shape("B", bias, (filters,))
-    _require_shape("mask", mask, (batch, offset_groups * taps, *positions))
+    require_shape("W", w, (filters, channels // groups, *window.size))
+    require_shape("offset", offset, (batch, offset_groups * taps * window.rank, *positions))
+    require_shape("B", bias, (filters,))
+    require_shape("mask", mask, (batch, offset_groups * taps, *positions))
     planes, points = batch * offset_groups, math.prod(positions)
     images = x.reshape(planes, channels // offset_groups, *image)
     offsets = widened(offset).reshape(planes, taps, window.rank, points)

@@ -10,6 +10,7 @@ from opdock.onnx.fallback.forms import ANY_VALUE, Fallback, TrustedForms
 from opdock.onnx.nodes import Node
 from opdock.onnx.quantised import division_dtype, parameter_axis, result_dtype
 from opdock.operators.definition import Array
+from opdock.runtime.conversion import number_kind
 
 _PACKED_FORMATS = (
     *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "mxfp4"),
@@ -32,7 +33,7 @@ def _quantise(node: Node, x: Array, scale: Array, zero: Array | None = None) -> 
     precision = division_dtype(node, scale.dtype)
     steps = np.asarray(x.astype(precision) / _for_each_element(node, scale, x, precision), np.float64)
     offset = 0 if zero is None else _for_each_element(node, zero, x, np.float32)
-    if "int" in dtype.name:
+    if number_kind(dtype) == "integer":
         limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
         levels = np.clip(np.rint(steps) + offset, limits.min, limits.max)
         return np.nan_to_num(levels).astype(np.int32).astype(dtype)

@@ -2,27 +2,24 @@
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from opdock.onnx.fallback.node_cache import cached_per_node
 from opdock.onnx.nodes import Node
-
-_evaluators: WeakKeyDictionary[Node, Any] = WeakKeyDictionary()
 
 
 def evaluate(node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
     """Return the reference's value for each output of a node, with None for one that has no name."""
-    if node not in _evaluators:
-        _evaluators[node] = _evaluator(node)
     # Some of the reference's operators write to their inputs.
     feeds = {name: np.array(value) for name, value in zip(node.inputs, inputs, strict=True) if name}
-    results = iter(_evaluators[node].run(None, feeds))
+    results = iter(_evaluator(node).run(None, feeds))
     return tuple(next(results) if name else None for name in node.outputs)
 
 
+@cached_per_node
 def _evaluator(node: Node) -> Any:
     from onnx.reference import ReferenceEvaluator  # slow to import
 

@@ -13,6 +13,7 @@ from opdock.onnx.fallback.regex import compile_re2
 from opdock.onnx.nodes import Node
 from opdock.operators.definition import Array
 from opdock.plugin import UnsupportedError
+from opdock.runtime.conversion import number_kind
 
 
 def strings_to_numbers(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -21,7 +22,7 @@ def strings_to_numbers(array: Array, dtype: np.dtype[Any]) -> Array:
     For an integer or a bool, a fraction is dropped, and a value beyond the dtype's range wraps around.
     """
     texts = array.ravel().tolist()
-    if dtype.kind == "b" or "int" in dtype.name:
+    if number_kind(dtype) == "integer":
         numbers = np.array([_parse_integer(text) % 2**64 for text in texts], np.uint64)
     else:
         numbers = np.array([_parse_float(text) for text in texts], np.float64)
@@ -47,7 +48,7 @@ def _parse_integer(text: str) -> int:
 
 def numbers_to_strings(array: Array) -> Array:
     """Print each number as Cast does in ONNX Runtime: a float has 8 digits, and a bool is "0" or "1"."""
-    if array.dtype.kind == "b" or "int" in array.dtype.name:
+    if number_kind(array.dtype) == "integer":
         texts = [str(int(number)) for number in array.ravel().tolist()]
     else:
         texts = [_format_float(number) for number in array.astype(np.float64).ravel().tolist()]
