@@ -28,7 +28,9 @@ def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
     alpha, beta, dtype = node.attrs.get("alpha", 1.0), node.attrs.get("beta", 1.0), a.spec.dtype
     product, c = apply(ops.matmul, a, b), c if beta != 0 else None
     if c and (broadcast(c.shape, product.shape) != product.shape or c.spec.dtype != dtype):
-        raise ValueError(f"C must be {dtype}, and broadcast to the product's shape, {list(product.shape)}")
+        raise ValueError(
+            f"C is {c.spec}, but must be {dtype}, and broadcast to the product's shape, {list(product.shape)}"
+        )
     if is_narrow(a):
         if alpha == 1 and (not c or beta == 1):
             return _product_plus(a, b, c, product.shape) if c else product

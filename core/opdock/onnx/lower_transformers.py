@@ -61,8 +61,11 @@ def _attention(
 
 def _rotary(node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
     by_heads = x if x.rank == 4 else _by_heads(x, node.attrs["num_heads"])
-    if 2 * cos.shape[-1] != (node.attrs.get("rotary_embedding_dim") or by_heads.shape[3]) // 2 * 2:
-        raise ValueError(f"the caches have {cos.shape[-1]} angles; give half of rotary_embedding_dim")
+    pairs = (node.attrs.get("rotary_embedding_dim") or by_heads.shape[3]) // 2
+    if cos.shape[-1] != pairs:
+        raise ValueError(
+            f"the caches have {cos.shape[-1]} angles; give half of rotary_embedding_dim, {pairs}"
+        )
 
     def angles(cache: Value) -> Value:
         batch, length, count = (cache := apply(ops.gather, cache, positions) if positions else cache).shape

@@ -60,7 +60,7 @@ def _conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -
     (batch, channels, *image), (_, filters, *size), groups = x.shape, w.shape, node.attrs.get("group", 1)
     if groups < 1 or channels % groups or w.shape[0] != channels:
         raise ValueError(
-            f"the weights do not fit {channels} channels in {groups} group(s); "
+            f"the weights of shape {list(w.shape)} do not fit {channels} channels in {groups} group(s); "
             "give [channels, filters / groups, ...], with channels a multiple of groups"
         )
     window = transposed_window(node, image, size)

@@ -68,7 +68,10 @@ def _targets(
     Products are rounded to float32, as in other runtimes, so that 0.7 of 10 is 7.
     """
     if (scales and sizes) or len(sizes or scales) != len(lengths):
-        raise ValueError(f"it needs either scales or sizes, with one for each of {len(lengths)} axes")
+        raise ValueError(
+            f"scales is {list(scales)} and sizes {list(sizes)}; "
+            f"give either scales or sizes, with one for each of {len(lengths)} axes"
+        )
     if scales:
         if not all(0 < scale < math.inf for scale in scales):
             raise ValueError(f"scales is {list(scales)}, but each must be positive and finite")

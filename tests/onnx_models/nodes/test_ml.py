@@ -247,6 +247,7 @@ def test_one_row_of_coefficients_gives_both_probabilities(device):
     [
         ("OneHotEncoder<cats_int64s=[1], zeros=0>", "no category 2.0"),
         ("LinearRegressor<coefficients=[1.0,2.0,3.0]>", "as many features as the model was trained on"),
+        ("SVMRegressor<coefficients=[1.0,2.0]>", "lacks the attribute rho"),
         ("Scaler<scale=[1.0,2.0,3.0]>", "one for each feature"),
         ('LabelEncoder<keys_strings=["a"], values_int64s=[1]>', "keys are strings"),
     ],

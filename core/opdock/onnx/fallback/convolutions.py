@@ -38,7 +38,10 @@ def _deform_conv(
     (batch, channels, *image), filters = x.shape, len(w)
     groups, offset_groups = node.attrs.get("group", 1), node.attrs.get("offset_group", 1)
     if min(groups, offset_groups) < 1 or channels % groups or filters % groups or channels % offset_groups:
-        raise ValueError(f"group is {groups} and offset_group {offset_groups}; they must divide the channels")
+        raise ValueError(
+            f"group is {groups} and offset_group {offset_groups}; "
+            f"both must divide the {channels} channels, and group must divide the {filters} filters"
+        )
     window = explicit_window(node, len(image), w.shape[2:])
     positions, taps = window.positions(x.shape[2:]), math.prod(window.size)
     require_shape("W", w, (filters, channels // groups, *window.size))

@@ -17,7 +17,11 @@ from opdock.plugin.resizing import Taps, neighbours
 def _regions(node: Node, x: Array, corners: Array, image_indices: Array) -> Iterator[tuple[Array, Array]]:
     """Yield each region's image, with the region's x1, y1, x2 and y2 in that image's pixels."""
     if x.ndim != 4 or image_indices.ndim != 1 or corners.shape != (len(image_indices), 4):
-        raise ValueError("it needs images of rank 4, and an image's index and 4 coordinates for each region")
+        raise ValueError(
+            f"its images have the shape {list(x.shape)}, its regions' corners {list(corners.shape)} and "
+            f"their images' indices {list(image_indices.shape)}; "
+            "give [batch, channels, height, width], [regions, 4] and [regions]"
+        )
     real = coordinate_dtype(corners.dtype)
     scaled = corners.astype(real) * real(node.attrs.get("spatial_scale", 1))
     for index, region in zip(image_indices.tolist(), scaled, strict=True):
@@ -96,7 +100,10 @@ def _non_max_suppression(
     score_threshold: Array | None = None,
 ) -> Array:
     if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
-        raise ValueError("it needs boxes of [batch, count, 4] and scores of [batch, classes, count]")
+        raise ValueError(
+            f"its boxes have the shape {list(boxes.shape)}, and its scores {list(scores.shape)}; "
+            "give [batch, count, 4] and [batch, classes, count]"
+        )
     limit = 0 if max_per_class is None else max_per_class.item()
     most_overlap = 0.0 if iou_threshold is None else iou_threshold.item()
     if not 0 <= most_overlap <= 1:

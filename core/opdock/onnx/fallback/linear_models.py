@@ -15,6 +15,7 @@ from opdock.onnx.fallback.scores import (
     feature_rows,
     logistic,
     matrix_attribute,
+    required_attribute,
     takes_margins,
     transformed,
 )
@@ -70,14 +71,15 @@ def _kernel_values(node: Node, rows: Array, vector_count: int) -> Any:
 def _svm_regressor(node: Node, x: Array) -> Array:
     rows, vector_count = feature_rows(x), node.attrs.get("n_supports", 0)
     terms = _kernel_values(node, rows, vector_count) if vector_count else rows
-    scores = terms @ matrix_attribute(node, "coefficients", 1, terms.shape[1]).T + node.attrs["rho"][0]
+    coefficients = matrix_attribute(node, "coefficients", 1, terms.shape[1])
+    scores = terms @ coefficients.T + required_attribute(node, "rho")[0]
     return transformed(node, np.where(scores > 0, 1.0, -1.0) if node.attrs.get("one_class") else scores)
 
 
 def _svm_classifier(node: Node, x: Array) -> tuple[Array, Array]:
     rows, labels, sizes = feature_rows(x), class_labels(node), node.attrs.get("vectors_per_class", [])
     if not sum(sizes):
-        scores = _linear_scores(node, rows, len(labels)) + node.attrs["rho"][0]
+        scores = _linear_scores(node, rows, len(labels)) + required_attribute(node, "rho")[0]
         return labels[scores.argmax(axis=1)], transformed(node, scores)
     if len(sizes) != len(labels):
         raise ValueError(f"it has {len(sizes)} vectors_per_class; give one for each of {len(labels)} classes")
@@ -101,7 +103,7 @@ def _pairwise_margins(node: Node, rows: Array, sizes: list[int]) -> Any:
     sums = [kernel[:, span] @ coefficients[:, span].T for span in spans]
     pairs = itertools.combinations(range(len(sizes)), 2)
     margins = np.stack([sums[first][:, second - 1] + sums[second][:, first] for first, second in pairs], 1)
-    return margins + node.attrs["rho"]
+    return margins + required_attribute(node, "rho")
 
 
 def _class_probabilities(node: Node, margins: Array, class_count: int) -> Array:
@@ -110,7 +112,8 @@ def _class_probabilities(node: Node, margins: Array, class_count: int) -> Array:
     It minimises p'Qp for probabilities p that add up to 1, by coordinate descent. Its bounds are libsvm's,
     since a model's probabilities are those at which libsvm stops.
     """
-    first_wins = np.clip(logistic(-(margins * node.attrs["prob_a"] + node.attrs["prob_b"])), 1e-7, 1 - 1e-7)
+    log_odds = -(margins * node.attrs["prob_a"] + required_attribute(node, "prob_b"))
+    first_wins = np.clip(logistic(log_odds), 1e-7, 1 - 1e-7)
     (firsts, seconds), classes = np.triu_indices(class_count, 1), np.arange(class_count)
     wins = np.zeros((len(margins), class_count, class_count))
     wins[:, firsts, seconds], wins[:, seconds, firsts] = first_wins, 1 - first_wins

@@ -11,7 +11,7 @@ from opdock.onnx import lower_shapes
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.nodes import Node
 from opdock.onnx.values import Value, constant, evaluate
-from opdock.operators.definition import Array
+from opdock.operators.definition import Array, spec_of
 from opdock.ops.rules import checked_axis, widened
 from opdock.plugin import kind_of
 
@@ -86,7 +86,9 @@ def _scatter(find_places: Callable[[Node, Array, Array], Array]) -> Fallback:
     def formula(node: Node, x: Array, indices: Array, updates: Array) -> Array:
         places, reduction = find_places(node, x, indices), node.attrs.get("reduction") or "none"
         if (updates.shape, updates.dtype) != (places.shape, x.dtype):
-            raise ValueError(f"the updates must be {x.dtype} of shape {list(places.shape)}")
+            raise ValueError(
+                f"the updates are {spec_of(updates)}; give {x.dtype} of shape {list(places.shape)}"
+            )
         return _scattered(x.ravel(), places.ravel(), updates.ravel(), reduction).reshape(x.shape)
 
     return formula
@@ -136,7 +138,10 @@ def _tensor_scatter(node: Node, cache: Array, update: Array, starts: Array | Non
     target, source = np.moveaxis(result, axis, 1), np.moveaxis(update, axis, 1)
     (batch, capacity, *others), length = target.shape, source.shape[1]
     if (source.shape, source.dtype) != ((batch, length, *others), cache.dtype) or length > capacity:
-        raise ValueError(f"the update must be like the cache, and at most {capacity} long on axis {axis}")
+        raise ValueError(
+            f"the update is {spec_of(update)}, and the cache {spec_of(cache)}; "
+            f"give an update that is like the cache, but for a length of at most {capacity} on axis {axis}"
+        )
     starts = np.zeros(batch, np.int64) if starts is None else starts
     is_outside = mode == "linear" and ((starts < 0) | (starts > capacity - length)).any()
     if starts.shape != (batch,) or is_outside:

@@ -21,6 +21,13 @@ def feature_rows(x: Array) -> Array:
     return np.atleast_2d(x).astype(np.float64)
 
 
+def required_attribute(node: Node, name: str) -> Any:
+    """Return an attribute that a model cannot do without, although its schema calls it optional."""
+    if name not in node.attrs:
+        raise ValueError(f"it lacks the attribute {name}; export the model again")
+    return node.attrs[name]
+
+
 def matrix_attribute(node: Node, name: str, rows: int, columns: int) -> Array:
     """Return an attribute that lists a matrix row by row."""
     values = np.array(node.attrs.get(name, ()), np.float64)

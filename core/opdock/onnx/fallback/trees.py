@@ -7,7 +7,14 @@ import numpy as np
 from opdock.onnx.fallback.forests import AGGREGATES, LEAF, MEMBER, MODES, Forest, node_value_pairs
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.fallback.node_cache import cached_per_node
-from opdock.onnx.fallback.scores import both_classes, class_labels, feature_rows, takes_margins, transformed
+from opdock.onnx.fallback.scores import (
+    both_classes,
+    class_labels,
+    feature_rows,
+    required_attribute,
+    takes_margins,
+    transformed,
+)
 from opdock.onnx.nodes import Node
 from opdock.operators.definition import Array
 
@@ -33,10 +40,12 @@ def _forest_by_ids(node: Node) -> Forest:
     if unknown := set(mode_names) - {*MODES[:MEMBER], "LEAF"}:
         raise ValueError(f"a tree node's mode is {min(unknown)!r}; give LEAF or one of {MODES[:MEMBER]}")
     modes = np.array([*map(MODES.index, mode_names)], np.int64)
-    positions = {ids: place for place, ids in enumerate(zip(trees, attrs["nodes_nodeids"], strict=True))}
+    all_ids = zip(trees, required_attribute(node, "nodes_nodeids"), strict=True)
+    positions = {ids: place for place, ids in enumerate(all_ids)}
 
     def positions_of(tree_ids: list[int], name: str) -> Array:
-        return np.array([positions.get(ids, -1) for ids in zip(tree_ids, attrs[name], strict=True)], np.int64)
+        wanted_ids = zip(tree_ids, required_attribute(node, name), strict=True)
+        return np.array([positions.get(ids, -1) for ids in wanted_ids], np.int64)
 
     if_true, if_false = (
         np.where(modes == LEAF, 0, positions_of(trees, f"nodes_{branch}nodeids"))
@@ -51,7 +60,7 @@ def _forest_by_ids(node: Node) -> Forest:
         if_false=if_false,
         missing_is_true=_missing_is_true(node, len(modes)),
         members=np.empty(0, complex),
-        vote_leaves=positions_of(attrs[f"{votes}_treeids"], f"{votes}_nodeids"),
+        vote_leaves=positions_of(required_attribute(node, f"{votes}_treeids"), f"{votes}_nodeids"),
         vote_targets=_integers(node, f"{votes}_ids"),
         vote_weights=_floats(node, f"{votes}_weights"),
     )
@@ -98,13 +107,15 @@ def _with_base_values(node: Node, scores: Array) -> Any:
 def _tree_ensemble(node: Node, x: Array) -> Array:
     code = node.attrs.get("aggregate_function", 1)
     aggregate = dict(enumerate(AGGREGATES)).get(code, str(code))
-    scores = _forest_by_positions(node).scores(feature_rows(x), node.attrs["n_targets"], aggregate)
+    target_count = required_attribute(node, "n_targets")
+    scores = _forest_by_positions(node).scores(feature_rows(x), target_count, aggregate)
     return transformed(node, scores, x.dtype)
 
 
 def _regressor(node: Node, x: Array) -> Array:
     aggregate = node.attrs.get("aggregate_function", "SUM")
-    scores = _forest_by_ids(node).scores(feature_rows(x), node.attrs["n_targets"], aggregate)
+    target_count = required_attribute(node, "n_targets")
+    scores = _forest_by_ids(node).scores(feature_rows(x), target_count, aggregate)
     return transformed(node, _with_base_values(node, scores))
 
 
