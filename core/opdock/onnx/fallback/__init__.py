@@ -1,1 +1,1 @@
-"""The long tail: a node that no operator of ours serves runs on the host, or is refused by name."""
+"""Run a node that no operator of ours serves on the host, or refuse it by name."""

@@ -12,8 +12,9 @@ from opdock.ops.rules import checked_axis, widened
 _FLOATS = ("float16", "float32", "float64", "bfloat16")
 
 
-def _cumulative_product(node: Node, x: Array, axis_given: Array) -> Any:
-    axis, is_reversed = checked_axis(axis_given.item(), x.ndim), node.attrs.get("reverse", 0)
+def _cumulative_product(node: Node, x: Array, given_axis: Array) -> Any:
+    axis = checked_axis(given_axis.item(), x.ndim)
+    is_reversed = node.attrs.get("reverse", 0)
     factors = widened(np.flip(x, axis) if is_reversed else x)
     from_one = np.cumulative_prod(factors, axis=axis, dtype=factors.dtype, include_initial=True)
     products = np.delete(from_one, -1 if node.attrs.get("exclusive", 0) else 0, axis)
@@ -27,7 +28,7 @@ def _einsum(node: Node, *operands: Array) -> Any:
 
 
 def _is_inf(node: Node, x: Array) -> Any:
-    """Serve the float8 dtypes, which no tensor holds."""
+    """Compute IsInf for the float8 dtypes, which no tensor holds."""
     wide = x.astype(np.float32)
     is_detected = np.where(
         wide > 0, node.attrs.get("detect_positive", 1), node.attrs.get("detect_negative", 1)

@@ -35,7 +35,8 @@ def _deform_conv(
     node: Node, x: Array, w: Array, offset: Array, bias: Array | None = None, mask: Array | None = None
 ) -> Any:
     """Convolve with each tap moved by its own offset. The channels of an offset group move together."""
-    (batch, channels, *image), filters = x.shape, len(w)
+    batch, channels, *image = x.shape
+    filters = len(w)
     groups, offset_groups = node.attrs.get("group", 1), node.attrs.get("offset_group", 1)
     if min(groups, offset_groups) < 1 or channels % groups or filters % groups or channels % offset_groups:
         raise ValueError(

@@ -60,7 +60,9 @@ def _bin_taps(node: Node, start: Any, end: Any, bins: int, extent: int, is_shift
     """Return, for each bin along one axis of a region, the two neighbours of each of its samples."""
     real = start.dtype.type
     bin_size = (end - start if is_shifted else max(end - start, real(1))) / bins
-    samples = max(node.attrs.get("sampling_ratio", 0), 0) or max(math.ceil(bin_size), 0)
+    samples = node.attrs.get("sampling_ratio", 0)
+    if samples <= 0:  # the grid adapts, to about one sample for each pixel
+        samples = max(math.ceil(bin_size), 0)
     firsts = start + np.arange(bins, dtype=real)[:, None] * bin_size
     positions = (firsts + (np.arange(samples, dtype=real) + 0.5) * bin_size / samples)[..., None]
     sources, weights = neighbours(np.clip(positions, 0, extent - 1).astype(np.float64), "linear")
@@ -74,6 +76,7 @@ def _max_roi_pool(node: Node, x: Array, rois: Array) -> Array:
     height, width = node.attrs["pooled_shape"]
     y = np.zeros((len(rois), x.shape[1], height, width), x.dtype)
     for i, (image, region) in enumerate(_regions(node, x, rois[:, 1:], rois[:, 0].astype(np.float64))):
+        # Halves are rounded away from zero, as by C's `round`.
         left, top, right, bottom = (int(each + math.copysign(0.5, each)) for each in region.tolist())
         for row, rows in enumerate(_bins(top, bottom, height)):
             for column, columns in enumerate(_bins(left, right, width)):
@@ -105,9 +108,9 @@ def _non_max_suppression(
             "give [batch, count, 4] and [batch, classes, count]"
         )
     limit = 0 if max_per_class is None else max_per_class.item()
-    most_overlap = 0.0 if iou_threshold is None else iou_threshold.item()
-    if not 0 <= most_overlap <= 1:
-        raise ValueError(f"iou_threshold is {most_overlap}, but must be from 0 to 1")
+    max_iou = 0.0 if iou_threshold is None else iou_threshold.item()
+    if not 0 <= max_iou <= 1:
+        raise ValueError(f"iou_threshold is {max_iou}, but must be from 0 to 1")
     first, second = boxes[..., :2], boxes[..., 2:]
     if node.attrs.get("center_point_box"):
         lows, highs = first - second / 2, first + second / 2
@@ -118,12 +121,12 @@ def _non_max_suppression(
         candidates = np.argsort(-scores[image, label], kind="stable")
         if score_threshold is not None:
             candidates = candidates[scores[image, label, candidates] > score_threshold.item()]
-        kept = _unsuppressed(candidates, lows[image], highs[image], most_overlap)
+        kept = _unsuppressed(candidates, lows[image], highs[image], max_iou)
         selected += [(image, label, box) for box in itertools.islice(kept, max(limit, 0))]
     return np.array(selected, np.int64).reshape(-1, 3)
 
 
-def _unsuppressed(candidates: Array, lows: Array, highs: Array, most_overlap: float) -> Iterator[int]:
+def _unsuppressed(candidates: Array, lows: Array, highs: Array, max_iou: float) -> Iterator[int]:
     """Yield each candidate in turn, unless its intersection over union with an earlier one is too large."""
     while candidates.size:
         best, others = candidates[0], candidates[1:]
@@ -132,7 +135,7 @@ def _unsuppressed(candidates: Array, lows: Array, highs: Array, most_overlap: fl
         shared = np.maximum(shared_sides, 0).prod(axis=-1)
         areas = (highs[candidates] - lows[candidates]).prod(axis=-1)
         # Two boxes with no area give NaN, and both stay.
-        candidates = others[~(shared / (areas[0] + areas[1:] - shared) > most_overlap)]
+        candidates = others[~(shared / (areas[0] + areas[1:] - shared) > max_iou)]
 
 
 FALLBACKS: dict[str, Fallback] = {

@@ -21,7 +21,7 @@ MODES = [*COMPARISONS, "BRANCH_MEMBER", "LEAF"]
 """A tree node's mode is a position in this list. TreeEnsemble numbers its branches in the same way."""
 MEMBER, LEAF = MODES.index("BRANCH_MEMBER"), MODES.index("LEAF")
 AGGREGATES: dict[str, np.ufunc] = {"AVERAGE": np.add, "SUM": np.add, "MIN": np.fmin, "MAX": np.fmax}
-"""TreeEnsemble names one by its position here."""
+"""Each `aggregate_function` by its name. TreeEnsemble gives its position in this table instead."""
 _VOTES_AT_ONCE = 2**18
 """This bounds the memory of a descent, however many examples there are."""
 
@@ -97,32 +97,36 @@ class Forest:
 
     @cached_property
     def _rows_at_once(self) -> int:
-        most_votes = len(self.roots) * int(self._votes_by_leaf[2].max(initial=1))
+        _, _, counts = self._votes_by_leaf
+        most_votes = len(self.roots) * int(counts.max(initial=1))
         return max(_VOTES_AT_ONCE // max(most_votes, 1), 1)
 
     def _votes(self, rows: Array) -> Iterator[tuple[Array, Array]]:
-        """Yield, for a few examples at a time, each vote that is cast and the example that it is for."""
+        """Yield, for a few examples at a time, the example of each vote that is cast, and the votes."""
         order, starts, counts = self._votes_by_leaf
         for first in range(0, len(rows), self._rows_at_once):
             chunk = np.arange(first, min(first + self._rows_at_once, len(rows)))
             examples = chunk.repeat(len(self.roots))
             leaves = self._descend(rows, examples, np.tile(self.roots, len(chunk)))
-            cast = counts[leaves]
-            within_leaf = np.arange(cast.sum()) - (cast.cumsum() - cast).repeat(cast)
-            yield examples.repeat(cast), order[starts[leaves].repeat(cast) + within_leaf]
+            # A leaf may cast several votes, which follow one another in `order`.
+            repeats = counts[leaves]
+            within_leaf = np.arange(repeats.sum()) - (repeats.cumsum() - repeats).repeat(repeats)
+            yield examples.repeat(repeats), order[starts[leaves].repeat(repeats) + within_leaf]
 
     def _descend(self, rows: Array, examples: Array, positions: Array) -> Array:
         """Move each position down to the leaf that its example reaches."""
         moving = np.arange(len(positions))
         for _ in range(len(self.modes) + 1):
-            if not (moving := moving[self.modes[positions[moving]] != LEAF]).size:
+            moving = moving[self.modes[positions[moving]] != LEAF]
+            if not moving.size:
                 return positions
             nodes = positions[moving]
-            is_true = self._test(nodes, rows[examples[moving], self.features[nodes]])
+            is_true = self._takes_true_branch(nodes, rows[examples[moving], self.features[nodes]])
             positions[moving] = np.where(is_true, self.if_true[nodes], self.if_false[nodes])
         raise ValueError("one of its trees has a cycle; export the model again")
 
-    def _test(self, nodes: Array, values: Array) -> Array:
+    def _takes_true_branch(self, nodes: Array, values: Array) -> Array:
+        """Return whether each value of a feature passes the test of its tree node."""
         is_true: Array = np.isnan(values) & self.missing_is_true[nodes]
         modes, thresholds = self.modes[nodes], self.thresholds[nodes]
         for mode in self._branch_modes_used:

@@ -33,10 +33,11 @@ def on_host(node: Node, reason: str) -> Deferred:
     return Deferred(partial(_run, node, reason))
 
 
-def _run(node: Node, reason: str, executor: Executor, held: Sequence[Held]) -> list[Held]:
+def _run(node: Node, reason: str, executor: Executor, values: Sequence[Held]) -> list[Held]:
+    """Compute a node by its fallback, from the values that it reads."""
     if (fallback := find_fallback(node)) is None:
         raise _refusal(node, reason)
-    inputs = [_read_only(plain(value)) for value in held[: len(node.inputs)]]
+    inputs = [_read_only(plain(value)) for value in values[: len(node.inputs)]]
     refusals: list[Exception] = []
 
     def compute() -> list[Held]:

@@ -15,9 +15,9 @@ from opdock.onnx.fallback.scores import (
     feature_rows,
     logistic,
     matrix_attribute,
+    post_transformed,
     required_attribute,
     takes_margins,
-    transformed,
 )
 from opdock.onnx.nodes import Node
 from opdock.operators.definition import Array
@@ -32,7 +32,7 @@ def _linear_scores(node: Node, rows: Array, count: int) -> Any:
 
 
 def _linear_regressor(node: Node, x: Array) -> Array:
-    return transformed(node, _linear_scores(node, feature_rows(x), node.attrs.get("targets", 1)))
+    return post_transformed(node, _linear_scores(node, feature_rows(x), node.attrs.get("targets", 1)))
 
 
 def _linear_classifier(node: Node, x: Array) -> tuple[Array, Array]:
@@ -40,11 +40,10 @@ def _linear_classifier(node: Node, x: Array) -> tuple[Array, Array]:
     if len(labels) == 2 and len(node.attrs["coefficients"]) == rows.shape[1]:
         # One row of coefficients scores the second class.
         second = _linear_scores(node, rows, 1)[:, 0]
-        return labels[np.where(second > 0, 1, 0)], transformed(
-            node, both_classes(second, takes_margins(node))
-        )
+        scores = both_classes(second, takes_margins(node))
+        return labels[np.where(second > 0, 1, 0)], post_transformed(node, scores)
     scores = _linear_scores(node, rows, len(labels))
-    return labels[scores.argmax(axis=1)], transformed(node, scores)
+    return labels[scores.argmax(axis=1)], post_transformed(node, scores)
 
 
 def _kernel_values(node: Node, rows: Array, vector_count: int) -> Any:
@@ -73,14 +72,15 @@ def _svm_regressor(node: Node, x: Array) -> Array:
     terms = _kernel_values(node, rows, vector_count) if vector_count else rows
     coefficients = matrix_attribute(node, "coefficients", 1, terms.shape[1])
     scores = terms @ coefficients.T + required_attribute(node, "rho")[0]
-    return transformed(node, np.where(scores > 0, 1.0, -1.0) if node.attrs.get("one_class") else scores)
+    return post_transformed(node, np.where(scores > 0, 1.0, -1.0) if node.attrs.get("one_class") else scores)
 
 
 def _svm_classifier(node: Node, x: Array) -> tuple[Array, Array]:
-    rows, labels, sizes = feature_rows(x), class_labels(node), node.attrs.get("vectors_per_class", [])
+    rows, labels = feature_rows(x), class_labels(node)
+    sizes = node.attrs.get("vectors_per_class", [])
     if not sum(sizes):
         scores = _linear_scores(node, rows, len(labels)) + required_attribute(node, "rho")[0]
-        return labels[scores.argmax(axis=1)], transformed(node, scores)
+        return labels[scores.argmax(axis=1)], post_transformed(node, scores)
     if len(sizes) != len(labels):
         raise ValueError(f"it has {len(sizes)} vectors_per_class; give one for each of {len(labels)} classes")
     firsts, seconds = np.triu_indices(len(labels), 1)
@@ -91,7 +91,7 @@ def _svm_classifier(node: Node, x: Array) -> tuple[Array, Array]:
         scores = _class_probabilities(node, margins, len(labels))
     else:
         scores = both_classes(margins[:, 0], is_margin=True) if len(labels) == 2 else margins
-    return labels[votes.argmax(axis=1)], transformed(node, scores)
+    return labels[votes.argmax(axis=1)], post_transformed(node, scores)
 
 
 def _pairwise_margins(node: Node, rows: Array, sizes: list[int]) -> Any:
@@ -99,7 +99,8 @@ def _pairwise_margins(node: Node, rows: Array, sizes: list[int]) -> Any:
     kernel = _kernel_values(node, rows, sum(sizes))
     # A support vector has a coefficient against each class but its own.
     coefficients = matrix_attribute(node, "coefficients", len(sizes) - 1, sum(sizes))
-    spans = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)]))
+    edges = itertools.accumulate(sizes, initial=0)
+    spans = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
     sums = [kernel[:, span] @ coefficients[:, span].T for span in spans]
     pairs = itertools.combinations(range(len(sizes)), 2)
     margins = np.stack([sums[first][:, second - 1] + sums[second][:, first] for first, second in pairs], 1)
@@ -114,7 +115,8 @@ def _class_probabilities(node: Node, margins: Array, class_count: int) -> Array:
     """
     log_odds = -(margins * node.attrs["prob_a"] + required_attribute(node, "prob_b"))
     first_wins = np.clip(logistic(log_odds), 1e-7, 1 - 1e-7)
-    (firsts, seconds), classes = np.triu_indices(class_count, 1), np.arange(class_count)
+    firsts, seconds = np.triu_indices(class_count, 1)
+    classes = np.arange(class_count)
     wins = np.zeros((len(margins), class_count, class_count))
     wins[:, firsts, seconds], wins[:, seconds, firsts] = first_wins, 1 - first_wins
     quadratic = -wins * wins.mT
@@ -126,7 +128,8 @@ def _class_probabilities(node: Node, margins: Array, class_count: int) -> Array:
         return np.vecdot(probabilities, gradient)[:, None] - gradient
 
     for _ in range(100):
-        if not (is_unsettled := np.abs(residuals()).max(axis=1) >= 0.005 / class_count).any():
+        is_unsettled = np.abs(residuals()).max(axis=1) >= 0.005 / class_count
+        if not is_unsettled.any():
             break
         for index in classes:
             probabilities[:, index] += is_unsettled * residuals()[:, index] / quadratic[:, index, index]

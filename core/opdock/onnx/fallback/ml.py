@@ -92,6 +92,7 @@ class _Lookup:
 
     @staticmethod
     def _comparable(keys: Array) -> Iterable[object]:
+        """Return the keys as Python objects, with None for a NaN, which does not equal itself."""
         return (key if key == key else None for key in keys.ravel().tolist())
 
 

@@ -22,10 +22,11 @@ def _zero(dtype: np.dtype[Any]) -> Array:
     return np.full((), "" if dtype.kind == "O" else 0, dtype)
 
 
-def _by_own_rule(node: Node, *inputs: Array | None) -> tuple[Array, ...]:
-    """Move elements of any dtype, by running the node's lowering rule on their positions in one pool.
+def _move_by_lowering_rule(node: Node, *inputs: Array | None) -> tuple[Array, ...]:
+    """Move elements of any dtype, by running the node's lowering rule on their indices.
 
-    Position 0 holds the dtype's zero, which is what the rules fill with.
+    The inputs that hold elements are joined in one flat pool, and the rule gets integer indices into that
+    in their place. Index 0 holds the dtype's zero, which is what the rules fill with.
     """
     schema = onnx.defs.get_schema(node.op_type, node.opset)
     pool: list[Array] = []
@@ -51,10 +52,12 @@ def _evaluated(node: Node, inputs: Sequence[Array | None]) -> list[Array]:
 
 
 def _taken(elements: Array, positions: Array) -> Array:
-    return elements[positions.ravel()].reshape(positions.shape)  # an array even at rank 0
+    """Return the elements at these positions, as an array even at rank 0."""
+    return elements[positions.ravel()].reshape(positions.shape)
 
 
 def _positions(x: Array) -> Array:
+    """Return the flat index of each element, in the shape of `x`."""
     return np.arange(x.size).reshape(x.shape)
 
 
@@ -105,9 +108,10 @@ def _scattered(x: Array, places: Array, updates: Array, reduction: str) -> Array
         )
     # Python's integers cannot overflow on the way to a mean.
     is_integer_mean = reduction == "mean" and x.dtype.kind in "iu"
-    totals, terms = (
-        each.astype(object) if is_integer_mean else widened(each).copy() for each in (x, updates)
-    )
+    if is_integer_mean:
+        totals, terms = x.astype(object), updates.astype(object)
+    else:
+        totals, terms = widened(x).copy(), widened(updates)
     _COMBINATIONS[reduction].at(totals, places, terms)
     if reduction == "mean":
         counts = 1 + np.bincount(places, minlength=x.size)
@@ -150,13 +154,13 @@ def _tensor_scatter(node: Node, cache: Array, update: Array, starts: Array | Non
     return result
 
 
-_MOVED_BY_OWN_RULE = (
+_MOVED_BY_LOWERING_RULE = (
     *("CenterCropPad", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "OneHot"),
     *("Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
 )
 
 FALLBACKS: dict[str, Fallback] = {
-    **dict.fromkeys(_MOVED_BY_OWN_RULE, _by_own_rule),
+    **dict.fromkeys(_MOVED_BY_LOWERING_RULE, _move_by_lowering_rule),
     "Compress": _compress,
     "NonZero": lambda node, x: ops.nonzero.formula(np.asarray(x != _zero(x.dtype))),
     "ReverseSequence": _reverse_sequence,

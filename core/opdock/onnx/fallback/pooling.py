@@ -14,7 +14,8 @@ from opdock.operators.definition import Array
 
 def _max_pool(node: Node, x: Array) -> tuple[Array, Array]:
     """Return each window's maximum, with the index of its first occurrence. A NaN is the maximum."""
-    (batch, channels, *image), window = x.shape, sliding_window(node, x.shape[2:])
+    batch, channels, *image = x.shape
+    window = sliding_window(node, x.shape[2:])
     order: Any = "F" if node.attrs.get("storage_order") else "C"
     pixels = np.arange(math.prod(image)).reshape(image, order=order)[None, ..., None]
     shape = (batch, *window.positions(x.shape[2:]), channels)
@@ -49,23 +50,26 @@ def _exponent(node: Node) -> int:
     return p
 
 
-def _unit(largest: Array) -> Array:
+def _norm_scale(largest: Array) -> Array:
     """Return what to divide the terms of a norm by, so that their powers neither overflow nor vanish."""
     return np.where(np.isfinite(largest) & (largest > 0), largest, 1)
 
 
 def _lp_pool(node: Node, x: Array) -> Any:
-    p, magnitudes = _exponent(node), np.abs(np.moveaxis(x, 1, -1).astype(np.float64))
+    p = _exponent(node)
+    magnitudes = np.abs(np.moveaxis(x, 1, -1).astype(np.float64))
     taps = list(sliding_window(node, x.shape[2:]).taps(magnitudes, 0, 0))
-    unit = _unit(reduce(np.maximum, taps))
-    norms = unit * sum((tap / unit) ** p for tap in taps) ** (1 / p)
+    scale = _norm_scale(reduce(np.maximum, taps))
+    norms = scale * sum((tap / scale) ** p for tap in taps) ** (1 / p)
     return np.moveaxis(norms, -1, 1).astype(x.dtype)
 
 
 def _global_lp_pool(node: Node, x: Array) -> Any:
-    p, magnitudes, image_axes = _exponent(node), np.abs(x.astype(np.float64)), tuple(range(2, x.ndim))
-    unit = _unit(magnitudes.max(image_axes, keepdims=True, initial=0))
-    norms = unit * ((magnitudes / unit) ** p).sum(image_axes, keepdims=True) ** (1 / p)
+    p = _exponent(node)
+    magnitudes = np.abs(x.astype(np.float64))
+    image_axes = tuple(range(2, x.ndim))
+    scale = _norm_scale(magnitudes.max(image_axes, keepdims=True, initial=0))
+    norms = scale * ((magnitudes / scale) ** p).sum(image_axes, keepdims=True) ** (1 / p)
     return norms.astype(x.dtype)
 
 

@@ -19,6 +19,7 @@ _PACKED_FORMATS = (
 
 
 def _for_each_element(node: Node, parameter: Array, x: Array, dtype: Any) -> Any:
+    """Return a scale or a zero point in this dtype, and in a shape that broadcasts over `x`."""
     parameter = parameter.astype(dtype)
     if parameter.size == 1:
         return parameter.reshape(())

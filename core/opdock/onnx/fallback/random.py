@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.random import RandomState
 
 from opdock.onnx.fallback.forms import Fallback, RandomFormula
 from opdock.onnx.nodes import Node
 from opdock.onnx.reading import numpy_dtype, require_room
 from opdock.operators.definition import Array
 from opdock.plugin import kind_of
-
-Generator = np.random.RandomState
 
 
 def _output_dtype(node: Node, default: np.dtype[Any]) -> np.dtype[Any]:
@@ -27,13 +26,13 @@ def _shape_and_dtype(node: Node, like: Array | None) -> tuple[tuple[int, ...], n
     return shape, dtype
 
 
-def _normal(generator: Generator, node: Node, like: Array | None = None) -> Array:
+def _normal(generator: RandomState, node: Node, like: Array | None = None) -> Array:
     shape, dtype = _shape_and_dtype(node, like)
     draws = node.attrs.get("mean", 0.0) + node.attrs.get("scale", 1.0) * generator.standard_normal(shape)
     return np.asarray(draws).astype(dtype)
 
 
-def _uniform(generator: Generator, node: Node, like: Array | None = None) -> Array:
+def _uniform(generator: RandomState, node: Node, like: Array | None = None) -> Array:
     shape, dtype = _shape_and_dtype(node, like)
     bounds = node.attrs.get("low", 0.0), node.attrs.get("high", 1.0)
     draws = np.asarray(generator.uniform(*bounds, shape)).astype(dtype)
@@ -42,15 +41,16 @@ def _uniform(generator: Generator, node: Node, like: Array | None = None) -> Arr
     return np.where(draws == high, np.nextafter(high, low), draws)
 
 
-def _bernoulli(generator: Generator, node: Node, probabilities: Array) -> Array:
+def _bernoulli(generator: RandomState, node: Node, probabilities: Array) -> Array:
     is_one = generator.random_sample(probabilities.shape) < probabilities.astype(np.float64)
     return np.asarray(is_one).astype(_output_dtype(node, probabilities.dtype))
 
 
-def _multinomial(generator: Generator, node: Node, logits: Array) -> Array:
+def _multinomial(generator: RandomState, node: Node, logits: Array) -> Array:
     if logits.ndim != 2 or not logits.shape[1]:
         raise ValueError(f"its input has the shape {list(logits.shape)}; give one of [batch, classes]")
-    wide, shape = logits.astype(np.float64), (len(logits), node.attrs.get("sample_size", 1))
+    wide = logits.astype(np.float64)
+    shape = (len(logits), node.attrs.get("sample_size", 1))
     if not np.isfinite(row_max := wide.max(axis=1, keepdims=True)).all():
         raise ValueError(
             "a row of its input has no finite maximum; give log-probabilities, one of them finite"
@@ -64,7 +64,7 @@ def _multinomial(generator: Generator, node: Node, logits: Array) -> Array:
 
 
 def _dropout(
-    generator: Generator,
+    generator: RandomState,
     node: Node,
     x: Array,
     given_ratio: Array | None = None,

@@ -66,7 +66,7 @@ def _gru_cell(layer: _Layer, projected: Array, hidden: Array) -> list[Array]:
 
 def _lstm_cell(layer: _Layer, projected: Array, hidden: Array, cell: Array) -> list[Array]:
     sums = projected + hidden @ layer.recurrence.T + layer.recurrence_bias
-    by_gate = np.hsplit(sums, 4)
+    by_gate = np.hsplit(sums, 4)  # in ONNX's order: input, output, forget and cell
 
     def gate(index: int, cell: Array) -> Array:
         if layer.peepholes is None:
@@ -76,13 +76,16 @@ def _lstm_cell(layer: _Layer, projected: Array, hidden: Array, cell: Array) -> l
     input_gate = gate(0, cell)
     forget_gate = 1 - input_gate if layer.node.attrs.get("input_forget") else gate(2, cell)
     cell = forget_gate * cell + input_gate * layer.activated(1, by_gate[3])
+    output_gate = gate(1, cell)
     # As in ONNX Runtime, `clip` bounds the gates' inputs and not the cell's state.
-    return [gate(1, cell) * layer.activations[2](cell), cell]
+    return [output_gate * layer.activations[2](cell), cell]
 
 
 class _Cell(NamedTuple):
+    """One kind of recurrent cell, with its counts of gates and states, and its default activations."""
+
     step: Callable[..., list[Array]]
-    """Gives the next states, the hidden one first, from a layer, a step's projected input and the states."""
+    """This takes a layer, a projected input and the states, and returns the next ones, the hidden first."""
     gates: int
     states: int
     activations: tuple[str, ...]
@@ -100,10 +103,9 @@ def _activations(node: Node, cell: _Cell, directions: int) -> list[list[Activati
         if name.lower() not in _ACTIVATIONS:
             raise ValueError(f"its activation is {name!r}; give one of {', '.join(_ACTIVATIONS)}")
         function, defaults = _ACTIVATIONS[name.lower()]
-        functions.append(
-            partial(function, **{key: next(given[key], value) for key, value in defaults.items()})
-        )
-    return [functions[direction * count :][:count] for direction in range(directions)]
+        parameters = {key: next(given[key], default) for key, default in defaults.items()}
+        functions.append(partial(function, **parameters))
+    return [functions[start : start + count] for start in range(0, directions * count, count)]
 
 
 def _through_time(
@@ -115,7 +117,8 @@ def _through_time(
 ) -> list[Array]:
     """Return the hidden state at every step, with zeros past a row's length, and then the last states."""
     outputs = np.zeros((len(projected), *states[0].shape), projected.dtype)
-    for time in range(lengths.max(initial=0))[:: -1 if is_reversed else 1]:
+    times = range(lengths.max(initial=0))
+    for time in reversed(times) if is_reversed else times:
         is_running = (time < lengths)[:, None]
         new_states = step(projected[time], *states)
         outputs[time] = np.where(is_running, new_states[0], 0)
@@ -143,7 +146,8 @@ def _recurrent(
     wide = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
     sequence = (x.swapaxes(0, 1) if is_batch_first else x).astype(wide)
     steps, batch, features = sequence.shape
-    directions, size = len(_IS_REVERSED[direction_name]), node.attrs.get("hidden_size", recurrence.shape[-1])
+    directions = len(_IS_REVERSED[direction_name])
+    size = node.attrs.get("hidden_size", recurrence.shape[-1])
 
     def checked(name: str, given: Array | None, *shape: int) -> Array:
         if given is not None and given.shape != shape:
@@ -168,7 +172,8 @@ def _recurrent(
         layer_peepholes = None if peepholes is None else checked("P", peepholes, directions, 3 * size)[index]
         layer = _Layer(node, recurrence[index], recurrence_bias[index], layer_peepholes, activations)
         projected = np.tensordot(sequence, weights[index], (2, 1)) + input_bias[index]
-        first_states, is_reversed = [state[index] for state in states], _IS_REVERSED[direction_name][index]
+        first_states = [state[index] for state in states]
+        is_reversed = _IS_REVERSED[direction_name][index]
         results.append(
             _through_time(partial(cell.step, layer), projected, first_states, lengths, is_reversed)
         )

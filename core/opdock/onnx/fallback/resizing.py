@@ -26,7 +26,8 @@ def _resize(node: Node, x: Array, *inputs: Array | None) -> Any:
     shape = [resize.new for resize in resizes]
     if 0 in shape:
         return np.zeros(shape, x.dtype)
-    y, outside = x, {}
+    y = x
+    outside: dict[int, Array] = {}
     # The axes that shrink most go first, so that nothing in between is larger than it need be.
     for axis, resize in sorted(enumerate(resizes), key=lambda item: item[1].new / item[1].old):
         if resize.changes_nothing:

@@ -63,7 +63,10 @@ def sample(
 def _neighbours(
     positions: Array, extent: int, mode: str, padding: str, align_corners: bool
 ) -> list[_Neighbour]:
-    """Padding applies to each neighbour, not to the position: the two differ for cubic weights."""
+    """Return the neighbours of the positions along one axis.
+
+    Padding applies to each neighbour, and not to the position. The two differ for cubic weights.
+    """
     positions = np.clip(positions, -_FARTHEST, _FARTHEST)[..., None]
     sources, weights = (np.rint(positions), np.ones(1)) if mode == "nearest" else neighbours(positions, mode)
     indices = np.nan_to_num(sources, nan=-1).astype(np.int64)

@@ -66,7 +66,9 @@ def _probit(scores: Array) -> Any:
     quantile = statistics.NormalDist().inv_cdf
 
     def probit(score: float) -> float:
-        return quantile(score) if 0 < score < 1 else {0.0: -math.inf, 1.0: math.inf}.get(score, math.nan)
+        if score in (0, 1):
+            return math.inf if score else -math.inf
+        return quantile(score) if 0 < score < 1 else math.nan
 
     return np.vectorize(probit, [np.float64])(scores)
 
@@ -78,13 +80,15 @@ _TRANSFORMS: dict[str, Callable[[Array], Array]] = {
     "SOFTMAX_ZERO": _softmax_of_nonzero,
     "PROBIT": _probit,
 }
-"""TreeEnsemble names one by its position here."""
+"""Each `post_transform` by its name. TreeEnsemble gives its position in this table instead."""
 
 
-def transformed(node: Node, scores: Array, dtype: Any = np.float32) -> Array:
+def post_transformed(node: Node, scores: Array, dtype: Any = np.float32) -> Array:
     """Apply the node's `post_transform` to a row of scores for each example."""
     given = node.attrs.get("post_transform", "NONE")
-    if (name := dict(enumerate(_TRANSFORMS)).get(given, given)) not in _TRANSFORMS:
+    names_by_code = dict(enumerate(_TRANSFORMS))
+    name = names_by_code.get(given, given)
+    if name not in _TRANSFORMS:
         raise ValueError(f"its post_transform is {given!r}; give one of {', '.join(_TRANSFORMS)}")
     return _TRANSFORMS[name](scores).astype(dtype)
 

@@ -34,8 +34,14 @@ def _forward(numbers: Array, length: int | None, axis: int, is_onesided: bool) -
 def _dft(
     node: Node, signal: Array, dft_length: Array | None = None, given_axis: Array | None = None
 ) -> Array:
-    numbers, length = _as_numbers(signal), None if dft_length is None else dft_length.item()
-    axis = node.attrs.get("axis", 1) if node.opset < 20 else -2 if given_axis is None else given_axis.item()
+    numbers = _as_numbers(signal)
+    length = None if dft_length is None else dft_length.item()
+    if node.opset < 20:
+        axis = node.attrs.get("axis", 1)
+    elif given_axis is not None:
+        axis = given_axis.item()
+    else:
+        axis = -2
     if axis == -1 or not -signal.ndim <= axis < numbers.ndim:
         raise ValueError(f"its axis is {axis}; give any of its {signal.ndim} axes but the last")
     axis, is_onesided = axis % signal.ndim, bool(node.attrs.get("onesided"))
@@ -56,7 +62,12 @@ def _stft(
     # torch exports a real signal without the axis of its parts.
     numbers = _as_numbers(signal[..., None] if signal.ndim == 2 else signal)
     samples, step = numbers.shape[1], frame_step.item()
-    length = frame_length.item() if frame_length is not None else samples if window is None else window.size
+    if frame_length is not None:
+        length = frame_length.item()
+    elif window is not None:
+        length = window.size
+    else:
+        length = samples
     if step < 1 or not 1 <= length <= samples:
         raise ValueError(
             f"its frames have {length} samples and a step of {step}; "
@@ -68,7 +79,8 @@ def _stft(
             raise ValueError(f"its window has the shape {list(window.shape)}; give [{length}], as its frames")
         frames = frames * window.astype(np.float64)
     spectra = _forward(frames, length, -1, bool(node.attrs.get("onesided", 1)))
-    if not np.iscomplexobj(frames) and length.bit_count() > 1:
+    is_power_of_two = length.bit_count() == 1
+    if not np.iscomplexobj(frames) and not is_power_of_two:
         _lift_negative_means(spectra)
     return _as_parts(spectra, signal)
 

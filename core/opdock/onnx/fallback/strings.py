@@ -94,12 +94,12 @@ def _string_concat(node: Node, first: Array, second: Array) -> Array:
 
 
 def _string_split(node: Node, x: Array) -> tuple[Array, Array]:
-    delimiter, most = node.attrs.get("delimiter"), node.attrs.get("maxsplit", -1)
+    delimiter, maxsplit = node.attrs.get("delimiter"), node.attrs.get("maxsplit", -1)
 
     def split(text: str) -> list[str]:
         if not delimiter:
-            return text.strip().split(None, most)
-        return text.split(delimiter, most) if text else []
+            return text.strip().split(None, maxsplit)
+        return text.split(delimiter, maxsplit) if text else []
 
     rows = [split(text) for text in x.flat]
     width = max(map(len, rows), default=0)
@@ -128,10 +128,12 @@ def _ngram_places(node: Node) -> dict[tuple[Any, ...], int]:
     return {ngram: place for place, ngram in enumerate(ngrams)}
 
 
-def _ngrams(tokens: Sequence[Any], lengths: Iterable[int], most_skipped: int) -> Iterator[tuple[Any, ...]]:
+def _ngrams(tokens: Sequence[Any], lengths: Iterable[int], max_skip_count: int) -> Iterator[tuple[Any, ...]]:
+    """Yield each n-gram of these lengths whose tokens are evenly spaced, with few enough skipped."""
     for length in lengths:
         # A single token has no gaps, so it is counted once, however many tokens may be skipped.
-        for step in range(1, 2 if length == 1 else min(most_skipped, len(tokens)) + 2):
+        widest_gap = 0 if length == 1 else min(max_skip_count, len(tokens))
+        for step in range(1, widest_gap + 2):
             yield from zip(*(tokens[place * step :] for place in range(length)), strict=False)
 
 
@@ -143,14 +145,14 @@ def _tf_idf_vectorizer(node: Node, x: Array) -> Array:
         raise ValueError(f"its mode is {attrs['mode']!r}; give TF, IDF or TFIDF")
     rows = np.atleast_2d(x)
     lengths = range(attrs["min_gram_length"], min(attrs["max_gram_length"], rows.shape[1]) + 1)
-    columns, weights = attrs["ngram_indexes"], attrs["mode"] != "TF" and attrs.get("weights")
+    columns = attrs["ngram_indexes"]
+    weights = None if attrs["mode"] == "TF" else attrs.get("weights")
     y = np.zeros((len(rows), max(columns) + 1), np.float32)
     for row, tokens in zip(y, rows.tolist(), strict=True):
         ngrams = _ngrams(tokens, lengths, attrs["max_skip_count"])
         for place, count in Counter(places[ngram] for ngram in ngrams if ngram in places).items():
-            row[columns[place]] += (1 if attrs["mode"] == "IDF" else count) * (
-                weights[place] if weights else 1
-            )
+            frequency = 1 if attrs["mode"] == "IDF" else count
+            row[columns[place]] += frequency * (weights[place] if weights else 1)
     return y.reshape(*x.shape[:-1], y.shape[1])
 
 

@@ -11,16 +11,16 @@ from opdock.onnx.fallback.scores import (
     both_classes,
     class_labels,
     feature_rows,
+    post_transformed,
     required_attribute,
     takes_margins,
-    transformed,
 )
 from opdock.onnx.nodes import Node
 from opdock.operators.definition import Array
 
 
 def _floats(node: Node, name: str) -> Array:
-    """Return an attribute that may be a list or a tensor, or be named as one for double precision."""
+    """Return a list or tensor attribute as float64. A twin whose name ends in `_as_tensor` comes first."""
     return np.array(node.attrs.get(f"{name}_as_tensor", node.attrs.get(name, ())), np.float64).ravel()
 
 
@@ -35,7 +35,8 @@ def _missing_is_true(node: Node, node_count: int) -> Array:
 @cached_per_node
 def _forest_by_ids(node: Node) -> Forest:
     """Read a TreeEnsembleClassifier or Regressor, whose tree nodes are known by a tree's id and their own."""
-    attrs, votes = node.attrs, "class" if node.op_type == "TreeEnsembleClassifier" else "target"
+    attrs = node.attrs
+    vote_prefix = "class" if node.op_type == "TreeEnsembleClassifier" else "target"
     trees, mode_names = attrs.get("nodes_treeids", []), attrs.get("nodes_modes", [])
     if unknown := set(mode_names) - {*MODES[:MEMBER], "LEAF"}:
         raise ValueError(f"a tree node's mode is {min(unknown)!r}; give LEAF or one of {MODES[:MEMBER]}")
@@ -47,6 +48,7 @@ def _forest_by_ids(node: Node) -> Forest:
         wanted_ids = zip(tree_ids, required_attribute(node, name), strict=True)
         return np.array([positions.get(ids, -1) for ids in wanted_ids], np.int64)
 
+    vote_trees = required_attribute(node, f"{vote_prefix}_treeids")
     if_true, if_false = (
         np.where(modes == LEAF, 0, positions_of(trees, f"nodes_{branch}nodeids"))
         for branch in ("true", "false")
@@ -60,9 +62,9 @@ def _forest_by_ids(node: Node) -> Forest:
         if_false=if_false,
         missing_is_true=_missing_is_true(node, len(modes)),
         members=np.empty(0, complex),
-        vote_leaves=positions_of(required_attribute(node, f"{votes}_treeids"), f"{votes}_nodeids"),
-        vote_targets=_integers(node, f"{votes}_ids"),
-        vote_weights=_floats(node, f"{votes}_weights"),
+        vote_leaves=positions_of(vote_trees, f"{vote_prefix}_nodeids"),
+        vote_targets=_integers(node, f"{vote_prefix}_ids"),
+        vote_weights=_floats(node, f"{vote_prefix}_weights"),
     )
 
 
@@ -109,14 +111,14 @@ def _tree_ensemble(node: Node, x: Array) -> Array:
     aggregate = dict(enumerate(AGGREGATES)).get(code, str(code))
     target_count = required_attribute(node, "n_targets")
     scores = _forest_by_positions(node).scores(feature_rows(x), target_count, aggregate)
-    return transformed(node, scores, x.dtype)
+    return post_transformed(node, scores, x.dtype)
 
 
 def _regressor(node: Node, x: Array) -> Array:
     aggregate = node.attrs.get("aggregate_function", "SUM")
     target_count = required_attribute(node, "n_targets")
     scores = _forest_by_ids(node).scores(feature_rows(x), target_count, aggregate)
-    return transformed(node, _with_base_values(node, scores))
+    return post_transformed(node, _with_base_values(node, scores))
 
 
 @cached_per_node
@@ -128,14 +130,16 @@ def _only_class_and_is_signed(node: Node) -> tuple[int | None, bool]:
 
 
 def _classifier(node: Node, x: Array) -> tuple[Array, Array]:
-    labels, (only_class, is_signed) = class_labels(node), _only_class_and_is_signed(node)
+    labels = class_labels(node)
+    only_class, is_signed = _only_class_and_is_signed(node)
     scores = _forest_by_ids(node).scores(feature_rows(x), len(labels))
     if len(labels) != 2 or only_class is None:
         scores = _with_base_values(node, scores)
-        return labels[scores.argmax(axis=1)], transformed(node, scores)
+        return labels[scores.argmax(axis=1)], post_transformed(node, scores)
     # For two classes, converters give all votes one class id, and mean the score of the second class.
     # Boosted trees sum a signed margin, and random forests a probability.
-    is_margin, base = is_signed or takes_margins(node), _floats(node, "base_values")
+    is_margin = is_signed or takes_margins(node)
+    base = _floats(node, "base_values")
     if base.size == 1:
         scores[:, only_class] += base
     else:
@@ -145,7 +149,7 @@ def _classifier(node: Node, x: Array) -> tuple[Array, Array]:
         scores = both_classes(second, is_margin)
     # The label is decided in the precision of the scores, so that a tied forest stays tied.
     is_second = second.astype(np.float32) > (0 if is_margin else 0.5)
-    return labels[is_second.astype(np.intp)], transformed(node, scores)
+    return labels[is_second.astype(np.intp)], post_transformed(node, scores)
 
 
 FALLBACKS: dict[str, Fallback] = {
