@@ -30,7 +30,10 @@ class Mark(NamedTuple):
 
 
 class Capture:
-    """Its methods are called under the device's lock."""
+    """The steps that have been stored so far for one graph.
+
+    `start`, `add`, `mark` and `wait` must be called under the device's lock.
+    """
 
     def __init__(self, origin: "Stream") -> None:
         self.thread = threading.current_thread()
@@ -44,7 +47,7 @@ class Capture:
         self._new_outputs: set[Allocation] = set()
 
     def start(self) -> None:
-        """Begin to take the work of its first stream."""
+        """Begin to store the first stream's work. The calling thread becomes the capture's."""
         self.thread = threading.current_thread()
         self._origin._context.hazards.add_capture(self)
         self._join(self._origin, {})
@@ -54,9 +57,10 @@ class Capture:
             self._in_branch(stream, step._replace(captured_at=step.captured_at or site))
             for step in work.steps
         ]
-        for allocation, use, name in () if stream._timeline.is_private else uses_of(steps):
-            if use.may_write:
-                self._writes.setdefault(allocation, {})[use] = name
+        if not stream._timeline.is_private:  # no other stream can read the memory of a private one
+            for allocation, use, name in uses_of(steps):
+                if use.may_write:
+                    self._writes.setdefault(allocation, {})[use] = name
         self._steps += steps
         self._clocks[stream][stream] += 1
 
@@ -124,7 +128,7 @@ class Capture:
                     raise CheckError(f"{problem}; give it the capturing stream as its stream=")
 
     def stop(self) -> None:
-        """Let its streams run their work again. Safe to repeat, and if it never started."""
+        """Let the streams run their work again. This is safe to repeat, and safe without a `start`."""
         context = self._origin._context
         with context.lock:
             self.is_active = False
@@ -150,7 +154,7 @@ class Capture:
 
     def _forbid_reading_new_outputs(self) -> None:
         """Count as damaged the new bytes that the graph writes before it reads them. Its run repairs them."""
-        for step in reversed(self._steps):
+        for step in reversed(self._steps):  # last to first, so that the first use of a byte decides
             regions = [region for region in step.regions if region.allocation in self._new_outputs]
             for allocation, _, start, stop, access, _ in regions:
                 if access is ParameterKind.OUT and step.captured_at:

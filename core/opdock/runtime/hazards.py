@@ -7,7 +7,7 @@ can order it, so no history is kept. Nothing is even looked at while one stream 
 import itertools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from opdock.plugin import CheckError
@@ -31,6 +31,7 @@ class HazardCheck:
         self.sole_stream: Timeline | None = None
         """The stream that needs no check, since no other has work and nothing is being captured."""
         self.captures: list[Capture] = []
+        """The active captures. The list is replaced and never edited, so it can be read without the lock."""
         self._has_observer = has_observer
         self._indexes: dict[Timeline, UnfinishedWork] = {}
         self._last_checked: Timeline | None = None
@@ -55,9 +56,7 @@ class HazardCheck:
             self.captures = [other for other in self.captures if other is not capture]
 
     def check(self, timeline: "Timeline", work: Work) -> None:
-        """Raise `CheckError` if the work must not be queued on this stream now."""
-        if timeline.is_private:
-            return
+        """Raise `CheckError` if the work must not be queued now on this stream, which is not private."""
         with self._lock:
             for capture in self.captures:
                 capture.refuse_early_read(work, timeline.name)
@@ -66,7 +65,8 @@ class HazardCheck:
             busy = [other for other in others if other is not timeline and not other.is_idle]
             # Only at the second call in a row, since another thread's work may be checked but not yet queued.
             is_alone = not busy and not self.captures and self._last_checked is timeline
-            self.sole_stream, self._last_checked = timeline if is_alone else None, timeline
+            self.sole_stream = timeline if is_alone else None
+            self._last_checked = timeline
             unordered = self._unordered(timeline, work, busy) if busy else []
         if busy and next(self._checks) % CHECKS_BETWEEN_POLLS == 0:
             for other in busy:
@@ -115,8 +115,7 @@ class HazardCheck:
             for waiting, awaited in reversed(index.waits):
                 if waiting.number > reached[index.timeline] or waiting.is_over():
                     continue
-                tasks = [awaited] if isinstance(awaited, Task) else awaited and self._last_signals(awaited)
-                for task in [None] if tasks is None else tasks:
+                for task in self._tasks_behind(awaited):
                     # A wait passes a failure on. A task with no number was queued during this very check.
                     if task is None or task.failure or not (task.number or task.is_over()):
                         yield None
@@ -125,13 +124,22 @@ class HazardCheck:
                         reached[task.timeline] = task.number
                         unvisited.append(task.timeline)
 
-    def _last_signals(self, notify: "Notify") -> list[Task] | None:
-        """Return each stream's last signal of a notify, or None if some wait may need a later one."""
+    def _tasks_behind(self, awaited: "Task | Notify | None") -> Sequence[Task | None]:
+        """Return the tasks that may end a wait for this. None stands for any task at all."""
+        if awaited is None or isinstance(awaited, Task):
+            return [awaited]
+        return self._last_signals(awaited)
+
+    def _last_signals(self, notify: "Notify") -> Sequence[Task | None]:
+        """Return each stream's last signal of a notify, or [None] if some wait may need a later one."""
         # Streams run meanwhile. In this order no wait is missed, and no signal is counted twice.
         waits = sum(len(index.notify_waits.unfinished(notify)) for index in self._indexes.values())
         is_set = notify._is_set
         queued = [
             tasks for index in self._indexes.values() if (tasks := index.notify_signals.unfinished(notify))
         ]
-        signals = is_set + sum(len(tasks) - tasks[0].has_begun for tasks in queued)
-        return None if signals < waits or (is_set and notify._failure) else [tasks[-1] for tasks in queued]
+        # A signal that has begun may be the very one that set the flag.
+        signals = int(is_set) + sum(len(tasks) - int(tasks[0].has_begun) for tasks in queued)
+        if signals < waits or (is_set and notify._failure):
+            return [None]
+        return [tasks[-1] for tasks in queued]

@@ -21,7 +21,7 @@ class Use(NamedTuple):
     stop: int
     may_write: bool
     uses_all: bool
-    """True for an operator or a copy. A kernel that is launched by itself may use only some of them."""
+    """Whether the step uses every byte, as an operator or a copy does. A lone kernel may use only some."""
 
     def conflicts_with(self, other: "Use") -> bool:
         """Return whether the two are sure to meet in some byte, and either may write it."""
@@ -40,15 +40,12 @@ def uses_of(steps: Iterable[Step]) -> Iterator[tuple[int, Use, str]]:
         if uses_all or step.kind is StepKind.LAUNCH:
             for allocation, _, start, stop, access, _ in step.regions:
                 if start < stop:
-                    yield (
-                        id(allocation),
-                        Use(start, stop, access is not ParameterKind.IN, uses_all),
-                        step.name,
-                    )
+                    may_write = access is not ParameterKind.IN
+                    yield id(allocation), Use(start, stop, may_write, uses_all), step.name
 
 
 class QueuedStep(NamedTuple):
-    """One step of a task."""
+    """A step that has been queued, known by its task and its position in that task."""
 
     task: Task
     position: int
@@ -60,7 +57,7 @@ class QueuedStep(NamedTuple):
 
 
 class UnfinishedWork:
-    """One stream's unfinished tasks. The index is filled only when it is asked.
+    """An index of one stream's unfinished tasks, which only `update` fills, so that queueing stays quick.
 
     It keeps no memory alive. An id stands for its allocation for as long as a task that uses it is not over.
     """
@@ -78,8 +75,9 @@ class UnfinishedWork:
     def update(self) -> None:
         """Add the tasks that were queued since the last call, and number them."""
         for task in self.timeline.unnumbered_tasks():
-            for position, step in enumerate(segment.steps if (segment := task.segment) else ()):
-                self._add(step, QueuedStep(task, position, step.name))
+            if segment := task.segment:  # else it has ended meanwhile
+                for position, step in enumerate(segment.steps):
+                    self._add(step, QueuedStep(task, position, step.name))
             task.number = next(self._numbers)
             self._tasks_until_pruning -= 1
         while self.waits and self.waits[0][0].is_over():
@@ -108,6 +106,7 @@ class UnfinishedWork:
             self.notify_signals.add(step.signals, queued.task)
 
     def _prune(self) -> None:
+        """Drop the entries of work that is over, so that the index does not grow with a stream's history."""
         self._last_users = {
             allocation: unfinished
             for allocation, users in self._last_users.items()
@@ -119,7 +118,7 @@ class UnfinishedWork:
 
 
 class _TasksByNotify:
-    """For each notify, some tasks of one stream, oldest first."""
+    """One stream's tasks that wait for each notify, or those that signal it, oldest first."""
 
     def __init__(self) -> None:
         self._tasks: defaultdict[Notify, deque[Task]] = defaultdict(deque)
