@@ -17,7 +17,7 @@ from opdock.runtime import dlpack
 
 Array = np.ndarray[Any, Any]
 
-_PIECE = 2**16
+_CHUNK_ELEMENTS = 2**16
 """How many elements are checked at a time, which bounds the memory that a check takes."""
 _EXACT_IN_FLOAT64 = 2**53
 _MAX_NESTING = 64
@@ -51,8 +51,8 @@ def checked_array(
         if target is None or array.dtype == target:
             return array
         if array.dtype.hasobject:
-            return _objects_cast(array, target, role, exact_integers)
-        return _numbers_cast(array, target, role, exact_integers)
+            return _cast_objects(array, target, role, exact_integers)
+        return _cast_numbers(array, target, role, exact_integers)
     except MemoryError as error:
         raise OutOfMemoryError(f"the host has no room for {role} ({error}); use smaller data") from error
 
@@ -69,14 +69,14 @@ def with_canonical_bools(array: Array) -> Array:
 
 def number_kind(dtype: np.dtype[Any]) -> str | None:
     """Return "integer" (bool too), "float" or "complex", or None for a dtype that holds no numbers."""
-    if _is_numpys(dtype):
+    if _is_numpy_dtype(dtype):
         return {"b": "integer", "i": "integer", "u": "integer", "f": "float", "c": "complex"}.get(dtype.kind)
     # The kind of most of ml_dtypes' types is "V", so only their names tell.
     words = {"int": "integer", "float": "float", "complex": "complex"}
     return next((kind for word, kind in words.items() if word in dtype.name), None)
 
 
-def _is_numpys(dtype: np.dtype[Any]) -> bool:
+def _is_numpy_dtype(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__module__ == "numpy"
 
 
@@ -110,7 +110,7 @@ def _as_array(data: Any, target: np.dtype[Any] | None, role: str) -> Array:
     if target is not None:
         return items
     if all(isinstance(item, numbers.Integral) for item in items.flat):
-        return _objects_cast(items, np.dtype(np.uint64), role, exact_integers=True)
+        return _cast_objects(items, np.dtype(np.uint64), role, exact_integers=True)
     return array
 
 
@@ -152,13 +152,14 @@ def _is_masked(array: Any) -> bool:
 # Casting
 
 
-def _numbers_cast(array: Array, target: np.dtype[Any], role: str, exact_integers: bool) -> Array:
+def _cast_numbers(array: Array, target: np.dtype[Any], role: str, exact_integers: bool) -> Array:
+    """Convert an array of numbers, and raise `ArgumentError` for the first that the dtype does not hold."""
     source_kind, target_kind = number_kind(array.dtype), number_kind(target)
     if not source_kind or not target_kind or (source_kind == "complex" and target_kind != "complex"):
         raise ArgumentError(f"{role} has dtype {array.dtype}, where {target} is wanted; give such numbers")
     must_be_exact = exact_integers and source_kind == "integer" and target_kind != "integer"
     # ml_dtypes calls some casts safe that are not, and NumPy calls that from int64 to float64 safe.
-    is_safe = _is_numpys(array.dtype) and _is_numpys(target) and np.can_cast(array.dtype, target)
+    is_safe = _is_numpy_dtype(array.dtype) and _is_numpy_dtype(target) and np.can_cast(array.dtype, target)
     if is_safe and not must_be_exact:
         return array.astype(target)
     result = np.empty_like(array, target)
@@ -167,15 +168,15 @@ def _numbers_cast(array: Array, target: np.dtype[Any], role: str, exact_integers
     checked = 0
     with (
         np.errstate(all="ignore"),
-        np.nditer([array, result], flags, access, None, "C", buffersize=_PIECE) as pieces,
+        np.nditer([array, result], flags, op_flags=access, order="C", buffersize=_CHUNK_ELEMENTS) as pieces,
     ):
         for piece, converted in pieces:
             # ml_dtypes has no casts between some of its types, but has them from NumPy's own.
-            values = piece if _is_numpys(piece.dtype) else _widened(piece)
+            values = piece if _is_numpy_dtype(piece.dtype) else _widened(piece)
             converted[...] = values
-            fits = _survives(values, converted, must_be_exact)
+            fits = _is_preserved(values, converted, must_be_exact)
             if not fits.all():
-                raise _misfit(array, checked + int(np.argmin(fits)), target, role)
+                raise _does_not_fit_error(array, checked + int(np.argmin(fits)), target, role)
             checked += piece.size
     return result
 
@@ -189,29 +190,29 @@ def _widened(array: Array) -> Array:
     return array.astype(np.complex128 if number_kind(array.dtype) == "complex" else np.float64)
 
 
-def _survives(values: Array, converted: Array, must_be_exact: bool) -> Any:
+def _is_preserved(values: Array, converted: Array, must_be_exact: bool) -> Any:
     """Return for each value whether its conversion has the same value, or a float's rounding of it."""
     if number_kind(converted.dtype) == "integer":
-        return _is_integer_of(values, converted.dtype)
-    result = converted if _is_numpys(converted.dtype) else _widened(converted)
-    fits = _keeps_its_class(values.real, result.real)
+        return _fits_integer(values, converted.dtype)
+    result = converted if _is_numpy_dtype(converted.dtype) else _widened(converted)
+    fits = _keeps_finiteness(values.real, result.real)
     if values.dtype.kind == "c":
-        fits &= _keeps_its_class(values.imag, result.imag)
+        fits &= _keeps_finiteness(values.imag, result.imag)
     if converted.dtype.itemsize == 1:  # some of these floats saturate in place of overflowing
         largest = float(_ml_dtypes().finfo(converted.dtype).max)
         fits &= ~np.isfinite(values) | (np.abs(values.astype(np.float64)) <= largest)
     if must_be_exact:
-        fits &= _is_integer_of(result.real, values.dtype) & (result.real.astype(values.dtype) == values)
+        fits &= _fits_integer(result.real, values.dtype) & (result.real.astype(values.dtype) == values)
     return fits
 
 
-def _keeps_its_class(values: Array, result: Array) -> Any:
+def _keeps_finiteness(values: Array, result: Array) -> Any:
     """Return for each value whether it stays finite, or stays the same infinity, or stays NaN."""
     is_same = (result == values) | (np.isnan(result) & np.isnan(values))
     return np.where(np.isfinite(values), np.isfinite(result), is_same)
 
 
-def _is_integer_of(values: Array, dtype: np.dtype[Any]) -> Any:
+def _fits_integer(values: Array, dtype: np.dtype[Any]) -> Any:
     """Return for each value whether the integer dtype holds it.
 
     Casting there and back would not tell, since a cast out of range saturates on some processors.
@@ -227,28 +228,27 @@ def _is_integer_of(values: Array, dtype: np.dtype[Any]) -> Any:
 def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
     if dtype.kind == "b":
         return 0, 1
-    info = np.iinfo(dtype) if _is_numpys(dtype) else _ml_dtypes().iinfo(dtype)
+    info = np.iinfo(dtype) if _is_numpy_dtype(dtype) else _ml_dtypes().iinfo(dtype)
     return info.min, info.max
 
 
 def _ml_dtypes() -> Any:
-    """Return that module. Most programs use none of its dtypes, so it is imported only here."""
+    """Return the module ml_dtypes. Most programs use none of its dtypes, so it is imported only here."""
     return importlib.import_module("ml_dtypes")
 
 
-def _objects_cast(items: Array, target: np.dtype[Any], role: str, exact_integers: bool) -> Array:
+def _cast_objects(items: Array, target: np.dtype[Any], role: str, exact_integers: bool) -> Array:
     """Convert Python's own numbers, such as fractions and integers of any size, one at a time."""
     kind = number_kind(target)
-    wide: Array = np.empty(
-        items.shape, {"integer": object, "complex": np.complex128}.get(kind or "", np.float64)
-    )
+    widest = {"integer": object, "complex": np.complex128}.get(kind or "", np.float64)
+    wide: Array = np.empty(items.shape, widest)
     for position, item in enumerate(items.flat):
         if (number := _plain_number(item, target, exact_integers)) is None:
-            raise _misfit(items, position, target, role)
+            raise _does_not_fit_error(items, position, target, role)
         wide.flat[position] = number
     if kind == "integer":
         return wide.astype(np.uint64 if target.kind == "u" else np.int64).astype(target)
-    return _numbers_cast(wide, target, role, exact_integers)
+    return _cast_numbers(wide, target, role, exact_integers)
 
 
 def _plain_number(item: Any, target: np.dtype[Any], exact_integers: bool) -> complex | None:
@@ -274,7 +274,7 @@ def _plain_number(item: Any, target: np.dtype[Any], exact_integers: bool) -> com
     return number
 
 
-def _misfit(array: Array, position: int, target: np.dtype[Any], role: str) -> ArgumentError:
+def _does_not_fit_error(array: Array, position: int, target: np.dtype[Any], role: str) -> ArgumentError:
     index = np.unravel_index(position, array.shape)
     value = array[index]
     if isinstance(value, int) and value.bit_length() > 1024:  # Python refuses to print a very long one
