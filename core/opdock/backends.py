@@ -29,7 +29,7 @@ from opdock.plugin import (
     hookspecs,
     sdma,
 )
-from opdock.plugin.errors import is_interrupt, no_thread
+from opdock.plugin.errors import is_interrupt, thread_limit_error
 
 ENTRY_POINT_GROUP = "opdock.backends"
 DEFAULT_BACKEND = "cpu_ref"
@@ -151,7 +151,7 @@ class Backend:
                 f"the system has run out of something that backend {self.name!r} needs ({error}); "
                 "free some, or raise the limit"
             )
-        return no_thread(error) or self._broken(f"{action} raised {type(error).__name__}: {error}")
+        return thread_limit_error(error) or self._broken(f"{action} raised {type(error).__name__}: {error}")
 
     def _imported(self) -> object:
         claims = installed()

@@ -85,12 +85,13 @@ def is_interrupt(error: BaseException) -> bool:
     if not isinstance(error, Exception):
         return True
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    # A handler may be a `partial`, which keeps its function in `func`.
     codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def no_thread(error: BaseException | None) -> UnsupportedError | None:
-    """Return the error to raise if this one is Python's for a thread that cannot start, and else None."""
+def thread_limit_error(error: BaseException | None) -> UnsupportedError | None:
+    """Return our error in place of Python's for a thread that cannot start, or None for any other error."""
     if not isinstance(error, RuntimeError) or " new thread" not in str(error):
         return None
     return UnsupportedError(

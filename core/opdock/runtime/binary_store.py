@@ -178,7 +178,7 @@ class BinaryStore:
             for symbol in symbols
             if symbol not in module.functions or len(module.functions[symbol].entry_points) > MAX_ENTRY_POINTS
         ]:
-            del loaded
+            del loaded  # so that the module is unloaded, though the traceback keeps this frame
             raise BackendError(
                 f"backend {self._backend.name!r} loaded {_shown(binary)} without {broken[0]}, "
                 f"or with more than {MAX_ENTRY_POINTS} entry points for it; mend its toolchain",

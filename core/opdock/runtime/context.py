@@ -76,6 +76,7 @@ class Context:
         ] = {}
         """By the id of each kernel that was launched by itself, and then by the dtypes of its arguments."""
         self.registry: Any = None
+        """The device's implementations of operators, which a higher layer makes when it first needs them."""
         self.plans: OrderedDict[object, Any] = OrderedDict()
         self.repeats: dict[object, tuple[Work, list[weakref.ref[Any]]]] = {}
         self.fallbacks: Counter[str] = Counter()
@@ -85,6 +86,7 @@ class Context:
         self.lock = threading.RLock()
         self.closed_because: str | None = None
         self.releasing = threading.RLock()
+        """The lock that a thread holds while it gives the device back to the backend."""
         self._is_released = False
         self._stream_numbers = itertools.count()
         self._retired_turns: list[Turn] = []  # of streams that are gone, until the host waits for the device

@@ -47,13 +47,14 @@ class Dumper:
 
     def attached_to(self, work: Work, context: Context) -> Work:
         """Return the same work, for one run in which its marked launches are dumped here."""
-        steps = [
-            step._replace(action=replace(step.action, dumper=self))
-            if isinstance(step.action, _DumpAction)
-            else step
-            for step in work.steps
-        ]
-        return context.work(steps) if any(isinstance(step.action, _DumpAction) for step in steps) else work
+        if not any(isinstance(step.action, _DumpAction) for step in work.steps):
+            return work
+        return context.work(map(self._attached_step, work.steps))
+
+    def _attached_step(self, step: Step) -> Step:
+        if isinstance(step.action, _DumpAction):
+            return step._replace(action=replace(step.action, dumper=self))
+        return step
 
     def write(self, name: str, task: Task, arrays: Arrays) -> None:
         header = {

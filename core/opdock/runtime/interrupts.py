@@ -26,7 +26,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
-from opdock.plugin.errors import no_thread
+from opdock.plugin.errors import thread_limit_error
 
 T = TypeVar("T")
 
@@ -39,6 +39,7 @@ _DEFAULT_FLOAT_ENVIRONMENT = ctypes.c_void_p(-1)  # FE_DFL_ENV, in glibc and mus
 
 class _ThisThread(threading.local):
     serves_a_stream = False
+    """Whether this thread runs a stream's work on the host, and so must not use a device."""
     is_shielded = False
     """Whether `shielded` may run its work right here."""
 
@@ -56,7 +57,10 @@ def _held_lock() -> _thread.LockType:
 
 
 class Wakeup:
-    """Stands in for a `threading.Condition`. An interrupt delays other waiters by one timeout at most."""
+    """A condition variable in which an interrupt delays the other waiters by one timeout at most.
+
+    The waiters block on a gate, which is a lock that is held. `notify_all` opens it and puts up a new one.
+    """
 
     def __init__(self) -> None:
         self._gate = _held_lock()
@@ -72,6 +76,7 @@ class Wakeup:
 
 
 def _pass_through(gate: _thread.LockType, seconds: float) -> None:
+    """Wait some seconds for a gate to open, and leave it open for the other waiters."""
     if gate.acquire(timeout=seconds):
         gate.release()
 
@@ -127,7 +132,7 @@ def start_thread(target: Callable[[], object], name: str) -> None:
         _thread.start_new_thread(starting.run, ())
         starting.result()
     except RuntimeError as error:
-        if reason := no_thread(error):
+        if reason := thread_limit_error(error):
             raise reason from error
         raise
 
@@ -144,7 +149,7 @@ def shielded(function: Callable[..., T], *args: Any) -> T:
     try:
         start_thread(job.run, "opdock-shielded")
     except Exception as error:
-        if not no_thread(error.__cause__):
+        if not thread_limit_error(error.__cause__):
             raise
     else:
         result: T = job.result()
@@ -177,8 +182,10 @@ def wait_for_abandoned_jobs() -> None:
 
 def raise_later(interrupt: BaseException) -> None:
     """Raise an interrupt that a finaliser has caught in this thread again, once the finaliser is over."""
+    # CPython takes only a class to raise, so this one gives the very same exception when it is called.
     again = type("Interrupt", (BaseException,), {"__new__": lambda cls, *args: interrupt})
     arguments = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(again)
+    # Asked for on this thread, it would be raised at once, and so still inside the finaliser.
     _thread.start_new_thread(ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments)
 
 

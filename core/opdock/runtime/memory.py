@@ -70,7 +70,7 @@ class Allocation:
         self.damage: tuple[Damage, ...] = ()
 
     def free(self) -> None:
-        self.lease, spoilage.mark = None, object()
+        self.lease, spoilage.mark = None, object()  # in one step, which no interrupt can part
 
     def failure_in(self, start: int, stop: int) -> "Failure | None":
         overlapping = (part for part in self.damage if max(part.start, start) < min(part.stop, stop))
@@ -204,7 +204,7 @@ class Pool:
                 _, chunk, is_ours = self._leased[key]
                 del self._leased[key]
                 if is_ours:
-                    self._idle[chunk.nbytes] += (chunk,)
+                    self._idle[chunk.nbytes] += (chunk,)  # an interrupt could land after a call of `append`
                     self._idle_bytes += chunk.nbytes
                 else:
                     self.reserved_bytes -= chunk.nbytes

@@ -44,7 +44,7 @@ class Stream:
 
     def copy(self, target: Tensor | np.ndarray[Any, Any], source: Tensor | npt.ArrayLike) -> None:
         """Queue a copy. An array as the source is read at once; one as the target makes the call wait."""
-        transfer = copies.copy(self._device, target, source, is_queued=True)
+        transfer = copies.copy(self._device, target, source, is_queued=True)  # this checks the arguments
         if not isinstance(target, np.ndarray):
             self._queue(transfer.as_step())
             return

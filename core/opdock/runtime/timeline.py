@@ -97,7 +97,7 @@ class Timeline:
             raise
 
     def resubmit(self, work: Work) -> bool:
-        """The short way, for one batch that was accepted before. False means that it needs `submit`."""
+        """Queue again one batch that was accepted before. Return False if it needs the slower `submit`."""
         if self._hazards.sole_stream is not self and not self.is_private:
             self._hazards.check(self, work)
         task = None
@@ -121,7 +121,7 @@ class Timeline:
             raise
 
     def _cancel_if_accepted(self, task: Task | None) -> None:
-        """Queueing this task raised. If it is pending, nobody can tell how far it has come."""
+        """Cancel the stream if a task whose queueing raised is pending, since its state is then unknown."""
         if task in self._pending.copy():
             self.cancel()
 
