@@ -1,4 +1,4 @@
-"""The result of selection."""
+"""The result of choosing among the implementations that could serve a call."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,8 @@ class Choice(NamedTuple):
     user_tiling: FollowedFunction | None = None
     """The tiling function of the user or package, through which the implementation's tiling goes."""
     vector_width: int | None = None
-    """That of its binaries, if they were built beforehand."""
+    """The vector width of its binaries, if they were built beforehand."""
     source: Implementation | None = None
     """The implementation as the user registered it, if it is the user's."""
     is_backends: bool = False
+    """Whether the backend registered the implementation."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opdock.kernels import HostKernel, ShapeKind, bytecode
-from opdock.operators.dependencies import FollowedFunction, is_opdocks
+from opdock.operators.dependencies import FollowedFunction, is_built_in
 from opdock.operators.op_types import OP_TYPES
 from opdock.plugin import ArgumentError, Implementation, OpImplMode, TensorSpec
 from opdock.plugin.errors import is_interrupt
@@ -41,7 +41,7 @@ class Definition:
         self.formulas = {OpImplMode.DEFAULT: formula}
         self.revision = 0
         """Counts the changes to how it is served, which outdate cached plans."""
-        self.user_shape_rule = None if is_opdocks(formula) else FollowedFunction(shape_rule)
+        self.user_shape_rule = None if is_built_in(formula) else FollowedFunction(shape_rule)
         """The shape rule, unless the operator is built in and so never changes."""
         self._shape_rule = self.user_shape_rule or shape_rule
         self._followed_tilings: dict[int, FollowedFunction] = {}

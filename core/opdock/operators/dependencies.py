@@ -39,7 +39,9 @@ _UNDEFINED = object()
 _LEAF_TYPES = frozenset({int, float, bool, str, bytes, complex, type(None), *weakref.ProxyTypes})
 """The types that the scan does not look into. Even `isinstance` raises for a proxy whose object is gone."""
 _WRITE_ONLY_METHODS = frozenset({"append", "extend", "add"})
+"""A function that only calls these, as to keep a log, does not depend on the container's items."""
 _ARRAY_LAYOUT = frozenset({"shape", "dtype", "size", "ndim", "nbytes"})
+"""A function that only reads these does not depend on the array's elements."""
 _WRAPPERS_OF_USERS_DATA = SimpleNamespace, argparse.Namespace, Mapping, UserList
 """Library types whose attributes hold what the user has put in, as a `ChainMap`'s do."""
 
@@ -77,16 +79,18 @@ class FollowedFunction:
                 self._snapshot = _Scanner(self.function).snapshot()
 
 
-def is_opdocks(value: object) -> bool:
+def is_built_in(value: object) -> bool:
     """Return whether a function or class is one of opdock's own."""
     return _package_of(value) == "opdock"
 
 
 class _Snapshot(NamedTuple):
+    """The checks that all pass for as long as nothing that a function can reach has changed."""
+
     read_only: list[Check]
-    """Of the variables that the functions never assign."""
+    """The checks of the variables that the reached functions never assign."""
     writable: list[Check]
-    """Of all that the functions might change themselves."""
+    """The checks of all that those functions might change themselves."""
 
     def is_current(self) -> bool:
         return _all_pass(self.read_only) and _all_pass(self.writable)
@@ -122,10 +126,10 @@ class _Scanner:
         if isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, ModuleType):
-            if self._is_users(value):
+            if self._is_user_code(value):
                 self._watch_items(lambda: _public_values(vars(value)))
         elif isinstance(value, type):
-            for base in filter(self._is_users, value.__mro__):
+            for base in filter(self._is_user_code, value.__mro__):
                 self._watch_items(vars(base).values)
         elif isinstance(value, functools.partial):
             self._pending += value.func, value.args, value.keywords
@@ -155,11 +159,11 @@ class _Scanner:
         kind = type(value)
         if isinstance(value, staticmethod | classmethod) or "__wrapped__" in _attributes_of(value):
             self._pending.append(value.__wrapped__)
-        if not (self._is_users(kind) or issubclass(kind, _WRAPPERS_OF_USERS_DATA)):
+        if not (self._is_user_code(kind) or issubclass(kind, _WRAPPERS_OF_USERS_DATA)):
             return
         self._pending.append(kind)
         self._watch_items(lambda: _attributes_of(value).values())
-        for base in filter(self._is_users, kind.__mro__):
+        for base in filter(self._is_user_code, kind.__mro__):
             if "__slots__" not in vars(base):  # the fields of a compiled class give a new object each time
                 continue
             for name, member in vars(base).items():
@@ -168,7 +172,7 @@ class _Scanner:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._pending.append(vars(function))  # this holds what a decorator wraps
-        if not self._is_users(function):
+        if not self._is_user_code(function):
             return
         for name in ("__code__", "__defaults__", "__kwdefaults__"):  # reloaders replace these
             self._pending.append(self._watch_attribute(function, name))
@@ -227,8 +231,8 @@ class _Scanner:
 
         self._contents.append(has_same_items)
 
-    def _is_users(self, value: FunctionType | ModuleType | type) -> bool:
-        """Return whether it is neither opdock's, nor Python's, nor that of another installed library."""
+    def _is_user_code(self, value: FunctionType | ModuleType | type) -> bool:
+        """Return whether the code is neither opdock's, nor Python's, nor another installed library's."""
         if isinstance(value, FunctionType):
             # Not __module__, which a decorator's wrapper takes over from the function that it wraps.
             namespace = value.__globals__
@@ -241,7 +245,9 @@ class _Scanner:
             return False
         if package == self._own_package:
             return True
-        return not path.startswith(_library_folders()) if path else package not in sys.stdlib_module_names
+        if not path:  # a module that is built into Python, or one that was made at run time
+            return package not in sys.stdlib_module_names
+        return not path.startswith(_library_folders())
 
 
 @functools.cache

@@ -102,7 +102,7 @@ class Plan:
             return self._result
         target = self._device._stream(stream)
         self._device._context.check_open()
-        needs_new_outputs = bool(inputs) and self._owns_outputs
+        needs_new_outputs = bool(inputs) and out is None and self._owns_outputs
         inputs = self._checked_inputs(inputs) if inputs else self._inputs
         if out is not None:
             outputs = self._checked_outputs(out)
@@ -114,7 +114,7 @@ class Plan:
         if not outputs:
             return _unpacked(self._promise(inputs, target))
         target._submit(self._bind(inputs, outputs, self._workspace(workspace, (*inputs, *outputs))))
-        if needs_new_outputs and out is None and (capture := target._capture):
+        if needs_new_outputs and (capture := target._capture):
             capture.add_new_outputs(outputs)
         return _unpacked(outputs)
 

@@ -169,10 +169,8 @@ class Package:
         for function in binary.functions:
             if (kernel := implementation.kernels.get(function.tiling_key)) is None:
                 return False
-            if (
-                source_id(FunctionSource(kernel.code(), function.dtypes), self.vector_width)
-                != function.source_id
-            ):
+            source = FunctionSource(kernel.code(), function.dtypes)
+            if source_id(source, self.vector_width) != function.source_id:
                 return False
         return True
 
