@@ -74,8 +74,10 @@ class Tally:
         while long_rounds < 2 and amount <= most:
             start = time.monotonic()
             yield amount
-            is_long = time.monotonic() - start >= seconds
-            long_rounds, amount = (long_rounds + 1, amount) if is_long else (0, 2 * amount)
+            if time.monotonic() - start >= seconds:
+                long_rounds += 1
+            else:
+                long_rounds, amount = 0, 2 * amount
 
     @contextmanager
     def queue(self) -> Iterator["DrivenQueue"]:

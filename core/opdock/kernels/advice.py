@@ -17,7 +17,7 @@ ATTRIBUTES = frozenset({"lanes"}).union(*_ATTRIBUTES.values())
 
 
 def missing_attribute(name: str) -> str:
-    """Say what to write in place of an attribute or method that is not in `ATTRIBUTES`."""
+    """Return the message for an attribute or method that is not in `ATTRIBUTES`, with what to write."""
     if name in ("shape", "ndim", "strides", "stride", "reshape"):
         advice = "a buffer is flat, and has a size; pass its extents as integers or tiling data"
     elif name.startswith("atomic"):
@@ -29,7 +29,7 @@ def missing_attribute(name: str) -> str:
 
 
 def missing_from_module(module: ModuleType, name: str) -> str:
-    """Say what to write in place of a name that a module lacks."""
+    """Return the message for a name that a module lacks, with what to write in its place."""
     if module is lang:
         functions = ", ".join(each for each in lang.__all__ if each.islower())
         for_scalars = f". For a scalar, call math.{name}" if hasattr(math, name) else ""

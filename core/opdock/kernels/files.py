@@ -19,7 +19,7 @@ UNREADABLE = 561000
 INVALID_JSON = 561110
 INVALID_FILE = 561113
 WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
-"""What holds code is made without these, whatever the umask. Others may still read it, to run it."""
+"""The permissions that a file or folder of code never gets, whatever the umask."""
 
 FilePath = str | os.PathLike[str]
 

@@ -17,16 +17,16 @@ def cpu_quota(mount: Path) -> float:
     """Return how many cores' worth of time this process may use.
 
     Args:
-        mount: The folder in which the control groups are mounted.
+        mount: The folder in which the control groups are mounted, which is usually /sys/fs/cgroup.
 
     Returns:
         The smallest quota of the groups that hold the process, or infinity if none has one.
     """
     quotas = [math.inf]
     for group in _enclosing_groups(mount, "cpu"):
-        match _numbers(group / "cpu.max") or _numbers(
-            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
-        ):
+        version_2 = _numbers(group / "cpu.max")
+        version_1 = _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        match version_2 or version_1:
             case [quota, period] if period:
                 quotas.append(quota / period)
     return min(quotas)
@@ -47,6 +47,7 @@ def _enclosing_groups(mount: Path, controller: str) -> Iterator[Path]:
     """Yield the folder of each group in which `controller` may limit this process."""
     own_groups = {mount: "/", mount / controller: "/"}
     for line in _text(Path("/proc/self/cgroup")).splitlines():
+        # A line is "number:controllers:group", and names no controller in version 2.
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
             own_groups[mount] = group

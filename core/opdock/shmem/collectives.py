@@ -140,7 +140,7 @@ def alltoalls(
     values = work.unshared_source(source.size)[::sst]
     rooms = -(-target.size // tst), values.size
     if size is None and tst == sst == 1:
-        checks.whole_count(size, *rooms)
+        checks.whole_count(size, *rooms)  # refuses a source that is longer than the target
     if size is None and min(rooms) % work.size:
         raise BadArgumentError(
             f"{min(rooms)} elements make no {work.size} equal parts; give the size of a part"

@@ -201,7 +201,7 @@ def _rescaled_lrn(x: od.In, at: int, near: range, unit: float, attrs: tuple[floa
 
 
 def _lrn_kernel(is_float64: bool) -> od.Kernel:
-    """The squares are summed in float64, whose range only those of float64 itself can leave."""
+    """Return a kernel of LRN. It sums squares in float64, so only float64 inputs ever need rescaling."""
 
     @od.kernel
     def lrn(
