@@ -53,7 +53,7 @@ _DEFAULT_SHAPES = [
     ((1, 64, 64, 64), (64, 64, 3, 3)),
     ((1, 8, 64, 64), (1, 8, 64, 64)),
 ]
-"""Tried in turn for inputs that are given no shape: that of the first, and that of the others."""
+"""These pairs are tried in turn for inputs with no shape. Each is for the first input, and the others."""
 
 
 def explain(
@@ -110,7 +110,7 @@ def explain(
             import_as_user(checked_path(source, "--source"))
         with devices.open(backend) as device:
             verdicts, outcome = Planner(device).explain(
-                _call(_operator_called(target)._definition, slots, values, preference)
+                _call(_operator_named(target)._definition, slots, values, preference)
             )
     if as_json:
         print(json.dumps(_as_document(verdicts, outcome), indent=2))
@@ -149,20 +149,20 @@ def _of_config(
     )
 
 
-def _operator_called(name: str) -> Operator:
+def _operator_named(name: str) -> Operator:
     """Return the operator of this op type, or else the built-in one that is spelt so in od.ops or ONNX."""
 
-    def plain(text: str) -> str:
+    def normalised(text: str) -> str:
         return text.replace("_", "").lower()
 
     try:
         return find_operator(name)
     except ArgumentError:
         built_in = {key: op for key, op in vars(ops).items() if isinstance(op, Operator)} | _ONNX_NAMES
-        spellings = {plain(text): op for key, op in built_in.items() for text in (key, op.op_type)}
-        if plain(name) not in spellings:
+        spellings = {normalised(text): op for key, op in built_in.items() for text in (key, op.op_type)}
+        if normalised(name) not in spellings:
             raise
-    found = spellings[plain(name)]
+    found = spellings[normalised(name)]
     print(f"note: {printable(name)} is the operator {found.op_type}", file=sys.stderr)
     return found
 

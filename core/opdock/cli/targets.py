@@ -15,7 +15,7 @@ from opdock.operators.packages import layout
 from opdock.plugin import ArgumentError
 
 Source = tuple[str, Path]
-"""A file that the command reads, after what a message calls it."""
+"""This is a file that the command reads: its role in a message, such as "an input", and its path."""
 
 
 def checked_targets(

@@ -27,7 +27,7 @@ def _wide_sum(*terms: Value) -> Value:
 
 
 def _sum(node: Node, *terms: Value) -> Value:
-    """Only three terms or more have a partial sum, which might overflow."""
+    """Add the terms. Three or more are widened first, since a partial sum might overflow."""
     return cast(_wide_sum(*terms), terms[0].spec.dtype) if len(terms) > 2 else _chained(ops.add, *terms)
 
 
@@ -64,11 +64,12 @@ def _is_inf(node: Node, x: Value) -> Value:
     ]
     if len(signs) == 2:
         return apply(ops.isinf, x)
+    # With no sign to detect, the comparison is with NaN, which nothing equals.
     return apply(ops.equal, x, like(x, signs[0] * math.inf if signs else math.nan))
 
 
 def _erf(node: Node, x: Value) -> Value:
-    """Opset 9 allows integers too."""
+    """Lower Erf, which in opset 9 takes integers too."""
     return cast(apply(ops.erf, x if kind_of(x.spec.dtype) == "f" else cast(x, np.float64)), x.spec.dtype)
 
 
@@ -79,8 +80,9 @@ def _selu(node: Node, x: Value) -> Value:
 
 
 def _celu(node: Node, x: Value) -> Value:
-    """ONNX's function body divides positive elements by alpha too, which may overflow."""
-    alpha = like(wide := widen(x), node.attrs.get("alpha", 1.0))
+    """Lower Celu. ONNX's function body would divide positive elements by alpha too, which may overflow."""
+    wide = widen(x)
+    alpha = like(wide, node.attrs.get("alpha", 1.0))
     below_zero = apply(ops.mul, alpha, apply(ops.expm1, apply(ops.div, wide, alpha)))
     return apply(ops.where, apply(ops.less, x, like(x, 0)), cast(below_zero, x.spec.dtype), x)
 
@@ -90,16 +92,14 @@ def _prelu(node: Node, x: Value, slope: Value) -> Value:
 
 
 def _shrink(node: Node, x: Value) -> Value:
-    """ONNX's function body would round the attributes to the input's dtype, which may be unsigned."""
+    """Lower Shrink. ONNX's function body would round the attributes to a dtype that may be unsigned."""
     threshold, bias = node.attrs.get("lambd", 0.5), node.attrs.get("bias", 0.0)
     is_float = kind_of(x.spec.dtype) == "f"
     real = widen(x) if is_float else cast(x, np.float64)
     operand = x if not is_float and bias.is_integer() else real  # float64 does not hold every integer
     shift = cast(constant(bias), operand.spec.dtype)
-    is_below, is_above = (
-        apply(ops.less, real, like(real, -threshold)),
-        apply(ops.less, like(real, threshold), real),
-    )
+    is_below = apply(ops.less, real, like(real, -threshold))
+    is_above = apply(ops.less, like(real, threshold), real)
     unless_below = apply(ops.where, is_above, apply(ops.sub, operand, shift), like(operand, 0))
     return cast(apply(ops.where, is_below, apply(ops.add, operand, shift), unless_below), x.spec.dtype)
 

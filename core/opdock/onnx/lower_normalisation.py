@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opdock import ops
-from opdock.onnx.lower_reductions import Axes, euclidean_norm, over
+from opdock.onnx.lower_reductions import Axes, euclidean_norm, reduce_keepdims
 from opdock.onnx.lower_shapes import tensor_dtype, with_attributes
 from opdock.onnx.nodes import Node, Rule
 from opdock.onnx.precision import cast
@@ -27,14 +27,17 @@ class _Moments(NamedTuple):
 
 
 def _moments(x: Value, axes: Axes) -> _Moments:
-    mean = over(ops.reduce_mean, wide := cast(x, np.float64), axes)
+    wide = cast(x, np.float64)
+    mean = reduce_keepdims(ops.reduce_mean, wide, axes)
     deviations = apply(ops.sub, wide, mean)
-    return _Moments(mean, deviations, over(ops.reduce_mean, apply(ops.mul, deviations, deviations), axes))
+    variance = reduce_keepdims(ops.reduce_mean, apply(ops.mul, deviations, deviations), axes)
+    return _Moments(mean, deviations, variance)
 
 
 def _by_rows(op: Operator, node: Node, x: Value, axis: int, scale: Value, bias: Value | None = None) -> Value:
     """Normalise over the axes from `axis` on. `scale` and `bias` may have any shape that broadcasts."""
-    attrs, row = {"axis": axis, "epsilon": node.attrs.get("epsilon", _EPSILON)}, x.shape[axis:]
+    attrs = {"axis": axis, "epsilon": node.attrs.get("epsilon", _EPSILON)}
+    row = x.shape[axis:]
     given = [value for value in (scale, bias) if value]
     if all((value.shape, value.spec.dtype) == (row, x.spec.dtype) for value in given):
         return apply(op, x, *given, **attrs)
@@ -60,8 +63,12 @@ def _rms_norm(node: Node, x: Value, scale: Value) -> Value:
 
 
 def _group_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
-    """Instance normalisation has a group for each channel. Before opset 21 the scales are by group."""
-    (batch, channels), groups = x.shape[:2], node.attrs.get("num_groups", x.shape[1])
+    """Normalise each group of channels, or for InstanceNormalization each channel.
+
+    Before opset 21, GroupNormalization has a scale and a bias for each group, and not for each channel.
+    """
+    batch, channels = x.shape[:2]
+    groups = node.attrs.get("num_groups", channels)
     if not x.spec.size:
         return x
     if groups < 1 or channels % groups:
@@ -73,9 +80,8 @@ def _group_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
 
 def _mean_variance_norm(node: Node, x: Value) -> Value:
     _, deviations, variance = _moments(x, tuple(node.attrs.get("axes", (0, 2, 3)) or range(x.rank)))
-    spread = apply(
-        ops.add, apply(ops.sqrt, variance), like(variance, node.attrs.get("epsilon", np.float32(1e-9)))
-    )
+    epsilon = like(variance, node.attrs.get("epsilon", np.float32(1e-9)))
+    spread = apply(ops.add, apply(ops.sqrt, variance), epsilon)
     return cast(apply(ops.div, deviations, spread), x.spec.dtype)
 
 
@@ -83,7 +89,10 @@ def _lp_norm(node: Node, x: Value) -> Value:
     if (order := node.attrs.get("p", 2)) not in (1, 2):
         raise ValueError(f"p is {order}, but must be 1 or 2")
     wide, axes = cast(x, np.float64), (node.attrs.get("axis", -1),)
-    norm = euclidean_norm(wide, axes) if order == 2 else over(ops.reduce_sum, apply(ops.abs, wide), axes)
+    if order == 2:
+        norm = euclidean_norm(wide, axes)
+    else:
+        norm = reduce_keepdims(ops.reduce_sum, apply(ops.abs, wide), axes)
     divisor = apply(ops.where, apply(ops.equal, norm, like(norm, 0)), like(norm, 1), norm)  # zeros stay zeros
     return cast(apply(ops.div, wide, divisor), x.spec.dtype)
 

@@ -25,8 +25,11 @@ def _matmul(node: Node, a: Value, b: Value) -> Value:
 def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
     a = _transposed(a) if node.attrs.get("transA") else a
     b = _transposed(b) if node.attrs.get("transB") else b
-    alpha, beta, dtype = node.attrs.get("alpha", 1.0), node.attrs.get("beta", 1.0), a.spec.dtype
-    product, c = apply(ops.matmul, a, b), c if beta != 0 else None
+    alpha, beta = node.attrs.get("alpha", 1.0), node.attrs.get("beta", 1.0)
+    if beta == 0:
+        c = None  # so that a NaN in it does not reach the result
+    dtype = a.spec.dtype
+    product = apply(ops.matmul, a, b)
     if c and (broadcast(c.shape, product.shape) != product.shape or c.spec.dtype != dtype):
         raise ValueError(
             f"C is {c.spec}, but must be {dtype}, and broadcast to the product's shape, {list(product.shape)}"

@@ -18,7 +18,7 @@ from opdock.plugin import kind_of
 Axes = tuple[int, ...]
 
 
-def over(op: Operator, x: Value, axes: Axes) -> Value:
+def reduce_keepdims(op: Operator, x: Value, axes: Axes) -> Value:
     """Reduce `x` over the axes by an operator, and keep them with a size of 1."""
     return apply(op, x, axes=axes, keepdims=True)
 
@@ -34,7 +34,8 @@ def _reduction(formula: Callable[[Value, Axes], Value]) -> Rule:
     def rule(node: Node, x: Value, axes: Value | None = None) -> Value:
         by_default = () if node.attrs.get("noop_with_empty_axes") else range(x.rank)
         given = node.integers("axes", axes) or by_default
-        named = tuple({checked_axis(axis, x.rank): axis for axis in given}.values())  # one may be named twice
+        # An axis may be named twice, from either end.
+        named = tuple({checked_axis(axis, x.rank): axis for axis in given}.values())
         y = cast(formula(x, named), x.spec.dtype)
         dropped = () if node.attrs.get("keepdims", 1) else checked_axes(named, x.rank)
         return reshape(y, [size for axis, size in enumerate(y.shape) if axis not in dropped])
@@ -43,14 +44,17 @@ def _reduction(formula: Callable[[Value, Axes], Value]) -> Rule:
 
 
 def _mean(x: Value, axes: Axes) -> Value:
-    return over(ops.reduce_mean, x, axes) if kind_of(x.spec.dtype) == "f" else _integer_mean(x, axes)
+    if kind_of(x.spec.dtype) == "f":
+        return reduce_keepdims(ops.reduce_mean, x, axes)
+    return _integer_mean(x, axes)
 
 
 def _integer_mean(x: Value, axes: Axes) -> Value:
     """Return the exact mean, rounded towards zero. Dividing first keeps the sums within 64 bits."""
     x = cast(x, np.uint64 if x.spec.dtype == np.uint64 else np.int64)
     count = like(x, math.prod(x.shape[axis] for axis in checked_axes(axes, x.rank)))
-    quotients, remainders = (over(ops.reduce_sum, apply(op, x, count), axes) for op in (ops.div, ops.fmod))
+    quotients = reduce_keepdims(ops.reduce_sum, apply(ops.div, x, count), axes)
+    remainders = reduce_keepdims(ops.reduce_sum, apply(ops.fmod, x, count), axes)
     whole = apply(ops.add, quotients, apply(ops.div, remainders, count))
     # The mean is `whole` plus a fraction, which takes it one step towards zero if their signs differ.
     sign, fraction_sign = apply(ops.sign, whole), apply(ops.sign, apply(ops.fmod, remainders, count))
@@ -59,7 +63,8 @@ def _integer_mean(x: Value, axes: Axes) -> Value:
 
 
 def _sum_of_squares(x: Value, axes: Axes) -> Value:
-    return over(ops.reduce_sum, apply(ops.mul, wide := widen(x), wide), axes)
+    wide = widen(x)
+    return reduce_keepdims(ops.reduce_sum, apply(ops.mul, wide, wide), axes)
 
 
 def euclidean_norm(x: Value, axes: Axes) -> Value:
@@ -67,20 +72,28 @@ def euclidean_norm(x: Value, axes: Axes) -> Value:
     return apply(ops.sqrt, _sum_of_squares(cast(x, np.float64), axes))
 
 
+def _log_sum(x: Value, axes: Axes) -> Value:
+    return apply(ops.log, reduce_keepdims(ops.reduce_sum, _as_float(x), axes))
+
+
 def _log_sum_exp(x: Value, axes: Axes) -> Value:
-    peak = over(ops.reduce_max, x := _as_float(x), axes)
-    shift = apply(ops.where, apply(ops.isinf, peak), like(x, 0), peak)
-    total = over(ops.reduce_sum, apply(ops.exp, apply(ops.sub, x, shift)), axes)
+    x = _as_float(x)
+    row_max = reduce_keepdims(ops.reduce_max, x, axes)
+    shift = apply(ops.where, apply(ops.isinf, row_max), like(x, 0), row_max)
+    total = reduce_keepdims(ops.reduce_sum, apply(ops.exp, apply(ops.sub, x, shift)), axes)
     return apply(ops.add, apply(ops.log, total), shift)
 
 
-def _search(op: Operator, node: Node, x: Value) -> Value:
+def _arg_extremum(op: Operator, node: Node, x: Value) -> Value:
     last, keepdims = node.attrs.get("select_last_index", 0), node.attrs.get("keepdims", 1)
     return apply(op, x, axis=node.attrs.get("axis", 0), keepdims=keepdims, last=last)
 
 
 def _top_k(node: Node, x: Value, k: Value | None = None) -> Deferred:
-    (count,) = node.integers("k", k) or [] if k else [node.attrs["k"]]
+    if k is None:  # before opset 10
+        count = node.attrs["k"]
+    else:
+        (count,) = node.integers("k", k) or []
     return deferred_operator(
         node, ops.top_k, 1, k=count, axis=node.attrs.get("axis", -1), largest=node.attrs.get("largest", 1)
     )
@@ -104,12 +117,13 @@ def _like_softmax(formula: Callable[[Value, int], Value]) -> Rule:
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
-    shifted = apply(ops.sub, wide := widen(x), over(ops.reduce_max, wide, (axis,)))
-    # The peak's own term of 1 stays out of the sum, where it would swamp the small ones.
-    is_peak = apply(ops.equal, shifted, like(wide, 0))
-    total = partial(over, ops.reduce_sum, axes=(axis,))
-    lesser = total(apply(ops.where, is_peak, like(wide, 0), apply(ops.exp, shifted)))
-    ties = apply(ops.sub, total(cast(is_peak, wide.spec.dtype)), like(wide, 1))
+    wide = widen(x)
+    shifted = apply(ops.sub, wide, reduce_keepdims(ops.reduce_max, wide, (axis,)))
+    # The maximum's own term of 1 stays out of the sum, where it would swamp the small ones.
+    is_max = apply(ops.equal, shifted, like(wide, 0))
+    total = partial(reduce_keepdims, ops.reduce_sum, axes=(axis,))
+    lesser = total(apply(ops.where, is_max, like(wide, 0), apply(ops.exp, shifted)))
+    ties = apply(ops.sub, total(cast(is_max, wide.spec.dtype)), like(wide, 1))
     return cast(apply(ops.sub, shifted, apply(ops.log1p, apply(ops.add, lesser, ties))), x.spec.dtype)
 
 
@@ -123,16 +137,16 @@ def _hardmax(x: Value, axis: int) -> Value:
 
 RULES: dict[str, Rule] = {
     **{
-        op.op_type: _reduction(partial(over, op))
+        op.op_type: _reduction(partial(reduce_keepdims, op))
         for op in (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min)
     },
-    **{op.op_type: partial(_search, op) for op in (ops.argmax, ops.argmin)},
+    **{op.op_type: partial(_arg_extremum, op) for op in (ops.argmax, ops.argmin)},
     "CumSum": _cumsum,
     "Hardmax": _like_softmax(_hardmax),
     "LogSoftmax": _like_softmax(_log_softmax),
-    "ReduceL1": _reduction(lambda x, axes: over(ops.reduce_sum, apply(ops.abs, x), axes)),
+    "ReduceL1": _reduction(lambda x, axes: reduce_keepdims(ops.reduce_sum, apply(ops.abs, x), axes)),
     "ReduceL2": _reduction(euclidean_norm),
-    "ReduceLogSum": _reduction(lambda x, axes: apply(ops.log, over(ops.reduce_sum, _as_float(x), axes))),
+    "ReduceLogSum": _reduction(_log_sum),
     "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ReduceMean": _reduction(_mean),
     "ReduceSumSquare": _reduction(_sum_of_squares),

@@ -107,21 +107,21 @@ def _length(sequence: Sequence[Array]) -> Array:
     return np.array(len(_checked_sequence(sequence)), np.int64)
 
 
-def _map(node: Node, executor: Executor, held: Sequence[Held]) -> list[Held]:
-    body, inputs = node.attrs["body"], held[: len(node.inputs)]
+def _map(node: Node, executor: Executor, values: Sequence[Held]) -> list[Held]:
+    body, inputs = node.attrs["body"], values[: len(node.inputs)]
     length = len(_checked_sequence(inputs[0]))
     if len(lengths := {len(value) for value in inputs if isinstance(value, Sequence)}) > 1:
         raise ValueError(f"its sequences have the lengths {sorted(lengths)}; make them equal")
     results = []
     for index in range(length):
         samples = [value[index] if isinstance(value, Sequence) else value for value in inputs]
-        results.append(executor.run_graph(body, control.arguments(node, body, held, samples)))
+        results.append(executor.run_graph(body, control.arguments(node, body, values, samples)))
     return [[plain(result[position]) for result in results] for position in range(len(body.outputs))]
 
 
 def _between_stages(function: Callable[..., Any]) -> Rule:
     """Make a rule that calls a function of a node's inputs once they have been computed."""
-    return lambda node, *values: Deferred(lambda executor, held: [function(*map(plain, held))])
+    return lambda node, *inputs: Deferred(lambda executor, values: [function(*map(plain, values))])
 
 
 RULES: dict[str, Rule] = {
@@ -131,5 +131,5 @@ RULES: dict[str, Rule] = {
     "SequenceErase": _between_stages(_erase),
     "SequenceInsert": _between_stages(_insert),
     "SequenceLength": _between_stages(_length),
-    "SequenceMap": lambda node, *values: Deferred(partial(_map, node)),
+    "SequenceMap": lambda node, *inputs: Deferred(partial(_map, node)),
 }

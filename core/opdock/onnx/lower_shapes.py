@@ -149,7 +149,7 @@ def padded(x: Value, before: list[int], after: list[int], **attrs: Any) -> Value
 
 
 def _centre_crop_pad(node: Node, x: Value, shape: Value) -> Value:
-    """ONNX's function body does not take a shape of int32."""
+    """Lower CenterCropPad, whose function body in ONNX does not take a shape of int32."""
     axes = checked_axes(node.attrs.get("axes") or None, x.rank)
     sizes = dict(zip(axes, node.integers("shape", shape) or [], strict=True))
     changes = [sizes.get(axis, size) - size for axis, size in enumerate(x.shape)]
@@ -157,14 +157,17 @@ def _centre_crop_pad(node: Node, x: Value, shape: Value) -> Value:
     return padded(x, before, [change - count for change, count in zip(changes, before, strict=True)])
 
 
+def _diagonal_columns(rows: int, columns: int, diagonal: int) -> Value:
+    """Return, with the shape [rows, 1], the column in which a diagonal crosses each row of a matrix."""
+    offset = max(min(diagonal, columns), -rows)  # a farther one misses the matrix too, and might overflow
+    return constant(np.arange(rows)[:, None] + offset)
+
+
 def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
-    (rows, columns), (diagonal,) = x.shape[-2:], node.integers("k", k) or [0]
-    edges = constant(np.arange(rows)[:, None] + max(min(diagonal, columns), -rows))
-    is_kept = apply(
-        ops.greater_equal if node.attrs.get("upper", 1) else ops.less_equal,
-        constant(np.arange(columns)),
-        edges,
-    )
+    rows, columns = x.shape[-2:]
+    (diagonal,) = node.integers("k", k) or [0]
+    comparison = ops.greater_equal if node.attrs.get("upper", 1) else ops.less_equal
+    is_kept = apply(comparison, constant(np.arange(columns)), _diagonal_columns(rows, columns, diagonal))
     return apply(ops.where, is_kept, x, like(x, 0))
 
 
@@ -189,7 +192,7 @@ def _scatter(op: Operator, node: Node, x: Value, indices: Value, updates: Value)
 
 
 def _where(node: Node, condition: Value, if_true: Value, if_false: Value) -> Value:
-    """A condition that is known to be the same everywhere chooses its input at no cost."""
+    """Lower Where. A constant condition that is the same everywhere chooses its input at no cost."""
     chosen = apply(ops.where, condition, if_true, if_false)
     if (known := condition.array) is None or (known.any() and not known.all()):
         return chosen
@@ -219,8 +222,8 @@ def _indices_below(count: int) -> Value:
 def _eye_like(node: Node, x: Value) -> Value:
     if x.rank != 2:
         raise ValueError(f"its input has rank {x.rank}; give a matrix")
-    (rows, columns), diagonal = x.shape, node.attrs.get("k", 0)
-    ones_at = constant(np.arange(rows)[:, None] + max(min(diagonal, columns), -rows))
+    rows, columns = x.shape
+    ones_at = _diagonal_columns(rows, columns, node.attrs.get("k", 0))
     dtype = tensor_dtype(node.attrs["dtype"]) if "dtype" in node.attrs else x.spec.dtype
     return cast(apply(ops.equal, _indices_below(columns), ones_at), dtype)
 

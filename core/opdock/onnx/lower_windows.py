@@ -32,7 +32,9 @@ def _convolved(x: Value, w: Value, bias: Value | None, window: Window, groups: i
     # The window's positions along the first axis join the batch, and its taps there join the channels.
     # One convolution then makes the whole sum, which is therefore rounded only once.
     batch, channels, depth, *others = x.shape
-    (count,), taps, unpadded = window.along(0).positions((depth,)), window.size[0], [0] * len(others)
+    (count,) = window.along(0).positions((depth,))
+    taps = window.size[0]
+    unpadded = [0] * len(others)
     x = padded(x, [0, 0, window.before[0], *unpadded], [0, 0, window.after[0], *unpadded])
     covered = np.arange(count)[:, None] * window.strides[0] + np.arange(taps) * window.dilations[0]
     slabs = _swap_second_and_third(apply(ops.gather, x, constant(covered), axis=2))
@@ -57,7 +59,9 @@ def conv(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
 
 def _conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     """Convolve the image, with zeros between its pixels, with the flipped weights."""
-    (batch, channels, *image), (_, filters, *size), groups = x.shape, w.shape, node.attrs.get("group", 1)
+    batch, channels, *image = x.shape
+    _, filters, *size = w.shape
+    groups = node.attrs.get("group", 1)
     if groups < 1 or channels % groups or w.shape[0] != channels:
         raise ValueError(
             f"the weights of shape {list(w.shape)} do not fit {channels} channels in {groups} group(s); "
@@ -99,9 +103,8 @@ def _average_pool(node: Node, x: Value) -> Value:
     if count_pads and window.rank > 2 and min(window.dilations) > 1 and not any(window.pads):
         # Where ceil_mode takes a window past the padding, ONNX Runtime and torch do not count that part, nor
         # do we. But ONNX's own node case counts it, so that holds for the form of that case alone.
-        overhang = np.maximum(
-            np.subtract(full_extents(window, window.positions(x.shape[2:])), x.shape[2:]), 0
-        )
+        covered = full_extents(window, window.positions(x.shape[2:]))
+        overhang = np.maximum(np.subtract(covered, x.shape[2:]), 0)
         window = window._replace(pads=(*window.before, *overhang.tolist()), ceil_mode=False)
     wide = widen(x) if window.rank > 2 else x  # several passes must not round in between
     return cast(_pooled(ops.avg_pool2d, wide, window, count_pads=count_pads), x.spec.dtype)

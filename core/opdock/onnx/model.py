@@ -140,7 +140,8 @@ class Model:
             with self._lock:
                 return self._run(self._current_stages(), given)
         except MemoryError:
-            with host_memory_errors("run the model"):  # only here, so that a replay does not pay for it
+            # The context is entered only now, so that a run which succeeds does not pay for it.
+            with host_memory_errors("run the model"):
                 raise
 
     def run_formulas(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -238,7 +239,8 @@ class Model:
         return contents.stages
 
     def _run(self, stages: Stages, given: dict[str, Any]) -> dict[str, Any]:
-        graph, taken = self._reader.main, set[int]()
+        graph = self._reader.main
+        taken: set[int] = set()
         results = [*map(plain, stages.run_graph(graph, {name: _borrowed(x) for name, x in given.items()}))]
         return {name: _owned(result, taken) for name, result in zip(graph.outputs, results, strict=True)}
 

@@ -31,7 +31,8 @@ def parameter_axis(node: Node, parameter: tuple[int, ...], x: tuple[int, ...]) -
 
 def result_dtype(node: Node, default: np.dtype[Any]) -> np.dtype[Any]:
     """Return the dtype that a node's `output_dtype` names, or `default` if it names none."""
-    return numpy_dtype("its result", code) if (code := node.attrs.get("output_dtype")) else default
+    code = node.attrs.get("output_dtype")
+    return numpy_dtype("its result", code) if code else default
 
 
 def division_dtype(node: Node, scale: np.dtype[Any]) -> np.dtype[Any]:
@@ -39,7 +40,8 @@ def division_dtype(node: Node, scale: np.dtype[Any]) -> np.dtype[Any]:
 
     The specification says so only from opset 23. Before that, this is ONNX Runtime's float32.
     """
-    dtype = numpy_dtype("its precision", code) if (code := node.attrs.get("precision")) else scale
+    code = node.attrs.get("precision")
+    dtype = numpy_dtype("its precision", code) if code else scale
     if dtype.kind in "iu":
         return np.dtype(np.float64)
     is_usual_float = is_tensor_dtype(dtype) and kind_of(dtype) == "f"
@@ -47,6 +49,7 @@ def division_dtype(node: Node, scale: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _for_each_element(node: Node, parameter: Value, x: Value) -> Value:
+    """Return a scale or a zero point in a shape that broadcasts over `x`."""
     if parameter.spec.size == 1:
         return reshape(parameter, ())
     axis, block = parameter_axis(node, parameter.shape, x.shape), node.attrs.get("block_size", 0)
@@ -78,6 +81,7 @@ def _dequantise(node: Node, x: Value, scale: Value, zero: Value | None = None) -
 
 
 def _centred(x: Value, zero: Value | None, dtype: object) -> Value:
+    """Return `x` minus its zero point, in this dtype."""
     return apply(ops.sub, cast(x, dtype), cast(zero, dtype)) if zero else cast(x, dtype)
 
 

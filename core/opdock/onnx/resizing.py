@@ -24,16 +24,16 @@ def axis_resizes(
     """
     is_old = node.opset < 11
     coordinates = "asymmetric" if is_old else node.choice("coordinate_transformation_mode", _COORDINATES)
-    given_roi, given_scales, given_sizes = [*([None] if is_old else []), *inputs, None, None, None][:3]
-    roi, scales, sizes = (
-        [] if each is None else read(each)
-        for each in (given_roi if coordinates == CROP else None, given_scales, given_sizes)
-    )
+    input_names = ["scales"] if is_old else ["roi", "scales", "sizes"]
+    given = {name: value for name, value in zip(input_names, inputs, strict=False) if value is not None}
+    roi = read(given["roi"]) if "roi" in given and coordinates == CROP else []
+    scales = read(given["scales"]) if "scales" in given else []
+    sizes = read(given["sizes"]) if "sizes" in given else []
     axes = checked_axes(node.attrs.get("axes") or None, len(shape))
     targets = _targets(node, [shape[axis] for axis in axes], node.attrs.get("scales", scales), sizes)
     if roi and len(roi) != 2 * len(axes):
         raise ValueError(f"roi is {roi}, but needs a start and an end for each of {len(axes)} axes")
-    regions = dict(zip(axes, zip(roi, roi[len(axes) :], strict=False), strict=False))
+    regions = {axis: (roi[i], roi[i + len(axes)]) for i, axis in enumerate(axes)} if roi else {}
     target_by_axis = dict(zip(axes, targets, strict=True))
     mode = node.choice("mode", ("nearest", "linear", "bilinear", "cubic")).removeprefix("bi")
 

@@ -31,6 +31,8 @@ class Executable(NamedTuple):
 
 
 class Runner(Protocol):
+    """What computes the stages and the nodes between them: a device, or the host by formulas."""
+
     def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Executable: ...
 
     def is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool: ...
@@ -155,9 +157,8 @@ class Stages:
         stop = halt.position if halt else len(graph.nodes)
         live = {name: value for name, value in trace.made.items() if graph.last_uses.get(name, -1) >= stop}
         tensors = {name: value for name, value in live.items() if value}
-        live.update(
-            zip(tensors, with_overrides_protected([*tensors.values()], self._is_overridden), strict=True)
-        )
+        protected = with_overrides_protected([*tensors.values()], self._is_overridden)
+        live.update(zip(tensors, protected, strict=True))
         for op in FUSED_OPERATORS:
             self._note_revision(op)
         constants = {name: value for name, value in live.items() if value is None or value.key}

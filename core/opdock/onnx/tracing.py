@@ -110,7 +110,7 @@ class Trace:
         return any(name and name in self._graph.last_uses for name in node.outputs[len(results) :])
 
     def _lowered(self, node: Node, values: list[Value | None]) -> Lowered:
-        """By the first of the user's operator, a function, our rule, ONNX's function and a fallback."""
+        """Lower a node by the user's operator, its function, our rule, ONNX's function or a fallback."""
         if op := node.operator:
             if (
                 op._definition.shape_kind == ShapeKind.INPUT_SHAPES
@@ -147,9 +147,8 @@ class Trace:
         if node.qualified_type in _WRONG_FUNCTION_BODIES:
             return None
         inputs, captured = values[: len(node.inputs)], values[len(node.inputs) :]
-        if node.op_type in precision.WIDE_FUNCTION_BODIES and any(
-            x and precision.is_narrow(x) for x in inputs
-        ):
+        has_narrow_input = any(x and precision.is_narrow(x) for x in inputs)
+        if has_narrow_input and node.op_type in precision.WIDE_FUNCTION_BODIES:
             wide = self._by_standard_body(node, [*(x and precision.widen(x) for x in inputs), *captured])
             if isinstance(wide, list):  # a deferred body would be handed the narrow inputs
                 return precision.narrow_outputs(node, inputs, wide)

@@ -35,13 +35,13 @@ def _by_rows(
     return TensorSpec(x.shape, common_dtype(FLOATS, x, scale, bias))
 
 
-def _row_peaks(wide: Array, axes: tuple[int, ...]) -> Any:
+def _row_max_abs(wide: Array, axes: tuple[int, ...]) -> Any:
     return np.abs(wide).max(axes, keepdims=True, initial=0)
 
 
 def _over_root_mean_square(wide: Array, axes: tuple[int, ...], epsilon: Any) -> Any:
     """Divide each row by `sqrt(mean(row**2) + epsilon)`, even if its squares would leave float64's range."""
-    _, exponents = np.frexp(np.maximum(_row_peaks(wide, axes), np.sqrt(epsilon)))
+    _, exponents = np.frexp(np.maximum(_row_max_abs(wide, axes), np.sqrt(epsilon)))
     scaled = np.ldexp(wide, -exponents)
     return scaled / np.sqrt(wide_mean(scaled * scaled, axes) + np.ldexp(epsilon, -2 * exponents))
 
@@ -53,12 +53,12 @@ def layer_norm(
     """Give the axes from `axis` on mean 0 and variance 1, then scale and shift them."""
     axes = tuple(range(axis % x.ndim, x.ndim))
     # Two values near the largest float64 can differ by more than it.
-    unit = np.where(_row_peaks(widened(x), axes) > 2.0**1020, 0.25, 1.0)
-    wide = widened(x) * unit
+    rescale = np.where(_row_max_abs(widened(x), axes) > 2.0**1020, 0.25, 1.0)
+    wide = widened(x) * rescale
     # A second pass takes off what rounding left of the mean, which matters if that dwarfs the spread.
     roughly = wide - wide_mean(wide, axes)
     centred = roughly - wide_mean(roughly, axes)
-    scaled = _over_root_mean_square(centred, axes, epsilon * unit**2) * scale
+    scaled = _over_root_mean_square(centred, axes, epsilon * rescale**2) * scale
     return scaled if bias is None else scaled + bias
 
 
@@ -105,13 +105,13 @@ def lrn(
     wide = np.moveaxis(np.atleast_1d(widened(x)), axis, 0)
     padded = np.pad(wide, [((size - 1) // 2, size // 2)] + [(0, 0)] * (wide.ndim - 1))
 
-    def base_in(unit: Any) -> Any:
-        total = sum((padded[i : i + len(wide)] * unit) ** 2 for i in range(size))
-        return bias * unit * unit + alpha / size * total
+    def rescaled_base(rescale: Any) -> Any:
+        total = sum((padded[i : i + len(wide)] * rescale) ** 2 for i in range(size))
+        return bias * rescale * rescale + alpha / size * total
 
     # Squares can leave the range of float64. There, the values are scaled by a power of two first.
-    base = base_in(1.0)
+    base = rescaled_base(1.0)
     is_tiny = np.maximum(np.abs(base), wide * wide) < 2.0**-900
-    unit = np.where(np.isinf(base), 2.0**-600, np.where(is_tiny, 2.0**600, 1.0))
-    y = wide * unit**beta / base_in(unit) ** beta * unit**beta
+    rescale = np.where(np.isinf(base), 2.0**-600, np.where(is_tiny, 2.0**600, 1.0))
+    y = wide * rescale**beta / rescaled_base(rescale) ** beta * rescale**beta
     return np.moveaxis(y, 0, axis).reshape(x.shape)
