@@ -81,6 +81,9 @@ class Tally:
 
     @contextmanager
     def queue(self) -> Iterator["DrivenQueue"]:
+        """Give a new queue of the backend's, and close it at the end of the block."""
+        if not self._graphs:
+            self.launches(1)  # a backend may count on the core loading a binary before any queue
         with closing(DrivenQueue(self.scheduler.create_queue())) as queue:
             yield queue
 
