@@ -238,6 +238,18 @@ def test_votes_for_the_second_class_and_signed_margins_choose_the_label(device, 
     assert assert_agrees(device, node.giving(np.int64([0, 1]), np.float32(scores)))
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float64])
+def test_a_large_integer_feature_is_rounded_as_the_thresholds_are(device, dtype):
+    """Unix times lie 128 apart in float32, so the first three of these integers are one feature."""
+    threshold = 1_700_000_000
+    x = (threshold + np.array([[-1], [0], [1], [100]])).astype(dtype)
+    forest = [Branch("BRANCH_LEQ", 0, float(threshold), False, {0: 1.0}, {2: 1.0})]
+    node = Form(ML + "TreeEnsembleClassifier", 3, x.dtype).node(
+        x, outputs=2, classlabels_int64s=[0, 1, 2], **written_by_ids(forest, "class")
+    )
+    assert assert_agrees(device, node)
+
+
 def test_many_examples_descend_many_trees_in_bounded_memory(device):
     x, trees = np.random.default_rng(0).standard_normal((10_000, 1)), 400
     proto, feeds = model_of(regressor(x, written_by_ids(stump({0: 1.0}, {0: 2.0}) * trees, "target")))

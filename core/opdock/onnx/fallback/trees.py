@@ -99,6 +99,15 @@ def _forest_by_positions(node: Node) -> Forest:
     )
 
 
+def _rows_to_compare(node: Node, x: Array) -> Array:
+    """Return the rows of features, with integers rounded to float32 if the thresholds are float32.
+
+    The specification is silent, and ONNX Runtime rounds them so.
+    """
+    is_rounded = x.dtype.kind == "i" and "nodes_values_as_tensor" not in node.attrs
+    return feature_rows(x.astype(np.float32) if is_rounded else x)
+
+
 def _with_base_values(node: Node, scores: Array) -> Any:
     base = _floats(node, "base_values")
     if base.size not in (0, scores.shape[1]):
@@ -117,7 +126,7 @@ def _tree_ensemble(node: Node, x: Array) -> Array:
 def _regressor(node: Node, x: Array) -> Array:
     aggregate = node.attrs.get("aggregate_function", "SUM")
     target_count = required_attribute(node, "n_targets")
-    scores = _forest_by_ids(node).scores(feature_rows(x), target_count, aggregate)
+    scores = _forest_by_ids(node).scores(_rows_to_compare(node, x), target_count, aggregate)
     return post_transformed(node, _with_base_values(node, scores))
 
 
@@ -132,7 +141,7 @@ def _only_class_and_is_signed(node: Node) -> tuple[int | None, bool]:
 def _classifier(node: Node, x: Array) -> tuple[Array, Array]:
     labels = class_labels(node)
     only_class, is_signed = _only_class_and_is_signed(node)
-    scores = _forest_by_ids(node).scores(feature_rows(x), len(labels))
+    scores = _forest_by_ids(node).scores(_rows_to_compare(node, x), len(labels))
     if len(labels) != 2 or only_class is None:
         scores = _with_base_values(node, scores)
         return labels[scores.argmax(axis=1)], post_transformed(node, scores)
