@@ -46,6 +46,12 @@ TILING = "def tile(call): return [od.Tiling(block_dim=1, args=(*call.outputs, fl
 CLASS = (
     "class Settings:\n    n = 2\n    def get(self): return self.n\n    @property\n    def p(self): return N\n"
 )
+CHILD = f"""{CLASS}
+class Child(Settings):
+    def get(self): return super().get()
+    def down(self, depth): return self.down(depth - 1) if depth else self.n
+    def listed(self): return [self.n for _ in 'a'][0]
+"""
 
 # What the module starts with, the expression that gives 2, and the statement after which that gives 3.
 CHANGES = {
@@ -72,6 +78,12 @@ CHANGES = {
     "namespace": ("import types\ns = types.SimpleNamespace(n=2)", "s.n", "s.n = 3"),
     "class attribute": (CLASS, "Settings.n", "Settings.n = 3"),
     "new attribute": (CLASS + "s = Settings()", "s.get()", "s.n = 3"),
+    "bound method": (CLASS + "s = Settings(); s.n = 2; f = s.get", "f()", "s.n = 3"),
+    "replaced method": (CLASS + "s = Settings()", "s.get()", "s.get = lambda: 3"),
+    "class's new method": (CLASS + "s = Settings(); s.n = 2", "s.get()", "Settings.get = lambda self: 3"),
+    "recursive method": (CHILD + "s = Child(); s.n = 2", "s.down(2)", "s.n = 3"),
+    "super": (CHILD + "s = Child(); s.n = 2", "s.get()", "s.n = 3"),
+    "self in a comprehension": (CHILD + "s = Child(); s.n = 2", "s.listed()", "s.n = 3"),
     "property": (CLASS + "s, N = Settings(), 2", "s.p", "N = 3"),
     "slot": ("class S: __slots__ = ('n',)\ns = S(); s.n = 2", "s.n", "s.n = 3"),
     "module": ("import settings", "settings.N", "settings.N = 3"),
@@ -102,6 +114,38 @@ def test_a_tiling_may_be_any_callable(device):
         assert op(x).numpy() == 2
         tiler.value = 3.0
         assert op(x).numpy() == 3
+
+
+def test_a_method_is_not_run_again_for_a_change_to_what_it_does_not_read(device):
+    calls = []
+
+    class Layer:
+        def __init__(self):
+            self.weights, self.value = np.zeros(3), 2.0
+
+        def get_value(self):
+            return self.value
+
+        def tile(self, call):
+            calls.append(self.weights.shape)
+            return [od.Tiling(block_dim=1, args=(*call.outputs, self.get_value()))]
+
+    layer = Layer()
+    op, x = operator_with(layer.tile), device.tensor([0.0])
+    assert op(x).numpy() == 2
+    layer.weights += 1
+    assert (op(x).numpy(), len(calls)) == (2, 1)
+    layer.value = 3.0
+    assert (op(x).numpy(), len(calls)) == (3, 2)
+
+
+def test_a_repeated_call_follows_its_tiling_and_kernel(real):
+    module = module_of(MODELS_OPERATOR.format(next(names)))
+    x, out, results = real.tensor([0.0]), real.empty(1, float), []
+    for change in ({}, {"ADDEND": 2.0}, {"FACTOR": 3.0}):
+        vars(module).update(change)
+        results += [module.op(x, out=out).numpy()[0] for _ in range(3)]
+    assert results == [1] * 3 + [2] * 3 + [6] * 3
 
 
 def test_a_tiling_that_keeps_records_still_runs_once_for_each_shape(device):

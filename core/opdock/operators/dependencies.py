@@ -8,6 +8,7 @@ import argparse
 import array
 import dis
 import functools
+import inspect
 import operator
 import site
 import sys
@@ -107,6 +108,7 @@ class _Scanner:
         self._own_package = _package_of(root.func if isinstance(root, functools.partial) else root)
         self._pending: list[object] = [root]
         self._seen: dict[int, object] = {}  # it holds the objects, so that no id is reused
+        self._seen_methods: set[tuple[object, int]] = set()
         self._variables: list[tuple[str, Check]] = []
         self._assigned: set[str] = set()
         self._contents: list[Check] = []
@@ -134,7 +136,7 @@ class _Scanner:
         elif isinstance(value, functools.partial):
             self._pending += value.func, value.args, value.keywords
         elif isinstance(value, MethodType):
-            self._pending += value.__func__, value.__self__
+            self._visit_method(value.__func__, value.__self__)
         elif isinstance(value, property | functools.cached_property):
             self._pending.append(value.fget if isinstance(value, property) else value.func)
         else:
@@ -189,6 +191,16 @@ class _Scanner:
                 if name == "globals":  # any of them may be read, by a name that is computed
                     self._watch_items(lambda: _public_values(function.__globals__))
 
+    def _visit_method(self, function: object, owner: object) -> None:
+        """Follow a method, and only what it reads of its object, which may hold large weights besides."""
+        self._pending.append(function)
+        if not (isinstance(function, FunctionType) and self._is_user_code(function)):
+            self._pending.append(owner)
+        elif (function, id(owner)) not in self._seen_methods:
+            self._seen_methods.add((function, id(owner)))
+            for attributes in _uses_of_self(function.__code__):
+                self._follow_attributes(owner, attributes)
+
     def _follow_attributes(self, value: Any, names: Sequence[str]) -> None:
         """Watch only the attribute that `value.a.b` reads, if that is plain, and else all of the object."""
         for name in names:
@@ -198,8 +210,16 @@ class _Scanner:
                 layout = value.shape, value.dtype
                 self._contents.append(lambda: (value.shape, value.dtype) == layout)  # noqa: B023
                 return
-            if isinstance(value, type) or name not in _attributes_of(value):
+            if isinstance(value, type):
                 break
+            if name not in _attributes_of(value):
+                method = inspect.getattr_static(type(value), name, None)
+                if not isinstance(method, FunctionType):
+                    break
+                self._contents.append(_is_still(functools.partial(_attribute, value, name), _UNDEFINED))
+                self._pending.append(type(value))
+                self._visit_method(method, value)
+                return
             owner, value = value, _attributes_of(value)[name]
             self._contents.append(_is_still(functools.partial(_attribute, owner, name), value))
         self._pending.append(value)
@@ -266,6 +286,26 @@ def _with_nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _with_nested_code(constant)
+
+
+def _uses_of_self(code: CodeType) -> list[list[str]]:
+    """Return the attributes that a method takes in a row from its object, for each use of that object."""
+    if not code.co_argcount or "__class__" in code.co_freevars:  # *args and super() hide the object's name
+        return [[]]
+    uses: list[list[str]] = []
+    in_path = False
+    for instruction in dis.get_instructions(code):
+        if in_path and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            uses[-1].append(instruction.argval)
+            continue
+        # From Python 3.13 on, one instruction may name two variables.
+        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        is_variable = instruction.opcode in dis.haslocal or instruction.opcode in dis.hasfree
+        is_use = is_variable and code.co_varnames[0] in names
+        if is_use:
+            uses.append([])
+        in_path = is_use and len(names) == 1
+    return uses
 
 
 def _is_still(read: Callable[[], object], value: object) -> Check:

@@ -67,8 +67,10 @@ class Operator:
             *map(id, inputs),
         )
         if repeat := out._device._context.repeats.get(key):
-            out._device._resubmit(repeat[0], stream)
-            return out
+            work, is_user_code_current, _ = repeat
+            if is_user_code_current is None or is_user_code_current():
+                out._device._resubmit(work, stream)
+                return out
         plan = self.plan(*inputs, out=out, **options)
         repeats.remember(key, plan, [*inputs, out])
         return plan.run(stream=stream)

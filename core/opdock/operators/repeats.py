@@ -24,10 +24,10 @@ def options_key(options: Mapping[str, Any]) -> object:
 def remember(key: tuple[object, ...], plan: Plan, tensors: Sequence[Tensor | None]) -> None:
     """The key holds the tensors' ids, so it goes as soon as any of them does. It may lack its options."""
     recipe, repeats = plan._recipe, plan._device._context.repeats
-    is_fixed = recipe.call.definition.shape_kind == ShapeKind.INPUT_SHAPES and not recipe.user_functions
+    is_fixed = recipe.call.definition.shape_kind == ShapeKind.INPUT_SHAPES
     has_options = None not in key
     if plan._work and plan._work.lone_batch and is_fixed and has_options:
         if len(repeats) >= MAX_REPEATS:
             repeats.clear()
         watchers = [entry_lives_with(x, repeats, key) for x in tensors if x is not None]
-        repeats[key] = plan._work, watchers
+        repeats[key] = plan._work, recipe.is_current if recipe.user_functions else None, watchers

@@ -78,7 +78,8 @@ class Context:
         self.registry: Any = None
         """The device's implementations of operators, which a higher layer makes when it first needs them."""
         self.plans: OrderedDict[object, Any] = OrderedDict()
-        self.repeats: dict[object, tuple[Work, list[weakref.ref[Any]]]] = {}
+        self.repeats: dict[object, tuple[Work, Callable[[], bool] | None, list[weakref.ref[Any]]]] = {}
+        """Each call's work, a check that its user code is unchanged, and references that drop the entry."""
         self.fallbacks: Counter[str] = Counter()
         self.hazards = HazardCheck(has_observer=bool(self.observer))
         self.dumper: Dumper | None = None
