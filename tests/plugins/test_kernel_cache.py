@@ -130,10 +130,10 @@ def test_its_folders_are_private_whatever_the_umask(tmp_path, monkeypatch, umask
     assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o755
 
 
-def test_a_folder_that_others_could_write_is_closed(project):
-    (folder := project / "cache" / "numba_fast").mkdir(parents=True)
-    folder.chmod(0o775)
-    cache.cached("key", lambda: b"code")
+def test_a_folder_that_others_could_write_is_closed_and_its_objects_are_not_used(project):
+    cache.cached("key", lambda: b"planted")
+    (folder := project / "cache" / "numba_fast").chmod(0o775)
+    assert cache.cached("key", lambda: b"code") == b"code"
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 

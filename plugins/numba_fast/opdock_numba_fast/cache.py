@@ -64,6 +64,8 @@ def _private_folder(setting: str) -> Path:
             folder.chmod(stat.S_IRWXU)
         except PermissionError:
             raise PermissionError(f"{folder} is another user's, and others can write to it") from None
+        for checksum in folder.glob("*.sha256"):  # anyone may have put these objects here
+            checksum.unlink(missing_ok=True)
     return folder
 
 
