@@ -169,12 +169,12 @@ def _is_importing() -> bool:
     return frame is not None
 
 
-def has_abandoned_jobs() -> bool:
+def has_running_jobs() -> bool:
     """Return whether any shielded call is still running."""
     return bool(_running_jobs)
 
 
-def wait_for_abandoned_jobs() -> None:
+def wait_for_running_jobs() -> None:
     """Wait for the shielded calls that are still running."""
     for job in list(_running_jobs):
         job.wait()

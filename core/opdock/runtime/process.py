@@ -115,14 +115,14 @@ def _close_all(crash: BaseException | None) -> None:
     """Finish the work of every device and close it. `crash` is the exception that ends the program."""
     is_ctrl_c = isinstance(crash, KeyboardInterrupt)
     if not is_ctrl_c:
-        interrupts.wait_for_abandoned_jobs()  # a compiler must not be running as its library is torn down
+        interrupts.wait_for_running_jobs()  # a compiler must not be running as its library is torn down
     contexts = list(_contexts)
     for context in contexts:
         context.refuse_new_calls()
     for context in contexts:
         if is_ctrl_c or (crash and not context.drain(SECONDS_AFTER_A_CRASH)):
             context.cancel()
-        if is_ctrl_c and interrupts.has_abandoned_jobs():
+        if is_ctrl_c and interrupts.has_running_jobs():
             continue
         # A cancelled block may never end, and its memory must stay until it does.
         if not any(timeline.is_winding_down for timeline in context.timelines()):

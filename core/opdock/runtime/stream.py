@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from opdock.plugin import ArgumentError, StepKind
-from opdock.runtime import copies
+from opdock.plugin import ArgumentError, StepKind, TensorSpec
+from opdock.runtime import copies, transfers
 from opdock.runtime.capture import Capture, Graph, Mark
 from opdock.runtime.events import Event, Notify, expired, timing_step
 from opdock.runtime.interrupts import WithCleanup
@@ -50,7 +50,7 @@ class Stream:
             return
         self._require_running("copy to an array, which is not a host tensor,", 107041)
         # Only this thread fills the array, so a call that is interrupted cannot write to it later.
-        staging = np.empty(target.shape, target.dtype)
+        staging = transfers.empty_on_host(TensorSpec(target.shape, target.dtype))
         step = copies.copy(self._device, staging, source, is_queued=True).as_step()
         Event(self._device, self._queue(step)).synchronize()
         np.copyto(target, staging)

@@ -19,11 +19,16 @@ def host_is_full(nbytes: int) -> OutOfMemoryError:
     return OutOfMemoryError(f"the host has no room for {nbytes:,} bytes; use a smaller tensor")
 
 
-def read(context: Context, region: Region, spec: TensorSpec) -> Array:
+def empty_on_host(spec: TensorSpec) -> Array:
+    """Return an uninitialised array, or raise `OutOfMemoryError` if the host has no room for it."""
     try:
-        array = np.empty(spec.shape, spec.dtype)
+        return np.empty(spec.shape, spec.dtype)
     except MemoryError as error:
         raise host_is_full(spec.nbytes) from error
+
+
+def read(context: Context, region: Region, spec: TensorSpec) -> Array:
+    array = empty_on_host(spec)
     chunk, out, began = region.lease.chunk, _bytes(array), time.monotonic_ns()
     if chunk.on_host:
         out[:] = chunk.memory[region.start : region.start + out.size]
