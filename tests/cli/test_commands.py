@@ -109,6 +109,13 @@ def test_fallbacks_are_shown(opdock):
     )
 
 
+@pytest.mark.parametrize(("is_training", "start"), [(False, "differs"), (True, "not compared")])
+def test_dropout_counts_as_random_only_in_training(opdock, tmp_path, is_training, start):
+    text = "(float[9] x) => (float[] y) { y = Dropout(x, ratio, mode) }"
+    onnx.save(graphs.model_from(text, ratio=np.float32(0.5), mode=is_training), tmp_path / "dropout.onnx")
+    assert fields(opdock("run", tmp_path / "dropout.onnx"))["agreement"].startswith(start)
+
+
 def test_random_nodes_without_a_seed_are_not_compared(opdock, tmp_path):
     for attribute, start in [("", "not compared"), ("<seed=1.0>", "differs from the NumPy formulas by 0.0")]:
         model = graphs.model_from(f"(float[9] x) => (float[] y) {{ y = RandomUniformLike{attribute}(x) }}")

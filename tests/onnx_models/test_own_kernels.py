@@ -120,6 +120,15 @@ def test_it_serves_a_model_that_has_run_before(override, graph, op):
         assert (model.run(INPUTS)["y"] == 7).all()
 
 
+@pytest.mark.parametrize(("op", "wanted"), [(od.ops.softmax, 14), (od.ops.matmul, 7)])
+def test_it_serves_either_node_of_float16_attention(override, op, wanted):
+    override(op, np.float16)
+    text = "(float16[1,2] x, float16[2,1] t) => (float16[] y) { s = Softmax(x) y = MatMul(s, t) }"
+    with od.open("cpu_ref") as device:
+        model = opdock.onnx.load(graphs.model_from(text), device)
+        assert model.run({"x": np.ones((1, 2), "f2"), "t": np.ones((2, 1), "f2")})["y"] == wanted
+
+
 def test_one_for_another_dtype_prevents_no_fusion(override):
     override(od.ops.relu, np.float16)
     with od.open("cpu_ref") as device, device.profile() as profile:

@@ -52,11 +52,15 @@ class Graph:
     def random_nodes(self) -> Iterator[Node]:
         """Yield the nodes that may draw random numbers, with those of the graphs within it."""
         for node in self.nodes:
-            may_train = node.op_type == "Dropout" and len(node.inputs) > 2
+            may_train = node.op_type == "Dropout" and not all(map(self._is_absent_or_false, node.inputs[2:]))
             if may_train or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
                 yield node
             for graph in node.graphs:
                 yield from graph.random_nodes()
+
+    def _is_absent_or_false(self, name: str) -> bool:
+        fixed = None if name in self.inputs else self.constants.get(name)
+        return not name or (fixed is not None and fixed.array is not None and not fixed.array.any())
 
 
 def _require_limits(size: int, depth: int) -> None:

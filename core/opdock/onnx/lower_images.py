@@ -81,10 +81,13 @@ def _space_to_depth(node: Node, x: Value) -> Value:
 
 def _affine_grid(node: Node, theta: Value, size: Value) -> Value:
     """Multiply each pixel's homogeneous coordinates, with the innermost axis first, by the matrices."""
-    image = (node.integers("size", size) or [])[2:]
+    extents = node.integers("size", size) or []
+    image = extents[2:]
     rank, wide = len(image), np.float64 if theta.spec.dtype == np.float64 else np.float32
-    if not rank or theta.shape[1:] != (rank, rank + 1):
-        raise ValueError(f"theta is {theta.spec}, but an image of {image} needs [batch, {rank}, {rank + 1}]")
+    if not rank or theta.shape != (extents[0], rank, rank + 1):
+        raise ValueError(
+            f"theta is {theta.spec}, but a size of {extents} needs [its batch, {rank}, {rank + 1}]"
+        )
     if node.attrs.get("align_corners"):
         # A single pixel is at both corners. ONNX Runtime puts it at 1.
         centres = [np.linspace(1, -1, extent)[::-1] for extent in image]

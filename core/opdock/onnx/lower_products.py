@@ -14,11 +14,6 @@ from opdock.plugin import kind_of
 
 
 def _matmul(node: Node, a: Value, b: Value) -> Value:
-    if a.op is ops.softmax and a.spec.dtype == b.spec.dtype == np.float16:
-        # Float16 attention as exporters spell it out. Weights rounded to float16 no longer sum to 1, and the
-        # small ones vanish, so they reach the product in float32, as they do in ONNX Runtime.
-        weights = apply(ops.softmax, widen(a.inputs[0]), **a.attrs)
-        return cast(apply(ops.matmul, weights, widen(b)), np.float16)
     return apply(ops.matmul, a, b)
 
 

@@ -59,6 +59,8 @@ def as_matrix(x: Value, axis: int) -> Value:
 def _squeeze(node: Node, x: Value, axes: Value | None = None) -> Value:
     named = node.integers("axes", axes)
     gone = checked_axes(named, x.rank) if named else [axis for axis in range(x.rank) if x.shape[axis] == 1]
+    if any(x.shape[axis] != 1 for axis in gone):
+        raise ValueError(f"its input is {x.spec}, and its axes are {named}; give only axes of size 1")
     return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in gone])
 
 

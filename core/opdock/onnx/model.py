@@ -39,11 +39,23 @@ def load(
     kernels: FilePath | None = None,
     progress: bool | None = None,
 ) -> "Model":
-    """Read and check a model. Without a device, `od.open()` gives one.
+    """Read and check an ONNX model.
 
-    `operators` serve the nodes that they are named after, as in "com.example.Shift". `kernels` names a
-    kernel store, whose binaries are used in place of compiling. `progress` prints each kernel to standard
-    error as it is compiled; by default, only on a terminal.
+    Args:
+        model: The path of a model's file, or a `ModelProto`.
+        device: Where it will run. By default `od.open()` gives one.
+        operators: Your operators, by the op type of the nodes that they serve, as in "com.example.Shift".
+        kernels: The path of a kernel store, whose binaries are used in place of compiling.
+        progress: Whether to name each kernel on standard error as it is compiled. By default that is done
+            only on a terminal.
+
+    Returns:
+        The model, which plans each set of input shapes when it first runs at them.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        ModelError: If the file cannot be read, or is not a valid model.
+        UnsupportedError: If nothing serves one of its op types.
     """
     if not isinstance(device, devices.Device | None):
         raise ArgumentError(f"device is {device!r}; give one from od.open()")
@@ -145,7 +157,17 @@ class Model:
                 raise
 
     def run_formulas(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Return what `run` should give: each node by its NumPy formula on the host, with nothing fused."""
+        """Compute each node by its NumPy formula on the host, with nothing fused.
+
+        Args:
+            inputs: The same inputs as `run` takes.
+
+        Returns:
+            The outputs that `run` should give.
+
+        Raises:
+            ArgumentError: If the inputs do not fit, or the model is closed.
+        """
         with host_memory_errors("run the model"):
             stages = Stages(self._reader, FormulaRunner(self._device.impl_mode))
             return self._run(stages, self._checked(inputs))
@@ -157,9 +179,18 @@ class Model:
         shapes: Mapping[str, Sequence[int]] | None = None,
         seed: int = 0,
     ) -> dict[str, Any]:
-        """Random inputs. `dims` sizes dynamic dimensions by their names, and `shapes` whole inputs.
+        """Draw random inputs. A dynamic axis that is given no size has 1 element if it is first, else 64.
 
-        Any other dynamic axis has 1 element if it is the first, and else 64.
+        Args:
+            dims: The sizes of dynamic dimensions, by their names.
+            shapes: The shapes of whole inputs, by their names.
+            seed: The same seed gives the same inputs.
+
+        Returns:
+            Inputs that `run` takes.
+
+        Raises:
+            ArgumentError: If a name is not the model's, or a size or the seed is wrong.
         """
         if not isinstance(seed, int) or seed < 0:
             raise ArgumentError(f"seed is {seed!r}; give an integer from 0")
@@ -173,6 +204,13 @@ class Model:
 
         It holds the model's `binaries`. If an input has an open size, it also holds those that the same
         operators need at other sizes, which are compiled now.
+
+        Args:
+            path: The file to write. One that exists is replaced only if it is a kernel store.
+
+        Raises:
+            ArgumentError: If the model has not run or is closed, or the file cannot be written.
+            UnsupportedError: If the backend has no binaries.
         """
         # These are slow to import.
         from opdock.operators.other_sizes import binaries_at_other_sizes

@@ -8,7 +8,8 @@ import onnx
 
 from opdock import ops
 from opdock.onnx.nodes import Node
-from opdock.onnx.values import Value, apply
+from opdock.onnx.rewriting import Uses, altered, rewritten
+from opdock.onnx.values import Value, apply, computed_in_order
 
 WIDE_FUNCTION_BODIES = frozenset(
     {
@@ -33,6 +34,28 @@ def is_narrow(x: Value) -> bool:
 def widen(x: Value) -> Value:
     """Return a float16 or bfloat16 value as float32, and any other as it is."""
     return cast(x, np.float32) if is_narrow(x) else x
+
+
+def with_wide_attention_weights(outputs: list[Value]) -> list[Value]:
+    """Return equal values in which a float16 softmax reaches the product that follows it in float32.
+
+    That is attention as exporters spell it out. Weights that are rounded to float16 no longer sum to 1, and
+    the small ones vanish. ONNX Runtime does not round them either.
+    """
+
+    def widened(product: Value, uses: Uses) -> Value | None:
+        if not _is_product_of_float16_softmax(product):
+            return None
+        weights, *others = product.inputs
+        wide_weights = altered(weights, widen(weights.inputs[0]))
+        return cast(altered(product, wide_weights, *(x and widen(x) for x in others)), np.float16)
+
+    is_needed = any(map(_is_product_of_float16_softmax, computed_in_order(outputs)))
+    return rewritten(outputs, widened) if is_needed else outputs
+
+
+def _is_product_of_float16_softmax(value: Value) -> bool:
+    return value.op is ops.matmul and value.spec.dtype == np.float16 and value.inputs[0].op is ops.softmax
 
 
 def narrow_outputs(
