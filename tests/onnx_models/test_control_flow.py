@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx import parser
+from onnx import numpy_helper, parser
 
 import opdock as od
 import opdock.onnx
@@ -44,6 +44,78 @@ def test_a_loop_that_takes_no_step_gives_what_it_was_given_and_empty_stacks(real
     for turns, go in [(0, True), (3, False), (-1, True)]:
         last, stacked = model.run({"x": np.float32([1, 2]), "turns": turns, "go": go}).values()
         assert (last.tolist(), stacked.shape, stacked.dtype) == ([1, 2], (0, 2), np.float32)
+
+
+def run_on_cpu_ref(proto, inputs, **options):
+    with od.open("cpu_ref", fallback="allow") as device:
+        return opdock.onnx.load(proto, device, **options).run(inputs)["y"]
+
+
+def loop_of(nodes, declared="float[]", shape="2, 3"):
+    text = f"""(float[{shape}] x, int64 turns) => (float[] y) {{
+        y = Loop(turns, yes) <body = b (int64 i, bool go) => (bool on, {declared} o) {{
+            on = Identity(go)  {nodes} }}> }}"""
+    return graphs.model_from(text, yes=True, two=[2], zero=0)
+
+
+NO_TURN = {"x": graphs.normal(2, 3), "turns": np.array(0)}
+BODIES = {
+    "traced": "o = Neg(x)",
+    "fallback": "t = Tan(x)  o = Transpose(t)",
+    "between stages": "o, where = TopK(x, two)",
+    "row of the turn": "o = Gather(x, i)",
+    "data-dependent": "n = NonZero(x)  o = Cast<to=1>(n)",
+    "sequence": "s = SequenceConstruct(x, x)  o = SequenceAt(s, i)",
+    "if": """c = Equal(i, zero)  o = If(c) <then_branch = t () => (float[] p) { p = Neg(x) },
+        else_branch = e () => (float[] q) { q = Abs(x) }>""",
+    "loop": """o = Loop(i, yes, x) <body = l (int64 j, bool g, float[2, 3] p) => (bool h, float[2, 3] q) {
+        h = Identity(g)  q = Neg(p) }>""",
+    "scan": "o = Scan(x) <num_scan_inputs = 1, body = s (float[] p) => (float[] q) { q = Neg(p) }>",
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_a_loop_of_no_turns_gives_scan_outputs_of_the_bodys_shape(body):
+    proto = loop_of(BODIES[body])
+    with_a_turn = graphs.oracle(proto)(NO_TURN | {"turns": np.array(1)})["y"].shape[1:]
+    wanted = (2, 0) if body == "data-dependent" else with_a_turn
+    assert run_on_cpu_ref(proto, NO_TURN).shape == (0, *wanted)
+
+
+@pytest.mark.parametrize("declared", ["float[?, ?]", "float[a, b]", "float[2, ?]"])
+def test_open_sizes_of_an_empty_scan_output_are_filled_in(declared):
+    proto = loop_of("o = Neg(x)", declared)
+    assert run_on_cpu_ref(proto, NO_TURN).shape == graphs.oracle(proto)(NO_TURN)["y"].shape == (0, 2, 3)
+
+
+def test_a_body_that_takes_no_turn_need_not_fit_its_inputs():
+    proto = loop_of("o = MatMul(x, x)", "float[?, ?]", "a, b")
+    assert_close(run_on_cpu_ref(proto, NO_TURN), graphs.oracle(proto)(NO_TURN)["y"], 0)
+
+
+@pytest.mark.parametrize(
+    ("opset", "call", "shape", "wanted"),
+    [
+        (17, "(x) <", (0, 3), (0, 3)),
+        (17, "(x) <scan_output_axes = [1],", (0, 3), (3, 0)),
+        (17, "(x) <scan_input_axes = [1], scan_output_axes = [-1],", (2, 0, 3), (2, 3, 0)),
+        (8, '("", x) <', (2, 0, 3), (2, 0, 3)),
+        (8, '("", x) <', (0, 2, 3), (0, 2, 3)),
+    ],
+)
+def test_a_scan_of_nothing_gives_scan_outputs_of_the_bodys_shape(opset, call, shape, wanted):
+    text = f"""(float[] x) => (float[] y) {{
+        y = Scan {call} num_scan_inputs = 1, body = b (float[] u) => (float[] o) {{ o = Neg(u) }}> }}"""
+    assert run_on_cpu_ref(graphs.model_from(text, opset), {"x": np.ones(shape, "f4")}).shape == wanted
+
+
+def test_a_scan_output_that_changes_its_shape_is_refused():
+    proto = loop_of("r = Range(zero, i, one)  o = Cast<to=1>(r)")
+    proto.graph.initializer.append(numpy_helper.from_array(np.array(1), "one"))
+    with pytest.raises(
+        od.ArgumentError, match=r"'o' has the shape \[0\] in turn 0, but \[1\] in turn 1; keep"
+    ):
+        run_on_cpu_ref(proto, NO_TURN | {"turns": 2})
 
 
 def test_a_loops_turn_and_condition_may_be_vectors_of_one_element(real):

@@ -2,29 +2,33 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 
 from opdock.onnx.graphs import Graph
-from opdock.onnx.nodes import Deferred, Executor, Node, Rule
+from opdock.onnx.nodes import Deferred, Executor, Node, Rule, sizes_of
 from opdock.onnx.reading import numpy_dtype
-from opdock.onnx.values import Held, constant, plain
+from opdock.onnx.values import Held, Value, constant, plain
 from opdock.operators.definition import Array
+from opdock.ops.rules import BOOL, INT64
+from opdock.plugin import TensorSpec
+
+T = TypeVar("T")
 
 
 def arguments(
-    node: Node, graph: Graph, held: Sequence[Held], inputs: Sequence[Held] | None = None
-) -> dict[str, Held]:
+    node: Node, graph: Graph, held: Sequence[T], inputs: Sequence[T] | None = None
+) -> dict[str, T | None]:
     """What a graph of this node is given. `inputs` are by default the node's own, and missing ones None."""
     given = [*held[: len(node.inputs)], *[None] * len(graph.inputs)] if inputs is None else inputs
     if inputs is not None and len(inputs) != len(graph.inputs):
         raise ValueError(f"its body takes {len(graph.inputs)} inputs, but it has {len(inputs)} to give")
     around = dict(zip(node.reads, held, strict=True))
-    return {name: around[name] for name in graph.captures} | dict(zip(graph.inputs, given, strict=False))
+    return {**{name: around[name] for name in graph.captures}, **dict(zip(graph.inputs, given, strict=False))}
 
 
 def branch(node: Node, condition: Sequence[object]) -> Graph:
@@ -39,49 +43,72 @@ def _if(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held]:
     return executor.run_graph(graph, arguments(node, graph, held))
 
 
+def turn_and_condition(node: Node) -> list[Value]:
+    """Return values that stand for the first two inputs of a Loop's body: scalars, or vectors of one."""
+    ranks = (len(sizes_of(onnx.TypeProto.FromString(x)) or ()) for x in node.attrs["body"].input_types[:2])
+    return [Value(TensorSpec((1,) * rank, dtype)) for rank, dtype in zip(ranks, (INT64, BOOL), strict=False)]
+
+
 def _loop(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held]:
     body, (limit, condition, *carried) = node.attrs["body"], map(plain, held[: len(node.inputs)])
     goes_on, most = condition is None or condition.item(), math.inf if limit is None else limit.item()
     steps: list[Any] = []
-    turn_shape, condition_shape = ([1] * len(_declared(each).shape.dim) for each in body.input_types[:2])
-    go_on = constant(np.ones(condition_shape if condition is None else condition.shape, bool))
+    turn, declared_condition = turn_and_condition(node)
+    go_on = constant(np.ones(declared_condition.shape if condition is None else condition.shape, bool))
     while goes_on and len(steps) < most:
-        given = arguments(node, body, held, [np.full(turn_shape, len(steps)), go_on, *carried])
+        given = arguments(node, body, held, [np.full(turn.shape, len(steps)), go_on, *carried])
         next_condition, *results = map(plain, executor.run_graph(body, given))
         goes_on = condition is None or next_condition.item()
         carried = results[: len(carried)]
         steps.append(results[len(carried) :])
-    return [*carried, *_stacked(steps, body.output_types[1 + len(carried) :])]
+    first = 1 + len(carried)
+    if not steps:
+        return [*carried, *_empty_stacks(node, executor, held, [turn, go_on, *carried], first)]
+    return [*carried, *_stacked(steps, body.outputs[first:])]
 
 
-def _declared(kind: bytes) -> Any:
-    return onnx.TypeProto.FromString(kind).tensor_type
+def _stacked(steps: Sequence[Sequence[Array]], names: Sequence[str]) -> list[Array]:
+    """Stack what each turn gave for the body's outputs of these names."""
+    columns = [*zip(*steps, strict=True)]
+    for name, column in zip(names, columns, strict=True):
+        for turn, array in enumerate(column):
+            if array.shape != column[0].shape:
+                raise ValueError(
+                    f"its scan output {name!r} has the shape {list(column[0].shape)} in turn 0, but "
+                    f"{list(array.shape)} in turn {turn}; keep one shape, or collect it in a sequence"
+                )
+    return [*map(np.stack, columns)]
 
 
-def _stacked(steps: Sequence[Sequence[Array]], types: Sequence[bytes]) -> list[Array]:
-    if steps:
-        return [np.stack(column) for column in zip(*steps, strict=True)]
-    declared = [*map(_declared, types)]
-    if not all(each.elem_type for each in declared):
-        raise ValueError(
-            "it takes no step, and its body gives a scan output no type; run onnx.shape_inference on it"
-        )
-    return [
-        np.empty(
-            [0, *(size.dim_value for size in each.shape.dim)], numpy_dtype("a scan output", each.elem_type)
-        )
-        for each in declared
-    ]
+def _empty_stacks(
+    node: Node, executor: Executor, held: Sequence[Held], inputs: Sequence[Held], first: int
+) -> list[Array]:
+    """Return the scan outputs of no turns, which are the body's outputs from `first` on.
+
+    They have the shapes that a turn on `inputs` would give. As in ONNX Runtime, a size that cannot be known
+    is 0, and a value of unknown rank counts as a scalar.
+    """
+    body, stacks = node.attrs["body"], []
+    types = [*map(onnx.TypeProto.FromString, body.output_types[first:])]
+    if any((sizes := sizes_of(each)) is None or None in sizes for each in types):
+        types = executor.output_types(body, arguments(node, body, held, inputs))[first:]
+    for name, kind in zip(body.outputs[first:], types, strict=True):
+        if not kind.tensor_type.elem_type:
+            raise ValueError(f"it takes no turn, and its scan output {name!r} has no type; declare one")
+        dtype = numpy_dtype("a scan output", kind.tensor_type.elem_type)
+        stacks.append(np.empty([0, *(size or 0 for size in sizes_of(kind) or ())], dtype))
+    return stacks
+
+
+def listed(node: Node, name: str) -> Iterable[int]:
+    """Return a Scan's list of axes or directions, which by default has 0 for each input or output."""
+    return node.attrs.get(name) or itertools.repeat(0)
 
 
 def _scanned(
     node: Node, executor: Executor, held: Sequence[Held], states: Sequence[Any], sequences: Sequence[Array]
 ) -> list[Any]:
-    body, attrs, steps = node.attrs["body"], node.attrs, []
-
-    def each(name: str) -> Any:
-        return attrs.get(name) or itertools.repeat(0)
-
+    body, steps, each = node.attrs["body"], [], partial(listed, node)
     directions = each("scan_input_directions" if node.opset > 8 else "directions")
     sequences = [
         np.moveaxis(x, axis, 0)[:: -1 if is_reversed else 1]
@@ -94,12 +121,23 @@ def _scanned(
         results = [*map(plain, executor.run_graph(body, given))]
         states = results[: len(states)]
         steps.append(results[len(states) :])
-    outputs = _stacked(steps, body.output_types[len(states) :])
+    if steps:
+        outputs = _stacked(steps, body.outputs[len(states) :])
+    else:
+        slices = [Value(TensorSpec(x.shape[1:], x.dtype)) for x in sequences]
+        stacks = _empty_stacks(node, executor, held, [*states, *slices], len(states))
+        outputs = [*map(_with_room_for_axis, stacks, each("scan_output_axes"))]
     layouts = zip(outputs, each("scan_output_axes"), each("scan_output_directions"), strict=False)
     return [
         *states,
         *(np.moveaxis(y[:: -1 if is_reversed else 1], 0, axis) for y, axis, is_reversed in layouts),
     ]
+
+
+def _with_room_for_axis(stack: Array, axis: int) -> Array:
+    """Give an empty stack, whose rank may be unknown, at least the rank that has this axis."""
+    missing = max(axis + 1, -axis) - stack.ndim
+    return stack.reshape(stack.shape + (0,) * missing)
 
 
 def _scan(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held]:
@@ -108,6 +146,11 @@ def _scan(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held
         return _scanned(node, executor, held, inputs[:-count], inputs[-count:])
     # In opset 8 all have a batch axis first, and a shorter sequence leaves zeros.
     lengths, states, sequences, rows = inputs[0], inputs[1:-count], inputs[-count:], []
+    if not len(sequences[0]):
+        slices = [Value(TensorSpec(x.shape[1:], x.dtype)) for x in states]
+        slices += [Value(TensorSpec(x.shape[2:], x.dtype)) for x in sequences]
+        stacks = _empty_stacks(node, executor, held, slices, len(states))
+        return [*states, *(y.reshape(*sequences[0].shape[:2], *y.shape[1:]) for y in stacks)]
     for row, full in enumerate(map(len, sequences[0])):
         length = full if lengths is None else lengths[row]
         results = _scanned(
@@ -115,7 +158,7 @@ def _scan(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held
         )
         padded = (np.pad(y, [(0, full - length)] + [(0, 0)] * (y.ndim - 1)) for y in results[len(states) :])
         rows.append([*results[: len(states)], *padded])
-    return _stacked(rows, node.attrs["body"].output_types)
+    return _stacked(rows, node.attrs["body"].outputs)
 
 
 def _steered(run: Any) -> Rule:

@@ -103,6 +103,8 @@ class Executor(Protocol):
 
     def run_graph(self, graph: "Graph", given: Mapping[str, Held]) -> list[Held]: ...
 
+    def output_types(self, graph: "Graph", given: Mapping[str, Held]) -> list[onnx.TypeProto]: ...
+
     def run_operator(
         self, node: Node, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
     ) -> Sequence[Array]: ...
@@ -140,3 +142,11 @@ def type_of(spec: TensorSpec | None) -> onnx.TypeProto:
     if spec is None or spec is LIST:
         return onnx.TypeProto()
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(spec.dtype), spec.shape)
+
+
+def sizes_of(kind: onnx.TypeProto) -> list[int | None] | None:
+    """Return the shape of an ONNX type, with None for each unknown size, or None if its rank is unknown."""
+    if not kind.tensor_type.HasField("shape"):
+        return None
+    sizes = kind.tensor_type.shape.dim
+    return [size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else None for size in sizes]

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import onnx
 
+from opdock.onnx import inference
 from opdock.onnx.fusions import FUSED_OPERATORS
 from opdock.onnx.graphs import Graph, Reader
 from opdock.onnx.nodes import Node
@@ -110,6 +112,10 @@ class Stages:
             for name in stage.dead:
                 held.pop(name, None)
             predecessor = stage.identity
+
+    def output_types(self, graph: Graph, given: Mapping[str, Held]) -> list[onnx.TypeProto]:
+        """Return what can be known of the types of the graph's outputs, without running it."""
+        return inference.output_types(self._reader, graph, given)
 
     def _drop_stages_if_outdated(self) -> None:
         """Start afresh if an operator has been given another implementation since it was traced."""

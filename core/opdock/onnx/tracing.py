@@ -40,6 +40,8 @@ RULES = (
 )
 _FOR_ANY_VALUE = {**lower_shapes.FOR_ANY_VALUE, **lower_sequences.RULES, **control.RULES}
 _WRONG_FUNCTION_BODIES = {"Bernoulli"}  # its body gives 1 with the probability that is meant for 0
+NODE_ERRORS = ValueError, LookupError, ArithmeticError, TypeError, AttributeError, LaunchError
+"""A rule raises one of these for a node that does not fit its inputs."""
 
 
 class Halt(NamedTuple):
@@ -76,20 +78,13 @@ class Trace:
             node = self._graph.nodes[position]
             values = [self.value(name) for name in node.reads]
             try:
-                lowered = self._lowered(node, values)
+                lowered = self.lowered(node, values)
             except ValuesNeededError as needed:
                 names = (
                     name for name, value in zip(node.reads, values, strict=True) if value in needed.values
                 )
                 return Halt(position, tuple(dict.fromkeys(names)))
-            except (
-                ValueError,
-                LookupError,
-                ArithmeticError,
-                TypeError,
-                AttributeError,
-                LaunchError,
-            ) as error:
+            except NODE_ERRORS as error:
                 if not is_outermost:
                     raise
                 shown = ", ".join(f"{name!r} as {value.spec}" for value, name in [*self.inputs.items()][:8])
@@ -109,7 +104,7 @@ class Trace:
     def _lacks_outputs(self, node: Node, results: Sequence[object]) -> bool:
         return any(name and name in self._graph.last_uses for name in node.outputs[len(results) :])
 
-    def _lowered(self, node: Node, values: list[Value | None]) -> Lowered:
+    def lowered(self, node: Node, values: list[Value | None]) -> Lowered:
         """Lower a node by the user's operator, its function, our rule, ONNX's function or a fallback."""
         if op := node.operator:
             if (
