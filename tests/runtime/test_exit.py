@@ -20,6 +20,15 @@ def fail():
     stream.call(int, "not a number")
     return stream
 
+def catch_where_it_was_passed_on():
+    failed = fail()
+    waiting = failed.device.stream()
+    waiting.wait(failed.record())
+    try:
+        waiting.synchronize()
+    except od.LaunchError:
+        return failed
+
 """
 
 
@@ -54,6 +63,8 @@ def test_the_status_says_whether_work_failed_unseen(tmp_path):
         "kept = fail(); time.sleep(0.1); del kept": 1,
         "kept = fail(); sys.exit(0)": 1,
         "kept = fail()\ntry: kept.synchronize()\nexcept od.LaunchError: pass": 0,
+        "kept = catch_where_it_was_passed_on()": 0,
+        "kept = catch_where_it_was_passed_on(); kept.call(print, 'skipped')": 1,
         "kept = save(); sys.exit(3)": 3,
         "kept = save(); 1 / 0": 1,
     }
@@ -70,7 +81,7 @@ for number, ending in enumerate({list(endings)}):
     assert done.stdout.splitlines() == [
         f"{'saved ' * ('save' in ending)}{status}" for ending, status in endings.items()
     ]
-    assert done.stderr.count("failure unseen: callback int failed: ValueError: invalid literal") == 4
+    assert done.stderr.count("failure unseen: callback int failed: ValueError: invalid literal") == 5
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"] * len(endings)
 
 

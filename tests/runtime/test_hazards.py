@@ -71,17 +71,55 @@ def test_reading_what_is_only_captured_is_refused_and_spoils_the_capture(dev, wr
     assert od.ops.neg(y).numpy() == -2
 
 
-@pytest.mark.parametrize("planned", [False, True])
-def test_a_captured_operators_new_output_can_be_read_only_once_the_graph_has_run(dev, planned):
+MAKERS = {
+    "call": lambda x, stream: od.ops.neg(x, stream=stream),
+    "plan": lambda x, stream: od.ops.neg.plan(x).run(stream=stream),
+    "plan on new inputs": lambda x, stream: od.ops.neg.plan(x).run(x, stream=stream),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_a_captured_operators_new_output_can_be_read_only_once_the_graph_has_run(dev, make):
     x, side = dev.tensor(np.float32([1])), dev.stream()
-    plan = od.ops.neg.plan(x)
     with side.capture() as graph:
-        y = plan.run(dev.tensor(np.float32([1])), stream=side) if planned else od.ops.neg(x, stream=side)
+        y = make(x, side)
     for read in (y.numpy, lambda: od.ops.neg(y)):
         with pytest.raises(od.CheckError, match="only captured"):
             read()
     graph.run(stream=side)
     assert y.numpy() == -1
+
+
+def test_a_plans_earlier_result_can_be_read_after_it_is_captured(dev):
+    plan, side = od.ops.neg.plan(dev.tensor(np.float32([1]))), dev.stream()
+    y = plan.run()
+    dev.synchronize()
+    with side.capture():
+        plan.run(stream=side)
+    assert y.numpy() == -1
+
+
+def test_the_new_output_of_a_capture_that_failed_cannot_be_read(dev):
+    x, side = dev.tensor(np.float32([1])), dev.stream()
+    with contextlib.suppress(KeyError), side.capture():
+        y = od.ops.neg(x, stream=side)
+        raise KeyError
+    with pytest.raises(od.CheckError, match="only captured"):
+        y.numpy()
+
+
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_graphs_consumer_may_be_queued_first_behind_a_notify(dev, is_direct):
+    x, ready = dev.tensor(np.float32([1])), od.Notify()
+    producer, waiter, follower = (dev.stream() for _ in range(3))
+    with producer.capture() as graph:
+        y = od.ops.neg(x, stream=producer)
+    waiter.wait(ready)
+    follower.wait(waiter.record())
+    z = od.ops.add(y, y, stream=waiter if is_direct else follower)
+    graph.run(stream=producer)
+    producer.signal(ready)
+    assert z.numpy() == -2
 
 
 def test_a_notify_orders_work_though_its_signal_is_queued_later(dev):
@@ -164,4 +202,20 @@ def test_exactly_the_unordered_conflicts_are_refused(fast, program):
                 copies.append((source, target))
                 values[target] = values[source]
     assert rows.numpy().tolist() == values
+    fast.synchronize()
+
+
+SLICE = st.tuples(st.integers(0, 99), st.integers(1, 40)).map(lambda pair: range(pair[0], sum(pair)))
+
+
+@given(st.lists(SLICE, min_size=1, max_size=30), st.lists(SLICE, min_size=1, max_size=8))
+def test_exactly_the_slices_that_overlap_are_refused(fast, earlier, later):
+    memory, first, second = fast.empty(140, np.uint8), fast.stream(), fast.stream()
+    with held_back(first):
+        for part in earlier:
+            first.memset(memory[part.start : part.stop], 1)
+        for part in later:
+            overlaps = any(set(part) & set(other) for other in earlier)
+            with pytest.raises(od.CheckError) if overlaps else contextlib.nullcontext():
+                second.memset(memory[part.start : part.stop], 2)
     fast.synchronize()

@@ -86,8 +86,7 @@ def test_launches_operators_and_waits(device, one_in):
         device.synchronize()
 
     def check(_):
-        with contextlib.suppress(od.LaunchError):  # one stream may have waited for the other's cancelled work
-            device.synchronize(timeout=30)
+        device.synchronize(timeout=30)
         assert_whole_or_cancelled(y, VALUES, 2 * VALUES, -2 * VALUES)
         device.copy(y, -VALUES)
         assert od.ops.neg(y, out=y).numpy().tolist() == VALUES.tolist()

@@ -41,6 +41,34 @@ def test_ctrl_c_returns_while_a_block_runs_and_no_further_block_starts(real):
     assert started[0] <= real.info.cores
 
 
+@pytest.mark.parametrize("by_notify", [False, True])
+@pytest.mark.parametrize("interrupted", ["the device", "the first stream"])
+def test_streams_that_waited_for_cancelled_work_run_their_next_work(dev, by_notify, interrupted):
+    first, second, third, bystander = streams = [dev.stream() for _ in range(4)]
+    release, ready, log = threading.Event(), od.Notify(), []
+
+    def hand_over():
+        if by_notify:
+            first.signal(ready)
+        second.wait(ready if by_notify else first.record())
+        third.wait(second.record())
+
+    for stream in (first, bystander):
+        stream.call(release.wait, 60)
+    hand_over()
+    third.call(log.append, "cancelled")
+    bystander.call(log.append, "bystander")
+    with ctrl_c_soon():
+        (dev if interrupted == "the device" else first).synchronize()
+    release.set()
+    bystander.synchronize()
+    hand_over()
+    for stream in streams:
+        stream.call(log.append, "new")
+    dev.synchronize()
+    assert log == ["bystander"] * (interrupted != "the device") + ["new"] * 4
+
+
 def test_cancelled_work_cannot_overwrite_what_the_host_writes_later(dev):
     release = threading.Event()
 

@@ -54,11 +54,7 @@ class Operator:
     ) -> Any:
         """Both phases in one call. Takes what `plan` takes, and returns what `Plan.run` returns."""
         if type(out) is not Tensor:
-            plan = self.plan(*inputs, out=out, **options)
-            result = plan.run(stream=stream)
-            if out is None and stream is not None and (capture := stream._capture):
-                capture.add_new_outputs(plan._outputs)
-            return result
+            return self.plan(*inputs, out=out, **options).run(stream=stream)
         key = (
             self,
             self._definition.revision,

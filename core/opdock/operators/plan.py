@@ -49,7 +49,7 @@ class Plan:
         self._config = config
         self._outputs: tuple[Tensor, ...] = ()
         self._work: Work | None = None
-        self._owns_outputs = out is None
+        self._owns_outputs = self._has_unwritten_outputs = out is None
         if config.block_offset or config.total_blocks:
             raise self._refusal(
                 "got a block_offset or total_blocks; its tiling chooses the blocks, so leave those out"
@@ -99,6 +99,8 @@ class Plan:
         """
         if self._work and not inputs and out is None and workspace is None:
             self._device._resubmit(self._work, stream)
+            if self._has_unwritten_outputs:
+                self._note_first_write(self._outputs, stream)
             return self._result
         target = self._device._stream(stream)
         self._device._context.check_open()
@@ -114,9 +116,16 @@ class Plan:
         if not outputs:
             return _unpacked(self._promise(inputs, target))
         target._submit(self._bind(inputs, outputs, self._workspace(workspace, (*inputs, *outputs))))
-        if needs_new_outputs and (capture := target._capture):
-            capture.add_new_outputs(outputs)
+        if needs_new_outputs or (out is None and self._has_unwritten_outputs):
+            self._note_first_write(outputs, stream)
         return _unpacked(outputs)
+
+    def _note_first_write(self, outputs: tuple[Tensor, ...], stream: Stream | None) -> None:
+        """Tell the stream's capture, if it has one, that these outputs hold nothing until its graph runs."""
+        if stream is not None and (capture := stream._capture):
+            capture.add_new_outputs(outputs)
+        if outputs is self._outputs:
+            self._has_unwritten_outputs = False
 
     def _bind(
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], workspace: Tensor | None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from opdock.plugin import ArgumentError, CheckError, ParameterKind, Site
 from opdock.runtime.failures import OnlyCaptured
 from opdock.runtime.memory import Allocation
-from opdock.runtime.unfinished_work import Use, uses_of
+from opdock.runtime.uses import UseIndex, uses_of
 from opdock.runtime.work import Region, Segment, Step, Work
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ class Capture:
         self._steps: list[Step] = []
         self._clocks: dict[Stream, Clock] = {}
         self._invalidated_by: str | None = None
-        self._writes: dict[int, dict[Use, str]] = {}
-        """By the id of each allocation, what the steps may write in it, with their names."""
+        self._writes: UseIndex[str] = UseIndex()
+        """What the steps may write, with their names."""
         self._new_outputs: set[Allocation] = set()
 
     def start(self) -> None:
@@ -58,9 +58,9 @@ class Capture:
             for step in work.steps
         ]
         if not stream._timeline.is_private:  # no other stream can read the memory of a private one
-            for allocation, use, name in uses_of(steps):
+            for use, name in uses_of(steps):
                 if use.may_write:
-                    self._writes.setdefault(allocation, {})[use] = name
+                    self._writes[use] = name
         self._steps += steps
         self._clocks[stream][stream] += 1
 
@@ -117,15 +117,16 @@ class Capture:
             step._replace(regions=tuple(r for r in step.regions if r.access is not ParameterKind.OUT))
             for step in work.steps
         ]
-        for allocation, use, name in uses_of(reading):
-            for written, writer in list(self._writes.get(allocation, {}).items()):
-                if written.conflicts_with(use):
-                    problem = (
-                        f"{name} on {stream_name} reads a tensor that {writer} writes, "
-                        "which is only captured and has not run"
-                    )
-                    self._invalidated_by = self._invalidated_by or problem
-                    raise CheckError(f"{problem}; give it the capturing stream as its stream=")
+        for use, name in uses_of(reading):
+            with self._origin._context.lock:  # another thread may be adding to the capture
+                writer = next(self._writes.conflicts(use), None)
+            if writer:
+                problem = (
+                    f"{name} on {stream_name} reads a tensor that {writer} writes, "
+                    "which is only captured and has not run"
+                )
+                self._invalidated_by = self._invalidated_by or problem
+                raise CheckError(f"{problem}; give it the capturing stream as its stream=")
 
     def stop(self) -> None:
         """Let the streams run their work again. This is safe to repeat, and safe without a `start`."""
@@ -136,6 +137,8 @@ class Capture:
                 if stream._capture is self:
                     stream._capture = None
             context.hazards.remove_capture(self)
+            self._forbid_reading_new_outputs()  # also if no graph comes of it
+            self._new_outputs = set()
 
     def result(self) -> list[Step]:
         if self._invalidated_by:
@@ -149,11 +152,12 @@ class Capture:
                 "end with origin.wait(that_stream.record())",
                 code=107025,
             )
-        self._forbid_reading_new_outputs()
         return self._steps
 
     def _forbid_reading_new_outputs(self) -> None:
         """Count as damaged the new bytes that the graph writes before it reads them. Its run repairs them."""
+        if not self._new_outputs:
+            return
         for step in reversed(self._steps):  # last to first, so that the first use of a byte decides
             regions = [region for region in step.regions if region.allocation in self._new_outputs]
             for allocation, _, start, stop, access, _ in regions:

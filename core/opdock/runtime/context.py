@@ -260,6 +260,12 @@ class Context:
         for timeline in self.timelines():
             timeline.cancel()
 
+    def dismiss_seen_failures(self) -> None:
+        """Drop each failure that a wait has raised already, on another stream that it reached."""
+        for timeline in self.timelines():
+            if (failure := timeline.unreported_failure) and not failure.is_unseen:
+                failure.reported = True
+
     def report_failures(self, awaited: Iterable[Task] = ()) -> None:
         """Raise the first failure of the awaited tasks, or that nobody has seen. All streams then work.
 

@@ -174,6 +174,12 @@ class Notify:
             self._is_set, self._failure = True, failure
             self._changed.notify_all()
 
+    def _drop_skipped_signal(self) -> None:
+        """Clear a signal that was cancelled together with its wait, so that it fails no later wait."""
+        with self._lock:
+            if self._failure:
+                self._is_set, self._failure, self._turn = False, None, None
+
     def _take(self, task: Task, seconds: float) -> bool:
         with self._lock:
             if not self._changed.wait_for(lambda: self._is_set, seconds) or task.is_over():

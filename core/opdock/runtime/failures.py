@@ -11,12 +11,26 @@ class Failure:
     def __init__(self, name: str, cause: BaseException, site: Site, captured_at: Site | None = None) -> None:
         self.reported = False
         self._cause = cause
+        self._origin: Failure | None = getattr(cause, "_passed_on_from", None)
+        """The first failure, if this one is that of a stream which waited for it."""
+        self._was_raised = False
+        """Whether this failure, or one that it was passed on to, has been raised."""
+        self._has_skipped_later_work = False
         self._traceback = _detached_traceback(cause)
         described = "".join(traceback.format_exception_only(cause)).strip()
         reason = described.partition(": ")[2] if isinstance(cause, Error) else described
         self.message = f"{name} failed: {reason}\n  launched at {site[0]}:{site[1]}"
         if captured_at:
             self.message += f", captured at {captured_at[0]}:{captured_at[1]}"
+
+    @property
+    def is_unseen(self) -> bool:
+        """Whether the user has had no error that tells of all the work that this failure has cost."""
+        return self._has_skipped_later_work or not (self._origin or self)._was_raised
+
+    def note_skipped_work(self) -> None:
+        """Note that new work was skipped, which no error that was raised before can have told of."""
+        self._has_skipped_later_work |= (self._origin or self)._was_raised
 
     def report(self) -> Error:
         """The error to raise. From now on the stream works again."""
@@ -31,13 +45,15 @@ class Failure:
         error.__cause__ = cause.__cause__ if isinstance(cause, Error) else cause  # ours is in the message
         if self._traceback:
             error.add_note(self._traceback)
-        self.reported = True
+        self.reported = (self._origin or self)._was_raised = True
         return error
 
     def passed_on(self) -> Error:
         """The error for a stream that waited for the failed work."""
         kind = CheckError if isinstance(self._cause, CheckError) else LaunchError
-        return kind(f"on the stream that it waited for, {self.message}")
+        error = kind(f"on the stream that it waited for, {self.message}")
+        vars(error)["_passed_on_from"] = self._origin or self
+        return error
 
     def report_damage(self) -> Error:
         """The error for reading what the failed or skipped work should have written."""
@@ -56,7 +72,7 @@ class OnlyCaptured(Failure):
         self.reported = True
         self.message = (
             f"the tensor is an output of {name}, which is only captured and has not run; "
-            f"run the graph first\n  captured at {site[0]}:{site[1]}"
+            f"run the graph first, or call it again if its capture failed\n  captured at {site[0]}:{site[1]}"
         )
 
     def report_damage(self) -> Error:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from opdock.plugin import CheckError
 from opdock.runtime.tasks import Task
-from opdock.runtime.unfinished_work import QueuedStep, UnfinishedWork, uses_of
+from opdock.runtime.unfinished_work import QueuedStep, UnfinishedWork
+from opdock.runtime.uses import uses_of
 from opdock.runtime.work import Work
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ class HazardCheck:
         with self._lock:
             self._indexes.pop(timeline, None)
 
+    def streams(self) -> list["Timeline"]:
+        """Return the device's streams, without the private ones."""
+        return list(self._indexes)
+
     def add_capture(self, capture: "Capture") -> None:
         with self._lock:
             self.sole_stream = None
@@ -57,9 +62,9 @@ class HazardCheck:
 
     def check(self, timeline: "Timeline", work: Work) -> None:
         """Raise `CheckError` if the work must not be queued now on this stream, which is not private."""
+        for capture in self.captures:
+            capture.refuse_early_read(work, timeline.name)
         with self._lock:
-            for capture in self.captures:
-                capture.refuse_early_read(work, timeline.name)
             # An observer finds these races itself, and also those with work that happens to have ended.
             others = () if self._has_observer else self._indexes
             busy = [other for other in others if other is not timeline and not other.is_idle]
@@ -84,6 +89,13 @@ class HazardCheck:
                     "or order them with later_stream.wait(earlier_stream.record())\n"
                     f"  the earlier one was launched at {task.site[0]}:{task.site[1]}"
                 )
+
+    def may_follow_later_work(self, timeline: "Timeline") -> bool:
+        """Return whether a stream waits for a signal that has yet to be queued, through others too."""
+        with self._lock:
+            for index in self._indexes.values():
+                index.update()
+            return None in self._awaited_before(timeline, math.inf)
 
     def _unordered(
         self, timeline: "Timeline", work: Work, busy: list["Timeline"]

@@ -72,6 +72,7 @@ def _close_unattended(context: Context) -> None:
         with context.releasing:
             try:
                 context.release()
+                context.dismiss_seen_failures()
                 context.report_failures()
             except Exception as error:
                 if is_interrupt(error):

@@ -12,9 +12,10 @@ queue and all pending tasks, whatever state they are in.
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from opdock.backends import closed_device
 from opdock.plugin import QUEUE_DEPTH, Error, Fault, LaunchError, ObservedStream, Turn
@@ -29,6 +30,9 @@ from opdock.runtime.sites import Caller, caller
 from opdock.runtime.stalls import Stall, wait_on_host
 from opdock.runtime.tasks import Task
 from opdock.runtime.work import Region, Segment, Step, Work
+
+if TYPE_CHECKING:
+    from opdock.runtime.events import Notify
 
 THREAD_LINGER = 1.0
 """Seconds that the backlog's thread stays after its last task."""
@@ -84,11 +88,14 @@ class Timeline:
         if not self._queue and (work.lone_batch or len(work.segments) > 1):
             shielded(self._open_queue)
         tasks = [Task(self, segment, origin) for segment in work.segments]
+        # Any wait is in the backlog, and the answer matters only to work on damaged memory.
+        needs_answer = self._backlog and not self.is_private and work.check()
+        may_follow_a_graph = bool(needs_answer) and self._hazards.may_follow_later_work(self)
         try:
             while True:
                 with self._lock:
                     if len(self._pending) < QUEUE_DEPTH:
-                        self._accept(work, tasks)
+                        self._accept(work, tasks, may_follow_a_graph)
                         return tasks[-1] if tasks else None
                     halfway = self._pending[QUEUE_DEPTH // 2]
                 self.wait(halfway)
@@ -125,13 +132,14 @@ class Timeline:
         if task in self._pending.copy():
             self.cancel()
 
-    def _accept(self, work: Work, tasks: list[Task]) -> None:
+    def _accept(self, work: Work, tasks: list[Task], may_follow_a_graph: bool) -> None:
         if self._closed:
             raise closed_device()
         failure = self.unreported_failure
         if work.needs_host and not failure:
             self._start_thread()
-        damage_left = work.damage_after() if work.check() and not failure else {}
+        is_damaged = work.check() and not failure
+        damage_left = work.damage_after(may_follow_a_graph=may_follow_a_graph) if is_damaged else {}
         if not tasks:
             return
         # All that can refuse the work has run. From here on it is pending, where `cancel` finds it.
@@ -148,6 +156,7 @@ class Timeline:
             if not failure and (self._backlog or segment.batch is None or not self._dispatch(task)):
                 self._defer(task)
         if failure:
+            failure.note_skipped_work()
             self._skip_pending(0, failure)
 
     def _dispatch(self, task: Task) -> bool:
@@ -319,9 +328,36 @@ class Timeline:
         self._changed.notify_all()
 
     def cancel(self) -> None:
-        """Drop the work that has not finished, without waiting. Its outputs count as damaged."""
+        """Drop the work that has not finished, without waiting. Its outputs count as damaged.
+
+        The streams that wait for that work are cancelled too. Otherwise their waits would fail a moment
+        later, and make them skip new work that has nothing to do with it.
+        """
         if self._pending:
-            shielded(self._cancel)
+            shielded(self._cancel_with_waiters)
+
+    def _cancel_with_waiters(self) -> None:
+        streams = [self] if self.is_private else self._hazards.streams()
+        with ExitStack() as locks:
+            for stream in streams:  # every thread takes them in this one order
+                locks.enter_context(stream._lock)
+            cancelled = [self]
+            notifies: list[Notify] = []
+            for stream in cancelled:  # the list grows as waiters are found
+                steps = stream._unfinished_steps()
+                signalled = {step.signals for step in steps if step.signals}
+                for other in streams:
+                    awaited = {step.awaits for step in other._unfinished_steps() if step.awaits}
+                    notifies += [notify for notify in signalled if notify in awaited]
+                    if other not in cancelled and (awaited & signalled or awaited & {*stream._pending}):
+                        cancelled.append(other)
+            for stream in cancelled:
+                stream._cancel()
+            for notify in notifies:
+                notify._drop_skipped_signal()
+
+    def _unfinished_steps(self) -> list[Step]:
+        return [step for task in self._pending if task.segment for step in task.segment.steps[task.stage :]]
 
     def _cancel(self) -> None:
         with self._lock:

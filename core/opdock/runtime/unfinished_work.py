@@ -2,46 +2,17 @@
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from opdock.plugin import QUEUE_DEPTH, ParameterKind, StepKind
+from opdock.plugin import QUEUE_DEPTH
 from opdock.runtime.tasks import Task
-from opdock.runtime.work import COPIES, Step
+from opdock.runtime.uses import Use, UseIndex, uses_of
+from opdock.runtime.work import Step
 
 if TYPE_CHECKING:
     from opdock.runtime.events import Notify
     from opdock.runtime.timeline import Timeline
-
-
-class Use(NamedTuple):
-    """Bytes of one allocation that a step is given."""
-
-    start: int
-    stop: int
-    may_write: bool
-    uses_all: bool
-    """Whether the step uses every byte, as an operator or a copy does. A lone kernel may use only some."""
-
-    def conflicts_with(self, other: "Use") -> bool:
-        """Return whether the two are sure to meet in some byte, and either may write it."""
-        if not (self.may_write or other.may_write):
-            return False
-        if self.uses_all and other.uses_all:
-            return self.start < other.stop and other.start < self.stop
-        whole, part = (self, other) if self.uses_all else (other, self)
-        return whole.uses_all and whole.start <= part.start and part.stop <= whole.stop
-
-
-def uses_of(steps: Iterable[Step]) -> Iterator[tuple[int, Use, str]]:
-    """Yield the id of each allocation that launches and copies use, with the use and the step's name."""
-    for step in steps:
-        uses_all = step.name in COPIES or bool(step.label and step.label.op_type)
-        if uses_all or step.kind is StepKind.LAUNCH:
-            for allocation, _, start, stop, access, _ in step.regions:
-                if start < stop:
-                    may_write = access is not ParameterKind.IN
-                    yield id(allocation), Use(start, stop, may_write, uses_all), step.name
 
 
 class QueuedStep(NamedTuple):
@@ -68,7 +39,7 @@ class UnfinishedWork:
         """Each task that waits, with the task or notify that it waits for, if that is known."""
         self.notify_waits = _TasksByNotify()
         self.notify_signals = _TasksByNotify()
-        self._last_users: dict[int, dict[Use, QueuedStep]] = {}
+        self._last_users: UseIndex[QueuedStep] = UseIndex()
         self._numbers = itertools.count(1)
         self._tasks_until_pruning = QUEUE_DEPTH
 
@@ -85,19 +56,19 @@ class UnfinishedWork:
         if self._tasks_until_pruning <= 0:
             self._prune()
 
-    def last_conflict(self, uses: Iterable[tuple[int, Use, str]]) -> tuple[QueuedStep, str] | None:
+    def last_conflict(self, uses: Iterable[tuple[Use, str]]) -> tuple[QueuedStep, str] | None:
         """Return the latest step that conflicts with one of these uses, and the name of that use."""
         conflicts = [
             (earlier, name)
-            for allocation, use, name in uses
-            for earlier_use, earlier in self._last_users.get(allocation, {}).items()
-            if not earlier.is_over() and use.conflicts_with(earlier_use)
+            for use, name in uses
+            for earlier in self._last_users.conflicts(use)
+            if not earlier.is_over()
         ]
         return max(conflicts, key=lambda each: (each[0].task.number, each[0].position), default=None)
 
     def _add(self, step: Step, queued: QueuedStep) -> None:
-        for allocation, use, _ in uses_of([step]):
-            self._last_users.setdefault(allocation, {})[use] = queued
+        for use, _ in uses_of([step]):
+            self._last_users[use] = queued
         if step.awaits or step.may_stall:
             self.waits.append((queued.task, step.awaits))
         if step.awaits and not isinstance(step.awaits, Task):
@@ -107,11 +78,11 @@ class UnfinishedWork:
 
     def _prune(self) -> None:
         """Drop the entries of work that is over, so that the index does not grow with a stream's history."""
-        self._last_users = {
-            allocation: unfinished
-            for allocation, users in self._last_users.items()
-            if (unfinished := {use: step for use, step in users.items() if not step.is_over()})
-        }
+        unfinished: UseIndex[QueuedStep] = UseIndex()
+        for use, step in self._last_users.items():
+            if not step.is_over():
+                unfinished[use] = step
+        self._last_users = unfinished
         self.notify_waits.prune()
         self.notify_signals.prune()
         self._tasks_until_pruning = QUEUE_DEPTH

@@ -16,7 +16,7 @@ from opdock.plugin import (
     StepKind,
     Turn,
 )
-from opdock.runtime.failures import Failure
+from opdock.runtime.failures import Failure, OnlyCaptured
 from opdock.runtime.memory import Allocation, Damage, Lease, spoilage
 from opdock.runtime.tasks import Task
 
@@ -166,12 +166,16 @@ class Work:
         self.sound_at = None if damaged else mark
         return damaged
 
-    def damage_after(self) -> dict[Allocation, tuple[Damage, ...]]:
-        """Return the damage that is left once this work has run. Raise if it would read damaged bytes."""
+    def damage_after(self, *, may_follow_a_graph: bool = False) -> dict[Allocation, tuple[Damage, ...]]:
+        """Return the damage that is left once this work has run. Raise if it would read damaged bytes.
+
+        With `may_follow_a_graph`, it may read outputs that are only captured, whose graph can run first.
+        """
         trial = {allocation: copy.copy(allocation) for allocation in self._allocations}
         for step in self.steps:
             for allocation, _, start, stop, access, _ in step.regions:
-                if access is not ParameterKind.OUT and (failure := trial[allocation].failure_in(start, stop)):
+                failure = None if access is ParameterKind.OUT else trial[allocation].failure_in(start, stop)
+                if failure and not (may_follow_a_graph and isinstance(failure, OnlyCaptured)):
                     raise failure.report_damage()
             for allocation, _, start, stop, access, _ in step.regions:
                 if access is ParameterKind.OUT:
