@@ -180,6 +180,34 @@ def test_a_users_operator_serves_a_custom_node(dev, op_type, operators):
     assert model.run({"x": np.eye(2, dtype="f4")})["y"].tolist() == [[3, 2], [2, 3]]
 
 
+@od.operator("LeakWithADefault", shape=lambda x, alpha: x)
+def leak_with_a_default(x, *, alpha: float = 0.2):
+    return np.where(x < 0, alpha * x, x)
+
+
+@od.operator("LeakWithNoDefault", shape=lambda x, alpha: x)
+def leak_with_no_default(x, *, alpha: float):
+    return np.where(x < 0, alpha * x, x)
+
+
+@od.operator("LeakWithNoAttribute", shape=lambda x: x)
+def leak_with_no_attribute(x):
+    return np.maximum(x, 0)
+
+
+@pytest.mark.parametrize("key", ["LeakyRelu", "my.Leak"])
+def test_a_users_operator_gets_the_models_defaults_of_the_attributes_that_it_has(key):
+    function = """<domain: "my", opset_import: ["": 17]> Leak <alpha: float = 0.5> (a) => (b) {
+        b = LeakyRelu<alpha: float = @alpha>(a) }"""
+    inputs = {"x": np.float32([[-8, 1], [2, -16]])}
+    for attribute, op in itertools.product(["", "<alpha=0.25>"], [leak_with_a_default, leak_with_no_default]):
+        proto = custom(f"y = {key}{attribute}(x)", function)
+        got = run_on_cpu_ref(proto, inputs, operators={key: op})
+        assert_close(got, graphs.oracle(proto)(inputs)["y"], 0)
+    got = run_on_cpu_ref(custom(f"y = {key}(x)", function), inputs, operators={key: leak_with_no_attribute})
+    assert got.tolist() == [[0, 1], [2, 0]]
+
+
 def test_the_long_tail_is_a_fallback_that_is_counted_shown_and_refusable():
     proto, inputs = custom("d = Det(x)  y = Add(d, x)"), {"x": np.float32([[2, 0], [0, 3]])}
     with od.open(fallback="warn") as dev:

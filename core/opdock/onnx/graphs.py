@@ -112,7 +112,7 @@ class Reader:
         function = onnx.FunctionProto.FromString(body)
         made = {*function.input, *(name for each in function.node for name in each.output)}
         function.output[:] = [name if name in made else "" for name in function.output]  # optional ones
-        defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
+        defaults = _default_attributes(schema)
         self._depth = self._size = 0
         return (
             self._body(body, function, [*defaults, *proto.attribute], node.opsets) if function.node else None
@@ -223,7 +223,13 @@ class Reader:
             body = self._body(call, self._functions[call], proto.attribute, opsets)
         elif not (operator := operator or (users_operator(proto.op_type) if domain else None)):
             self._unknown[qualified] += 1
-        attrs = {each.name: self._attribute(each, opsets, bound) for each in proto.attribute if not body}
+        attributes = {each.name: each for each in proto.attribute if not body}
+        if operator:
+            schema = onnx.defs.get_schema(proto.op_type, opsets[domain], domain) if is_standard else None
+            defaults = _default_attributes(schema or self._functions.get(call))
+            taken = operator._definition.attribute_names
+            attributes = {each.name: each for each in defaults if each.name in taken} | attributes
+        attrs = {key: self._attribute(each, opsets, bound) for key, each in attributes.items()}
         graphs = [body] if body else [value for value in attrs.values() if isinstance(value, Graph)]
         return Node(
             proto.op_type, domain, name, (*proto.input,), (*proto.output,), attrs, opsets,
@@ -248,6 +254,15 @@ class Reader:
             return plain(onnx.helper.get_attribute_value(attribute))
         except ValueError as error:
             raise ModelError(f"the attribute {attribute.name!r} is malformed; {REDO}") from error
+
+
+def _default_attributes(
+    definition: onnx.defs.OpSchema | onnx.FunctionProto | None,
+) -> list[onnx.AttributeProto]:
+    """Return the attributes that a node has by default, by ONNX's schema or by the model's function."""
+    if isinstance(definition, onnx.defs.OpSchema):
+        return [each.default_value for each in definition.attributes.values() if each.default_value.name]
+    return [] if definition is None else [*definition.attribute_proto]
 
 
 def _fits(value: object, dtype: type) -> bool:
