@@ -131,6 +131,43 @@ def test_float16_softmax_weights_reach_their_product_unrounded():
     assert y == graphs.oracle(model)(inputs)["y"] == half(60000 * np.exp(-20))
 
 
+def assert_agrees_with_onnx_runtime(proto, inputs):
+    with od.open("cpu_ref", fallback="error") as device:
+        model, wanted = opdock.onnx.load(proto, device), graphs.oracle(proto)(inputs)["y"]
+        for outputs in (model.run(inputs), model.run_formulas(inputs)):
+            assert outputs["y"].dtype == half
+            np.testing.assert_allclose(outputs["y"], wanted, 2e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize("square", ["Pow(x, two)", "Mul(x, x)"])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "a = Add(m, epsilon)  r = Sqrt(a)  y = Div(x, r)",
+        "a = Add(epsilon, m)  r = Sqrt(a)  i = Reciprocal(r)  y = Mul(x, i)",
+        "r = Sqrt(m)  y = Div(x, r)",
+    ],
+)
+def test_spelt_out_float16_rms_normalisation_survives_its_squares(square, rest):
+    text = f"(float16[3] x) => (float16[] y) {{ s = {square}  m = ReduceMean<axes=[-1]>(s)  {rest} }}"
+    proto = graphs.model_from(text, two=half(2), epsilon=half(1e-5))
+    assert_agrees_with_onnx_runtime(proto, {"x": half([300, 100, 200])})
+
+
+@pytest.mark.parametrize(
+    "masking",
+    ["u = Add(s, mask)", "d = Div(s, two)  u = Add(mask, d)", "d = Add(s, mask)  u = Mul(d, two)"],
+)
+@pytest.mark.parametrize("keys", [[-40, -42], [3, 0]])
+def test_a_float16_mask_neither_absorbs_a_score_nor_overflows_with_it(masking, keys):
+    text = f"""(float16[1,1] q, float16[1,2] k, float16[1,2] mask) => (float16[] y) {{
+        s = MatMul(q, k)  {masking}  p = Softmax(u)  y = MatMul(p, v) }}"""
+    proto = graphs.model_from(text, two=half(2), v=half([[1], [0]]))
+    assert_agrees_with_onnx_runtime(
+        proto, {"q": half([[1]]), "k": half([keys]), "mask": half([[-65504] * 2])}
+    )
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("x", "weight", "gain", "wanted"),
