@@ -30,6 +30,21 @@ same_python = pytest.mark.skipif(
     sys.implementation.cache_tag != "cpython-311", reason="a kernel's source id depends on Python's bytecode"
 )
 
+WITHOUT_NUMBA = "import sys; sys.modules['numba'] = None"
+RUN_PACKAGE = """
+import opdock as od
+print(od.find_operator("StoredScale")(od.open("numba_fast").tensor([1, 2], "float32")).numpy())
+"""
+RUN_STORE = """
+import numpy as np, onnx.parser, opdock.onnx, scaling
+graph = onnx.parser.parse_model(
+    '<ir_version: 8, opset_import: ["": 17, "my": 1]> g (float[2] x) => (float[] y) { y = my.Scale(x) }'
+)
+dev = opdock.open("numba_fast")
+model = opdock.onnx.load(graph, dev, operators={"my.Scale": scaling.scale}, kernels=sys.argv[1])
+print(model.run({"x": np.float32([1, 2])})["y"])
+"""
+
 
 @pytest.fixture
 def settings(monkeypatch):
@@ -105,6 +120,40 @@ def test_a_model_runs_the_binary_of_a_kernel_store(monkeypatch):
     assert model.run({"x": np.float32([1, 2])})["y"].tolist() == [3, 6]
     (used,) = model.binaries
     assert used.binary.image in KernelStore.parse(store.read_bytes()).values()
+
+
+@runs_here
+@same_python
+@pytest.mark.parametrize("program", [RUN_PACKAGE, RUN_STORE], ids=["package", "store"])
+def test_what_the_first_release_built_runs_without_numba(program, tmp_path):
+    (tmp_path / "scaling_settings.py").write_text("FACTOR = 3.0")
+    source = (RELEASED / "scaling.py").read_text()
+    (tmp_path / "scaling.py").write_text(source.replace("StoredScale", "ImportedScale"))
+    printed = support.output_of(
+        *("-W", "error", "-c", WITHOUT_NUMBA + program, RELEASED / "scale.kernels"),
+        cwd=tmp_path,
+        OPDOCK_OPP_PATH=RELEASED / "package" if program == RUN_PACKAGE else "",
+        OPDOCK_VECTOR_WIDTH=8,
+    )
+    assert printed == "[3. 6.]\n"
+
+
+@runs_here
+def test_a_thread_pool_with_another_layout_is_never_started():
+    program = "\nimport opdock as od; od.ops.relu(od.open('numba_fast').tensor([1, 2], 'float32'))"
+    done = support.python("-c", WITHOUT_NUMBA + program, OPDOCK_OPP_PATH=STORED / "package")
+    assert "needs Numba to compile the thread pool" in done.stderr
+
+
+@runs_here
+@pytest.mark.usefixtures("settings")
+def test_with_numba_the_thread_pool_is_this_releases(monkeypatch, tmp_path):
+    monkeypatch.setenv("OPDOCK_OPP_PATH", str(RELEASED / "package"))
+    graph = graphs.model_from("(float[2] x) => (float[] y) { y = Relu(x) }")
+    with opdock.onnx.load(graph, od.open("numba_fast")) as model:
+        model.run({"x": np.float32([1, 2])})
+        model.save_kernels(store := tmp_path / "model.kernels")
+    assert images_in(RELEASED / "package").isdisjoint(KernelStore.parse(store.read_bytes()).values())
 
 
 @runs_here

@@ -123,9 +123,16 @@ class BinaryStore:
             self._shipped_runtimes = shipment.runtimes | self._shipped_runtimes
 
     def runtime(self) -> dict[str, bytes]:
-        """The backend's own code by its id, if it has any."""
+        """Return the backend's own code by its id, if it has any.
+
+        It comes from a package or store that holds this release's. Failing that, a toolchain with the
+        optional method `substitute_runtime` may choose another release's. Otherwise it is compiled.
+        """
         if not self.toolchain or not (name := self.toolchain.runtime_id):
             return {}
+        substitute = getattr(self.toolchain, "substitute_runtime", None)
+        if substitute and name not in self._shipped_runtimes:
+            name = self._backend.guarded("toolchain", substitute, list(self._shipped_runtimes)) or name
         if name in self._shipped_runtimes:
             return {name: self._shipped_runtimes[name][1]}
         return {name: shielded(self._backend.guarded, "toolchain", self.toolchain.compile_runtime)}

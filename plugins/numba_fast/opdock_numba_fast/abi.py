@@ -15,6 +15,12 @@ VALUE_MARK = "\x01"
 MAX_FAULT_VALUES = 4
 OVERRUN = 1  # in place of a message: the launch passed its deadline
 
+RUNTIME_ABI = 1
+"""A stored runtime relies on the signals, batches, pool, queue and entry points below, and on `QUEUE_DEPTH`.
+
+Any change to them needs a new number, and makes the packages of earlier releases need Numba.
+"""
+
 WORD = 8
 LINE = 128  # fields that different threads write lie this far apart
 

@@ -15,9 +15,14 @@ def require_llvmlite() -> None:
         )
 
 
+def has_numba() -> bool:
+    """Return whether Numba is installed, without importing it."""
+    return importlib.util.find_spec("numba") is not None
+
+
 def require_numba(what: str) -> None:
     """Raise `BackendError` unless `what`, such as "kernel relu", can be compiled."""
-    if not importlib.util.find_spec("numba"):
+    if not has_numba():
         raise plugin.BackendError(
             f"backend 'numba_fast' needs Numba to compile {what}, and numba is not installed; "
             "install opdock with its `fast` extra, as in: pip install '.[fast]', "

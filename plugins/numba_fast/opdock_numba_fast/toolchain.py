@@ -16,9 +16,13 @@ import llvmlite.binding as llvm
 from opdock import plugin
 from opdock_numba_fast import abi, linker, machine
 from opdock_numba_fast.cache import cached
-from opdock_numba_fast.requirements import require_numba
+from opdock_numba_fast.requirements import has_numba, require_numba
 
 _log = logging.getLogger("opdock.compile")
+
+_RUNTIME_PREFIX = f"runtime_abi{abi.RUNTIME_ABI}_"
+_FIRST_RELEASE_RUNTIME = "runtime_3ccfa75c631e8a26"
+"""The runtime of release 0.1.0 has ABI 1, though its id does not say so."""
 
 
 class NativeToolchain:
@@ -34,7 +38,19 @@ class NativeToolchain:
 
     @property
     def runtime_id(self) -> str:
-        return f"runtime_{_compiler_digest()[:16]}"
+        return _RUNTIME_PREFIX + _compiler_digest()[:16]
+
+    def substitute_runtime(self, stored_ids: Sequence[str]) -> str | None:
+        """Return the id of another release's runtime to start in place of ours, or None to compile ours.
+
+        Ours may have mends that a stored one lacks, so it is compiled wherever that can be done.
+        """
+        if has_numba():
+            return None
+        usable = [name for name in stored_ids if name.startswith(_RUNTIME_PREFIX)]
+        if abi.RUNTIME_ABI == 1 and _FIRST_RELEASE_RUNTIME in stored_ids:
+            usable.append(_FIRST_RELEASE_RUNTIME)
+        return usable[0] if usable else None
 
     def compile(self, functions: Mapping[str, plugin.FunctionSource]) -> bytes:
         content = [
