@@ -52,6 +52,20 @@ def test_assignment_expressions(real):
     assert result_of(real, kernel, np.float32([1, 3]), 3, 7).tolist() == [12, 19, 2, 28, 4, 9, 10]
 
 
+def test_assignment_expressions_beside_registers(real):
+    kernel = kernel_with("""
+        sums = block.registers(1, 1)
+        i = done = 0
+        while (left := x.size - i) > 0:
+            sums[0, 0] += x.load(i, left)
+            i += block.width
+        (other := block.registers(1, 1))[0, 0] = sums[0, 0] * n
+        y[0] = lang.sum_lanes(sums[0, 0]) + done
+        y[1] = lang.sum_lanes(other[0, 0])
+    """)
+    assert result_of(real, kernel, np.ones(19, np.float32), 3, 2).tolist() == [19, 57]
+
+
 def last_register(block, rows, columns):
     table = block.registers(rows, columns)
     for row in range(rows):

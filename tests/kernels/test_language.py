@@ -139,6 +139,8 @@ def test_a_misuse_of_types_names_its_line(real, run, body, message, marker):
             "    r[0, 0] = p[0, 0] + 1\n    p = r  # here\ny.store(0, p[0, 0])",
             "second name",
         ),
+        ("p = r = block.registers(1, 1)  # here\nr[0, 0] += 1\ny.store(0, p[0, 0])", "second name"),
+        ("r = block.registers(1, 1)\ny.store(0, (p := r)[0, 0])  # here\np[0, 0] += 1", "second name"),
         ("last = None\nfor j in range(i): last = x[j]\ny[0] = last  # here", "None on some path"),
         ("y[0] = (partly if i else math.exp)(1)", "either a function or a function; give"),
         ("print(i)", "only on cpu_ref"),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from numba.core import interpreter, types, untyped_passes
+from numba.core import interpreter, ir, types, untyped_passes
 from numba.core.compiler_machinery import register_pass
 from numba.core.typing import templates
 
@@ -24,6 +24,33 @@ class _Interpreter(interpreter.Interpreter):
         """Numba folds a temporary into the variable that it is assigned to, though `:=` goes on using it."""
         if not self._assigns_in_an_expression:
             super()._remove_unused_temporaries()
+            return
+        # The rest of Numba's work is still needed: `refusals.mismatch` knows registers by their variable.
+        unused = self.assigner.unused_dests
+        self.current_block.body = [
+            statement
+            for statement in self.current_block.body
+            if not (
+                isinstance(statement, ir.Assign)
+                and statement.target.is_temp
+                and statement.target.name in unused
+            )
+        ]
+        _chain_assignments(self.current_block.body)
+
+
+def _chain_assignments(statements: Sequence[Any]) -> None:
+    """Turn `a = temporary; b = temporary` into `a = temporary; b = a`, unless `a` changes in between."""
+    variables: dict[str, Any] = {}  # by the name of the temporary whose value each holds
+    for statement in statements:
+        if not isinstance(statement, ir.Assign):
+            continue
+        target, value = statement.target, statement.value
+        variables = {name: held for name, held in variables.items() if held.name != target.name}
+        if isinstance(value, ir.Var) and value.name in variables:
+            statement.value = variables[value.name]
+        elif isinstance(value, ir.Var) and value.is_temp and not target.is_temp:
+            variables[value.name] = target
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
