@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from opdock.cli.local_imports import local_imports
 from opdock.cli.terminal import Backend, Deterministic, Dims, Inputs, Mode, Shapes, show
 from opdock.kernels.files import checked_path
 from opdock.operators.calls import Call
@@ -48,7 +49,7 @@ def _build_package(device: devices.Device, source: Path, output: Path) -> None:
     from opdock.onnx.progress import compile_progress
     from opdock.operators.packages.build import build_package
 
-    with compile_progress(None):
+    with compile_progress(None), local_imports(source) as local_modules:
         built = build_package(source, output, device)
     for variant, binary in built:
         call = variant.call
@@ -59,6 +60,12 @@ def _build_package(device: devices.Device, source: Path, output: Path) -> None:
         )
     for op_type, name in _never_given(variant.call for variant, _ in built):
         show("note", f"no example gives {op_type} its input {name}, so the package serves no call that does")
+    for name in local_modules:
+        show(
+            "note",
+            f"the package does not carry the module {name}; "
+            "where it runs, install that or add it to PYTHONPATH",
+        )
     show("package", f"{output}; add it to OPDOCK_OPP_PATH")
 
 

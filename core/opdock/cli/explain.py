@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 from opdock import ops
+from opdock.cli.local_imports import local_imports
 from opdock.cli.terminal import Backend, Deterministic, Mode, by_name
 from opdock.kernels.files import JSON_SUFFIX, checked_path
 from opdock.operators.calls import Call, Preference, Verdict, in_full
@@ -107,7 +108,9 @@ def explain(
         )
     else:
         if source:
-            import_as_user(checked_path(source, "--source"))
+            source = checked_path(source, "--source")
+            with local_imports(source):
+                import_as_user(source)
         with devices.open(backend) as device:
             verdicts, outcome = Planner(device).explain(
                 _call(_operator_named(target)._definition, slots, values, preference)
