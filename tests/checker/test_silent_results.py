@@ -175,6 +175,14 @@ def test_the_finding_shows_both_values(checked, expression):
     assert "comes from a uint64 of 2**63 or more" in finding_of(checked.synchronize)
 
 
+def test_the_finding_of_a_shifted_uint64_gives_a_mask_that_works(checked):
+    x, y = checked.tensor(np.uint64([2**64 - 1, 0])), checked.empty(1, np.uint64)
+    checked.launch(on_uint64("(a >> 32) & 0xFFFFFFFF"), x, y)
+    assert y.numpy() == [2**32 - 1]
+    checked.launch(on_uint64("a >> 32"), x, y)
+    assert "(value >> 32) & 0xFFFFFFFF" in finding_of(checked.synchronize)
+
+
 @pytest.mark.parametrize(
     "expression", ["a if a >= 0 else a + 18446744073709551616.0", "-float(lang.wrapping_add(a, 0))"]
 )

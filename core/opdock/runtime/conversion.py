@@ -156,7 +156,7 @@ def _cast_numbers(array: Array, target: np.dtype[Any], role: str, exact_integers
     """Convert an array of numbers, and raise `ArgumentError` for the first that the dtype does not hold."""
     source_kind, target_kind = number_kind(array.dtype), number_kind(target)
     if not source_kind or not target_kind or (source_kind == "complex" and target_kind != "complex"):
-        raise ArgumentError(f"{role} has dtype {array.dtype}, where {target} is wanted; give such numbers")
+        raise _wrong_kind_error(array.dtype, target, role)
     must_be_exact = exact_integers and source_kind == "integer" and target_kind != "integer"
     # ml_dtypes calls some casts safe that are not, and NumPy calls that from int64 to float64 safe.
     is_safe = _is_numpy_dtype(array.dtype) and _is_numpy_dtype(target) and np.can_cast(array.dtype, target)
@@ -274,6 +274,19 @@ def _plain_number(item: Any, target: np.dtype[Any], exact_integers: bool) -> com
     return number
 
 
+def _wrong_kind_error(source: np.dtype[Any], target: np.dtype[Any], role: str) -> ArgumentError:
+    if number_kind(source) == "complex":
+        problem, step = "an imaginary part would be lost", "take its .real or its abs() first"
+    else:
+        problem, step = (
+            "text, dates and durations are not read as numbers",
+            "convert it first with NumPy's astype",
+        )
+    return ArgumentError(
+        f"{role} has dtype {source}, where {target} is wanted, and {problem}; to give such numbers, {step}"
+    )
+
+
 def _does_not_fit_error(array: Array, position: int, target: np.dtype[Any], role: str) -> ArgumentError:
     index = np.unravel_index(position, array.shape)
     value = array[index]
@@ -282,4 +295,7 @@ def _does_not_fit_error(array: Array, position: int, target: np.dtype[Any], role
     else:
         shown = repr(value) if array.dtype.hasobject else str(value)
     found = f"holds {shown} at {[*map(int, index)]}" if array.ndim else f"is {shown}"
-    return ArgumentError(f"{role} {found}, which does not fit {target}; change it, or use another dtype")
+    return ArgumentError(
+        f"{role} {found}, which does not fit {target}; change it, or use another dtype. "
+        "To wrap, truncate or round on purpose, convert it first with NumPy's astype"
+    )

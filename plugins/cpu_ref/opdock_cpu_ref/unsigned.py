@@ -105,6 +105,7 @@ class LargeUnsigned:
         raise CheckError(
             f"undefined arithmetic: {self.true_value} comes from a uint64 of 2**63 or more, and a kernel's "
             f"integers are int64, so it would count as {self.signed}; take it apart with & and >>, "
+            "masking after each shift as in (value >> 32) & 0xFFFFFFFF, "
             "or take it as signed with lang.wrapping_add(value, 0)"
         )
 
