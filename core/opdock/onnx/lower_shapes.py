@@ -15,7 +15,7 @@ from opdock.onnx.reading import numpy_dtype
 from opdock.onnx.values import Value, apply, constant, like, reshape
 from opdock.operators.operator import Operator
 from opdock.ops.indexing import Reduction
-from opdock.ops.rules import broadcast, checked_axes, checked_axis
+from opdock.ops.rules import broadcast, checked_axes, checked_axis, with_extent
 from opdock.plugin import UnsupportedError
 from opdock.runtime.tensor import is_tensor_dtype
 
@@ -97,6 +97,20 @@ def _slice(
 
 def _cast(node: Node, x: Value) -> Value:
     return cast(x, tensor_dtype(node.attrs["to"]))
+
+
+def _concat(node: Node, *parts: Value) -> Value:
+    """Lower Concat. As in ONNX Runtime, an empty input that adds nothing need not have the others' sizes."""
+    template = next((x for x in parts if x.spec.size), parts[0])
+    axis = checked_axis(node.attrs["axis"], template.rank)
+
+    def fitted(x: Value) -> Value:
+        if x.spec.size or x.rank <= axis:
+            return x
+        shape = with_extent(template.shape, axis, x.shape[axis])
+        return x if shape == x.shape or math.prod(shape) else like(x, np.empty(shape))
+
+    return apply(ops.concat, *map(fitted, parts), **node.attrs)
 
 
 def _split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
@@ -254,14 +268,13 @@ def _element_of(node: Node, x: Value | None) -> Value:
 
 
 RULES: dict[str, Rule] = {
-    **{
-        op.op_type: with_attributes(op) for op in (ops.concat, ops.gather, ops.gather_elements, ops.gather_nd)
-    },
+    **{op.op_type: with_attributes(op) for op in (ops.gather, ops.gather_elements, ops.gather_nd)},
     **{op.op_type: partial(_scatter, op) for op in (ops.scatter_elements, ops.scatter_nd)},
     **{op.op_type: _data_dependent(op) for op in (ops.compress, ops.nonzero, ops.unique)},
     "Cast": _cast,
     "CastLike": lambda node, x, other: cast(x, other.spec.dtype),
     "CenterCropPad": _centre_crop_pad,
+    "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
     "Expand": lambda node, x, shape: expanded(x, node.integers("shape", shape)),

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+import opdock as od
+import opdock.onnx
+from support import graphs
 from support.node_draws import (
     EVERY_KIND,
     FLAGS,
@@ -291,3 +294,14 @@ def test_packing(draw, form):
     if form.op_type == "Unpack":
         return form.node(words, int64s(count), axis=axis, **attrs).giving(codes)
     return form.node(codes, axis=axis, output_type=code_of(word), **attrs).giving(words)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [((1, 0), (2, 4)), ((2, 4), (0, 0)), ((2, 4), (5, 0, 1)), ((0, 3), (2, 0))]
+)
+def test_an_empty_input_of_concat_need_not_have_the_others_sizes(first, second):
+    proto = graphs.model_from("(float[] a, float[] b) => (float[] y) { y = Concat<axis=1>(a, b) }")
+    inputs = {"a": graphs.normal(*first), "b": graphs.normal(*second)}
+    with od.open("cpu_ref", fallback="error") as device:
+        got = opdock.onnx.load(proto, device).run(inputs)["y"]
+    np.testing.assert_array_equal(got, graphs.oracle(proto)(inputs)["y"], strict=True)

@@ -29,16 +29,23 @@ def strings_to_numbers(array: Array, dtype: np.dtype[Any]) -> Array:
     return numbers.astype(dtype).reshape(array.shape)
 
 
+def _in_c_syntax(text: str) -> str:
+    """Return the text, unless it has what only Python reads in a number: "_", or other scripts' digits."""
+    if "_" in text or not text.isascii():
+        raise ValueError(text)
+    return text
+
+
 def _parse_float(text: str) -> float:
     try:
-        return float(text)
+        return float(_in_c_syntax(text))
     except ValueError:
         raise ValueError(f"{text!r} is no number; give one such as '3.14', '1e-5' or 'INF'") from None
 
 
 def _parse_integer(text: str) -> int:
     try:
-        number: float = int(text)  # a float would round integers beyond 2**53
+        number: float = int(_in_c_syntax(text))  # a float would round integers beyond 2**53
     except ValueError:
         number = _parse_float(text)
     if not -(2**63) <= number < 2**64:
