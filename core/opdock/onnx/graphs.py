@@ -222,6 +222,7 @@ class Reader:
         elif not operator and call in self._functions:
             body = self._body(call, self._functions[call], proto.attribute, opsets)
         elif not (operator := operator or (users_operator(proto.op_type) if domain else None)):
+            _refuse_op_type_of_later_opset(proto.op_type, domain, opsets.get(domain, 0))
             self._unknown[qualified] += 1
         attributes = {each.name: each for each in proto.attribute if not body}
         if operator:
@@ -288,6 +289,20 @@ def _refuse_misspelt_keys(keys: Set[str], op_types: Set[str]) -> None:
     for key, op_type in itertools.product(sorted(keys - op_types), sorted(op_types - keys)):
         if key.lower() in (op_type.lower(), op_type.rpartition(".")[2].lower()):
             raise ArgumentError(f"operators has the key {key!r}, which no node has; spell it {op_type!r}")
+
+
+def _refuse_op_type_of_later_opset(op_type: str, domain: str, opset: int) -> None:
+    """Refuse an op type that the model's opset lacks, if a later opset of ONNX has it."""
+    if not onnx.defs.has(op_type, domain):
+        return
+    first = next(version for version in itertools.count(1) if onnx.defs.has(op_type, version, domain))
+    qualified = f"{domain}.{op_type}".removeprefix(".")
+    raise UnsupportedError(
+        f"the model uses {qualified!r}, which came with opset {first} of {domain or 'ONNX'}, but it imports "
+        f"{f'opset {opset}' if opset else 'no opset of that'}; export it at opset {first} or later, "
+        "or make it with od.operator under an op type of your own and give that to load, "
+        f"as in operators={{{qualified!r}: yours}}"
+    )
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:

@@ -64,6 +64,12 @@ def fitted(name: str, given: Any, wanted: ModelInput) -> Any:
             raise ArgumentError(f"input {name!r} is of type {type(given).__name__}; give a list, as {wanted}")
         return [fitted(name, item, replace(inner, shape=None)) for item in given]
     role = f"input {name!r}"
+    if given is None:
+        raise ArgumentError(f"{role} is None, but is not optional; give an array of {wanted}")
+    if isinstance(given, onnx.TensorProto):
+        raise ArgumentError(
+            f"{role} is a TensorProto, but the model takes arrays; convert it with onnx.numpy_helper.to_array"
+        )
     array = checked_array(given, role=role)
     shape = array.shape if wanted.shape is None else wanted.shape
     if len(shape) != array.ndim or any(

@@ -90,18 +90,14 @@ def _arg_extremum(op: Operator, node: Node, x: Value) -> Value:
 
 
 def _top_k(node: Node, x: Value, k: Value | None = None) -> Deferred:
-    if k is None:  # before opset 10
-        count = node.attrs["k"]
-    else:
-        (count,) = node.integers("k", k) or []
+    count = node.integer("k", k)
     return deferred_operator(
         node, ops.top_k, 1, k=count, axis=node.attrs.get("axis", -1), largest=node.attrs.get("largest", 1)
     )
 
 
 def _cumsum(node: Node, x: Value, axis: Value) -> Value:
-    (number,) = node.integers("axis", axis) or []
-    return apply(ops.cumsum, x, axis=number, **node.attrs)
+    return apply(ops.cumsum, x, axis=node.integer("axis", axis), **node.attrs)
 
 
 def _like_softmax(formula: Callable[[Value, int], Value]) -> Rule:

@@ -28,8 +28,8 @@ def tensor_dtype(code: int) -> np.dtype[Any]:
 
 def _constant_of_shape(node: Node, shape: Value) -> Value:
     fill = node.attrs.get("value", np.zeros(1, np.float32)).reshape(())
-    extents = node.integers("shape", shape)
-    return constant(np.broadcast_to(fill, extents or ()), key=f"{extents} of {constant(fill).key}")
+    extents = node.sizes("shape", shape)
+    return constant(np.broadcast_to(fill, extents), key=f"{extents} of {constant(fill).key}")
 
 
 def _shape(node: Node, x: Value) -> Value:
@@ -46,7 +46,12 @@ def _dropout(node: Node, x: Value, ratio: Value | None = None, training: Value |
 def _reshape(node: Node, x: Value, shape: Value) -> Value:
     extents = node.integers("shape", shape) or []
     if not node.attrs.get("allowzero"):
-        extents = [extent or x.shape[checked_axis(axis, x.rank)] for axis, extent in enumerate(extents)]
+        if 0 in extents[x.rank :]:
+            raise ValueError(
+                f"its shape is {extents}, where a 0 copies the input's size on that axis, but the input has "
+                f"rank {x.rank}; give the size itself, or set allowzero for a size of 0"
+            )
+        extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
     return reshape(x, extents)
 
 
@@ -83,6 +88,8 @@ def _slice(
     require_constants(starts, ends, axes, steps)
     firsts = node.integers("starts", starts) or []
     sliced = checked_axes(node.integers("axes", axes) or range(len(firsts)), x.rank)
+    if len(firsts) != len(sliced):
+        raise ValueError(f"its starts is {firsts}, and its axes are {list(sliced)}; give one for each axis")
     # Going backwards from before the first element, Python takes nothing, but ONNX takes that element.
     firsts = [max(first, -x.shape[axis]) for first, axis in zip(firsts, sliced, strict=True)]
     return apply(
@@ -131,7 +138,10 @@ def expanded(x: Value, shape: Any) -> Value:
 
 
 def _tile(node: Node, x: Value, repeats: Value) -> Value:
-    pairs = list(zip(node.integers("repeats", repeats) or [], x.shape, strict=True))
+    counts = node.sizes("repeats", repeats)
+    if len(counts) != x.rank:
+        raise ValueError(f"its repeats is {counts}, and its input has rank {x.rank}; give one for each axis")
+    pairs = list(zip(counts, x.shape, strict=True))
     spread = expanded(reshape(x, [n for size in x.shape for n in (1, size)]), itertools.chain(*pairs))
     return reshape(spread, map(math.prod, pairs))
 
@@ -149,6 +159,8 @@ def _pad(
     )
     if "value" in node.attrs:  # before opset 11; a float32 that overflows float16 pads with infinity
         fill = cast(constant(node.attrs["value"]), x.spec.dtype)
+    if fill and fill.spec.size > 1:
+        raise ValueError(f"its constant_value is {fill.spec}; give one element")
     (value,) = numbers(fill) if fill and fill.spec.size else [0]
     return padded(x, before, after, mode=node.attrs.get("mode", "constant"), value=value)
 
@@ -158,6 +170,12 @@ def padded(x: Value, before: list[int], after: list[int], **attrs: Any) -> Value
     if min(before + after, default=0) < 0:
         stops = [max(size + min(count, 0), 0) for size, count in zip(x.shape, after, strict=True)]
         shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
+        if min(shape) < 0:
+            axis = shape.index(min(shape))
+            raise ValueError(
+                f"the pads {before[axis]} and {after[axis]} crop more than the {x.shape[axis]} elements of "
+                f"axis {axis}; give pads that leave a size from 0"
+            )
         x = apply(ops.slice, x, starts=[max(-count, 0) for count in before], stops=stops)
         before = [min(max(count, 0), size) for count, size in zip(before, shape, strict=True)]
         after = [size - a - kept for size, a, kept in zip(shape, before, x.shape, strict=True)]
@@ -166,8 +184,10 @@ def padded(x: Value, before: list[int], after: list[int], **attrs: Any) -> Value
 
 def _centre_crop_pad(node: Node, x: Value, shape: Value) -> Value:
     """Lower CenterCropPad, whose function body in ONNX does not take a shape of int32."""
-    axes = checked_axes(node.attrs.get("axes") or None, x.rank)
-    sizes = dict(zip(axes, node.integers("shape", shape) or [], strict=True))
+    axes, wanted = checked_axes(node.attrs.get("axes") or None, x.rank), node.sizes("shape", shape)
+    if len(wanted) != len(axes):
+        raise ValueError(f"its shape is {wanted}, and its axes are {list(axes)}; give one size for each axis")
+    sizes = dict(zip(axes, wanted, strict=True))
     changes = [sizes.get(axis, size) - size for axis, size in enumerate(x.shape)]
     before = [math.trunc(change / 2) for change in changes]
     return padded(x, before, [change - count for change, count in zip(changes, before, strict=True)])
@@ -181,7 +201,7 @@ def _diagonal_columns(rows: int, columns: int, diagonal: int) -> Value:
 
 def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
     rows, columns = x.shape[-2:]
-    (diagonal,) = node.integers("k", k) or [0]
+    diagonal = node.integer("k", k if k and k.spec.size else None, 0)
     comparison = ops.greater_equal if node.attrs.get("upper", 1) else ops.less_equal
     is_kept = apply(comparison, constant(np.arange(columns)), _diagonal_columns(rows, columns, diagonal))
     return apply(ops.where, is_kept, x, like(x, 0))
@@ -277,7 +297,7 @@ RULES: dict[str, Rule] = {
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
-    "Expand": lambda node, x, shape: expanded(x, node.integers("shape", shape)),
+    "Expand": lambda node, x, shape: expanded(x, node.sizes("shape", shape)),
     "EyeLike": _eye_like,
     "Flatten": lambda node, x: as_matrix(x, node.attrs.get("axis", 1)),
     "OneHot": _one_hot,

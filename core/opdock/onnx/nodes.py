@@ -85,6 +85,20 @@ class Node:
             raise ValueError(f"its {name} is {given.spec.dtype}, but must be integers")
         return [*map(int, numbers(given))]
 
+    def integer(self, name: str, given: Value | None, default: int | None = None) -> int:
+        """Return one integer that is an input, or else an attribute, or else the default."""
+        found = [self.attrs.get(name, default)] if given is None else self.integers(name, given) or []
+        if len(found) != 1:
+            raise ValueError(f"its {name} is {found}; give one integer")
+        return int(found[0])
+
+    def sizes(self, name: str, given: Value) -> list[int]:
+        """Return an input that lists sizes or counts, none of which may be negative."""
+        found = self.integers(name, given) or []
+        if min(found, default=0) < 0:
+            raise ValueError(f"its {name} is {found}; give integers from 0")
+        return found
+
     def choice(self, name: str, choices: Collection[str]) -> str:
         """Return a string attribute, which must be one of `choices`. An absent or empty one is the first."""
         chosen: str = self.attrs.get(name) or next(iter(choices))

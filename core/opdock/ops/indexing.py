@@ -23,7 +23,10 @@ def _require_indices(indices: TensorSpec) -> None:
 
 def _in_range(indices: Array, extent: int) -> Array:
     for index in indices[(indices < -extent) | (indices >= extent)].flat:
-        raise LaunchError(f"index {index} is out of range; give indices from {-extent} to {extent - 1}")
+        advice = (
+            f"give indices from {-extent} to {extent - 1}" if extent else "the axis is empty, so give none"
+        )
+        raise LaunchError(f"index {index} is out of range; {advice}")
     return indices
 
 
