@@ -56,7 +56,8 @@ def _loop(node: Node, executor: Executor, held: Sequence[Held]) -> Sequence[Held
     turn, declared_condition = turn_and_condition(node)
     go_on = constant(np.ones(declared_condition.shape if condition is None else condition.shape, bool))
     while goes_on and len(steps) < most:
-        given = arguments(node, body, held, [np.full(turn.shape, len(steps)), go_on, *carried])
+        inputs: list[Held] = [np.full(turn.shape, len(steps)), go_on, *carried]
+        given = arguments(node, body, held, inputs)
         next_condition, *results = map(plain, executor.run_graph(body, given))
         goes_on = condition is None or next_condition.item()
         carried = results[: len(carried)]

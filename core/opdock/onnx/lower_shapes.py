@@ -115,7 +115,7 @@ def _concat(node: Node, *parts: Value) -> Value:
         if x.spec.size or x.rank <= axis:
             return x
         shape = with_extent(template.shape, axis, x.shape[axis])
-        return x if shape == x.shape or math.prod(shape) else like(x, np.empty(shape))
+        return x if shape == x.shape or 0 not in shape else like(x, np.empty(shape))
 
     return apply(ops.concat, *map(fitted, parts), **node.attrs)
 

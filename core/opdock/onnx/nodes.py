@@ -87,7 +87,9 @@ class Node:
 
     def integer(self, name: str, given: Value | None, default: int | None = None) -> int:
         """Return one integer that is an input, or else an attribute, or else the default."""
-        found = [self.attrs.get(name, default)] if given is None else self.integers(name, given) or []
+        found: list[Any] = (
+            [self.attrs.get(name, default)] if given is None else self.integers(name, given) or []
+        )
         if len(found) != 1:
             raise ValueError(f"its {name} is {found}; give one integer")
         return int(found[0])
