@@ -138,6 +138,7 @@ def test_one_grid_may_be_split_over_two_streams(dev):
     assert (y.numpy() == 5).all()
 
 
+@pytest.mark.slow
 def test_a_race_among_more_blocks_than_sixteen_bits_can_number(monkeypatch):
     @od.kernel
     def mark(block: od.Block, y: od.Out) -> None:
@@ -176,6 +177,16 @@ dev.default_stream.wait(notify)
 dev.synchronize()
 print("signalled")
 """
+SIGNAL_DURING_THE_LOOK = """
+def look_slowly(watch, look=stalls.Watch._stalls):
+    found = look(watch)
+    if found and watch._seen:
+        may_signal.set()
+        signaller.join()
+    return found
+stalls.Watch._stalls, may_signal, side = look_slowly, threading.Event(), dev.stream()
+(signaller := threading.Thread(target=lambda: may_signal.wait() and side.signal(notify))).start()
+"""
 
 
 @pytest.mark.parametrize(
@@ -184,6 +195,7 @@ print("signalled")
         ("", False),
         ("threading.Thread(target=time.sleep, args=[99], daemon=True).start()", False),
         ("threading.Timer(1, dev.stream().signal, [notify]).start()", True),
+        (SIGNAL_DURING_THE_LOOK, True),
         ("side = dev.stream(); side.call(time.sleep, 1); side.signal(notify)", True),
     ],
 )

@@ -55,6 +55,8 @@ class Watch:
 
     def check(self, task: "Task") -> None:
         """Raise if the host waits too, and nothing is left that could signal."""
+        # First, since a thread may queue a signal and end while the streams are being looked at.
+        threads = [thread for thread in threading.enumerate() if thread.is_alive() and not _is_ours(thread)]
         stalls = self._stalls()
         waiting = {
             thread
@@ -76,7 +78,7 @@ class Watch:
         involved = _closure([task.timeline], releasers)
         is_circle = all(releasers.get(timeline) for timeline in involved)
         is_late = time.monotonic() - self._since > PATIENCE
-        free = [t for t in threading.enumerate() if t.is_alive() and t not in waiting and not _is_ours(t)]
+        free = [thread for thread in threads if thread not in waiting]
         if all(is_late and (is_circle or thread.daemon) for thread in free):
             raise _never_ends(task, [stall for stall in stalls if stall.task.timeline in involved], is_circle)
 
