@@ -13,7 +13,7 @@ def python_blocks(path):
     return re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
+@pytest.mark.parametrize("backend", ["cpu_ref", pytest.param("numba_fast", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("document", list(filter(python_blocks, DOCUMENTS)), ids=lambda path: path.name)
 def test_the_python_in_the_docs_prints_what_it_says(document, backend, tmp_path):
     """A page's blocks run as one program. Each `print(...)  # text` must print that text."""
@@ -45,6 +45,7 @@ def test_custom_operator():
     assert max(float(run[3]) for run in runs) < 1e-5
 
 
+@pytest.mark.slow
 def test_operator_package():
     printed = support.output_of(support.ROOT / "examples/operator_package/build_and_run.py")
     assert re.search(r"^chosen .*/relu/Relu_\w+\.o$", printed, re.MULTILINE)

@@ -60,7 +60,7 @@ def entry(request, monkeypatch):
     return names, *WANTED[request.param]
 
 
-@pytest.mark.parametrize("switch_seconds", [5e-3, 1e-6])
+@pytest.mark.parametrize("switch_seconds", [pytest.param(5e-3, marks=pytest.mark.slow), 1e-6])
 def test_each_fault_is_found_on_every_run_and_no_twin_is_accused(entry, switch_seconds):
     names, finding, result = entry
     before = sys.getswitchinterval()

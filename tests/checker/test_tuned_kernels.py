@@ -126,7 +126,8 @@ def plans(dev, op, arrays, attrs, modes):
         yield mode, op.plan(*inputs, impl_mode=mode, **attrs)
 
 
-@pytest.mark.parametrize("width", [4, *(pytest.param(each, marks=pytest.mark.slow) for each in (8, 16))])
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [4, 8, 16])
 def test_every_tiling_key(width, monkeypatch):
     monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", str(width))
     for module, name, value in SMALL_CONSTANTS:

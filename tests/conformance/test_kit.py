@@ -78,6 +78,7 @@ def test_a_fault_in_any_part_of_the_kernel_language_is_found(check):
     assert missed == []
 
 
+@pytest.mark.slow
 def test_a_failure_is_shrunk_and_can_be_repeated():
     done = conform("wrong_tail", "--only=operators/add", "--only=launch/every*", "--seed=5")
     assert "wrong in 1 of 17 elements" in done.stdout
@@ -109,6 +110,7 @@ def test_a_backend_that_does_not_open_fails_once():
     assert [each["outcome"] for each in report["checks"]] == ["wrong"] + ["not run"] * (len(NAMES) - 1)
 
 
+@pytest.mark.slow
 def test_a_run_that_checks_nothing_does_not_pass(tmp_path):
     (known := tmp_path / "known.txt").write_text("device  no driver yet")
     for done in conform("bare", "--only=operators/Add"), conform("nonesuch", "--known-failures", known):

@@ -8,7 +8,7 @@ from opdock.plugin import native_vector_width
 slow, width = pytest.mark.slow, pytest.mark.vector_width
 COMPILED = {"strict": True, "max_elements": 200_000}
 INTERPRETED = {"strict": True, "max_elements": 400, "only": ["operators"]}
-# Compiling every operator takes too long for the quick tier.
+# The slow tier has every operator, in every dtype.
 QUICK = [
     *("device", "memory", "launch", "order", "lifetimes", "failures", "op_types", "sdma", "shmem"),
     *(f"operators/{name}" for name in ("Add", "MatMul", "Conv2D", "Softmax", "ReduceSum", "Transpose")),
@@ -37,7 +37,7 @@ def numba_fast_at(lanes, *dtypes):
 # The operators of cpu_ref are the kit's own oracle, so its runs check the path to them, which takes few
 # cases. The full run of numba_fast calls each formula on many.
 test_numba_fast = suite("numba_fast", dtypes=["float32"], only=QUICK, **COMPILED)
-test_cpu_ref = suite("cpu_ref", dtypes=["float32"], strict=True, examples=6)
+test_cpu_ref = suite("cpu_ref", dtypes=["float32"], only=QUICK, strict=True, examples=6)
 
 test_cpu_ref_in_full = slow(suite("cpu_ref", strict=True, seed=1, examples=6, only=["operators"]))
 test_cpu_ref_launches = slow(suite("cpu_ref", strict=True, seed=1, only=["launch"]))

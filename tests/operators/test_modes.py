@@ -24,6 +24,7 @@ def kernel_names(plan):
     return [function.name for task in plan.tasks for binary in task.binaries for function in binary.functions]
 
 
+@pytest.mark.slow
 def test_the_mode_of_a_call_overrides_that_of_its_device():
     with od.open("numba_fast", impl_mode="High-Performance, keep_fp16") as dev:
         x = dev.tensor(normal(100))
@@ -98,6 +99,7 @@ def test_no_other_kernel_stands_in_for_a_mode_that_changes_the_result(dev):
     assert "impl_mode is keep_fp16, but it takes high_precision" in double.explain(x, impl_mode="keep_fp16")
 
 
+@pytest.mark.slow
 def test_the_deterministic_flag_rules_out_float_atomics(monkeypatch):
     monkeypatch.setenv("OPDOCK_THREADS", "4")
     array = normal(2**19) * np.float32(10) ** (np.arange(2**19) // 2**16 % 4)

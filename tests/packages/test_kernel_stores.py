@@ -44,6 +44,7 @@ def run_without_a_compiler(model, store, inputs):
     return dict(np.load("outputs.npz"))
 
 
+@pytest.mark.slow
 def test_minilm_runs_from_its_store_with_an_empty_cache(minilm_path, tmp_path):
     inputs = models.minilm_inputs(2, 24, padded=True)
     command("build", minilm_path, "-o", "minilm.kernels", *(f"--shape={name}=2x24" for name in inputs))
@@ -93,6 +94,7 @@ def test_it_holds_static_sliced_and_cleaning_binaries_of_all_shapes_that_ran():
     assert_close(np.load("out.npz")["y"], results[0]["y"], 0)
 
 
+@pytest.mark.slow
 def test_two_kernels_that_compile_to_the_same_bytes_are_both_stored():
     graph = graphs.model_from(
         "(int32[1] a, uint32[1] b) => (int32[] y, uint32[] z) { y = Add(a, a) z = Add(b, b) }"

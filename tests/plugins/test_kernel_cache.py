@@ -75,6 +75,7 @@ def test_the_cache_is_keyed_on_all_content(project, run):
     assert run() == (-19, {KERNEL})
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_compile_once_and_damage_is_rebuilt_bit_for_bit(project, run):
     logging_run = (
         "import logging, runpy; logging.basicConfig(level='INFO'); runpy.run_path(%r, None, '__main__')"
@@ -96,6 +97,7 @@ def test_processes_that_start_together_compile_once_and_damage_is_rebuilt_bit_fo
 
 
 @pytest.mark.skipif(plugin.native_vector_width() < 8, reason="it needs a processor of level x86-64-v3")
+@pytest.mark.slow
 def test_a_cache_from_another_cpu_is_not_used(project, run):
     run()
     assert support.output_of(project / "program.py", OPDOCK_CPU="x86-64-v3") == "11 compiled\n"

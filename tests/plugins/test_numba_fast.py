@@ -71,13 +71,8 @@ def test_a_kernel_is_loaded_beside_a_tensor_of_more_than_2_gib():
 
 
 @pytest.mark.skipif(not machine.IS_X86, reason="it runs code for x86-64")
-@pytest.mark.parametrize(
-    "checks",
-    [
-        pytest.param(EVERY_FLOAT16, id="float16"),
-        pytest.param(LIBRARY_CALLS, id="libm", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("checks", [EVERY_FLOAT16, LIBRARY_CALLS], ids=["float16", "libm"])
 def test_a_processor_with_only_sse2_has_all_that_its_code_calls(checks):
     assert support.output_of("-c", ON_THE_PLAINEST_X86 + checks + "print('agreed')") == "agreed\n"
 

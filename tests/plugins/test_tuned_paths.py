@@ -35,6 +35,7 @@ def kernel_names(plan):
     activation=st.sampled_from(["none", "relu", "gelu"]),
     is_packed=st.booleans(),
 )
+@pytest.mark.slow
 def test_winograd_keeps_to_its_stated_error(fast, image, filters, pads, layout, activation, is_packed):
     attrs = {"pads": pads, "layout": layout}
     x = normal(*image).transpose(["NCHW".index(axis) for axis in layout]).copy()
@@ -136,6 +137,7 @@ def test_packing_beforehand_changes_no_bit(fast, rows, depth, columns):
 
 
 @given(st.integers(1, 3), st.integers(60, 700), st.integers(2, 90))
+@pytest.mark.slow
 def test_narrow_columns_are_summed_several_rows_at_a_time(fast, planes, terms, columns):
     x = np.round(8 * normal(planes, terms, columns))
     for op, oracle in [(ops.reduce_sum, np.sum), (ops.reduce_max, np.max)]:

@@ -248,13 +248,16 @@ class Program(RuleBasedStateMachine):
             runtime.teardown()
 
 
-@pytest.mark.parametrize("backends", ["cpu_ref numba_fast", pytest.param("opaque", marks=pytest.mark.slow)])
-def test_the_runtime_agrees_with_a_sequential_model(backends):
+@pytest.mark.parametrize(
+    ("backends", "programs"),
+    [("cpu_ref numba_fast", 30), pytest.param("cpu_ref numba_fast opaque", 200, marks=pytest.mark.slow)],
+)
+def test_the_runtime_agrees_with_a_sequential_model(backends, programs):
     with contextlib.ExitStack() as stack:
         devices = [stack.enter_context(od.open(name, fallback="allow")) for name in backends.split()]
         streams = [[dev.default_stream, dev.stream(), dev.stream()] for dev in devices]
         run_state_machine_as_test(
-            lambda: Program(streams), settings=settings(max_examples=200, stateful_step_count=60)
+            lambda: Program(streams), settings=settings(max_examples=programs, stateful_step_count=60)
         )
 
 

@@ -87,7 +87,11 @@ class Toolchain(Protocol):
 
     @property
     def runtime_id(self) -> str:
-        """Differs whenever the code of `compile_runtime` does. Empty if the backend has no such code."""
+        """An id that differs whenever the code of `compile_runtime` does, or "" if there is no such code.
+
+        A package of another release carries code with another id. To start that in place of its own, a
+        toolchain may have the method `substitute_runtime(stored_ids)`, which returns one of them or None.
+        """
 
     def compile(self, functions: Mapping[str, FunctionSource]) -> bytes:
         """One binary with these functions, by symbol. Any cache is the backend's own."""
