@@ -303,6 +303,9 @@ def _by_runtime(node):
                 return None, 0
         if (outputs := _run_runtime(replace(node, inputs=tuple(inputs)))) is None:
             return None, 0
+        floats = [value for value in outputs if isinstance(value, np.ndarray) and value.dtype == np.float32]
+        if dtype == np.float64 and node.specified is not None and any(np.isinf(x).any() for x in floats):
+            return None, 0  # float32 may have overflowed where float64 does not
         schema = node.form.schema
         types = {
             each.type_str for each, value in zip(schema.inputs, node.inputs, strict=False) if is_own(value)
