@@ -80,7 +80,6 @@ def test_the_twins_give_the_same_when_compiled(entry):
     assert result_of(names["mended"], "numba_fast") == result
 
 
-@pytest.mark.slow
 def test_the_gallery_prints_them_all():
     printed = support.output_of(GALLERY)
     assert re.findall(r"^== (\w+):", printed, re.MULTILINE) == list(WANTED)

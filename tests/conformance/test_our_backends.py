@@ -28,13 +28,10 @@ def at_width(lanes, backend, *dtypes, **options):
 
 
 def numba_fast_at(lanes, *dtypes):
-    """The full run is at this processor's own width, so that one is not repeated.
-
-    At the others it takes fewer cases, since the runs under the checker draw many for the same kernels.
-    """
+    """The full run is at this processor's own width, so that one is not repeated."""
     if lanes == native_vector_width():
         return None
-    return at_width(lanes, "numba_fast", *dtypes, only=["launch", "operators"], examples=10, **COMPILED)
+    return at_width(lanes, "numba_fast", *dtypes, only=["launch", "operators"], **COMPILED)
 
 
 # The operators of cpu_ref are the kit's own oracle, so its runs check the path to them, which takes few
@@ -42,7 +39,7 @@ def numba_fast_at(lanes, *dtypes):
 test_numba_fast = suite("numba_fast", dtypes=["float32"], only=QUICK, **COMPILED)
 test_cpu_ref = suite("cpu_ref", dtypes=["float32"], only=QUICK, strict=True, examples=6)
 
-test_cpu_ref_in_full = slow(suite("cpu_ref", strict=True, seed=1, examples=3, only=["operators"]))
+test_cpu_ref_in_full = slow(suite("cpu_ref", strict=True, seed=1, examples=6, only=["operators"]))
 test_cpu_ref_launches = slow(suite("cpu_ref", strict=True, seed=1, only=["launch"]))
 test_numba_fast_in_full = slow(suite("numba_fast", seed=1, only=["launch", "operators"], **COMPILED))
 test_numba_fast_at_4 = numba_fast_at(4)

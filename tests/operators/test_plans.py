@@ -62,7 +62,6 @@ def test_an_output_may_be_an_elementwise_input_but_overlaps_are_refused(dev):
     assert x.numpy().tolist() == [2, 4, 2, 3]
 
 
-@pytest.mark.slow
 def test_workspaces_are_checked():
     with od.open("numba_fast") as dev:
         a = ones(dev, 1000, 64)

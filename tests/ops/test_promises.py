@@ -22,7 +22,6 @@ def tuned():
         yield dev
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("op", CASES, ids=repr)
 @settings(max_examples=20)
 @given(data=st.data())

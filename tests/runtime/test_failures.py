@@ -99,7 +99,6 @@ def test_a_failure_holds_no_memory(dev):
     assert dev.memory_stats().allocated == 0
 
 
-@pytest.mark.slow
 def test_a_graph_never_resumes_after_a_failure_that_another_thread_reports(dev):
     stream, y, z = dev.stream(), dev.tensor([1]), dev.tensor([1])
     with stream.capture() as graph:

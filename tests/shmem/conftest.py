@@ -5,8 +5,8 @@ from support.jobs import Job
 QUICK = [("spawn", 3, "cpu_ref"), ("spawn", 2, "numba_fast")]
 SLOW = [
     ("python", 1, "numba_fast"),
-    *(("spawn", n_pes, "cpu_ref") for n_pes in (1, 2, 5)),
-    *(("spawn", n_pes, "numba_fast") for n_pes in (4, 5)),
+    *(("spawn", n_pes, "cpu_ref") for n_pes in (1, 2, 4, 5)),
+    *(("spawn", n_pes, "numba_fast") for n_pes in (3, 4, 5)),
     ("spawn", 2, "opaque"),
     ("mpiexec", 3, "numba_fast"),
     ("hosts", 2, "numba_fast"),

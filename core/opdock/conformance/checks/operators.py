@@ -116,8 +116,7 @@ def _poisoned(like: Array) -> Array:
 
 
 def _guarded(array: Array) -> Array:
-    guard = np.full(GUARD // array.itemsize, 77, array.dtype)
-    return np.concatenate([guard, array.ravel(), guard])
+    return np.pad(array.ravel(), GUARD // array.itemsize, constant_values=77)
 
 
 def _inside(array: Array) -> slice:
