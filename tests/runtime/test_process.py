@@ -102,7 +102,6 @@ def test_ctrl_c_ends_a_program_whose_kernel_never_does(backend):
     program = f"""
 import os, signal, time, opdock as od
 from support import kernels
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 for ending in ["with dev: dev.synchronize()", "with dev: time.sleep(99)", "time.sleep(99)", "dev.close()"]:
     is_launched, says_so = os.pipe()
     if (child := os.fork()) == 0:

@@ -5,16 +5,12 @@ import math
 import numpy as np
 
 from opdock import ops
-from opdock.onnx.lower_shapes import expanded
+from opdock.onnx.lower_shapes import expanded, with_attributes
 from opdock.onnx.nodes import Node, Rule
 from opdock.onnx.precision import cast, is_narrow, widen
 from opdock.onnx.values import Value, apply, constant, like, reshape
 from opdock.ops.rules import broadcast
 from opdock.plugin import kind_of
-
-
-def _matmul(node: Node, a: Value, b: Value) -> Value:
-    return apply(ops.matmul, a, b)
 
 
 def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
@@ -60,4 +56,4 @@ def _product_plus(a: Value, b: Value, c: Value, shape: tuple[int, ...]) -> Value
     return apply(ops.matmul, a, b, None, expanded(c, shape))
 
 
-RULES: dict[str, Rule] = {"Gemm": _gemm, "MatMul": _matmul}
+RULES: dict[str, Rule] = {"Gemm": _gemm, "MatMul": with_attributes(ops.matmul)}

@@ -11,7 +11,7 @@ class Failure:
     def __init__(self, name: str, cause: BaseException, site: Site, captured_at: Site | None = None) -> None:
         self.reported = False
         self._cause = cause
-        self._origin: Failure | None = getattr(cause, "_passed_on_from", None)
+        self._passed_on_from: Failure | None = getattr(cause, "_passed_on_from", None)
         """The first failure, if this one is that of a stream which waited for it."""
         self._was_raised = False
         """Whether this failure, or one that it was passed on to, has been raised."""
@@ -24,13 +24,18 @@ class Failure:
             self.message += f", captured at {captured_at[0]}:{captured_at[1]}"
 
     @property
+    def _origin(self) -> "Failure":
+        """The first failure, which may be this one."""
+        return self._passed_on_from or self
+
+    @property
     def is_unseen(self) -> bool:
         """Whether the user has had no error that tells of all the work that this failure has cost."""
-        return self._has_skipped_later_work or not (self._origin or self)._was_raised
+        return self._has_skipped_later_work or not self._origin._was_raised
 
     def note_skipped_work(self) -> None:
         """Note that new work was skipped, which no error that was raised before can have told of."""
-        self._has_skipped_later_work |= (self._origin or self)._was_raised
+        self._has_skipped_later_work |= self._origin._was_raised
 
     def report(self) -> Error:
         """The error to raise. From now on the stream works again."""
@@ -45,14 +50,14 @@ class Failure:
         error.__cause__ = cause.__cause__ if isinstance(cause, Error) else cause  # ours is in the message
         if self._traceback:
             error.add_note(self._traceback)
-        self.reported = (self._origin or self)._was_raised = True
+        self.reported = self._origin._was_raised = True
         return error
 
     def passed_on(self) -> Error:
         """The error for a stream that waited for the failed work."""
         kind = CheckError if isinstance(self._cause, CheckError) else LaunchError
         error = kind(f"on the stream that it waited for, {self.message}")
-        vars(error)["_passed_on_from"] = self._origin or self
+        vars(error)["_passed_on_from"] = self._origin
         return error
 
     def report_damage(self) -> Error:

@@ -15,7 +15,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 from opdock.backends import closed_device
 from opdock.plugin import QUEUE_DEPTH, Error, Fault, LaunchError, ObservedStream, Turn
@@ -29,10 +28,8 @@ from opdock.runtime.schedulers import CheckedQueue, CheckedScheduler
 from opdock.runtime.sites import Caller, caller
 from opdock.runtime.stalls import Stall, wait_on_host
 from opdock.runtime.tasks import Task
+from opdock.runtime.waiters import waiters_of
 from opdock.runtime.work import Region, Segment, Step, Work
-
-if TYPE_CHECKING:
-    from opdock.runtime.events import Notify
 
 THREAD_LINGER = 1.0
 """Seconds that the backlog's thread stays after its last task."""
@@ -341,23 +338,11 @@ class Timeline:
         with ExitStack() as locks:
             for stream in streams:  # every thread takes them in this one order
                 locks.enter_context(stream._lock)
-            cancelled = [self]
-            notifies: list[Notify] = []
-            for stream in cancelled:  # the list grows as waiters are found
-                steps = stream._unfinished_steps()
-                signalled = {step.signals for step in steps if step.signals}
-                for other in streams:
-                    awaited = {step.awaits for step in other._unfinished_steps() if step.awaits}
-                    notifies += [notify for notify in signalled if notify in awaited]
-                    if other not in cancelled and (awaited & signalled or awaited & {*stream._pending}):
-                        cancelled.append(other)
-            for stream in cancelled:
+            waiters = waiters_of(self, {stream: stream._pending for stream in (self, *streams)})
+            for stream in waiters.streams:
                 stream._cancel()
-            for notify in notifies:
+            for notify in waiters.notifies:
                 notify._drop_skipped_signal()
-
-    def _unfinished_steps(self) -> list[Step]:
-        return [step for task in self._pending if task.segment for step in task.segment.steps[task.stage :]]
 
     def _cancel(self) -> None:
         with self._lock:
