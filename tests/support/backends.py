@@ -14,6 +14,7 @@ import opdock_numba_fast
 from opdock import plugin
 from opdock_numba_fast.tuned import (
     attention,
+    carries,
     copies,
     elementwise,
     folds,
@@ -22,6 +23,7 @@ from opdock_numba_fast.tuned import (
     nonzero,
     normalisation,
     plain_products,
+    pooling,
     reductions,
     softmax,
     strides,
@@ -159,6 +161,7 @@ SMALL_CONSTANTS = [
     (softmax, "COLUMN_RUN", 3), (softmax, "SHORT_ROW", 5), (softmax, "KEPT_WEIGHTS", 16),
     (plain_products, "ROW_STRIP", 16), (elementwise, "LEAST_CYCLE", 4), (elementwise, "CYCLES_PER_BLOCK", 1),
     (winograd, "LEAST_CHANNELS", 1), (winograd, "LEAST_TILES", 1), (winograd, "MAX_CHANNELS", 2),
+    (carries, "PASSES_PER_CARRY", 2), (pooling, "RUN", 2), (attention, "MAX_DEPTH", 16),
 ]  # fmt: skip
 """The interpreter is slow, so small tensors must reach every path."""
 

@@ -16,11 +16,12 @@ from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned.arithmetic import divide_floats
+from opdock_numba_fast.tuned.carries import carry, carry_sums, is_carry_due, needs_carries
 from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, add_carefully
 from opdock_numba_fast.tuned.elementwise import AT_ONCE
 from opdock_numba_fast.tuned.folds import dot, has_overflowed, note_overflow, over_row
 from opdock_numba_fast.tuned.functions import attention_weight
-from opdock_numba_fast.tuned.gemm import TILE_ROWS, any_tile_function
+from opdock_numba_fast.tuned.gemm import MAX_DEPTH, TILE_ROWS, any_tile_function
 from opdock_numba_fast.tuned.moves import Matrix, transpose_tile
 from opdock_numba_fast.tuned.softmax import higher, row_peak
 from opdock_numba_fast.tuned.strides import (
@@ -103,6 +104,11 @@ def _peak(block: od.Block, scores: Matrix, keys: int, hidden: int, peak: lang.Ve
     return peak
 
 
+def _zero_if_masked(peak: lang.Vector) -> lang.Vector:
+    """Return what to subtract from the scores. If all are -inf, subtracting their peak would give NaN."""
+    return lang.where(peak == -math.inf, 0.0, peak)
+
+
 def _weigh(block: od.Block, scores: Matrix, keys: int, peak: lang.Vector) -> lang.Vector:
     """Turn the scores into weights, and return their sum."""
     (s, first, step), total = scores, block.splat(0.0)
@@ -160,11 +166,14 @@ def _attention_kernel(vectors: int) -> od.Kernel:
     ) -> None:
         """`a` has its start, and its steps between rows and along them. `b` and `c` are panels."""
         (x, x_at, row_step, step), (sums, sums_at, is_first), (rows, depth, width) = a, c, shape
-        for top in range(0, rows, TILE_ROWS):
-            for i in range(TILE_ROWS):
-                starts[i] = min(top + i, rows - 1) * row_step
-            target = sums, sums_at + top * vectors * block.width, is_first
-            multiply_tile(block, rows - top, width, ((x, x_at, step), starts, 0, b, (1, 0, depth), b, target))
+        for k in range(0, max(depth, 1), MAX_DEPTH):
+            left, right = (x, x_at + k * step, step), (b[0], b[1] + k * vectors * block.width)
+            taps = 1, 0, min(MAX_DEPTH, depth - k)
+            for top in range(0, rows, TILE_ROWS):
+                for i in range(TILE_ROWS):
+                    starts[i] = min(top + i, rows - 1) * row_step
+                target = sums, sums_at + top * vectors * block.width, is_first and k == 0
+                multiply_tile(block, rows - top, width, (left, starts, 0, right, taps, right, target))
 
     @od.kernel
     def attend(
@@ -184,12 +193,17 @@ def _attention_kernel(vectors: int) -> od.Kernel:
         scale: float,
         masked_out: float,
     ) -> None:
-        """A block's scratch has a panel of queries and one of results, both with a lane for each query."""
+        """A block's scratch has a panel of queries and one of results, both with a lane for each query.
+
+        With many keys it ends with a third panel, into which the results are carried.
+        """
         step, depth, value_depth = vectors * block.width, sizes[DEPTH], sizes[VALUE_DEPTH]
         scores, starts = block.local(KEY_RUN * step, np.float32), block.local(TILE_ROWS, np.int64)
         tile = block.local(block.width * block.width, np.float32)
         peaks, totals = block.local(step, np.float32), block.local(step, np.float32)
+        carried_peaks, carried_totals = block.local(step, np.float32), block.local(step, np.float32)
         queries = block.index * (scratch.size // block.count)
+        carried_results = queries + scratch.size // block.count - value_depth * step
         results, panels = queries + depth * step, ceil_div(sizes[QUERIES], step)
         share, notes = block.range(y.size // (sizes[QUERIES] * value_depth) * panels), block.splat(0.0)
         for unit in share:
@@ -199,11 +213,20 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                 scratch.store(at, block.splat(0.0))
             for j in range(0, width, block.width):
                 peaks.store(j, block.splat(-math.inf))
+                carried_peaks.store(j, block.splat(-math.inf))
                 totals.store(j, block.splat(0.0))
             rows = q, _start(q_steps, sizes, head, 1, top), q_steps[PER_ROW]
             _transpose(block, rows, (scratch, queries, step), width, depth)
             visible = _visible(sizes, top + width - 1)
-            for first in range(0, visible, KEY_RUN):
+            runs = ceil_div(visible, KEY_RUN)
+            for run in range(runs):
+                for j in range(0, width if is_carry_due(run, runs) else 0, block.width):
+                    rescale = attention_weight(carried_peaks.load(j) - _zero_if_masked(peaks.load(j)))
+                    carried_peaks.store(j, peaks.load(j))
+                    carry_sums(block, (totals, j, step), (carried_totals, j, step), 1, rescale, run, runs)
+                    running, carried = (scratch, results + j, step), (scratch, carried_results + j, step)
+                    carry_sums(block, running, carried, value_depth, rescale, run, runs)
+                first = run * KEY_RUN
                 keys = min(KEY_RUN, visible - first)
                 a = k, _start(k_steps, sizes, head, sizes[SHARING], first), k_steps[PER_ROW], 1
                 multiply(block, a, (scratch, queries), (scores, 0, True), (keys, depth, width), starts)
@@ -213,11 +236,11 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                     _scale_and_mask(block, column, keys, scale, addends, width - j, tile)
                     peak = _peak(block, column, keys, first - top - j - sizes[FIRST_SEES] + 1, earlier)
                     peaks.store(j, peak)
-                    peak = lang.where(peak == -math.inf, 0.0, peak)
-                    fading = attention_weight(earlier - peak)
-                    totals.store(j, totals.load(j) * fading + _weigh(block, column, keys, peak))
+                    peak = _zero_if_masked(peak)
+                    rescale = attention_weight(earlier - peak)
+                    totals.store(j, totals.load(j) * rescale + _weigh(block, column, keys, peak))
                     for at in range(results + j, results + (value_depth * step if first else 0), step):
-                        scratch.store(at, scratch.load(at) * fading)
+                        scratch.store(at, scratch.load(at) * rescale)
                 a = v, _start(v_steps, sizes, head, sizes[SHARING], first), 1, v_steps[PER_ROW]
                 multiply(
                     block, a, (scores, 0), (scratch, results, first == 0), (value_depth, keys, width), starts
@@ -270,15 +293,14 @@ def _mix_values(
 ) -> lang.Vector:
     """Store a few vectors of one query's result, and note overflows. The weights come with their sum."""
     (w, w_at, total), (v, v_at, step), (y, y_at) = weights, values, target
-    sums = block.registers(1, AT_ONCE)
+    sums, run = block.registers(1, AT_ONCE), block.registers(1, AT_ONCE)
     for first in range(0, keys, KEY_RUN):
-        run = block.registers(1, AT_ONCE)
         for key in range(first, min(first + KEY_RUN, keys)):
             for j in range(AT_ONCE):
                 value = v.load(v_at + key * step + j * block.width, columns - j * block.width)
                 run[0, j] = lang.fma(value, w[w_at + key], run[0, j])
         for j in range(AT_ONCE):
-            sums[0, j] = sums[0, j] + run[0, j]
+            sums[0, j], run[0, j] = carry(sums[0, j], run[0, j])
     notes = block.splat(0.0)
     for j in range(AT_ONCE):
         y.store(y_at + j * block.width, sums[0, j] / total, columns - j * block.width)
@@ -386,10 +408,14 @@ def _tile_attention(call: od.OpCall, panel_width: int | None = None) -> list[od.
     ((batch, heads, queries, depth), q_strides), ((_, shared, keys, value_depth), v_strides) = (
         _by_heads(call, x) for x in (q, v)
     )
-    panel_width = panel_width if 2 * queries > call.device.vector_width else None
+    # Only the dot products of the kernel for single queries stay accurate at any depth.
+    if 2 * queries <= call.device.vector_width or needs_carries(ceil_div(depth, MAX_DEPTH)):
+        panel_width = None
     units = batch * heads * ceil_div(queries, panel_width or 1)
     blocks = block_count(call.device, y.size * max(keys, 1), units)
-    each = (depth + ceil_div(value_depth, TILE_ROWS) * TILE_ROWS) * panel_width if panel_width else keys
+    carried_rows = value_depth if needs_carries(ceil_div(keys, KEY_RUN)) else 0
+    rows = depth + ceil_div(value_depth, TILE_ROWS) * TILE_ROWS + carried_rows
+    each = rows * panel_width if panel_width else keys
     scratch = call.workspace(blocks * each, np.promote_types(q.dtype, np.float32))
     mask_strides = broadcast(mask.shape if mask else (), 4)
     strides = q_strides, _by_heads(call, k)[1], v_strides, mask_strides, _by_heads(call, y)[1]

@@ -11,6 +11,7 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
+from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carries
 from opdock_numba_fast.tuned.elementwise import named
 from opdock_numba_fast.tuned.functions import gelu, relu
 from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
@@ -272,6 +273,7 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
         # Short taps share a pass, so that their sums stay in registers.
         together = taps if a_taps.size == 2 and taps * run <= MAX_DEPTH else 1
         steps = taps // together * passes
+        totals = block.local(sums.size if needs_carries(steps) else 0, np.float32)
         ending, known_chunk = (bias, residual, c, activation), -1
         for unit in block.range(batches * chunks * panels):
             batch, place = unit // (chunks * panels), unit % (chunks * panels)
@@ -290,6 +292,10 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
             bias_at = batch * bias_batch_step + left
             c_first = batch * c_batch_step + first_row * c_row_step + left
             for step in range(steps):
+                if is_carry_due(step, steps):
+                    for j in range(0, width, block.width):
+                        column, carried = (sums, j, panel_width), (totals, j, panel_width)
+                        carry_sums(block, column, carried, height, block.splat(1.0), step, steps)
                 tap, k = step // passes, step % passes * pass_depth
                 a_at, depth = a_first + offset_of(tap, a_taps) + k, min(pass_depth, run - k)
                 panel, panel_at = panel_from(block, b, local, b_place, tap * run + k, depth)

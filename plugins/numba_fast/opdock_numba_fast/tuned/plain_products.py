@@ -4,6 +4,7 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
+from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carries
 from opdock_numba_fast.tuned.folds import dot
 from opdock_numba_fast.tuned.functions import scalar_gelu
 from opdock_numba_fast.tuned.gemm import GELU, RELU, cut_depth, finish_vector, four_factors, four_terms
@@ -65,25 +66,31 @@ def scale_rows(
     activation: int,
 ) -> None:
     """One row of A uses each element of B once, so B is read where it lies."""
-    sums, totals = block.local(strip, np.float32), block.local(strip, np.float32)
     strips, (passes, pass_depth) = ceil_div(columns, strip), cut_depth(depth)
+    of_pass, sums = block.local(strip, np.float32), block.local(strip, np.float32)
+    totals = block.local(strip if needs_carries(passes) else 0, np.float32)
     for unit in block.range(c.size // columns * strips):
         batch, left = unit // strips, unit % strips * strip
         a_at, b_at = offset_of(batch, a_batches), offset_of(batch, b_batches) + left
         length = min(strip, columns - left)
         for j in range(0, length, block.width):
-            totals.store(j, block.splat(0.0))
+            sums.store(j, block.splat(0.0))
         for step in range(passes):
+            if is_carry_due(step, passes):
+                running, carried = (sums, 0, block.width), (totals, 0, block.width)
+                carry_sums(
+                    block, running, carried, ceil_div(length, block.width), block.splat(1.0), step, passes
+                )
             k = step * pass_depth
             for j in range(0, length, block.width):
-                sums.store(j, block.splat(0.0))
+                of_pass.store(j, block.splat(0.0))
             rows = b, b_at + k * columns, columns
-            _add_scaled_rows(block, (a, a_at + k), rows, min(pass_depth, depth - k), sums, length)
+            _add_scaled_rows(block, (a, a_at + k), rows, min(pass_depth, depth - k), of_pass, length)
             for j in range(0, length, block.width):
-                totals.store(j, totals.load(j) + sums.load(j))
+                sums.store(j, sums.load(j) + of_pass.load(j))
         for j in range(0, length, block.width):
             at = batch * columns + left + j
-            finish_vector(totals.load(j), (bias, residual, c, activation), left + j, at, length - j)
+            finish_vector(sums.load(j), (bias, residual, c, activation), left + j, at, length - j)
 
 
 def scalar_gemm_kernel(is_float: bool) -> od.Kernel:

@@ -1,15 +1,16 @@
 """Windows over each channel by itself: pooling, and depthwise convolution."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import opdock as od
 from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast.tuned import copies
 from opdock_numba_fast.tuned.arithmetic import divide_floats
+from opdock_numba_fast.tuned.carries import carry
 from opdock_numba_fast.tuned.dtypes import FLOAT64, HEADROOM, VECTOR_DTYPES, is_less, larger
-from opdock_numba_fast.tuned.folds import has_overflowed, note_overflow
+from opdock_numba_fast.tuned.folds import RUN, has_overflowed, note_overflow
 from opdock_numba_fast.tuned.gemm import ACTIVATIONS, finish_vector
 from opdock_numba_fast.tuned.images import ChannelsLast
 from opdock_numba_fast.tuned.modes import static
@@ -71,6 +72,43 @@ def _scalar_average(x: od.In, window: Window, channel: int, divisor: int) -> flo
     return divide_floats(_scalar_sum(x, window, channel, 1.0 / HEADROOM), float(divisor)) * HEADROOM
 
 
+def _is_long(down: od.In, across: od.In) -> bool:
+    """Return whether a side of the window has too many taps for a plain float32 sum."""
+    return bool(max(down[TAPS], across[TAPS]) > RUN)
+
+
+def _long_sum_function(is_weighted: bool) -> Callable[..., lang.Vector]:
+    """Return a kernel function that sums a long window, for one vector of channels.
+
+    Its `weights` are a buffer, the first tap that lies over the image, and the taps in a line of the window.
+    """
+
+    def long_sum(
+        block: od.Block, x: od.In, window: Window, channel: int, weights: tuple[od.In, int, int]
+    ) -> lang.Vector:
+        (top, rows, columns, width, channels), (w, line_tap, taps_per_line) = window, weights
+        total, run, terms, count = block.splat(0.0), block.splat(0.0), 0, channels - channel
+        for i in rows:
+            tap = line_tap
+            for j in columns:
+                value = x.load(((top + i) * width + j) * channels + channel, count)
+                run = (
+                    lang.fma(value, w.load(tap * channels + channel, count), run)
+                    if is_weighted
+                    else run + value
+                )
+                tap, terms = tap + 1, terms + 1
+                if terms % RUN == 0:
+                    total, run = carry(total, run)
+            line_tap += taps_per_line
+        return total + run
+
+    return long_sum
+
+
+_long_sum, _long_weighted_sum = _long_sum_function(is_weighted=False), _long_sum_function(is_weighted=True)
+
+
 def _pool_kernel(is_max: bool) -> od.Kernel:
     identity = -math.inf if is_max else 0.0
 
@@ -79,19 +117,24 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
 
     @od.kernel
     def pool(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
-        notes = block.splat(0.0)
+        notes, is_long_sum = block.splat(0.0), not is_max and _is_long(down, across)
         for pixel in block.range(y.size // channels):
             top, row, column, rows, columns = _window_of(pixel, down, across)
             divisor = 1 if is_max else _counted(down, row) * _counted(across, column)
             for channel in range(0, channels, block.width):
                 result = block.splat(identity)
-                for i in rows:
-                    of_row = block.splat(identity)
-                    for j in columns:
-                        at = ((top + i) * across[EXTENT] + j) * channels + channel
-                        x.prefetch(at + down[STRIDE] * across[EXTENT] * channels)
-                        of_row = combine(x.load(at, channels - channel), of_row)
-                    result = combine(of_row, result)
+                if is_long_sum:
+                    result = _long_sum(
+                        block, x, (top, rows, columns, across[EXTENT], channels), channel, (x, 0, 0)
+                    )
+                else:
+                    for i in rows:
+                        of_row = block.splat(identity)
+                        for j in columns:
+                            at = ((top + i) * across[EXTENT] + j) * channels + channel
+                            x.prefetch(at + down[STRIDE] * across[EXTENT] * channels)
+                            of_row = combine(x.load(at, channels - channel), of_row)
+                        result = combine(of_row, result)
                 y.store(
                     pixel * channels + channel, result if is_max else result / divisor, channels - channel
                 )
@@ -142,19 +185,23 @@ def depthwise(
     activation: int,
 ) -> None:
     """The weights are [height, width, channels]."""
-    ending = bias, residual, y, activation
+    ending, is_long = (bias, residual, y, activation), _is_long(down, across)
     for pixel in block.range(y.size // channels):
         top, row, column, rows, columns = _window_of(pixel, down, across)
         first_tap = _tap_at(down, row, rows.start) * across[TAPS] + _tap_at(across, column, columns.start)
         for channel in range(0, channels, block.width):
             total, count, line_tap = block.splat(0.0), channels - channel, first_tap
-            for i in rows:
-                of_row, tap = block.splat(0.0), line_tap
-                for j in columns:
-                    value = x.load(((top + i) * across[EXTENT] + j) * channels + channel, count)
-                    of_row = lang.fma(value, w.load(tap * channels + channel, count), of_row)
-                    tap += 1
-                total, line_tap = total + of_row, line_tap + across[TAPS]
+            if is_long:
+                window = top, rows, columns, across[EXTENT], channels
+                total = _long_weighted_sum(block, x, window, channel, (w, first_tap, across[TAPS]))
+            else:
+                for i in rows:
+                    of_row, tap = block.splat(0.0), line_tap
+                    for j in columns:
+                        value = x.load(((top + i) * across[EXTENT] + j) * channels + channel, count)
+                        of_row = lang.fma(value, w.load(tap * channels + channel, count), of_row)
+                        tap += 1
+                    total, line_tap = total + of_row, line_tap + across[TAPS]
             finish_vector(total, ending, channel, pixel * channels + channel, count)
     notes = block.splat(0.0)
     for i in range(0, w.size, block.width):
