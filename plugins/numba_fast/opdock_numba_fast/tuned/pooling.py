@@ -91,7 +91,9 @@ def _long_sum_function(is_weighted: bool) -> Callable[..., lang.Vector]:
         for i in rows:
             tap = line_tap
             for j in columns:
-                value = x.load(((top + i) * width + j) * channels + channel, count)
+                at = ((top + i) * width + j) * channels + channel
+                x.prefetch(at + width * channels)
+                value = x.load(at, count)
                 run = (
                     lang.fma(value, w.load(tap * channels + channel, count), run)
                     if is_weighted
