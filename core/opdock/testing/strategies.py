@@ -50,8 +50,13 @@ def shapes(
             f"no shape of rank {min_rank} to {max_rank} has sizes from {least} and at most {max_elements} "
             f"elements; allow more elements, and at most {MAX_RANK} axes"
         )
-    ranks = st.sampled_from([n for n in range(min_rank, max_rank + 1) if least**n <= max_elements])
-    return _shapes(ranks, min_size, max_elements)
+    ranks = tuple(n for n in range(min_rank, max_rank + 1) if least**n <= max_elements)
+    return _shapes_of_ranks(ranks, min_size, max_elements)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shapes_of_ranks(ranks: tuple[int, ...], min_size: int, max_elements: int) -> st.SearchStrategy[Shape]:
+    return _shapes(st.sampled_from(ranks), min_size, max_elements)
 
 
 # The composites are at module level, since Hypothesis parses a function's source each time it makes one.
@@ -90,11 +95,16 @@ def _arrays(
     shape, dtype = checked_shape(draw(each_shape)), checked_dtype(draw(each_dtype))
     values = _values(shape, dtype, draw(st.integers(0, 2**16)))
     if special and values.size:
-        places = st.sampled_from([0, values.size - 1]) | st.integers(0, values.size - 1)
-        edits = st.lists(st.tuples(places, st.sampled_from(_extremes(dtype))), max_size=MOST_SPECIAL)
-        for place, value in draw(edits):
+        for place, value in draw(_special_values(values.size, dtype)):
             values.flat[place] = value
     return values
+
+
+@functools.lru_cache(maxsize=4096)
+def _special_values(size: int, dtype: np.dtype[Any]) -> st.SearchStrategy[list[tuple[int, float]]]:
+    """Return a strategy for a few flat indices, each with the special value to put there."""
+    places = st.sampled_from([0, size - 1]) | st.integers(0, size - 1)
+    return st.lists(st.tuples(places, st.sampled_from(_extremes(dtype))), max_size=MOST_SPECIAL)
 
 
 def tensors(

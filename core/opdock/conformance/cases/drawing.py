@@ -1,5 +1,6 @@
 """A drawn call of an operator, and the means to draw one."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ ROUGH_MODES = (
 )
 SMALL = 1000
 """A limit on elements below this is for an interpreter, so images are kept tiny too."""
+
+_arrays = functools.lru_cache(maxsize=4096)(arrays)  # building a strategy costs more than a draw from it
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,9 @@ class Drawer:
         return self.draw(shapes(min_rank, max_rank, max_elements=max(most or self.most, 1)))
 
     def array(self, shape: Shape | None = None, special: bool = True) -> Array:
-        return self.draw(arrays(self.shape() if shape is None else shape, self.dtype, special=special))
+        return self.draw(
+            _arrays(self.shape() if shape is None else tuple(shape), self.dtype, special=special)
+        )
 
     def axis(self, rank: int) -> int:
         return self.draw(st.integers(-rank, rank - 1))

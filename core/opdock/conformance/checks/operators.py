@@ -116,7 +116,8 @@ def _poisoned(like: Array) -> Array:
 
 
 def _guarded(array: Array) -> Array:
-    return np.pad(array.ravel(), GUARD // array.itemsize, constant_values=77)
+    guard = np.full(GUARD // array.itemsize, 77, array.dtype)
+    return np.concatenate([guard, array.ravel(), guard])
 
 
 def _inside(array: Array) -> slice:
