@@ -85,6 +85,14 @@ def real(request):
         yield device
 
 
+@pytest.fixture
+def switch_threads_every():
+    """Give a function that sets how many seconds a Python thread runs before the next, for this test."""
+    before = sys.getswitchinterval()
+    yield sys.setswitchinterval
+    sys.setswitchinterval(before)
+
+
 @pytest.fixture(scope="session")
 def download():
     """Fetch a file of a model hub's repository. With no network the test skips, but in CI it fails."""

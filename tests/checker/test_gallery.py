@@ -1,6 +1,5 @@
 import re
 import runpy
-import sys
 
 import pytest
 
@@ -61,17 +60,13 @@ def entry(request, monkeypatch):
 
 
 @pytest.mark.parametrize("switch_seconds", [pytest.param(5e-3, marks=pytest.mark.slow), 1e-6])
-def test_each_fault_is_found_on_every_run_and_no_twin_is_accused(entry, switch_seconds):
+def test_each_fault_is_found_on_every_run_and_no_twin_is_accused(entry, switch_threads_every, switch_seconds):
     names, finding, result = entry
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(switch_seconds)
-    try:
-        for _ in range(3):
-            with pytest.raises(od.CheckError, match=re.compile(finding, re.DOTALL)):
-                result_of(names["faulty"], "cpu_ref")
-            assert result_of(names["mended"], "cpu_ref") == result
-    finally:
-        sys.setswitchinterval(before)
+    switch_threads_every(switch_seconds)
+    for _ in range(3):
+        with pytest.raises(od.CheckError, match=re.compile(finding, re.DOTALL)):
+            result_of(names["faulty"], "cpu_ref")
+        assert result_of(names["mended"], "cpu_ref") == result
 
 
 @pytest.mark.slow

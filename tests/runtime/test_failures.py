@@ -99,7 +99,8 @@ def test_a_failure_holds_no_memory(dev):
     assert dev.memory_stats().allocated == 0
 
 
-def test_a_graph_never_resumes_after_a_failure_that_another_thread_reports(dev):
+def test_a_graph_never_resumes_after_a_failure_that_another_thread_reports(dev, switch_threads_every):
+    switch_threads_every(1e-5)
     stream, y, z = dev.stream(), dev.tensor([1]), dev.tensor([1])
     with stream.capture() as graph:
         fail(dev, y, stream)
