@@ -1,4 +1,4 @@
-"""The error of a float32 sum does not grow with its length, in any operator that takes one.
+"""The error of a float32 sum does not grow with its length, in products, pools and attention.
 
 Terms of one sign are the hard case, since their roundings do not cancel. The oracle is NumPy in float64.
 """
@@ -12,7 +12,7 @@ from opdock import ops
 
 EPSILON = float(np.finfo(np.float32).eps)
 PRODUCT_ULPS = 10
-"""A product of only 192 equal terms is already 7 off, and the passes between two carries add 2 more."""
+"""A product of only 192 tenths is already 7 off, and the passes between two carries add 2 more."""
 
 
 def tenths(*shape):
@@ -50,7 +50,7 @@ def attention_in_float64(q, k, v, mask=0):
     return weights @ v / weights.sum(-1, keepdims=True)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 3), (7, 19)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 19), (7, 19)])
 @pytest.mark.parametrize("depth", [3072, 3073, 3300, 6145, 77_165, 400_000])
 def test_a_product(fast, rows, depth, columns):
     for fill in FILLS:
@@ -60,6 +60,14 @@ def test_a_product(fast, rows, depth, columns):
         assert np.array_equal(
             ops.matmul(fast.tensor(a), ops.matmul.prepack("b", fast.tensor(b))).numpy(), got
         )
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_small_terms_still_count_after_a_large_one(fast, rows):
+    """A float32 total of 2**24 holds only even numbers, and it takes 10,000 of these terms to make 1."""
+    b = np.full((400_000, 19), 1e-4, np.float32)
+    b[0] = 2**24
+    assert_within(1, run(fast, ops.matmul, np.ones((rows, len(b)), np.float32), b), 2**24 + 40)
 
 
 @pytest.mark.parametrize("place", [0, 5000, -1])
@@ -91,6 +99,14 @@ def test_an_average_pool(fast, window):
         )
 
 
+def test_long_windows_over_several_images_and_vectors_of_channels(fast):
+    x, w = uniform(2, 19, 3, 40), sawtooth(19, 1, 2, 37)
+    windows = sliding_window_view(np.float64(x), (2, 37), (2, 3))
+    assert_within(4, run(fast, ops.avg_pool2d, x, window=(2, 37)), windows.mean((4, 5)))
+    wanted = np.einsum("ncyxij,cij->ncyx", windows, w[:, 0])
+    assert_within(PRODUCT_ULPS, run(fast, ops.conv2d, x, w, groups=19), wanted)
+
+
 @pytest.mark.parametrize("queries", [1, 19])
 @pytest.mark.parametrize("keys", [2112, 2113, 2300, 200_000])
 def test_attention_to_many_keys(fast, queries, keys):
@@ -107,8 +123,20 @@ def test_attention_whose_peak_keeps_rising_after_a_masked_start(fast, queries):
     assert_within(16, run(fast, ops.attention, q, k, v, mask, scale=1.0), attention_in_float64(q, k, v, mask))
 
 
+@pytest.mark.parametrize("rise", [1e-3, 2, 20])
+def test_a_peak_that_rises_at_every_key_does_not_wear_down_the_early_values(fast, rise):
+    keys = 1_000_000
+    q, k = np.zeros((1, 1, 19, 1), np.float32), np.zeros((1, 1, keys, 1), np.float32)
+    v = np.float32(np.arange(keys) < keys // 8).reshape(k.shape)
+    mask = np.linspace(0, rise, keys, dtype=np.float32)
+    wanted = attention_in_float64(q[:, :, :1], k, v, mask).item()
+    assert_within(16, run(fast, ops.attention, q, k, v, mask, scale=1.0), wanted)
+
+
 @pytest.mark.parametrize("depth", [193, 3072, 65_536])
 def test_attention_across_channels_whose_depth_is_an_image(fast, depth):
-    q, k = tenths(1, 1, 19, depth), tenths(1, 1, 5, depth) * np.float32(np.c_[1:6] * 40 / depth)
     v = sawtooth(1, 1, 5, 3)
-    assert_within(16, run(fast, ops.attention, q, k, v, scale=1.0), attention_in_float64(q, k, v))
+    for fill in (tenths, uniform):
+        q, k = fill(1, 1, 19, depth), fill(1, 1, 5, depth)
+        k *= np.float32(np.c_[1:6] * 0.4 / depth / q.mean() ** 2)  # so that the scores go up to 2
+        assert_within(16, run(fast, ops.attention, q, k, v, scale=1.0), attention_in_float64(q, k, v))

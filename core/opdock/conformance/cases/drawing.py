@@ -23,7 +23,8 @@ ROUGH_MODES = (
 SMALL = 1000
 """A limit on elements below this is for an interpreter, so images are kept tiny too."""
 
-_arrays = functools.lru_cache(maxsize=4096)(arrays)  # building a strategy costs more than a draw from it
+# Building a strategy costs more than a draw from it.
+_cached_arrays = functools.lru_cache(maxsize=4096)(arrays)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Drawer:
 
     def array(self, shape: Shape | None = None, special: bool = True) -> Array:
         return self.draw(
-            _arrays(self.shape() if shape is None else tuple(shape), self.dtype, special=special)
+            _cached_arrays(self.shape() if shape is None else tuple(shape), self.dtype, special=special)
         )
 
     def axis(self, rank: int) -> int:

@@ -37,6 +37,11 @@ PER_BATCH, PER_HEAD, PER_ROW = range(3)
 # And the sizes. Query `i` sees the keys before `i + FIRST_SEES`, and `SHARING` heads share theirs.
 HEADS, SHARING, QUERIES, KEYS, DEPTH, VALUE_DEPTH, FIRST_SEES = range(7)
 KEY_RUN = 22 * TILE_ROWS
+PEAK_SLACK = 1.0
+"""How far a score may exceed the peak that is subtracted from it, before that peak is raised.
+
+Each new peak multiplies the sums by a rounded factor, and thousands of small rises would add up.
+"""
 VALUE_STRIP = 128
 """How many elements of a result the slow path sums side by side."""
 
@@ -164,11 +169,14 @@ def _attention_kernel(vectors: int) -> od.Kernel:
         shape: tuple[int, int, int],
         starts: od.InOut,
     ) -> None:
-        """`a` has its start, and its steps between rows and along them. `b` and `c` are panels."""
+        """Add `a @ b` to `c`, in passes over the depth that are short enough to keep each sum accurate.
+
+        `a` has its start, and its steps between rows and along them. `b` and `c` are panels.
+        """
         (x, x_at, row_step, step), (sums, sums_at, is_first), (rows, depth, width) = a, c, shape
-        for k in range(0, max(depth, 1), MAX_DEPTH):
+        for k in range(0, depth, MAX_DEPTH):
             left, right = (x, x_at + k * step, step), (b[0], b[1] + k * vectors * block.width)
-            taps = 1, 0, min(MAX_DEPTH, depth - k)
+            taps = 1, 0, min(MAX_DEPTH, depth - k)  # a product is a convolution with one tap
             for top in range(0, rows, TILE_ROWS):
                 for i in range(TILE_ROWS):
                     starts[i] = min(top + i, rows - 1) * row_step
@@ -200,8 +208,8 @@ def _attention_kernel(vectors: int) -> od.Kernel:
         step, depth, value_depth = vectors * block.width, sizes[DEPTH], sizes[VALUE_DEPTH]
         scores, starts = block.local(KEY_RUN * step, np.float32), block.local(TILE_ROWS, np.int64)
         tile = block.local(block.width * block.width, np.float32)
-        peaks, totals = block.local(step, np.float32), block.local(step, np.float32)
-        carried_peaks, carried_totals = block.local(step, np.float32), block.local(step, np.float32)
+        peaks, weight_sums = block.local(step, np.float32), block.local(step, np.float32)
+        carried_peaks, carried_weight_sums = block.local(step, np.float32), block.local(step, np.float32)
         queries = block.index * (scratch.size // block.count)
         carried_results = queries + scratch.size // block.count - value_depth * step
         results, panels = queries + depth * step, ceil_div(sizes[QUERIES], step)
@@ -213,20 +221,26 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                 scratch.store(at, block.splat(0.0))
             for j in range(0, width, block.width):
                 peaks.store(j, block.splat(-math.inf))
-                carried_peaks.store(j, block.splat(-math.inf))
-                totals.store(j, block.splat(0.0))
+                carried_peaks.store(j, block.splat(-math.inf))  # the first carry reads it, and ignores it
+                weight_sums.store(j, block.splat(0.0))
             rows = q, _start(q_steps, sizes, head, 1, top), q_steps[PER_ROW]
             _transpose(block, rows, (scratch, queries, step), width, depth)
             visible = _visible(sizes, top + width - 1)
-            runs = ceil_div(visible, KEY_RUN)
-            for run in range(runs):
-                for j in range(0, width if is_carry_due(run, runs) else 0, block.width):
-                    rescale = attention_weight(carried_peaks.load(j) - _zero_if_masked(peaks.load(j)))
-                    carried_peaks.store(j, peaks.load(j))
-                    carry_sums(block, (totals, j, step), (carried_totals, j, step), 1, rescale, run, runs)
-                    running, carried = (scratch, results + j, step), (scratch, carried_results + j, step)
-                    carry_sums(block, running, carried, value_depth, rescale, run, runs)
-                first = run * KEY_RUN
+            passes = ceil_div(visible, KEY_RUN)
+            for this_pass in range(passes):
+                if is_carry_due(this_pass, passes):
+                    # What was carried earlier is relative to the peak of that time.
+                    for j in range(0, width, block.width):
+                        rescale = attention_weight(carried_peaks.load(j) - _zero_if_masked(peaks.load(j)))
+                        carried_peaks.store(j, peaks.load(j))
+                        runs, carried = (weight_sums, j, step), (carried_weight_sums, j, step)
+                        carry_sums(block, runs, carried, 1, rescale, this_pass, passes)
+                        mixes, carried_mixes = (
+                            (scratch, results + j, step),
+                            (scratch, carried_results + j, step),
+                        )
+                        carry_sums(block, mixes, carried_mixes, value_depth, rescale, this_pass, passes)
+                first = this_pass * KEY_RUN
                 keys = min(KEY_RUN, visible - first)
                 a = k, _start(k_steps, sizes, head, sizes[SHARING], first), k_steps[PER_ROW], 1
                 multiply(block, a, (scratch, queries), (scores, 0, True), (keys, depth, width), starts)
@@ -235,10 +249,11 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                     addends = mask, _start(mask_steps, sizes, head, 1, top + j) + first, mask_steps[PER_ROW]
                     _scale_and_mask(block, column, keys, scale, addends, width - j, tile)
                     peak = _peak(block, column, keys, first - top - j - sizes[FIRST_SEES] + 1, earlier)
+                    peak = lang.where(peak - earlier <= PEAK_SLACK, earlier, peak)
                     peaks.store(j, peak)
                     peak = _zero_if_masked(peak)
                     rescale = attention_weight(earlier - peak)
-                    totals.store(j, totals.load(j) * rescale + _weigh(block, column, keys, peak))
+                    weight_sums.store(j, weight_sums.load(j) * rescale + _weigh(block, column, keys, peak))
                     for at in range(results + j, results + (value_depth * step if first else 0), step):
                         scratch.store(at, scratch.load(at) * rescale)
                 a = v, _start(v_steps, sizes, head, sizes[SHARING], first), 1, v_steps[PER_ROW]
@@ -246,7 +261,7 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                     block, a, (scores, 0), (scratch, results, first == 0), (value_depth, keys, width), starts
                 )
             for j in range(0, width, block.width):
-                total = totals.load(j)
+                total = weight_sums.load(j)
                 for at in range(results + j, results + value_depth * step, step):
                     mixed = scratch.load(at)
                     scratch.store(at, lang.where(total == 0.0, masked_out, mixed / total))
@@ -408,8 +423,7 @@ def _tile_attention(call: od.OpCall, panel_width: int | None = None) -> list[od.
     ((batch, heads, queries, depth), q_strides), ((_, shared, keys, value_depth), v_strides) = (
         _by_heads(call, x) for x in (q, v)
     )
-    # Only the dot products of the kernel for single queries stay accurate at any depth.
-    if 2 * queries <= call.device.vector_width or needs_carries(ceil_div(depth, MAX_DEPTH)):
+    if 2 * queries <= call.device.vector_width:
         panel_width = None
     units = batch * heads * ceil_div(queries, panel_width or 1)
     blocks = block_count(call.device, y.size * max(keys, 1), units)

@@ -3,6 +3,9 @@
 Each addition to a float32 total is rounded to that total's precision, so a million small terms can leave
 it a percent off. These kernels add only a short run at a time, and then carry the run's sum into the
 total. Whatever that addition rounds away starts the next run. This is Kahan's summation, applied to runs.
+
+A pass is one call of a kernel's inner loop, which adds a few hundred terms at most to sums in memory.
+There a run is `PASSES_PER_CARRY` passes.
 """
 
 import math
@@ -12,13 +15,14 @@ from opdock import lang
 from opdock_numba_fast.tuned.moves import Matrix
 
 PASSES_PER_CARRY = 16
-"""How many passes a kernel adds to its sums in memory before it carries them. Most products need fewer."""
+"""How many passes a kernel adds to its sums in memory before it carries them."""
 
 
 def carry(total: lang.Vector, run: lang.Vector) -> tuple[lang.Vector, lang.Vector]:
     """Add a run's sum to a total, and return the new total and the remainder that it could not hold."""
     new_total = total + run
     remainder = run - (new_total - total)
+    # An infinite total leaves a remainder of NaN, which would turn the infinity into NaN.
     return new_total, lang.where(abs(remainder) < math.inf, remainder, 0.0)
 
 
@@ -34,22 +38,22 @@ def is_carry_due(next_pass: int, passes: int) -> bool:
 
 def carry_sums(
     block: od.Block,
-    sums: Matrix,
+    runs: Matrix,
     totals: Matrix,
     count: int,
     rescale: lang.Vector,
     next_pass: int,
     passes: int,
 ) -> None:
-    """Carry `count` vectors of sums, one from each row, into totals that are first multiplied by `rescale`.
+    """Carry `count` vectors of runs, one from each row, into totals that are first multiplied by `rescale`.
 
-    The first carry initialises the totals. The one before the last pass moves them back into the sums, so
+    The first carry initialises the totals. The one before the last pass moves them back into `runs`, so
     that a kernel finishes a long sum as it does a short one.
     """
-    (running, running_at, running_step), (carried, carried_at, carried_step) = sums, totals
+    (run_buffer, first_run, run_step), (total_buffer, first_total, total_step) = runs, totals
     for i in range(count):
-        sum_at, total_at = running_at + i * running_step, carried_at + i * carried_step
-        earlier = block.splat(0.0) if next_pass == PASSES_PER_CARRY else carried.load(total_at) * rescale
-        total, remainder = carry(earlier, running.load(sum_at))
-        carried.store(total_at, total)
-        running.store(sum_at, total if next_pass == passes - 1 else remainder)
+        run_at, total_at = first_run + i * run_step, first_total + i * total_step
+        earlier = block.splat(0.0) if next_pass == PASSES_PER_CARRY else total_buffer.load(total_at) * rescale
+        total, remainder = carry(earlier, run_buffer.load(run_at))
+        total_buffer.store(total_at, total)
+        run_buffer.store(run_at, total if next_pass == passes - 1 else remainder)

@@ -58,7 +58,7 @@ def softmax_weight(x: lang.Vector) -> lang.Vector:
 
 
 def attention_weight(x: lang.Vector) -> lang.Vector:
-    """`exp(x)` for x up to 0, or 0 where that is too small to count, and would be slow to multiply."""
+    """`exp(x)` for x up to 1, or 0 where that is too small to count, and would be slow to multiply."""
     return _exp_of_negative(x, -87.0, 0.0)
 
 

@@ -80,16 +80,17 @@ def _is_long(down: od.In, across: od.In) -> bool:
 def _long_sum_function(is_weighted: bool) -> Callable[..., lang.Vector]:
     """Return a kernel function that sums a long window, for one vector of channels.
 
-    Its `weights` are a buffer, the first tap that lies over the image, and the taps in a line of the window.
+    That function's `weights` are a buffer, the first tap that lies over the image, and the number of taps in
+    a line of the window. Unless `is_weighted`, it does not read them, so any buffer will do.
     """
 
     def long_sum(
         block: od.Block, x: od.In, window: Window, channel: int, weights: tuple[od.In, int, int]
     ) -> lang.Vector:
-        (top, rows, columns, width, channels), (w, line_tap, taps_per_line) = window, weights
-        total, run, terms, count = block.splat(0.0), block.splat(0.0), 0, channels - channel
+        (top, rows, columns, width, channels), (w, first_tap, taps_per_line) = window, weights
+        total, run, added, count = block.splat(0.0), block.splat(0.0), 0, channels - channel
         for i in rows:
-            tap = line_tap
+            tap = first_tap
             for j in columns:
                 at = ((top + i) * width + j) * channels + channel
                 x.prefetch(at + width * channels)
@@ -99,10 +100,10 @@ def _long_sum_function(is_weighted: bool) -> Callable[..., lang.Vector]:
                     if is_weighted
                     else run + value
                 )
-                tap, terms = tap + 1, terms + 1
-                if terms % RUN == 0:
+                tap, added = tap + 1, added + 1
+                if added % RUN == 0:
                     total, run = carry(total, run)
-            line_tap += taps_per_line
+            first_tap += taps_per_line
         return total + run
 
     return long_sum
