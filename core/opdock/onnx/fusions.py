@@ -8,7 +8,7 @@ import numpy as np
 
 from opdock import ops
 from opdock.onnx.layouts import transposed
-from opdock.onnx.precision import wide_root_of_squares
+from opdock.onnx.precision import with_wide_sums_of_squares
 from opdock.onnx.rewriting import IsOverridden, Uses, altered, either_way, rewritten, with_overrides_protected
 from opdock.onnx.values import Value, apply, evaluate, like, reshape
 from opdock.operators.definition import Array
@@ -24,11 +24,9 @@ def fused(outputs: Sequence[Value], is_overridden: IsOverridden) -> list[Value]:
     # Two passes, since a product looks shared until the pieces of its GELU have become one.
     outputs = rewritten(outputs, _layer_norm, _layer_norm_bias, _gelu, _attention)
     outputs = with_overrides_protected(outputs, is_overridden)  # a GELU that was just found may be one
+    outputs = with_wide_sums_of_squares(outputs)  # only now, since it would hide a layer normalisation
     with np.errstate(all="ignore"):  # folded constants may not be finite, which the rules check for
-        # Roots are widened only now, since that would hide a layer normalisation from the first pass.
-        return rewritten(
-            outputs, wide_root_of_squares, _folded_batch_norm, _channel_affine, _bias, _residual, _activation
-        )
+        return rewritten(outputs, _folded_batch_norm, _channel_affine, _bias, _residual, _activation)
 
 
 def _scalar(value: Value) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from opdock import ops
-from opdock.onnx.lower_shapes import as_matrix
+from opdock.onnx.lower_shapes import as_matrix, padded
 from opdock.onnx.nodes import Deferred, Node, Rule, deferred_operator
 from opdock.onnx.precision import cast, widen
 from opdock.onnx.values import Value, apply, constant, like, reshape
@@ -100,6 +100,26 @@ def _cumsum(node: Node, x: Value, axis: Value) -> Value:
     return apply(ops.cumsum, x, axis=node.integer("axis", axis), **node.attrs)
 
 
+def _log_cumsum_exp(node: Node, x: Value) -> Value:
+    """Lower LogCumSumExp. ONNX's function body would round a float32 log after each term, which stalls.
+
+    After the step at each distance, an element has the terms from up to twice that distance before it.
+    """
+    axis = checked_axis(node.attrs.get("axis", 0), x.rank)
+    totals, distance = cast(x, np.float64), 1
+    while distance < x.shape[axis]:
+        shift = [distance if each == axis else 0 for each in range(x.rank)]
+        earlier = padded(totals, shift, [-count for count in shift], value=-math.inf)
+        totals, distance = _log_add_exp(totals, earlier), 2 * distance
+    return cast(totals, x.spec.dtype)
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    larger, smaller = apply(ops.maximum, a, b), apply(ops.minimum, a, b)
+    excess = apply(ops.log1p, apply(ops.exp, apply(ops.sub, smaller, larger)))
+    return apply(ops.where, apply(ops.isinf, larger), larger, apply(ops.add, larger, excess))
+
+
 def _like_softmax(formula: Callable[[Value, int], Value]) -> Rule:
     """Make the rule of a node that, before opset 13, takes all axes from `axis` on as one."""
 
@@ -139,6 +159,7 @@ RULES: dict[str, Rule] = {
     **{op.op_type: partial(_arg_extremum, op) for op in (ops.argmax, ops.argmin)},
     "CumSum": _cumsum,
     "Hardmax": _like_softmax(_hardmax),
+    "LogCumSumExp": _log_cumsum_exp,
     "LogSoftmax": _like_softmax(_log_softmax),
     "ReduceL1": _reduction(lambda x, axes: reduce_keepdims(ops.reduce_sum, apply(ops.abs, x), axes)),
     "ReduceL2": _reduction(euclidean_norm),

@@ -8,8 +8,8 @@ import onnx
 
 from opdock import ops
 from opdock.onnx.nodes import Node
-from opdock.onnx.rewriting import Uses, altered, either_way, rewritten
-from opdock.onnx.values import Value, apply, computed_in_order
+from opdock.onnx.rewriting import Uses, altered, rewritten
+from opdock.onnx.values import Value, apply, computed_in_order, view
 
 WIDE_FUNCTION_BODIES = frozenset(
     {
@@ -22,6 +22,13 @@ WIDE_FUNCTION_BODIES = frozenset(
 _SCORE_OPERATORS = ops.add, ops.sub, ops.mul, ops.div, ops.where
 _MAX_SCORE_STEPS = 4
 """So many steps of those operators before a softmax are widened: a scale, a bias and two masks."""
+_FACTOR_OPERATORS = ops.mul, ops.div, ops.transpose
+_MAX_FACTOR_STEPS = 2
+"""So many steps of those operators before the scores' product are widened: a scale and a transpose."""
+_STATISTIC_OPERATORS = (
+    *(ops.add, ops.sub, ops.mul, ops.div, ops.pow, ops.sqrt, ops.reciprocal),
+    *(ops.maximum, ops.minimum, ops.clip, view),
+)
 
 
 def cast(x: Value, dtype: Any) -> Value:
@@ -39,53 +46,78 @@ def widen(x: Value) -> Value:
     return cast(x, np.float32) if is_narrow(x) else x
 
 
-def with_wide_attention_weights(outputs: list[Value]) -> list[Value]:
-    """Return equal values in which a float16 softmax reaches the product that follows it in float32.
+def with_wide_attention(outputs: list[Value]) -> list[Value]:
+    """Return equal values in which a float16 or bfloat16 softmax reaches the next product in float32.
 
-    That is attention as exporters spell it out. Weights that are rounded to float16 no longer sum to 1, and
-    the small ones vanish. The scaling and masking before the softmax are in float32 too, since a mask of
-    -65504 would absorb a score or overflow with it. ONNX Runtime does not round any of these either.
+    That is attention as exporters spell it out. Weights that are rounded no longer sum to 1, and the small
+    ones vanish. The scores are made, scaled and masked in float32 too: a float16 score of 1,000 is off by
+    up to a quarter, and a mask of -65504 would absorb it or overflow with it. ONNX Runtime rounds none of
+    these in float16 either.
     """
 
     def widened(product: Value, uses: Uses) -> Value | None:
-        if not _is_product_of_float16_softmax(product):
+        if not _is_product_of_narrow_softmax(product):
             return None
         weights, *others = product.inputs
         wide_weights = altered(weights, _wide_scores(weights.inputs[0], _MAX_SCORE_STEPS))
-        return cast(altered(product, wide_weights, *(x and widen(x) for x in others)), np.float16)
+        return cast(altered(product, wide_weights, *(x and widen(x) for x in others)), product.spec.dtype)
 
-    is_needed = any(map(_is_product_of_float16_softmax, computed_in_order(outputs)))
+    is_needed = any(map(_is_product_of_narrow_softmax, computed_in_order(outputs)))
     return rewritten(outputs, widened) if is_needed else outputs
 
 
 def _wide_scores(x: Value, steps: int) -> Value:
-    """Return the value as float32, with up to so many of its last elementwise steps computed in that."""
-    if not steps or x.key or x.op not in _SCORE_OPERATORS or not is_narrow(x):
+    """Return the value as float32, with up to so many of its last steps, back to a product, made in that."""
+    if x.key or not is_narrow(x):
+        return widen(x)
+    if x.op is ops.matmul:
+        return altered(x, *(source and _wide_factor(source, _MAX_FACTOR_STEPS) for source in x.inputs))
+    if not steps or x.op not in _SCORE_OPERATORS:
         return widen(x)
     return altered(x, *(_wide_scores(source, steps - 1) for source in x.inputs))
 
 
-def _is_product_of_float16_softmax(value: Value) -> bool:
-    return value.op is ops.matmul and value.spec.dtype == np.float16 and value.inputs[0].op is ops.softmax
+def _wide_factor(x: Value, steps: int) -> Value:
+    """Return queries or keys as float32. Some exporters scale these in place of the scores."""
+    if not steps or x.key or x.op not in _FACTOR_OPERATORS:
+        return widen(x)
+    return altered(x, *(_wide_factor(source, steps - 1) for source in x.inputs))
 
 
-def wide_root_of_squares(value: Value, uses: Uses) -> Value | None:
-    """Rewrite a float16 `sqrt(mean(x ** 2) + epsilon)`, as in RMS normalisation, to round only its result.
+def _is_product_of_narrow_softmax(value: Value) -> bool:
+    return value.op is ops.matmul and is_narrow(value) and value.inputs[0].op is ops.softmax
 
-    The squares overflow from 256 on, though their root mean fits. A sum may stand for the mean, and the
-    epsilon is optional. Any other product or power is widened too, which does no harm.
+
+def with_wide_sums_of_squares(outputs: list[Value]) -> list[Value]:
+    """Return equal values in which a float16 mean or sum of squares stays float32 until it is applied.
+
+    That is RMS normalisation, however it is spelt. The squares overflow from 256 on, though their root mean
+    fits. So the elementwise steps that follow are in float32, up to the one that broadcasts the result over
+    a larger tensor. A sum of any other product or power is widened too, which does no harm.
     """
-    if value.op is not ops.sqrt or value.spec.dtype != np.float16:
-        return None
-    (radicand,) = value.inputs
-    for mean, epsilon in either_way(radicand) if radicand.op is ops.add else [(radicand, None)]:
-        if mean.op in (ops.reduce_mean, ops.reduce_sum) and mean.inputs[0].op in (ops.pow, ops.mul):
-            squares = mean.inputs[0]
-            wide = {x: widen(x) for x in squares.inputs}
-            total = altered(mean, altered(squares, *(wide[x] for x in squares.inputs)))
-            total = apply(ops.add, total, widen(epsilon)) if epsilon else total
-            return cast(altered(value, total), np.float16)
-    return None
+    unrounded: dict[Value, Value] = {}
+
+    def widened(value: Value, uses: Uses) -> Value | None:
+        if _is_sum_of_float16_squares(value):
+            squares = value.inputs[0]
+            factors = {x: widen(x) for x in squares.inputs}
+            wide = altered(value, altered(squares, *(factors[x] for x in squares.inputs)))
+        elif value.op in _STATISTIC_OPERATORS and any(x in unrounded for x in value.inputs):
+            wide = altered(value, *(unrounded.get(x) or widen(x) for x in value.inputs))
+        else:
+            return None
+        rounded = cast(wide, np.float16)
+        if all(x.spec.size >= value.spec.size for x in value.inputs if x in unrounded):
+            unrounded[rounded] = wide
+        return rounded
+
+    is_needed = any(map(_is_sum_of_float16_squares, computed_in_order(outputs)))
+    return rewritten(outputs, widened) if is_needed else outputs
+
+
+def _is_sum_of_float16_squares(value: Value) -> bool:
+    is_sum = value.op in (ops.reduce_mean, ops.reduce_sum) and value.spec.dtype == np.float16
+    return is_sum and value.inputs[0].op in (ops.pow, ops.mul)
 
 
 def narrow_outputs(

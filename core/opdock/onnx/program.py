@@ -10,9 +10,8 @@ from opdock.onnx.fallback.host import fallback_name
 from opdock.onnx.fusions import fused
 from opdock.onnx.layouts import channels_last
 from opdock.onnx.nodes import Node
-from opdock.onnx.precision import wide_root_of_squares
+from opdock.onnx.precision import with_wide_sums_of_squares
 from opdock.onnx.progress import compile_progress
-from opdock.onnx.rewriting import rewritten
 from opdock.onnx.stages import Executable
 from opdock.onnx.values import Held, Value, computed_in_order, evaluate, view
 from opdock.operators.definition import Array
@@ -195,7 +194,7 @@ class FormulaRunner:
         return bool(op._definition.formula_mode(self._mode))
 
     def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Executable:
-        widened = rewritten(outputs, wide_root_of_squares)
+        widened = with_wide_sums_of_squares([*outputs])
         return Executable(
             lambda arrays: evaluate(widened, dict(zip(inputs, arrays, strict=True)), self._mode)
         )

@@ -12,7 +12,7 @@ from opdock.onnx import inference
 from opdock.onnx.fusions import FUSED_OPERATORS
 from opdock.onnx.graphs import Graph, Reader
 from opdock.onnx.nodes import Node
-from opdock.onnx.precision import with_wide_attention_weights
+from opdock.onnx.precision import with_wide_attention
 from opdock.onnx.rewriting import with_overrides_protected
 from opdock.onnx.tracing import Halt, Trace
 from opdock.onnx.values import Held, Value, constant, in_order
@@ -165,7 +165,7 @@ class Stages:
         live = {name: value for name, value in trace.made.items() if graph.last_uses.get(name, -1) >= stop}
         tensors = {name: value for name, value in live.items() if value}
         protected = with_overrides_protected([*tensors.values()], self._is_overridden)
-        live.update(zip(tensors, with_wide_attention_weights(protected), strict=True))
+        live.update(zip(tensors, with_wide_attention(protected), strict=True))
         for op in FUSED_OPERATORS:
             self._note_revision(op)
         constants = {name: value for name, value in live.items() if value is None or value.key}

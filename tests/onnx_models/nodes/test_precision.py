@@ -146,12 +146,52 @@ def assert_agrees_with_onnx_runtime(proto, inputs):
         "a = Add(m, epsilon)  r = Sqrt(a)  y = Div(x, r)",
         "a = Add(epsilon, m)  r = Sqrt(a)  i = Reciprocal(r)  y = Mul(x, i)",
         "r = Sqrt(m)  y = Div(x, r)",
+        "a = Add(m, epsilon)  r = Pow(a, one_half)  y = Div(x, r)",
+        "a = Add(m, epsilon)  power = Neg(one_half)  r = Pow(a, power)  y = Mul(r, x)",
+        "a = Max(m, epsilon)  r = Sqrt(a)  y = Div(x, r)",
+        "t = ReduceSum(s)  a = Div(t, two)  r = Sqrt(a)  y = Div(x, r)",
     ],
 )
-def test_spelt_out_float16_rms_normalisation_survives_its_squares(square, rest):
+@pytest.mark.parametrize(("size", "epsilon"), [(100, 1e-5), (1e-5, 0)])
+def test_spelt_out_float16_rms_normalisation_survives_its_squares(square, rest, size, epsilon):
     text = f"(float16[3] x) => (float16[] y) {{ s = {square}  m = ReduceMean<axes=[-1]>(s)  {rest} }}"
-    proto = graphs.model_from(text, two=half(2), epsilon=half(1e-5))
-    assert_agrees_with_onnx_runtime(proto, {"x": half([300, 100, 200])})
+    proto = graphs.model_from(text, two=half(2), one_half=half(0.5), epsilon=half(epsilon))
+    assert_agrees_with_onnx_runtime(proto, {"x": half([3 * size, size, 5 * size])})
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("dtype", "ulp"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+@pytest.mark.parametrize(
+    "scores",
+    [
+        "t = Transpose<perm=[0,1,3,2]>(k)  u = MatMul(q, t)  w = Mul(u, c)  s = Mul(w, c)",
+        "t = Transpose<perm=[0,1,3,2]>(k)  a = Mul(q, c)  b = Mul(t, c)  s = MatMul(a, b)",
+        "a = Mul(q, c)  b = Mul(c, k)  t = Transpose<perm=[0,1,3,2]>(b)  s = MatMul(a, t)",
+    ],
+)
+@pytest.mark.parametrize("mean", [3, 33])
+def test_spelt_out_attention_does_not_round_its_scores(backend, dtype, ulp, scores, mean):
+    """With the larger mean, the products of queries and keys are beyond float16."""
+    noise = np.random.default_rng(0).standard_normal((3, 1, 1, 20, 64))
+    q, k, v = (x.astype(dtype) for x in (noise[0] + mean, noise[1] / mean + mean, noise[2]))
+    scale = np.array(64**-0.25, dtype)
+    inputs = ", ".join(f"{dtype}[1,1,20,64] {name}" for name in "qkv")
+    text = f"({inputs}) => ({dtype}[] y) {{ {scores}  p = Softmax(s)  y = MatMul(p, v) }}"
+    with od.open(backend, fallback="error") as device:
+        y = opdock.onnx.load(graphs.model_from(text, c=scale), device).run({"q": q, "k": k, "v": v})["y"]
+    exact_scores = q.astype(float) @ k.astype(float).swapaxes(2, 3) * float(scale) ** 2
+    weights = np.exp(exact_scores - exact_scores.max(3, keepdims=True))
+    wanted = weights @ v.astype(float) / weights.sum(3, keepdims=True)
+    assert y.dtype == dtype
+    np.testing.assert_allclose(y.astype(float), wanted, 0, 2 * ulp * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("mean", [0, -10_000])
+def test_a_running_log_sum_exp_does_not_stall(backend, mean):
+    x = np.float32(np.random.default_rng(0).normal(mean, 0.3, 20_000))
+    (y,) = run_node(backend, "LogCumSumExp", 29, x)
+    np.testing.assert_allclose(y, np.logaddexp.accumulate(np.float64(x)), 2**-23)
 
 
 @pytest.mark.parametrize(
