@@ -50,7 +50,7 @@ def attention_in_float64(q, k, v, mask=0):
     return weights @ v / weights.sum(-1, keepdims=True)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 19), (7, 19)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 3), (1, 19), (7, 19)])
 @pytest.mark.parametrize("depth", [3072, 3073, 3300, 6145, 77_165, 400_000])
 def test_a_product(fast, rows, depth, columns):
     for fill in FILLS:

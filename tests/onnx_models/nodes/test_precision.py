@@ -152,11 +152,13 @@ def assert_agrees_with_onnx_runtime(proto, inputs):
         "t = ReduceSum(s)  a = Div(t, two)  r = Sqrt(a)  y = Div(x, r)",
     ],
 )
-@pytest.mark.parametrize(("size", "epsilon"), [(100, 1e-5), (1e-5, 0)])
-def test_spelt_out_float16_rms_normalisation_survives_its_squares(square, rest, size, epsilon):
+@pytest.mark.parametrize(
+    ("x", "epsilon"), [([300, 100, 200], 1e-5), ([300, 100, 500], 1e-5), ([3e-5, 1e-5, 5e-5], 0)]
+)
+def test_spelt_out_float16_rms_normalisation_survives_its_squares(square, rest, x, epsilon):
     text = f"(float16[3] x) => (float16[] y) {{ s = {square}  m = ReduceMean<axes=[-1]>(s)  {rest} }}"
     proto = graphs.model_from(text, two=half(2), one_half=half(0.5), epsilon=half(epsilon))
-    assert_agrees_with_onnx_runtime(proto, {"x": half([3 * size, size, 5 * size])})
+    assert_agrees_with_onnx_runtime(proto, {"x": half(x)})
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
