@@ -115,6 +115,7 @@ def _log_cumsum_exp(node: Node, x: Value) -> Value:
 
 
 def _log_add_exp(a: Value, b: Value) -> Value:
+    """Return `log(exp(a) + exp(b))` without overflowing on the way."""
     larger, smaller = apply(ops.maximum, a, b), apply(ops.minimum, a, b)
     excess = apply(ops.log1p, apply(ops.exp, apply(ops.sub, smaller, larger)))
     return apply(ops.where, apply(ops.isinf, larger), larger, apply(ops.add, larger, excess))

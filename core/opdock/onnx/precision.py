@@ -1,5 +1,6 @@
 """Keep the steps within a node wide, so that nothing overflows on the way to its result."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,9 +27,13 @@ _FACTOR_OPERATORS = ops.mul, ops.div, ops.transpose
 _MAX_FACTOR_STEPS = 2
 """So many steps of those operators before the scores' product are widened: a scale and a transpose."""
 _STATISTIC_OPERATORS = (
-    *(ops.add, ops.sub, ops.mul, ops.div, ops.pow, ops.sqrt, ops.reciprocal),
+    *(ops.add, ops.mul, ops.div, ops.pow, ops.sqrt, ops.reciprocal),
     *(ops.maximum, ops.minimum, ops.clip, view),
 )
+"""A sum of squares stays in float32 through these operators.
+
+Subtraction is not one of them: an unrounded value less its rounded equal would not be zero.
+"""
 
 
 def cast(x: Value, dtype: Any) -> Value:
@@ -67,7 +72,7 @@ def with_wide_attention(outputs: list[Value]) -> list[Value]:
 
 
 def _wide_scores(x: Value, steps: int) -> Value:
-    """Return the value as float32, with up to so many of its last steps, back to a product, made in that."""
+    """Return scores as float32, computing in that dtype their last `steps` and the product before those."""
     if x.key or not is_narrow(x):
         return widen(x)
     if x.op is ops.matmul:
@@ -89,25 +94,27 @@ def _is_product_of_narrow_softmax(value: Value) -> bool:
 
 
 def with_wide_sums_of_squares(outputs: list[Value]) -> list[Value]:
-    """Return equal values in which a float16 mean or sum of squares stays float32 until it is applied.
+    """Return equal values in which the root of a float16 sum of squares stays float32 until it is applied.
 
-    That is RMS normalisation, however it is spelt. The squares overflow from 256 on, though their root mean
-    fits. So the elementwise steps that follow are in float32, up to the one that broadcasts the result over
-    a larger tensor. A sum of any other product or power is widened too, which does no harm.
+    In RMS normalisation the squares overflow from 256 on, though their root mean fits. So the arithmetic
+    that follows is in float32, up to the first step that combines the root with other data. A mean may
+    stand for the sum, and any product or power for the squares. A sum of which no root is taken is left
+    alone, since widening it would double its time.
     """
     unrounded: dict[Value, Value] = {}
+    widen_once = functools.cache(widen)  # the tensor that is squared is usually the one that is scaled
 
     def widened(value: Value, uses: Uses) -> Value | None:
         if _is_sum_of_float16_squares(value):
             squares = value.inputs[0]
-            factors = {x: widen(x) for x in squares.inputs}
-            wide = altered(value, altered(squares, *(factors[x] for x in squares.inputs)))
+            wide = altered(value, altered(squares, *map(widen_once, squares.inputs)))
         elif value.op in _STATISTIC_OPERATORS and any(x in unrounded for x in value.inputs):
-            wide = altered(value, *(unrounded.get(x) or widen(x) for x in value.inputs))
+            wide = altered(value, *(unrounded.get(x) or widen_once(x) for x in value.inputs))
         else:
             return None
-        rounded = cast(wide, np.float16)
-        if all(x.spec.size >= value.spec.size for x in value.inputs if x in unrounded):
+        follows_a_root = any(x in unrounded and x.op is ops.cast for x in value.inputs)
+        rounded = cast(wide, np.float16) if follows_a_root or value.op in (ops.sqrt, ops.pow) else value
+        if not follows_a_root or all(x in unrounded or x.key for x in value.inputs):
             unrounded[rounded] = wide
         return rounded
 

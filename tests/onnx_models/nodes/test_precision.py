@@ -161,6 +161,30 @@ def test_spelt_out_float16_rms_normalisation_survives_its_squares(square, rest, 
     assert_agrees_with_onnx_runtime(proto, {"x": half(x)})
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Add(m, one)  r = Sqrt(a)  n = Div(x, r)  mean = ReduceMean<axes=[-1]>(n)  y = Sub(n, mean)",
+        "a = Add(m, one)  r = Sqrt(a)  n = Div(x, r)  minus = Neg(n)  y = Add(n, minus)",
+        "mean = ReduceMean<axes=[-1]>(x)  square = Mul(mean, mean)  v = Sub(m, square)  y = Sqrt(v)",
+    ],
+)
+def test_equal_float16_values_still_cancel_after_a_mean_of_squares(nodes):
+    text = f"(float16[9,1] x) => (float16[] y) {{ s = Mul(x, x)  m = ReduceMean<axes=[-1]>(s)  {nodes} }}"
+    with od.open("cpu_ref", fallback="error") as device:
+        model = opdock.onnx.load(graphs.model_from(text, one=half(1)), device)
+        assert model.run({"x": half(np.c_[1:10] / 7)})["y"].tolist() == [[0]] * 9
+
+
+def test_a_float16_sum_of_products_with_no_root_is_not_widened():
+    text = "(float16[3] x, float16[3] w) => (float16[] y) { p = Mul(x, w)  s = ReduceSum(p)  y = Add(s, x) }"
+    with od.open("cpu_ref", fallback="error") as device, device.profile() as profile:
+        opdock.onnx.load(graphs.model_from(text), device).run({"x": half([1, 2, 3]), "w": half([4, 5, 6])})
+    ran = {record.name for record in profile.records}
+    assert "ReduceSum" in ran
+    assert "Cast" not in ran
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "ulp"), [("float16", 2**-10), ("bfloat16", 2**-7)])
 @pytest.mark.parametrize(

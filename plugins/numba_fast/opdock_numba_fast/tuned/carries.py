@@ -5,7 +5,7 @@ it a percent off. These kernels add only a short run at a time, and then carry t
 total. Whatever that addition rounds away starts the next run. This is Kahan's summation, applied to runs.
 
 A pass is one call of a kernel's inner loop, which adds a few hundred terms at most to sums in memory.
-There a run is `PASSES_PER_CARRY` passes.
+For a kernel that works in passes, a run is `PASSES_PER_CARRY` of them.
 """
 
 import math
