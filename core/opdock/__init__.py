@@ -29,6 +29,7 @@ from opdock.plugin import (
     PackageError,
     Placeholder,
     ScheduleMode,
+    Status,
     TensorSpec,
     Tiling,
 )
@@ -45,17 +46,17 @@ from opdock.plugin.errors import (
     TimeoutError,
     UnsupportedError,
 )
-from opdock.runtime.binary import Binary
-from opdock.runtime.binary_store import Registration
-from opdock.runtime.capture import Graph
 from opdock.runtime.device import Device, open
-from opdock.runtime.events import Event, Notify
-from opdock.runtime.functions import Function, HostFunction
-from opdock.runtime.handles import KernelHandle
-from opdock.runtime.memory import MemoryStats
-from opdock.runtime.profiles import Profile, ProfileRecord
-from opdock.runtime.stream import Stream
-from opdock.runtime.tensor import Tensor
+from opdock.runtime.launching.binary import Binary
+from opdock.runtime.launching.functions import Function, HostFunction
+from opdock.runtime.loading.binary_store import Registration
+from opdock.runtime.loading.handles import KernelHandle
+from opdock.runtime.memory.pool import MemoryStats
+from opdock.runtime.scheduling.capture import Graph
+from opdock.runtime.streams.events import Event, Notify
+from opdock.runtime.streams.stream import Stream
+from opdock.runtime.tensors.tensor import Tensor
+from opdock.runtime.tracing.profiles import Profile, ProfileRecord
 
 __all__ = [
     "ArgumentError",
@@ -99,6 +100,7 @@ __all__ = [
     "Registration",
     "ScheduleMode",
     "ShapeKind",
+    "Status",
     "Stream",
     "Tensor",
     "TensorSpec",

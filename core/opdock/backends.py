@@ -24,6 +24,7 @@ from opdock.plugin import (
     OutOfMemoryError,
     Primitives,
     Scheduler,
+    Status,
     Toolchain,
     UnsupportedError,
     hookspecs,
@@ -68,7 +69,7 @@ def normalised(name: str) -> str:
 
 def closed_device(reason: str = "is closed") -> ArgumentError:
     """Return the error for the use of a device that can no longer be used."""
-    return ArgumentError(f"the device {reason}; open a new one with od.open()", code=107002)
+    return ArgumentError(f"the device {reason}; open a new one with od.open()", code=Status.DEVICE_CLOSED)
 
 
 def _passes_through(error: Exception) -> bool:

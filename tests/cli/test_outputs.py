@@ -12,7 +12,7 @@ import opdock as od
 from opdock.operators.packages import layout
 from support import command, graphs
 
-PACKAGE = Path(__file__).parents[1] / "packages/format_1/package"
+PACKAGE = Path(__file__).parents[1] / "operators/packages/format_1/package"
 MODEL = """(float[2] x, float[2] z) => (float[] y) {
     branch = If(yes) <
         then_branch = a () => (float[2] t) { t = Constant<value = float[2] {1, 2}>() },

@@ -61,7 +61,7 @@ def test_selection_goes_by_dtype_and_mode_and_prefers_the_newest(dev, scale):
 
 
 def test_a_repeated_call_is_tiled_once_and_the_cache_is_bounded(dev, scale, monkeypatch):
-    monkeypatch.setattr("opdock.operators.planner.PLAN_CACHE_SIZE", 2)
+    monkeypatch.setattr("opdock.operators.dispatch.PLAN_CACHE_SIZE", 2)
     calls = []
     scale.implement({0: kernels.scale})(tiling_by(1.0, calls))
     for size in (1, 2, 1, 3, 1, 2):

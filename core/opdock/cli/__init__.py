@@ -18,7 +18,7 @@ from opdock.cli.new_backend import new_backend
 from opdock.cli.run import run
 from opdock.cli.spawn import spawn
 from opdock.plugin import Error
-from opdock.runtime.text import printable
+from opdock.runtime.support.text import printable
 
 app = typer.Typer(
     help="An accelerator operator runtime with pluggable backends.",

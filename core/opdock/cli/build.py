@@ -8,7 +8,7 @@ import typer
 
 from opdock.cli.local_imports import local_imports
 from opdock.cli.terminal import Backend, Deterministic, Dims, Inputs, Mode, Shapes, show
-from opdock.kernels.files import checked_path
+from opdock.kernels.binaries.files import checked_path
 from opdock.operators.calls import Call
 from opdock.plugin import ArgumentError, OpImplMode
 from opdock.plugin.modes import mode_names
@@ -28,7 +28,7 @@ def build(
     deterministic: Deterministic = False,
 ) -> None:
     """Compile operators into a package, or a model's kernels into a kernel store."""
-    from opdock.runtime.shipping import target_of  # slow to import, as are those below
+    from opdock.runtime.loading.kernel_stores import target_of  # slow to import, as are those below
 
     source, output = checked_path(source, "the source"), checked_path(output, "--output")
     with devices.open(backend, fallback="allow", impl_mode=mode, deterministic=deterministic) as device:

@@ -10,7 +10,7 @@ import typer
 from opdock.cli.terminal import Deterministic, Dims, Inputs, Mode, Seed, Shapes, show
 from opdock.plugin import ArgumentError
 from opdock.runtime import device as devices
-from opdock.runtime.text import file_stem
+from opdock.runtime.support.text import file_stem
 
 MAX_STEM_BYTES = 100
 """With the node's name, this keeps within the 255 bytes of a file's name."""

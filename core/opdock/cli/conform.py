@@ -7,7 +7,7 @@ import typer
 
 from opdock import backends
 from opdock.cli.terminal import Backend
-from opdock.runtime.text import printable
+from opdock.runtime.support.text import printable
 
 
 def conform(

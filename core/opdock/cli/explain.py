@@ -13,23 +13,22 @@ import typer
 from opdock import ops
 from opdock.cli.local_imports import local_imports
 from opdock.cli.terminal import Backend, Deterministic, Mode, by_name
-from opdock.kernels.files import JSON_SUFFIX, checked_path
+from opdock.kernels.binaries.files import JSON_SUFFIX, checked_path
 from opdock.operators.calls import Call, Preference, Verdict, in_full
 from opdock.operators.definition import Definition
+from opdock.operators.dispatch import Planner
 from opdock.operators.examples import DEFAULT_SHAPE, Example
 from opdock.operators.host_code import import_as_user
 from opdock.operators.operator import Operator, find_operator
-from opdock.operators.planner import Planner
-from opdock.plugin import ArgumentError, TensorSpec
+from opdock.plugin import ArgumentError, Status, TensorSpec
 from opdock.plugin.modes import checked_mode
 from opdock.runtime import device as devices
-from opdock.runtime.tensor import checked_dtype
-from opdock.runtime.text import printable
+from opdock.runtime.support.text import printable
+from opdock.runtime.tensors.tensor import checked_dtype
 
 if TYPE_CHECKING:
     from opdock.operators.packages.matching import TensorInfo
 
-NO_MATCH, NO_BINARIES = 561000, 561112
 _TENSOR = re.compile(r"(\w+)(?:\[((?:\d{1,18},)*\d{0,18})\])?(?::(\w+))?")
 Slot = list["TensorInfo"] | None
 
@@ -146,9 +145,9 @@ def _of_config(
         return verdicts, None
     return (
         verdicts,
-        f"no binary fits (status {NO_MATCH})"
+        f"no binary fits (status {Status.OPERATOR_ERROR})"
         if verdicts
-        else f"the config has no binaries (status {NO_BINARIES})",
+        else f"the config has no binaries (status {Status.NO_BINARIES})",
     )
 
 

@@ -15,7 +15,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from opdock.kernels.files import write_whole
+from opdock.kernels.binaries.files import write_whole
 from opdock.onnx.reading import array_of, mistaken_for
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError

@@ -10,7 +10,7 @@ import numpy as np
 
 from opdock.cli.files import flattened, read_values
 from opdock.cli.terminal import by_name, show
-from opdock.kernels.files import checked_path
+from opdock.kernels.binaries.files import checked_path
 from opdock.onnx import Model
 from opdock.operators.definition import spec_of
 from opdock.plugin import ArgumentError

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from opdock.cli.terminal import show
-from opdock.kernels.files import checked_path
+from opdock.kernels.binaries.files import checked_path
 
 _IR_VERSION_TAG = b"\x08"
 """The first byte of an ONNX model, and of no other file that is inspected."""

@@ -8,7 +8,7 @@ import typer
 
 from opdock.cli.terminal import Backend
 from opdock.plugin import ArgumentError
-from opdock.runtime.text import printable
+from opdock.runtime.support.text import printable
 
 
 def spawn(

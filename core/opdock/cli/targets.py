@@ -8,7 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from opdock.cli.inputs import input_paths
-from opdock.kernels.files import checked_path, package_folders
+from opdock.kernels.binaries.files import checked_path, package_folders
 from opdock.onnx import Model
 from opdock.onnx.reading import external_locations, read
 from opdock.operators.packages import layout

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from opdock.plugin import ArgumentError
-from opdock.runtime.text import printable
+from opdock.runtime.support.text import printable
 
 Backend = Annotated[
     str | None,

@@ -8,8 +8,8 @@ from opdock.kernels import Block, In, InOut, kernel
 from opdock.operators.plan import Plan
 from opdock.plugin import CoreType
 from opdock.runtime.device import Device
-from opdock.runtime.stream import Stream
-from opdock.runtime.tensor import Tensor
+from opdock.runtime.streams.stream import Stream
+from opdock.runtime.tensors.tensor import Tensor
 
 SIZE = 2**18
 INTERPRETED_SIZE = 500

@@ -10,9 +10,9 @@ from opdock import backends
 from opdock.conformance.checks import AREAS, NAMES
 from opdock.conformance.trials import Options
 from opdock.conformance.workers import Worker
-from opdock.kernels.files import FilePath, checked_path, read_file
+from opdock.kernels.binaries.files import FilePath, checked_path, read_file
 from opdock.plugin import ArgumentError
-from opdock.runtime.tensor import checked_dtype
+from opdock.runtime.tensors.tensor import checked_dtype
 
 FAILURES = "wrong", "crashed", "hung"
 MOST_HANGS = 3

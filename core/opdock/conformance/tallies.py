@@ -10,8 +10,8 @@ from opdock import ops
 from opdock.conformance.trials import NotProvidedError, Trial
 from opdock.kernels import Block, InOut, kernel
 from opdock.plugin import CheckError, Fault, Launch
-from opdock.runtime.schedulers import CheckedQueue
-from opdock.runtime.stream import Stream
+from opdock.runtime.scheduling.schedulers import CheckedQueue
+from opdock.runtime.streams.stream import Stream
 
 WAIT_SECONDS = 0.05
 MOST_TURNS = 2**34

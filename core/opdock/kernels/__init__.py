@@ -1,14 +1,14 @@
 """The kernel language, binaries, the kernel store, host kernels and ext info. Nothing here needs a device."""
 
-from opdock.kernels import lang
-from opdock.kernels.binaries import BinaryFunction, KernelBinary, KernelTask
-from opdock.kernels.blocks import Block, In, InOut, Out
-from opdock.kernels.ext_info import ExtInfo, Record, RecordType, ShapeAndType, ShapeKind
-from opdock.kernels.host import HostKernel, HostTask, host_kernel
-from opdock.kernels.kernel import Kernel, kernel
-from opdock.kernels.program import Program
-from opdock.kernels.scalars import STAND_INS
-from opdock.kernels.store import KernelStore
+from opdock.kernels.binaries.store import KernelStore
+from opdock.kernels.binaries.values import BinaryFunction, KernelBinary, KernelTask
+from opdock.kernels.host.ext_info import ExtInfo, Record, RecordType, ShapeAndType, ShapeKind
+from opdock.kernels.host.kernel import HostKernel, HostTask, host_kernel
+from opdock.kernels.language import lang
+from opdock.kernels.language.blocks import Block, In, InOut, Out
+from opdock.kernels.language.kernel import Kernel, kernel
+from opdock.kernels.language.program import Program
+from opdock.kernels.language.scalars import STAND_INS
 
 __all__ = [
     "STAND_INS",

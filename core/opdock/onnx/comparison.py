@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from opdock.kernels.files import FilePath, checked_path, write_whole
+from opdock.kernels.binaries.files import FilePath, checked_path, write_whole
 from opdock.onnx.agreement import error_between, tolerance_for
 from opdock.onnx.excerpts import excerpt
-from opdock.onnx.graphs import Graph, Reader
+from opdock.onnx.graphs import Reader
 from opdock.onnx.model import Model, checked_operators
+from opdock.onnx.nodes import Graph
 from opdock.onnx.program import DeviceRunner
 from opdock.onnx.reading import ModelSource, host_memory_errors, read
 from opdock.onnx.stages import Stages
 from opdock.onnx.values import Held, plain
+from opdock.operators.dispatch import Planner
 from opdock.operators.operator import Operator
-from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, Error
 from opdock.runtime.device import Device
 

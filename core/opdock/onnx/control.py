@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
-from opdock.onnx.graphs import Graph
-from opdock.onnx.nodes import Deferred, Executor, Node, Rule, sizes_of
+from opdock.onnx.nodes import Deferred, Executor, Graph, Node, Rule, sizes_of
 from opdock.onnx.reading import numpy_dtype
 from opdock.onnx.values import Held, Value, constant, plain
 from opdock.operators.definition import Array

@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from opdock.onnx.graphs import Graph
 from opdock.onnx.model import SAVED_INPUTS
-from opdock.onnx.nodes import type_of
+from opdock.onnx.nodes import Graph, type_of
 from opdock.onnx.reading import embed_external_data
 from opdock.onnx.values import Held, held_spec, plain
 

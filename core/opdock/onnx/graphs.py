@@ -4,14 +4,13 @@ import copy
 import graphlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 import onnx
 
-from opdock.onnx.nodes import Node
+from opdock.onnx.nodes import Graph, Node, require_limits
 from opdock.onnx.reading import REDO, Stored, array_of, embed_external_data, external_tensors
 from opdock.onnx.values import WEIGHTS, Value, constant
 from opdock.operators.definition import Array
@@ -20,56 +19,10 @@ from opdock.plugin import ArgumentError, UnsupportedError
 from opdock.plugin.errors import ModelError
 
 OLDEST_OPSET = 7
-MAX_DEPTH = 32
-MAX_NODES = 1_000_000
-"""With every call of a function counted in full."""
 
 Attributes = Mapping[str, onnx.AttributeProto]
 _CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 _serials = itertools.count()
-
-
-@dataclass(eq=False)
-class Graph:
-    inputs: list[str]
-    outputs: list[str]
-    input_types: list[bytes]
-    output_types: list[bytes]
-    """Serialised, since any part of a message keeps all of the model's bytes alive."""
-    constants: dict[str, Value]
-    nodes: list[Node]
-    captures: tuple[str, ...]
-    """The names that it takes from the graphs around it."""
-
-    def __post_init__(self) -> None:
-        self.last_uses = {name: position for position, node in enumerate(self.nodes) for name in node.reads}
-        self.last_uses |= dict.fromkeys(self.outputs, len(self.nodes))
-        inner = [graph for node in self.nodes for graph in node.graphs]
-        self.size: int = len(self.nodes) + sum(graph.size for graph in inner)
-        self.depth: int = 1 + max((graph.depth for graph in inner), default=0)
-        _require_limits(self.size, self.depth)
-
-    def random_nodes(self) -> Iterator[Node]:
-        """Yield the nodes that may draw random numbers, with those of the graphs within it."""
-        for node in self.nodes:
-            may_train = node.op_type == "Dropout" and not all(map(self._is_absent_or_false, node.inputs[2:]))
-            if may_train or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
-                yield node
-            for graph in node.graphs:
-                yield from graph.random_nodes()
-
-    def _is_absent_or_false(self, name: str) -> bool:
-        fixed = None if name in self.inputs else self.constants.get(name)
-        return not name or (fixed is not None and fixed.array is not None and not fixed.array.any())
-
-
-def _require_limits(size: int, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ModelError(
-            f"a function calls itself, or graphs are nested more than {MAX_DEPTH} deep; flatten them"
-        )
-    if size > MAX_NODES:
-        raise ModelError(f"the model expands to more than {MAX_NODES:,} nodes, which is the most; split it")
 
 
 class Reader:
@@ -166,7 +119,7 @@ class Reader:
         self._size += len(protos)
         nodes, made = [], Counter([*{*inputs, *constants}])
         try:
-            _require_limits(self._size, self._depth)
+            require_limits(self._size, self._depth)
             for proto in protos:
                 made.update(filter(None, proto.output))
                 proto = proto if bound is None else _with_references_bound(proto, bound)

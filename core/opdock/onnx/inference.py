@@ -14,8 +14,8 @@ import onnx
 from onnx import TypeProto, helper, numpy_helper
 
 from opdock.onnx import control
-from opdock.onnx.graphs import Graph, Reader
-from opdock.onnx.nodes import Deferred, Node, ValuesNeededError, sizes_of, type_of
+from opdock.onnx.graphs import Reader
+from opdock.onnx.nodes import Deferred, Graph, Node, ValuesNeededError, sizes_of, type_of
 from opdock.onnx.tracing import NODE_ERRORS, Trace
 from opdock.onnx.values import Held, Value, constant, held_spec, standing_for
 from opdock.plugin import Error, TensorSpec

@@ -12,8 +12,8 @@ import onnx
 from opdock.onnx.reading import numpy_dtype, require_room
 from opdock.operators.definition import Array, spec_of
 from opdock.plugin import ArgumentError, UnsupportedError
-from opdock.runtime.conversion import checked_array, number_kind
-from opdock.runtime.sites import call_site
+from opdock.runtime.memory.conversion import checked_array, number_kind
+from opdock.runtime.support.call_sites import call_site
 
 FIRST_SIZE, OTHER_SIZE = 1, 64
 """Of the dynamic axes of a seeded input."""

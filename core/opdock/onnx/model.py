@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from opdock.kernels.files import FilePath, checked_path
+from opdock.kernels.binaries.files import FilePath, checked_path
 from opdock.onnx.graphs import Reader
 from opdock.onnx.inputs import ModelInput, declared, fitted, seeded
 from opdock.onnx.program import DeviceRunner, FormulaRunner
 from opdock.onnx.reading import ModelSource, host_memory_errors, read
 from opdock.onnx.stages import Stages
 from opdock.onnx.values import plain
+from opdock.operators.dispatch import Planner
 from opdock.operators.operator import Operator
-from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, KernelCode
 from opdock.runtime import device as devices
-from opdock.runtime.binary_store import Registration
-from opdock.runtime.handles import KernelHandle
-from opdock.runtime.loading import Loader
-from opdock.runtime.sites import warn_of_fallback
-from opdock.runtime.tensor import checked_shape
+from opdock.runtime.loading.binary_store import Registration
+from opdock.runtime.loading.handles import KernelHandle
+from opdock.runtime.loading.loader import Loader
+from opdock.runtime.support.call_sites import warn_of_fallback
+from opdock.runtime.tensors.tensor import checked_shape
 
 SAVED_INPUTS = "opdock.saved_inputs"
 """A key of the metadata. With it, an input's initializer is fed to each run, and is no constant."""
@@ -214,7 +214,7 @@ class Model:
         """
         # These are slow to import.
         from opdock.operators.other_sizes import binaries_at_other_sizes
-        from opdock.runtime.shipping import save_store, target_of
+        from opdock.runtime.loading.kernel_stores import save_store, target_of
 
         context = self._device._context
         context.check_open()
@@ -310,7 +310,7 @@ class Model:
 
 
 def _store_loader(device: devices.Device, handle: KernelHandle, path: Path) -> Loader:
-    from opdock.runtime.shipping import open_store  # slow to import
+    from opdock.runtime.loading.kernel_stores import open_store  # slow to import
 
     has_warned = False
 

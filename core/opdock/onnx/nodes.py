@@ -1,8 +1,8 @@
-"""An ONNX node, and what a rule may make of it."""
+"""ONNX nodes and graphs, which contain each other, and what a rule may make of a node."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import onnx
 
@@ -10,9 +10,11 @@ from opdock.onnx.values import LIST, Held, Value, evaluate, plain
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
 from opdock.plugin import TensorSpec, UnsupportedError, kind_of
+from opdock.plugin.errors import ModelError
 
-if TYPE_CHECKING:
-    from opdock.onnx.graphs import Graph
+MAX_DEPTH = 32
+MAX_NODES = 1_000_000
+"""With every call of a function counted in full."""
 
 
 class ValuesNeededError(Exception):
@@ -114,12 +116,55 @@ class Node:
             raise UnsupportedError(f"its {name} is {self.attrs[name]!r}")
 
 
+@dataclass(eq=False)
+class Graph:
+    inputs: list[str]
+    outputs: list[str]
+    input_types: list[bytes]
+    output_types: list[bytes]
+    """Serialised, since any part of a message keeps all of the model's bytes alive."""
+    constants: dict[str, Value]
+    nodes: list[Node]
+    captures: tuple[str, ...]
+    """The names that it takes from the graphs around it."""
+
+    def __post_init__(self) -> None:
+        self.last_uses = {name: position for position, node in enumerate(self.nodes) for name in node.reads}
+        self.last_uses |= dict.fromkeys(self.outputs, len(self.nodes))
+        inner = [graph for node in self.nodes for graph in node.graphs]
+        self.size: int = len(self.nodes) + sum(graph.size for graph in inner)
+        self.depth: int = 1 + max((graph.depth for graph in inner), default=0)
+        require_limits(self.size, self.depth)
+
+    def random_nodes(self) -> Iterator[Node]:
+        """Yield the nodes that may draw random numbers, with those of the graphs within it."""
+        for node in self.nodes:
+            may_train = node.op_type == "Dropout" and not all(map(self._is_absent_or_false, node.inputs[2:]))
+            if may_train or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+                yield node
+            for graph in node.graphs:
+                yield from graph.random_nodes()
+
+    def _is_absent_or_false(self, name: str) -> bool:
+        fixed = None if name in self.inputs else self.constants.get(name)
+        return not name or (fixed is not None and fixed.array is not None and not fixed.array.any())
+
+
+def require_limits(size: int, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ModelError(
+            f"a function calls itself, or graphs are nested more than {MAX_DEPTH} deep; flatten them"
+        )
+    if size > MAX_NODES:
+        raise ModelError(f"the model expands to more than {MAX_NODES:,} nodes, which is the most; split it")
+
+
 class Executor(Protocol):
     """What a deferred node can ask for."""
 
-    def run_graph(self, graph: "Graph", given: Mapping[str, Held]) -> list[Held]: ...
+    def run_graph(self, graph: Graph, given: Mapping[str, Held]) -> list[Held]: ...
 
-    def output_types(self, graph: "Graph", given: Mapping[str, Held]) -> list[onnx.TypeProto]: ...
+    def output_types(self, graph: Graph, given: Mapping[str, Held]) -> list[onnx.TypeProto]: ...
 
     def run_operator(
         self, node: Node, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]

@@ -15,16 +15,16 @@ from opdock.onnx.progress import compile_progress
 from opdock.onnx.stages import Executable
 from opdock.onnx.values import Held, Value, computed_in_order, evaluate, view
 from opdock.operators.definition import Array
+from opdock.operators.dispatch import Planner
 from opdock.operators.operator import Operator, converted, planned
 from opdock.operators.plan import Plan
-from opdock.operators.planner import Planner
 from opdock.plugin import ALIGNMENT, ND, Format, LaunchError, OpImplMode, ParameterKind
-from opdock.runtime import transfers
-from opdock.runtime.memory import Allocation, Chunk
-from opdock.runtime.stream import Stream
-from opdock.runtime.tensor import Tensor
-from opdock.runtime.weak import WeakValues
-from opdock.runtime.work import Label, Step
+from opdock.runtime.execution.commands import Label, Step
+from opdock.runtime.memory import transfers
+from opdock.runtime.memory.pool import Allocation, Chunk
+from opdock.runtime.streams.stream import Stream
+from opdock.runtime.support.weak import WeakValues
+from opdock.runtime.tensors.tensor import Tensor
 
 
 class Weights:

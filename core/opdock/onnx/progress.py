@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from opdock.runtime.interrupts import WithCleanup, shielded
+from opdock.runtime.support.interrupts import WithCleanup, shielded
 
 _COMPILE_LOG = logging.getLogger("opdock.compile")
 

@@ -17,7 +17,7 @@ from opdock.onnx import wire
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError, HostMemory, OutOfMemoryError
 from opdock.plugin.errors import ModelError
-from opdock.runtime.conversion import number_kind, with_canonical_bools
+from opdock.runtime.memory.conversion import number_kind, with_canonical_bools
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 REDO = "export or download the model again"

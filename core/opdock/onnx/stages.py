@@ -10,8 +10,8 @@ import onnx
 
 from opdock.onnx import inference
 from opdock.onnx.fusions import FUSED_OPERATORS
-from opdock.onnx.graphs import Graph, Reader
-from opdock.onnx.nodes import Node
+from opdock.onnx.graphs import Reader
+from opdock.onnx.nodes import Graph, Node
 from opdock.onnx.precision import with_wide_attention
 from opdock.onnx.rewriting import with_overrides_protected
 from opdock.onnx.tracing import Halt, Trace

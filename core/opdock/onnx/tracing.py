@@ -20,8 +20,17 @@ from opdock.onnx import (
     quantised,
 )
 from opdock.onnx.fallback.host import find_fallback, on_host
-from opdock.onnx.graphs import Graph, Reader
-from opdock.onnx.nodes import Deferred, Lowered, Node, ValuesNeededError, deferred_operator, numbers, type_of
+from opdock.onnx.graphs import Reader
+from opdock.onnx.nodes import (
+    Deferred,
+    Graph,
+    Lowered,
+    Node,
+    ValuesNeededError,
+    deferred_operator,
+    numbers,
+    type_of,
+)
 from opdock.onnx.values import LIST, Held, Value, apply, name_after, output_count, standing_for
 from opdock.plugin import ArgumentError, LaunchError, UnsupportedError
 from opdock.plugin.errors import ModelError

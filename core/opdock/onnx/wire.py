@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from opdock.operators.definition import Array
 from opdock.plugin import HostMemory
-from opdock.runtime.conversion import with_canonical_bools
+from opdock.runtime.memory.conversion import with_canonical_bools
 
 LARGE = 2**16
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}

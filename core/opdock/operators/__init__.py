@@ -1,6 +1,6 @@
 """The operator machinery: op types, definitions, packages, selection and plans."""
 
-from opdock.kernels.files import BIN_SUFFIX, JSON_SUFFIX, list_files, read_file
+from opdock.kernels.binaries.files import BIN_SUFFIX, JSON_SUFFIX, list_files, read_file
 from opdock.operators.op_types import INVALID_OP_TYPE_ID, OP_TYPES, ConfigNameDict, OpTypeDict
 
 __all__ = [

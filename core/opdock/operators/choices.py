@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opdock.kernels.shipments import Shipment
+from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
 from opdock.operators.dependencies import FollowedFunction
 from opdock.plugin import Implementation, KernelCode, Launchable
 
@@ -12,7 +12,7 @@ class Choice(NamedTuple):
     """The implementation that serves a call, with what is needed to load it and to know when it is stale."""
 
     implementation: Implementation
-    shipments: Sequence[Shipment] = ()
+    prebuilt: Sequence[PrebuiltBinaries] = ()
     """Where the kernels of its atomic cleans may be found compiled."""
     user_kernels: Sequence[tuple[Launchable, KernelCode]] = ()
     """The kernels that may yet be changed, each with its code as it is now."""

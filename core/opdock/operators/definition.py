@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from opdock.kernels import HostKernel, ShapeKind, bytecode
+from opdock.kernels import HostKernel, ShapeKind
+from opdock.kernels.language import bytecode
 from opdock.operators.dependencies import FollowedFunction, is_built_in
 from opdock.operators.op_types import OP_TYPES
-from opdock.plugin import ArgumentError, Implementation, OpImplMode, TensorSpec
+from opdock.plugin import ArgumentError, Implementation, OpImplMode, Status, TensorSpec
 from opdock.plugin.errors import is_interrupt
-from opdock.runtime.tensor import checked_dtype, checked_shape
-from opdock.runtime.transfers import Array as Array
+from opdock.runtime.memory.transfers import Array as Array
+from opdock.runtime.tensors.tensor import checked_dtype, checked_shape
 
 ShapeRule = Callable[..., TensorSpec | Sequence[TensorSpec]]
-INVALID_PARAMETER = 161002
-SHAPE_RULE_ERROR = 561001
 _CALL_OPTIONS = ("out", "stream", "impl_mode", "deterministic", "workspace", "config")
 
 
@@ -74,7 +73,7 @@ class Definition:
             raise ArgumentError(
                 f"{self.op_type} got {sum(value is not None for value in bound)} input(s); it takes {takes}. "
                 "Attributes go by keyword",
-                code=INVALID_PARAMETER,
+                code=Status.INVALID_OPERATOR_CALL,
             )
         return bound, self._validated(attrs) if attrs or self._attributes else attrs
 
@@ -120,11 +119,13 @@ class Definition:
             if is_interrupt(error):
                 raise
             if isinstance(error, ValueError):
-                raise ArgumentError(f"{self.describe(inputs)}: {error}", code=INVALID_PARAMETER) from error
+                raise ArgumentError(
+                    f"{self.describe(inputs)}: {error}", code=Status.INVALID_OPERATOR_CALL
+                ) from error
             raise ArgumentError(
                 f"the shape rule of {self.op_type} raised {type(error).__name__}: {error}; "
                 "it must take the formula's parameters, and refuse a call with ValueError",
-                code=SHAPE_RULE_ERROR,
+                code=Status.SHAPE_RULE_ERROR,
             ) from error
 
     def compute(
@@ -183,7 +184,7 @@ class Definition:
                 raise ArgumentError(
                     f"attribute {name} of {self.op_type} {given}: {rule}. It takes: "
                     f"{', '.join(fields) or 'none'}",
-                    code=INVALID_PARAMETER,
+                    code=Status.INVALID_OPERATOR_CALL,
                 ) from None
 
         return validate

@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdock.kernels import bytecode
+from opdock.kernels.language import bytecode
 
 Check = Callable[[], bool]
 """Returns whether something is still as it was."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from opdock.kernels.files import read_file
+from opdock.kernels.binaries.files import read_file
 from opdock.operators.definition import Definition
 from opdock.operators.examples import Example
 from opdock.plugin import Implementation, PackageError

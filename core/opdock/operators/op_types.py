@@ -3,7 +3,7 @@
 import re
 import threading
 
-from opdock.kernels.files import JSON_SUFFIX
+from opdock.kernels.binaries.files import JSON_SUFFIX
 from opdock.plugin import ArgumentError
 
 INVALID_OP_TYPE_ID = 0xFFFFFFFF

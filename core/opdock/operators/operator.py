@@ -6,14 +6,14 @@ from typing import Any
 import numpy.typing as npt
 
 from opdock.kernels import HostKernel, ShapeKind
-from opdock.kernels.files import package_folders
+from opdock.kernels.binaries.files import package_folders
 from opdock.operators import host_code, repeats
 from opdock.operators.calls import Preference, in_full
-from opdock.operators.definition import INVALID_PARAMETER, Definition, ShapeRule, spec_of
+from opdock.operators.definition import Definition, ShapeRule, spec_of
+from opdock.operators.dispatch import Planner, call_on, registry_of
 from opdock.operators.examples import Example
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.plan import Outputs, Plan
-from opdock.operators.planner import Planner, call_on, registry_of
 from opdock.plugin import (
     ND,
     ArgumentError,
@@ -23,16 +23,17 @@ from opdock.plugin import (
     LaunchConfig,
     OpImplMode,
     ParameterKind,
+    Status,
     TensorSpec,
     UnsupportedError,
 )
 from opdock.plugin.modes import checked_deterministic, checked_mode, each_mode
 from opdock.plugin.operators import TilingFunction
-from opdock.runtime.binary import is_tiling_key
 from opdock.runtime.device import Device
-from opdock.runtime.launch import checked_config
-from opdock.runtime.stream import Stream
-from opdock.runtime.tensor import Tensor, checked_dtype, host_array
+from opdock.runtime.execution.kernel_launches import checked_config
+from opdock.runtime.launching.binary import is_tiling_key
+from opdock.runtime.streams.stream import Stream
+from opdock.runtime.tensors.tensor import Tensor, checked_dtype, host_array
 
 
 class Operator:
@@ -211,7 +212,7 @@ class Operator:
         if device is None:
             raise ArgumentError(
                 f"{self.op_type} got no tensor; put arrays on a device first, with dev.tensor(array)",
-                code=INVALID_PARAMETER,
+                code=Status.INVALID_OPERATOR_CALL,
             )
         device._context.check_open()
         for position, tensor in enumerate(tensors):

@@ -12,14 +12,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from opdock.kernels import ShapeKind
-from opdock.kernels.binaries import KernelBinary
+from opdock.kernels.binaries.values import KernelBinary
 from opdock.operators.calls import Call
 from opdock.operators.choices import Choice
-from opdock.operators.planner import Planner
-from opdock.operators.tilings import tile
+from opdock.operators.dispatch import Planner
+from opdock.operators.tiling import tile
 from opdock.plugin import ND, ArgumentError, CompileError, DeviceInfo, Error, TensorSpec
-from opdock.runtime.handles import KernelHandle
-from opdock.runtime.loading import Request
+from opdock.runtime.loading.handles import KernelHandle
+from opdock.runtime.loading.loader import Request
 
 SIZES = 1, 2, 17, 100, 1000, 100_000
 MAX_ELEMENTS = 2**28
@@ -52,8 +52,8 @@ def binaries_at_other_sizes(planner: Planner) -> list[KernelBinary]:
         new = [request for identity, request in wanted.items() if identity not in seen]
         seen.update(wanted)
         if new:
-            shipments = [*loader.shipments, *choice.shipments]
-            loader._replace(shipments=shipments).load(call.definition.op_type, new)
+            prebuilt = [*loader.prebuilt, *choice.prebuilt]
+            loader._replace(prebuilt=prebuilt).load(call.definition.op_type, new)
         return bool(new)
 
     try:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from opdock.kernels import KernelTask, ShapeKind
-from opdock.operators.definition import INVALID_PARAMETER
 from opdock.operators.recipes import Recipe
 from opdock.plugin import (
     ALIGNMENT,
@@ -16,15 +15,16 @@ from opdock.plugin import (
     CoreType,
     LaunchConfig,
     ParameterKind,
+    Status,
     TensorSpec,
 )
 from opdock.runtime.device import Device
-from opdock.runtime.events import Event
-from opdock.runtime.host_launch import Outcome
-from opdock.runtime.promises import PromisedTensor, reading_shapes
-from opdock.runtime.stream import Stream
-from opdock.runtime.tensor import Tensor
-from opdock.runtime.work import Step, Work
+from opdock.runtime.execution.commands import Step, Work
+from opdock.runtime.execution.host_launches import Outcome
+from opdock.runtime.streams.events import Event
+from opdock.runtime.streams.stream import Stream
+from opdock.runtime.tensors.dynamic_shapes import PromisedTensor, reading_shapes
+from opdock.runtime.tensors.tensor import Tensor
 
 Outputs = Tensor | Sequence[Tensor]
 
@@ -144,7 +144,9 @@ class Plan:
         """Queue an operator whose shapes are known only afterwards. Each run has outputs of its own."""
         device, recipe, outcome = self._device, self._recipe, Outcome()
         definition, specs, context = recipe.call.definition, recipe.call.outputs, device._context
-        stream._require_running(f"run {definition.op_type}, whose shapes depend on the data,", 107030)
+        stream._require_running(
+            f"run {definition.op_type}, whose shapes depend on the data,", Status.NOT_CAPTURABLE
+        )
         bounds = [device._allocate(spec) for spec in specs if definition.shape_kind == ShapeKind.BOUNDED]
         if recipe.host:
             steps = recipe.host.steps(context, inputs, bounds, self._config, outcome)
@@ -205,7 +207,7 @@ class Plan:
                 f"the workspace has {workspace.nbytes} bytes, "
                 f"but {self._recipe.call.definition.op_type} needs "
                 f"{self.workspace_size}; allocate plan.workspace_size bytes, or leave workspace= out",
-                code=INVALID_PARAMETER,
+                code=Status.INVALID_OPERATOR_CALL,
             )
         if region.start % ALIGNMENT:
             raise self._refusal(
@@ -216,7 +218,7 @@ class Plan:
         return workspace
 
     def _refusal(self, problem: str) -> ArgumentError:
-        return ArgumentError(f"{self._recipe.call} {problem}", code=INVALID_PARAMETER)
+        return ArgumentError(f"{self._recipe.call} {problem}", code=Status.INVALID_OPERATOR_CALL)
 
 
 def _unpacked(outputs: tuple[Tensor, ...]) -> Any:

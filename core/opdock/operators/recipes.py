@@ -11,7 +11,7 @@ from opdock.operators.calls import Call
 from opdock.operators.choices import Choice
 from opdock.operators.definition import Array
 from opdock.operators.dependencies import FollowedFunction
-from opdock.operators.tilings import TiledLaunch, operand, tile
+from opdock.operators.tiling import TiledLaunch, operand, tile
 from opdock.plugin import (
     FORMULA_FORM,
     CoreType,
@@ -25,14 +25,14 @@ from opdock.plugin import (
     Parameter,
     ParameterKind,
 )
-from opdock.runtime import dump
 from opdock.runtime.context import Context
-from opdock.runtime.handles import KernelHandle
-from opdock.runtime.host_launch import HostLaunch
-from opdock.runtime.launch import PackedLaunch, pack
-from opdock.runtime.loading import Entry, LoadedKernel, Loader
-from opdock.runtime.tensor import Tensor
-from opdock.runtime.work import Label, Step
+from opdock.runtime.execution.commands import Label, Step
+from opdock.runtime.execution.host_launches import HostLaunch
+from opdock.runtime.execution.kernel_launches import PackedLaunch, pack
+from opdock.runtime.loading.handles import KernelHandle
+from opdock.runtime.loading.loader import Entry, LoadedKernel, Loader
+from opdock.runtime.tensors.tensor import Tensor
+from opdock.runtime.tracing import dump
 
 TINY_BYTES = 2**14
 
@@ -120,7 +120,7 @@ def tiled(call: Call, choice: Choice, loader: Loader) -> Recipe:
         call, implementation, replace(info, vector_width=choice.vector_width or info.vector_width)
     )
     requests = [launch.request for launch in launches]
-    loader = loader._replace(shipments=[*loader.shipments, *choice.shipments])
+    loader = loader._replace(prebuilt=[*loader.prebuilt, *choice.prebuilt])
     loaded = loader.load(op_type, requests, implementation.core_type)
     return Recipe(
         call,

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opdock.kernels import ShapeKind
+from opdock.operators.dispatch import NoExactKeyError, exact_key
 from opdock.operators.plan import Plan
-from opdock.operators.planner import NoExactKeyError, exact_key
-from opdock.runtime.tensor import Tensor
-from opdock.runtime.weak import entry_lives_with
+from opdock.runtime.support.weak import entry_lives_with
+from opdock.runtime.tensors.tensor import Tensor
 
 MAX_REPEATS = 1024
 

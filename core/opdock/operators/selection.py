@@ -1,146 +1,110 @@
-"""Choose what serves a call: the user's own kernels, then the packages', then the backend's."""
+"""Selection among implementations that are Python objects: a user's, or a backend's."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from opdock.kernels import ShapeKind
+from opdock.kernels.binaries.values import BINARY_FORM
 from opdock.operators.calls import Call, Mismatch, Verdict
-from opdock.operators.choices import Choice
-from opdock.operators.definition import Definition
-from opdock.operators.op_types import OP_TYPES
-from opdock.operators.shelves import Shelf
-from opdock.plugin import ND, Format, Implementation
-from opdock.runtime.device import Device
-from opdock.runtime.sites import warn_of_fallback
-
-if TYPE_CHECKING:
-    from opdock.operators.packages.package import Package
+from opdock.plugin import ND, PYTHON_FORM, Implementation, KernelCode, OpImplMode
+from opdock.plugin.dtypes import dtype_name
+from opdock.plugin.modes import each_mode, mode_names
 
 
-class Registry:
-    """The implementations that one device has."""
+class Candidates:
+    """Of those that fit a call and have its best mode, the first is chosen."""
 
-    def __init__(self, device: Device) -> None:
-        context = device._context
-        self.has_formulas = False
-        self.warned_of: set[str] = set()
-        self._backend = device.backend
-        self._takes = context.supply.takes
-        self._implementations: dict[int, list[Implementation]] = {}
-        self._packages = _packages_for(device)
-        context.backend.call("opdock_register_ops", device=context.handle, registry=self)
+    def __init__(
+        self,
+        owner: str,
+        implementations: Sequence[Implementation],
+        takes: Callable[[KernelCode], bool] | None = None,
+    ) -> None:
+        self._owner = owner
+        self._implementations = implementations
+        self._takes = takes
 
-    def add(self, implementation: Implementation) -> None:
-        if not isinstance(implementation, Implementation):
-            raise TypeError(f"registry.add takes a plugin.Implementation, not {implementation!r}")
-        self._implementations.setdefault(OP_TYPES.add(implementation.op_type), []).append(implementation)
-
-    @property
-    def implementations(self) -> list[Implementation]:
-        """The backend's own."""
-        return [each for same_op in self._implementations.values() for each in same_op]
-
-    def add_formulas(self) -> None:
-        self.has_formulas = True
-
-    def select(self, call: Call) -> Choice | None:
-        """None leaves the call to the operator's host kernel or formula."""
-        definition = call.definition
-        if not definition.knows_shapes_beforehand:
-            bounded = (
-                _may_have_kernels(call)
-                and not uses_host_kernel(call)
-                and self._backends(definition).choose(call)
-            )
-            return Choice(bounded) if bounded else None
-        shared = [package.shared for package in self._packages]
-        if implementation := self._users(definition).choose(call):
-            return self._users_choice(call, implementation)._replace(shipments=shared)
-        if uses_host_kernel(call):
-            return None
-        for package in self._packages:
-            if choice := package.choice_for(call):
-                return choice._replace(shipments=shared)
-        implementation = self._backends(definition).choose(call)
-        return Choice(implementation, shared, is_backends=True) if implementation else None
-
-    def _users_choice(self, call: Call, implementation: Implementation) -> Choice:
-        """Return the user's implementation, with a package's binary if that was built from its kernels."""
-        tiling = call.definition.followed(implementation.tiling)
-        followed = replace(implementation, tiling=tiling)
-        kernels = [(kernel, kernel.code()) for kernel in implementation.kernels.values()]
-        choice = Choice(followed, user_kernels=kernels, user_tiling=tiling, source=implementation)
-        for package in self._packages:
-            if compiled := package.compiled(call, followed):
-                return choice._replace(implementation=compiled, vector_width=package.vector_width)
-        return choice
+    def choose(self, call: Call) -> Implementation | None:
+        fitting = [i for i in self._implementations if not any(self._mismatches(i, call))]
+        return by_mode(fitting, _modes_in_order(call))
 
     def verdicts(self, call: Call) -> list[Verdict]:
-        """On everything that `select` could choose, in its order. This loads no code."""
-        definition = call.definition
-        verdicts = self._users(definition).verdicts(call)
-        if definition.host_kernel:
-            required = call.formula_mode
-            mismatches = [Mismatch("impl_mode", "default", required.text)] if required else []
-            verdicts.append(
-                Verdict(f"your host kernel {definition.host_kernel.name}", mismatches, not required)
-            )
-        if definition.knows_shapes_beforehand:
-            verdicts += (verdict for package in self._packages for verdict in package.verdicts(call))
-        if definition.knows_shapes_beforehand or _may_have_kernels(call):
-            verdicts += self._backends(definition).verdicts(call)
-        first = next((verdict for verdict in verdicts if verdict.is_chosen), None)
-        return [verdict._replace(is_chosen=verdict is first) for verdict in verdicts]
+        chosen, modes = self.choose(call), _modes_in_order(call)
+        settled = next((mode for mode in modes if chosen and mode in chosen.impl_mode), None)
+        acceptable = [settled] if settled else modes
+        verdicts = []
+        for implementation in self._implementations:
+            mismatches = list(self._mismatches(implementation, call))
+            if not by_mode([implementation], acceptable):
+                wanted = " or ".join(mode.text for mode in acceptable)
+                mismatches.append(Mismatch("impl_mode", mode_names(implementation.impl_mode), wanted))
+            verdicts.append(Verdict(self._label(implementation), mismatches, implementation is chosen))
+        return verdicts
 
-    def is_overridden(self, definition: Definition, dtype: np.dtype[Any]) -> bool:
-        """Return whether the user or a package has a kernel that may serve this operator at this dtype."""
-        return bool(
-            definition.host_kernel
-            or self._users(definition).serving(dtype, {})
-            or any(package.serves(definition.op_type, dtype) for package in self._packages)
-        )
+    def serving(self, dtype: np.dtype[Any], attrs: Any) -> list[Implementation]:
+        """Those that serve this first input and these attributes, in whatever format and mode."""
+        return [i for i in self._implementations if not any(self._basic_mismatches(i, dtype, attrs))]
 
-    def preferred_format(
-        self, definition: Definition, name: str, dtype: np.dtype[Any], attrs: Mapping[str, Any]
-    ) -> Format:
-        """The format that is worth converting an input to, if it never changes."""
-        if self.is_overridden(definition, dtype):
-            return ND  # packing would steer the call away from those kernels
-        candidates = self._backends(definition).serving(dtype, attrs)
-        return next((i.formats[name] for i in candidates if list(i.formats) == [name]), ND)
+    def _mismatches(self, implementation: Implementation, call: Call) -> Iterator[Mismatch]:
+        first = next(spec for spec in call.inputs if spec)
+        yield from self._basic_mismatches(implementation, first.dtype, call.attrs)
+        for position, (name, spec) in enumerate(zip(call.definition.input_names, call.inputs, strict=False)):
+            if (offered := implementation.formats.get(name, ND)) is not (
+                given := spec.format if spec else ND
+            ):
+                yield Mismatch(f"inputs[{position}].format", str(offered), str(given))
+        if call.preference.deterministic and not is_deterministic(implementation):
+            yield Mismatch("deterministic", "false", "true")
 
-    def _users(self, definition: Definition) -> Shelf:
-        return Shelf("your", definition.implementations[::-1], self._takes)
+    def _basic_mismatches(
+        self, implementation: Implementation, dtype: np.dtype[Any], attrs: Any
+    ) -> Iterator[Mismatch]:
+        if implementation.dtypes is not None and dtype.name not in map(dtype_name, implementation.dtypes):
+            offered = "/".join(sorted(map(dtype_name, implementation.dtypes)))
+            yield Mismatch("inputs[0].dtype", offered or "none", dtype.name)
+        for name, value in implementation.attrs.items():
+            if attrs.get(name) != value:
+                yield Mismatch(f"attribute {name}", repr(value), repr(attrs.get(name)))
+        if self._takes:
+            for code in (kernel.code() for kernel in implementation.kernels.values()):
+                if not self._takes(code):
+                    yield Mismatch(
+                        "the backend", "one with that form", f"without the kernel form {code.form!r}"
+                    )
+                    break
 
-    def _backends(self, definition: Definition) -> Shelf:
-        return Shelf(f"{self._backend}'s", self._implementations.get(definition.type_id, ()))
+    def _label(self, implementation: Implementation) -> str:
+        keys: dict[str, list[str]] = {}
+        for key, kernel in implementation.kernels.items():
+            keys.setdefault(kernel.code().name, []).append(str(int(key)))
+        kernels = ", ".join(f"{name}<{','.join(each)}>" for name, each in keys.items())
+        return f"{self._owner} {kernels} for {mode_names(implementation.impl_mode)}"
 
 
-def _may_have_kernels(call: Call) -> bool:
-    """Among the operators whose shapes depend on the data, a backend may serve the bounded ones."""
-    return call.definition.shape_kind == ShapeKind.BOUNDED and all(spec.size for spec in call.outputs)
+def by_mode(implementations: Sequence[Implementation], modes: Sequence[OpImplMode]) -> Implementation | None:
+    return next((i for mode in modes for i in implementations if mode in i.impl_mode), None)
 
 
-def uses_host_kernel(call: Call) -> bool:
-    return bool(call.definition.host_kernel) and not call.formula_mode
+def preferred_modes(requested: OpImplMode) -> list[OpImplMode]:
+    """Those asked for, the highest first, and then those that may stand in."""
+    asked = [mode for mode in reversed(each_mode(requested)) if mode != OpImplMode.DEFAULT]
+    return list(dict.fromkeys([*asked, OpImplMode.HIGH_PRECISION, OpImplMode.HIGH_PERFORMANCE]))
 
 
-def _packages_for(device: Device) -> list["Package"]:
-    if not device._package_folders:
-        return []
-    from opdock.operators.packages.package import Package  # slow to import
+def is_deterministic(implementation: Implementation) -> bool:
+    if implementation.deterministic is not None:
+        return implementation.deterministic
+    codes = [kernel.code() for kernel in implementation.kernels.values()]
+    return not any(map(_may_use_atomics, codes))
 
-    usable = []
-    for package in map(Package, dict.fromkeys(device._package_folders)):
-        if package.backend == device.backend:
-            package.attach(device._context)
-            usable.append(package)
-        else:
-            warn_of_fallback(
-                f"the package {package.root} is for backend {package.backend!r}, "
-                f"so {device.backend!r} runs its own kernels instead"
-            )
-    return usable
+
+def _may_use_atomics(code: KernelCode) -> bool:
+    return bool(
+        code.body.uses_atomics if code.form == PYTHON_FORM else code.form == BINARY_FORM or code.atomic_clean
+    )
+
+
+def _modes_in_order(call: Call) -> list[OpImplMode]:
+    required = call.required_mode
+    return [required] if required else preferred_modes(call.preference.mode)

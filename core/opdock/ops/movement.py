@@ -10,7 +10,7 @@ from opdock.operators.definition import Array
 from opdock.operators.operator import operator
 from opdock.ops.rules import ANY, broadcast, checked_axes, checked_axis, common_dtype, with_extent
 from opdock.plugin import TensorSpec
-from opdock.runtime.conversion import checked_array
+from opdock.runtime.memory.conversion import checked_array
 
 Integers = tuple[int, ...]
 Sizes = tuple[Annotated[int, Ge(0)], ...]

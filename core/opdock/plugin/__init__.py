@@ -59,6 +59,7 @@ from opdock.plugin.operators import (
 from opdock.plugin.primitives import Arrival, AtomicOp, Primitives, Shortcuts
 from opdock.plugin.processor import native_vector_width
 from opdock.plugin.resizing import resize_taps
+from opdock.plugin.status import Status
 from opdock.plugin.toolchains import (
     Constants,
     EntryPoint,
@@ -131,6 +132,7 @@ __all__ = [
     "Signature",
     "Site",
     "Span",
+    "Status",
     "StepKind",
     "Target",
     "TensorSpec",

@@ -4,11 +4,13 @@ import builtins
 import signal
 import traceback
 
+from opdock.plugin.status import Status
+
 
 class Error(Exception):
     """The base of all of opdock's failures."""
 
-    code: int = 500000
+    code: int = Status.INTERNAL_ERROR
 
     def __init__(self, message: str, *, code: int | None = None) -> None:
         super().__init__(message)
@@ -19,61 +21,61 @@ class Error(Exception):
 class ArgumentError(Error, ValueError):
     """A call was given something that breaks its rules. Nothing was queued."""
 
-    code = 107000
+    code = Status.INVALID_ARGUMENT
 
 
 class BackendError(Error):
     """A backend is unknown, cannot load, or broke the contract."""
 
-    code = 207004
+    code = Status.NO_DEVICE
 
 
 class CheckError(Error):
     """A fault that would corrupt results silently on a device."""
 
-    code = 507015
+    code = Status.KERNEL_FAILED
 
 
 class CompileError(Error):
     """A kernel is outside the kernel language."""
 
-    code = 561000
+    code = Status.OPERATOR_ERROR
 
 
 class LaunchError(Error):
     """Queued work failed, or was skipped after a failure."""
 
-    code = 507015
+    code = Status.KERNEL_FAILED
 
 
 class ModelError(Error):
     """A model cannot be read, or is not well formed."""
 
-    code = 100000
+    code = Status.INVALID_MODEL
 
 
 class OutOfMemoryError(Error, MemoryError):
     """The device has no room for an allocation."""
 
-    code = 207001
+    code = Status.OUT_OF_MEMORY
 
 
 class PackageError(Error):
     """An operator package, a kernel store or a binary is damaged, or is not for this device."""
 
-    code = 561108
+    code = Status.PACKAGE_UNREADABLE
 
 
 class TimeoutError(Error, builtins.TimeoutError):
     """A launch overran its limit, or a wait did. A wait's work goes on."""
 
-    code = 507014
+    code = Status.KERNEL_TIMEOUT
 
 
 class UnsupportedError(Error):
     """The request is valid, but opdock or this backend does not provide it."""
 
-    code = 207000
+    code = Status.UNSUPPORTED
 
 
 class FallbackWarning(UserWarning):
@@ -97,5 +99,5 @@ def thread_limit_error(error: BaseException | None) -> UnsupportedError | None:
     return UnsupportedError(
         f"opdock needs another thread, but the process {error}; use fewer streams or a lower "
         "OPDOCK_THREADS, raise the limit on processes or memory, and finish before the main thread does",
-        code=207008,
+        code=Status.NO_STREAM_RESOURCE,
     )

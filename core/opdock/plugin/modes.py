@@ -3,8 +3,7 @@
 import enum
 
 from opdock.plugin.errors import ArgumentError
-
-INVALID_IMPL_MODE = 561106
+from opdock.plugin.status import Status
 
 
 class CoreType(enum.IntEnum):
@@ -62,7 +61,7 @@ class OpImplMode(enum.IntFlag):
         if self not in _MODES.values():
             raise ArgumentError(
                 f"the impl mode {int(self):#x} has no index; give one of: {', '.join(_MODES)}",
-                code=INVALID_IMPL_MODE,
+                code=Status.INVALID_IMPL_MODE,
             )
         return self.bit_length() - 1
 
@@ -83,7 +82,8 @@ def checked_mode(mode: OpImplMode | str) -> OpImplMode:
         found = OpImplMode(sum({OpImplMode.parse(name.strip()) for name in names}))
     if not isinstance(found, OpImplMode) or not 0 < found <= sum(_MODES.values()):
         raise ArgumentError(
-            f"impl_mode is {mode!r}; choose one or more of: {', '.join(_MODES)}", code=INVALID_IMPL_MODE
+            f"impl_mode is {mode!r}; choose one or more of: {', '.join(_MODES)}",
+            code=Status.INVALID_IMPL_MODE,
         )
     return found
 

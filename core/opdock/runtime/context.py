@@ -17,26 +17,27 @@ from opdock.plugin import (
     Observer,
     OutOfMemoryError,
     ParameterKind,
+    Status,
     Turn,
 )
-from opdock.runtime.binary_store import BinaryStore
-from opdock.runtime.failures import OnlyCaptured
-from opdock.runtime.hazards import HazardCheck
-from opdock.runtime.interrupts import shielded, this_thread
-from opdock.runtime.memory import Allocation, Lease, Pool, host_lease
-from opdock.runtime.schedulers import CheckedScheduler
-from opdock.runtime.sites import call_site
-from opdock.runtime.stalls import wait_on_host
-from opdock.runtime.supply import Supply
-from opdock.runtime.tasks import Task
-from opdock.runtime.timeline import Timeline
-from opdock.runtime.work import Region, Step, Work
+from opdock.runtime.execution.commands import Region, Step, Work
+from opdock.runtime.loading.binary_store import BinaryStore
+from opdock.runtime.loading.resolver import BinaryResolver
+from opdock.runtime.memory.pool import Allocation, Lease, Pool, host_lease
+from opdock.runtime.scheduling.deadlocks import wait_on_host
+from opdock.runtime.scheduling.hazards import HazardCheck
+from opdock.runtime.scheduling.schedulers import CheckedScheduler
+from opdock.runtime.scheduling.tasks import Task
+from opdock.runtime.scheduling.timeline import Timeline
+from opdock.runtime.support.call_sites import call_site
+from opdock.runtime.support.failures import OnlyCaptured
+from opdock.runtime.support.interrupts import shielded, this_thread
 
 if TYPE_CHECKING:
-    from opdock.runtime.dump import Dumper
-    from opdock.runtime.handles import KernelHandle
-    from opdock.runtime.loading import LoadedKernel
-    from opdock.runtime.profiler import Profiler
+    from opdock.runtime.loading.handles import KernelHandle
+    from opdock.runtime.loading.loader import LoadedKernel
+    from opdock.runtime.tracing.dump import Dumper
+    from opdock.runtime.tracing.profiler import Profiler
 
 FallbackPolicy = Literal["allow", "warn", "error"]
 STALL_SECONDS = 1.0
@@ -50,7 +51,7 @@ class Context:
             raise ArgumentError(
                 f"index is {index!r}, but backend {backend.name!r} has {len(info.devices)} device(s); "
                 "they are numbered from 0",
-                code=107001,
+                code=Status.INVALID_DEVICE_INDEX,
             )
         self.backend = backend
         self.index = index
@@ -70,7 +71,9 @@ class Context:
             self.binaries = BinaryStore(backend, self.handle, has_scheduler=bool(self.scheduler))
             on_failure.pop_all()
         self.pool = Pool(backend, self.handle, self.info.memory_bytes)
-        self.supply = Supply(backend, self.binaries.toolchain, info.kernel_forms, self.info.vector_width)
+        self.supply = BinaryResolver(
+            backend, self.binaries.toolchain, info.kernel_forms, self.info.vector_width
+        )
         self.launched: dict[
             int, tuple[weakref.ref[KernelCode], dict[object, tuple[KernelHandle, LoadedKernel]]]
         ] = {}
@@ -105,7 +108,7 @@ class Context:
             raise ArgumentError(
                 "a callback, host kernel or formula used a device, and could end up waiting for itself; "
                 "make that call from the thread that queued it",
-                code=107003,
+                code=Status.WRONG_CONTEXT,
             )
 
     # Memory

@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from opdock import backends
 from opdock.kernels import HostKernel
-from opdock.kernels.files import package_folders
+from opdock.kernels.binaries.files import package_folders
 from opdock.plugin import (
     ArgumentError,
     DeviceInfo,
@@ -22,27 +22,36 @@ from opdock.plugin import (
     LaunchConfig,
     OpImplMode,
     ParameterKind,
+    Status,
     TensorSpec,
 )
 from opdock.plugin.errors import is_interrupt
 from opdock.plugin.modes import checked_deterministic, checked_mode
-from opdock.runtime import copies, process, transfers
-from opdock.runtime.binary import Binary, Kernels
-from opdock.runtime.binary_store import Registration
+from opdock.runtime import process
 from opdock.runtime.context import Context, FallbackPolicy
-from opdock.runtime.dump import DumpData, Dumper, DumpMode
-from opdock.runtime.events import expired
-from opdock.runtime.interrupts import WithCleanup, shielded, this_thread
-from opdock.runtime.launch import PackedLaunch, checked_block_dim, checked_config, dumped, pack
-from opdock.runtime.loading import for_launch
-from opdock.runtime.memory import MemoryStats
-from opdock.runtime.profiler import Profiler
-from opdock.runtime.profiles import Profile
-from opdock.runtime.stream import STREAM_CAPTURED, SYNC_TIMEOUT, Stream
-from opdock.runtime.tasks import checked_timeout
-from opdock.runtime.tensor import Tensor, checked_dtype, checked_shape, host_array
-from opdock.runtime.text import type_name
-from opdock.runtime.work import Label, Work
+from opdock.runtime.execution.commands import Label, Work
+from opdock.runtime.execution.kernel_launches import (
+    PackedLaunch,
+    checked_block_dim,
+    checked_config,
+    dumped,
+    pack,
+)
+from opdock.runtime.launching.binary import Binary, Kernels
+from opdock.runtime.loading.binary_store import Registration
+from opdock.runtime.loading.loader import for_launch
+from opdock.runtime.memory import transfers
+from opdock.runtime.memory.pool import MemoryStats
+from opdock.runtime.scheduling.tasks import checked_timeout
+from opdock.runtime.streams import copies
+from opdock.runtime.streams.events import expired
+from opdock.runtime.streams.stream import Stream
+from opdock.runtime.support.interrupts import WithCleanup, shielded, this_thread
+from opdock.runtime.support.text import type_name
+from opdock.runtime.tensors.tensor import Tensor, checked_dtype, checked_shape, host_array
+from opdock.runtime.tracing.dump import DumpData, Dumper, DumpMode
+from opdock.runtime.tracing.profiler import Profiler
+from opdock.runtime.tracing.profiles import Profile
 
 T = TypeVar("T")
 
@@ -302,10 +311,11 @@ class Device:
         for capture in self._context.hazards.captures:
             if capture.thread is threading.current_thread():
                 raise capture.refusal(
-                    "cannot synchronize a device during its capture; end the capture first", STREAM_CAPTURED
+                    "cannot synchronize a device during its capture; end the capture first",
+                    Status.STREAM_CAPTURED,
                 )
         if not self._context.synchronize(timeout):
-            raise expired("the device did not finish", timeout, SYNC_TIMEOUT)
+            raise expired("the device did not finish", timeout, Status.STREAM_SYNC_TIMEOUT)
 
     def close(self) -> None:
         """Wait for every stream, then invalidate all tensors and streams. Safe to repeat."""
@@ -338,12 +348,12 @@ class Device:
             raise ArgumentError(
                 f"{role} belongs to another device ({tensor._device.backend}); each od.open() is a device of "
                 "its own, so copy the tensor over with dev.tensor(it)",
-                code=107003,
+                code=Status.WRONG_CONTEXT,
             )
         if not on_host and tensor.on_host:
             raise ArgumentError(
                 f"{role} is in host memory, which kernels cannot use; copy it to the device first",
-                code=107016,
+                code=Status.WRONG_MEMORY_TYPE,
             )
         return tensor
 
@@ -362,5 +372,7 @@ class Device:
         if stream is None:
             return self.default_stream
         if not isinstance(stream, Stream) or stream._device is not self:
-            raise ArgumentError(f"stream is {stream!r}; give one from this device's stream()", code=107003)
+            raise ArgumentError(
+                f"stream is {stream!r}; give one from this device's stream()", code=Status.WRONG_CONTEXT
+            )
         return stream

@@ -12,10 +12,10 @@ from functools import partial
 
 from opdock.plugin import UnsupportedError
 from opdock.plugin.errors import is_interrupt
-from opdock.runtime import interrupts
 from opdock.runtime.context import Context
-from opdock.runtime.interrupts import shielded, this_thread
-from opdock.runtime.timeline import Timeline
+from opdock.runtime.scheduling.timeline import Timeline
+from opdock.runtime.support import interrupts
+from opdock.runtime.support.interrupts import shielded, this_thread
 
 SECONDS_AFTER_A_CRASH = 10.0
 """How long queued work may go on after an uncaught exception. It may be waiting for what never came."""

@@ -1,7 +1,5 @@
 """One-sided communication between processes: OpenSHMEM 1.5 on NumPy arrays, with shmem4py's names."""
 
-from opdock.runtime.channels import SdmaChannels
-from opdock.runtime.sdma_query import SdmaLibrary, SdmaPlan
 from opdock.shmem.arrays import (
     addr_accessible,
     alloc,
@@ -118,6 +116,8 @@ from opdock.shmem.rma import (
     put_signal_nbi,
     signal_fetch,
 )
+from opdock.shmem.sdma.channels import SdmaChannels
+from opdock.shmem.sdma.query import SdmaLibrary, SdmaPlan
 from opdock.shmem.setup import (
     device,
     finalize,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opdock.plugin import AtomicOp
-from opdock.runtime.conversion import checked_array
+from opdock.runtime.memory.conversion import checked_array
 from opdock.shmem import checks
 from opdock.shmem.checks import Array
 from opdock.shmem.constants import AMO

@@ -1,18 +1,16 @@
 """SHMEM's failures. Each is an `od.Error`, and some are also what shmem4py raises in their place."""
 
-from opdock.plugin import ArgumentError, Error
-
-INVALID_VALUE, NOT_INITIALISED, BOOTSTRAP, TIMEOUT, NO_ROOM, NOT_SUPPORTED = -2, -5, -6, -7, -8, -100
+from opdock.plugin import ArgumentError, Error, Status
 
 
 class JobError(Error, RuntimeError):
     """Another PE has failed or left, the PEs disagree, or all of them wait for each other."""
 
-    code = -4
+    code = Status.SHMEM_JOB_FAILED
 
 
 class BadArgumentError(ArgumentError):
-    code = -1
+    code = Status.SHMEM_INVALID_PARAMETER
 
 
 class NotAllocatedError(BadArgumentError, KeyError):

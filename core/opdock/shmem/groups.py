@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opdock.plugin import Arrival, OutOfMemoryError
+from opdock.plugin import Arrival, OutOfMemoryError, Status
 from opdock.shmem import segments
-from opdock.shmem.errors import NO_ROOM, JobError
+from opdock.shmem.errors import JobError
 from opdock.shmem.segments import MAX_TEAMS, decoded, encoded
-from opdock.shmem.transport import Transport, fetched
+from opdock.shmem.transports.base import Transport, fetched
 from opdock.shmem.waiting import PES_SHOWN, Need, Waiter
 
 WORLD_SLOT, SHARED_SLOT = 0, 1
@@ -140,5 +140,7 @@ class Groups:
         free = np.flatnonzero(np.unpackbits(np.bitwise_or.reduce(theirs["slots"])) == 0)
         if free.size < wanted:
             parent.meet(call)
-            raise OutOfMemoryError(f"there are {MAX_TEAMS} teams already; destroy some", code=NO_ROOM)
+            raise OutOfMemoryError(
+                f"there are {MAX_TEAMS} teams already; destroy some", code=Status.SHMEM_OUT_OF_MEMORY
+            )
         return free[:wanted].tolist(), int(theirs["count"].max()) + 2

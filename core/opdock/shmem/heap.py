@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from opdock.plugin import OutOfMemoryError, ParameterKind
+from opdock.plugin import OutOfMemoryError, ParameterKind, Status
 from opdock.runtime.context import Context
-from opdock.runtime.memory import Allocation, Chunk, Lease
-from opdock.runtime.work import Region
+from opdock.runtime.execution.commands import Region
+from opdock.runtime.memory.pool import Allocation, Chunk, Lease
 from opdock.shmem.allocator import Allocator
 from opdock.shmem.checks import Array, refuse_array
-from opdock.shmem.errors import NO_ROOM, NotAllocatedError
+from opdock.shmem.errors import NotAllocatedError
 from opdock.shmem.segments import HEAP
 
 
@@ -64,7 +64,7 @@ class Heap:
                 f"the symmetric heap has no room for {nbytes:,} bytes: its largest free part is "
                 f"{self._allocator.largest:,} of {self.nbytes:,}; "
                 "free some arrays, or raise SHMEM_SYMMETRIC_SIZE",
-                code=NO_ROOM,
+                code=Status.SHMEM_OUT_OF_MEMORY,
             )
         block = Block(np.frombuffer(self._memory[offset : offset + nbytes], np.uint8), offset)
         self.blocks[id(block.root)] = block

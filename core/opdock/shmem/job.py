@@ -13,17 +13,17 @@ from functools import cached_property
 from types import TracebackType
 from typing import NoReturn
 
-from opdock.plugin import Error, Shortcuts, UnsupportedError
+from opdock.plugin import Error, Shortcuts, Status, UnsupportedError
 from opdock.runtime import device as devices
 from opdock.runtime.context import Context
 from opdock.shmem import segments, settings
-from opdock.shmem.errors import BOOTSTRAP, NOT_INITIALISED, JobError
+from opdock.shmem.delayed_puts import LateDelivery
+from opdock.shmem.errors import JobError
 from opdock.shmem.groups import Groups, call
 from opdock.shmem.heap import Heap
-from opdock.shmem.late import LateDelivery
 from opdock.shmem.segments import State
-from opdock.shmem.shared import SharedMemory
-from opdock.shmem.transport import Delivery, Transport
+from opdock.shmem.transports.base import Delivery, Transport
+from opdock.shmem.transports.shared_memory import SharedMemory
 from opdock.shmem.waiting import Need, Waiter
 
 GRACE_SECONDS = 1.0
@@ -61,9 +61,9 @@ class Job:
             if not importlib.util.find_spec("mpi4py"):
                 raise UnsupportedError(
                     "a job under mpiexec or srun needs mpi4py; install opdock with its `mpi` extra",
-                    code=BOOTSTRAP,
+                    code=Status.SHMEM_BOOTSTRAP_FAILED,
                 )
-            from opdock.shmem import mpi  # importing it starts MPI
+            from opdock.shmem.transports import mpi  # importing it starts MPI
 
             if stated := settings.launcher_size():
                 mpi.require_all_ranks(stated)
@@ -150,7 +150,9 @@ class Current:
     def job(self) -> Job:
         with self._starting:
             if self._gone_because:
-                raise JobError(f"SHMEM cannot be used {self._gone_because}", code=NOT_INITIALISED)
+                raise JobError(
+                    f"SHMEM cannot be used {self._gone_because}", code=Status.SHMEM_NOT_INITIALISED
+                )
             if job := self.running:
                 return job
             self.job = job = Job()

@@ -12,7 +12,7 @@ from opdock.shmem.constants import SIGNAL
 from opdock.shmem.errors import BadArgumentError
 from opdock.shmem.job import Job, current
 from opdock.shmem.teams import Ctx, route
-from opdock.shmem.transport import Signal
+from opdock.shmem.transports.base import Signal
 
 
 def _checked(

@@ -6,9 +6,8 @@ import os
 
 import numpy as np
 
-from opdock.plugin import OutOfMemoryError, UnsupportedError
+from opdock.plugin import OutOfMemoryError, Status, UnsupportedError
 from opdock.shmem.checks import Array
-from opdock.shmem.errors import NO_ROOM, NOT_SUPPORTED
 
 MAX_TEAMS = 2048
 ALIGNMENT = 4096
@@ -54,7 +53,7 @@ def create_memory(n_pes: int, heap_bytes: int) -> int:
     """It has no name and lies on no mount, so nobody else finds it, and it goes with its last user."""
     if not hasattr(os, "memfd_create"):
         raise UnsupportedError(
-            "SHMEM needs memfd_create, which this system lacks; use Linux", code=NOT_SUPPORTED
+            "SHMEM needs memfd_create, which this system lacks; use Linux", code=Status.SHMEM_UNSUPPORTED
         )
     descriptor = os.memfd_create("opdock-shmem")
     os.fchmod(descriptor, 0o600)
@@ -68,7 +67,8 @@ def map_memory(descriptor: int, n_pes: int) -> Array:
         return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(n_pes, -1)
     except OSError as error:
         raise OutOfMemoryError(
-            f"cannot map the heaps of {n_pes} PE(s): {error}; make SHMEM_SYMMETRIC_SIZE smaller", code=NO_ROOM
+            f"cannot map the heaps of {n_pes} PE(s): {error}; make SHMEM_SYMMETRIC_SIZE smaller",
+            code=Status.SHMEM_OUT_OF_MEMORY,
         ) from None
 
 

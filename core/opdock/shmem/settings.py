@@ -5,8 +5,7 @@ import os
 import re
 from typing import NamedTuple
 
-from opdock.plugin import ArgumentError, HostMemory
-from opdock.shmem.errors import INVALID_VALUE
+from opdock.plugin import ArgumentError, HostMemory, Status
 
 HEAP_VARIABLE = "SHMEM_SYMMETRIC_SIZE"
 SPAWN_VARIABLE = "OPDOCK_SPAWNED_AS"
@@ -28,7 +27,7 @@ def heap_bytes(given: str | None = None) -> int:
         raise ArgumentError(
             f"{'--heap' if given else HEAP_VARIABLE} is {text!r}; give a size such as 512M or 1.5G, "
             f"up to this host's {most // 2**20:,}M",
-            code=INVALID_VALUE,
+            code=Status.SHMEM_INVALID_VALUE,
         )
     return math.ceil(nbytes)
 
@@ -37,7 +36,8 @@ def timeout() -> float | None:
     text = os.environ.get("OPDOCK_SHMEM_TIMEOUT", "").strip()
     if text and not re.fullmatch(r"[0-9]{1,9}\.?[0-9]*|\.[0-9]+", text):
         raise ArgumentError(
-            f"OPDOCK_SHMEM_TIMEOUT is {text!r}; give seconds, or 0 to wait for ever", code=INVALID_VALUE
+            f"OPDOCK_SHMEM_TIMEOUT is {text!r}; give seconds, or 0 to wait for ever",
+            code=Status.SHMEM_INVALID_VALUE,
         )
     return float(text or DEFAULT_TIMEOUT) or None
 
@@ -46,7 +46,7 @@ def forces_mpi() -> bool:
     text = os.environ.get("OPDOCK_SHMEM_TRANSPORT", "").strip()
     if text.lower() not in ("", "mpi"):
         raise ArgumentError(
-            f"OPDOCK_SHMEM_TRANSPORT is {text!r}; set it to mpi, or unset it", code=INVALID_VALUE
+            f"OPDOCK_SHMEM_TRANSPORT is {text!r}; set it to mpi, or unset it", code=Status.SHMEM_INVALID_VALUE
         )
     return bool(text)
 

@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from opdock.plugin import ArgumentError, ParameterKind, TensorSpec, UnsupportedError
-from opdock.runtime import transfers
-from opdock.runtime.channels import checked_device
+from opdock.plugin import ArgumentError, ParameterKind, Status, TensorSpec, UnsupportedError
 from opdock.runtime.device import Device
-from opdock.runtime.stream import Stream
-from opdock.runtime.tasks import Task
-from opdock.runtime.tensor import Tensor, checked_dtype
-from opdock.runtime.work import Region, Step
+from opdock.runtime.execution.commands import Region, Step
+from opdock.runtime.memory import transfers
+from opdock.runtime.scheduling.tasks import Task
+from opdock.runtime.streams.stream import Stream
+from opdock.runtime.tensors.tensor import Tensor, checked_dtype
 from opdock.shmem import checks
 from opdock.shmem.checks import Array
 from opdock.shmem.constants import CMP, SIGNAL
-from opdock.shmem.errors import NOT_SUPPORTED, BadArgumentError
+from opdock.shmem.errors import BadArgumentError
 from opdock.shmem.job import Job, current
 from opdock.shmem.rma import checked_signal, signal_offset
+from opdock.shmem.sdma.channels import checked_device
 from opdock.shmem.teams import route
-from opdock.shmem.transport import Signal
+from opdock.shmem.transports.base import Signal
 from opdock.shmem.waits import One
 
 
@@ -35,7 +35,7 @@ def tensor(array: Array, device: Device | None = None) -> Tensor:
         raise UnsupportedError(
             f"the kernels of backend {device.backend!r} cannot use the host's memory; "
             "copy the array with dev.tensor, or give a tensor as the local side of a transfer on a stream",
-            code=NOT_SUPPORTED,
+            code=Status.SHMEM_UNSUPPORTED,
         )
     return wrapped
 

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opdock.plugin import AtomicOp, TimeoutError
+from opdock.plugin import AtomicOp, Status, TimeoutError
 from opdock.runtime import process
-from opdock.runtime.sites import call_site
-from opdock.runtime.stalls import is_held_up
-from opdock.runtime.tasks import Task
+from opdock.runtime.scheduling.deadlocks import is_held_up
+from opdock.runtime.scheduling.tasks import Task
+from opdock.runtime.support.call_sites import call_site
 from opdock.shmem import segments
-from opdock.shmem.errors import TIMEOUT, JobError
+from opdock.shmem.errors import JobError
 from opdock.shmem.segments import MAX_WATCHED, State, decoded, encoded
-from opdock.shmem.transport import Delivery, Transport, fetched
+from opdock.shmem.transports.base import Delivery, Transport, fetched
 
 QUICK_POLLS = 30
 YIELDING_SECONDS = 0.001
@@ -158,7 +158,7 @@ class Waiter:
             raise TimeoutError(
                 f"PE {me} has waited{whom} for {self._timeout:g} s; look at what the PEs do, "
                 f"or raise OPDOCK_SHMEM_TIMEOUT{self._overview(awaited)}",
-                code=TIMEOUT,
+                code=Status.SHMEM_TIMEOUT,
             )
         # The PEs are looked at one after another, so only what stays the same for a while is so.
         if (serials := self._stuck_serials()) != picture.serials:

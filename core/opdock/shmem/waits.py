@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.runtime.tasks import Task
+from opdock.runtime.scheduling.tasks import Task
 from opdock.shmem import checks
 from opdock.shmem.checks import Array
 from opdock.shmem.constants import CMP

@@ -11,14 +11,23 @@ from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
 from opdock import backends as installed
-from opdock.operators.definition import INVALID_PARAMETER, Array, spec_of
+from opdock.operators.definition import Array, spec_of
 from opdock.operators.operator import Operator
 from opdock.operators.plan import Plan
-from opdock.plugin import ArgumentError, CheckError, Error, Implementation, OpImplMode, dtype_of, kind_of
+from opdock.plugin import (
+    ArgumentError,
+    CheckError,
+    Error,
+    Implementation,
+    OpImplMode,
+    Status,
+    dtype_of,
+    kind_of,
+)
 from opdock.plugin.errors import is_interrupt
 from opdock.plugin.modes import checked_mode, each_mode
 from opdock.runtime import device as devices
-from opdock.runtime.conversion import checked_array
+from opdock.runtime.memory.conversion import checked_array
 from opdock.testing.search import smallest_failure
 from opdock.testing.strategies import arrays, shapes
 
@@ -194,7 +203,7 @@ class _Trial:
         try:
             wanted = self._op.formula(*case.inputs, impl_mode=case.mode, **case.attrs)
         except Error as error:
-            if not isinstance(error, ArgumentError) or error.code != INVALID_PARAMETER:
+            if not isinstance(error, ArgumentError) or error.code != Status.INVALID_OPERATOR_CALL:
                 raise
             self._refusal = error
             hypothesis.reject()

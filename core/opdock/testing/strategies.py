@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from opdock.operators.definition import Array
 from opdock.plugin import DTYPES, ArgumentError, dtype_of, kind_of
 from opdock.runtime.device import Device
-from opdock.runtime.tensor import MAX_RANK, Tensor, checked_dtype, checked_shape
+from opdock.runtime.tensors.tensor import MAX_RANK, Tensor, checked_dtype, checked_shape
 
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int] | st.SearchStrategy[Shape]

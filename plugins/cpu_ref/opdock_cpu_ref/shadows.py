@@ -1,16 +1,27 @@
 """What the checker knows of one allocation: which bytes hold a value, and who has used them."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from opdock.plugin import CheckError, ParameterKind, Site, Span
 from opdock_cpu_ref.findings import Kind, Side, at, race_of
 from opdock_cpu_ref.order import Clock, Lane, Moment, world
 from opdock_cpu_ref.runs import Pieces, RunMap, Runs, one_run
 
-if TYPE_CHECKING:
-    from opdock_cpu_ref.exports import Export
-    from opdock_cpu_ref.turns import CheckedTurn
+
+class Claimant(Protocol):
+    """A queued step that was given some bytes of an allocation."""
+
+    @property
+    def moment(self) -> Moment: ...
+
+
+class HostView(Protocol):
+    """An array through which the host shares some bytes of an allocation."""
+
+    def accept(self, written: Span | None = None) -> None: ...
+
+    def scan(self, span: Span | None = None) -> None: ...
 
 
 class Footprint(NamedTuple):
@@ -28,7 +39,7 @@ class _Trail:
 
     def __init__(self) -> None:
         self.last = 0
-        self.claims: dict[bool, RunMap[CheckedTurn]] = {}  # by whether they may write
+        self.claims: dict[bool, RunMap[Claimant]] = {}  # by whether they may write
         self.footprints: dict[Kind, RunMap[Footprint]] = {}
 
 
@@ -39,7 +50,7 @@ class Shadow:
         self.undefined: RunMap[str] = RunMap()
         """For each byte that holds no value, why."""
         self.undefined.paint(one_run(0, nbytes), f"nothing has written it since its allocation at {at(site)}")
-        self.exports: frozenset[Export] = frozenset()
+        self.exports: frozenset[HostView] = frozenset()
         self.being_written: list[Span] = []
         """By steps that are running."""
         self._last_writer = ""
@@ -51,11 +62,11 @@ class Shadow:
 
     # What is queued
 
-    def claim(self, turn: "CheckedTurn", span: Span) -> None:
+    def claim(self, turn: Claimant, span: Span) -> None:
         claims = self._trail(turn.moment).claims
         claims.setdefault(may_write(span), RunMap()).paint(runs_of(span), turn)
 
-    def rivals(self, span: Span, other_than: Lane | None = None) -> Iterator["CheckedTurn"]:
+    def rivals(self, span: Span, other_than: Lane | None = None) -> Iterator[Claimant]:
         """Of each lane, the last turns that were given some of these bytes, where either side may write."""
         for lane, trail in self._trails.items():
             for writes, claims in trail.claims.items() if lane is not other_than else ():

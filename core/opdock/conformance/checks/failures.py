@@ -10,7 +10,7 @@ from opdock.conformance.trials import NotProvidedError, Trial, check, expect, ex
 from opdock.kernels import Block, InOut, kernel
 from opdock.ops import gather
 from opdock.plugin import CheckError, CoreType, Error, LaunchConfig, TimeoutError
-from opdock.runtime.stream import Stream
+from opdock.runtime.streams.stream import Stream
 
 OVERRUN_SECONDS = 0.1
 

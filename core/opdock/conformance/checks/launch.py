@@ -8,7 +8,8 @@ import numpy.typing as npt
 from hypothesis import strategies as st
 
 from opdock.conformance.trials import NotProvidedError, Trial, check, expect_equal
-from opdock.kernels import Block, In, InOut, Kernel, Out, kernel, lang
+from opdock.kernels import Block, In, InOut, Kernel, Out, kernel
+from opdock.kernels.language import lang
 from opdock.operators.definition import Array
 from opdock.plugin import LaunchConfig, ScheduleMode, dtype_of
 from opdock.testing import arrays, sizes

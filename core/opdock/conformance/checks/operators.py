@@ -16,11 +16,20 @@ from opdock.conformance.trials import (
     expect_equal,
     expect_where,
 )
-from opdock.operators.definition import INVALID_PARAMETER, Array
+from opdock.operators.definition import Array
+from opdock.operators.dispatch import registry_of
 from opdock.operators.operator import Operator
-from opdock.operators.planner import registry_of
 from opdock.ops import reduce_sum
-from opdock.plugin import ArgumentError, CheckError, CoreType, OpImplMode, UnsupportedError, dtype_of, kind_of
+from opdock.plugin import (
+    ArgumentError,
+    CheckError,
+    CoreType,
+    OpImplMode,
+    Status,
+    UnsupportedError,
+    dtype_of,
+    kind_of,
+)
 from opdock.plugin.modes import each_mode
 
 GUARD = 64
@@ -75,7 +84,7 @@ def _run(trial: Trial, op: Operator, mode: OpImplMode, case: Case) -> None:
     try:
         references = op.formula(*case.inputs, impl_mode=mode, **case.attrs)
     except ArgumentError as error:
-        hypothesis.assume(error.code != INVALID_PARAMETER)
+        hypothesis.assume(error.code != Status.INVALID_OPERATOR_CALL)
         raise
     # Every tensor lies inside a larger one, so that offsets count and neighbours can be watched.
     tensors = [

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from opdock.conformance.chains import Chain
 from opdock.conformance.trials import Trial, check
 from opdock.plugin import QUEUE_DEPTH
-from opdock.runtime.events import Notify
+from opdock.runtime.streams.events import Notify
 
 STEPS = 12
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from opdock.conformance.trials import Trial, check_in, expect_equal, expect_near
-from opdock.kernels import Block, In, InOut, Out, kernel, lang
+from opdock.kernels import Block, In, InOut, Out, kernel
+from opdock.kernels.language import lang
 from opdock.plugin import TensorSpec
 
 check = check_in("launch")

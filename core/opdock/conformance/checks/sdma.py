@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from opdock.conformance.trials import NotProvidedError, Trial, check, expect, expect_equal
 from opdock.plugin import sdma
-from opdock.runtime.channels import NOTIFY_IDS, SEND_FLAG, SdmaChannels
-from opdock.runtime.sdma_query import SdmaLibrary, ready_channels
+from opdock.shmem.sdma.channels import NOTIFY_IDS, SEND_FLAG, SdmaChannels
+from opdock.shmem.sdma.query import SdmaLibrary, ready_channels
 
 HOOKS = "opdock_sdma_open", "opdock_sdma_query_size", "opdock_sdma_query"
 TIMEOUT = 10.0

@@ -8,7 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from opdock.conformance.trials import Trial, check_in, expect_equal, expect_near
-from opdock.kernels import Block, In, Out, kernel, lang
+from opdock.kernels import Block, In, Out, kernel
+from opdock.kernels.language import lang
 from opdock.operators.definition import Array
 from opdock.plugin import kind_of
 

@@ -10,7 +10,7 @@ from opdock.onnx.fallback.forms import ANY_VALUE, Fallback, TrustedForms
 from opdock.onnx.nodes import Node
 from opdock.onnx.quantised import division_dtype, parameter_axis, result_dtype
 from opdock.operators.definition import Array
-from opdock.runtime.conversion import number_kind
+from opdock.runtime.memory.conversion import number_kind
 
 _PACKED_FORMATS = (
     *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "mxfp4"),

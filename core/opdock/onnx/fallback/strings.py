@@ -13,7 +13,7 @@ from opdock.onnx.fallback.regex import compile_re2
 from opdock.onnx.nodes import Node
 from opdock.operators.definition import Array
 from opdock.plugin import UnsupportedError
-from opdock.runtime.conversion import number_kind
+from opdock.runtime.memory.conversion import number_kind
 
 
 def strings_to_numbers(array: Array, dtype: np.dtype[Any]) -> Array:

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from opdock.kernels.binaries import KernelBinary, plain_name, sha256
-from opdock.kernels.ext_info import DTYPE_CODES
-from opdock.kernels.files import BIN_SUFFIX, JSON_SUFFIX, WRITABLE_BY_OTHERS
-from opdock.kernels.manifest import FunctionRecord, Manifest, SourceRecord, TargetRecord
-from opdock.kernels.memset import fill_pattern, memset_source
+from opdock.kernels.binaries.files import BIN_SUFFIX, JSON_SUFFIX, WRITABLE_BY_OTHERS
+from opdock.kernels.binaries.manifest import FunctionRecord, Manifest, SourceRecord, TargetRecord
+from opdock.kernels.binaries.values import KernelBinary, plain_name, sha256
+from opdock.kernels.host.ext_info import DTYPE_CODES
+from opdock.kernels.language.memset import fill_pattern, memset_source
 from opdock.operators.calls import Call
 from opdock.operators.host_code import Offer, load_host_code, read_source
 from opdock.operators.op_types import OP_TYPES
@@ -20,11 +20,11 @@ from opdock.operators.packages import layout, provenance
 from opdock.operators.packages.dtypes import written_dtype
 from opdock.operators.packages.matching import MODES_IN_PATHS
 from opdock.operators.packages.variants import Variant, variants_of
-from opdock.operators.shelves import is_deterministic
+from opdock.operators.selection import is_deterministic
 from opdock.plugin import ArgumentError, OpImplMode, TensorSpec
 from opdock.plugin.modes import each_mode, mode_names
 from opdock.runtime.device import Device
-from opdock.runtime.shipping import target_of
+from opdock.runtime.loading.kernel_stores import target_of
 
 ND_CODE = 2
 VECTOR_CORE = 2

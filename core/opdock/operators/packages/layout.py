@@ -3,8 +3,8 @@
 import os
 from pathlib import Path, PurePosixPath
 
-from opdock.kernels.files import BIN_SUFFIX, INVALID_FILE
-from opdock.plugin import PackageError
+from opdock.kernels.binaries.files import BIN_SUFFIX
+from opdock.plugin import PackageError, Status
 
 MANIFEST = "opdock.json"
 INDEX = "binary_info_config.json"
@@ -44,7 +44,7 @@ def require_relative(path: str, origin: object) -> None:
         raise _leaves(path, origin)
     if not path.isprintable() or not PurePosixPath(path).name:
         raise PackageError(
-            f"{origin} names the path {path!r}, which no file can have; mend it", code=INVALID_FILE
+            f"{origin} names the path {path!r}, which no file can have; mend it", code=Status.INVALID_FILE
         )
 
 
@@ -52,5 +52,5 @@ def _leaves(path: str, origin: object) -> PackageError:
     return PackageError(
         f"{origin} names the path {path!r}, which leaves the package; "
         "keep every file inside it, with no `..` and no link to elsewhere",
-        code=INVALID_FILE,
+        code=Status.INVALID_FILE,
     )

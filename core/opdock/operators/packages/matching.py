@@ -15,7 +15,7 @@ from opdock.operators.calls import Mismatch, Verdict
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.packages.dtypes import element_size
 from opdock.operators.packages.schema import Entry, OpConfig, TensorRecord
-from opdock.operators.shelves import preferred_modes
+from opdock.operators.selection import preferred_modes
 from opdock.plugin import OpImplMode
 
 ANY_RANK = [-2]

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from opdock.kernels.binaries import KernelBinary, require_target, sha256, source_id
-from opdock.kernels.files import BIN_SUFFIX, INVALID_FILE, JSON_SUFFIX, list_files, read_file, read_json
-from opdock.kernels.manifest import FunctionRecord, Manifest, checked_magic, require_digest
-from opdock.kernels.shipments import Shipment
+from opdock.kernels.binaries.files import BIN_SUFFIX, JSON_SUFFIX, list_files, read_file, read_json
+from opdock.kernels.binaries.manifest import FunctionRecord, Manifest, checked_magic, require_digest
+from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
+from opdock.kernels.binaries.values import KernelBinary, require_target, sha256, source_id
 from opdock.operators.calls import Call, Mismatch, Verdict
 from opdock.operators.choices import Choice
 from opdock.operators.definition import Definition
@@ -31,13 +31,12 @@ from opdock.plugin import (
     Magic,
     OpCall,
     PackageError,
+    Status,
     TensorSpec,
     Tiling,
 )
 from opdock.runtime.context import Context
-from opdock.runtime.sites import warn_of_fallback
-
-NOT_FOUND = 561107
+from opdock.runtime.support.call_sites import warn_of_fallback
 
 
 class Package:
@@ -51,12 +50,12 @@ class Package:
             )
             raise PackageError(
                 f"OPDOCK_OPP_PATH lists {root}, which {found}; list only folders that `opdock build` wrote",
-                code=NOT_FOUND,
+                code=Status.PACKAGE_NOT_FOUND,
             )
         self._manifest = Manifest.of(read_json(self._path(layout.MANIFEST)), str(root / layout.MANIFEST))
         self.backend = self._manifest.backend
         self.vector_width = self._manifest.target.vector_width
-        self.shared = Shipment([], self.vector_width, {})
+        self.shared = PrebuiltBinaries([], self.vector_width, {})
         """The binaries that belong to no one operator."""
         self._source = self._read_source()
         self._lock = threading.Lock()
@@ -80,7 +79,7 @@ class Package:
             path = self._path(layout.shared_binary(self.backend, name), origin)
             return str(path), read_file(path)
 
-        self.shared = self._manifest.shipment(origin, read)
+        self.shared = self._manifest.prebuilt(origin, read)
         context.binaries.offer_runtimes(self.shared)
 
     def host_code(self) -> HostCode:
@@ -119,7 +118,7 @@ class Package:
             raise PackageError(
                 f"{self.root / layout.HOST_CODE} has {len(offers)} implementation(s) of {op_type}, "
                 f"and {binary.origin} needs number {number}; build the package again",
-                code=INVALID_FILE,
+                code=Status.INVALID_FILE,
             )
         definition, source, _ = offers[number]
         attrs, tiling = self._own_attrs(call, definition), definition.followed(source.tiling)
@@ -222,7 +221,7 @@ class Package:
                         raise PackageError(
                             f"{path} names the config {file_name}, which is missing; "
                             "copy or build the package again",
-                            code=NOT_FOUND,
+                            code=Status.PACKAGE_NOT_FOUND,
                         )
         return owners
 
@@ -263,7 +262,7 @@ class Package:
             raise PackageError(
                 f"{image_path} is from another build than the rest of its package, as this device found it; "
                 "open a new device, or build the package again",
-                code=INVALID_FILE,
+                code=Status.INVALID_FILE,
             )
         magics = [
             checked_magic(text, str(described))

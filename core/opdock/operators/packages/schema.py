@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StringConstraints, model_validator
 
-from opdock.kernels.manifest import ArgumentRecord, Symbol, TargetRecord, TilingKey
-from opdock.kernels.records import Record
+from opdock.kernels.binaries.manifest import ArgumentRecord, Symbol, TargetRecord, TilingKey
+from opdock.kernels.binaries.records import Record
 from opdock.operators.packages.dtypes import canonical_dtype
 
 MAX_INPUTS = 32

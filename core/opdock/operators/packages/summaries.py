@@ -6,8 +6,15 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from opdock.kernels.files import BIN_SUFFIX, JSON_SUFFIX, list_files, parse_json, read_file, read_json
-from opdock.kernels.manifest import (
+from opdock.kernels.binaries.files import (
+    BIN_SUFFIX,
+    JSON_SUFFIX,
+    list_files,
+    parse_json,
+    read_file,
+    read_json,
+)
+from opdock.kernels.binaries.manifest import (
     FORMAT_VERSION,
     MAGICS,
     MANIFEST_ITEM,
@@ -16,7 +23,7 @@ from opdock.kernels.manifest import (
     listed_item,
     require_digest,
 )
-from opdock.kernels.store import KernelStore
+from opdock.kernels.binaries.store import KernelStore
 from opdock.operators.packages import layout
 from opdock.operators.packages.matching import entry_modes
 from opdock.operators.packages.package import Package, checked_config, op_type_of

@@ -8,8 +8,8 @@ import numpy as np
 from opdock.operators.calls import Call
 from opdock.operators.examples import DEFAULT_SHAPE, default_example
 from opdock.operators.host_code import Offer
-from opdock.operators.shelves import by_mode, is_deterministic, preferred_modes
-from opdock.operators.tilings import tile
+from opdock.operators.selection import by_mode, is_deterministic, preferred_modes
+from opdock.operators.tiling import tile
 from opdock.plugin import ArgumentError, DeviceInfo, FunctionSource, Implementation, OpImplMode, dtype_of
 from opdock.plugin.modes import each_mode
 

@@ -1,4 +1,4 @@
-"""Vector operators and functions in LLVM. `opdock.kernels.vectors` says what each must compute."""
+"""Vector operators and functions in LLVM. `opdock.kernels.language.vectors` says what each must compute."""
 
 import operator
 from collections.abc import Callable

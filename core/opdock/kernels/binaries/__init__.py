@@ -1,0 +1,1 @@
+"""Kernel binaries as values, and the files that store them."""

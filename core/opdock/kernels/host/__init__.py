@@ -1,0 +1,1 @@
+"""Host kernels, and the ext info that travels with their launches."""

@@ -1,0 +1,109 @@
+"""The `@od.kernel` decorator."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import FunctionType
+from typing import Any, NoReturn, overload
+
+from opdock.kernels.language.blocks import Block, In, InOut, Out
+from opdock.kernels.language.program import Program
+from opdock.plugin import PYTHON_FORM, ArgumentError, CompileError, KernelCode, Parameter, ParameterKind
+
+_KINDS: dict[object, ParameterKind] = {
+    In: ParameterKind.IN,
+    Out: ParameterKind.OUT,
+    InOut: ParameterKind.INOUT,
+    int: ParameterKind.INT,
+    float: ParameterKind.FLOAT,
+}
+
+
+class Kernel:
+    """A block-parallel function in the kernel language. Run it with `Device.launch`."""
+
+    def __init__(
+        self, function: Callable[..., None], atomic_clean: Mapping[str, float] | None = None
+    ) -> None:
+        if not isinstance(function, FunctionType):
+            raise ArgumentError(f"@od.kernel got {function!r}; put it on a function made with def")
+        self.name = function.__name__
+        self.__doc__ = function.__doc__
+        self._function = function
+        self._parameters = _parameters(function)
+        self._atomic_clean = checked_atomic_clean(
+            self.name, self._parameters, {} if atomic_clean is None else atomic_clean
+        )
+        self._code: KernelCode | None = None
+
+    def code(self) -> KernelCode:
+        """The kernel as it stands now: a changed global or helper gives new code."""
+        if self._code is None or not self._code.body.is_current():
+            program = Program(self._function)
+            self._code = KernelCode(
+                PYTHON_FORM,
+                self.name,
+                self._parameters,
+                program,
+                atomic_clean=self._atomic_clean,
+                digest=program.digest,
+                place=program.place,
+            )
+        return self._code
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ArgumentError(
+            f"a kernel is not called directly; use dev.launch({self.name}, ..., block_dim=...)"
+        )
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+
+@overload
+def kernel(function: Callable[..., None], /) -> Kernel: ...
+@overload
+def kernel(*, atomic_clean: Mapping[str, float]) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, atomic_clean: Mapping[str, float] | None = None
+) -> Any:
+    """Mark a function as a kernel. It takes an `od.Block`, then `In`, `Out`, `InOut`, `int` or `float`.
+
+    `atomic_clean` names the `Out` buffers that blocks accumulate into, each with the value that it is
+    filled with before every launch.
+    """
+    return partial(Kernel, atomic_clean=atomic_clean) if function is None else Kernel(function, atomic_clean)
+
+
+def checked_atomic_clean(
+    name: str, parameters: tuple[Parameter, ...], fills: Mapping[str, float]
+) -> dict[str, float]:
+    outputs = [parameter.name for parameter in parameters if parameter.kind is ParameterKind.OUT]
+    if not isinstance(fills, Mapping) or not all(
+        output in outputs and isinstance(value, int | float) and abs(value) < math.inf
+        for output, value in fills.items()
+    ):
+        raise ArgumentError(
+            f"atomic_clean of kernel {name} is {fills!r}; "
+            f"give a dict of finite numbers by the names of its od.Out parameters, which are {outputs}"
+        )
+    return dict(fills)
+
+
+def _parameters(function: FunctionType) -> tuple[Parameter, ...]:
+    place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}: kernel {function.__name__}"
+    try:
+        declared = list(inspect.signature(function, eval_str=True).parameters.values())
+    except NameError as error:
+        raise CompileError(f"{place} has an annotation that cannot be read: {error}") from error
+    if not declared or declared[0].annotation is not Block:
+        raise CompileError(f"{place} must take `block: od.Block` first; add that parameter")
+    for parameter in declared[1:]:
+        is_plain = parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and parameter.default is parameter.empty
+        if not is_plain or not any(parameter.annotation is annotation for annotation in _KINDS):
+            raise CompileError(
+                f"{place} has the parameter `{parameter}`; each must be positional, have no default, "
+                "and be annotated od.In, od.Out, od.InOut, int or float"
+            )
+    return tuple(Parameter(parameter.name, _KINDS[parameter.annotation]) for parameter in declared[1:])

@@ -1,0 +1,260 @@
+"""A kernel with all that it refers to, checked against the language and frozen."""
+
+import builtins
+import hashlib
+import math
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from opdock.kernels.language import advice, bytecode, elementary, scalars, vectors
+from opdock.plugin import DTYPES, CompileError
+
+PRIMITIVES: frozenset[Any] = frozenset({
+    *(abs, bool, max, min, range, print, breakpoint),
+    *(math.copysign, math.erf, math.fabs, math.isfinite, math.isinf, math.isnan, math.tanh),
+    *scalars.STAND_INS,
+    *(scalars.wrapping_add, scalars.wrapping_mul, scalars.wrapping_sub),
+    *(vectors.fma, vectors.interleave, vectors.max_lanes, vectors.maximum, vectors.minimum),
+    *(vectors.power_of_two, vectors.sqrt, vectors.sum_lanes, vectors.where),
+})  # fmt: skip
+"""The functions that a backend supplies. Every other one is part of the program."""
+
+MAX_CALL_DEPTH = 32
+_UNDEFINED = object()
+_USUAL_NAN = struct.pack("<d", math.nan)
+_RULE = (
+    "A kernel may use numbers, tuples of numbers, dtypes, its block and buffers, math, od.lang, "
+    "and plain functions that keep to the same rule"
+)
+
+
+@dataclass(eq=False)
+class _Function:
+    code: CodeType
+    defaults: tuple[object, ...]
+    keyword_defaults: dict[str, object]
+    names: dict[str, object]
+
+
+@dataclass(eq=False)
+class _Module:
+    name: str
+    names: dict[str, object]
+
+
+def refusal(filename: str, line: int, problem: str) -> CompileError:
+    return CompileError(f"{filename}:{line}: {problem}. {_RULE}")
+
+
+class Program:
+    """The body of an `@od.kernel`. Globals and closure variables have the values of when it was made."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._frozen: dict[FunctionType, _Function] = {}
+        self._calling: list[FunctionType] = []
+        self._bindings: list[tuple[Callable[[], object], object]] = []
+        self._hash = hashlib.sha256(f"{sys.implementation.cache_tag}".encode())
+        self._entry = self._freeze_function(function)
+        codes = [frozen.code for frozen in self._frozen.values()]
+        self.filenames = {code.co_filename for code in codes} - {elementary.__file__}
+        """The source files of the kernel and of the functions that it calls, the language's own aside."""
+        self.digest = self._hash.hexdigest()
+        """Differs whenever the kernel, a function that it calls or a constant differs."""
+        self.place = hashlib.sha256(repr([*map(bytecode.place, codes)]).encode()).hexdigest()
+        """Differs whenever one of its lines has moved."""
+        self.streams = any("stream" in code.co_names for code in codes)
+        self.uses_atomics = any("atomic_add" in code.co_names for code in codes)
+
+    def is_current(self) -> bool:
+        """Whether every name that it uses still has the value that was frozen."""
+        for read, value in self._bindings:  # noqa: SIM110 - on the launch path, where all() is slower
+            if read() is not value:
+                return False
+        return True
+
+    def build(self, wrap: Callable[[FunctionType], Any] | None = None) -> Any:
+        """A private copy of the kernel. It, and each function that it calls, passes through `wrap`."""
+        built: dict[_Function, object] = {}
+
+        def thaw(value: object) -> object:
+            if isinstance(value, _Module):
+                module = ModuleType(value.name)
+                vars(module).update({name: thaw(item) for name, item in value.names.items()})
+                return module
+            if isinstance(value, _Function):
+                if value not in built:
+                    copy = _copy(value, {name: thaw(item) for name, item in value.names.items()})
+                    built[value] = wrap(copy) if wrap else copy
+                return built[value]
+            return scalars.STAND_INS.get(value, value) if callable(value) else value
+
+        return thaw(self._entry)
+
+    def _freeze_function(self, function: FunctionType) -> _Function:
+        if function in self._frozen:
+            return self._frozen[function]
+        code = function.__code__
+        for line, construct in bytecode.foreign_constructs(code):
+            raise refusal(code.co_filename, line, f"{construct} is outside the kernel language")
+        for line, name in bytecode.attributes(code):
+            _check_attribute(code.co_filename, line, name)
+        for line, literal in bytecode.literals(code):
+            for item in literal if isinstance(literal, tuple) else [literal]:
+                _checked_constant(code.co_filename, line, "a literal", item)
+        for attribute in ("__code__", "__defaults__", "__kwdefaults__"):  # reloaders replace these
+            self._watch(partial(getattr, function, attribute))
+        keyword_defaults = function.__kwdefaults__ or {}
+        for name in keyword_defaults:
+            self._watch(partial(keyword_defaults.get, name))
+        default = partial(self._freeze, code.co_filename, code.co_firstlineno, "a default value")
+        self._calling.append(function)
+        frozen = _Function(
+            code,
+            tuple(map(default, function.__defaults__ or ())),
+            {name: default(value) for name, value in keyword_defaults.items()},
+            {},
+        )
+        for reference in bytecode.references(code):
+            self._freeze_reference(function, reference, frozen.names)
+        self._calling.pop()
+        self._record(*bytecode.meaning(code))
+        self._frozen[function] = frozen
+        return frozen
+
+    def _freeze_reference(
+        self, function: FunctionType, reference: bytecode.Reference, names: dict[str, object]
+    ) -> None:
+        filename, line = function.__code__.co_filename, reference.line
+        name, *attributes = reference.path
+        value = self._watch(_reader(function, name))
+        while isinstance(value, ModuleType) and attributes:
+            module = names.setdefault(name, _Module(value.__name__, {}))
+            assert isinstance(module, _Module)
+            names, name = module.names, attributes.pop(0)
+            if not hasattr(value, name):
+                raise CompileError(f"{filename}:{line}: {advice.missing_from_module(value, name)}")
+            value = self._watch(partial(getattr, value, name, _UNDEFINED))
+        shown = ".".join(reference.path)
+        names[name] = self._freeze(filename, line, shown, value)
+        for attribute in attributes:
+            _check_attribute(filename, line, attribute)
+
+    def _watch(self, read: Callable[[], object]) -> object:
+        value = read()
+        self._bindings.append((read, value))
+        return value
+
+    def _freeze(self, filename: str, line: int, name: str, value: Any) -> object:
+        if value is _UNDEFINED:
+            raise CompileError(f"{filename}:{line}: {name} is not defined; define it before the launch")
+        if _is_helper(value):
+            if value in self._calling or len(self._calling) >= MAX_CALL_DEPTH:
+                raise refusal(
+                    filename, line, f"{name} is recursive, or more than {MAX_CALL_DEPTH} calls deep"
+                )
+            frozen = self._freeze_function(value)
+            self._record(name, list(self._frozen).index(value))
+            return frozen
+        constant = _checked_constant(filename, line, name, value)
+        self._record(name, _stored_name(constant) if callable(constant) else constant)
+        return constant
+
+    def _record(self, *content: object) -> None:
+        self._hash.update(repr(content).encode())
+        # Every NaN has the same repr, but math.copysign reads its sign, and a store keeps its payload.
+        nans = [struct.pack("<d", value) for value in _nans_in(content)]
+        if any(bits != _USUAL_NAN for bits in nans):
+            self._hash.update(b"".join(nans))
+
+
+def _stored_name(primitive: Any) -> tuple[str, str]:
+    """Return the module and the name by which a digest knows a primitive.
+
+    Kernel stores find their binaries by digest, so these are part of the stored format, and do not follow
+    the folders of the source.
+    """
+    return primitive.__module__.replace("opdock.kernels.language.", "opdock.kernels."), primitive.__qualname__
+
+
+def _nans_in(value: object) -> Iterator[float]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _nans_in(item)
+    elif isinstance(value, float) and math.isnan(value):
+        yield value
+
+
+def _check_attribute(filename: str, line: int, name: str) -> None:
+    if name not in advice.ATTRIBUTES:
+        raise CompileError(f"{filename}:{line}: {advice.missing_attribute(name)}")
+
+
+def _reader(function: FunctionType, name: str) -> Callable[[], object]:
+    free = function.__code__.co_freevars
+    if function.__closure__ and name in free:
+        return partial(_cell_value, function.__closure__[free.index(name)])
+    return partial(function.__globals__.get, name, getattr(builtins, name, _UNDEFINED))
+
+
+def _cell_value(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _UNDEFINED
+
+
+def _is_helper(value: object) -> bool:
+    if not isinstance(value, FunctionType) or value in PRIMITIVES:
+        return False
+    package = (value.__module__ or "").partition(".")[0]
+    return package != "numpy" and package not in sys.stdlib_module_names
+
+
+def _checked_constant(filename: str, line: int, name: str, value: object) -> Any:
+    constant = _constant(value)
+    if constant is _UNDEFINED and isinstance(value, int):
+        raise CompileError(
+            f"{filename}:{line}: {name} is {value:#x}, but integers are int64; "
+            "for a bit pattern from 2**63 on, subtract 2**64"
+        )
+    if constant is _UNDEFINED:
+        raise refusal(filename, line, f"{name} ({type(value).__name__}) is outside the kernel language")
+    return constant
+
+
+def _constant(value: Any) -> Any:
+    """The plain value that a kernel sees, or `_UNDEFINED` if it may not use this one."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return value
+    # A subclass, such as an enum, may have a repr that hides its value, and operators of its own.
+    if isinstance(value, float):
+        return float.__float__(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value) if scalars.INT64_MIN <= value <= scalars.INT64_MAX else _UNDEFINED
+    if type(value) is tuple:
+        items = tuple(map(_constant, value))
+        return items if all(isinstance(item, int | float | tuple) for item in items) else _UNDEFINED
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        name = value.name if isinstance(value, np.dtype) else value.__name__
+        return np.dtype(value) if name in DTYPES and np.dtype(value).isnative else _UNDEFINED
+    is_exception = isinstance(value, type) and issubclass(value, Exception) and value.__module__ == "builtins"
+    return value if is_exception or any(value is primitive for primitive in PRIMITIVES) else _UNDEFINED
+
+
+def _copy(function: _Function, names: dict[str, object]) -> FunctionType:
+    cells = tuple(CellType(names[name]) for name in function.code.co_freevars)
+    namespace = {"__name__": "opdock_kernel", "__builtins__": builtins, **names}
+    copy = FunctionType(function.code, namespace, None, function.defaults or None, cells)
+    copy.__kwdefaults__ = function.keyword_defaults or None
+    return copy

@@ -1,0 +1,146 @@
+"""Choose what serves a call: the user's own kernels, then the packages', then the backend's."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opdock.kernels import ShapeKind
+from opdock.operators.calls import Call, Mismatch, Verdict
+from opdock.operators.choices import Choice
+from opdock.operators.definition import Definition
+from opdock.operators.op_types import OP_TYPES
+from opdock.operators.selection import Candidates
+from opdock.plugin import ND, Format, Implementation
+from opdock.runtime.device import Device
+from opdock.runtime.support.call_sites import warn_of_fallback
+
+if TYPE_CHECKING:
+    from opdock.operators.packages.package import Package
+
+
+class Registry:
+    """The implementations that one device has."""
+
+    def __init__(self, device: Device) -> None:
+        context = device._context
+        self.has_formulas = False
+        self.warned_of: set[str] = set()
+        self._backend = device.backend
+        self._takes = context.supply.takes
+        self._implementations: dict[int, list[Implementation]] = {}
+        self._packages = _packages_for(device)
+        context.backend.call("opdock_register_ops", device=context.handle, registry=self)
+
+    def add(self, implementation: Implementation) -> None:
+        if not isinstance(implementation, Implementation):
+            raise TypeError(f"registry.add takes a plugin.Implementation, not {implementation!r}")
+        self._implementations.setdefault(OP_TYPES.add(implementation.op_type), []).append(implementation)
+
+    @property
+    def implementations(self) -> list[Implementation]:
+        """The backend's own."""
+        return [each for same_op in self._implementations.values() for each in same_op]
+
+    def add_formulas(self) -> None:
+        self.has_formulas = True
+
+    def select(self, call: Call) -> Choice | None:
+        """None leaves the call to the operator's host kernel or formula."""
+        definition = call.definition
+        if not definition.knows_shapes_beforehand:
+            bounded = (
+                _may_have_kernels(call)
+                and not uses_host_kernel(call)
+                and self._backends(definition).choose(call)
+            )
+            return Choice(bounded) if bounded else None
+        shared = [package.shared for package in self._packages]
+        if implementation := self._users(definition).choose(call):
+            return self._users_choice(call, implementation)._replace(prebuilt=shared)
+        if uses_host_kernel(call):
+            return None
+        for package in self._packages:
+            if choice := package.choice_for(call):
+                return choice._replace(prebuilt=shared)
+        implementation = self._backends(definition).choose(call)
+        return Choice(implementation, shared, is_backends=True) if implementation else None
+
+    def _users_choice(self, call: Call, implementation: Implementation) -> Choice:
+        """Return the user's implementation, with a package's binary if that was built from its kernels."""
+        tiling = call.definition.followed(implementation.tiling)
+        followed = replace(implementation, tiling=tiling)
+        kernels = [(kernel, kernel.code()) for kernel in implementation.kernels.values()]
+        choice = Choice(followed, user_kernels=kernels, user_tiling=tiling, source=implementation)
+        for package in self._packages:
+            if compiled := package.compiled(call, followed):
+                return choice._replace(implementation=compiled, vector_width=package.vector_width)
+        return choice
+
+    def verdicts(self, call: Call) -> list[Verdict]:
+        """On everything that `select` could choose, in its order. This loads no code."""
+        definition = call.definition
+        verdicts = self._users(definition).verdicts(call)
+        if definition.host_kernel:
+            required = call.formula_mode
+            mismatches = [Mismatch("impl_mode", "default", required.text)] if required else []
+            verdicts.append(
+                Verdict(f"your host kernel {definition.host_kernel.name}", mismatches, not required)
+            )
+        if definition.knows_shapes_beforehand:
+            verdicts += (verdict for package in self._packages for verdict in package.verdicts(call))
+        if definition.knows_shapes_beforehand or _may_have_kernels(call):
+            verdicts += self._backends(definition).verdicts(call)
+        first = next((verdict for verdict in verdicts if verdict.is_chosen), None)
+        return [verdict._replace(is_chosen=verdict is first) for verdict in verdicts]
+
+    def is_overridden(self, definition: Definition, dtype: np.dtype[Any]) -> bool:
+        """Return whether the user or a package has a kernel that may serve this operator at this dtype."""
+        return bool(
+            definition.host_kernel
+            or self._users(definition).serving(dtype, {})
+            or any(package.serves(definition.op_type, dtype) for package in self._packages)
+        )
+
+    def preferred_format(
+        self, definition: Definition, name: str, dtype: np.dtype[Any], attrs: Mapping[str, Any]
+    ) -> Format:
+        """The format that is worth converting an input to, if it never changes."""
+        if self.is_overridden(definition, dtype):
+            return ND  # packing would steer the call away from those kernels
+        candidates = self._backends(definition).serving(dtype, attrs)
+        return next((i.formats[name] for i in candidates if list(i.formats) == [name]), ND)
+
+    def _users(self, definition: Definition) -> Candidates:
+        return Candidates("your", definition.implementations[::-1], self._takes)
+
+    def _backends(self, definition: Definition) -> Candidates:
+        return Candidates(f"{self._backend}'s", self._implementations.get(definition.type_id, ()))
+
+
+def _may_have_kernels(call: Call) -> bool:
+    """Among the operators whose shapes depend on the data, a backend may serve the bounded ones."""
+    return call.definition.shape_kind == ShapeKind.BOUNDED and all(spec.size for spec in call.outputs)
+
+
+def uses_host_kernel(call: Call) -> bool:
+    return bool(call.definition.host_kernel) and not call.formula_mode
+
+
+def _packages_for(device: Device) -> list["Package"]:
+    if not device._package_folders:
+        return []
+    from opdock.operators.packages.package import Package  # slow to import
+
+    usable = []
+    for package in map(Package, dict.fromkeys(device._package_folders)):
+        if package.backend == device.backend:
+            package.attach(device._context)
+            usable.append(package)
+        else:
+            warn_of_fallback(
+                f"the package {package.root} is for backend {package.backend!r}, "
+                f"so {device.backend!r} runs its own kernels instead"
+            )
+    return usable

@@ -1,0 +1,1 @@
+"""Launches of single kernels: by `Device.launch`, and through function handles."""

@@ -1,0 +1,73 @@
+"""The bytes that steps use, and an index that finds the uses which conflict with a new one."""
+
+from collections.abc import Iterable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+from opdock.plugin import ParameterKind, StepKind
+from opdock.runtime.execution.commands import COPIES, Step
+
+T = TypeVar("T")
+
+
+class Use(NamedTuple):
+    """Bytes of one allocation that a step is given."""
+
+    allocation_id: int
+    start: int
+    stop: int
+    may_write: bool
+    uses_all: bool
+    """Whether the step uses every byte, as an operator or a copy does. A lone kernel may use only some."""
+
+    def is_sure_to_meet(self, other: "Use") -> bool:
+        """Return whether two uses of one allocation must have some byte in common."""
+        if self.uses_all and other.uses_all:
+            return self.start < other.stop and other.start < self.stop
+        whole, part = (self, other) if self.uses_all else (other, self)
+        return whole.uses_all and whole.start <= part.start and part.stop <= whole.stop
+
+
+def uses_of(steps: Iterable[Step]) -> Iterator[tuple[Use, str]]:
+    """Yield each use of memory by a launch or a copy, with the step's name."""
+    for step in steps:
+        uses_all = step.name in COPIES or bool(step.label and step.label.op_type)
+        if uses_all or step.kind is StepKind.LAUNCH:
+            for allocation, _, start, stop, access, _ in step.regions:
+                if start < stop:
+                    may_write = access is not ParameterKind.IN
+                    yield Use(id(allocation), start, stop, may_write, uses_all), step.name
+
+
+class UseIndex(Generic[T]):
+    """A mapping from uses to values, in which a search looks only at the uses that lie nearby.
+
+    Each use is kept in a grid whose cells are the smallest power of two that is longer than it, in the cell
+    where it starts. So thousands of disjoint rows of one tensor are not compared with each other.
+    """
+
+    def __init__(self) -> None:
+        self._grids: dict[int, dict[tuple[bool, int], dict[int, dict[Use, T]]]] = {}
+        """By allocation, then by whether the uses write and the log2 of the cells' size, then by cell."""
+
+    def __setitem__(self, use: Use, value: T) -> None:
+        cell_bits = (use.stop - use.start).bit_length()
+        grid = self._grids.setdefault(use.allocation_id, {}).setdefault((use.may_write, cell_bits), {})
+        grid.setdefault(use.start >> cell_bits, {})[use] = value
+
+    def items(self) -> Iterator[tuple[Use, T]]:
+        for grids in self._grids.values():
+            for grid in grids.values():
+                for cell in grid.values():
+                    yield from cell.items()
+
+    def conflicts(self, use: Use) -> Iterator[T]:
+        """Yield the value of each use that is sure to meet this one, where either of the two may write."""
+        for (may_write, cell_bits), grid in self._grids.get(use.allocation_id, {}).items():
+            if not (may_write or use.may_write):
+                continue
+            # A use that starts in the cell before may reach into the first one.
+            nearby = range((use.start >> cell_bits) - 1, (use.stop >> cell_bits) + 1)
+            for number in nearby if len(nearby) < len(grid) else grid:
+                for other, value in grid.get(number, {}).items():
+                    if use.is_sure_to_meet(other):
+                        yield value

@@ -1,0 +1,1 @@
+"""Streams, events, notifies and graphs, as users see them."""

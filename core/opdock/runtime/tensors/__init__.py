@@ -1,0 +1,1 @@
+"""Tensors, and the ways in which they behave like arrays."""

@@ -1,0 +1,1 @@
+"""Dumps and profiles of the work that runs."""

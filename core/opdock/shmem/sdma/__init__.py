@@ -1,0 +1,1 @@
+"""A backend's copy channels, and the query that fills their table."""
