@@ -52,9 +52,8 @@ from opdock.runtime.launching.functions import Function, HostFunction
 from opdock.runtime.loading.binary_store import Registration
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.memory.pool import MemoryStats
-from opdock.runtime.scheduling.capture import Graph
 from opdock.runtime.streams.events import Event, Notify
-from opdock.runtime.streams.stream import Stream
+from opdock.runtime.streams.stream import Graph, Stream
 from opdock.runtime.tensors.tensor import Tensor
 from opdock.runtime.tracing.profiles import Profile, ProfileRecord
 

@@ -7,7 +7,7 @@ import reprlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import importlib_metadata
 import pluggy
@@ -139,9 +139,13 @@ class Backend:
             try:
                 return function(*args, **keywords)
             except Exception as error:
-                if _passes_through(error):
-                    raise
-                raise self._explained(f"its {what}", error) from error
+                self.blame(what, error)
+
+    def blame(self, what: str, error: Exception) -> NoReturn:
+        """Raise an exception that came out of the backend, as it is or as an error that names the backend."""
+        if _passes_through(error):
+            raise error
+        raise self._explained(f"its {what}", error) from error
 
     def _explained(self, action: str, error: BaseException) -> Error:
         """Return the error to raise in place of one that came out of the backend."""

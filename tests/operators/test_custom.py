@@ -60,13 +60,25 @@ def test_selection_goes_by_dtype_and_mode_and_prefers_the_newest(dev, scale):
         result(np.float32, impl_mode="fastest")
 
 
-def test_a_repeated_call_is_tiled_once_and_the_cache_is_bounded(dev, scale, monkeypatch):
-    monkeypatch.setattr("opdock.operators.dispatch.PLAN_CACHE_SIZE", 2)
-    calls = []
-    scale.implement({0: kernels.scale})(tiling_by(1.0, calls))
-    for size in (1, 2, 1, 3, 1, 2):
+def test_a_repeated_call_is_tiled_once_and_the_cache_is_bounded_in_bytes(dev, scale):
+    tiled = []
+
+    @od.kernel
+    def first(block: od.Block, table: od.In, y: od.Out) -> None:
+        y[0] = table[0]
+
+    @scale.implement({0: first})
+    def with_large_table(call):
+        tiled.append(call.outputs[0].size)
+        return [od.Tiling(block_dim=1, args=((0,) * 2**16, call.outputs[0]))]
+
+    # Each table has half a MiB. The first call is used all along, and the second only at first.
+    for size in range(2, 80):
+        scale.plan(dev.empty(1))
         scale.plan(dev.empty(size))
-    assert calls == [(1,), (2,), (3,), (2,)]
+    scale.plan(dev.empty(79))
+    scale.plan(dev.empty(2))
+    assert tiled == [*range(1, 80), 2]
 
 
 def test_the_cache_tells_zero_from_minus_zero(dev, scale):

@@ -32,7 +32,7 @@ def build(
 
     source, output = checked_path(source, "the source"), checked_path(output, "--output")
     with devices.open(backend, fallback="allow", impl_mode=mode, deterministic=deterministic) as device:
-        target = target_of(device._context)
+        target = target_of(device._context.binaries)
         show("backend", f"{device.backend} ({target.cpu}, vectors of {target.vector_width})")
         if source.suffix.lower() != ".py":
             _build_store(device, source, output, inputs, dims, shapes)

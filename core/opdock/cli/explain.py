@@ -16,15 +16,15 @@ from opdock.cli.terminal import Backend, Deterministic, Mode, by_name
 from opdock.kernels.binaries.files import JSON_SUFFIX, checked_path
 from opdock.operators.calls import Call, Preference, Verdict, in_full
 from opdock.operators.definition import Definition
-from opdock.operators.dispatch import Planner
 from opdock.operators.examples import DEFAULT_SHAPE, Example
 from opdock.operators.host_code import import_as_user
 from opdock.operators.operator import Operator, find_operator
+from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, Status, TensorSpec
 from opdock.plugin.modes import checked_mode
 from opdock.runtime import device as devices
 from opdock.runtime.support.text import printable
-from opdock.runtime.tensors.tensor import checked_dtype
+from opdock.runtime.tensors.specs import checked_dtype
 
 if TYPE_CHECKING:
     from opdock.operators.packages.matching import TensorInfo

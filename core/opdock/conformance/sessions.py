@@ -12,7 +12,7 @@ from opdock.conformance.trials import Options
 from opdock.conformance.workers import Worker
 from opdock.kernels.binaries.files import FilePath, checked_path, read_file
 from opdock.plugin import ArgumentError
-from opdock.runtime.tensors.tensor import checked_dtype
+from opdock.runtime.tensors.specs import checked_dtype
 
 FAILURES = "wrong", "crashed", "hung"
 MOST_HANGS = 3

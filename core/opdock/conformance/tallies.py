@@ -10,7 +10,8 @@ from opdock import ops
 from opdock.conformance.trials import NotProvidedError, Trial
 from opdock.kernels import Block, InOut, kernel
 from opdock.plugin import CheckError, Fault, Launch
-from opdock.runtime.scheduling.schedulers import CheckedQueue
+from opdock.runtime.driver.schedulers import CheckedQueue
+from opdock.runtime.execution.executable import BoundExecutable
 from opdock.runtime.streams.stream import Stream
 
 WAIT_SECONDS = 0.05
@@ -46,18 +47,21 @@ class Tally:
         """The number now. The core knows nothing of the batches, so it does not wait for them."""
         return int(self._counter[:1].numpy()[0])
 
-    def captured(self, queue_work: Callable[[Stream], object]) -> list[Launch]:
-        """Return the launches that `queue_work` makes, without running them."""
+    def recorded(self, queue_work: Callable[[Stream], object]) -> BoundExecutable:
+        """Return the commands that `queue_work` makes, with their bindings, and do not run them."""
         stream = self._trial.dev.stream()
         with stream.capture() as graph:
             queue_work(stream)
         self._graphs.append(graph)
-        assert graph._work
-        actions = [step.action for step in graph._work.steps]
-        launches = [action for action in actions if isinstance(action, Launch)]
-        if len(launches) < len(actions):
+        assert graph._bound
+        if not graph._bound.executable.is_one_batch:
             raise NotProvidedError("it has neither @od.kernel nor a float32 Add")
-        return launches
+        return graph._bound
+
+    def captured(self, queue_work: Callable[[Stream], object]) -> list[Launch]:
+        """Return the launches that `queue_work` makes, without running them."""
+        bound = self.recorded(queue_work)
+        return [launch.bound(bound.bindings, b"") for launch in bound.executable.unbound_launches()]
 
     def launches(self, amount: int) -> list[Launch]:
         """Return launches that add `amount` in all."""
@@ -97,6 +101,12 @@ class DrivenQueue:
         self.is_closed = False
         self.wait = queue.wait
         self.run_if_idle = queue.run_if_idle
+
+    def prepare_wait(self, other: "DrivenQueue", count: int) -> object:
+        """Return a batch that waits for another queue's, or raise `NotProvidedError`."""
+        if (batch := self._queue.prepare_wait(other._queue, count)) is None:
+            raise NotProvidedError("it has no prepare_wait")
+        return batch
 
     def submit(self, batch: object) -> None:
         self._batches.append(batch)

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
-from opdock.operators.dispatch import registry_of
+from opdock.operators.registry import registry_of
 from opdock.plugin import DTYPES, PYTHON_FORM, CheckError, Implementation, dtype_of
 from opdock.runtime import device as devices
 from opdock.testing.search import smallest_failure

@@ -18,8 +18,8 @@ from opdock.onnx.program import DeviceRunner
 from opdock.onnx.reading import ModelSource, host_memory_errors, read
 from opdock.onnx.stages import Stages
 from opdock.onnx.values import Held, plain
-from opdock.operators.dispatch import Planner
 from opdock.operators.operator import Operator
+from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, Error
 from opdock.runtime.device import Device
 

@@ -17,7 +17,7 @@ from opdock.operators.operator import Operator
 from opdock.ops.indexing import Reduction
 from opdock.ops.rules import broadcast, checked_axes, checked_axis, with_extent
 from opdock.plugin import UnsupportedError
-from opdock.runtime.tensors.tensor import is_tensor_dtype
+from opdock.runtime.tensors.specs import is_tensor_dtype
 
 
 def tensor_dtype(code: int) -> np.dtype[Any]:

@@ -17,15 +17,15 @@ from opdock.onnx.program import DeviceRunner, FormulaRunner
 from opdock.onnx.reading import ModelSource, host_memory_errors, read
 from opdock.onnx.stages import Stages
 from opdock.onnx.values import plain
-from opdock.operators.dispatch import Planner
 from opdock.operators.operator import Operator
+from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, KernelCode
 from opdock.runtime import device as devices
 from opdock.runtime.loading.binary_store import Registration
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Loader
 from opdock.runtime.support.call_sites import warn_of_fallback
-from opdock.runtime.tensors.tensor import checked_shape
+from opdock.runtime.tensors.specs import checked_shape
 
 SAVED_INPUTS = "opdock.saved_inputs"
 """A key of the metadata. With it, an input's initializer is fed to each run, and is no constant."""
@@ -111,6 +111,7 @@ class Model:
         )
         planner = Planner(device, loader)
         stages = Stages(reader, DeviceRunner(planner, progress))
+        device._context.evictables[id(stages)] = stages
         self._contents: _Contents | None = _Contents(reader, saved_inputs, planner, stages)
         self._lock = threading.Lock()
         self._process_id = os.getpid()
@@ -225,14 +226,14 @@ class Model:
                     "the model has not run, so its kernels are unknown; run it at each shape first"
                 )
             target, binaries = checked_path(path, "path"), [held.binary for held in self.binaries]
-            target_of(context)  # refuses a backend that has no binaries, before any work
+            target_of(context.binaries)  # refuses a backend that has no binaries, before any work
             has_open_sizes = any(
                 each.containers or each.shape is None or not all(isinstance(size, int) for size in each.shape)
                 for each in self._declared.values()
             )
             if has_open_sizes or contents.stages.is_split:
                 binaries += binaries_at_other_sizes(contents.planner)
-            save_store(context, target, binaries)
+            save_store(context.binaries, target, binaries)
 
     def close(self) -> None:
         """Let go of its weights, its memory and its binaries now. The device stays open. Safe to repeat."""
@@ -241,6 +242,8 @@ class Model:
             self._contents = None
             return
         with self._lock:
+            if self._contents:
+                self._contents.planner.forget()
             self._contents = None
             self._handle.clean()
             if not self._device._context.closed_because:
@@ -324,7 +327,7 @@ def _store_loader(device: devices.Device, handle: KernelHandle, path: Path) -> L
                 "and these versions of opdock and Python"
             )
 
-    return Loader(handle, [open_store(device._context, path)], warn_once)
+    return Loader(handle, [open_store(device._context.binaries, path)], warn_once)
 
 
 def _borrowed(value: Any) -> Any:

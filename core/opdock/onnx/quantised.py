@@ -14,7 +14,7 @@ from opdock.onnx.reading import numpy_dtype
 from opdock.onnx.values import Value, apply, constant, like, reshape
 from opdock.ops.rules import checked_axis, with_extent
 from opdock.plugin import UnsupportedError, kind_of
-from opdock.runtime.tensors.tensor import is_tensor_dtype
+from opdock.runtime.tensors.specs import is_tensor_dtype
 
 EXACT_DEPTH = 256
 """Float32 holds the sum of this many products of bytes exactly."""

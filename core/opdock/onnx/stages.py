@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -26,7 +27,7 @@ MAX_STAGE_BYTES = 2**30
 """Past either limit, the stages that were used longest ago are dropped."""
 
 
-class Executable(NamedTuple):
+class CompiledStage(NamedTuple):
     """Computes the outputs of a graph of values from its inputs' arrays."""
 
     run: Callable[[Sequence[Array]], Sequence[Array]]
@@ -36,7 +37,7 @@ class Executable(NamedTuple):
 class Runner(Protocol):
     """What computes the stages and the nodes between them: a device, or the host by formulas."""
 
-    def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Executable: ...
+    def compile(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> CompiledStage: ...
 
     def is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool: ...
 
@@ -50,7 +51,7 @@ class Runner(Protocol):
 @dataclass(frozen=True)
 class _Stage:
     inputs: list[str]
-    executable: Executable
+    compiled: CompiledStage
     computed: list[str]
     constants: dict[str, Value | None]
     aliases: dict[str, str]
@@ -71,13 +72,12 @@ class Stages:
         self.run_on_host = runner.run_on_host
         self._stages: OrderedDict[tuple[object, ...], _Stage] = OrderedDict()
         self._places: set[tuple[Graph, int]] = set()
-        self._nbytes = 0
         self._revisions: dict[Operator, int] = {}
         """The revision of each operator that the stages may depend on, when they were traced."""
 
     @property
     def is_empty(self) -> bool:
-        return not self._stages
+        return not self._places
 
     @property
     def is_split(self) -> bool:
@@ -85,7 +85,15 @@ class Stages:
 
     def clear(self) -> None:
         """Drop every stage, so that the next run traces and plans afresh. Random series go on."""
-        self._stages, self._nbytes, self._revisions = OrderedDict(), 0, {}
+        self._stages, self._revisions = OrderedDict(), {}
+
+    def evict_oldest(self) -> bool:
+        """Drop the stage that was used longest ago, and return whether there was one. Any thread may."""
+        try:
+            self._stages.popitem(last=False)
+        except KeyError:
+            return False
+        return True
 
     def run_graph(self, graph: Graph, given: Mapping[str, Held]) -> list[Held]:
         """Return the graph's outputs, given its inputs and what it takes from the graphs around it."""
@@ -96,7 +104,7 @@ class Stages:
         while True:
             key = predecessor, *((name, _signature(each)) for name, each in new_values.items())
             stage = self._stage(key, graph, start, held)
-            results = stage.executable.run([held[name] for name in stage.inputs])
+            results = stage.compiled.run([held[name] for name in stage.inputs])
             held.update(zip(stage.computed, results, strict=True))
             held.update(stage.constants)
             held.update({name: held[source] for name, source in stage.aliases.items()})
@@ -146,17 +154,19 @@ class Stages:
         return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
 
     def _stage(self, key: tuple[object, ...], graph: Graph, start: int, held: Mapping[str, Held]) -> _Stage:
-        if key not in self._stages:
-            self._stages[key] = stage = self._traced(graph, start, held)
+        stages = self._stages
+        if (stage := stages.get(key)) is None:
+            stages[key] = stage = self._traced(graph, start, held)
             self._places.add((graph, start))
-            self._nbytes += stage.executable.nbytes
-            while len(self._stages) > 2 * len(self._places) - 1 and self._holds_too_much():
-                self._nbytes -= self._stages.popitem(last=False)[1].executable.nbytes
-        self._stages.move_to_end(key)
-        return self._stages[key]
+            while len(stages) > 2 * len(self._places) - 1 and self._holds_too_much():
+                self.evict_oldest()
+        with suppress(KeyError):  # another thread may have run out of memory, and dropped it
+            stages.move_to_end(key)
+        return stage
 
     def _holds_too_much(self) -> bool:
-        return len(self._stages) > MAX_STAGES * len(self._places) or self._nbytes > MAX_STAGE_BYTES
+        nbytes = sum(stage.compiled.nbytes for stage in list(self._stages.values()))
+        return len(self._stages) > MAX_STAGES * len(self._places) or nbytes > MAX_STAGE_BYTES
 
     def _traced(self, graph: Graph, start: int, held: Mapping[str, Held]) -> _Stage:
         trace = Trace(self._reader, graph, held)
@@ -180,7 +190,9 @@ class Stages:
         touched = (name for node in passed for name in (*node.reads, *node.outputs))
         return _Stage(
             [trace.inputs[value] for value in inputs],
-            self._runner.compile(inputs, [*computed.values()]) if computed else Executable(lambda arrays: ()),
+            self._runner.compile(inputs, [*computed.values()])
+            if computed
+            else CompiledStage(lambda arrays: ()),
             [*computed],
             constants,
             aliases,

@@ -11,10 +11,10 @@ import numpy as np
 
 from opdock.onnx.reading import require_room
 from opdock.operators.definition import Array, spec_of
-from opdock.operators.dispatch import NoExactKeyError, exact_key
+from opdock.operators.keys import NoExactKeyError, exact_key
 from opdock.operators.operator import Operator, operator
 from opdock.plugin import OpImplMode, OutOfMemoryError, TensorSpec
-from opdock.runtime.tensors.tensor import is_tensor_dtype, resolved_shape
+from opdock.runtime.tensors.specs import is_tensor_dtype, resolved_shape
 
 WEIGHTS = "weights"
 FOLD_AT_ONCE = 1024

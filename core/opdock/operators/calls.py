@@ -4,18 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opdock.operators.definition import Definition
-from opdock.plugin import OpImplMode, TensorSpec
+from opdock.plugin import ArgumentError, OpImplMode, Status, TensorSpec
 
 NEAREST_SHOWN = 3
 
 
 class Preference(NamedTuple):
+    """Which kernels a caller prefers."""
+
     mode: OpImplMode
     deterministic: bool
 
     @classmethod
     def of(cls, mode: OpImplMode, deterministic: bool) -> "Preference":
-        """An operator with nothing for SUPER_PERFORMANCE should take its next fastest kernels."""
+        """Return a preference in which HIGH_PERFORMANCE stands in for SUPER_PERFORMANCE."""
         return cls(
             mode | OpImplMode.HIGH_PERFORMANCE if OpImplMode.SUPER_PERFORMANCE in mode else mode,
             deterministic,
@@ -23,6 +25,8 @@ class Preference(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A checked call, with a spec in place of each tensor."""
+
     definition: Definition
     inputs: tuple[TensorSpec | None, ...]
     outputs: tuple[TensorSpec, ...]
@@ -43,6 +47,9 @@ class Call(NamedTuple):
     def __str__(self) -> str:
         return self.definition.describe(self.inputs)
 
+    def refusal(self, problem: str) -> ArgumentError:
+        return ArgumentError(f"{self} {problem}", code=Status.INVALID_OPERATOR_CALL)
+
 
 class Mismatch(NamedTuple):
     field: str
@@ -54,7 +61,7 @@ class Mismatch(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """On one implementation or binary. It may fit, and yet lose to an earlier one."""
+    """The verdict on one implementation or binary, which may fit, and yet lose to an earlier one."""
 
     candidate: str
     mismatches: Sequence[Mismatch]
@@ -62,7 +69,7 @@ class Verdict(NamedTuple):
 
 
 def in_full(verdicts: Sequence[Verdict], outcome: str | None) -> list[str]:
-    """`outcome` says what happens if none is chosen."""
+    """Return lines that give every verdict. `outcome` says what happens if none is chosen."""
     lines = []
     for candidate, mismatches, is_chosen in verdicts:
         lines.append(f"{'chosen' if is_chosen else 'rejected':<9}{candidate}")
@@ -72,7 +79,7 @@ def in_full(verdicts: Sequence[Verdict], outcome: str | None) -> list[str]:
 
 
 def in_short(verdicts: Sequence[Verdict]) -> str:
-    """Why the nearest few do not fit."""
+    """Return why the nearest few candidates do not fit."""
     nearest = sorted(verdicts, key=lambda verdict: len(verdict.mismatches))[:NEAREST_SHOWN]
     reasons = [
         f"{candidate}: {', and '.join(map(str, mismatches[:2]))}" for candidate, mismatches, _ in nearest

@@ -14,14 +14,14 @@ from opdock.operators.op_types import OP_TYPES
 from opdock.plugin import ArgumentError, Implementation, OpImplMode, Status, TensorSpec
 from opdock.plugin.errors import is_interrupt
 from opdock.runtime.memory.transfers import Array as Array
-from opdock.runtime.tensors.tensor import checked_dtype, checked_shape
+from opdock.runtime.tensors.specs import checked_dtype, checked_shape
 
 ShapeRule = Callable[..., TensorSpec | Sequence[TensorSpec]]
 _CALL_OPTIONS = ("out", "stream", "impl_mode", "deterministic", "workspace", "config")
 
 
 class Definition:
-    """The formula's positional parameters are the inputs, and its keyword-only ones the attributes."""
+    """An operator's meaning. Its formula takes the inputs by position, and the attributes by keyword."""
 
     def __init__(
         self,
@@ -39,7 +39,9 @@ class Definition:
         self.implementations: list[Implementation] = []
         self.formulas = {OpImplMode.DEFAULT: formula}
         self.revision = 0
-        """Counts the changes to how it is served, which outdate cached plans."""
+        """Counts the changes to how it is served."""
+        self.cache_token = object()
+        """Stands for this revision of it in the keys of prepared calls."""
         self.user_shape_rule = None if is_built_in(formula) else FollowedFunction(shape_rule)
         """The shape rule, unless the operator is built in and so never changes."""
         self._shape_rule = self.user_shape_rule or shape_rule
@@ -60,7 +62,7 @@ class Definition:
     def bind(
         self, inputs: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Every input by position, with None for an absent one, and every attribute, validated."""
+        """Return every input by position, with None for an absent one, and every attribute, validated."""
         attrs = dict(keywords)
         named = [attrs.pop(name, None) for name in self.input_names[len(inputs) :]]
         bound = (*inputs, *named)
@@ -77,6 +79,13 @@ class Definition:
             )
         return bound, self._validated(attrs) if attrs or self._attributes else attrs
 
+    def by_position(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+        """Return the inputs with those that were given by name, which are taken out of `keywords`."""
+        for name in self.input_names[len(inputs) :]:
+            if name in keywords:
+                return (*inputs, *(keywords.pop(name, None) for name in self.input_names[len(inputs) :]))
+        return inputs
+
     def followed(self, tiling: Callable[..., Any]) -> FollowedFunction:
         """Return the one object that follows a tiling function which a user or package gave this operator."""
         # By id, since a callable object need not be hashable. The value keeps the id from being reused.
@@ -87,12 +96,12 @@ class Definition:
         return self.shape_kind <= ShapeKind.INPUT_VALUES
 
     def has_formula_of(self, other: "Definition") -> bool:
-        """Whether two definitions have the same code, wherever each lies."""
+        """Return whether two definitions have the same code, wherever each lies."""
         ours, theirs = (inspect.unwrap(each.formulas[OpImplMode.DEFAULT]) for each in (self, other))
         return _meaning(getattr(ours, "__code__", None)) == _meaning(getattr(theirs, "__code__", None))
 
     def formula_mode(self, modes: OpImplMode) -> OpImplMode | None:
-        """The highest of these modes that has a formula of its own."""
+        """Return the highest of these modes that has a formula of its own."""
         return max(
             (mode for mode in self.formulas if mode & modes and mode != OpImplMode.DEFAULT), default=None
         )
@@ -103,7 +112,7 @@ class Definition:
         attrs: Mapping[str, Any],
         read: Callable[[], Sequence[Array | None]],
     ) -> tuple[TensorSpec, ...]:
-        """The outputs' shapes and dtypes. `read` gives the inputs' values, if the shape rule takes those."""
+        """Return the outputs' specs. `read` gives the inputs' values, if the shape rule takes those."""
         given = read() if self.shape_kind == ShapeKind.INPUT_VALUES else inputs
         try:
             result = self._shape_rule(*given, **attrs)

@@ -1,204 +1,252 @@
-"""Turn a call's shapes into a recipe: check, select, tile, and remember the result."""
+"""The second phase of a call: check its tensors, give it memory, and submit its executable."""
 
-import enum
-import struct
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from opdock.kernels import ShapeKind
-from opdock.operators import recipes
-from opdock.operators.calls import Call, Preference, Verdict, in_short
-from opdock.operators.definition import Definition
-from opdock.operators.recipes import Recipe
-from opdock.operators.registry import Registry, uses_host_kernel
-from opdock.plugin import ND, Format, Status, TensorSpec, UnsupportedError
-from opdock.runtime.device import Device
-from opdock.runtime.execution.host_launches import snapshot
+from opdock.kernels import KernelTask, ShapeKind
+from opdock.operators.calls import Call
+from opdock.operators.dependencies import FollowedFunction
+from opdock.plugin import (
+    ALIGNMENT,
+    Binding,
+    CheckError,
+    CoreType,
+    Implementation,
+    KernelCode,
+    Launchable,
+    LaunchConfig,
+    ParameterKind,
+    Status,
+    TensorSpec,
+)
+from opdock.runtime.context import Context, DeviceBase
+from opdock.runtime.execution.cache import CacheEntry
+from opdock.runtime.execution.executable import Executable
+from opdock.runtime.launching.dynamic_shapes import PromisedTensor, reading_shapes
+from opdock.runtime.launching.host_launches import HostLaunch, Outcome
 from opdock.runtime.loading.handles import KernelHandle
-from opdock.runtime.loading.loader import Loader
-from opdock.runtime.support.call_sites import warn_of_fallback
-from opdock.runtime.tensors.tensor import Tensor
+from opdock.runtime.scheduling.timeline import Timeline
+from opdock.runtime.streams.events import Event
+from opdock.runtime.streams.stream import Stream, require_running, timeline_of
+from opdock.runtime.tensors.tensor import Tensor, owned, signature_of, tensor_on
 
-PLAN_CACHE_SIZE = 10_000
-_EXACTLY_COMPARED = frozenset({type(None), bool, int, str, bytes})
+Outputs = Tensor | Sequence[Tensor]
 
 
-class Planner:
-    """Makes recipes, and caches them. A model's planner has one handle; otherwise each recipe has its own."""
+def input_bindings(inputs: Sequence[Tensor | None]) -> list[Binding]:
+    return [tensor._binding(ParameterKind.IN) for tensor in inputs if tensor is not None]
 
-    def __init__(self, device: Device, loader: Loader | None = None) -> None:
-        self.device = device
-        self.registry = registry_of(device)
-        self._loader = loader
-        self._recipes: OrderedDict[object, Recipe] = OrderedDict() if loader else device._context.plans
-        self._with_user_code: dict[object, Recipe] = {}
-        """For each combination of the user's functions, the first recipe that this planner made with it."""
 
-    def recipe(
-        self,
-        definition: Definition,
-        tensors: Sequence[Tensor | None],
-        attrs: Mapping[str, Any],
-        preference: Preference,
-    ) -> Recipe:
-        inputs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
-        key = _cache_key(definition, inputs, attrs, preference)
-        lock = self.device._context.lock
-        with lock:
-            if recipe := self._recipes.get(key):
-                self._recipes.move_to_end(key)
-        if recipe is None or not recipe.is_current():
-            shape_rule = recipes.versions_of(definition.user_shape_rule)
-            recipe = self._make(call_on(definition, tensors, attrs, preference))
-            if shape_rule:
-                recipe = replace(recipe, user_functions=(*shape_rule, *recipe.user_functions))
-            with lock:
-                if recipe.user_functions:
-                    functions = [function for function, _ in recipe.user_functions]
-                    kernels = [id(kernel) for kernel, _ in recipe.user_kernels]
-                    self._with_user_code.setdefault((*functions, *kernels), recipe)
-                if key is not None:
-                    self._recipes[key] = recipe
-                if len(self._recipes) > PLAN_CACHE_SIZE:
-                    self._recipes.popitem(last=False)
-        return recipe
+def unpacked(outputs: Sequence[Tensor]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+@dataclass(eq=False, slots=True)
+class PreparedCall(CacheEntry):
+    """A call's executable, with what is needed to give it tensors. It holds none.
+
+    Its binding table has the inputs that are present, then the outputs, and then any workspace.
+    """
+
+    context: Context
+    call: Call
+    config: LaunchConfig
+    executable: Executable | None = None
+    """None if there is nothing to do, or for a host kernel, whose executable each plan has for itself."""
+    workspace_size: int = 0
+    _: KW_ONLY
+    host: HostLaunch | None = None
+    tiling_keys: tuple[int, ...] = ()
+    core_type: CoreType = CoreType.NO_CALC
+    tasks: tuple[KernelTask, ...] = ()
+    handle: KernelHandle | None = None
+    implementation: Implementation | None = None
+    user_kernels: tuple[tuple[Launchable, KernelCode], ...] = ()
+    user_functions: tuple[tuple[FollowedFunction, int], ...] = ()
+    """The user's shape rule and tiling function, each with the version that gave this call."""
+    _specs: list[TensorSpec] = field(init=False)
+    """The spec of each binding but the workspace."""
+    _sizes: list[int] = field(init=False)
+    _input_count: int = field(init=False)
+    _may_be_any_input: bool = field(init=False)
+    _simple_output: str | None = field(init=False)
+    """The signature of its output, if that one tensor is all that it needs beside its inputs."""
+
+    def __post_init__(self) -> None:
+        definition, first = self.call.definition, self.call.outputs[0]
+        self._specs = [spec for spec in (*self.call.inputs, *self.call.outputs) if spec]
+        self._sizes = [spec.nbytes for spec in self._specs]
+        self._input_count = len(self._specs) - len(self.call.outputs)
+        self._may_be_any_input = definition.in_place and len(set(self._specs)) == 1
+        is_simple = self.executable and not (self.executable.cleans or self.workspace_size)
+        is_simple = is_simple and len(self.call.outputs) == 1 and definition.knows_shapes_beforehand
+        self._simple_output = signature_of(self.context.session_id, first, False) if is_simple else None
+        self.nbytes = self.executable.nbytes if self.executable else self.nbytes
 
     def is_current(self) -> bool:
-        """Return whether every kernel, shape rule and tiling of the user's that it has used is unchanged.
-
-        A model keeps plans, which do not check that. So it asks before each run, and starts afresh if not.
-        """
-        return all(map(Recipe.is_current, self._with_user_code.values()))
-
-    def forget(self) -> None:
-        """Drop every cached recipe, so that `is_current` speaks only of those that are made from now on."""
-        with self.device._context.lock:
-            self._recipes.clear()
-            self._with_user_code.clear()
-
-    def explain(self, call: Call) -> tuple[list[Verdict], str | None]:
-        """The verdicts on all that could serve the call, and what happens if none does."""
-        if _has_no_work(call) and call.definition.shape_kind == ShapeKind.INPUT_SHAPES:
-            return [], "nothing runs, since every output is empty"
-        verdicts = self.registry.verdicts(call)
-        if any(verdict.is_chosen for verdict in verdicts):
-            return verdicts, None
-        if _is_packed(call):
-            return verdicts, "no kernel fits: a packed tensor serves only the call that it was packed for"
-        if call.definition.shape_kind != ShapeKind.INPUT_SHAPES:
-            return verdicts, "its NumPy formula runs on the host, since its shapes depend on the data"
-        if self.registry.has_formulas:
-            return verdicts, f"{self.device.backend} runs its NumPy formula as a kernel"
-        return (
-            verdicts,
-            "no kernel fits: the call falls back to its NumPy formula, unless fallback is 'error'",
+        """Return whether the user's kernels, shape rule and tiling are still as they were for this call."""
+        return all(function.version() == version for function, version in self.user_functions) and all(
+            kernel.code() is code for kernel, code in self.user_kernels
         )
 
-    def _make(self, call: Call) -> Recipe:
-        device, definition = self.device, call.definition
-        if _has_no_work(call):
-            return Recipe(call)
-        if choice := self.registry.select(call):
-            return recipes.tiled(call, choice, self._loader or Loader(KernelHandle(device)))
-        if _is_packed(call):
-            raise UnsupportedError(
-                f"{self._lack(call)}; a packed tensor serves only the call that it was packed for",
-                code=Status.NO_KERNEL,
+    def new_executable(self, outcome: Outcome | None = None) -> Executable:
+        """Return the executable for one plan, or for one run that leaves its shapes in `outcome`."""
+        context, executable = self.context, self.executable
+        if self.host:
+            return Executable(context, self.host.commands(context, self.config, outcome))
+        if executable and outcome:
+            read = reading_shapes(
+                context, self.call.definition.op_type, len(self._specs), self.call.outputs, outcome
             )
-        if uses_host_kernel(call):
-            return recipes.on_host(call, definition.host_kernel)
-        if definition.shape_kind != ShapeKind.INPUT_SHAPES:
-            return recipes.on_host(call)
-        if self.registry.has_formulas:
-            return recipes.formula_as_kernel(device._context, call)
-        self.permit_fallback(definition.op_type, lambda: self._lack(call), "its NumPy formula")
-        return recipes.on_host(call, is_fallback=True)
+            return Executable(context, [*executable.commands, read], executable.cleans)
+        return executable or Executable(context, [])
 
-    def permit_fallback(self, op_type: str, lack: Callable[[], str], means: str) -> None:
-        """Refuse it, warn of it once, or let it pass, as the device says."""
-        if self.device._fallback == "error":
-            raise UnsupportedError(
-                f"{lack()}, and fallback is 'error'; change the call, or allow {means} with fallback='allow'",
-                code=Status.NO_KERNEL,
+    def submit(
+        self, device: DeviceBase, bindings: list[Binding], out: Outputs | None, stream: Stream | None
+    ) -> Any:
+        """Queue the call and return its outputs. `bindings` are those of its inputs, and are added to."""
+        context, executable, signature = self.context, self.executable, self._simple_output
+        self.last_used = context.calls.clock
+        timeline = device._default_timeline if stream is None else timeline_of(device, stream)
+        # The usual calls take the same steps as in `submit_any`, for one output and with no loops.
+        if signature and executable and out is None:
+            allocation = context.allocate(self._sizes[-1], timeline)
+            lease: Any = allocation.lease
+            bindings.append((lease.chunk.memory, 0, lease))
+            if timeline.submit(executable, bindings):
+                context.pool.watch(allocation)
+            elif context.hazards.captures:
+                self.note_new_outputs(timeline, bindings[-1:])
+            return Tensor(device, allocation, 0, self._specs[-1], signature)
+        if executable and isinstance(out, Tensor) and out._signature == signature:
+            allocation, offset = out._allocation, out._offset
+            if (lease := allocation.lease) and not allocation.read_only_because:
+                is_apart = True
+                for _, start, other in bindings:
+                    if other is lease and not (start == offset and self._may_be_any_input):
+                        is_apart = False
+                bindings.append((lease.chunk.memory, offset, lease))
+                if not is_apart:
+                    self.check_overlap(bindings)
+                timeline.submit(executable, bindings)
+                return out
+        return self.submit_any(device, bindings, out, timeline)
+
+    def submit_any(
+        self,
+        device: DeviceBase,
+        bindings: list[Binding],
+        out: Outputs | None,
+        timeline: Timeline,
+        workspace: Tensor | None = None,
+        executable: Executable | None = None,
+        node: str | None = None,
+    ) -> Any:
+        """Do what `submit` does, for any call.
+
+        A plan may give its user's workspace and its own executable, and a model the name of its node.
+        """
+        context, definition = self.context, self.call.definition
+        context.check_open()
+        outcome = None if definition.knows_shapes_beforehand else Outcome()
+        if outcome and out is None:
+            action = f"run {definition.op_type}, whose shapes depend on the data,"
+            require_running(device, timeline, action, Status.NOT_CAPTURABLE)
+        outputs = self.outputs(device, bindings, out, timeline)
+        new = [tensor._allocation for tensor in outputs if out is None]
+        if workspace is not None and not outcome:
+            bindings.append(self._checked_workspace(device, workspace, bindings))
+        elif self.workspace_size:
+            new.append(context.allocate(self.workspace_size, timeline))
+            lease: Any = new[-1].lease
+            bindings.append((lease.chunk.memory, 0, lease))
+
+        executable = executable or self.new_executable(outcome)
+        executable.check_cleans(bindings)
+        if node and context.profiler:
+            executable = Executable(
+                context, [replace(x, label=x.label_in(node)) for x in executable.commands]
             )
-        if self.device._fallback == "warn" and op_type not in self.registry.warned_of:
-            self.registry.warned_of.add(op_type)
-            warn_of_fallback(f"{lack()}, so {means} runs on the host")
+        task = timeline.submit(executable, bindings)
+        for allocation in new if task else ():
+            context.pool.watch(allocation)
+        if out is None:
+            self.note_new_outputs(timeline, bindings[self._input_count : len(self._specs)])
+        if not outcome:
+            return unpacked(outputs)
+        done = Event(device, task)
+        bounds: list[Tensor | None] = [*outputs] or [None] * len(self.call.outputs)
+        return unpacked([PromisedTensor(device, done, outcome, i, bound) for i, bound in enumerate(bounds)])
 
-    def _lack(self, call: Call) -> str:
-        reasons = in_short(self.registry.verdicts(call))
-        return f"backend {self.device.backend!r} has no kernel for {call} ({reasons})"
+    def outputs(
+        self, device: DeviceBase, bindings: list[Binding], out: Outputs | None, timeline: Timeline | None
+    ) -> Sequence[Tensor]:
+        """Return `out` checked, or else new tensors, and add them to the inputs' bindings."""
+        definition, specs = self.call.definition, self.call.outputs
+        outputs: Sequence[Tensor]
+        if out is None:
+            specs = () if definition.shape_kind == ShapeKind.COMPUTED else specs
+            outputs = [tensor_on(device, self.context.allocate(x.nbytes, timeline), x) for x in specs]
+        elif definition.knows_shapes_beforehand:
+            outputs = tuple(out) if isinstance(out, list | tuple) else (out,)  # type: ignore[assignment]
+            self.require_specs(device, "output", outputs, specs)
+        else:
+            raise self.call.refusal(
+                "got out=, but its shapes are known only after it runs; use the tensors that it returns"
+            )
+        bindings += [tensor._binding(ParameterKind.OUT) for tensor in outputs]
+        if out is not None:
+            self.check_overlap(bindings)
+        return outputs
 
+    def require_specs(
+        self, device: DeviceBase, role: str, tensors: Sequence[object], specs: Sequence[TensorSpec | None]
+    ) -> None:
+        given = [None if x is None else owned(device, x, f"{role} {i}")._spec for i, x in enumerate(tensors)]
+        if given != [*specs]:
+            got, wanted = (", ".join(map(str, each)) for each in (given, specs))
+            raise self.call.refusal(f"got {got} as its {role}s; give {wanted}, or plan again")
 
-def call_on(
-    definition: Definition, tensors: Sequence[Tensor | None], attrs: Mapping[str, Any], preference: Preference
-) -> Call:
-    attrs = snapshot(definition.op_type, attrs)
-    inputs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
-    outputs = definition.infer(inputs, attrs, lambda: [None if t is None else t.numpy() for t in tensors])
-    return Call(definition, inputs, outputs, attrs, preference)
+    def check_overlap(self, bindings: Sequence[Binding]) -> None:
+        """Refuse an output that overlaps another tensor, unless it may be, and is, that very input."""
+        specs, sizes = self._specs, self._sizes
+        for written in range(self._input_count, len(specs)):
+            _, start, lease = bindings[written]
+            for number in range(written):
+                _, other_start, other = bindings[number]
+                if other is not lease or not -sizes[written] < start - other_start < sizes[number]:
+                    continue
+                is_that_input = (
+                    number < self._input_count and start == other_start and specs[number] == specs[written]
+                )
+                if sizes[number] and sizes[written] and not (is_that_input and self.call.definition.in_place):
+                    raise self.call.refusal(
+                        "has an output that overlaps another of its tensors; give out= memory of its own"
+                    )
 
+    def note_new_outputs(self, timeline: Timeline, outputs: Sequence[Binding]) -> None:
+        """Tell the stream's capture, if it has one, that these outputs hold nothing until its graph runs."""
+        if capture := self.context.hazards.capture_of(timeline):
+            capture.add_new_outputs(outputs)
 
-def _has_no_work(call: Call) -> bool:
-    return call.definition.knows_shapes_beforehand and not any(output.size for output in call.outputs)
-
-
-def _is_packed(call: Call) -> bool:
-    return any(spec and spec.format is not ND for spec in (*call.inputs, *call.outputs))
-
-
-def _cache_key(
-    definition: Definition,
-    inputs: tuple[TensorSpec | None, ...],
-    attrs: Mapping[str, Any],
-    preference: Preference,
-) -> tuple[object, ...] | None:
-    if definition.shape_kind == ShapeKind.INPUT_VALUES:
-        return None
-    try:
-        return definition, definition.revision, inputs, exact_key(attrs), preference
-    except NoExactKeyError:
-        return None
-
-
-class NoExactKeyError(Exception):
-    """An attribute is of a type whose equality we cannot judge, so its call is not cached."""
-
-
-def exact_key(value: Any) -> tuple[object, ...]:
-    """Return a key that is equal only for identical attributes, and whose `repr` loses nothing either.
-
-    `==` would take 0.0 for -0.0 and 1 for True, and would never find a NaN again. The key holds nothing
-    that the caller could edit.
-
-    Raises:
-        NoExactKeyError: If the value may have state that the key would miss, as a masked array has.
-    """
-    kind = type(value)
-    if kind in _EXACTLY_COMPARED:
-        return kind, value
-    if kind is float:
-        return kind, struct.pack("d", value)
-    if kind is dict:
-        return kind, *map(exact_key, value.items())
-    if kind is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
-        return kind, *map(exact_key, value)
-    if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
-        return kind, value.dtype, value.shape, value.tobytes()  # not dtype.str, which many ml_dtypes share
-    if isinstance(value, type | np.dtype | enum.Enum | Format):
-        return kind, value
-    raise NoExactKeyError
-
-
-def registry_of(device: Device) -> Registry:
-    """Return the device's implementations, which its backend registers at the first call of this."""
-    context = device._context
-    context.check_open()
-    with context.lock:
-        registry: Registry = context.registry or Registry(device)
-        context.registry = registry
-        return registry
+    def _checked_workspace(
+        self, device: DeviceBase, workspace: Tensor, bindings: Sequence[Binding]
+    ) -> Binding:
+        region = owned(device, workspace, "workspace")._region(ParameterKind.OUT)
+        if workspace.nbytes < self.workspace_size:
+            raise CheckError(
+                f"the workspace has {workspace.nbytes} bytes, but {self.call.definition.op_type} needs "
+                f"{self.workspace_size}; allocate plan.workspace_size bytes, or leave workspace= out",
+                code=Status.INVALID_OPERATOR_CALL,
+            )
+        if region.start % ALIGNMENT:
+            raise self.call.refusal(
+                f"got a workspace at byte {region.start}; it must start at a multiple of {ALIGNMENT}"
+            )
+        for (_, start, lease), nbytes in zip(bindings, self._sizes, strict=True):
+            if region.overlaps(region._replace(lease=lease, start=start, stop=start + nbytes)):
+                raise self.call.refusal(
+                    "got a workspace that overlaps one of its tensors; give it memory of its own"
+                )
+        return region.binding

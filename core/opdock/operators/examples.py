@@ -9,7 +9,7 @@ import numpy.typing as npt
 from opdock.operators.calls import Call, Preference
 from opdock.operators.definition import Array, Definition, spec_of
 from opdock.plugin import OpImplMode, TensorSpec, dtype_of
-from opdock.runtime.tensors.tensor import checked_dtype, checked_shape
+from opdock.runtime.tensors.specs import checked_dtype, checked_shape
 
 DEFAULT_SHAPE = 64, 64
 

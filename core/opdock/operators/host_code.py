@@ -12,21 +12,20 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from opdock.kernels.binaries.files import read_file
 from opdock.operators.definition import Definition
 from opdock.operators.examples import Example
 from opdock.plugin import Implementation, PackageError
 
-if TYPE_CHECKING:
-    from opdock.operators.operator import Operator
-
 MAX_SOURCE_BYTES = 2**24
 _MARK = "__opdock_host_code__"
 
 
 class Offer(NamedTuple):
+    """An implementation that a package gives an operator."""
+
     definition: Definition
     implementation: Implementation
     examples: tuple[Example, ...]
@@ -34,7 +33,10 @@ class Offer(NamedTuple):
 
 @dataclass
 class HostCode:
-    operators: dict[str, "Operator"] = field(default_factory=dict)
+    """What a package's Python file has defined and offered."""
+
+    operators: dict[str, Any] = field(default_factory=dict)
+    """Each `Operator` that it defines, by op type."""
     offers: list[Offer] = field(default_factory=list)
     is_whole: bool = False
 
@@ -45,7 +47,7 @@ _known: dict[tuple[Path, bytes], HostCode] = {}
 
 
 def collector() -> HostCode | None:
-    """The host code whose top level is running, unless that is importing another module just now."""
+    """Return the host code whose top level is running, unless that is importing another module just now."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -54,7 +56,7 @@ def collector() -> HostCode | None:
 
 
 def read_source(path: Path) -> bytes:
-    """The same, however an editor or git has saved it."""
+    """Return the file's source, which is the same however an editor or git has saved it."""
     return read_file(path, MAX_SOURCE_BYTES).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
 

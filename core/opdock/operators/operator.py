@@ -7,13 +7,16 @@ import numpy.typing as npt
 
 from opdock.kernels import HostKernel, ShapeKind
 from opdock.kernels.binaries.files import package_folders
-from opdock.operators import host_code, repeats
-from opdock.operators.calls import Preference, in_full
+from opdock.operators import host_code
+from opdock.operators.calls import in_full
 from opdock.operators.definition import Definition, ShapeRule, spec_of
-from opdock.operators.dispatch import Planner, call_on, registry_of
+from opdock.operators.dispatch import Outputs, input_bindings
 from opdock.operators.examples import Example
+from opdock.operators.keys import NoExactKeyError, exact_key
 from opdock.operators.op_types import OP_TYPES
-from opdock.operators.plan import Outputs, Plan
+from opdock.operators.plan import Plan
+from opdock.operators.planner import Planner, call_on, device_of
+from opdock.operators.registry import registry_of
 from opdock.plugin import (
     ND,
     ArgumentError,
@@ -23,21 +26,22 @@ from opdock.plugin import (
     LaunchConfig,
     OpImplMode,
     ParameterKind,
-    Status,
     TensorSpec,
     UnsupportedError,
 )
 from opdock.plugin.modes import checked_deterministic, checked_mode, each_mode
 from opdock.plugin.operators import TilingFunction
-from opdock.runtime.device import Device
-from opdock.runtime.execution.kernel_launches import checked_config
 from opdock.runtime.launching.binary import is_tiling_key
 from opdock.runtime.streams.stream import Stream
-from opdock.runtime.tensors.tensor import Tensor, checked_dtype, host_array
+from opdock.runtime.tensors.specs import checked_dtype, host_array
+from opdock.runtime.tensors.tensor import Tensor, owned
+
+_MISS = object()
+"""Stands in a key for an argument that no cached call can have."""
 
 
 class Operator:
-    """Call it to queue the operation, or `plan` it once and run the plan many times."""
+    """An operator. Call it to queue the operation, or `plan` it once and run the plan many times."""
 
     def __init__(self, definition: Definition, doc: str | None) -> None:
         self._definition = definition
@@ -53,24 +57,33 @@ class Operator:
     def __call__(
         self, *inputs: Tensor | None, out: Outputs | None = None, stream: Stream | None = None, **options: Any
     ) -> Any:
-        """Both phases in one call. Takes what `plan` takes, and returns what `Plan.run` returns."""
-        if type(out) is not Tensor:
-            return self.plan(*inputs, out=out, **options).run(stream=stream)
-        key = (
-            self,
-            self._definition.revision,
-            repeats.options_key(options) if options else (),
-            id(out),
-            *map(id, inputs),
-        )
-        if repeat := out._device._context.repeats.get(key):
-            work, is_user_code_current, _ = repeat
-            if is_user_code_current is None or is_user_code_current():
-                out._device._resubmit(work, stream)
-                return out
-        plan = self.plan(*inputs, out=out, **options)
-        repeats.remember(key, plan, [*inputs, out])
-        return plan.run(stream=stream)
+        """Do both phases in one call. It takes what `plan` takes, and returns what `Plan.run` returns."""
+        # This is the path of every eager call: one look-up, and then an allocation and a submission.
+        definition = self._definition
+        device: Any = None
+        if options:
+            inputs = definition.by_position(inputs, options)
+        key: list[object] = [definition.cache_token]
+        bindings = []
+        for tensor in inputs:
+            if isinstance(tensor, Tensor) and (lease := tensor._allocation.lease):
+                key.append(tensor._signature)
+                bindings.append((lease.chunk.memory, tensor._offset, lease))
+                device = tensor._device
+            else:
+                key.append(None if tensor is None else _MISS)
+        if options:
+            try:
+                key.append(exact_key(options))
+            except NoExactKeyError:
+                key.append(_MISS)
+
+        prepared = device._context.calls.entries.get(tuple(key)) if device else None
+        if not prepared or (prepared.user_functions and not prepared.is_current()):
+            device = device_of(definition, inputs, options)
+            prepared = Planner(device).prepare(definition, inputs, options)
+            bindings = input_bindings(inputs)
+        return prepared.submit(device, bindings, out, stream)
 
     def plan(
         self,
@@ -81,15 +94,28 @@ class Operator:
         config: LaunchConfig | None = None,
         **attrs: Any,
     ) -> Plan:
-        """Check the call, select its kernels and tile it. Without `out`, the outputs are allocated.
+        """Check the call, select its kernels and tile it.
 
-        `impl_mode` and `deterministic` default to the device's.
+        Args:
+            *inputs: The tensors, with None for an optional one that is absent.
+            out: The tensor or tensors to write. Without it, they are allocated.
+            impl_mode: Which kernels are preferred, by default as for the device.
+            deterministic: Whether every run must give the same bits, by default as for the device.
+            config: The options of each of its launches.
+            **attrs: The operator's attributes, and inputs that are given by name.
+
+        Returns:
+            A plan that holds the tensors, and can run often.
+
+        Raises:
+            ArgumentError: If the operator does not take these inputs, attributes or outputs.
+            UnsupportedError: If the backend has no kernel for the call, and fallback is "error".
         """
-        device, tensors, attrs = self._bound(inputs, attrs)
-        recipe = Planner(device).recipe(
-            self._definition, tensors, attrs, preference_of(device, impl_mode, deterministic)
-        )
-        return Plan(device, recipe, tensors, out, checked_config(config))
+        settings = {"impl_mode": impl_mode, "deterministic": deterministic, "config": config}
+        inputs = self._definition.by_position(inputs, attrs)
+        options = attrs | {name: value for name, value in settings.items() if value is not None}
+        device = device_of(self._definition, inputs, options)
+        return Plan(device, Planner(device).prepare(self._definition, inputs, options), inputs, out)
 
     def explain(
         self,
@@ -98,15 +124,20 @@ class Operator:
         deterministic: bool | None = None,
         **attrs: Any,
     ) -> str:
-        """Which kernels this call would get, and why no others. Nothing is compiled or run."""
-        device, tensors, attrs = self._bound(inputs, attrs)
-        call = call_on(self._definition, tensors, attrs, preference_of(device, impl_mode, deterministic))
+        """Return text that says which kernels this call would get, and why. Nothing is compiled or run."""
+        inputs = self._definition.by_position(inputs, attrs)
+        device = device_of(self._definition, inputs, attrs)
+        for position, tensor in enumerate(inputs):
+            if tensor is not None:
+                owned(device, tensor, f"input {position} of {self.op_type}")
+        options = attrs | {"impl_mode": impl_mode, "deterministic": deterministic}
+        call = call_on(device, self._definition, inputs, options)
         return "\n".join(in_full(*Planner(device).explain(call)))
 
     def formula(
         self, *inputs: npt.ArrayLike | None, impl_mode: OpImplMode | str = OpImplMode.DEFAULT, **attrs: Any
     ) -> Any:
-        """The reference result for NumPy arrays, computed on the host."""
+        """Return the reference result for NumPy arrays, computed on the host."""
         given, attrs = self._definition.bind(inputs, attrs)
         arrays = [None if value is None else host_array(value) for value in given]
         specs = [None if array is None else spec_of(array) for array in arrays]
@@ -115,7 +146,7 @@ class Operator:
         return results[0] if len(results) == 1 else tuple(results)
 
     def prepack(self, name: str, weights: Tensor, **attrs: Any) -> Tensor:
-        """Input `name` in the format that the backend's kernels read fastest, or itself if there is none."""
+        """Return input `name` in the format that the backend reads fastest, or itself if there is none."""
         if name not in self._definition.input_names or not isinstance(weights, Tensor):
             inputs = ", ".join(self._definition.input_names)
             raise ArgumentError(
@@ -202,46 +233,8 @@ class Operator:
                 f"a package can give {self.op_type}, which it does not define, nothing but device kernels"
             )
         self._definition.revision += 1
+        self._definition.cache_token = object()
         return self._definition
-
-    def _bound(
-        self, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
-    ) -> tuple[Device, tuple[Tensor | None, ...], dict[str, Any]]:
-        tensors, attrs = self._definition.bind(inputs, attrs)
-        device = next((tensor.device for tensor in tensors if isinstance(tensor, Tensor)), None)
-        if device is None:
-            raise ArgumentError(
-                f"{self.op_type} got no tensor; put arrays on a device first, with dev.tensor(array)",
-                code=Status.INVALID_OPERATOR_CALL,
-            )
-        device._context.check_open()
-        for position, tensor in enumerate(tensors):
-            if tensor is not None:
-                device._own(tensor, f"input {position} of {self.op_type}")
-        return device, tensors, attrs
-
-
-def preference_of(
-    device: Device, impl_mode: OpImplMode | str | None = None, deterministic: bool | None = None
-) -> Preference:
-    return Preference.of(
-        device.impl_mode if impl_mode is None else checked_mode(impl_mode),
-        device.deterministic if deterministic is None else checked_deterministic(deterministic),
-    )
-
-
-def planned(
-    planner: Planner,
-    op: Operator,
-    inputs: Sequence[Tensor | None],
-    attrs: Mapping[str, Any],
-    out: Tensor | None = None,
-    node: str | None = None,
-) -> Plan:
-    """As `op.plan`, but with this planner's cache and handle."""
-    device, tensors, attrs = op._bound(inputs, attrs)
-    recipe = planner.recipe(op._definition, tensors, attrs, preference_of(device))
-    return Plan(device, recipe, tensors, out, checked_config(None), node)
 
 
 def converted(planner: Planner, weights: Tensor, format: Format) -> Tensor:
@@ -250,7 +243,8 @@ def converted(planner: Planner, weights: Tensor, format: Format) -> Tensor:
     # On a stream of its own, so that the result is complete on return, as dev.tensor's is.
     weights._ready(ParameterKind.IN)
     stream = weights.device.stream()
-    packed: Tensor = planned(planner, trans_data, [weights], {"format": format}).run(stream=stream)
+    prepared = planner.prepare(trans_data._definition, [weights], {"format": format})
+    packed: Tensor = prepared.submit(weights.device, input_bindings([weights]), None, stream)
     stream.synchronize()
     return packed
 
@@ -309,18 +303,19 @@ def _known(op_type: str) -> Operator | None:
 
         package = Package(folder)
         if package.defines(op_type) and (found := package.host_code().operators.get(op_type)):
+            assert isinstance(found, Operator)
             return found
     return None
 
 
 def users_operator(op_type: str) -> Operator | None:
-    """Never a built-in one, since another domain may mean something else by its name."""
+    """Return a user's or package's operator. Another domain may mean something else by a built-in name."""
     owner, _ = _defined.get(op_type, ("", None))
     return None if owner.partition(".")[0] == "opdock" else _known(op_type)
 
 
 def find_operator(op_type: str) -> Operator:
-    """The operator of this op type that the process has defined, or else that a package defines."""
+    """Return the operator of an op type that the process or a package defines, or raise `ArgumentError`."""
     if found := _known(op_type):
         return found
     raise ArgumentError(

@@ -14,8 +14,8 @@ from dataclasses import replace
 from opdock.kernels import ShapeKind
 from opdock.kernels.binaries.values import KernelBinary
 from opdock.operators.calls import Call
-from opdock.operators.choices import Choice
-from opdock.operators.dispatch import Planner
+from opdock.operators.planner import Planner
+from opdock.operators.selection import Choice
 from opdock.operators.tiling import tile
 from opdock.plugin import ND, ArgumentError, CompileError, DeviceInfo, Error, TensorSpec
 from opdock.runtime.loading.handles import KernelHandle
@@ -36,8 +36,7 @@ def binaries_at_other_sizes(planner: Planner) -> list[KernelBinary]:
     They are taken from the model's own store or packages if those have them, and else compiled.
     """
     assert planner._loader
-    with planner.device._context.lock:
-        calls = [recipe.call for recipe in planner._recipes.values() if recipe.implementation]
+    calls = [prepared.call for _, prepared in planner.prepared_calls.items() if prepared.implementation]
     handle = KernelHandle(planner.device)
     loader = planner._loader._replace(handle=handle, on_miss=None)
     seen: set[object] = set()
@@ -77,7 +76,7 @@ def _requests_of(call: Call, choice: Choice, info: DeviceInfo) -> list[Request]:
     """Return what the call's launches need loaded, or nothing if its tiling cannot serve these sizes."""
     info = replace(info, vector_width=choice.vector_width or info.vector_width)
     try:
-        return [launch.request for launch in tile(call, choice.implementation, info).launches]
+        return [request for _, _, request in tile(call, choice.implementation, info)[0]]
     except Error:  # as for more blocks than the device runs
         return []
 

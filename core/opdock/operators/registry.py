@@ -8,10 +8,9 @@ import numpy as np
 
 from opdock.kernels import ShapeKind
 from opdock.operators.calls import Call, Mismatch, Verdict
-from opdock.operators.choices import Choice
 from opdock.operators.definition import Definition
 from opdock.operators.op_types import OP_TYPES
-from opdock.operators.selection import Candidates
+from opdock.operators.selection import Candidates, Choice
 from opdock.plugin import ND, Format, Implementation
 from opdock.runtime.device import Device
 from opdock.runtime.support.call_sites import warn_of_fallback
@@ -28,10 +27,10 @@ class Registry:
         self.has_formulas = False
         self.warned_of: set[str] = set()
         self._backend = device.backend
-        self._takes = context.supply.takes
+        self._takes = context.binaries.resolver.takes
         self._implementations: dict[int, list[Implementation]] = {}
         self._packages = _packages_for(device)
-        context.backend.call("opdock_register_ops", device=context.handle, registry=self)
+        context.call("opdock_register_ops", registry=self)
 
     def add(self, implementation: Implementation) -> None:
         if not isinstance(implementation, Implementation):
@@ -40,14 +39,14 @@ class Registry:
 
     @property
     def implementations(self) -> list[Implementation]:
-        """The backend's own."""
+        """The backend's own implementations."""
         return [each for same_op in self._implementations.values() for each in same_op]
 
     def add_formulas(self) -> None:
         self.has_formulas = True
 
     def select(self, call: Call) -> Choice | None:
-        """None leaves the call to the operator's host kernel or formula."""
+        """Return what serves the call, or None to leave it to the operator's host kernel or formula."""
         definition = call.definition
         if not definition.knows_shapes_beforehand:
             bounded = (
@@ -79,7 +78,7 @@ class Registry:
         return choice
 
     def verdicts(self, call: Call) -> list[Verdict]:
-        """On everything that `select` could choose, in its order. This loads no code."""
+        """Return a verdict on everything that `select` could choose, in its order. This loads no code."""
         definition = call.definition
         verdicts = self._users(definition).verdicts(call)
         if definition.host_kernel:
@@ -106,7 +105,7 @@ class Registry:
     def preferred_format(
         self, definition: Definition, name: str, dtype: np.dtype[Any], attrs: Mapping[str, Any]
     ) -> Format:
-        """The format that is worth converting an input to, if it never changes."""
+        """Return the format that is worth converting an input to, if it never changes."""
         if self.is_overridden(definition, dtype):
             return ND  # packing would steer the call away from those kernels
         candidates = self._backends(definition).serving(dtype, attrs)
@@ -120,12 +119,22 @@ class Registry:
 
 
 def _may_have_kernels(call: Call) -> bool:
-    """Among the operators whose shapes depend on the data, a backend may serve the bounded ones."""
+    """Return whether a backend may serve a call whose shapes depend on the data, as it may a bounded one."""
     return call.definition.shape_kind == ShapeKind.BOUNDED and all(spec.size for spec in call.outputs)
 
 
 def uses_host_kernel(call: Call) -> bool:
     return bool(call.definition.host_kernel) and not call.formula_mode
+
+
+def registry_of(device: Device) -> Registry:
+    """Return the device's implementations, which its backend registers at the first call of this."""
+    context = device._context
+    context.check_open()
+    with context.lock:
+        registry: Registry = context.registry or Registry(device)
+        context.registry = registry
+        return registry
 
 
 def _packages_for(device: Device) -> list["Package"]:

@@ -1,19 +1,39 @@
 """Selection among implementations that are Python objects: a user's, or a backend's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
 from opdock.kernels.binaries.values import BINARY_FORM
 from opdock.operators.calls import Call, Mismatch, Verdict
-from opdock.plugin import ND, PYTHON_FORM, Implementation, KernelCode, OpImplMode
+from opdock.operators.dependencies import FollowedFunction
+from opdock.plugin import ND, PYTHON_FORM, Implementation, KernelCode, Launchable, OpImplMode
 from opdock.plugin.dtypes import dtype_name
 from opdock.plugin.modes import each_mode, mode_names
 
 
+class Choice(NamedTuple):
+    """The implementation that serves a call, with what is needed to load it and to know when it is stale."""
+
+    implementation: Implementation
+    prebuilt: Sequence[PrebuiltBinaries] = ()
+    """Where the kernels of its atomic cleans may be found compiled."""
+    user_kernels: Sequence[tuple[Launchable, KernelCode]] = ()
+    """The kernels that may yet be changed, each with its code as it is now."""
+    user_tiling: FollowedFunction | None = None
+    """The tiling function of the user or package, through which the implementation's tiling goes."""
+    vector_width: int | None = None
+    """The vector width of its binaries, if they were built beforehand."""
+    source: Implementation | None = None
+    """The implementation as the user registered it, if it is the user's."""
+    is_backends: bool = False
+    """Whether the backend registered the implementation."""
+
+
 class Candidates:
-    """Of those that fit a call and have its best mode, the first is chosen."""
+    """Implementations of one operator, of which the first that fits a call in its best mode is chosen."""
 
     def __init__(
         self,
@@ -43,7 +63,7 @@ class Candidates:
         return verdicts
 
     def serving(self, dtype: np.dtype[Any], attrs: Any) -> list[Implementation]:
-        """Those that serve this first input and these attributes, in whatever format and mode."""
+        """Return those that serve this first input and these attributes, in whatever format and mode."""
         return [i for i in self._implementations if not any(self._basic_mismatches(i, dtype, attrs))]
 
     def _mismatches(self, implementation: Implementation, call: Call) -> Iterator[Mismatch]:
@@ -87,7 +107,7 @@ def by_mode(implementations: Sequence[Implementation], modes: Sequence[OpImplMod
 
 
 def preferred_modes(requested: OpImplMode) -> list[OpImplMode]:
-    """Those asked for, the highest first, and then those that may stand in."""
+    """Return the modes asked for, the highest first, and then those that may stand in."""
     asked = [mode for mode in reversed(each_mode(requested)) if mode != OpImplMode.DEFAULT]
     return list(dict.fromkeys([*asked, OpImplMode.HIGH_PRECISION, OpImplMode.HIGH_PERFORMANCE]))
 

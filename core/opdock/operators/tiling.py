@@ -1,6 +1,6 @@
 """Run an implementation's tiling function, check what it gives, and pack the arguments."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,30 +22,15 @@ from opdock.plugin import (
     Tiling,
 )
 from opdock.plugin.errors import is_interrupt
-from opdock.runtime.execution.kernel_launches import Arguments, checked_block_dim, pack
+from opdock.runtime.launching.arguments import Arguments, checked_block_dim, pack
 from opdock.runtime.launching.binary import is_tiling_key
 from opdock.runtime.loading.loader import Request
 
 
-class TiledLaunch(NamedTuple):
-    request: Request
-    block_dim: int
-    tail_block_dim: int
-    arguments: Arguments
-    operands: tuple[Operand, ...]
-    """One for each slot."""
-
-    @property
-    def kernel(self) -> KernelCode:
-        return self.request.sources[self.request.key].kernel
-
-
-class Tiled(NamedTuple):
-    launches: list[TiledLaunch]
-    workspace_size: int
-
-
-def tile(call: Call, implementation: Implementation, device: DeviceInfo) -> Tiled:
+def tile(
+    call: Call, implementation: Implementation, device: DeviceInfo
+) -> tuple[list[tuple[Tiling, Arguments, Request]], int]:
+    """Return each launch's tiling, packed arguments and needed kernels, and the workspace's size."""
     given = OpCall(
         tuple(spec and operand(OpIOType.INPUT, i, spec) for i, spec in enumerate(call.inputs)),
         tuple(operand(OpIOType.OUTPUT, i, spec) for i, spec in enumerate(call.outputs)),
@@ -63,14 +48,21 @@ def tile(call: Call, implementation: Implementation, device: DeviceInfo) -> Tile
     if not isinstance(tilings, list | tuple) or not all(isinstance(tiling, Tiling) for tiling in tilings):
         raise _tiling_error(call, f"gave {tilings!r}; return a list of od.Tiling, one for each launch")
     launches = [_launch(call, implementation, tiling, device) for tiling in tilings]
-    used = {(operand.io_type, operand.position) for launch in launches for operand in launch.operands}
+    used = {
+        (operand.io_type, operand.position)
+        for tiling in tilings
+        for operand in tiling.args
+        if isinstance(operand, Operand)
+    }
     if unused := [y.position for y in given.outputs if y.size and (y.io_type, y.position) not in used]:
         raise _tiling_error(call, f"gives output {unused[0]} to no kernel; add a launch that writes it")
     # Even an empty piece of workspace needs memory to lie in.
-    return Tiled(launches, max(given.workspace_size, int((OpIOType.WORKSPACE, 0) in used)))
+    return launches, max(given.workspace_size, int((OpIOType.WORKSPACE, 0) in used))
 
 
-def _launch(call: Call, implementation: Implementation, tiling: Tiling, device: DeviceInfo) -> TiledLaunch:
+def _launch(
+    call: Call, implementation: Implementation, tiling: Tiling, device: DeviceInfo
+) -> tuple[Tiling, Arguments, Request]:
     def code_of(key: int) -> KernelCode:
         if not is_tiling_key(key) or key not in implementation.kernels:
             raise _tiling_error(
@@ -81,9 +73,8 @@ def _launch(call: Call, implementation: Implementation, tiling: Tiling, device: 
     code = code_of(tiling.key)
     if not isinstance(tiling.args, list | tuple):
         raise _tiling_error(call, "gave args that are no tuple; write a single one as (x,)")
-    block_dim, tail_block_dim = (
-        checked_block_dim(device, code, n) for n in (tiling.block_dim, tiling.tail_block_dim)
-    )
+    for block_dim in (tiling.block_dim, tiling.tail_block_dim):
+        checked_block_dim(device, code, block_dim)
     args: list[Any] = list(tiling.args)
     arguments = pack(code, args, Operand)
     operands = tuple(args[slot.position] for slot in arguments.slots)
@@ -107,7 +98,7 @@ def _launch(call: Call, implementation: Implementation, tiling: Tiling, device: 
     is_alone = tiling.static or tiling.tail_key is not None or not implementation.one_binary
     sources = {key: source_of(key) for key in ([tiling.key] if is_alone else implementation.kernels)}
     tail = None if tiling.tail_key is None else (tiling.tail_key, source_of(tiling.tail_key))
-    return TiledLaunch(Request(sources, tiling.key, tail), block_dim, tail_block_dim, arguments, operands)
+    return tiling, arguments, Request(sources, tiling.key, tail)
 
 
 def operand(io_type: OpIOType, position: int, spec: TensorSpec) -> Operand:

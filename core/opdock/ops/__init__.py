@@ -1,5 +1,6 @@
 """The built-in operators."""
 
+from opdock.ops import tensor_operators as _tensor_operators  # noqa: F401 - importing fills the table
 from opdock.ops.activations import (
     clip,
     elu,

@@ -27,21 +27,17 @@ from opdock.plugin.host import HostMemory, HostSdma, processes_on_host, requeste
 from opdock.plugin.launches import (
     FORMULA_FORM,
     PYTHON_FORM,
-    QUEUE_DEPTH,
+    Binding,
     Buffer,
     BufferArgument,
-    Fault,
-    InlineQueue,
     KernelCode,
     Launch,
     Launchable,
     Parameter,
     ParameterKind,
     Placeholder,
-    Queue,
-    Scheduler,
     Signature,
-    TimingScheduler,
+    UnboundLaunch,
 )
 from opdock.plugin.modes import CoreType, OpExecMode, OpImplMode, OpIOType
 from opdock.plugin.observers import ObservedStep, ObservedStream, Observer, Site, Span, StepKind, Turn
@@ -58,6 +54,18 @@ from opdock.plugin.operators import (
 )
 from opdock.plugin.primitives import Arrival, AtomicOp, Primitives, Shortcuts
 from opdock.plugin.processor import native_vector_width
+from opdock.plugin.queues import (
+    QUEUE_DEPTH,
+    Binder,
+    BindingScheduler,
+    Fault,
+    InlineQueue,
+    Queue,
+    Scheduler,
+    TimingScheduler,
+    TransferScheduler,
+    WaitingQueue,
+)
 from opdock.plugin.resizing import resize_taps
 from opdock.plugin.status import Status
 from opdock.plugin.toolchains import (
@@ -85,6 +93,9 @@ __all__ = [
     "AtomicOp",
     "BackendError",
     "BackendInfo",
+    "Binder",
+    "Binding",
+    "BindingScheduler",
     "Buffer",
     "BufferArgument",
     "CheckError",
@@ -140,8 +151,11 @@ __all__ = [
     "TimeoutError",
     "TimingScheduler",
     "Toolchain",
+    "TransferScheduler",
     "Turn",
+    "UnboundLaunch",
     "UnsupportedError",
+    "WaitingQueue",
     "cpu_quota",
     "dtype_of",
     "hookimpl",

@@ -12,10 +12,11 @@ import numpy as np
 import pluggy
 
 from opdock.plugin.devices import BackendInfo
-from opdock.plugin.launches import KernelCode, Scheduler
+from opdock.plugin.launches import KernelCode
 from opdock.plugin.observers import Observer
 from opdock.plugin.operators import OpRegistry
 from opdock.plugin.primitives import Primitives
+from opdock.plugin.queues import Scheduler
 from opdock.plugin.sdma import Engine
 from opdock.plugin.toolchains import Toolchain
 

@@ -1,11 +1,11 @@
-"""Kernels, launches and queues, as a backend sees them."""
+"""Kernels and launches, as a backend sees them."""
 
 import enum
 import struct
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -17,9 +17,6 @@ PYTHON_FORM = "python"
 
 FORMULA_FORM = "formula"
 """The form of an operator's formula. Its body takes one flat NumPy array per parameter."""
-
-QUEUE_DEPTH = 2048
-"""The most unfinished batches that a queue is ever given."""
 
 
 class ParameterKind(enum.Enum):
@@ -109,6 +106,32 @@ class Launch(NamedTuple):
     config: LaunchConfig
 
 
+Binding = tuple[Any, int, Any]
+"""An entry of a submission's binding table: a `memory`, an offset in it, and an item that is the core's."""
+
+
+class UnboundLaunch(NamedTuple):
+    """A launch whose memory and run-time scalars are given anew with each submission."""
+
+    launch: Launch
+    """Here each buffer's `memory` is the number of a binding, and its `offset` counts from that binding's."""
+    parameter_bytes: int
+    """How many of the argument bytes are the parameters' words. The rest is tiling data, and never varies."""
+    scalar_positions: tuple[int, ...] = ()
+    """Where the words lie that are replaced by those at the same bytes of a submission's scalars."""
+
+    def bound(self, bindings: Sequence[Binding], scalars: bytes) -> Launch:
+        """Return the launch that a submission with these bindings and scalars stands for."""
+        function, block_dim, arguments, unbound, placeholders, config = self.launch
+        for at in self.scalar_positions:
+            arguments = arguments[:at] + scalars[at : at + 8] + arguments[at + 8 :]
+        buffers = tuple(
+            BufferArgument(slot, bindings[number][0], bindings[number][1] + offset, nbytes, access)
+            for slot, number, offset, nbytes, access in unbound
+        )
+        return Launch(function, block_dim, arguments, buffers, placeholders, config)
+
+
 class Buffer(NamedTuple):
     """A buffer argument: `size` elements, from byte `offset` of `memory` on."""
 
@@ -141,67 +164,3 @@ class Signature(NamedTuple):
                 value = Buffer(memory, offset, next(words)[1], dtype, position)
             values.append(value)
         return values
-
-
-class Fault(NamedTuple):
-    """Launch number `launch` of batch number `batch` failed. Both count from 0."""
-
-    batch: int
-    launch: int
-    error: Exception
-
-
-@runtime_checkable
-class Queue(Protocol):
-    """Runs batches one after another, in the order given."""
-
-    def submit(self, batch: Any) -> None:
-        """Add a batch without waiting for it. Never called from two threads at once."""
-
-    def wait(self, count: int, timeout: float) -> int | Fault:
-        """Wait until `count` batches have finished, or `timeout` seconds have passed.
-
-        Return how many have finished, or the fault if one failed. After a fault a queue runs nothing
-        more, if the device can stop; the core counts all later work as lost. A timeout of 0 only asks.
-        Called from any thread, also during and after `close`, and must release the GIL while it waits.
-        """
-
-    def close(self) -> None:
-        """Drop the work that has not started, if the device can, and return once nothing is running."""
-
-
-@runtime_checkable
-class InlineQueue(Queue, Protocol):
-    """One that spares a tiny launch the way to another thread."""
-
-    def run_if_idle(self, batch: Any) -> bool:
-        """If all submitted batches have finished, run this one now. It does not count among them.
-
-        It is one block of one of the backend's own kernels, on a few kilobytes. False, which is also the
-        answer if it fails, makes the core submit it. Never called at the same time as `submit`.
-        """
-
-
-@runtime_checkable
-class Scheduler(Protocol):
-    """A device's own queues."""
-
-    def prepare(self, launches: Sequence[Launch]) -> Any:
-        """Make a batch that any of the device's queues can run, any number of times.
-
-        The core keeps the batch and its memory alive while a queue may still run it.
-        """
-
-    def create_queue(self) -> Queue:
-        """Make an empty queue."""
-
-
-@runtime_checkable
-class TimingScheduler(Scheduler, Protocol):
-    """One that times its launches for a profile. Any other's are run one at a time, and timed by the host."""
-
-    def prepare_timed(self, launches: Sequence[Launch], times: npt.NDArray[np.int64]) -> Any:
-        """Make a batch that is run once, and that writes a row of `times` for each launch that finishes.
-
-        The row is its start and its end, on the clock of `time.monotonic_ns`.
-        """

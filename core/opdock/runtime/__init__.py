@@ -1,1 +1,5 @@
-"""Devices, memory, tensors, streams and launches."""
+"""Devices, memory, tensors, streams and launches.
+
+Each of these imports only those before it: `support`, `driver`, `memory`, `loading`, `execution`,
+`scheduling`, `tracing`, `context`, `process`, `tensors`, `streams`, `launching` and `device`.
+"""

@@ -3,119 +3,85 @@
 import itertools
 import threading
 import weakref
-from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
-from opdock.backends import Backend, closed_device
+from opdock.backends import Backend
 from opdock.plugin import (
-    ArgumentError,
-    BackendError,
-    KernelCode,
-    Launch,
-    Observer,
     OutOfMemoryError,
     ParameterKind,
     Status,
     Turn,
 )
-from opdock.runtime.execution.commands import Region, Step, Work
+from opdock.runtime.driver.connection import Connection
+from opdock.runtime.execution.cache import CallCache
 from opdock.runtime.loading.binary_store import BinaryStore
-from opdock.runtime.loading.resolver import BinaryResolver
-from opdock.runtime.memory.pool import Allocation, Lease, Pool, host_lease
+from opdock.runtime.memory.leases import Allocation, Lease, Region, failure_in
+from opdock.runtime.memory.pool import Pool, host_lease, size_class
+from opdock.runtime.memory.shared import SharedRanges
 from opdock.runtime.scheduling.deadlocks import wait_on_host
 from opdock.runtime.scheduling.hazards import HazardCheck
-from opdock.runtime.scheduling.schedulers import CheckedScheduler
 from opdock.runtime.scheduling.tasks import Task
 from opdock.runtime.scheduling.timeline import Timeline
 from opdock.runtime.support.call_sites import call_site
 from opdock.runtime.support.failures import OnlyCaptured
-from opdock.runtime.support.interrupts import shielded, this_thread
-
-if TYPE_CHECKING:
-    from opdock.runtime.loading.handles import KernelHandle
-    from opdock.runtime.loading.loader import LoadedKernel
-    from opdock.runtime.tracing.dump import Dumper
-    from opdock.runtime.tracing.profiler import Profiler
+from opdock.runtime.support.interrupts import shielded
+from opdock.runtime.support.weak import WeakValues
 
 FallbackPolicy = Literal["allow", "warn", "error"]
 STALL_SECONDS = 1.0
-_session_ids = itertools.count(1)
+"""How long an allocation waits for work that may itself be waiting for the caller."""
+MAX_RUN_AHEAD, THROTTLED_BYTES = 4, 2**16
+"""With this many dropped tensors of at least this size still queued, the pool waits before it grows."""
 
 
-class Context:
+class Evictable(Protocol):
+    """A holder of device memory that it can make again, as a model is of its plans for other shapes."""
+
+    def evict_oldest(self) -> bool:
+        """Drop what was used longest ago, and return whether there was anything."""
+
+
+class Context(Connection):
+    """A device's memory, binaries, streams and prepared calls."""
+
     def __init__(self, backend: Backend, index: int) -> None:
-        info = backend.load()
-        if not isinstance(index, int) or not 0 <= index < len(info.devices):
-            raise ArgumentError(
-                f"index is {index!r}, but backend {backend.name!r} has {len(info.devices)} device(s); "
-                "they are numbered from 0",
-                code=Status.INVALID_DEVICE_INDEX,
-            )
-        self.backend = backend
-        self.index = index
-        self.info = info.devices[index]
-        self.session_id = next(_session_ids)
-        opened = backend.call("opdock_open", index=index)
-        self.handle = index if opened is None else opened
-        with ExitStack() as on_failure:
-            on_failure.callback(backend.call, "opdock_close", device=self.handle)
-            scheduler = backend.call("opdock_scheduler", device=self.handle)
-            self.scheduler = None if scheduler is None else CheckedScheduler(backend, scheduler)
-            self.observer: Observer | None = backend.call("opdock_observer", device=self.handle)
-            if self.observer and self.scheduler:
-                raise BackendError(
-                    f"backend {backend.name!r} has both opdock_observer and opdock_scheduler; leave one out"
-                )
-            self.binaries = BinaryStore(backend, self.handle, has_scheduler=bool(self.scheduler))
-            on_failure.pop_all()
-        self.pool = Pool(backend, self.handle, self.info.memory_bytes)
-        self.supply = BinaryResolver(
-            backend, self.binaries.toolchain, info.kernel_forms, self.info.vector_width
-        )
-        self.launched: dict[
-            int, tuple[weakref.ref[KernelCode], dict[object, tuple[KernelHandle, LoadedKernel]]]
-        ] = {}
-        """By the id of each kernel that was launched by itself, and then by the dtypes of its arguments."""
+        super().__init__(backend, index)
+        self.pool = Pool(self)
+        self.shared_ranges = SharedRanges()
+        self.evictables: WeakValues[int, Evictable] = WeakValues()
+        self.scalars: dict[object, Allocation] = {}
+        """The memory of the Python numbers that tensors were last combined with."""
+        self.binaries = BinaryStore(self, self.poll)
+        self.calls = CallCache()
         self.registry: Any = None
         """The device's implementations of operators, which a higher layer makes when it first needs them."""
-        self.plans: OrderedDict[object, Any] = OrderedDict()
-        self.repeats: dict[object, tuple[Work, Callable[[], bool] | None, list[weakref.ref[Any]]]] = {}
-        """Each call's work, a check that its user code is unchanged, and references that drop the entry."""
-        self.fallbacks: Counter[str] = Counter()
-        self.hazards = HazardCheck(has_observer=bool(self.observer))
-        self.dumper: Dumper | None = None
-        self.profiler: Profiler | None = None
-        self.lock = threading.RLock()
-        self.closed_because: str | None = None
+        self.hazards = HazardCheck(self)
         self.releasing = threading.RLock()
         """The lock that a thread holds while it gives the device back to the backend."""
         self._is_released = False
         self._stream_numbers = itertools.count()
         self._retired_turns: list[Turn] = []  # of streams that are gone, until the host waits for the device
         self._timelines: dict[Timeline, weakref.ref[object]] = {}
-
-    def check_open(self) -> None:
-        """Every call of a user's starts here."""
-        if self.closed_because:
-            raise closed_device(self.closed_because)
-        self.refuse_stream_thread()
-
-    @staticmethod
-    def refuse_stream_thread() -> None:
-        if this_thread.serves_a_stream:
-            raise ArgumentError(
-                "a callback, host kernel or formula used a device, and could end up waiting for itself; "
-                "make that call from the thread that queued it",
-                code=Status.WRONG_CONTEXT,
-            )
+        self._slow_task: Task | None = None
 
     # Memory
 
-    def allocate(self, nbytes: int) -> Allocation:
-        self.check_open()
-        return self.adopt(self._lease(nbytes), nbytes)
+    def allocate(self, nbytes: int, stream: Timeline | None = None) -> Allocation:
+        """Return uninitialised device memory. Give `stream` if its next submission is the first use.
+
+        The memory may then be that of a dropped tensor which the stream's earlier work still uses.
+        """
+        if self.closed_because:
+            self.check_open()
+        size = size_class(nbytes)
+        # A graph may run on any stream, and so cannot rely on this one's order.
+        lease = self.pool.reuse(size, None if self.hazards.captures else stream) or self._new_lease(nbytes)
+        allocation = self.adopt(lease, nbytes) if self.observer else Allocation(lease)
+        if stream is None and size >= THROTTLED_BYTES:
+            self.pool.watch(allocation)
+        return allocation
 
     def allocate_on_host(self, nbytes: int) -> Allocation:
         return self.adopt(host_lease(nbytes), nbytes)
@@ -125,30 +91,53 @@ class Context:
             lease.record = self.observer.allocated(nbytes, call_site())
         return Allocation(lease)
 
-    def _lease(self, nbytes: int) -> Lease:
-        pool = self.pool
-        lease = pool.reuse(nbytes)
-        if lease is None:
-            self.poll()
-            lease = pool.reuse(nbytes) or pool.grow(nbytes)
-        if lease is None:
+    def _new_lease(self, nbytes: int) -> Lease:
+        """Find room for an allocation that the pool has no memory for, by ever more drastic means."""
+        self.check_open()
+        pool, size = self.pool, size_class(nbytes)
+
+        def attempt() -> Lease | None:
             pool.trim()
-            lease = pool.grow(nbytes)
-        if lease is None and nbytes <= pool.limit:
+            return pool.grow(size)
+
+        self.poll()
+        self._throttle(size)
+        lease = pool.reuse(size) or pool.grow(size) or attempt()
+        if not lease and nbytes <= pool.limit:
+            self.scalars.clear()
             self.drain_unless_stalled()
-            pool.trim()
-            lease = pool.grow(nbytes)
-        if lease is None:
+            lease = attempt()
+            for _, holder in self.evictables.items():
+                while not lease and holder.evict_oldest():
+                    lease = attempt()
+        if not lease:
             raise OutOfMemoryError(
                 f"cannot allocate {nbytes:,} bytes on {self.backend.name}: {pool.stats().allocated:,} of the "
                 f"{pool.limit:,} that it may use are taken; free some tensors, or use smaller ones"
             )
         return lease
 
+    def _throttle(self, size: int) -> None:
+        """Let the device catch up if the host is far ahead, with memory that stream order cannot reuse."""
+        abandoned = self.pool.abandoned(size) if size >= THROTTLED_BYTES else []
+        if len(abandoned) < MAX_RUN_AHEAD or (self._slow_task and not self._slow_task.is_over()):
+            return
+        tasks = [timeline.last_holder(abandoned[0]) for timeline in self.timelines()]
+        del abandoned
+        for task in filter(None, tasks):
+            if self.may_be_stalled() or not task.timeline.wait(task, STALL_SECONDS):
+                self._slow_task = task  # it may be waiting for the host, so it is not waited for again
+                return
+
     def wait_for_host_access(self, region: Region) -> None:
         """Wait for the queued work that conflicts with the access, and refuse to read damage."""
         for capture in self.hazards.captures:
-            capture.refuse_host_access(region)
+            if capture.conflicts_with_host(region):
+                raise capture.refusal(
+                    "the host accessed a tensor that captured work uses, and that work has not run; "
+                    "end the capture and run the graph first, or capture a stream.copy",
+                    Status.NOT_CAPTURABLE,
+                )
         _refuse_damage(region)
         for timeline in self.timelines():
             timeline.wait(timeline.last_user(region))
@@ -174,19 +163,10 @@ class Context:
         if self.observer:
             self.observer.report()
 
-    # Work
-
-    def work(self, steps: Iterable[Step]) -> Work:
-        return Work(steps, self._prepare)
-
-    def _prepare(self, launches: list[Launch]) -> Any:
-        assert self.scheduler
-        return self.scheduler.prepare(launches)
-
     # Streams
 
     def new_timeline(self, owner: object, *, is_private: bool = False) -> Timeline:
-        """A timeline that lasts while its owner does, and after that while it has work or a failure."""
+        """Return a timeline that lasts while its owner does, and then while it has work or a failure."""
         self.check_open()
         for timeline, alive in self._timelines.copy().items():
             if alive() is None:
@@ -197,8 +177,7 @@ class Context:
             self.check_open()
             number = next(self._stream_numbers)
             name = f"stream {number}" if number else "the default stream"
-            observed = self.observer.stream(name) if self.observer else None
-            timeline = Timeline(name, self.scheduler, observed, self.hazards, is_private=is_private)
+            timeline = Timeline(name, self, self.hazards, is_private=is_private)
             self._timelines[timeline] = weakref.ref(owner)
             if not is_private:
                 self.hazards.add_stream(timeline)
@@ -219,17 +198,11 @@ class Context:
             timeline.poll()
         self.binaries.unload_dropped()
 
-    def forget_calls(self) -> None:
-        with self.lock:
-            self.repeats.clear()
-            self.plans.clear()
-            self.launched.clear()
-
     def tails(self) -> list[Task]:
         return [task for timeline in self.timelines() if (task := timeline.tail())]
 
     def drain(self, timeout: float | None = None) -> bool:
-        """Whether all the work queued so far ended in time. Ctrl-C cancels it."""
+        """Wait, and return whether all the work queued so far ended in time. Ctrl-C cancels it."""
         tasks = self.tails()
 
         def have_ended(seconds: float) -> bool:
@@ -243,13 +216,16 @@ class Context:
             self.cancel()
             raise
 
+    def may_be_stalled(self) -> bool:
+        """Return whether some queued work may be waiting for something that the user has yet to do."""
+        return any(timeline.has_queued(lambda x: x.may_stall) for timeline in self.timelines())
+
     def drain_unless_stalled(self) -> None:
         """Wait for all queued work, but only briefly if some of it may be waiting for the caller."""
-        may_stall = any(timeline.has_queued(lambda step: step.may_stall) for timeline in self.timelines())
-        self.drain(STALL_SECONDS if may_stall else None)
+        self.drain(STALL_SECONDS if self.may_be_stalled() else None)
 
     def synchronize(self, timeout: float | None = None) -> bool:
-        """As `drain`, for a wait that the user has asked for. Only such a wait orders work."""
+        """Wait as `drain` does, because the user has asked for it. Only such a wait orders work."""
         with self.lock:
             self.host_waited(*self._retired_turns)
             self._retired_turns = []
@@ -269,12 +245,14 @@ class Context:
             if (failure := timeline.unreported_failure) and not failure.is_unseen:
                 failure.reported = True
 
-    def report_failures(self, awaited: Iterable[Task] = ()) -> None:
+    def report_failures(self, awaited: Iterable[Task] = (), *, are_owed_too: bool = False) -> None:
         """Raise the first failure of the awaited tasks, or that nobody has seen. All streams then work.
 
+        With `are_owed_too`, that includes a failure of this thread's work that only others have seen.
         A private stream's failure is left to the model's run that it belongs to.
         """
-        failures = [task.failure for task in awaited if not task.timeline.is_private]
+        failures = [timeline.owed_failure() for timeline in self.timelines() if are_owed_too]
+        failures += [task.failure for task in awaited if not task.timeline.is_private]
         failures += [timeline.unreported_failure for timeline in self.timelines() if not timeline.is_private]
         errors = [failure.report() for failure in dict.fromkeys(failures) if failure]
         for other in errors[1:]:
@@ -300,9 +278,10 @@ class Context:
             self._is_released = True
             with ExitStack() as steps:  # last to first, and one that fails does not stop the rest
                 steps.callback(self.backend.unload)
-                steps.callback(self.backend.call, "opdock_close", device=self.handle)
+                steps.callback(self.call, "opdock_close")
                 steps.callback(self.binaries.close)
-                steps.callback(self.forget_calls)
+                steps.callback(self.calls.entries.clear)
+                steps.callback(self.scalars.clear)
                 steps.callback(self.pool.close)
                 steps.callback(self.backend.begin_closing)
                 steps.callback(self.host_waited, *(timeline.last_turn for timeline in self.timelines()))
@@ -310,10 +289,17 @@ class Context:
                     steps.callback(timeline.close)
 
 
+class DeviceBase:
+    """What tensors and streams know of their `Device`, which lies above them."""
+
+    _context: Context
+    _default_timeline: Timeline
+
+
 def _refuse_damage(region: Region) -> None:
-    failure = region.allocation.failure_in(region.start, region.stop)
+    failure = failure_in(region.lease.damage, region.start, region.stop)
     if isinstance(failure, OnlyCaptured) and region.access is ParameterKind.INOUT:
         # An export may be made before the graph runs, and the host may write through it unseen.
-        region.allocation.mark_written(region.start, region.stop)
+        region.lease.mark_written(region.start, region.stop)
     elif failure and (region.access is not ParameterKind.OUT or not failure.reported):
         raise failure.report_damage()

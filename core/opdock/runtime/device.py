@@ -13,7 +13,6 @@ import numpy as np
 import numpy.typing as npt
 
 from opdock import backends
-from opdock.kernels import HostKernel
 from opdock.kernels.binaries.files import package_folders
 from opdock.plugin import (
     ArgumentError,
@@ -28,27 +27,20 @@ from opdock.plugin import (
 from opdock.plugin.errors import is_interrupt
 from opdock.plugin.modes import checked_deterministic, checked_mode
 from opdock.runtime import process
-from opdock.runtime.context import Context, FallbackPolicy
-from opdock.runtime.execution.commands import Label, Work
-from opdock.runtime.execution.kernel_launches import (
-    PackedLaunch,
-    checked_block_dim,
-    checked_config,
-    dumped,
-    pack,
-)
+from opdock.runtime.context import Context, DeviceBase, FallbackPolicy
 from opdock.runtime.launching.binary import Binary, Kernels
+from opdock.runtime.launching.kernel_launches import launch_kernel
 from opdock.runtime.loading.binary_store import Registration
-from opdock.runtime.loading.loader import for_launch
 from opdock.runtime.memory import transfers
 from opdock.runtime.memory.pool import MemoryStats
 from opdock.runtime.scheduling.tasks import checked_timeout
 from opdock.runtime.streams import copies
 from opdock.runtime.streams.events import expired
-from opdock.runtime.streams.stream import Stream
-from opdock.runtime.support.interrupts import WithCleanup, shielded, this_thread
-from opdock.runtime.support.text import type_name
-from opdock.runtime.tensors.tensor import Tensor, checked_dtype, checked_shape, host_array
+from opdock.runtime.streams.stream import Stream, timeline_of
+from opdock.runtime.support.interrupts import WithCleanup, shielded
+from opdock.runtime.tensors import interchange
+from opdock.runtime.tensors.specs import checked_dtype, checked_shape, host_array
+from opdock.runtime.tensors.tensor import Tensor, tensor_on
 from opdock.runtime.tracing.dump import DumpData, Dumper, DumpMode
 from opdock.runtime.tracing.profiler import Profiler
 from opdock.runtime.tracing.profiles import Profile
@@ -64,11 +56,22 @@ def open(
     impl_mode: OpImplMode | str = OpImplMode.DEFAULT,
     deterministic: bool = False,
 ) -> "Device":
-    """Open a device of the named backend, or else of the one that `OPDOCK_BACKEND` names.
+    """Open a device.
 
-    `fallback` says what happens when an operator has no kernel there: its NumPy formula runs on the
-    host ("allow"), does so with one warning ("warn"), or is refused ("error"). `impl_mode` and
-    `deterministic` hold for every model, and for every operator call that does not give its own.
+    Args:
+        backend: The backend's name. By default it is that in `OPDOCK_BACKEND`, or else "cpu_ref".
+        index: Which of the backend's devices to open.
+        fallback: What happens when an operator has no kernel there: its NumPy formula runs on the host
+            ("allow"), does so with one warning ("warn"), or is refused ("error").
+        impl_mode: The mode of every model, and of every operator call that does not give its own.
+        deterministic: Whether those must give the same bits on every run.
+
+    Returns:
+        A device with memory and streams of its own.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        BackendError: If the backend is unknown or broken.
     """
     if fallback not in get_args(FallbackPolicy):
         raise ArgumentError(f"fallback is {fallback!r}; choose 'allow', 'warn' or 'error'")
@@ -78,7 +81,7 @@ def open(
     return Device(Context(chosen, index), fallback, *preferences)
 
 
-class Device:
+class Device(DeviceBase):
     """Memory and streams on one device. It closes with its `with` block, or once nothing refers to it."""
 
     def __init__(
@@ -121,7 +124,7 @@ class Device:
 
     @property
     def default_stream(self) -> Stream:
-        """Where work goes unless a stream is named. It never waits for other streams by itself."""
+        """The stream that work goes to unless one is named. It never waits for other streams by itself."""
         # A stream holds its device, so the device must not hold the stream.
         stream = self._default_stream() if self._default_stream else None
         if stream is None:
@@ -130,7 +133,7 @@ class Device:
         return stream
 
     def stream(self) -> Stream:
-        """A new stream."""
+        """Return a new stream."""
         return Stream(self)
 
     # Memory
@@ -138,34 +141,91 @@ class Device:
     def empty(
         self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float32, *, on_host: bool = False
     ) -> Tensor:
-        """An uninitialised tensor, in device memory or in host memory that streams can copy to and from."""
-        spec = TensorSpec(checked_shape(shape), checked_dtype(dtype))
+        """Return an uninitialised tensor, in device memory or in host memory that streams can copy.
+
+        Like every way to make a tensor, it raises `ArgumentError` for a shape or a dtype that no tensor can
+        have, and `OutOfMemoryError` if there is no room.
+        """
+        context, spec = self._context, TensorSpec(checked_shape(shape), checked_dtype(dtype))
+        context.check_open()
         if not on_host:
-            return self._allocate(spec)
-        self._context.check_open()
+            return tensor_on(self, context.allocate(spec.nbytes), spec)
         try:
-            return Tensor(self, self._context.allocate_on_host(spec.nbytes), 0, spec)
+            return tensor_on(self, context.allocate_on_host(spec.nbytes), spec)
         except (MemoryError, ValueError) as error:
             raise transfers.host_is_full(spec.nbytes) from error
 
+    def zeros(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float32) -> Tensor:
+        """Return a tensor of zeros, which is complete on return."""
+        return self.full(shape, 0, checked_dtype(dtype))
+
+    def ones(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float32) -> Tensor:
+        """Return a tensor of ones, which is complete on return."""
+        return self.full(shape, 1, checked_dtype(dtype))
+
+    def full(self, shape: int | Sequence[int], value: Any, dtype: npt.DTypeLike | None = None) -> Tensor:
+        """Return a tensor in which every element is one number, which is converted as by `tensor`.
+
+        Without a dtype, a Python float gives float32, an int gives int64, and others give their own.
+        """
+        element = host_array(value, np.float32 if dtype is None and type(value) is float else dtype)
+        if element.ndim:
+            raise ArgumentError(f"value has shape {list(element.shape)}; give one number, or use dev.tensor")
+        tensor = self.empty(shape, element.dtype)
+        region = tensor._region(ParameterKind.OUT)
+        self._context.host_write(region, None, lambda: transfers.fill(self._context, region, element.flat[0]))
+        return tensor
+
     def tensor(self, data: Any, dtype: npt.DTypeLike | None = None, *, on_host: bool = False) -> Tensor:
-        """A copy of an array, a nested list or any DLPack object on the host. Complete on return."""
+        """Return a copy of an array, a nested list or a DLPack object, which is complete on return.
+
+        A conversion to `dtype` may round to a float. Any other change of a value raises `ArgumentError`.
+        """
         array = host_array(data, dtype)
         tensor = self.empty(array.shape, array.dtype, on_host=on_host)
         region = tensor._region(ParameterKind.OUT)
         self._context.host_write(region, None, lambda: transfers.write(self._context, region, array))
         return tensor
 
+    def from_dlpack(self, producer: Any) -> Tensor:
+        """Return a tensor that shares the memory of a NumPy array, a torch tensor or another DLPack object.
+
+        It keeps that memory alive. The producer knows nothing of streams, so wait for the work on the tensor
+        before you use the producer again.
+
+        Raises:
+            ArgumentError: If the memory is not on the host, contiguous and aligned; a `BufferError` too.
+            UnsupportedError: If the backend's kernels cannot use the host's memory.
+        """
+        self._context.check_open()
+        if isinstance(producer, Tensor) and producer._device is self and not producer.on_host:
+            return producer.reshape(producer.shape)
+        array = interchange.shared_array(producer)
+        if not array.size:
+            return self.empty(array.shape, array.dtype)
+        allocation, offset = interchange.import_memory(self._context, producer, array)
+        return tensor_on(self, allocation, TensorSpec(array.shape, checked_dtype(array.dtype)), offset)
+
     def copy(self, target: Tensor | np.ndarray[Any, Any], source: Tensor | npt.ArrayLike) -> None:
-        """Copy now, after the queued work that uses those bytes. The source may be on another device."""
-        copies.copy(self, target, source, is_queued=False).run_now()
+        """Copy now, after the queued work that uses those bytes. The source may be on another device.
+
+        Raises:
+            ArgumentError: If the shapes or dtypes differ, or the target is read-only.
+        """
+        if isinstance(target, np.ndarray):
+            copies.checked_source(self, target, source)
+            np.copyto(target, np.asarray(source))
+        else:
+            copies.copy(self, target, source, None)
 
     def memset(self, tensor: Tensor, byte: int) -> None:
-        """Set every byte of a tensor now, after the queued work that uses it."""
-        copies.memset(self, tensor, byte).run_now()
+        """Set every byte of a tensor to a value from 0 to 255 now, after the queued work that uses it."""
+        copies.memset(self, tensor, byte, None)
 
     def memory_stats(self) -> MemoryStats:
+        """Return how much device memory is in use and reserved."""
         self._context.check_open()
+        self._context.scalars.clear()  # so that only the user's own memory counts
         self._context.poll()
         return self._context.pool.stats()
 
@@ -187,36 +247,24 @@ class Device:
         stream: Stream | None = None,
         config: LaunchConfig | None = None,
     ) -> None:
-        """Queue `block_dim` blocks of a kernel, and return without waiting."""
-        context = self._context
-        context.check_open()
-        target, config = self._stream(stream), checked_config(config)
-        if isinstance(kernel, HostKernel):
-            raise ArgumentError(
-                f"{kernel!r} has no blocks; give it to an operator's implement_on_host, "
-                f"or launch dev.load([kernel]).host_function(op_type, {kernel.name!r})"
-            )
-        if not hasattr(kernel, "code"):
-            raise ArgumentError(f"{kernel!r} is not a kernel; put @od.kernel on its definition")
-        code = kernel.code()
-        block_dim = checked_block_dim(context.info, code, block_dim)
-        arguments = pack(code, args, Tensor)
-        tensors = {
-            slot: self._own(args[slot.position], f"argument {code.parameters[slot.position].name}")
-            for slot in arguments.slots
-        }
-        packed = PackedLaunch(
-            f"kernel {code.name}",
-            Label(None, code.name),
-            for_launch(self, code, arguments.dtypes),
-            block_dim,
-            arguments,
-        )
-        regions = tuple(tensor._region(slot.access) for slot, tensor in tensors.items())
-        target._queue(*dumped(context, code, packed.steps(context, regions, config), tensors, config))
+        """Queue a kernel, and return without waiting.
+
+        Args:
+            kernel: An `@od.kernel`, or one in the backend's own language.
+            *args: A tensor or a number for each parameter. An `od.In` also takes a tuple of integers.
+            block_dim: The number of blocks.
+            stream: Where it goes, by default the device's default stream.
+            config: The launch's options.
+
+        Raises:
+            ArgumentError: If an argument does not fit its parameter.
+            CompileError: If the kernel is outside the kernel language.
+        """
+        self._context.check_open()
+        launch_kernel(self, timeline_of(self, stream), kernel, args, block_dim, config)
 
     def load(self, kernels: Kernels) -> Binary:
-        """A binary of these kernels, by tiling key or else numbered from 0, as they are now."""
+        """Return a binary of these kernels, by tiling key or else numbered from 0, as they are now."""
         self._context.check_open()
         return Binary(self, kernels)
 
@@ -230,7 +278,7 @@ class Device:
     def clear_plan_cache(self) -> None:
         """Forget earlier calls and launches, so that binaries which nothing else holds are unloaded."""
         self._context.check_open()
-        self._context.forget_calls()
+        self._context.calls.entries.clear()
         self._context.poll()
 
     def dump(
@@ -248,7 +296,7 @@ class Device:
         """
         context = self._context
         context.check_open()
-        dumper = Dumper(folder, mode, data)
+        dumper = Dumper(context, folder, mode, data)
 
         def start() -> None:
             if context.dumper:
@@ -267,7 +315,7 @@ class Device:
         Returns:
             A context manager that gives the profile, which is filled once the block has waited for them.
         """
-        context, profile, profiler = self._context, Profile(), Profiler(self._context.scheduler)
+        context, profile, profiler = self._context, Profile(), Profiler(self._context)
 
         def start() -> None:
             if context.profiler:
@@ -303,7 +351,7 @@ class Device:
         self._context.check_open()
         awaited = self._context.tails()
         self._drain(checked_timeout(timeout))
-        self._context.report_failures(awaited)
+        self._context.report_failures(awaited, are_owed_too=True)
         self._context.binaries.unload_dropped()
 
     def _drain(self, timeout: float | None) -> None:
@@ -320,7 +368,7 @@ class Device:
     def close(self) -> None:
         """Wait for every stream, then invalidate all tensors and streams. Safe to repeat."""
         if not self._context.closed_because:
-            self._context.refuse_stream_thread()
+            self._context.check_open()
             process.close(self._context)
 
     def __enter__(self) -> "Device":
@@ -335,44 +383,3 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.backend}: {self.info.name}>"
-
-    def _allocate(self, spec: TensorSpec) -> Tensor:
-        return Tensor(self, self._context.allocate(spec.nbytes), 0, spec)
-
-    def _own(self, tensor: object, role: str, *, on_host: bool = False) -> Tensor:
-        if not isinstance(tensor, Tensor):
-            raise ArgumentError(
-                f"{role} is of type {type_name(tensor)}; give an od.Tensor, such as dev.tensor(array)"
-            )
-        if tensor._device is not self:
-            raise ArgumentError(
-                f"{role} belongs to another device ({tensor._device.backend}); each od.open() is a device of "
-                "its own, so copy the tensor over with dev.tensor(it)",
-                code=Status.WRONG_CONTEXT,
-            )
-        if not on_host and tensor.on_host:
-            raise ArgumentError(
-                f"{role} is in host memory, which kernels cannot use; copy it to the device first",
-                code=Status.WRONG_MEMORY_TYPE,
-            )
-        return tensor
-
-    def _resubmit(self, work: Work, stream: Stream | None) -> None:
-        """Queue work that may have run before. This is the path of every replay, so it is kept short."""
-        context = self._context
-        if not (context.closed_because or context.profiler or this_thread.serves_a_stream):
-            if stream is None:
-                if self._default_timeline.resubmit(work):
-                    return
-            elif not self._stream(stream)._capture and stream._timeline.resubmit(work):
-                return
-        self._stream(stream)._submit(work)
-
-    def _stream(self, stream: Stream | None) -> Stream:
-        if stream is None:
-            return self.default_stream
-        if not isinstance(stream, Stream) or stream._device is not self:
-            raise ArgumentError(
-                f"stream is {stream!r}; give one from this device's stream()", code=Status.WRONG_CONTEXT
-            )
-        return stream

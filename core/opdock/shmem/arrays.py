@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from opdock.plugin import ArgumentError, Error
 from opdock.runtime.memory.conversion import checked_array, number_kind
-from opdock.runtime.tensors.tensor import checked_shape
+from opdock.runtime.tensors.specs import checked_shape
 from opdock.shmem import checks
 from opdock.shmem.allocator import GRAIN
 from opdock.shmem.checks import Array

@@ -9,8 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from opdock.plugin import OutOfMemoryError, ParameterKind, Status
 from opdock.runtime.context import Context
-from opdock.runtime.execution.commands import Region
-from opdock.runtime.memory.pool import Allocation, Chunk, Lease
+from opdock.runtime.memory.leases import Allocation, Chunk, Lease, Region
 from opdock.shmem.allocator import Allocator
 from opdock.shmem.checks import Array, refuse_array
 from opdock.shmem.errors import NotAllocatedError
@@ -24,24 +23,23 @@ class Block:
         self.root = root
         self.offset = offset
         self._allocations: weakref.WeakKeyDictionary[Context, Allocation] = weakref.WeakKeyDictionary()
+        self._leases: weakref.WeakKeyDictionary[Context, Lease] = weakref.WeakKeyDictionary()
 
     def allocation_on(self, context: Context) -> Allocation:
-        """Through it a device orders its work on the block. It is on the host if kernels cannot use it."""
+        """Return the block as a device's memory, or as host memory if its kernels cannot use it."""
         if context not in self._allocations or not self._allocations[context].lease:
-            memory = context.backend.call("opdock_wrap", device=context.handle, data=self.root.data)
+            memory = context.call("opdock_wrap", data=self.root.data)
             chunk = Chunk(self.root if memory is None else memory, self.root.size, on_host=memory is None)
-            lease = Lease(chunk)
-            self._allocations[context] = allocation = context.adopt(lease, chunk.nbytes)
+            self._leases[context] = lease = Lease(chunk)
+            self._allocations[context] = context.adopt(lease, chunk.nbytes)
             # Other PEs may write it unseen, so to a checker it always holds values.
-            context.host_write(
-                Region(allocation, lease, 0, chunk.nbytes, ParameterKind.OUT, 1), None, lambda: None
-            )
+            context.host_write(Region(lease, 0, chunk.nbytes, ParameterKind.OUT, 1), None, lambda: None)
         return self._allocations[context]
 
     def finish_work(self) -> None:
-        for context, allocation in list(self._allocations.items()):
+        for context, lease in list(self._leases.items()):
             for timeline in context.timelines():
-                timeline.wait(timeline.last_holder(allocation))
+                timeline.wait(timeline.last_holder(lease))
 
     def invalidate_tensors(self) -> None:
         for allocation in self._allocations.values():
@@ -77,7 +75,7 @@ class Heap:
         self._allocator.give_back(block.offset, block.root.size)
 
     def offset_of(self, name: str, array: Any) -> int:
-        """Of a contiguous symmetric array."""
+        """Return the offset of a contiguous symmetric array in the segment."""
         if not isinstance(array, np.ndarray) or not array.flags.forc:
             refuse_array(name, array)
         if id(array.base) not in self.blocks:

@@ -7,11 +7,11 @@ import numpy as np
 
 from opdock.plugin import ArgumentError, ParameterKind, Status, TensorSpec, UnsupportedError
 from opdock.runtime.device import Device
-from opdock.runtime.execution.commands import Region, Step
 from opdock.runtime.memory import transfers
-from opdock.runtime.scheduling.tasks import Task
+from opdock.runtime.memory.leases import Region
 from opdock.runtime.streams.stream import Stream
-from opdock.runtime.tensors.tensor import Tensor, checked_dtype
+from opdock.runtime.tensors.specs import checked_dtype
+from opdock.runtime.tensors.tensor import Tensor, owned, tensor_on
 from opdock.shmem import checks
 from opdock.shmem.checks import Array
 from opdock.shmem.constants import CMP, SIGNAL
@@ -25,7 +25,7 @@ from opdock.shmem.waits import One
 
 
 def tensor(array: Array, device: Device | None = None) -> Tensor:
-    """A tensor on a symmetric array's own memory, by default of `shmem.device()`. `free` invalidates it."""
+    """Return a tensor on a symmetric array's own memory, by default for `shmem.device()`, until `free`."""
     job = current.job
     device = job.device if device is None else checked_device(device)
     wrapped = _wrapped(job, "array", array, device)
@@ -44,11 +44,11 @@ def _wrapped(job: Job, name: str, array: Array, device: Device) -> Tensor:
     offset, block = job.heap.offset_of(name, array), job.heap.block_of(name, array)
     job.streaming_devices.add(device._context)
     spec = TensorSpec(array.shape, array.dtype)
-    return Tensor(device, block.allocation_on(device._context), offset - block.offset, spec)
+    return tensor_on(device, block.allocation_on(device._context), spec, offset - block.offset)
 
 
 class _Transfer:
-    """The local side is a tensor or a symmetric array. The remote side is a symmetric array."""
+    """A checked put or get between a remote symmetric array, and a local one or a tensor."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class _Transfer:
             job.heap.offset_of(f"{local_name}, if it is no tensor,", local)
             checks.require_one_order(remote, local)
             local = _wrapped(job, local_name, local, device)
-        if device._own(local, f"the {local_name}", on_host=True).dtype != remote.dtype:
+        if owned(device, local, f"the {local_name}", on_host=True).dtype != remote.dtype:
             raise BadArgumentError(
                 f"the {local_name} is {local.dtype} and the other side {remote.dtype}; give both one dtype"
             )
@@ -83,15 +83,15 @@ class _Transfer:
         else:
             count = checks.whole_count(size, remote.size, local.size)
         self.nbytes = count * remote.itemsize
-        self.region = local._region(ParameterKind.OUT if is_get else ParameterKind.IN, 0, self.nbytes)
+        self.region = local._region(ParameterKind.OUT if is_get else ParameterKind.IN, self.nbytes)
         # Signals order the remote side, which the device cannot follow. It only keeps that from being freed.
         self._regions = (
             self.region,
-            _wrapped(job, remote_name, remote, device)._region(ParameterKind.IN, 0, 0),
+            _wrapped(job, remote_name, remote, device)._region(ParameterKind.IN, 0),
         )
 
-    def queue(self, name: str, action: Callable[[Task], None], *more: Region) -> None:
-        self.stream._queue(Step(name, action, (*self._regions, *more)))
+    def queue(self, name: str, action: Callable[[Region], None], *more: Region) -> None:
+        self.stream._timeline.call(name, lambda task, region, *held: action(region), *self._regions, *more)
 
 
 def _checked_stream(job: Job, stream: Stream | None, local: object = None) -> Stream:
@@ -103,10 +103,10 @@ def _checked_stream(job: Job, stream: Stream | None, local: object = None) -> St
 
 
 def _put(transfer: _Transfer, signal: Signal | None, *more: Region) -> None:
-    job, context, region = transfer.job, transfer.stream._context, transfer.region
+    job, context = transfer.job, transfer.stream._context
     pe, offset, nbytes = transfer.pe, transfer.offset, transfer.nbytes
 
-    def put(task: Task) -> None:
+    def put(region: Region) -> None:
         data = transfers.mapped(context, region)
         data = (
             transfers.read(context, region, TensorSpec((nbytes,), np.dtype(np.uint8)))
@@ -140,6 +140,7 @@ def put_signal_on_stream(
     stream: Stream | None = None,
     size: int | None = None,
 ) -> None:
+    """Queue a put, and then an update of `signal` on that PE with `value`."""
     transfer = _Transfer(target, source, pe, size, stream, is_get=False)
     update = checked_signal(transfer.job, signal, value, sigop)
     _put(transfer, update, _held(transfer.job, signal, transfer.stream))
@@ -148,11 +149,12 @@ def put_signal_on_stream(
 def get_on_stream(
     target: Tensor | Array, source: Array, pe: int, stream: Stream | None = None, size: int | None = None
 ) -> None:
+    """Queue a get, which has arrived when the stream goes on."""
     transfer = _Transfer(source, target, pe, size, stream, is_get=True)
-    transport, context, region = transfer.job.transport, transfer.stream._context, transfer.region
+    transport, context = transfer.job.transport, transfer.stream._context
     pe, offset, nbytes = transfer.pe, transfer.offset, transfer.nbytes
 
-    def get(task: Task) -> None:
+    def get(region: Region) -> None:
         mapped = transfers.mapped(context, region)
         data = np.empty(nbytes, np.uint8) if mapped is None else mapped
         transport.get(pe, offset, data, nbytes)
@@ -168,9 +170,12 @@ def signal_wait_until_on_stream(
     """Hold the stream's later work until the signal meets the condition. The caller does not wait."""
     signal_offset(job := current.job, signal)
     condition, stream = One(signal, cmp, value), _checked_stream(job, stream)
-    stream._queue(Step("waiting for a signal", condition.wait, (_held(job, signal, stream),), may_stall=True))
+    held = _held(job, signal, stream)
+    stream._timeline.call(
+        "waiting for a signal", lambda task, held: condition.wait(task), held, may_stall=True
+    )
 
 
 def _held(job: Job, signal: Array, stream: Stream) -> Region:
-    """No bytes, since signals are atomic. It keeps the signal from being freed."""
-    return _wrapped(job, "signal", signal, stream.device)._region(ParameterKind.IN, 0, 0)
+    """Return a region that keeps the signal from being freed. It has no bytes, since signals are atomic."""
+    return _wrapped(job, "signal", signal, stream.device)._region(ParameterKind.IN, 0)

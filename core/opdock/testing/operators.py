@@ -244,11 +244,12 @@ class _Trial:
         return [tensor.numpy() for tensor in (results if isinstance(results, tuple) else [results])]
 
     def _count(self, plan: Plan) -> None:
-        recipe = plan._recipe
-        if recipe.implementation:
-            self._reached.setdefault(recipe.implementation, set()).update(plan.tiling_keys)
+        prepared = plan._prepared
+        if prepared.implementation:
+            self._reached.setdefault(prepared.implementation, set()).update(plan.tiling_keys)
         self.calls += bool(
-            recipe.implementation or (recipe.host and recipe.host.kernel is self._op._definition.host_kernel)
+            prepared.implementation
+            or (prepared.host and prepared.host.kernel is self._op._definition.host_kernel)
         )
 
     def _compare(self, results: Sequence[Array], references: Sequence[Array]) -> None:

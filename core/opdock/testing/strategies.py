@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from opdock.operators.definition import Array
 from opdock.plugin import DTYPES, ArgumentError, dtype_of, kind_of
 from opdock.runtime.device import Device
-from opdock.runtime.tensors.tensor import MAX_RANK, Tensor, checked_dtype, checked_shape
+from opdock.runtime.tensors.specs import MAX_RANK, checked_dtype, checked_shape
+from opdock.runtime.tensors.tensor import Tensor
 
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int] | st.SearchStrategy[Shape]

@@ -77,6 +77,21 @@ RUNTIME_FUNCTIONS = {
 RUNTIME_BUILTINS = {"submit": 2, "run_if_idle": 3}
 """Those that Python calls as `METH_FASTCALL` functions of integers."""
 
+RUNTIME_EXTENSIONS = {
+    "bind": 2,
+    "submit_batch": 2,
+    "run_batch_if_idle": 2,
+    "copy_bytes": 5,
+    "fill_bytes": 5,
+    "await_queue": 5,
+}
+"""The entry points that the runtime of release 0.1.0 lacks. Without them, the core does their jobs."""
+
+# A template, from which `bind` makes a batch: a header, and then the words of each relocation.
+TEMPLATE_IMAGE, TEMPLATE_BYTES, TEMPLATE_COUNT, TEMPLATE_RELOCATIONS = range(0, 4 * WORD, WORD)
+RELOCATION_AT, RELOCATION_SOURCE, RELOCATION_ADDEND, RELOCATION_BYTES = range(0, 4 * WORD, WORD)
+FROM_BATCH, FROM_SCALARS = -1, -2  # sources, beside the numbers of bindings
+
 # The copy engine.
 ENGINE_DOORBELL = 0  # a signal: a channel's doorbell rang, or the engine stops
 ENGINE_PROGRESS = ENGINE_DOORBELL + SIGNAL_BYTES  # a signal: a descriptor finished

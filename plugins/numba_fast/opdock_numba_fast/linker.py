@@ -75,12 +75,18 @@ class NativeModule:
 
 
 def link_runtime(image: bytes) -> None:
-    """It stays until the process ends, since threads run in it."""
+    """Link the native runtime. It stays until the process ends, since threads run in it."""
+    names = abi.RUNTIME_FUNCTIONS | abi.RUNTIME_BUILTINS
+    if b"opdock_bind\0" in image:  # in its table of symbols
+        names |= abi.RUNTIME_EXTENSIONS
     with lock:
         if not _runtime:
-            _runtime.append(
-                _Library(image, [f"opdock_{name}" for name in abi.RUNTIME_FUNCTIONS | abi.RUNTIME_BUILTINS])
-            )
+            _runtime.append(_Library(image, [f"opdock_{name}" for name in names]))
+
+
+def extension_address(name: str) -> int | None:
+    """Return the address of one of `abi.RUNTIME_EXTENSIONS`, or None if no runtime with it is linked."""
+    return _runtime[0].addresses.get(f"opdock_{name}") if _runtime else None
 
 
 def runtime_address(name: str) -> int:

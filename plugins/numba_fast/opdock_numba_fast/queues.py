@@ -1,7 +1,6 @@
 """The Python side of the native queues and of the thread pool that they share."""
 
 import ctypes
-import math
 import mmap
 import os
 import struct
@@ -9,11 +8,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
+import numpy as np
+
 from opdock import plugin
-from opdock_numba_fast import abi, fast_calls, linker
+from opdock_numba_fast import abi, batches, fast_calls, linker
 
 
 @cache
@@ -28,7 +29,7 @@ class Shared:
     def __init__(self, nbytes: int, signals: Sequence[int] = ()) -> None:
         self._memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         self._words = memoryview(self._memory).cast("q")
-        self.address = _address(self._memory)
+        self.address = batches.address_of(self._memory)
         for signal in signals:
             _native("open_signal")(self.address + signal)
 
@@ -39,10 +40,16 @@ class Shared:
         self._words[offset // abi.WORD] = value
 
 
-def _builtin(name: str, *memories: Shared) -> Callable[..., int]:
-    return partial(
-        fast_calls.builtin(name, linker.runtime_address(name)), *(each.address for each in memories)
-    )
+def _taking_a_batch(name: str, plain_name: str, *memories: Shared) -> Callable[[bytearray], Any]:
+    """Return an entry point of a queue's. A runtime without extensions must be given the batch's address."""
+    addresses = [each.address for each in memories]
+    if address := linker.extension_address(name):
+        function: Callable[[bytearray], Any] = fast_calls.builtin(
+            name, address, np.array(addresses, np.int64)
+        )
+        return function
+    plain = fast_calls.builtin(plain_name, linker.runtime_address(plain_name))
+    return lambda batch: plain(*addresses, batches.address_of(batch))
 
 
 def deadline_after(seconds: float) -> ctypes.Array[ctypes.c_int64]:
@@ -84,48 +91,23 @@ def _stop_pool(state: Shared, pid: int) -> None:
 _pools: weakref.WeakValueDictionary[tuple[int, int], _Pool] = weakref.WeakValueDictionary()
 
 
-class _Batch(int):
-    """The address of launches in the form that a queue's thread reads, with every slot filled in."""
+_AWAITED_QUEUE_ENDED = bytearray(b"the stream that it waited for has stopped\n\0")
 
-    _held: object
-
-    @classmethod
-    def of(cls, launches: Sequence[plugin.Launch], times: Any = None) -> "_Batch":
-        start = abi.BATCH_LAUNCHES + abi.LAUNCH_WORDS * len(launches) * abi.WORD
-        memory = bytearray(start) + b"".join(launch.arguments for launch in launches)
-        batch = cls(_address(memory))
-        batch._held = memory, times
-        table = [len(launches), 0 if times is None else _address(times)]
-        for launch in launches:
-            config = launch.config
-            table += launch.function, batch + start, launch.block_dim, config.block_offset
-            table += (
-                config.total_blocks,
-                config.local_memory_size,
-                math.ceil(config.timeout * 1e9),
-                config.schedule_mode,
-            )
-            for buffer in launch.buffers:
-                struct.pack_into("<Q", memory, start + buffer.slot, _address(buffer.memory) + buffer.offset)
-            for inline in launch.placeholders:
-                struct.pack_into("<Q", memory, start + inline.slot, batch + start + inline.offset)
-            start += len(launch.arguments)
-        struct.pack_into(f"<{len(table)}q", memory, 0, *table)
-        return batch
-
-
-def _address(memory: Any) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+_WAIT_CONFIG = plugin.LaunchConfig(timeout=0, total_blocks=1)
 
 
 class NativeQueue:
+    """A ring of batches, with a native thread that runs them."""
+
     def __init__(self, pool: _Pool) -> None:
         self._pool: _Pool | None = pool
         self._pool_state = pool.state
         self._state = Shared(abi.QUEUE_BYTES, [abi.QUEUE_DOORBELL, abi.QUEUE_PROGRESS])
         self._callers_local = Shared(abi.LOCAL_MEMORY_BYTES)
-        self.submit: Any = _builtin("submit", self._state)
-        self.run_if_idle = _builtin("run_if_idle", self._state, self._callers_local)
+        self.submit: Any = _taking_a_batch("submit_batch", "submit", self._state)
+        self.run_if_idle = _taking_a_batch(
+            "run_batch_if_idle", "run_if_idle", self._state, self._callers_local
+        )
         self._reading = threading.Lock()
         self._message: str | None = None
         self._thread: threading.Thread | None = _start("serve_queue", self._state, pool.state)
@@ -135,6 +117,14 @@ class NativeQueue:
         memories = self._state.address, self._pool_state.address
         finished = _native("wait")(*memories, count if timeout else 0, ctypes.addressof(deadline))
         return finished if finished >= 0 else self._fault()
+
+    def prepare_wait(self, other: "NativeQueue", count: int) -> batches.Batch | None:
+        if (function := linker.extension_address("await_queue")) is None:
+            return None
+        words = self._state.address, other._state.address, count, batches.address_of(_AWAITED_QUEUE_ENDED)
+        batch = batches.packed([plugin.Launch(function, 1, struct.pack("<4q", *words), (), (), _WAIT_CONFIG)])
+        batch.held = other._state
+        return batch
 
     def close(self) -> None:
         _native("stop_queue")(self._state.address, self._pool_state.address)
@@ -182,11 +172,22 @@ class NativeScheduler:
         """Leave the pool. Its workers end once no device uses it."""
         self._pool = None
 
-    def prepare(self, launches: Sequence[plugin.Launch]) -> _Batch:
-        return _Batch.of(launches)
+    def prepare(self, launches: Sequence[plugin.Launch]) -> batches.Batch:
+        return batches.packed(launches)
 
-    def prepare_timed(self, launches: Sequence[plugin.Launch], times: Any) -> _Batch:
-        return _Batch.of(launches, times)
+    def prepare_timed(self, launches: Sequence[plugin.Launch], times: Any) -> batches.Batch:
+        return batches.packed(launches, times)
+
+    def prepare_unbound(self, launches: Sequence[plugin.UnboundLaunch]) -> plugin.Binder | None:
+        return batches.binder(launches)
+
+    # The runtime is linked with the first kernel. Until then, a transfer must not need a compiler.
+
+    def copy_function(self) -> int | None:
+        return linker.extension_address("copy_bytes")
+
+    def fill_function(self) -> int | None:
+        return linker.extension_address("fill_bytes")
 
     def create_queue(self) -> NativeQueue:
         return NativeQueue(self.start())

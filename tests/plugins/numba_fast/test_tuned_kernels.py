@@ -148,7 +148,7 @@ def test_every_tiling_key(width, monkeypatch):
                 except od.ArgumentError:  # the operator lacks this dtype
                     continue
                 for mode, plan in plans(dev, op, arrays, attrs, modes[op.op_type]):
-                    if (keys := {(plan._recipe.implementation, key) for key in plan.tiling_keys}) - ran:
+                    if (keys := {(plan._prepared.implementation, key) for key in plan.tiling_keys}) - ran:
                         ran |= keys
                         results = op.formula(*arrays, impl_mode=mode, **attrs), plan.run()
                         for wanted, got in zip(
@@ -158,10 +158,10 @@ def test_every_tiling_key(width, monkeypatch):
                             assert_close(*wide, 2**-7 if wanted.itemsize == 2 else 1e-4)
                 if op in PACKED_INPUTS:
                     ran |= {
-                        (recipe.implementation, key)
-                        for recipe in dev._context.plans.values()
-                        if recipe.call.definition.op_type == "TransData"
-                        for key in recipe.tiling_keys
+                        (prepared.implementation, key)
+                        for prepared in dev._context.calls.entries.values()
+                        if prepared.call.definition.op_type == "TransData"
+                        for key in prepared.tiling_keys
                     }
     unreached = [
         (each.op_type, each.impl_mode.text, kernel.name, int(key))

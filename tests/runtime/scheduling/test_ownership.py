@@ -172,7 +172,7 @@ def test_a_tiny_launch_with_a_short_timeout_goes_to_the_queue_that_times_it(monk
 
     monkeypatch.setattr(NativeQueue, "__init__", start_and_watch)
     with od.open("numba_fast") as dev:
-        for timeout, offers_so_far in [(5, 0), (0, 2)]:
+        for timeout, offers_so_far in [(5, 0), (0, 3)]:
             plan = od.ops.neg.plan(dev.tensor(np.float32([1])), config=od.LaunchConfig(timeout=timeout))
             assert [plan.run().numpy() for _ in range(3)] == [-1] * 3
             assert len(offers) == offers_so_far

@@ -154,7 +154,7 @@ def test_views_share_the_memory_that_numpys_do(dev, data):
         (lambda dev: dev.empty(6).reshape(4, -1), r"\[6\] to \[4, -1\]"),
         (lambda dev: dev.empty(6).reshape(-1, -1), "at most one -1"),
         (lambda dev: dev.empty(6)[6], "index"),
-        (lambda dev: dev.empty(6)[::2], "step 1"),
+        (lambda dev: dev.empty(6)[::0], "step other than 0"),
         (lambda dev: dev.empty(())[0], "index"),
         (lambda dev: dev.copy(dev.empty(2), np.zeros(2)), r"float64\[2\]"),
     ],

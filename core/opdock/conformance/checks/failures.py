@@ -64,7 +64,7 @@ def a_failure_in_a_graph_names_its_launch_and_stops_the_rest(trial: Trial) -> No
     _failure_of(stream, "the second of three launches failed")
     # The core refuses to read what skipped work should have written, so this looks past it.
     for tensor in (before, after):
-        tensor._allocation.damage = ()
+        tensor._lease().set_damage(())
     expect_equal(before.numpy(), [1], "the count of runs of the launch before the failure")
     expect_equal(after.numpy(), [0], "the count of runs of the launch after the failure")
     dev.launch(count_or_fail, dev.tensor([0]), -1, stream=stream)
@@ -74,7 +74,7 @@ def a_failure_in_a_graph_names_its_launch_and_stops_the_rest(trial: Trial) -> No
     graph.run(stream)
     _failure_of(stream, "the last launch of a graph failed")
     expect(
-        not before._allocation.damage,
+        not before._lease().damage,
         "the Fault blames a launch that succeeded; count its batch and launch from 0",
     )
 

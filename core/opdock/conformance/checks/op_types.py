@@ -36,7 +36,7 @@ def every_kernel_is_of_a_form_that_it_takes(trial: Trial) -> None:
         for key, kernel in implementation.kernels.items():
             code = kernel.code()
             expect(
-                trial.dev._context.supply.takes(code),
+                trial.dev._context.binaries.resolver.takes(code),
                 f"key {key} of {implementation.op_type} has the form {code.form!r}; "
                 "add that to BackendInfo.kernel_forms",
             )

@@ -17,8 +17,8 @@ from opdock.conformance.trials import (
     expect_where,
 )
 from opdock.operators.definition import Array
-from opdock.operators.dispatch import registry_of
 from opdock.operators.operator import Operator
+from opdock.operators.registry import registry_of
 from opdock.ops import reduce_sum
 from opdock.plugin import (
     ArgumentError,

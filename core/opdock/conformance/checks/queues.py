@@ -91,7 +91,7 @@ def a_timed_batch_gives_each_launch_its_times(trial: Trial) -> None:
         raise NotProvidedError("it has no prepare_timed")
     launches = tally.launches(1) * 3
     times = np.zeros((len(launches), 2), np.int64)
-    batch = tally.scheduler.prepare_timed(launches, times)
+    batch = tally.scheduler.prepare(launches, times)
     with tally.queue() as queue:
         start = time.monotonic_ns()
         queue.submit(batch)

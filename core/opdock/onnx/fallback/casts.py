@@ -12,7 +12,7 @@ from opdock.onnx.nodes import Node
 from opdock.onnx.reading import bit_width, numpy_dtype
 from opdock.operators.definition import Array
 from opdock.runtime.memory.conversion import number_kind
-from opdock.runtime.tensors.tensor import is_tensor_dtype
+from opdock.runtime.tensors.specs import is_tensor_dtype
 
 _E8M0_BIAS = 127
 _E8M0_NAN = 0xFF

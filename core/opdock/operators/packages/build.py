@@ -38,7 +38,7 @@ class Built(NamedTuple):
 
 def build_package(source: Path, folder: Path, device: Device) -> list[Built]:
     """Nothing is written unless all of it compiles."""
-    target = target_of(device._context)
+    target = target_of(device._context.binaries)
     _require_free(folder)
     _require_source_kept(source, folder)
     text = read_source(source)
@@ -123,7 +123,7 @@ class _Writer:
         }
 
     def _compile(self, op_type: str, variant: Variant) -> KernelBinary:
-        supply = self._context.supply
+        supply = self._context.binaries.resolver
         for kernel, dtypes, _ in variant.sources.values():
             supply.require_source(kernel)
             for (name, _), dtype in zip(kernel.parameters, dtypes, strict=True):

@@ -15,13 +15,13 @@ from opdock.kernels.binaries.manifest import FunctionRecord, Manifest, checked_m
 from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
 from opdock.kernels.binaries.values import KernelBinary, require_target, sha256, source_id
 from opdock.operators.calls import Call, Mismatch, Verdict
-from opdock.operators.choices import Choice
 from opdock.operators.definition import Definition
 from opdock.operators.host_code import HostCode, load_host_code, read_source
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.packages import layout, provenance
 from opdock.operators.packages.matching import Query, Selector, TensorInfo
 from opdock.operators.packages.schema import BuiltKernelJson, CompileInfo, Entry, OpConfig, OpInfo
+from opdock.operators.selection import Choice
 from opdock.plugin import (
     ND,
     FunctionSource,

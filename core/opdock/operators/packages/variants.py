@@ -65,8 +65,7 @@ def _reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
             _signature(call), Variant(implementation, number, call, implementation.impl_mode)
         )
         for cores in {device.cores, *CORE_COUNTS}:
-            for launch in tile(call, implementation, replace(device, cores=cores)).launches:
-                sources, key, tail = launch.request
+            for _, _, (sources, key, tail) in tile(call, implementation, replace(device, cores=cores))[0]:
                 for reached, source in [(key, sources[key]), *filter(None, [tail])]:
                     known = variant.sources.setdefault(reached, source._replace(constants=None))
                     if known.dtypes != source.dtypes:

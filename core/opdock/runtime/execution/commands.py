@@ -1,50 +1,42 @@
-"""Work that is checked and packed once, and can then be queued any number of times."""
+"""The commands of an executable. They name their buffers by binding, and so hold no memory."""
 
-import copy
-import itertools
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 from opdock.plugin import (
-    CheckError,
+    Binding,
+    BufferArgument,
     Launch,
     LaunchConfig,
     ObservedStep,
     ParameterKind,
+    Placeholder,
     Site,
-    Span,
     StepKind,
-    Turn,
+    UnboundLaunch,
 )
-from opdock.runtime.memory.pool import Allocation, Damage, Lease, spoilage
-from opdock.runtime.scheduling.tasks import Task
-from opdock.runtime.support.failures import Failure, OnlyCaptured
-
-if TYPE_CHECKING:
-    from opdock.runtime.streams.events import Notify
-
-COPY, MEMSET = COPIES = "a copy", "a memset"
-"""Names of steps."""
+from opdock.runtime.memory.leases import Region
 
 
-class Region(NamedTuple):
-    """Bytes of an allocation that a step uses. The lease keeps them from being reused."""
+class BufferRef(NamedTuple):
+    """Bytes that a command uses, from `offset` bytes after the start of binding number `binding`."""
 
-    allocation: Allocation
-    lease: Lease
-    start: int
-    stop: int
+    binding: int
+    offset: int
+    nbytes: int
     access: ParameterKind
     itemsize: int
 
-    @property
-    def span(self) -> Span:
-        return Span(self.lease.record, self.start, self.stop - self.start, self.access, self.itemsize)
+    def region(self, bindings: Sequence[Binding]) -> Region:
+        _, start, lease = bindings[self.binding]
+        start += self.offset
+        return Region(lease, start, start + self.nbytes, self.access, self.itemsize)
 
-    def overlaps(self, other: "Region") -> bool:
-        return self.allocation is other.allocation and max(self.start, other.start) < min(
-            self.stop, other.stop
-        )
+
+def refs_to(regions: Sequence[Region]) -> tuple[BufferRef, ...]:
+    """Return the buffers of a command that is submitted with one binding for each of these regions."""
+    return tuple(BufferRef(i, 0, each.nbytes, each.access, each.itemsize) for i, each in enumerate(regions))
 
 
 class Label(NamedTuple):
@@ -54,130 +46,106 @@ class Label(NamedTuple):
     kernel: str
     tiling_key: int | None = None
     node: str | None = None
-    block_dim: int | None = None
-    """None for a host kernel."""
-    config: LaunchConfig | None = None
 
 
-class Step(NamedTuple):
-    """A launch for the backend's queue, or a function for a thread of the core's."""
+@dataclass(kw_only=True, eq=False, slots=True)
+class Command:
+    """What all commands have. None is changed once it is in an executable."""
 
     name: str
-    action: Launch | Callable[[Task], None]
-    regions: tuple[Region, ...] = ()
-    fallback: str | None = None
-    """The op type, if this runs a formula in place of a kernel."""
+    buffers: tuple[BufferRef, ...] = ()
+    kind: StepKind = StepKind.OTHER
+    label: Label | None = None
+    is_transfer: bool = False
+    """Whether it is a copy or a fill that the user has asked for."""
     captured_at: Site | None = None
+    branch: tuple[int, ...] = ()
+    """In a graph, which stream it was captured on, as `ObservedStep.branch` gives it."""
+    begins_operator: tuple[BufferRef, ...] = ()
+    """The inputs, outputs and workspace of the operator that it begins, for an observer."""
+    completes: tuple[BufferRef, ...] = ()
+    """The outputs of the operator that it ends, for an observer."""
     may_stall: bool = False
     """Whether it may wait for something that the user has yet to do."""
-    on_skip: Callable[[Failure, Turn | None], None] | None = None
-    binary: object = None
-    """What must stay loaded while it may run."""
-    kind: StepKind = StepKind.OTHER
-    branch: tuple[int, ...] = ()
-    discards: tuple[Region, ...] = ()
-    completes: tuple[Region, ...] = ()
-    label: Label | None = None
-    awaits: "Task | Notify | None" = None
-    """For a wait, its notify, or the last task before its event."""
-    signals: "Notify | None" = None
+    awaits: Any = None
+    """For a wait, its notify's `Signal`, or the last `Task` before its event."""
+    signals: Any = None
+    """The `Signal` that it sets."""
 
-    def observed(self) -> ObservedStep:
-        spans, discards, completes = (
-            [region.span for region in each] for each in (self.regions, self.discards, self.completes)
+    def regions(self, bindings: Sequence[Binding]) -> list[Region]:
+        return [ref.region(bindings) for ref in self.buffers]
+
+    def label_in(self, node: str | None) -> Label | None:
+        """Return its label as a part of a model's node."""
+        return self.label and self.label._replace(node=node)
+
+    def relocated(self, places: Sequence[tuple[int, int]], scalars: bytes, **changes: Any) -> Self:
+        """Return a copy for another table, where `places` gives each binding's new number and offset."""
+        for field in ("buffers", "begins_operator", "completes"):
+            if refs := getattr(self, field):
+                changes[field] = tuple(
+                    BufferRef(places[number][0], places[number][1] + offset, *rest)
+                    for number, offset, *rest in refs
+                )
+        return replace(self, **changes)
+
+    def observed(self, bindings: Sequence[Binding]) -> ObservedStep:
+        operands = [ref.region(bindings) for ref in self.begins_operator]
+        inputs = [region for region in operands if region.access is ParameterKind.IN]
+        # An output that is also an input keeps its contents.
+        discards = [
+            x.span for x in operands if x.access is ParameterKind.OUT and not any(map(x.overlaps, inputs))
+        ]
+        spans, completes = (
+            [ref.region(bindings).span for ref in refs] for refs in (self.buffers, self.completes)
         )
         return ObservedStep(
             self.name, self.kind, spans, self.captured_at, self.branch, self.may_stall, discards, completes
         )
 
 
-class Segment:
-    """Consecutive steps of one kind. `batch` is None for those that run on the host."""
+@dataclass(kw_only=True, eq=False, slots=True)
+class HostCall(Command):
+    """A function that a stream's thread calls with the running `Task`, and a `Region` for each buffer."""
 
-    __slots__ = ("batch", "steps")
+    action: Callable[..., Any]
+    fallback: str | None = None
+    """The op type, if this runs a formula in place of a kernel."""
+    stands_for: "KernelLaunch | None" = None
+    """The launch that it makes, if that is what it does."""
 
-    def __init__(self, steps: tuple[Step, ...], batch: Any = None) -> None:
-        self.steps = steps
-        self.batch = batch
 
-    def uses(self, region: Region) -> bool:
-        """Whether the host must wait for these steps before it accesses the region."""
-        return any(
-            region.overlaps(used) and (used.access, region.access) != (ParameterKind.IN, ParameterKind.IN)
-            for step in reversed(self.steps)
-            for used in step.regions
+@dataclass(kw_only=True, eq=False, slots=True)
+class KernelLaunch(Command):
+    """A launch of one of the backend's functions: a kernel, or the backend's own copy or fill."""
+
+    function: Any
+    block_dim: int
+    arguments: bytes
+    parameter_bytes: int
+    slots: tuple[int, ...]
+    """The byte of the arguments at which each buffer's address belongs."""
+    config: LaunchConfig
+    """The config as the user gave it, and as a profile shows it."""
+    filled_config: LaunchConfig
+    """The config with its defaults filled in, as the backend gets it."""
+    placeholders: tuple[Placeholder, ...] = ()
+    scalar_positions: tuple[int, ...] = ()
+    binary: object = None
+    """What must stay loaded while it may run."""
+    kind: StepKind = StepKind.LAUNCH
+
+    def unbound(self) -> UnboundLaunch:
+        buffers = tuple(
+            BufferArgument(slot, *ref[:4]) for slot, ref in zip(self.slots, self.buffers, strict=False)
         )
+        launch = Launch(
+            self.function, self.block_dim, self.arguments, buffers, self.placeholders, self.filled_config
+        )
+        return UnboundLaunch(launch, self.parameter_bytes, self.scalar_positions)
 
-    def failing_with(self, error: Exception) -> "Segment":
-        def fail(task: Task) -> None:
-            raise error
-
-        return Segment(tuple(step._replace(action=fail) for step in self.steps))
-
-    def skip_from(self, first_step: int, failure: Failure, turn: Turn | None) -> None:
-        for step in self.steps[first_step:]:
-            if step.on_skip:
-                step.on_skip(failure, turn)
-            for region in step.regions:
-                if region.access is not ParameterKind.IN:
-                    region.allocation.mark_damaged(region.start, region.stop, failure)
-
-
-class Work:
-    """Steps in order, prepared for one device. Make it with `Context.work`."""
-
-    __slots__ = (
-        "_allocations",
-        "fallbacks",
-        "is_brief",
-        "lone_batch",
-        "needs_host",
-        "segments",
-        "sound_at",
-        "steps",
-    )
-
-    def __init__(self, steps: Iterable[Step], prepare: Callable[[list[Launch]], Any]) -> None:
-        self.steps = tuple(steps)
-        self.segments: list[Segment] = []
-        self.needs_host = False
-        for is_launch, group in itertools.groupby(self.steps, lambda step: isinstance(step.action, Launch)):
-            run = tuple(group)
-            launches = [step.action for step in run if isinstance(step.action, Launch)]
-            self.segments.append(Segment(run, prepare(launches) if is_launch else None))
-            self.needs_host |= not is_launch
-        self.fallbacks = [step.fallback for step in self.steps if step.fallback]
-        self.lone_batch = self.segments[0] if len(self.segments) == 1 and not self.needs_host else None
-        self.is_brief = False
-        self.sound_at: object = None
-        self._allocations = {region.allocation: step.name for step in self.steps for region in step.regions}
-
-    def check(self) -> bool:
-        """Refuse freed memory. Return whether any of the memory is damaged."""
-        damaged, mark = False, spoilage.mark
-        for allocation in self._allocations:
-            if allocation.lease is None:
-                raise CheckError(
-                    f"{self._allocations[allocation]} uses a tensor that was freed; "
-                    "free a tensor only after the last run of the plans and graphs that hold it"
-                )
-            if allocation.damage:
-                damaged = True
-        self.sound_at = None if damaged else mark
-        return damaged
-
-    def damage_after(self, *, may_follow_a_graph: bool = False) -> dict[Allocation, tuple[Damage, ...]]:
-        """Return the damage that is left once this work has run. Raise if it would read damaged bytes.
-
-        With `may_follow_a_graph`, it may read outputs that are only captured, whose graph can run first.
-        """
-        trial = {allocation: copy.copy(allocation) for allocation in self._allocations}
-        for step in self.steps:
-            for allocation, _, start, stop, access, _ in step.regions:
-                failure = None if access is ParameterKind.OUT else trial[allocation].failure_in(start, stop)
-                if failure and not (may_follow_a_graph and isinstance(failure, OnlyCaptured)):
-                    raise failure.report_damage()
-            for allocation, _, start, stop, access, _ in step.regions:
-                if access is ParameterKind.OUT:
-                    trial[allocation].mark_written(start, stop)
-        return {allocation: repaired.damage for allocation, repaired in trial.items()}
+    def relocated(self, places: Sequence[tuple[int, int]], scalars: bytes, **changes: Any) -> Self:
+        if self.scalar_positions:  # a graph's scalars are fixed
+            fixed = self.unbound().bound([(None, 0, None)] * len(places), scalars)
+            changes |= {"arguments": fixed.arguments, "scalar_positions": ()}
+        return Command.relocated(self, places, scalars, **changes)

@@ -1,1 +1,1 @@
-"""Launches of single kernels: by `Device.launch`, and through function handles."""
+"""Launches of device kernels and host kernels: their arguments, their commands and their handles."""

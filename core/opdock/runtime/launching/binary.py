@@ -1,7 +1,6 @@
 """Kernels that are loaded together, and the three ways to look one up."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,10 +9,8 @@ from opdock.plugin import (
     ArgumentError,
     Launchable,
 )
+from opdock.runtime.context import DeviceBase
 from opdock.runtime.launching.functions import Function, HostFunction
-
-if TYPE_CHECKING:
-    from opdock.runtime.device import Device
 
 Kernels = Mapping[int, Launchable | HostKernel] | Sequence[Launchable | HostKernel]
 
@@ -21,7 +18,7 @@ Kernels = Mapping[int, Launchable | HostKernel] | Sequence[Launchable | HostKern
 class Binary:
     """Kernels that are loaded together on one device. Make one with `Device.load`."""
 
-    def __init__(self, device: "Device", kernels: Kernels) -> None:
+    def __init__(self, device: DeviceBase, kernels: Kernels) -> None:
         numbered = dict(enumerate(kernels)) if isinstance(kernels, list | tuple) else kernels
         entries = list(numbered.items()) if isinstance(numbered, Mapping) else []
         if not entries or not all(
@@ -39,7 +36,11 @@ class Binary:
         self._host_functions: dict[str, HostFunction] = {}
 
     def function(self, name_or_key: str | int) -> Function:
-        """A device kernel, by its name or by its exact tiling key."""
+        """Return the handle of a device kernel, given its name or its exact tiling key.
+
+        Raises:
+            ArgumentError: If no kernel has it, or several do.
+        """
         found = [
             f
             for key, f in self._functions.items()
@@ -53,7 +54,11 @@ class Binary:
         return found[0]
 
     def host_function(self, op_type: str, name: str) -> HostFunction:
-        """Register the host kernel of this name for an op type. Asking again gives the same function."""
+        """Register the host kernel of this name for an op type, and return its one handle.
+
+        Raises:
+            ArgumentError: If there is no such kernel, or the op type has another.
+        """
         found = [kernel for kernel in self._host_kernels if kernel.name == name]
         if len(found) != 1 or not isinstance(op_type, str):
             listed = [kernel.name for kernel in self._host_kernels]

@@ -5,7 +5,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,19 +19,27 @@ from opdock.plugin import (
     StepKind,
     TensorSpec,
 )
-from opdock.runtime.execution import kernel_launches as launch
-from opdock.runtime.execution.commands import Label, Region, Step
-from opdock.runtime.execution.host_launches import HostLaunch, snapshot
-from opdock.runtime.execution.kernel_launches import WORD, Arguments, PackedLaunch, Slot
-from opdock.runtime.loading.loader import for_launch
+from opdock.runtime.context import DeviceBase
+from opdock.runtime.execution.commands import Command, HostCall, KernelLaunch, refs_to
+from opdock.runtime.execution.executable import Executable
+from opdock.runtime.launching.arguments import (
+    FLOAT64,
+    INT64,
+    WORD,
+    Arguments,
+    Slot,
+    checked_block_dim,
+    checked_config,
+)
+from opdock.runtime.launching.host_launches import HostLaunch, snapshot
+from opdock.runtime.launching.kernel_launches import executable_of
 from opdock.runtime.memory import transfers
+from opdock.runtime.memory.leases import Region
 from opdock.runtime.scheduling.tasks import Task
-from opdock.runtime.streams.stream import Stream
+from opdock.runtime.streams.stream import Stream, timeline_of
 from opdock.runtime.support.text import type_name
-from opdock.runtime.tensors.tensor import Tensor, checked_dtype
-
-if TYPE_CHECKING:
-    from opdock.runtime.device import Device
+from opdock.runtime.tensors.specs import checked_dtype
+from opdock.runtime.tensors.tensor import Tensor, owned
 
 MAX_ARGUMENT_BYTES = 2**24
 
@@ -39,14 +47,14 @@ MAX_ARGUMENT_BYTES = 2**24
 class Function:
     """A device kernel's handle."""
 
-    def __init__(self, device: "Device", code: KernelCode) -> None:
+    def __init__(self, device: DeviceBase, code: KernelCode) -> None:
         self.name = code.name
         self._device = device
         self._code = code
 
     @property
     def layout(self) -> struct.Struct:
-        """Packs the arguments: a word for a scalar, and for a buffer a slot and its number of elements."""
+        """The layout of the arguments: a word for a scalar, and for a buffer a slot and its count."""
         return self._code.layout
 
     @property
@@ -64,39 +72,51 @@ class Function:
         stream: Stream | None = None,
         config: LaunchConfig | None = None,
     ) -> None:
-        """Queue the function. Bytes are copied now; a tensor of arguments is read when the kernel runs.
+        """Queue the function.
 
-        Each slot is filled from `tensors`, by its byte position, or from one of `placeholders`.
+        Args:
+            args: The packed arguments. Bytes are copied now, and a tensor is read when the kernel runs.
+            block_dim: The number of blocks.
+            tensors: The tensor for a slot, by the slot's byte position.
+            placeholders: The other slots, each of which points at data inside `args`.
+            stream: Where it goes, by default the device's default stream.
+            config: The launch's options.
+
+        Raises:
+            ArgumentError: If a slot is not filled exactly once, or a count reaches beyond its memory.
         """
         device, code = self._device, self._code
-        context, target = device._context, device._stream(stream)
+        context, timeline = device._context, timeline_of(device, stream)
         context.check_open()
-        config = launch.checked_config(config)
+        config = checked_config(config)
         given, inline = self._checked_sources(args, {} if tensors is None else tensors, placeholders)
-        packed = self._packed(given, inline, launch.checked_block_dim(context.info, code, block_dim))
-        by_slot = {slot: given[slot.offset] for slot in packed.arguments.slots}
-        regions = tuple(tensor._region(slot.access) for slot, tensor in by_slot.items())
+        block_dim = checked_block_dim(context.info, code, block_dim)
         capacities = {slot: tensor.nbytes // tensor.dtype.itemsize for slot, tensor in given.items()}
         check = partial(_checked_arguments, code.name, capacities, inline)
+
+        slots = tuple(slot for slot in self._slots() if slot.offset in given)
+        data = b"" if isinstance(args, Tensor) else check(bytes(args))
+        arguments = Arguments(data, self._dtypes(given, inline), slots, self.layout.size, inline)
+        regions = [given[slot.offset]._region(slot.access) for slot in slots]
+        specs = [given[slot.offset]._spec for slot in slots]
+        executable = executable_of(device, code, arguments, specs, block_dim, config)
         if isinstance(args, Tensor):
-            steps = [
-                *packed.fills(context, regions, config),
-                *self._late_steps(packed, args, check, regions, config),
-            ]
-        else:
-            filled = packed._replace(arguments=packed.arguments._replace(data=check(bytes(args))))
-            steps = filled.steps(context, regions, config)
-        target._queue(*launch.dumped(context, code, steps, by_slot, config))
+            regions.append(owned(device, args, "args")._region(ParameterKind.IN, self.layout.size))
+            executable = self._indirect(executable, regions, check)
+        bindings = [region.binding for region in regions]
+        executable.check_cleans(bindings)
+        timeline.submit(executable, bindings)
 
     def _checked_sources(
         self, args: object, tensors: Mapping[int, Tensor], placeholders: Sequence[Placeholder]
     ) -> tuple[dict[int, Tensor], tuple[Placeholder, ...]]:
-        """What fills the slots, if that is each of them once."""
+        """Return the tensors and the placeholders, if together they fill each slot once."""
         if not isinstance(tensors, Mapping) or not isinstance(placeholders, list | tuple):
             raise self._refusal("takes tensors as a dict by slot, and placeholders as a list; give them so")
         self._check_size(args)
         given = {
-            slot: self._device._own(tensor, f"the tensor for slot {slot}") for slot, tensor in tensors.items()
+            slot: owned(self._device, tensor, f"the tensor for slot {slot}")
+            for slot, tensor in tensors.items()
         }
         inline = self._checked_placeholders(placeholders, isinstance(args, Tensor))
         pointed = [placeholder.slot for placeholder in inline]
@@ -107,54 +127,49 @@ class Function:
             )
         return given, inline
 
-    def _packed(
-        self, given: Mapping[int, Tensor], inline: tuple[Placeholder, ...], block_dim: int
-    ) -> PackedLaunch:
-        """The launch without its arguments."""
-        by_slot = {slot: tensor.dtype for slot, tensor in given.items()} | {
-            slot: np.dtype(dtype) for slot, _, dtype in inline
-        }
+    def _dtypes(
+        self, given: Mapping[int, Tensor], inline: Sequence[Placeholder]
+    ) -> tuple[np.dtype[Any], ...]:
+        by_slot = {slot: tensor.dtype for slot, tensor in given.items()}
+        by_slot |= {slot: np.dtype(dtype) for slot, _, dtype in inline}
         dtypes: list[np.dtype[Any]] = [
-            launch.INT64 if kind is ParameterKind.INT else launch.FLOAT64 for _, kind in self._code.parameters
+            INT64 if kind is ParameterKind.INT else FLOAT64 for _, kind in self._code.parameters
         ]
         for slot in self._slots():
             dtypes[slot.position] = by_slot[slot.offset]
-        slots = tuple(slot for slot in self._slots() if slot.offset in given)
-        arguments = Arguments(b"", tuple(dtypes), slots, inline)
-        return PackedLaunch(
-            f"kernel {self.name}",
-            Label(None, self.name),
-            for_launch(self._device, self._code, arguments.dtypes),
-            block_dim,
-            arguments,
-        )
+        return tuple(dtypes)
 
-    def _late_steps(
-        self,
-        packed: PackedLaunch,
-        args: Tensor,
-        check: Callable[[bytes], bytes],
-        regions: tuple[Region, ...],
-        config: LaunchConfig,
-    ) -> list[Step]:
-        context, spec = self._device._context, TensorSpec((self.layout.size,), np.dtype(np.uint8))
-        source = self._device._own(args, "args")._region(ParameterKind.IN, 0, spec.nbytes)
-        unfinished = packed.launch(context, packed.kernel.body, packed.block_dim, regions, config)
+    def _indirect(
+        self, direct: Executable, regions: list[Region], check: Callable[[bytes], bytes]
+    ) -> Executable:
+        """Return the launch with its arguments read from the last of the regions, when its turn comes."""
+        context, refs = self._device._context, refs_to(regions)
+        launch = [command for command in direct.commands if isinstance(command, KernelLaunch)][-1]
 
-        def read_and_run(task: Task) -> None:
-            arguments = check(transfers.read(context, source, spec).tobytes())
-            task.timeline.late_launcher.run(task, unfinished._replace(arguments=arguments))
+        def read_and_launch(task: Task, *regions: Region) -> None:
+            data = transfers.read(context, regions[-1], TensorSpec((regions[-1].nbytes,), np.dtype(np.uint8)))
+            bound = launch.unbound().bound([region.binding for region in regions], b"")
+            task.timeline.launch_now(task, bound._replace(arguments=check(data.tobytes())))
 
-        name, binary = f"kernel {self.name}", packed.kernel.body.binary
-        label = packed.label._replace(block_dim=packed.block_dim, config=config)
-        launching = Step(
-            name, read_and_run, (*regions, source), binary=binary, kind=StepKind.LAUNCH, label=label
-        )
-        return (
-            [Step(f"reading the arguments of {name}", lambda task: None, (source,)), launching]
-            if context.observer
-            else [launching]
-        )
+        indirect: list[Command] = [
+            HostCall(
+                name=launch.name,
+                action=read_and_launch,
+                buffers=refs,
+                kind=StepKind.LAUNCH,
+                label=launch.label,
+                stands_for=launch,
+            )
+        ]
+        if context.observer:  # it follows a launch's use of the kernel's own buffers only
+            indirect.insert(
+                0,
+                HostCall(
+                    name=f"reading the arguments of {launch.name}", action=lambda *_: None, buffers=refs[-1:]
+                ),
+            )
+        commands = [new for old in direct.commands for new in (indirect if old is launch else [old])]
+        return Executable(context, commands, direct.cleans)
 
     def _slots(self) -> list[Slot]:
         kinds = [kind for _, kind in self._code.parameters]
@@ -202,7 +217,7 @@ class Function:
 def _checked_arguments(
     name: str, capacities: Mapping[int, int], placeholders: Sequence[Placeholder], arguments: bytes
 ) -> bytes:
-    """The arguments in whole words, if no buffer's count reaches beyond its memory."""
+    """Return the arguments in whole words, if no buffer's count reaches beyond its memory."""
     room = dict(capacities)
     for slot, offset, dtype in placeholders:
         itemsize = np.dtype(dtype).itemsize
@@ -225,7 +240,7 @@ def _checked_arguments(
 class HostFunction:
     """A host kernel's handle."""
 
-    def __init__(self, device: "Device", op_type: str, kernel: HostKernel) -> None:
+    def __init__(self, device: DeviceBase, op_type: str, kernel: HostKernel) -> None:
         self.name = kernel.name
         self._device = device
         self._op_type = op_type
@@ -239,21 +254,28 @@ class HostFunction:
         config: LaunchConfig | None = None,
         **attrs: Any,
     ) -> None:
-        """Queue the function. What it returns is written to `out`, and must have those shapes."""
+        """Queue the function.
+
+        Args:
+            *inputs: The tensors that it is given as arrays.
+            out: The tensors that its results are written to, which must have their shapes.
+            stream: Where it goes, by default the device's default stream.
+            config: The launch's options.
+            **attrs: Its attributes, which are copied now.
+
+        Raises:
+            ArgumentError: If a tensor is not the device's, or an attribute cannot be copied.
+        """
         device, outputs = self._device, tuple(out) if isinstance(out, list | tuple) else (out,)
         device._context.check_open()
-        tensors = [
-            device._own(tensor, f"an argument of host kernel {self.name}") for tensor in (*inputs, *outputs)
-        ]
-        for tensor in tensors:
-            tensor._require_plain()
-        specs = tuple(tensor._spec for tensor in tensors)
+        for tensor in (*inputs, *outputs):
+            owned(device, tensor, f"an argument of host kernel {self.name}")._require_plain()
+        specs = (tuple(tensor._spec for tensor in tensors) for tensors in (inputs, outputs))
         host = HostLaunch(
-            self._op_type,
-            self._kernel,
-            specs[: len(inputs)],
-            specs[len(inputs) :],
-            snapshot(self._op_type, attrs),
+            self._op_type, self._kernel, next(specs), next(specs), snapshot(self._op_type, attrs)
         )
-        steps = host.steps(device._context, inputs, tensors[len(inputs) :], launch.checked_config(config))
-        device._stream(stream)._queue(*steps)
+        regions = [x._region(ParameterKind.IN) for x in inputs] + [
+            y._region(ParameterKind.OUT) for y in outputs
+        ]
+        executable = Executable(device._context, host.commands(device._context, checked_config(config)))
+        timeline_of(device, stream).submit(executable, [region.binding for region in regions])

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from opdock.backends import Backend, closed_device
+from opdock.backends import closed_device
 from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
 from opdock.kernels.binaries.values import KernelBinary, require_target
 from opdock.plugin import (
@@ -25,6 +25,8 @@ from opdock.plugin import (
     Toolchain,
     UnsupportedError,
 )
+from opdock.runtime.driver.connection import Connection
+from opdock.runtime.loading.resolver import BinaryResolver
 from opdock.runtime.support.interrupts import shielded
 from opdock.runtime.support.weak import WeakValues
 
@@ -33,7 +35,7 @@ MAX_ENTRY_POINTS = 2
 
 class BinaryKey(NamedTuple):
     id: str | tuple[int, int, str, int]
-    """The binary's, or else the session id, the model id, the op name and its place in the task."""
+    """The binary's id, or else the session id, the model id, the op name and its place in the task."""
     prefix: str
     is_atomic: bool
 
@@ -47,6 +49,8 @@ class Registration(NamedTuple):
 
 
 class LoadedBinary:
+    """A binary on the device, which stays loaded while anything refers to this."""
+
     __slots__ = ("__weakref__", "binary", "functions")
 
     def __init__(self, binary: KernelBinary, functions: Mapping[str, LoadedFunction]) -> None:
@@ -57,37 +61,40 @@ class LoadedBinary:
         return _content(self.binary) == _content(binary)
 
 
-class Tally(Counter[BinaryKey]):
-    """One handle's references."""
+class ReferenceCounts(Counter[BinaryKey]):
+    """The references that one handle has to each binary."""
 
 
 class BinaryStore:
-    def __init__(self, backend: Backend, device: object, *, has_scheduler: bool) -> None:
-        self._has_scheduler = has_scheduler
-        self.toolchain: Toolchain | None = backend.call("opdock_toolchain", device=device)
+    """Loads and unloads one device's binaries. `poll` lets go of the finished work that may hold some."""
+
+    def __init__(self, connection: Connection, poll: Callable[[], None]) -> None:
+        self.connection = connection
+        self.poll = poll
+        self.toolchain = connection.toolchain
+        self.resolver = BinaryResolver(connection)
         self.lock = threading.RLock()
         self._shipped_runtimes: dict[str, tuple[str, bytes]] = {}
-        self._backend = backend
-        self._device = device
+        self._backend = connection.backend
         self._loaded: WeakValues[BinaryKey, LoadedBinary] = WeakValues()
-        self._tallies: WeakValues[int, Tally] = WeakValues()
+        self._counts: WeakValues[int, ReferenceCounts] = WeakValues()
         self._modules: dict[weakref.ref[LoadedBinary], Module] = {}
         self._dropped: deque[weakref.ref[LoadedBinary]] = deque()
         self._is_started = False
         self._is_closed = False
 
-    def new_tally(self) -> Tally:
-        tally = Tally()
+    def new_counts(self) -> ReferenceCounts:
+        counts = ReferenceCounts()
         with self.lock:
-            self._tallies[id(tally)] = tally
-        return tally
+            self._counts[id(counts)] = counts
+        return counts
 
     def registrations(self) -> list[Registration]:
         self.unload_dropped()
         with self.lock:
             references: Counter[BinaryKey] = Counter()
-            for _, tally in self._tallies.items():
-                references.update(tally)
+            for _, counts in self._counts.items():
+                references.update(counts)
             return [Registration(key, loaded.binary, references[key]) for key, loaded in self._loaded.items()]
 
     def acquire(self, key: BinaryKey, binary: KernelBinary) -> LoadedBinary:
@@ -109,11 +116,11 @@ class BinaryStore:
             return loaded
 
     def load_source(self, source: FunctionSource) -> Any:
-        """The function handle of a kernel that the backend takes as it is."""
+        """Return the function handle of a kernel that the backend takes as it is."""
         function = self._backend.require(
-            "opdock_load_kernel", device=self._device, kernel=source.kernel, dtypes=source.dtypes
+            "opdock_load_kernel", device=self.connection.handle, kernel=source.kernel, dtypes=source.dtypes
         )
-        if not self._has_scheduler and not callable(function):
+        if not self.connection.scheduler and not callable(function):
             raise self._backend.nonsense("opdock_load_kernel", function, "a callable, as it has no scheduler")
         return function
 

@@ -4,19 +4,16 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 from opdock.kernels.binaries.values import KernelBinary, KernelTask
 from opdock.plugin import ArgumentError, EntryPoint, Magic, Status
-from opdock.runtime.loading.binary_store import BinaryKey, LoadedBinary, Registration
-
-if TYPE_CHECKING:
-    from opdock.runtime.device import Device
+from opdock.runtime.loading.binary_store import BinaryKey, BinaryStore, LoadedBinary, Registration
 
 ATOMIC_PREFIX = "_atomic"
 SLICE_PREFIX = "_thread_"
 _PREFIXES = {"": None, "_mix_aic": Magic.ELF_AICUBE, "_mix_aiv": Magic.ELF_AIVEC, "_mix_enhanced": Magic.ELF}
-"""Those that a task may have, each with the magic that it imposes."""
+"""The prefixes that a task may have, each with the magic that it imposes."""
 
 _model_ids = itertools.count(1)
 
@@ -24,21 +21,21 @@ _model_ids = itertools.count(1)
 class KernelHandle:
     """Keeps binaries loaded until it is cleaned or dropped. It does not keep the device open."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: Any) -> None:
         if not hasattr(device, "_context"):
             raise ArgumentError(f"device is {device!r}; give one from od.open()")
         self.model_id = next(_model_ids)
-        self._context = device._context
-        self._store = self._context.binaries
-        self._tally = self._store.new_tally()
+        self._store: BinaryStore = device._context.binaries
+        self._connection = self._store.connection
+        self._counts = self._store.new_counts()
         self._held: dict[BinaryKey, LoadedBinary] = {}
 
     @property
     def binaries(self) -> list[Registration]:
-        """What it holds, with its own references to each."""
+        """The binaries that it holds, with its own references to each."""
         with self._store.lock:
-            held = {} if self._context.closed_because else self._held
-            return [Registration(key, loaded.binary, self._tally[key]) for key, loaded in held.items()]
+            held = {} if self._connection.closed_because else self._held
+            return [Registration(key, loaded.binary, self._counts[key]) for key, loaded in held.items()]
 
     def register(self, *tasks: KernelTask) -> None:
         """Take one reference to each of the tasks' binaries, and load those that are new. All, or none."""
@@ -46,7 +43,7 @@ class KernelHandle:
 
     def _register(self, tasks: Sequence[KernelTask]) -> list[list[LoadedBinary]]:
         """Register the tasks. Return for each its loaded `binaries`, and then its `atomic_cleans`."""
-        self._context.check_open()
+        self._connection.check_open()
         wanted = [list(self._keyed(task)) for task in tasks]
         acquired: dict[BinaryKey, LoadedBinary] = {}
         try:
@@ -58,14 +55,14 @@ class KernelHandle:
             raise
         added = Counter(key for key, _ in itertools.chain(*wanted))
         with self._store.lock:
-            counts = {key: self._tally[key] + count for key, count in added.items()}
+            counts = {key: self._counts[key] + count for key, count in added.items()}
             self._held |= acquired
-            dict.update(self._tally, counts)  # unlike the Counter's own, this cannot be interrupted
+            dict.update(self._counts, counts)  # unlike the Counter's own, this cannot be interrupted
         return [[acquired[key] for key, _ in entries] for entries in wanted]
 
     def entry_points(self, task: KernelTask, name_or_key: str | int) -> list[EntryPoint]:
-        """The (address, prefetch count) pairs of a function of a task that this handle has registered."""
-        self._context.check_open()
+        """Return the (address, prefetch count) pairs of a function of a task that is registered here."""
+        self._connection.check_open()
         for key, binary in self._keyed(task):
             for function in binary.functions:
                 names = function.symbol, function.name
@@ -81,9 +78,9 @@ class KernelHandle:
         """Give back all of its references. Safe to repeat, and while work is queued."""
         with self._store.lock:
             self._held = {}
-            self._tally.clear()
-        if not self._context.closed_because:
-            self._context.poll()
+            self._counts.clear()
+        if not self._connection.closed_because:
+            self._store.poll()
 
     def _loaded(self, task: KernelTask, key: BinaryKey, binary: KernelBinary) -> LoadedBinary:
         if (loaded := self._held.get(key)) is None or not loaded.is_of(binary):
@@ -99,7 +96,7 @@ class KernelHandle:
             return
         prefix, magic = (SLICE_PREFIX, None) if task.is_sliced else (task.prefix, _PREFIXES[task.prefix])
         for position, binary in enumerate((*task.binaries, *task.atomic_cleans)):
-            name = binary.id or (self._context.session_id, self.model_id, task.op_name, position)
+            name = binary.id or (self._connection.session_id, self.model_id, task.op_name, position)
             if position >= len(task.binaries):
                 yield BinaryKey(name, ATOMIC_PREFIX, True), binary
             else:

@@ -1,22 +1,17 @@
 """From kernels to function handles: find their binaries, and register them with a handle."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
 from opdock.kernels.binaries.values import KernelTask
 from opdock.kernels.language.memset import fill_pattern, memset_source
-from opdock.plugin import CoreType, FunctionSource, KernelCode
-from opdock.runtime.context import Context
+from opdock.plugin import CoreType, FunctionSource
 from opdock.runtime.loading.binary_store import LoadedBinary
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.resolver import Found, OnMiss
-from opdock.runtime.support.weak import entry_lives_with
-
-if TYPE_CHECKING:
-    from opdock.runtime.device import Device
 
 
 class Request(NamedTuple):
@@ -34,23 +29,25 @@ class Entry(NamedTuple):
     binary: LoadedBinary | None = None
 
 
-class Fill(NamedTuple):
+class Clean(NamedTuple):
     """An atomic clean of the buffer in argument number `position`."""
 
     position: int
     pattern: np.integer[Any]
     memset: Entry | None
-    """None where the backend cannot run the core's kernel, so that the host must write."""
+    """The core's kernel that does it, or None if the backend cannot run that."""
 
 
 class LoadedKernel(NamedTuple):
+    """The functions of one launch: its kernel, the tail if it is sliced, and its atomic cleans."""
+
     body: Entry
     tail: Entry | None = None
-    fills: tuple[Fill, ...] = ()
+    cleans: tuple[Clean, ...] = ()
 
 
 class Loader(NamedTuple):
-    """Loads kernels for one holder, from these prebuilt if it can."""
+    """Loads kernels for one holder, from these prebuilt binaries if it can."""
 
     handle: KernelHandle
     prebuilt: Sequence[PrebuiltBinaries] = ()
@@ -59,9 +56,8 @@ class Loader(NamedTuple):
     def load(
         self, op_name: str, requests: Sequence[Request], core_type: CoreType = CoreType.AI_CORE
     ) -> list[tuple[KernelTask, LoadedKernel]]:
-        """One for each request. If any fails, nothing is registered."""
-        context = self.handle._context
-        found = [_Binaries(self, context, request) for request in requests]
+        """Return a task and a loaded kernel for each request. If any fails, nothing is registered."""
+        found = [_Binaries(self, request) for request in requests]
         tasks = [binaries.task(op_name, core_type) for binaries in found]
         registered = self.handle._register(tasks)
         return [
@@ -71,11 +67,13 @@ class Loader(NamedTuple):
 
 
 class _Binaries:
-    """Those of one request, before they are loaded."""
+    """The binaries of one request, before they are loaded."""
 
-    def __init__(self, loader: Loader, context: Context, request: Request) -> None:
+    def __init__(self, loader: Loader, request: Request) -> None:
+        resolver = loader.handle._store.resolver
+
         def find(sources: Mapping[int, FunctionSource], key: int) -> Found:
-            return context.supply.find(sources, key, loader.prebuilt, loader.on_miss)
+            return resolver.find(sources, key, loader.prebuilt, loader.on_miss)
 
         kernel, dtypes, _ = request.sources[request.key]
         self._kernels = [find(request.sources, request.key)]
@@ -92,7 +90,7 @@ class _Binaries:
         self._memsets = {
             position: find({0: source}, 0)
             for position, source in memsets.items()
-            if context.supply.takes(source.kernel)
+            if resolver.takes(source.kernel)
         }
 
     def task(self, op_name: str, core_type: CoreType) -> KernelTask:
@@ -112,18 +110,7 @@ class _Binaries:
         )
         tail = others.pop(0) if len(self._kernels) > 1 else None
         memsets = dict(zip(self._memsets, others, strict=True))
-        fills = (
-            Fill(position, pattern, memsets.get(position)) for position, pattern in self._patterns.items()
+        cleans = (
+            Clean(position, pattern, memsets.get(position)) for position, pattern in self._patterns.items()
         )
-        return LoadedKernel(body, tail, tuple(fills))
-
-
-def for_launch(device: "Device", kernel: KernelCode, dtypes: tuple[np.dtype[Any], ...]) -> LoadedKernel:
-    """A kernel that is launched by itself. It stays loaded for as long as its user keeps it."""
-    launched, key = device._context.launched, id(kernel)
-    _, known = launched.get(key) or launched.setdefault(key, (entry_lives_with(kernel, launched, key), {}))
-    if (found := known.get(dtypes)) is None:
-        handle = KernelHandle(device)
-        ((_, loaded),) = Loader(handle).load(kernel.name, [Request({0: FunctionSource(kernel, dtypes)}, 0)])
-        found = known.setdefault(dtypes, (handle, loaded))
-    return found[1]
+        return LoadedKernel(body, tail, tuple(cleans))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from opdock.backends import Backend
 from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
 from opdock.kernels.binaries.values import (
     BINARY_FORM,
@@ -12,7 +11,8 @@ from opdock.kernels.binaries.values import (
     sha256,
     source_id,
 )
-from opdock.plugin import ArgumentError, FunctionSource, KernelCode, Toolchain, UnsupportedError
+from opdock.plugin import ArgumentError, FunctionSource, KernelCode, UnsupportedError
+from opdock.runtime.driver.connection import Connection
 from opdock.runtime.support.interrupts import shielded
 from opdock.runtime.support.weak import WeakValues
 
@@ -23,13 +23,11 @@ OnMiss = Callable[[KernelCode], None]
 class BinaryResolver:
     """Finds the binaries of one device's kernels in what was shipped, or compiles them."""
 
-    def __init__(
-        self, backend: Backend, toolchain: Toolchain | None, kernel_forms: Sequence[str], vector_width: int
-    ) -> None:
-        self._backend = backend
-        self._toolchain = toolchain
-        self._kernel_forms = kernel_forms
-        self._vector_width = vector_width
+    def __init__(self, connection: Connection) -> None:
+        self._backend = connection.backend
+        self._toolchain = connection.toolchain
+        self._kernel_forms = connection.backend.load().kernel_forms
+        self._vector_width = connection.info.vector_width
         self._built: WeakValues[str, KernelBinary] = WeakValues()
 
     def takes(self, kernel: KernelCode) -> bool:
@@ -56,7 +54,7 @@ class BinaryResolver:
         prebuilt: Sequence[PrebuiltBinaries],
         on_miss: OnMiss | None,
     ) -> Found:
-        """A binary with the function `key`. If one must be compiled, it gets all of `sources`."""
+        """Return a binary with the function `key`. If one must be compiled, it gets all of `sources`."""
         source = sources[key]
         self.require_form(source.kernel)
         if source.kernel.form == BINARY_FORM:
@@ -70,7 +68,7 @@ class BinaryResolver:
         return binary, binary.function(key)
 
     def build(self, name: str, sources: Mapping[int, FunctionSource]) -> KernelBinary:
-        """One binary with these functions by tiling key. Its id is the name and a digest."""
+        """Return one binary with these functions by tiling key. Its id is the name and a digest."""
         if not self._toolchain:  # nothing is compiled, so nothing can be specialised
             sources = {key: source._replace(constants=None) for key, source in sources.items()}
         functions = tuple(self._described(key, source) for key, source in sorted(sources.items()))

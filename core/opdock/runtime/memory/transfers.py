@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from opdock.plugin import OutOfMemoryError, TensorSpec
-from opdock.runtime.context import Context
-from opdock.runtime.execution.commands import Region
+from opdock.runtime.driver.connection import Connection
 from opdock.runtime.memory.conversion import with_canonical_bools
-from opdock.runtime.memory.pool import Chunk
+from opdock.runtime.memory.leases import Region
 
 Array = np.ndarray[Any, Any]
 FILL_PIECE = 2**22
@@ -27,56 +26,56 @@ def empty_on_host(spec: TensorSpec) -> Array:
         raise host_is_full(spec.nbytes) from error
 
 
-def read(context: Context, region: Region, spec: TensorSpec) -> Array:
+def read(connection: Connection, region: Region, spec: TensorSpec) -> Array:
     array = empty_on_host(spec)
     chunk, out, began = region.lease.chunk, _bytes(array), time.monotonic_ns()
     if chunk.on_host:
         out[:] = chunk.memory[region.start : region.start + out.size]
     elif out.size:
-        _call(context, "opdock_read", chunk, offset=region.start, out=out.data)
-    if profiler := context.profiler:
+        connection.call("opdock_read", memory=chunk.memory, offset=region.start, out=out.data)
+    if profiler := connection.profiler:
         profiler.note_copy("a copy to the host", began)
     return array
 
 
-def write(context: Context, region: Region, array: Array, offset: int = 0) -> None:
+def write(connection: Connection, region: Region, array: Array, offset: int = 0) -> None:
     began = time.monotonic_ns()
     data = _bytes(with_canonical_bools(np.ascontiguousarray(array)))
     chunk, start = region.lease.chunk, region.start + offset
     if chunk.on_host:
         chunk.memory[start : start + data.size] = data
     elif data.size:
-        _call(context, "opdock_write", chunk, offset=start, data=data.data)
-    if profiler := context.profiler:
+        connection.call("opdock_write", memory=chunk.memory, offset=start, data=data.data)
+    if profiler := connection.profiler:
         profiler.note_copy("a copy to the device", began)
 
 
-def mapped(context: Context, region: Region) -> Array | None:
-    """The region's own bytes, if the host can address them."""
+def mapped(connection: Connection, region: Region) -> Array | None:
+    """Return the region's own bytes, if the host can address them."""
     chunk = region.lease.chunk
-    view = chunk.memory if chunk.on_host else _call(context, "opdock_map", chunk)
+    view = chunk.memory if chunk.on_host else connection.call("opdock_map", memory=chunk.memory)
     return None if view is None else np.frombuffer(view, np.uint8)[region.start : region.stop]
 
 
 def copy(
-    target_context: Context, target: Region, source_context: Context, source: Region, dtype: np.dtype[Any]
+    target_connection: Connection,
+    target: Region,
+    source_connection: Connection,
+    source: Region,
+    dtype: np.dtype[Any],
 ) -> None:
     """Copy elements of a dtype. Overlapping regions give what a copy through a third place would."""
-    data = None if target.overlaps(source) else mapped(source_context, source)
+    data = None if target.overlaps(source) else mapped(source_connection, source)
     if data is None:
-        data = read(source_context, source, TensorSpec((source.stop - source.start,), np.dtype(np.uint8)))
-    write(target_context, target, data.view(dtype))
+        data = read(source_connection, source, TensorSpec((source.nbytes,), np.dtype(np.uint8)))
+    write(target_connection, target, data.view(dtype))
 
 
-def fill(context: Context, region: Region, element: np.integer[Any]) -> None:
-    nbytes = region.stop - region.start
+def fill(connection: Connection, region: Region, element: np.generic) -> None:
+    nbytes = region.nbytes
     piece = _bytes(np.full(min(nbytes, FILL_PIECE) // element.itemsize, element))
     for offset in range(0, nbytes, FILL_PIECE):
-        write(context, region, piece[: nbytes - offset], offset)
-
-
-def _call(context: Context, hook: str, chunk: Chunk, **arguments: object) -> Any:
-    return context.backend.call(hook, device=context.handle, memory=chunk.memory, **arguments)
+        write(connection, region, piece[: nbytes - offset], offset)
 
 
 def _bytes(array: Array) -> Array:

@@ -1,21 +1,20 @@
-"""Capture: store the work of one or more streams, in an order that keeps to their events."""
+"""Capture: store the submissions of one or more streams, in an order that keeps to their events."""
 
 import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from opdock.plugin import ArgumentError, CheckError, ParameterKind, Site, Status
-from opdock.runtime.execution.commands import Region, Segment, Step, Work
-from opdock.runtime.memory.pool import Allocation
+from opdock.plugin import ArgumentError, Binding, CheckError, ParameterKind, Status
+from opdock.runtime.driver.connection import Connection
+from opdock.runtime.execution.commands import Command, HostCall
+from opdock.runtime.execution.executable import BoundExecutable, Executable, ExecutableBuilder
+from opdock.runtime.memory.leases import Lease, Region
+from opdock.runtime.scheduling.tasks import Task, TaskList
 from opdock.runtime.scheduling.uses import UseIndex, uses_of
+from opdock.runtime.support.call_sites import call_site
 from opdock.runtime.support.failures import OnlyCaptured
 
-if TYPE_CHECKING:
-    from opdock.runtime.device import Device
-    from opdock.runtime.streams.stream import Stream
-    from opdock.runtime.tensors.tensor import Tensor
-
-Clock = dict["Stream", int]
+Clock = dict[TaskList, int]
 """How many submissions of each stream are known to come earlier."""
 
 
@@ -25,161 +24,124 @@ class Mark(NamedTuple):
     capture: "Capture"
     clock: Clock
     position: int
-    """Of its step, which only an observed device has."""
+    """The position of its command, which only an observed device has."""
 
 
 class Capture:
-    """The steps that have been stored so far for one graph.
+    """The commands that have been stored so far for one graph. Change it only under the device's lock."""
 
-    `start`, `add`, `mark` and `wait` must be called under the device's lock.
-    """
-
-    def __init__(self, origin: "Stream") -> None:
+    def __init__(self, connection: Connection, origin: TaskList) -> None:
         self.thread = threading.current_thread()
         self.is_active = True
-        self._origin = origin
-        self._steps: list[Step] = []
-        self._clocks: dict[Stream, Clock] = {}
+        self.origin = origin
+        self.clocks: dict[TaskList, Clock] = {origin: {origin: 0}}
+        """The clock of each stream that takes part."""
+        self._connection = connection
+        self._graph = ExecutableBuilder()
         self._invalidated_by: str | None = None
         self._writes: UseIndex[str] = UseIndex()
-        """What the steps may write, with their names."""
-        self._new_outputs: set[Allocation] = set()
+        """What the commands may write, with their names."""
+        self._new_outputs: set[Lease] = set()
 
-    def start(self) -> None:
-        """Begin to store the first stream's work. The calling thread becomes the capture's."""
-        self.thread = threading.current_thread()
-        self._origin._context.hazards.add_capture(self)
-        self._join(self._origin, {})
-
-    def add(self, stream: "Stream", work: Work, site: Site) -> None:
-        steps = [
-            self._in_branch(stream, step._replace(captured_at=step.captured_at or site))
-            for step in work.steps
+    def add(self, stream: TaskList, executable: Executable, bindings: list[Binding], scalars: bytes) -> None:
+        site, places = call_site(), self._graph.places_of(bindings)
+        commands = [
+            x.relocated(
+                places, scalars, captured_at=x.captured_at or site, branch=self._branch(stream, x.branch)
+            )
+            for x in executable.commands
         ]
-        if not stream._timeline.is_private:  # no other stream can read the memory of a private one
-            for use, name in uses_of(steps):
-                if use.may_write:
-                    self._writes[use] = name
-        self._steps += steps
-        self._clocks[stream][stream] += 1
+        for use, name in uses_of(executable.commands, bindings):
+            if use.may_write:
+                self._writes[use] = name
+        self._graph.commands += commands
+        self.clocks[stream][stream] += 1
 
-    def add_new_outputs(self, tensors: Iterable["Tensor"]) -> None:
-        """Note tensors that a captured call has made, and that hold nothing until the graph runs."""
-        self._new_outputs.update([tensor._allocation for tensor in tensors])
+    def add_new_outputs(self, bindings: Iterable[Binding]) -> None:
+        """Note memory that a captured call has allocated, and that holds nothing until the graph runs."""
+        self._new_outputs.update([lease for _, _, lease in bindings])
 
-    def mark(self, stream: "Stream") -> Mark:
-        mark = Mark(self, dict(self._clocks[stream]), len(self._steps))
-        if stream._context.observer:
-            self._steps.append(self._in_branch(stream, Step("recording an event", lambda task: None)))
+    def mark(self, stream: TaskList) -> Mark:
+        mark = Mark(self, dict(self.clocks[stream]), len(self._graph.commands))
+        if self._connection.observer:
+            record = HostCall(
+                name="recording an event", action=lambda task: None, branch=self._branch(stream)
+            )
+            self._graph.commands.append(record)
         return mark
 
-    def wait(self, stream: "Stream", mark: Mark) -> None:
-        self._join(stream, mark.clock)
-        if stream._context.observer:
+    def wait(self, stream: TaskList, mark: Mark) -> None:
+        clock = self.clocks.setdefault(stream, {stream: 0})
+        clock.update({other: max(count, clock.get(other, 0)) for other, count in mark.clock.items()})
+        back = len(self._graph.commands) - mark.position
+
+        def follow(task: Task) -> None:
+            task.turns[task.stage].follow(task.turns[task.stage - back])
+
+        if self._connection.observer:
             # A graph runs in one piece, so this tells the observer which order the capture really had.
-            back = len(self._steps) - mark.position
-            step = Step(
-                "waiting for an event",
-                lambda task: task.turns[task.stage].follow(task.turns[task.stage - back]),
-            )
-            self._steps.append(self._in_branch(stream, step))
+            wait = HostCall(name="waiting for an event", action=follow, branch=self._branch(stream))
+            self._graph.commands.append(wait)
 
-    def _join(self, stream: "Stream", earlier: Clock) -> None:
-        clock = self._clocks.setdefault(stream, {stream: 0})
-        clock.update({other: max(count, clock.get(other, 0)) for other, count in earlier.items()})
-        stream._capture = self
-
-    def _in_branch(self, stream: "Stream", step: Step) -> Step:
-        """A step of a graph that is run here has a branch already."""
-        number = list(self._clocks).index(stream)
-        return step._replace(branch=(number, *step.branch)) if number or step.branch else step
+    def _branch(self, stream: TaskList, inner: tuple[int, ...] = ()) -> tuple[int, ...]:
+        """Return a command's branch. One from a graph that is run here has an `inner` one already."""
+        number = list(self.clocks).index(stream)
+        return (number, *inner) if number or inner else ()
 
     def refusal(self, message: str, code: int) -> ArgumentError:
-        """An illegal call spoils the capture, since the graph would lack what that call meant."""
+        """Return the error for an illegal call. It spoils the capture, whose graph would lack that call."""
         if self.is_active:
             self._invalidated_by = self._invalidated_by or message.partition(";")[0]
         return ArgumentError(message, code=code)
 
-    def refuse_host_access(self, region: Region) -> None:
-        if threading.current_thread() is self.thread and Segment(tuple(self._steps)).uses(region):
-            raise self.refusal(
-                "the host accessed a tensor that captured work uses, and that work has not run; "
-                "end the capture and run the graph first, or capture a stream.copy",
-                Status.NOT_CAPTURABLE,
-            )
+    def conflicts_with_host(self, region: Region) -> bool:
+        """Return whether this thread is capturing work that its access to the region would have to follow."""
+        graph = self._graph
+        if threading.current_thread() is not self.thread or not graph.uses(region.lease):
+            return False
+        return any(region.conflicts_with(x) for each in graph.commands for x in each.regions(graph.bindings))
 
-    def refuse_early_read(self, work: Work, stream_name: str) -> None:
+    def refuse_early_read(self, commands: Sequence[Command], bindings: list[Binding], stream: str) -> None:
         """Refuse work that this capture's thread queues outside it, if that reads a captured result."""
         if threading.current_thread() is not self.thread:
             return
-        reading = [
-            step._replace(regions=tuple(r for r in step.regions if r.access is not ParameterKind.OUT))
-            for step in work.steps
-        ]
-        for use, name in uses_of(reading):
-            with self._origin._context.lock:  # another thread may be adding to the capture
+        for use, name in uses_of(commands, bindings, only_reads=True):
+            with self._connection.lock:  # another thread may be adding to the capture
                 writer = next(self._writes.conflicts(use), None)
             if writer:
                 problem = (
-                    f"{name} on {stream_name} reads a tensor that {writer} writes, "
+                    f"{name} on {stream} reads a tensor that {writer} writes, "
                     "which is only captured and has not run"
                 )
                 self._invalidated_by = self._invalidated_by or problem
                 raise CheckError(f"{problem}; give it the capturing stream as its stream=")
 
     def stop(self) -> None:
-        """Let the streams run their work again. This is safe to repeat, and safe without a `start`."""
-        context = self._origin._context
-        with context.lock:
-            self.is_active = False
-            for stream in self._clocks:
-                if stream._capture is self:
-                    stream._capture = None
-            context.hazards.remove_capture(self)
-            self._forbid_reading_new_outputs()  # also if no graph comes of it
-            self._new_outputs = set()
+        """End the capture, whether or not a graph comes of it. This is safe to repeat."""
+        self.is_active = False
+        # The new bytes that the graph writes before it reads them count as damaged, until it has run.
+        # Last to first, so that the first use of a byte decides.
+        for command in reversed(self._graph.commands) if self._new_outputs else ():
+            regions = [x for x in command.regions(self._graph.bindings) if x.lease in self._new_outputs]
+            for lease, start, stop, access, _ in regions:
+                if access is ParameterKind.OUT and command.captured_at:
+                    lease.mark_damaged(start, stop, OnlyCaptured(command.name, command.captured_at))
+            for lease, start, stop, access, _ in regions:
+                if access is not ParameterKind.OUT:
+                    lease.mark_written(start, stop)
+        self._new_outputs = set()
 
-    def result(self) -> list[Step]:
+    def result(self) -> BoundExecutable:
         if self._invalidated_by:
             raise ArgumentError(
                 f"the capture is invalid, since {self._invalidated_by}; capture again",
                 code=Status.CAPTURE_INVALIDATED,
             )
-        joined = self._clocks[self._origin]
-        if any(clock[stream] > joined.get(stream, 0) for stream, clock in self._clocks.items()):
+        joined = self.clocks[self.origin]
+        if any(clock[stream] > joined.get(stream, 0) for stream, clock in self.clocks.items()):
             raise ArgumentError(
                 "a stream that joined the capture has work that was not joined back; "
                 "end with origin.wait(that_stream.record())",
                 code=Status.STREAM_UNJOINED,
             )
-        return self._steps
-
-    def _forbid_reading_new_outputs(self) -> None:
-        """Count as damaged the new bytes that the graph writes before it reads them. Its run repairs them."""
-        if not self._new_outputs:
-            return
-        for step in reversed(self._steps):  # last to first, so that the first use of a byte decides
-            regions = [region for region in step.regions if region.allocation in self._new_outputs]
-            for allocation, _, start, stop, access, _ in regions:
-                if access is ParameterKind.OUT and step.captured_at:
-                    allocation.mark_damaged(start, stop, OnlyCaptured(step.name, step.captured_at))
-            for allocation, _, start, stop, access, _ in regions:
-                if access is not ParameterKind.OUT:
-                    allocation.mark_written(start, stop)
-
-
-class Graph:
-    """Captured work. Tensors and scalars are fixed; the tensors' contents are read on each run."""
-
-    def __init__(self, device: "Device") -> None:
-        self._device = device
-        self._work: Work | None = None
-
-    def run(self, stream: "Stream | None" = None) -> None:
-        """Queue all of the work, in the order that it was captured, on any one stream of the device."""
-        if self._work is None:
-            raise ArgumentError(
-                "the graph's capture failed or has not ended; run it after its `with` block",
-                code=Status.CAPTURE_INVALIDATED,
-            )
-        self._device._resubmit(self._work, stream)
+        return self._graph.finish(self._connection)

@@ -3,32 +3,28 @@
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from opdock.plugin import CheckError, Status
-from opdock.runtime.scheduling.tasks import within
-
-if TYPE_CHECKING:
-    from opdock.runtime.scheduling.tasks import Task
-    from opdock.runtime.scheduling.timeline import Timeline
+from opdock.runtime.scheduling.tasks import Task, TaskList, within
 
 PATIENCE = 5.0
 """Seconds that idle threads get to signal. Notebooks and progress bars have some that never will."""
 
 
-_host_waits: dict[threading.Thread, Sequence["Task"]] = {}
+_host_waits: dict[threading.Thread, Sequence[Task]] = {}
 
 
 class Stall(NamedTuple):
     """A stream's wait with no timeout."""
 
-    task: "Task"
+    task: Task
     holds: Callable[[], bool]
-    releasers: Callable[[], Sequence["Timeline"]]
+    releasers: Callable[[], Sequence[TaskList]]
     """The streams whose queued work would end it."""
 
 
-def wait_on_host(tasks: Sequence["Task"], timeout: float | None, attempt: Callable[[float], bool]) -> bool:
+def wait_on_host(tasks: Sequence[Task], timeout: float | None, attempt: Callable[[float], bool]) -> bool:
     """Wait as `within` does, and meanwhile let the streams know that this thread waits for these tasks."""
     thread = threading.current_thread()
     try:
@@ -40,19 +36,19 @@ def wait_on_host(tasks: Sequence["Task"], timeout: float | None, attempt: Callab
 
 
 def is_held_up(thread: threading.Thread) -> bool:
-    """Whether it can start nothing new until some stream's work ends."""
+    """Return whether the thread can start nothing new until some stream's work ends."""
     return thread in _host_waits or _is_ours(thread) or not thread.is_alive()
 
 
-class Watch:
-    """Asked again and again by a stream that waits."""
+class DeadlockWatch:
+    """Tells a stream that waits, and that asks again and again, when its wait can never end."""
 
-    def __init__(self, timelines: Callable[[], Sequence["Timeline"]]) -> None:
+    def __init__(self, timelines: Callable[[], Sequence[TaskList]]) -> None:
         self._timelines = timelines
         self._seen: object = None
         self._since = 0.0
 
-    def check(self, task: "Task") -> None:
+    def check(self, task: Task) -> None:
         """Raise if the host waits too, and nothing is left that could signal."""
         # First, since a thread may queue a signal and end while the streams are being looked at.
         threads = [thread for thread in threading.enumerate() if thread.is_alive() and not _is_ours(thread)]
@@ -82,7 +78,7 @@ class Watch:
             raise _never_ends(task, [stall for stall in stalls if stall.task.timeline in involved], is_circle)
 
     def _stalls(self) -> list[Stall]:
-        """All of them, or none if any stream can still move."""
+        """Return the stalls of all streams, or none if any stream can still move."""
         stalls = []
         for timeline in self._timelines():
             timeline.poll()
@@ -93,9 +89,7 @@ class Watch:
         return stalls
 
 
-def _closure(
-    start: Sequence["Timeline"], edges: Mapping["Timeline", Sequence["Timeline"]]
-) -> set["Timeline"]:
+def _closure(start: Sequence[TaskList], edges: Mapping[TaskList, Sequence[TaskList]]) -> set[TaskList]:
     reached, todo = set(), list(start)
     while todo:
         if (timeline := todo.pop()) not in reached:
@@ -108,7 +102,7 @@ def _is_ours(thread: threading.Thread) -> bool:
     return thread.name.startswith("opdock-")
 
 
-def _never_ends(task: "Task", stalls: Sequence[Stall], is_circle: bool) -> CheckError:
+def _never_ends(task: Task, stalls: Sequence[Stall], is_circle: bool) -> CheckError:
     cause = (
         "each signal is queued behind another wait; queue a signal before a wait"
         if is_circle

@@ -8,71 +8,75 @@ import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from opdock.plugin import CheckError
-from opdock.runtime.execution.commands import Work
-from opdock.runtime.scheduling.tasks import Task
-from opdock.runtime.scheduling.unfinished_work import QueuedStep, UnfinishedWork
+from opdock.plugin import Binding, CheckError
+from opdock.runtime.driver.connection import Connection
+from opdock.runtime.execution.executable import Executable
+from opdock.runtime.scheduling.capture import Capture
+from opdock.runtime.scheduling.signals import Signal
+from opdock.runtime.scheduling.tasks import Task, TaskList
+from opdock.runtime.scheduling.unfinished_work import QueuedCommand, UnfinishedWork
 from opdock.runtime.scheduling.uses import uses_of
-
-if TYPE_CHECKING:
-    from opdock.runtime.scheduling.capture import Capture
-    from opdock.runtime.scheduling.timeline import Timeline
-    from opdock.runtime.streams.events import Notify
 
 CHECKS_BETWEEN_POLLS = 64
 """Work that has ended counts as unfinished until its stream is polled, which takes microseconds."""
 
 
 class HazardCheck:
-    """Checks the work that a user queues on the streams of one device."""
+    """Checks the work that a user queues on the streams of one device, and knows which are captured."""
 
-    def __init__(self, has_observer: bool) -> None:
-        self.sole_stream: Timeline | None = None
+    def __init__(self, connection: Connection) -> None:
+        self.sole_stream: TaskList | None = None
         """The stream that needs no check, since no other has work and nothing is being captured."""
         self.captures: list[Capture] = []
         """The active captures. The list is replaced and never edited, so it can be read without the lock."""
-        self._has_observer = has_observer
-        self._indexes: dict[Timeline, UnfinishedWork] = {}
-        self._last_checked: Timeline | None = None
+        self._connection = connection
+        self._indexes: dict[TaskList, UnfinishedWork] = {}
+        self._last_checked: TaskList | None = None
         self._checks = itertools.count(1)
         self._lock = threading.RLock()
 
-    def add_stream(self, timeline: "Timeline") -> None:
+    def add_stream(self, timeline: TaskList) -> None:
         with self._lock:
             self._indexes[timeline] = UnfinishedWork(timeline)
 
-    def remove_stream(self, timeline: "Timeline") -> None:
+    def remove_stream(self, timeline: TaskList) -> None:
         with self._lock:
             self._indexes.pop(timeline, None)
 
-    def streams(self) -> list["Timeline"]:
+    def streams(self) -> list[TaskList]:
         """Return the device's streams, without the private ones."""
         return list(self._indexes)
 
-    def add_capture(self, capture: "Capture") -> None:
+    def add_capture(self, capture: Capture) -> None:
         with self._lock:
             self.sole_stream = None
             self.captures = [*self.captures, capture]
 
-    def remove_capture(self, capture: "Capture") -> None:
+    def remove_capture(self, capture: Capture) -> None:
         with self._lock:
             self.captures = [other for other in self.captures if other is not capture]
 
-    def check(self, timeline: "Timeline", work: Work) -> None:
-        """Raise `CheckError` if the work must not be queued now on this stream, which is not private."""
+    def capture_of(self, timeline: TaskList) -> Capture | None:
+        """Return the capture that stores a stream's work in place of running it, if there is one."""
         for capture in self.captures:
-            capture.refuse_early_read(work, timeline.name)
+            if timeline in capture.clocks:
+                return capture
+        return None
+
+    def check(self, timeline: TaskList, executable: Executable, bindings: list[Binding]) -> None:
+        """Raise `CheckError` if a submission must not be queued now on this stream, which is not private."""
+        for capture in self.captures:
+            capture.refuse_early_read(executable.commands, bindings, timeline.name)
         with self._lock:
             # An observer finds these races itself, and also those with work that happens to have ended.
-            others = () if self._has_observer else self._indexes
+            others = () if self._connection.observer else self._indexes
             busy = [other for other in others if other is not timeline and not other.is_idle]
             # Only at the second call in a row, since another thread's work may be checked but not yet queued.
             is_alone = not busy and not self.captures and self._last_checked is timeline
             self.sole_stream = timeline if is_alone else None
             self._last_checked = timeline
-            unordered = self._unordered(timeline, work, busy) if busy else []
+            unordered = self._unordered(timeline, executable, bindings, busy) if busy else []
         if busy and next(self._checks) % CHECKS_BETWEEN_POLLS == 0:
             for other in busy:
                 other.poll()
@@ -81,8 +85,7 @@ class HazardCheck:
             task.timeline.poll()
             # After a failure the work will only be skipped, as were the waits that ordered it.
             if not earlier.is_over() and not timeline.unreported_failure:
-                if work.check():  # freed or damaged memory is the first thing to tell
-                    work.damage_after()
+                executable.damage_after(bindings)  # damaged memory is the first thing to tell
                 raise CheckError(
                     f"{name} on {timeline.name} would race with {earlier.name} on {task.timeline.name}, "
                     "which uses the same tensor and has not finished; give both the same stream=, "
@@ -90,7 +93,7 @@ class HazardCheck:
                     f"  the earlier one was launched at {task.site[0]}:{task.site[1]}"
                 )
 
-    def may_follow_later_work(self, timeline: "Timeline") -> bool:
+    def may_follow_later_work(self, timeline: TaskList) -> bool:
         """Return whether a stream waits for a signal that has yet to be queued, through others too."""
         with self._lock:
             for index in self._indexes.values():
@@ -98,16 +101,18 @@ class HazardCheck:
             return None in self._awaited_before(timeline, math.inf)
 
     def _unordered(
-        self, timeline: "Timeline", work: Work, busy: list["Timeline"]
-    ) -> list[tuple[QueuedStep, str]]:
-        """Return the steps that the work would race with, each with the name of the work's own step."""
+        self, timeline: TaskList, executable: Executable, bindings: list[Binding], busy: list[TaskList]
+    ) -> list[tuple[QueuedCommand, str]]:
+        """Return the commands that the work would race with, each with the name of the work's own command."""
         for each in (timeline, *busy):
             self._indexes[each].update()
-        uses = set(uses_of(work.steps))
+        uses = set(uses_of(executable.commands, bindings))
         conflicts = filter(None, (self._indexes[other].last_conflict(uses) for other in busy))
-        return [(step, name) for step, name in conflicts if not self._may_be_ordered(timeline, step.task)]
+        return [
+            (command, name) for command, name in conflicts if not self._may_be_ordered(timeline, command.task)
+        ]
 
-    def _may_be_ordered(self, timeline: "Timeline", task: Task) -> bool:
+    def _may_be_ordered(self, timeline: TaskList, task: Task) -> bool:
         """Return whether a stream's new work may follow another's task, or that task may follow the work."""
         for awaited in self._awaited_before(timeline, math.inf):
             if awaited is None or (awaited.timeline is task.timeline and awaited.number >= task.number):
@@ -115,7 +120,7 @@ class HazardCheck:
         # A task that was queued first still runs last, if it waits for a signal that comes after the work.
         return None in self._awaited_before(task.timeline, task.number)
 
-    def _awaited_before(self, timeline: "Timeline", number: float) -> Iterator[Task | None]:
+    def _awaited_before(self, timeline: TaskList, number: float) -> Iterator[Task | None]:
         """Yield the unfinished tasks that waits may put before a stream's task, through other streams too.
 
         None stands for any task at all, as when a wait's signal has yet to be queued.
@@ -136,22 +141,22 @@ class HazardCheck:
                         reached[task.timeline] = task.number
                         unvisited.append(task.timeline)
 
-    def _tasks_behind(self, awaited: "Task | Notify | None") -> Sequence[Task | None]:
+    def _tasks_behind(self, awaited: Task | Signal | None) -> Sequence[Task | None]:
         """Return the tasks that may end a wait for this. None stands for any task at all."""
         if awaited is None or isinstance(awaited, Task):
             return [awaited]
         return self._last_signals(awaited)
 
-    def _last_signals(self, notify: "Notify") -> Sequence[Task | None]:
+    def _last_signals(self, notify: Signal) -> Sequence[Task | None]:
         """Return each stream's last signal of a notify, or [None] if some wait may need a later one."""
         # Streams run meanwhile. In this order no wait is missed, and no signal is counted twice.
         waits = sum(len(index.notify_waits.unfinished(notify)) for index in self._indexes.values())
-        is_set = notify._is_set
+        is_set = notify.is_set
         queued = [
             tasks for index in self._indexes.values() if (tasks := index.notify_signals.unfinished(notify))
         ]
         # A signal that has begun may be the very one that set the flag.
         signals = int(is_set) + sum(len(tasks) - int(tasks[0].has_begun) for tasks in queued)
-        if signals < waits or (is_set and notify._failure):
+        if signals < waits or (is_set and notify.failure):
             return [None]
         return [tasks[-1] for tasks in queued]

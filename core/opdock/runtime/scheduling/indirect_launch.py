@@ -1,12 +1,12 @@
-"""Launches that are made only when their turn comes, because their arguments are in device memory."""
+"""Launches that a host call makes in its turn, as when their arguments are in device memory."""
 
 from opdock.plugin import Fault, Launch
-from opdock.runtime.scheduling.schedulers import CheckedQueue, CheckedScheduler
+from opdock.runtime.driver.schedulers import CheckedQueue, CheckedScheduler
 from opdock.runtime.scheduling.tasks import Task
 
 
-class LateLauncher:
-    """Used by one stream's thread alone. Its queue is apart from the stream's, which is idle meanwhile."""
+class IndirectLauncher:
+    """Launches for one stream's thread, on a queue apart from the stream's own, which is idle meanwhile."""
 
     def __init__(self, scheduler: CheckedScheduler | None) -> None:
         self._scheduler = scheduler

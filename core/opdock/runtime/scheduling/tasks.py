@@ -1,40 +1,47 @@
-"""A task is one queued run of a segment."""
+"""A task is one queued submission, and a task list is what a stream has left to do."""
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from itertools import takewhile
+from typing import Any
 
-from opdock.plugin import ArgumentError, Site, Turn
+from opdock.plugin import ArgumentError, Binding, Launch, ParameterKind, Site, Turn
+from opdock.runtime.execution.commands import Command
+from opdock.runtime.execution.executable import Executable
+from opdock.runtime.memory.leases import Lease, Region
 from opdock.runtime.support.call_sites import Caller, site_of
 from opdock.runtime.support.failures import Failure
-from opdock.runtime.support.interrupts import WAIT_SLICE
+from opdock.runtime.support.interrupts import WAIT_SLICE, ThreadIdentity, this_thread
 
-if TYPE_CHECKING:
-    from opdock.runtime.execution.commands import Segment
-    from opdock.runtime.scheduling.timeline import Timeline
+Submission = tuple[Executable, list[Binding], bytes, Any]
+"""An executable with no parts, its bindings and scalars, and its batch, or None if it runs on the host."""
 
 
 class Task:
-    """It is over once `segment` is None. A step that runs on the host is given its task."""
+    """A submission that a stream has accepted. It is over once its `submission` is None."""
 
-    # These start as the class's, since a replay makes a task and must be quick.
+    # These start as the class's, since every queued call makes a task and must be quick.
     ticket = 0
     """Its number in the backend's queue, from 1, once it is there."""
     number = 0
     """Its place in its stream, from 1, once a check for hazards has needed that."""
     failure: Failure | None = None
+    refusal: Exception | None = None
+    """What the backend's queue raised in place of taking its batch. The task fails with that in its turn."""
     turns: Sequence[Turn] = ()
-    """The observer's, one for each step."""
+    """The observer's turns, one for each command."""
     has_begun = False
-    """Whether its steps have begun to run on the host."""
+    """Whether its commands have begun to run on the host."""
     stage = 0
-    """The step that is running on the host."""
+    """The position of the command that is running on the host."""
 
-    def __init__(self, timeline: "Timeline", segment: "Segment", caller: Caller) -> None:
+    def __init__(self, timeline: "TaskList", submission: Submission, caller: Caller) -> None:
         self.timeline = timeline
-        self.segment: Segment | None = segment
+        self.submission: Submission | None = submission
         self.caller = caller
+        self.submitter = this_thread.identity
 
     @property
     def site(self) -> Site:
@@ -44,23 +51,114 @@ class Task:
     def turn(self) -> Turn | None:
         return self.turns[self.stage] if self.turns else None
 
+    @property
+    def commands(self) -> Sequence[Command]:
+        """Its commands, or none once it is over."""
+        return submission[0].commands if (submission := self.submission) else ()
+
     def is_over(self) -> bool:
-        """To its own step, which is still running, this means that it was cancelled."""
-        return self.segment is None
+        """Return whether it has ended. To one of its own commands, that means that it was cancelled."""
+        return self.submission is None
 
     def wait_for(self, attempt: Callable[[float], bool], timeout: float | None = None) -> bool:
-        """In one of its steps: wait as `within` does, but not beyond a cancellation."""
+        """Wait inside one of its commands as `within` does, but not beyond a cancellation."""
         return within(timeout, lambda seconds: self.is_over() or attempt(seconds))
 
-    def abandon(self, first_step: int, failure: Failure) -> None:
-        """Skip its steps from this one on, and count what they should have written as damaged."""
-        if not self.segment:
+    def abandon(self, first: int, failure: Failure) -> None:
+        """Skip its commands from this one on, and count what they should have written as damaged."""
+        if not (submission := self.submission):
             return
-        for turn in self.turns[first_step:]:
+        for turn in self.turns[first:]:
             turn.skip()
-        self.segment.skip_from(first_step, failure, self.turns[-1] if self.turns else None)
+        for command in self.commands[first:]:
+            if command.signals:
+                command.signals.set(failure, self.turns[-1] if self.turns else None)
+            for lease, start, stop, access, _ in command.regions(submission[1]):
+                if access is not ParameterKind.IN:
+                    lease.mark_damaged(start, stop, failure)
         self.failure = failure
-        self.segment = None
+        self.submission = None
+
+
+class TaskList:
+    """The unfinished tasks of one stream, and what others may ask of them. `Timeline` runs them.
+
+    A private one belongs to a model, whose runs take turns on it. Only a wait for that very stream raises
+    its failure, and its memory is nobody else's.
+    """
+
+    def __init__(self, name: str, is_private: bool) -> None:
+        self.name = name
+        self.is_private = is_private
+        self.stall: Any = None
+        """The `Stall` of a wait with no timeout, while the stream is in one."""
+        self._lock = threading.RLock()
+        self._pending: deque[Task] = deque()
+        self._last: Task | None = None
+        self._failure: Failure | None = None
+        self._owed: dict[ThreadIdentity, Failure] = {}
+        """For each thread, the first failure of its own submissions that it has yet to be told of."""
+
+    def poll(self) -> None:
+        """Let go of the work that has finished."""
+        raise NotImplementedError
+
+    def wait(self, task: Task | None, timeout: float | None = None) -> bool:
+        """Return whether the task ended in time, however it did. Ctrl-C cancels the stream's work."""
+        raise NotImplementedError
+
+    def wait_briefly(self, task: Task, seconds: float) -> bool:
+        """Wait once for the stream to move, and return whether the task is over."""
+        raise NotImplementedError
+
+    def launch_now(self, task: Task, launch: Launch) -> None:
+        """Make a launch from inside one of the task's host calls, and wait for it."""
+        raise NotImplementedError
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
+    @property
+    def unreported_failure(self) -> Failure | None:
+        failure = self._failure
+        return failure if failure and not failure.reported else None
+
+    def owed_failure(self) -> Failure | None:
+        """Return a failure of this thread's own work that it has not seen, even if another thread has."""
+        failure = self._owed.get(this_thread.identity) if self._owed else None
+        return failure if failure and this_thread.identity in failure.untold else None
+
+    def tail(self) -> Task | None:
+        """Return the task that stands for all work so far, or None if all went well and is over."""
+        with self._lock:
+            return self._last if self._pending or self.unreported_failure else None
+
+    def unnumbered_tasks(self) -> list[Task]:
+        """Return the pending tasks that no check for hazards has seen, oldest first."""
+        with self._lock:
+            return [*takewhile(lambda task: not task.number, reversed(self._pending))][::-1]
+
+    def last_user(self, region: Region) -> Task | None:
+        """Return the last task that the host must wait for before it accesses the region."""
+        return self._last_with(lambda executable, bindings: executable.conflicts_with(bindings, region))
+
+    def last_holder(self, lease: Lease | None) -> Task | None:
+        return self._last_with(lambda _, bindings: any(binding[2] is lease for binding in bindings))
+
+    def has_queued(self, holds: Callable[[Command], bool]) -> bool:
+        return bool(self._last_with(lambda executable, _: any(map(holds, executable.commands))))
+
+    def _last_with(self, holds: Callable[[Executable, list[Binding]], bool]) -> Task | None:
+        with self._lock:
+            tasks = reversed(self._pending)
+            return next((task for task in tasks if task.submission and holds(*task.submission[:2])), None)
+
+    def _owe(self, failure: Failure, threads: set[ThreadIdentity]) -> None:
+        """Note that these threads must each be told of the failure, by a wait of their own."""
+        failure.untold |= threads
+        earlier = {thread: x for thread, x in self._owed.items() if thread in x.untold and thread()}
+        self._owed = dict.fromkeys(threads, failure) | earlier
 
 
 def within(timeout: float | None, attempt: Callable[[float], bool]) -> bool:

@@ -1,174 +1,231 @@
 """The order of one stream's work, and what a failure does to it.
 
-Launches go straight to the backend's queue. Anything that needs Python (a blocking launch, a host
-kernel, a copy, a wait for another stream) goes to a backlog that a thread of the core's works
-through, and so does all that follows it until the backlog is empty. A backend's queue thus never
-runs Python and never waits for another queue.
+Launches go straight to the backend's queue. Anything that needs Python (a blocking launch, a host kernel,
+and a copy or a wait that the queue cannot do) goes to a backlog that a thread of the core's works through,
+and so does all that follows it until the backlog is empty. A backend's queue thus never runs Python.
 
 Queueing and waiting happen on the user's thread. If an interrupt breaks into either, `cancel` gives up the
 queue and all pending tasks, whatever state they are in.
 """
 
-import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from opdock.backends import closed_device
-from opdock.plugin import QUEUE_DEPTH, Error, Fault, LaunchError, ObservedStream, Status, Turn
+from opdock.plugin import QUEUE_DEPTH, Binding, Error, Fault, Launch, LaunchError, Status, Turn
 from opdock.plugin.errors import is_interrupt
-from opdock.runtime.execution.commands import Region, Segment, Step, Work
-from opdock.runtime.memory.pool import Allocation, spoilage
-from opdock.runtime.scheduling.deadlocks import Stall, wait_on_host
+from opdock.runtime.driver.connection import Connection
+from opdock.runtime.driver.schedulers import CheckedQueue
+from opdock.runtime.execution.commands import Command, HostCall, KernelLaunch, refs_to
+from opdock.runtime.execution.executable import BoundExecutable, Executable
+from opdock.runtime.memory.leases import ANY_STREAM, Region, damaged_leases, memory_epoch
+from opdock.runtime.scheduling.deadlocks import wait_on_host
 from opdock.runtime.scheduling.hazards import HazardCheck
-from opdock.runtime.scheduling.indirect_launch import LateLauncher
-from opdock.runtime.scheduling.schedulers import CheckedQueue, CheckedScheduler
-from opdock.runtime.scheduling.tasks import Task
+from opdock.runtime.scheduling.indirect_launch import IndirectLauncher
+from opdock.runtime.scheduling.tasks import Submission, Task, TaskList
 from opdock.runtime.scheduling.waiters import waiters_of
-from opdock.runtime.support.call_sites import Caller, caller
+from opdock.runtime.support.call_sites import caller
 from opdock.runtime.support.failures import Failure
-from opdock.runtime.support.interrupts import WAIT_SLICE, Wakeup, shielded, start_thread, this_thread
+from opdock.runtime.support.interrupts import (
+    WAIT_SLICE,
+    ThreadIdentity,
+    Wakeup,
+    shielded,
+    start_thread,
+    this_thread,
+)
 
 THREAD_LINGER = 1.0
 """Seconds that the backlog's thread stays after its last task."""
+OWN_FRAMES = 3
+"""The frames between `caller` and a user's call that are always ours: itself, `submit`, and its caller."""
 
 
-REPLAY_DEPTH = 4
-"""The frames between `caller` and a user's replay: itself, `resubmit`, the device's and the public method."""
+class Timeline(TaskList):
+    """Runs the submissions of one stream in order."""
 
-
-class Timeline:
-    """The queued work of one stream.
-
-    A private one belongs to a model, whose runs take turns on it. Only a wait for that very stream raises
-    its failure, and its memory is nobody else's.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        scheduler: CheckedScheduler | None,
-        observed: ObservedStream | None,
-        hazards: HazardCheck,
-        *,
-        is_private: bool,
-    ) -> None:
-        self.name = name
-        self.is_private = is_private
-        self._hazards = hazards
-        self.stall: Stall | None = None
+    def __init__(self, name: str, connection: Connection, hazards: HazardCheck, *, is_private: bool) -> None:
+        super().__init__(name, is_private)
         self.last_turn: Turn | None = None
-        self._observed = observed
-        self._scheduler = scheduler
-        self._lock = threading.RLock()
+        self._connection = connection
+        self._hazards = hazards
+        self._observed = connection.observer.stream(name) if connection.observer else None
         self._changed = Wakeup()
-        self._pending: deque[Task] = deque()
         self._backlog: deque[Task] = deque()
         self._thread_token: object = None
         """Stands for the thread that works through the backlog, if there is one."""
         self._queue: CheckedQueue | None = None
-        self.late_launcher = LateLauncher(scheduler)
-        self._cancelled: list[tuple[CheckedQueue | None, list[Segment]]] = []
-        self._last: Task | None = None
-        self._failure: Failure | None = None
+        self._indirect = IndirectLauncher(connection.scheduler)
+        self._cancelled: list[tuple[CheckedQueue | None, list[Submission]]] = []
         self._closed = False
 
     # Queueing
 
-    def submit(self, work: Work, origin: Caller) -> Task | None:
-        """Accept all of the work or none of it, and return its last task."""
-        if self._hazards.sole_stream is not self and not self.is_private:
-            self._hazards.check(self, work)
-        if not self._queue and (work.lone_batch or len(work.segments) > 1):
-            shielded(self._open_queue)
-        tasks = [Task(self, segment, origin) for segment in work.segments]
-        # Any wait is in the backlog, and the answer matters only to work on damaged memory.
-        needs_answer = self._backlog and not self.is_private and work.check()
-        may_follow_a_graph = bool(needs_answer) and self._hazards.may_follow_later_work(self)
-        try:
-            while True:
-                with self._lock:
-                    if len(self._pending) < QUEUE_DEPTH:
-                        self._accept(work, tasks, may_follow_a_graph)
-                        return tasks[-1] if tasks else None
-                    halfway = self._pending[QUEUE_DEPTH // 2]
-                self.wait(halfway)
-        except BaseException:
-            self._cancel_if_accepted(tasks[-1] if tasks else None)
-            raise
+    def submit(
+        self,
+        executable: Executable,
+        bindings: list[Binding],
+        scalars: bytes = b"",
+        bound: BoundExecutable | None = None,
+    ) -> Task | None:
+        """Accept all of a submission or none of it. Every call, launch and replay comes through here.
 
-    def resubmit(self, work: Work) -> bool:
-        """Queue again one batch that was accepted before. Return False if it needs the slower `submit`."""
+        `bound` is given if these are its executable and bindings. The result is the submission's last task,
+        or None if it has run already, is only captured or has no commands.
+        """
+        connection = self._connection
+        if connection.closed_because or this_thread.serves_a_stream:
+            connection.check_open()
+        if bound and bound.checked_at is not memory_epoch.current:
+            bound.refuse_freed_memory()
         if self._hazards.sole_stream is not self and not self.is_private:
-            self._hazards.check(self, work)
+            if self._hazards.captures and self._capture(executable, bindings, scalars):
+                return None
+            self._hazards.check(self, executable, bindings)
+        if connection.dumper or connection.profiler:
+            executable, bound = self._traced(executable), None
+        try:
+            batch = bound.batch if bound else (executable.binder or executable.bind)(bindings, scalars)
+        except Exception as error:
+            connection.backend.blame("scheduler", error)
+
         task = None
         try:
             with self._lock:
-                segment, queue = work.lone_batch, None if self._closed else self._queue
-                # After a failure there is no queue, until `submit` has accepted new work.
-                if not segment or not queue or work.sound_at is not spoilage.mark or self._backlog:
-                    return False
-                if work.is_brief and queue.run_if_idle(segment.batch):
-                    return True
-                if len(self._pending) >= QUEUE_DEPTH:
-                    return False
-                self._last = task = Task(self, segment, caller(REPLAY_DEPTH))
-                self._pending.append(task)
-                if not self._dispatch(task):
-                    self._defer(task)
-                return True
+                # The usual case: one batch, for a queue that is open, sound and up to date. After a failure
+                # there is no queue, until new work has been accepted in the longer way.
+                queue = (
+                    self._queue if executable.is_one_batch and not (self._backlog or self._closed) else None
+                )
+                if damaged_leases and _has_damage(bindings):
+                    queue = None
+                if queue and executable.is_brief and queue.run_if_idle(batch):
+                    return None
+                if not bound:
+                    for _, _, lease in bindings:
+                        if lease.stream is not self:
+                            lease.stream = self if lease.stream is None else ANY_STREAM
+                if queue and len(self._pending) < QUEUE_DEPTH:
+                    self._last = task = Task(self, (executable, bindings, scalars, batch), caller(OWN_FRAMES))
+                    self._pending.append(task)
+                    if not self._dispatch(task):
+                        self._defer(task)
+                    return task
+            origin = caller(OWN_FRAMES)
+            parts = zip(executable.parts, batch, strict=True) if executable.parts else [(executable, batch)]
+            tasks = [Task(self, (part, bindings, scalars, x), origin) for part, x in parts if part.commands]
+            task = tasks[-1] if tasks else None
+            self._accept_when_there_is_room(executable, bindings, tasks)
+            return task
         except BaseException:
-            self._cancel_if_accepted(task)
+            if task in self._pending.copy():  # the stream's state is then unknown
+                self.cancel()
             raise
 
-    def _cancel_if_accepted(self, task: Task | None) -> None:
-        """Cancel the stream if a task whose queueing raised is pending, since its state is then unknown."""
-        if task in self._pending.copy():
-            self.cancel()
+    def run(self, command: Command, regions: Sequence[Region] = ()) -> Task | None:
+        """Submit one command, with a binding for each of these regions."""
+        return self.submit(Executable(self._connection, [command]), [region.binding for region in regions])
 
-    def _accept(self, work: Work, tasks: list[Task], may_follow_a_graph: bool) -> None:
+    def call(self, name: str, action: Callable[..., object], *regions: Region, **fields: Any) -> Task | None:
+        """Submit one `HostCall` on these regions."""
+        return self.run(HostCall(name=name, action=action, buffers=refs_to(regions), **fields), regions)
+
+    def _capture(self, executable: Executable, bindings: list[Binding], scalars: bytes) -> bool:
+        """Add a submission to the stream's capture, and return whether there is one."""
+        with self._connection.lock:
+            if capture := self._hazards.capture_of(self):
+                capture.add(self, executable, bindings, scalars)
+            return bool(capture)
+
+    def _traced(self, executable: Executable) -> Executable:
+        for tracer in filter(None, (self._connection.dumper, self._connection.profiler)):
+            executable = tracer.traced(executable, self.name)
+        return executable
+
+    def _accept_when_there_is_room(
+        self, executable: Executable, bindings: list[Binding], tasks: list[Task]
+    ) -> None:
+        if not self._queue and (executable.is_one_batch or executable.parts):
+            shielded(self._open_queue)
+        # A wait for a signal is in the backlog, and the answer matters only to work on damaged memory.
+        needs_answer = self._backlog and not self.is_private and _has_damage(bindings)
+        may_follow_a_graph = bool(needs_answer) and self._hazards.may_follow_later_work(self)
+        while True:
+            with self._lock:
+                if len(self._pending) < QUEUE_DEPTH:
+                    self._accept(executable, bindings, tasks, may_follow_a_graph)
+                    break
+                halfway = self._pending[QUEUE_DEPTH // 2]
+            self.wait(halfway)
+        if executable.fallbacks:
+            with self._connection.lock:
+                self._connection.fallbacks.update(executable.fallbacks)
+
+    def _accept(
+        self, executable: Executable, bindings: list[Binding], tasks: list[Task], may_follow_a_graph: bool
+    ) -> None:
         if self._closed:
             raise closed_device()
-        failure = self.unreported_failure
-        if work.needs_host and not failure:
-            self._start_thread()
-        is_damaged = work.check() and not failure
-        damage_left = work.damage_after(may_follow_a_graph=may_follow_a_graph) if is_damaged else {}
         if not tasks:
             return
+        failure = self.unreported_failure
+        if not (failure or executable.is_one_batch or self._leave_wait_to_queue(tasks[0])):
+            self._start_thread()
+        damage_left = (
+            {} if failure else executable.damage_after(bindings, may_follow_a_graph=may_follow_a_graph)
+        )
+
         # All that can refuse the work has run. From here on it is pending, where `cancel` finds it.
         self._last = tasks[-1]
         self._pending += tasks
-        for allocation, damage in damage_left.items():
-            allocation.damage = damage
+        for lease, damage in damage_left.items():
+            lease.set_damage(damage)
         for task in tasks:
-            segment = task.segment
-            assert segment
+            assert task.submission
             if self._observed:
-                task.turns = self._observed.queued(task.site, [step.observed() for step in segment.steps])
+                task.turns = self._observed.queued(task.site, [x.observed(bindings) for x in task.commands])
                 self.last_turn = task.turns[-1]
-            if not failure and (self._backlog or segment.batch is None or not self._dispatch(task)):
+            if not failure and (self._backlog or task.submission[3] is None or not self._dispatch(task)):
                 self._defer(task)
         if failure:
             failure.note_skipped_work()
             self._skip_pending(0, failure)
 
+    def _leave_wait_to_queue(self, task: Task) -> bool:
+        """Give a wait for an event a batch, if the backend's queues have all that comes before both."""
+        awaited = task.commands[0].awaits
+        if not (isinstance(awaited, Task) and awaited.ticket and self._queue) or self._backlog:
+            return False
+        assert task.submission
+        assert isinstance(awaited.timeline, Timeline)
+        theirs = awaited.timeline._queue  # first, since a task that is not over is still in that queue
+        if not theirs or awaited.is_over() or self._connection.profiler:
+            return False
+        batch = self._connection.backend.guarded(
+            "scheduler", self._queue.prepare_wait, theirs, awaited.ticket
+        )
+        task.submission = (*task.submission[:3], batch)
+        return batch is not None
+
     def _dispatch(self, task: Task) -> bool:
         """Hand a batch to the queue. If the backend refuses it, the task will fail in its turn."""
-        assert task.segment
+        assert task.submission
         queue = None
         try:
             queue = self._queue or self._start_queue()
             queue.submitted += 1
-            queue.submit(task.segment.batch)
+            queue.submit(task.submission[3])
         except Exception as error:
             if is_interrupt(error):
                 raise
             if queue:
                 queue.submitted -= 1
-            task.segment = task.segment.failing_with(error)
+            task.refusal = error
             return False
         task.ticket = queue.submitted
         return True
@@ -180,8 +237,8 @@ class Timeline:
                 self._start_queue()
 
     def _start_queue(self) -> CheckedQueue:
-        assert self._scheduler
-        self._queue = self._scheduler.create_queue()
+        assert self._connection.scheduler
+        self._queue = self._connection.scheduler.create_queue()
         return self._queue
 
     def _defer(self, task: Task) -> None:
@@ -198,61 +255,20 @@ class Timeline:
     # Asking and waiting
 
     @property
-    def is_idle(self) -> bool:
-        return not self._pending
-
-    @property
     def is_winding_down(self) -> bool:
         """Whether all that is left is cancelled work that has yet to reach the end of a block."""
         return bool(self._cancelled) and len(self._pending) == 1
 
-    @property
-    def unreported_failure(self) -> Failure | None:
-        failure = self._failure
-        return failure if failure and not failure.reported else None
-
-    def tail(self) -> Task | None:
-        """The task that stands for all work so far, or None if all went well and is over."""
-        with self._lock:
-            return self._last if self._pending or self.unreported_failure else None
-
-    def unnumbered_tasks(self) -> list[Task]:
-        """Return the pending tasks that no check for hazards has seen, oldest first."""
-        with self._lock:
-            return [*takewhile(lambda task: not task.number, reversed(self._pending))][::-1]
-
     def forget(self, turn: Turn | None) -> None:
-        """The host has waited for it, so all that is queued from now on follows it anyway."""
+        """Forget a turn that the host has waited for, since all later work follows it anyway."""
         with self._lock:
             self.last_turn = None if self.last_turn is turn else self.last_turn
 
-    def last_user(self, region: Region) -> Task | None:
-        return self._last_with(lambda segment: segment.uses(region))
-
-    def last_holder(self, allocation: Allocation) -> Task | None:
-        return self._last_with(
-            lambda segment: any(
-                each.allocation is allocation for step in segment.steps for each in step.regions
-            )
-        )
-
-    def _last_with(self, holds: Callable[[Segment], bool]) -> Task | None:
-        with self._lock:
-            return next(
-                (task for task in reversed(self._pending) if task.segment and holds(task.segment)), None
-            )
-
-    def has_queued(self, holds: Callable[[Step], bool]) -> bool:
-        with self._lock:
-            return any(holds(step) for task in self._pending if task.segment for step in task.segment.steps)
-
     def poll(self) -> None:
-        """Let go of the work that has finished."""
         if self._pending and (queue := self._queue):
             self._collect(queue, queue.submitted, 0)
 
     def wait(self, task: Task | None, timeout: float | None = None) -> bool:
-        """Whether the task finished, failed or was skipped in time. Ctrl-C cancels the stream's work."""
         if task is None or task.is_over():
             return True
         try:
@@ -289,7 +305,7 @@ class Timeline:
             finished = progress.batch if isinstance(progress, Fault) else progress
             pending = self._pending
             while pending and 0 < (task := pending[0]).ticket <= finished:
-                task.segment = None
+                task.submission = None
                 del pending[0]
         if isinstance(progress, Fault):
             shielded(self._fail_queue, queue, progress)
@@ -298,29 +314,36 @@ class Timeline:
 
     def _fail_queue(self, queue: CheckedQueue, fault: Fault) -> None:
         with self._lock:
+            awaited = self._pending[0].commands[0].awaits if queue is self._queue and self._pending else None
+        cause: BaseException = fault.error
+        if isinstance(awaited, Task):  # the queue knows only that the other one has stopped, and not why
+            awaited.timeline.wait(awaited, THREAD_LINGER)
+            cause = awaited.failure.passed_on() if awaited.failure else cause
+        with self._lock:
             if queue is self._queue and self._pending:
-                self._fail(fault.launch, fault.error)
+                self._fail(fault.launch, cause)
 
-    def _fail(self, step_index: int, cause: BaseException) -> Failure:
-        """The oldest pending task failed at this step, and all later ones are skipped."""
+    def _fail(self, position: int, cause: BaseException) -> Failure:
+        """Fail the oldest pending task at this command, and skip all later ones."""
         failed = self._pending[0]
-        assert failed.segment
-        step = failed.segment.steps[step_index]
-        self._failure = failure = Failure(step.name, cause, failed.site, step.captured_at)
+        command = failed.commands[position]
+        self._failure = failure = Failure(command.name, cause, failed.site, command.captured_at)
         queue, self._queue = self._queue, None
         try:
             if queue:
                 queue.close()
         except Exception as error:
             failure.message += f"\n  and closing its queue raised {type(error).__name__}: {error}"
-        self._skip_pending(step_index, failure)
+        self._skip_pending(position, failure)
         return failure
 
-    def _skip_pending(self, first_step: int, failure: Failure) -> None:
+    def _skip_pending(self, position: int, failure: Failure) -> None:
+        if not self.is_private:
+            self._owe(failure, {task.submitter for task in self._pending})
         while self._pending:
-            self._pending[0].abandon(first_step, failure)
+            self._pending[0].abandon(position, failure)
             del self._pending[0]
-            first_step = 0
+            position = 0
         self._changed.notify_all()
 
     def cancel(self) -> None:
@@ -330,38 +353,43 @@ class Timeline:
         later, and make them skip new work that has nothing to do with it.
         """
         if self._pending:
-            shielded(self._cancel_with_waiters)
+            shielded(self._cancel_with_waiters, this_thread.identity)
 
-    def _cancel_with_waiters(self) -> None:
+    def _cancel_with_waiters(self, interrupted: ThreadIdentity) -> None:
         streams = [self] if self.is_private else self._hazards.streams()
         with ExitStack() as locks:
             for stream in streams:  # every thread takes them in this one order
                 locks.enter_context(stream._lock)
+            for stream in streams:
+                stream.poll()
             waiters = waiters_of(self, {stream: stream._pending for stream in (self, *streams)})
             for stream in waiters.streams:
-                stream._cancel()
-            for notify in waiters.notifies:
-                notify._drop_skipped_signal()
+                assert isinstance(stream, Timeline)
+                stream._cancel(interrupted)
+            for signal in waiters.notifies:
+                signal.drop_if_skipped()
 
-    def _cancel(self) -> None:
+    def _cancel(self, interrupted: ThreadIdentity) -> None:
         with self._lock:
-            self.poll()
             if failure := self.unreported_failure:  # it stays, for the next wait to raise
                 self._skip_pending(0, failure)
             if not self._pending or self.is_winding_down:
                 return
-            segments = [task.segment for task in self._pending if task.segment]
+            submissions = [task.submission for task in self._pending if task.submission]
             origin = self._pending[0].caller
-            self._cancelled.append((self._queue, segments))
+            self._cancelled.append((self._queue, submissions))
             self._queue = None
-            self._fail(0, LaunchError("it was cancelled", code=Status.CANCELLED)).reported = True
+            failure = self._fail(0, LaunchError("it was cancelled", code=Status.CANCELLED))
+            failure.reported = True
+            failure.untold.discard(interrupted)
+
             # A block may still be running. This task stands for it, and holds its memory.
-            regions: dict[Region, None] = {
-                r: None for segment in segments for step in segment.steps for r in step.regions
-            }
-            self._last = Task(
-                self, Segment((Step("cancelled work", self._wind_down, tuple(regions)),)), origin
+            regions = list(
+                {x: None for executable, bindings, _, _ in submissions for x in executable.regions(bindings)}
             )
+            command = HostCall(name="cancelled work", action=self._wind_down, buffers=refs_to(regions))
+            bindings = [region.binding for region in regions]
+            self._last = Task(self, (Executable(self._connection, [command]), bindings, b"", None), origin)
             self._pending.append(self._last)
             self._defer(self._last)
 
@@ -372,7 +400,7 @@ class Timeline:
             self.wait(self.tail())
         self._failure = None
 
-    def _wind_down(self, task: Task) -> None:
+    def _wind_down(self, task: Task, *held: Region) -> None:
         while self._cancelled:
             if queue := self._cancelled[0][0]:
                 queue.close()
@@ -384,7 +412,7 @@ class Timeline:
             self._closed = True
             self._changed.notify_all()
         self.wait(self.tail())
-        self.late_launcher.close()
+        self._indirect.close()
         queue, self._queue = self._queue, None
         if queue:
             queue.close()
@@ -405,35 +433,58 @@ class Timeline:
                     self._thread_token = None
                     return
                 task = self._backlog[0]
-                is_dispatched = task.segment and task.segment.batch is not None and self._dispatch(task)
+                has_batch = task.submission and task.submission[3] is not None and not task.refusal
+                is_dispatched = has_batch and self._dispatch(task)
             problem = None if is_dispatched else self._run_on_host(task)
             with self._lock:
                 if problem and not task.is_over():
                     self._fail(*problem)
                 elif not is_dispatched and not task.is_over():
-                    self._pending.popleft().segment = None
+                    self._pending.popleft().submission = None
                 del problem
                 self._backlog.popleft()
                 self._changed.notify_all()
 
     def _run_on_host(self, task: Task) -> tuple[int, BaseException] | None:
-        """Run the task's steps in its turn. Return the one that failed, with the cause."""
+        """Run the task's commands in its turn. Return the one that failed, with the cause."""
         with self._lock:
             earlier = (
                 [] if task.is_over() else list(takewhile(lambda other: other is not task, self._pending))
             )
         self.wait(earlier[-1] if earlier else None)
-        segment = task.segment
-        for index, step in enumerate(segment.steps if segment else ()):
-            assert callable(step.action)
+        if not (submission := task.submission):
+            return None
+        if refusal := task.refusal:
+            task.refusal = None
+            return 0, refusal
+        executable, bindings, scalars, _ = submission
+        for position, command in enumerate(executable.commands):
             try:
-                task.has_begun, task.stage = True, index
+                task.has_begun, task.stage = True, position
                 if task.is_over():
                     break
-                if task.turn:
-                    task.turn.run(partial(step.action, task), task.is_over)
+                if isinstance(command, KernelLaunch):
+                    action = partial(self.launch_now, task, command.unbound().bound(bindings, scalars))
                 else:
-                    step.action(task)
+                    assert isinstance(command, HostCall)
+                    action = partial(command.action, task, *command.regions(bindings))
+                start = time.monotonic_ns()
+                if task.turn:
+                    task.turn.run(action, task.is_over)
+                else:
+                    action()
+                if executable.times is not None:
+                    executable.times[position] = start, time.monotonic_ns()
             except BaseException as error:  # nobody else can report it: this is the stream's own thread
-                return index, error
+                return position, error
         return None
+
+    def launch_now(self, task: Task, launch: Launch) -> None:
+        self._indirect.run(task, launch)
+
+
+def _has_damage(bindings: list[Binding]) -> bool:
+    for _, _, lease in bindings:  # noqa: SIM110 - on the path of every call, where any() is slower
+        if lease.damage:
+            return True
+    return False

@@ -1,41 +1,47 @@
-"""The bytes that steps use, and an index that finds the uses which conflict with a new one."""
+"""The bytes that commands use, and an index that finds the uses which conflict with a new one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from opdock.plugin import ParameterKind, StepKind
-from opdock.runtime.execution.commands import COPIES, Step
+from opdock.plugin import Binding, ParameterKind, StepKind
+from opdock.runtime.execution.commands import Command
 
 T = TypeVar("T")
 
 
 class Use(NamedTuple):
-    """Bytes of one allocation that a step is given."""
+    """Bytes of one lease that a command is given."""
 
-    allocation_id: int
+    lease_id: int
     start: int
     stop: int
     may_write: bool
     uses_all: bool
-    """Whether the step uses every byte, as an operator or a copy does. A lone kernel may use only some."""
+    """Whether the command uses every byte, as an operator or a copy does. A lone kernel may use only some."""
 
     def is_sure_to_meet(self, other: "Use") -> bool:
-        """Return whether two uses of one allocation must have some byte in common."""
+        """Return whether two uses of one lease must have some byte in common."""
         if self.uses_all and other.uses_all:
             return self.start < other.stop and other.start < self.stop
         whole, part = (self, other) if self.uses_all else (other, self)
         return whole.uses_all and whole.start <= part.start and part.stop <= whole.stop
 
 
-def uses_of(steps: Iterable[Step]) -> Iterator[tuple[Use, str]]:
-    """Yield each use of memory by a launch or a copy, with the step's name."""
-    for step in steps:
-        uses_all = step.name in COPIES or bool(step.label and step.label.op_type)
-        if uses_all or step.kind is StepKind.LAUNCH:
-            for allocation, _, start, stop, access, _ in step.regions:
-                if start < stop:
-                    may_write = access is not ParameterKind.IN
-                    yield Use(id(allocation), start, stop, may_write, uses_all), step.name
+def uses_of(
+    commands: Iterable[Command], bindings: Sequence[Binding], *, only_reads: bool = False
+) -> Iterator[tuple[Use, str]]:
+    """Yield each use of memory by a launch or a transfer, with the command's name."""
+    for command in commands:
+        uses_all = command.is_transfer or bool(command.label and command.label.op_type)
+        if uses_all or command.kind is StepKind.LAUNCH:
+            for number, offset, nbytes, access, _ in command.buffers:
+                if nbytes and not (only_reads and access is ParameterKind.OUT):
+                    _, start, lease = bindings[number]
+                    start += offset
+                    yield (
+                        Use(id(lease), start, start + nbytes, access is not ParameterKind.IN, uses_all),
+                        command.name,
+                    )
 
 
 class UseIndex(Generic[T]):
@@ -47,11 +53,11 @@ class UseIndex(Generic[T]):
 
     def __init__(self) -> None:
         self._grids: dict[int, dict[tuple[bool, int], dict[int, dict[Use, T]]]] = {}
-        """By allocation, then by whether the uses write and the log2 of the cells' size, then by cell."""
+        """By lease, then by whether the uses write and the log2 of the cells' size, then by cell."""
 
     def __setitem__(self, use: Use, value: T) -> None:
         cell_bits = (use.stop - use.start).bit_length()
-        grid = self._grids.setdefault(use.allocation_id, {}).setdefault((use.may_write, cell_bits), {})
+        grid = self._grids.setdefault(use.lease_id, {}).setdefault((use.may_write, cell_bits), {})
         grid.setdefault(use.start >> cell_bits, {})[use] = value
 
     def items(self) -> Iterator[tuple[Use, T]]:
@@ -62,7 +68,7 @@ class UseIndex(Generic[T]):
 
     def conflicts(self, use: Use) -> Iterator[T]:
         """Yield the value of each use that is sure to meet this one, where either of the two may write."""
-        for (may_write, cell_bits), grid in self._grids.get(use.allocation_id, {}).items():
+        for (may_write, cell_bits), grid in self._grids.get(use.lease_id, {}).items():
             if not (may_write or use.may_write):
                 continue
             # A use that starts in the cell before may reach into the first one.

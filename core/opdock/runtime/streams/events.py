@@ -1,24 +1,18 @@
 """Events and notifies, which order work between streams."""
 
-import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 from opdock.plugin import ArgumentError, CheckError, Status, TimeoutError, Turn
 from opdock.runtime import process
-from opdock.runtime.context import Context
-from opdock.runtime.execution.commands import Step
-from opdock.runtime.scheduling.deadlocks import Stall, Watch
-from opdock.runtime.scheduling.tasks import Task, checked_timeout
-from opdock.runtime.scheduling.timeline import Timeline
+from opdock.runtime.context import Context, DeviceBase
+from opdock.runtime.execution.commands import HostCall
+from opdock.runtime.scheduling.capture import Mark
+from opdock.runtime.scheduling.deadlocks import DeadlockWatch, Stall
+from opdock.runtime.scheduling.signals import Signal
+from opdock.runtime.scheduling.tasks import Task, TaskList, checked_timeout
 from opdock.runtime.support.failures import Failure
-
-if TYPE_CHECKING:
-    from opdock.runtime.device import Device
-    from opdock.runtime.scheduling.capture import Mark
 
 
 class Event:
@@ -26,21 +20,24 @@ class Event:
 
     def __init__(
         self,
-        device: "Device",
+        device: DeviceBase,
         task: Task | None,
         *,
         times: list[float] | None = None,
-        mark: "Mark | None" = None,
+        mark: Mark | None = None,
         turn: Turn | None = None,
+        owed: Failure | None = None,
     ) -> None:
         self._turn = turn or (task.turns[-1] if task and task.turns else None)
         self._device = device
         self._task = task
         self._times = times
         self._mark = mark
+        self._owed = owed
+        """An earlier failure of the recording thread's work, which only another thread has seen."""
 
     def query(self) -> bool:
-        """Whether that work is over, without waiting. A failure is left for a wait to raise."""
+        """Return whether that work is over, without waiting. A failure is left for a wait to raise."""
         self._require_real()
         if self._task:
             self._task.timeline.poll()
@@ -50,18 +47,30 @@ class Event:
         return is_over
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for that work, for at most `timeout` seconds, and raise if it failed."""
+        """Wait for that work.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: If the time ran out. The work goes on.
+            Error: The failure of that work, if it had one.
+        """
         self._require_real()
         task, timeout = self._task, checked_timeout(timeout)
         if task and not task.timeline.wait(task, timeout):
             raise expired("the event was not reached", timeout, Status.EVENT_SYNC_TIMEOUT)
         self._device._context.host_waited(self._turn)
-        if task and task.failure:
-            raise task.failure.report()
+        if failure := self._owed or (task and task.failure):
+            raise failure.report()
         self._device._context.report_findings()
 
     def elapsed_ms(self, end: "Event") -> float:
-        """The milliseconds from this event to `end`. Waits for both, which must be recorded with timing."""
+        """Wait for this event and for `end`, and return the milliseconds between them.
+
+        Raises:
+            ArgumentError: If either was recorded without timing.
+        """
         if not isinstance(end, Event) or self._times is None or end._times is None:
             raise ArgumentError(
                 "elapsed_ms needs two events from stream.record(timing=True)",
@@ -80,10 +89,11 @@ class Event:
                 Status.EVENT_CAPTURED,
             )
 
-    def _wait_steps(self) -> list[Step]:
+    def _wait_command(self) -> HostCall | None:
+        """Return what makes a stream wait for it, or None if there is no need."""
         other, turn = self._task, self._turn
         if not turn and (other is None or (other.is_over() and not other.failure)):
-            return []
+            return None
 
         def wait(task: Task) -> None:
             if other:
@@ -94,7 +104,7 @@ class Event:
             if other and other.failure:
                 raise other.failure.passed_on()
 
-        return [Step("waiting for an event", wait, awaits=other)]
+        return HostCall(name="waiting for an event", action=wait, awaits=other)
 
 
 @contextmanager
@@ -104,10 +114,6 @@ def _stalled(stall: Stall) -> Iterator[None]:
         yield
     finally:
         stall.task.timeline.stall = None
-
-
-def timing_step(times: list[float]) -> Step:
-    return Step("recording an event", lambda task: times.append(time.perf_counter()))
 
 
 def expired(what: str, timeout: float | None, code: int) -> TimeoutError:
@@ -123,21 +129,18 @@ class Notify:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)  # only the threads of streams wait on it
-        self._is_set = False
-        self._failure: Failure | None = None
-        self._turn: Turn | None = None
+        self._signal = Signal()
 
-    def _signal_step(self) -> Step:
-        return Step(
-            "signalling a notify", lambda task: self._set(None, task.turn), on_skip=self._set, signals=self
+    def _signal_command(self) -> HostCall:
+        signal = self._signal
+        return HostCall(
+            name="signalling a notify", action=lambda task: signal.set(None, task.turn), signals=signal
         )
 
-    def _wait_step(self, context: Context, timeout: float | None) -> Step:
-        def is_taken(task: Task, watch: Watch | None, seconds: float) -> bool:
+    def _wait_command(self, context: Context, timeout: float | None) -> HostCall:
+        def is_taken(task: Task, watch: DeadlockWatch | None, seconds: float) -> bool:
             is_hopeless = context.closed_because and not self._signallers(task)
-            if self._take(task, seconds):
+            if self._signal.take(task, seconds):
                 return True
             if is_hopeless:
                 raise CheckError(
@@ -150,10 +153,10 @@ class Notify:
             return False
 
         def wait(task: Task) -> None:
-            watch = Watch(process.all_timelines) if context.observer else None
+            watch = DeadlockWatch(process.all_timelines) if context.observer else None
             stall = Stall(
                 task,
-                lambda: timeout is None and not self._is_set,
+                lambda: timeout is None and not self._signal.is_set,
                 partial(self._signallers, task),
             )
             with _stalled(stall):
@@ -163,36 +166,9 @@ class Notify:
                         code=Status.WAIT_TIMEOUT,
                     )
 
-        return Step("waiting for a notify", wait, may_stall=True, awaits=self)
+        return HostCall(name="waiting for a notify", action=wait, may_stall=True, awaits=self._signal)
 
-    def _signallers(self, task: Task) -> list[Timeline]:
-        """The other streams that have a signal queued."""
+    def _signallers(self, task: Task) -> Sequence[TaskList]:
+        """Return the other streams that have a signal queued."""
         others = [timeline for timeline in process.all_timelines() if timeline is not task.timeline]
-        return [timeline for timeline in others if timeline.has_queued(lambda step: step.signals is self)]
-
-    def _set(self, failure: Failure | None, turn: Turn | None) -> None:
-        """A signal that was skipped passes its stream's failure on."""
-        with self._lock:
-            # Of two signals that count as one, the wait might have taken only the first.
-            self._turn = self._turn if self._is_set else turn
-            self._is_set, self._failure = True, failure
-            self._changed.notify_all()
-
-    def _drop_skipped_signal(self) -> None:
-        """Clear a signal that was cancelled together with its wait, so that it fails no later wait."""
-        with self._lock:
-            if self._failure:
-                self._is_set, self._failure, self._turn = False, None, None
-
-    def _take(self, task: Task, seconds: float) -> bool:
-        with self._lock:
-            if not self._changed.wait_for(lambda: self._is_set, seconds) or task.is_over():
-                return False
-            task.timeline.stall = None  # before the flag is cleared, when it would seem to hold again
-            self._is_set = False
-            turn, failure = self._turn, self._failure
-        if task.turn and turn and type(turn) is type(task.turn):  # else it is another backend's
-            task.turn.follow(turn)
-        if failure:
-            raise failure.passed_on()
-        return True
+        return [timeline for timeline in others if timeline.has_queued(lambda x: x.signals is self._signal)]

@@ -3,6 +3,7 @@
 import traceback
 
 from opdock.plugin import CheckError, Error, LaunchError, OutOfMemoryError, Site
+from opdock.runtime.support.interrupts import ThreadIdentity, this_thread
 
 
 class Failure:
@@ -10,6 +11,8 @@ class Failure:
 
     def __init__(self, name: str, cause: BaseException, site: Site, captured_at: Site | None = None) -> None:
         self.reported = False
+        self.untold: set[ThreadIdentity] = set()
+        """The threads whose submissions it has cost, and in which it has yet to be raised."""
         self._cause = cause
         self._passed_on_from: Failure | None = getattr(cause, "_passed_on_from", None)
         """The first failure, if this one is that of a stream which waited for it."""
@@ -38,7 +41,7 @@ class Failure:
         self._has_skipped_later_work |= self._origin._was_raised
 
     def report(self) -> Error:
-        """The error to raise. From now on the stream works again."""
+        """Return the error to raise. From now on the stream works again."""
         cause = self._cause
         if isinstance(cause, Error):
             error = type(cause).__new__(type(cause))
@@ -50,18 +53,19 @@ class Failure:
         error.__cause__ = cause.__cause__ if isinstance(cause, Error) else cause  # ours is in the message
         if self._traceback:
             error.add_note(self._traceback)
+        self.untold.discard(this_thread.identity)
         self.reported = self._origin._was_raised = True
         return error
 
     def passed_on(self) -> Error:
-        """The error for a stream that waited for the failed work."""
+        """Return the error for a stream that waited for the failed work."""
         kind = CheckError if isinstance(self._cause, CheckError) else LaunchError
         error = kind(f"on the stream that it waited for, {self.message}")
         vars(error)["_passed_on_from"] = self._origin
         return error
 
     def report_damage(self) -> Error:
-        """The error for reading what the failed or skipped work should have written."""
+        """Return the error for reading what the failed or skipped work should have written."""
         if not self.reported:
             return self.report()
         error = self.report()
@@ -70,7 +74,7 @@ class Failure:
 
 
 class OnlyCaptured(Failure):
-    """Stands for a step whose new output holds nothing, since it was captured and has not run."""
+    """The failure that stands for a command whose new output holds nothing, since it is only captured."""
 
     def __init__(self, name: str, site: Site) -> None:
         super().__init__(name, CheckError("it has not run"), site)

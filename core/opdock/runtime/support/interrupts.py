@@ -29,6 +29,8 @@ from typing import Any, Generic, TypeVar
 from opdock.plugin.errors import thread_limit_error
 
 T = TypeVar("T")
+ThreadIdentity = Callable[[], object]
+"""Stands for one thread, and gives None once that has ended. Unlike a thread's id, it is never reused."""
 
 WAIT_SLICE = 0.1
 """Seconds between chances for Ctrl-C, or a cancellation, to end a wait."""
@@ -37,11 +39,19 @@ _C_LIBRARY = ctypes.PyDLL(None)
 _DEFAULT_FLOAT_ENVIRONMENT = ctypes.c_void_p(-1)  # FE_DFL_ENV, in glibc and musl
 
 
+class _Lifetime:
+    """An object that lives exactly as long as its thread."""
+
+
 class _ThisThread(threading.local):
     serves_a_stream = False
     """Whether this thread runs a stream's work on the host, and so must not use a device."""
     is_shielded = False
     """Whether `shielded` may run its work right here."""
+
+    def __init__(self) -> None:
+        self._lifetime = _Lifetime()
+        self.identity: ThreadIdentity = weakref.ref(self._lifetime)
 
 
 this_thread = _ThisThread()

@@ -1,87 +1,86 @@
 """Tensors: C-contiguous views of device memory."""
 
-import math
-import operator
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from opdock.plugin import DTYPES, ND, ArgumentError, CheckError, ParameterKind, TensorSpec, dtype_of
-from opdock.runtime.execution.commands import Region
+from opdock.plugin import ND, ArgumentError, Binding, CheckError, ParameterKind, Status, TensorSpec
+from opdock.runtime.context import STALL_SECONDS, DeviceBase
 from opdock.runtime.memory import dlpack, transfers
-from opdock.runtime.memory.conversion import CopiesItself, checked_array
-from opdock.runtime.memory.pool import Allocation, Lease
-from opdock.runtime.support.call_sites import call_site
-
-if TYPE_CHECKING:
-    from opdock.runtime.device import Device
-
-MAX_RANK = 32
-
-
-def checked_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
-    try:
-        native = _native(dtype_of(dtype))
-    except (TypeError, ValueError, SyntaxError):
-        native = None
-    if native is None:
-        raise ArgumentError(f"a tensor cannot hold dtype {dtype}; convert it to one of: {', '.join(DTYPES)}")
-    return native
+from opdock.runtime.memory.conversion import CopiesItself
+from opdock.runtime.memory.leases import Allocation, Lease, Region, failure_in
+from opdock.runtime.memory.transfers import Array
+from opdock.runtime.support.interrupts import this_thread
+from opdock.runtime.support.text import type_name
+from opdock.runtime.tensors import interchange
+from opdock.runtime.tensors.indexing import select
+from opdock.runtime.tensors.specs import as_integers, resolved_shape
+from opdock.runtime.tensors.syntax import OPERATIONS, OperatorSyntax
 
 
-def is_tensor_dtype(dtype: np.dtype[Any]) -> bool:
-    return _native(dtype) is not None
+class NoAxisError(ArgumentError, TypeError):
+    """A tensor of rank 0 was asked for its length or its rows."""
 
 
-@lru_cache
-def _native(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    return np.dtype(dtype.name) if dtype.name in DTYPES else None
+@lru_cache(maxsize=4096)
+def signature_of(session_id: int, spec: TensorSpec, on_host: bool) -> str:
+    """Return a string that is equal for tensors which can stand in for each other in a prepared call.
+
+    It hashes and compares several times as fast as a spec. A prepared call keeps its formats alive.
+    """
+    return sys.intern(f"{session_id} {on_host} {spec.dtype.name} {[*map(int, spec.shape)]} {id(spec.format)}")
 
 
-def checked_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
-    extents = _integers(shape)
-    if len(extents) > MAX_RANK or min(extents, default=0) < 0:
-        raise ArgumentError(f"shape is {shape!r}; give at most {MAX_RANK} sizes, none of them negative")
-    if math.prod(extent or 1 for extent in extents) >= 2**60 and 0 in extents:
+def tensor_on(device: DeviceBase, allocation: Allocation, spec: TensorSpec, offset: int = 0) -> "Tensor":
+    on_host = bool(allocation.lease and allocation.lease.chunk.on_host)
+    return Tensor(device, allocation, offset, spec, signature_of(device._context.session_id, spec, on_host))
+
+
+def owned(device: DeviceBase, tensor: object, role: str, *, on_host: bool = False) -> "Tensor":
+    """Return a user's argument if it is a tensor of this device. Only `on_host` allows host memory."""
+    if not isinstance(tensor, Tensor):
         raise ArgumentError(
-            f"shape is {shape!r}; even in an empty tensor the other sizes must multiply to under 2**60"
+            f"{role} is of type {type_name(tensor)}; give an od.Tensor, such as dev.tensor(array)"
         )
-    return extents
+    if tensor._device is not device:
+        raise ArgumentError(
+            f"{role} belongs to another device ({tensor.device.backend}); each od.open() is a device of "
+            "its own, so copy the tensor over with dev.tensor(it)",
+            code=Status.WRONG_CONTEXT,
+        )
+    if not on_host and tensor.on_host:
+        raise ArgumentError(
+            f"{role} is in host memory, which kernels cannot use; copy it to the device first",
+            code=Status.WRONG_MEMORY_TYPE,
+        )
+    return tensor
 
 
-def _integers(shape: Any) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-    except TypeError:
-        raise ArgumentError(f"shape is {shape!r}; give an integer or a sequence of integers") from None
+class Tensor(OperatorSyntax, CopiesItself):
+    """An array in device memory. Make one with a device's `tensor`, `empty`, `zeros` or `from_dlpack`.
 
+    Python's operators work on it as in NumPy, and queue their work on the default stream. Whatever reads
+    its values on the host first waits for the work that writes them, and raises if that has failed.
+    """
 
-def host_array(data: Any, dtype: npt.DTypeLike | None = None) -> np.ndarray[Any, Any]:
-    """Return users' data as a contiguous array that a tensor can hold, by the rules of `checked_array`."""
-    array = checked_array(data, None if dtype is None else checked_dtype(dtype))
-    checked_shape(array.shape)
-    try:
-        return np.asarray(array, dtype=checked_dtype(array.dtype), order="C")
-    except MemoryError as error:
-        raise transfers.host_is_full(array.nbytes) from error
+    __slots__ = ("__weakref__", "_allocation", "_device", "_offset", "_signature", "_spec")
 
-
-class Tensor(CopiesItself):
-    """An array in device memory. Make one with `Device.tensor` or `Device.empty`."""
-
-    __slots__ = ("__weakref__", "_allocation", "_device", "_offset", "_spec")
-
-    def __init__(self, device: "Device", allocation: Allocation, offset: int, spec: TensorSpec) -> None:
+    def __init__(
+        self, device: DeviceBase, allocation: Allocation, offset: int, spec: TensorSpec, signature: str
+    ) -> None:
         self._device = device
         self._allocation = allocation
         self._offset = offset
         self._spec = spec
+        self._signature = signature
 
     @property
-    def device(self) -> "Device":
+    def device(self) -> Any:
+        """The `Device` that it belongs to."""
         return self._device
 
     @property
@@ -94,7 +93,7 @@ class Tensor(CopiesItself):
 
     @property
     def format(self) -> str:
-        """ "ND", or the name of a backend's private format."""
+        """The name of its storage format: "ND", or that of a backend's private one."""
         return self._spec.format.name
 
     @property
@@ -114,48 +113,91 @@ class Tensor(CopiesItself):
         """Whether it is in host memory, which copies can use but kernels cannot."""
         return self._lease().chunk.on_host
 
-    def __repr__(self) -> str:
-        return f"<Tensor {self._spec} on {self._device.backend}>"
+    def __len__(self) -> int:
+        if not self.shape:
+            raise NoAxisError(f"a tensor of {self._spec} has no length and no rows; use its item()")
+        return self.shape[0]
 
-    # Views
+    # Views and copies
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
-        """A view with another shape. One size may be -1."""
+        """Return a view with another shape of as many elements, in which one size may be -1."""
         self._require_plain()
-        wanted = _integers(shape[0] if len(shape) == 1 else shape)
+        wanted = as_integers(shape[0] if len(shape) == 1 else shape)
         return self._view(0, TensorSpec(resolved_shape(self.shape, wanted), self.dtype))
 
-    def __getitem__(self, index: int | slice) -> "Tensor":
-        """A view of one row, or of a contiguous run of rows."""
-        self._require_plain()
-        try:
-            rows = range(self.shape[0])[index]
-        except (IndexError, TypeError, ValueError):
-            rows = None
-        if rows is None or (isinstance(rows, range) and rows.step != 1):
-            raise ArgumentError(
-                f"cannot index {self._spec} with {index!r}; a view takes an integer in range, or a slice "
-                "with step 1, on the first axis. Use od.ops.slice for anything else"
-            )
-        row = TensorSpec(self.shape[1:], self.dtype)
-        if isinstance(rows, int):
-            return self._view(rows * row.nbytes, row)
-        return self._view(rows.start * row.nbytes, TensorSpec((len(rows), *row.shape), self.dtype))
+    def astype(self, dtype: npt.DTypeLike) -> "Tensor":
+        """Return a new tensor with the values converted to a dtype, by the rules of `od.ops.cast`."""
+        converted: Tensor = OPERATIONS["astype"](self, dtype)
+        return converted
 
-    __iter__ = None  # else Python would iterate by indexing until an IndexError
+    @property
+    def T(self) -> "Tensor":  # noqa: N802
+        """The tensor with its axes reversed: a view if no element moves, and else a read-only copy."""
+        if not self.size or sum(extent > 1 for extent in self.shape) < 2:
+            return self.reshape(self.shape[::-1])
+        return _read_only(OPERATIONS["transpose"](self), "a transpose")
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        """Return what a basic index picks: a view if that is contiguous, and else a read-only copy."""
+        self._require_plain()
+        selection = select(self._spec, index)
+        spec = TensorSpec(selection.shape, self.dtype)
+        if (first := selection.first_element(self.shape)) is not None:
+            return self._view(first * self.dtype.itemsize, spec)
+        picked = OPERATIONS["slice"](self, **selection.slice_attributes())
+        return _read_only(picked, "indexing that skips or reverses elements")._view(0, spec)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Queue writing a number, or a tensor that broadcasts, to what an index picks as a view."""
+        if select(self._spec, index).first_element(self.shape) is None:
+            raise ArgumentError(
+                f"cannot assign to these elements of {self._spec}, since they are not contiguous; "
+                "use od.ops.where or od.ops.scatter_nd"
+            )
+        OPERATIONS["assign"](self[index], value)
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
 
     def _view(self, offset: int, spec: TensorSpec) -> "Tensor":
-        return Tensor(self._device, self._allocation, self._offset + offset, spec)
+        return tensor_on(self._device, self._allocation, spec, self._offset + offset)
 
     # The host
 
-    def numpy(self) -> np.ndarray[Any, Any]:
-        """A copy of the contents, once the work that was queued to write them is done."""
+    def numpy(self) -> Array:
+        """Return a copy of the contents, once the work that was queued to write them is done."""
         context, region = self._device._context, self._ready(ParameterKind.IN)
         context.host_read(region)
         return transfers.read(context, region, self._spec)
 
-    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+    def item(self) -> Any:
+        """Return its one element as a Python bool, int or float. Raise `ArgumentError` for another size."""
+        return self._only_element("has no single value; index it first, or use numpy()")
+
+    def __bool__(self) -> bool:
+        return bool(
+            self._only_element("is neither true nor false; test `is None`, or numpy().any() or .all()")
+        )
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(np.asarray(self == value)))
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
+    def _only_element(self, problem: str) -> Any:
+        if self.size != 1:
+            raise ArgumentError(f"a tensor of {self._spec}, with {self.size} elements, {problem}")
+        return self.numpy().item()
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ArgumentError(
                 "a tensor becomes an array only by a copy; to share memory use np.from_dlpack"
@@ -163,44 +205,86 @@ class Tensor(CopiesItself):
         return np.asarray(self.numpy(), dtype=dtype)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """Export to the host, once queued work on it is done. Shares memory if the backend can map it."""
-        region = self._ready(ParameterKind.INOUT)
-        mapped = None if copy else transfers.mapped(self._device._context, region)
-        if mapped is None and copy is False:
-            raise BufferError(f"the host cannot address the memory of {self._device.backend}; allow a copy")
-        if mapped is None:
+        """Export to the host, once queued work on it is done. It shares memory if the backend can map it."""
+        is_read_only = bool(self._allocation.read_only_because)
+        region = self._ready(ParameterKind.IN if is_read_only else ParameterKind.INOUT)
+        shared = None if copy else interchange.export(self._device._context, region)
+        if shared is None and copy is False:
+            raise BufferError(f"the host cannot address the memory of {self.device.backend}; allow a copy")
+        if shared is None:
             return dlpack.to_capsule(self.numpy(), is_copy=True, **options)
-        shared = _leased(mapped.view(self.dtype).reshape(self.shape), region)
-        if observer := self._device._context.observer:
-            shared.watch = observer.exported(region.span, _leased(mapped, region), call_site())
-        return dlpack.to_capsule(shared, is_copy=False, **options)
+        array = shared.view(self.dtype).reshape(self.shape)
+        array.flags.writeable &= not is_read_only
+        return dlpack.to_capsule(array, is_copy=False, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE
 
+    def __repr__(self) -> str:
+        """Show the values, or why there are none. This raises no failure, and leaves it for a wait."""
+        head, values = f"<Tensor {self._spec} on {self.device.backend}", self._values_or_reason()
+        if isinstance(values, str):
+            return f"{head}, {values}>"
+        text = np.array2string(values.astype(np.float32) if self.dtype.name == "bfloat16" else values)
+        return f"{head}:\n{text}>" if "\n" in text else f"{head}: {text}>"
+
+    def _values_or_reason(self) -> Array | str:
+        context = self._device._context
+        if context.closed_because or not self._allocation.lease:
+            return "closed" if context.closed_because else "freed"
+        region = self._region(ParameterKind.IN)
+        is_captured = any(capture.conflicts_with_host(region) for capture in context.hazards.captures)
+        if self._spec.format is not ND or this_thread.serves_a_stream or is_captured:
+            return "not readable here"
+        patience = STALL_SECONDS if context.may_be_stalled() else None
+        if not all(timeline.wait(timeline.last_user(region), patience) for timeline in context.timelines()):
+            return "not written yet"
+        if failure_in(region.lease.damage, region.start, region.stop):
+            return "with no result"
+        try:
+            context.host_read(region)
+        except CheckError as finding:
+            return str(finding).partition("\n")[0]
+        mapped = transfers.mapped(context, region)  # so that only the edges of a large tensor are read
+        return (
+            transfers.read(context, region, self._spec)
+            if mapped is None
+            else mapped.view(self.dtype).reshape(self.shape)
+        )
+
     # Lifetime
 
     def free(self) -> None:
-        """Invalidate the tensor and its views now. Work that is already queued still completes."""
+        """Invalidate the tensor and its views now. Work that is already queued still completes.
+
+        Raises:
+            CheckError: If it has been freed before.
+        """
         self._device._context.check_open()
         if self._allocation.lease is None:
             raise CheckError(
                 f"double free of a tensor of {self._spec}; free a tensor, or a view of it, only once"
             )
         self._allocation.free()
-        self._device._context.repeats.clear()
 
-    def _lease(self) -> Lease:
+    def _lease(self, access: ParameterKind = ParameterKind.IN) -> Lease:
         if (lease := self._allocation.lease) is None:
             raise CheckError(f"use after free of a tensor of {self._spec}; free it after its last use")
+        if access is not ParameterKind.IN and (reason := self._allocation.read_only_because):
+            raise ArgumentError(f"cannot write to this tensor of {self._spec}, which {reason}")
         return lease
 
-    def _region(self, access: ParameterKind, offset: int = 0, nbytes: int | None = None) -> Region:
-        lease, start = self._lease(), self._offset + offset
-        stop = start + (self._spec.nbytes if nbytes is None else nbytes)
-        return Region(self._allocation, lease, start, stop, access, self._spec.dtype.itemsize)
+    def _binding(self, access: ParameterKind) -> Binding:
+        lease = self._lease(access)
+        return lease.chunk.memory, self._offset, lease
+
+    def _region(self, access: ParameterKind, nbytes: int | None = None) -> Region:
+        """Return its bytes, or the first `nbytes` of them."""
+        stop = self._offset + (self._spec.nbytes if nbytes is None else nbytes)
+        return Region(self._lease(access), self._offset, stop, access, self._spec.dtype.itemsize)
 
     def _ready(self, access: ParameterKind) -> Region:
+        """Return its bytes, once the host may access them in this way."""
         context = self._device._context
         context.check_open()
         self._require_plain()
@@ -215,27 +299,10 @@ class Tensor(CopiesItself):
             )
 
 
-class _LeasedArray(np.ndarray[Any, Any]):
-    """An exported view, which keeps the pool from reusing its memory."""
-
-    lease: Lease
-    watch: object
-
-
-def _leased(array: np.ndarray[Any, Any], region: Region) -> _LeasedArray:
-    view = array.view(_LeasedArray)
-    view.lease = region.lease
-    return view
-
-
-def resolved_shape(shape: tuple[int, ...], wanted: Sequence[int]) -> tuple[int, ...]:
-    """`wanted` with its -1 filled in, if it holds as many elements as `shape`."""
-    size, known = math.prod(shape), math.prod(extent for extent in wanted if extent != -1)
-    can_infer = list(wanted).count(-1) == 1 and known > 0
-    resolved = tuple(size // known if extent == -1 and can_infer else extent for extent in wanted)
-    if min(resolved, default=0) < 0 or math.prod(resolved) != size:
-        raise ArgumentError(
-            f"cannot reshape {list(shape)} to {list(wanted)}; "
-            f"the sizes must multiply to {size}, with at most one -1"
-        )
-    return checked_shape(resolved)
+def _read_only(copy: Tensor, origin: str) -> Tensor:
+    """Refuse writes to a copy that NumPy would have made a view, since they would not reach the original."""
+    copy._allocation.read_only_because = (
+        f"is a copy that was made by {origin}, so the write would be lost; "
+        "write to the original, or make a tensor of its own with astype(its.dtype)"
+    )
+    return copy

@@ -14,23 +14,29 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from opdock.plugin import ND, ArgumentError, ParameterKind, StepKind, TensorSpec
-from opdock.runtime.context import Context
-from opdock.runtime.execution.commands import Step, Work
+from opdock.runtime.driver.connection import Connection
+from opdock.runtime.execution.commands import BufferRef, Command, HostCall
+from opdock.runtime.execution.executable import Executable
 from opdock.runtime.memory import transfers
+from opdock.runtime.memory.leases import Region
 from opdock.runtime.memory.transfers import Array
-from opdock.runtime.scheduling.tasks import Task
-from opdock.runtime.scheduling.timeline import Timeline
+from opdock.runtime.scheduling.tasks import Task, TaskList
 from opdock.runtime.support.text import file_stem
-from opdock.runtime.tensors.tensor import Tensor
 
 FORMAT_VERSION = 1
 DumpMode = Literal["input", "output", "all"]
 DumpData = Literal["tensor", "stats"]
 Arrays = dict[str, tuple[Array, TensorSpec]]
+Operands = Mapping[str, tuple[int, TensorSpec]]
+"""The number of each tensor's binding and its spec, by its name in the dump."""
 
 
 class Dumper:
-    def __init__(self, folder: str | os.PathLike[str], mode: DumpMode, data: DumpData) -> None:
+    """Writes the files of one block of `Device.dump`."""
+
+    def __init__(
+        self, connection: Connection, folder: str | os.PathLike[str], mode: DumpMode, data: DumpData
+    ) -> None:
         for name, value, choices in (("mode", mode, DumpMode), ("data", data, DumpData)):
             if value not in get_args(choices):
                 raise ArgumentError(f"{name} is {value!r}; choose one of {get_args(choices)}")
@@ -39,22 +45,22 @@ class Dumper:
         except (OSError, TypeError, ValueError) as error:
             raise ArgumentError(f"cannot dump to {str(folder)!r}: {error}; give a writable folder") from error
         self.mode = mode
+        self._connection = connection
         self.files: list[Path] = []
-        self.inputs: weakref.WeakKeyDictionary[Timeline, Arrays] = weakref.WeakKeyDictionary()
+        self.inputs: weakref.WeakKeyDictionary[TaskList, Arrays] = weakref.WeakKeyDictionary()
         self._folder = Path(folder).resolve()
         self._data = data
         self._numbers = itertools.count()
 
-    def attached_to(self, work: Work, context: Context) -> Work:
-        """Return the same work, for one run in which its marked launches are dumped here."""
-        if not any(isinstance(step.action, _DumpAction) for step in work.steps):
-            return work
-        return context.work(map(self._attached_step, work.steps))
-
-    def _attached_step(self, step: Step) -> Step:
-        if isinstance(step.action, _DumpAction):
-            return step._replace(action=replace(step.action, dumper=self))
-        return step
+    def traced(self, executable: Executable, stream: str) -> Executable:
+        """Return the same commands, for one run in which the marked launches are dumped here."""
+        commands = [
+            replace(x, action=replace(x.action, dumper=self))
+            if isinstance(x, HostCall) and isinstance(x.action, _DumpAction)
+            else x
+            for x in executable.commands
+        ]
+        return executable if commands == [*executable.commands] else Executable(self._connection, commands)
 
     def write(self, name: str, task: Task, arrays: Arrays) -> None:
         header = {
@@ -86,14 +92,14 @@ class Dumper:
 
 @dataclass(frozen=True)
 class _DumpAction:
-    """The action of a step of a dump. It does nothing unless it was queued inside `Device.dump`."""
+    """The action of a command of a dump. It does nothing unless it was queued inside `Device.dump`."""
 
-    function: Callable[[Dumper, Task], None]
+    function: Callable[[Dumper, Task, Sequence[Region]], None]
     dumper: Dumper | None = None
 
-    def __call__(self, task: Task) -> None:
+    def __call__(self, task: Task, *regions: Region) -> None:
         if self.dumper:
-            self.function(self.dumper, task)
+            self.function(self.dumper, task, regions)
 
 
 def _statistics(array: Array, spec: TensorSpec) -> dict[str, Any]:
@@ -118,47 +124,56 @@ def _statistics(array: Array, spec: TensorSpec) -> dict[str, Any]:
     )
 
 
-def around(
-    context: Context,
+def with_dump(
+    connection: Connection,
     name: str,
-    steps: Sequence[Step],
-    inputs: Mapping[str, Tensor],
-    outputs: Mapping[str, Tensor] | Callable[[], Arrays],
-) -> list[Step]:
-    """The steps of a marked launch, between one that reads its inputs and one that writes the file."""
-    read_inputs = _reader(context, "input", inputs)
-    read_outputs = outputs if callable(outputs) else _reader(context, "output", outputs)
+    commands: Sequence[Command],
+    inputs: Operands,
+    outputs: Operands,
+    results: Callable[[Sequence[Region]], Arrays] | None = None,
+) -> list[Command]:
+    """Return a marked launch's commands, between one that reads its inputs and one that writes the file.
 
-    def before(dumper: Dumper, task: Task) -> None:
-        dumper.inputs[task.timeline] = read_inputs() if dumper.mode != "output" else {}
+    `results` reads the outputs in place of the dump, if their shapes depend on the data.
+    """
 
-    def after(dumper: Dumper, task: Task) -> None:
-        arrays = dumper.inputs.pop(task.timeline) | (read_outputs() if dumper.mode != "input" else {})
+    def read(role: str, operands: Operands, regions: Sequence[Region]) -> Arrays:
+        return {
+            f"{role}_{key}": (transfers.read(connection, region, _as_stored(spec)), spec)
+            for (key, (_, spec)), region in zip(operands.items(), regions, strict=True)
+        }
+
+    def before(dumper: Dumper, task: Task, regions: Sequence[Region]) -> None:
+        dumper.inputs[task.timeline] = read("input", inputs, regions) if dumper.mode != "output" else {}
+
+    def after(dumper: Dumper, task: Task, regions: Sequence[Region]) -> None:
+        arrays = dumper.inputs.pop(task.timeline)
+        if dumper.mode != "input":
+            arrays |= results(regions) if results else read("output", outputs, regions)
         dumper.write(name, task, arrays)
 
-    # Declaring what they read makes the host wait for them before it overwrites that.
-    read_last = tuple(
-        tensor._region(ParameterKind.IN) for tensor in (() if callable(outputs) else outputs.values())
+    first, last = (
+        HostCall(
+            name=f"the dump of {name}",
+            action=_DumpAction(function),
+            buffers=tuple(
+                BufferRef(i, 0, x.nbytes, ParameterKind.IN, x.dtype.itemsize) for i, x in operands.values()
+            ),
+            kind=StepKind.DUMP,
+        )
+        for function, operands in ((before, inputs), (after, outputs))
     )
-    return [
-        Step(f"the dump of {name}", _DumpAction(before)),
-        *steps,
-        Step(f"the dump of {name}", _DumpAction(after), read_last, kind=StepKind.DUMP),
-    ]
+    return [first, *commands, last]
 
 
-def _reader(context: Context, role: str, tensors: Mapping[str, Tensor]) -> Callable[[], Arrays]:
-    places = {
-        f"{role}_{key}": (tensor._region(ParameterKind.IN), tensor._spec) for key, tensor in tensors.items()
-    }
-
-    def stored(spec: TensorSpec) -> TensorSpec:
-        return spec if spec.format is ND else TensorSpec((spec.format.stored_size(spec.shape),), spec.dtype)
-
-    return lambda: {
-        key: (transfers.read(context, region, stored(spec)), spec) for key, (region, spec) in places.items()
-    }
+def numbered(inputs: Sequence[TensorSpec | None], outputs: Sequence[TensorSpec]) -> tuple[Operands, Operands]:
+    """Return an operator's inputs and outputs by position. The inputs that are present are bound first."""
+    numbers = itertools.count()
+    before, after = (
+        {str(i): (next(numbers), x) for i, x in enumerate(specs) if x} for specs in (inputs, outputs)
+    )
+    return before, after
 
 
-def numbered(tensors: Sequence[Tensor | None]) -> dict[str, Tensor]:
-    return {str(position): tensor for position, tensor in enumerate(tensors) if tensor is not None}
+def _as_stored(spec: TensorSpec) -> TensorSpec:
+    return spec if spec.format is ND else TensorSpec((spec.format.stored_size(spec.shape),), spec.dtype)

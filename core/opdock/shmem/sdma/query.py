@@ -8,10 +8,10 @@ import numpy as np
 
 from opdock.plugin import ArgumentError, BackendError, ParameterKind, Status
 from opdock.runtime.device import Device
-from opdock.runtime.execution.commands import Step
+from opdock.runtime.memory.leases import Region
 from opdock.runtime.scheduling.tasks import Task
-from opdock.runtime.streams.stream import Stream
-from opdock.runtime.tensors.tensor import Tensor
+from opdock.runtime.streams.stream import Stream, timeline_of
+from opdock.runtime.tensors.tensor import Tensor, owned
 from opdock.shmem.sdma.channels import SdmaChannels, checked_device, lacks_hooks
 
 _ENTRY_POINTS = "opdock_sdma_query_size", "opdock_sdma_query"
@@ -22,7 +22,7 @@ class SdmaPlan:
     """The result of the query's first phase."""
 
     workspace_size: int
-    """Of the query's own scratch memory, which is not the channels' workspace."""
+    """The size of the query's own scratch memory, which is not the channels' workspace."""
     _channels: SdmaChannels = field(repr=False)
     _executor: Any = field(repr=False)
 
@@ -53,7 +53,7 @@ class SdmaLibrary:
             self._is_loaded = False
 
     def plan(self, channels: SdmaChannels) -> SdmaPlan:
-        """Phase 1."""
+        """Do phase 1, and return the plan that fills the table of these channels."""
         with self._lock:
             self._require_loaded()
             self._require_own(channels, "channels")
@@ -70,20 +70,20 @@ class SdmaLibrary:
             raise context.backend.nonsense("opdock_sdma_query_size", result, "a size and an executor")
 
     def run(self, plan: SdmaPlan, stream: Stream | None = None, workspace: Tensor | None = None) -> None:
-        """Phase 2: queue filling the table. By default the scratch memory is allocated."""
+        """Do phase 2, which queues filling the table. By default the scratch memory is allocated."""
         with self._lock:
             self._require_loaded()
             self._require_own(plan._channels if isinstance(plan, SdmaPlan) else plan, "plan")
             device, context = self._device, self._device._context
             scratch = device.empty(plan.workspace_size, np.uint8) if workspace is None else workspace
-            if device._own(scratch, "the workspace").nbytes < plan.workspace_size:
+            if owned(device, scratch, "the workspace").nbytes < plan.workspace_size:
                 raise ArgumentError(
                     f"the workspace has {scratch.nbytes} bytes; give the plan's {plan.workspace_size}",
                     code=Status.SHMEM_INVALID_PARAMETER,
                 )
             region = scratch._region(ParameterKind.OUT)
 
-            def query(task: Task) -> None:
+            def query(task: Task, region: Region) -> None:
                 plan._channels._require_open()
                 context.backend.call(
                     "opdock_sdma_query",
@@ -93,7 +93,7 @@ class SdmaLibrary:
                     offset=region.start,
                 )
 
-            device._stream(stream)._queue(Step("the SDMA query", query, (region,)))
+            timeline_of(device, stream).call("the SDMA query", query, region)
 
     def _require_loaded(self) -> None:
         if not self._is_loaded:
@@ -109,7 +109,7 @@ class SdmaLibrary:
 
 
 def ready_channels(device: Device, timeout: float | None) -> SdmaChannels:
-    """The whole set-up, on a stream of its own. A step that fails undoes those before it."""
+    """Return channels that are set up, on a stream of their own. A step that fails undoes the others."""
     library = SdmaLibrary(device)
     library.load()
     channels = SdmaChannels(device, timeout)

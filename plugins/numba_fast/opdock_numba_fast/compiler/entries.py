@@ -11,7 +11,7 @@ from numba.core.registry import cpu_target
 
 from opdock.plugin import FunctionSource, ParameterKind
 from opdock_numba_fast import abi, machine
-from opdock_numba_fast.compiler import blocks, buffers, runtime, shmem, shortcuts  # noqa: F401 - importing registers their rules
+from opdock_numba_fast.compiler import blocks, buffers, commands, runtime, shmem, shortcuts  # noqa: F401 - importing registers their rules
 from opdock_numba_fast.compiler.extension import F64, I64, POINTER
 from opdock_numba_fast.compiler.kinds import BlockKind, BufferKind
 from opdock_numba_fast.compiler.objects import emit_object
@@ -80,9 +80,10 @@ def _argument_words(builder: Any, source: FunctionSource) -> list[Any]:
 def compile_runtime() -> bytes:
     module = ir.Module()
     with global_compiler_lock:
-        libraries = [_add_function(module, name, arity) for name, arity in abi.RUNTIME_FUNCTIONS.items()]
+        functions = abi.RUNTIME_FUNCTIONS | abi.RUNTIME_EXTENSIONS
+        libraries = [_add_function(module, name, arity) for name, arity in functions.items()]
         libraries += [_add_builtin(module, name, arity) for name, arity in abi.RUNTIME_BUILTINS.items()]
-        symbols = [f"opdock_{name}" for name in abi.RUNTIME_FUNCTIONS | abi.RUNTIME_BUILTINS]
+        symbols = [f"opdock_{name}" for name in functions | abi.RUNTIME_BUILTINS]
         return emit_object("the runtime", module, libraries, symbols, uses_python=True)
 
 
@@ -122,7 +123,9 @@ def _call_python(builder: Any, name: str, argument: Any) -> Any:
 
 def _call_native(builder: Any, name: str, values: Sequence[Any]) -> tuple[Any, Any]:
     """The result, and the library that must be linked."""
-    function = next(vars(module)[name] for module in (runtime, shmem, shortcuts) if name in vars(module))
+    function = next(
+        vars(module)[name] for module in (runtime, commands, shmem, shortcuts) if name in vars(module)
+    )
     result = function.specialised([types.int64] * len(values))
     _, value = _call(builder, result, values)
     return I64(0) if result.signature.return_type is types.none else value, result.library

@@ -77,6 +77,11 @@ def exact_now(emit: Emitter) -> Any:
     return _nanoseconds(emit, time.CLOCK_MONOTONIC)
 
 
+@primitive(types.int64)
+def wall_clock_now(emit: Emitter) -> Any:
+    return _nanoseconds(emit, time.CLOCK_REALTIME)
+
+
 def _nanoseconds(emit: Emitter, clock: int) -> Any:
     builder, moment = emit.builder, cgutils.alloca_once(emit.builder, I64, 2)
     emit.call("clock_gettime", I32, I32(clock), moment)

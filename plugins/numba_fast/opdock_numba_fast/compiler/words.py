@@ -1,4 +1,4 @@
-"""Sized atomics, cache lines and calls into Python, for SHMEM's native code. Every address is an int64."""
+"""Sized atomics, cache lines and calls into Python, for native code. Every address is an int64."""
 
 from collections.abc import Callable
 from typing import Any
@@ -81,6 +81,13 @@ def memmove(emit: Emitter, target: Any, source: Any, nbytes: Any) -> None:
     emit.call("memmove", POINTER, *pointers, nbytes)
 
 
+@primitive(types.none)
+def memset(emit: Emitter, target: Any, byte: Any, nbytes: Any) -> None:
+    emit.call(
+        "memset", POINTER, emit.builder.inttoptr(target, POINTER), emit.builder.trunc(byte, I32), nbytes
+    )
+
+
 @primitive(types.int64)
 def scratch_line(emit: Emitter) -> Any:
     return emit.builder.ptrtoint(cgutils.alloca_once(emit.builder, _LINE), I64)
@@ -150,4 +157,7 @@ def _python(name: str, has_result: bool = True) -> Callable[..., Any]:
 release_gil, take_gil = _python("PyEval_SaveThread"), _python("PyEval_RestoreThread", has_result=False)
 new_signed, new_unsigned = _python("PyLong_FromLongLong"), _python("PyLong_FromUnsignedLongLong")
 as_integer, dict_item = _python("PyLong_AsLongLongAndOverflow"), _python("PyDict_GetItem")
+list_item, tuple_item = _python("PyList_GetItem"), _python("PyTuple_GetItem")
+as_offset, bytes_data = _python("PyLong_AsLongLong"), _python("PyBytes_AsString")
+new_bytearray, bytearray_data = _python("PyByteArray_FromStringAndSize"), _python("PyByteArray_AsString")
 add_reference, drop_reference = _python("Py_IncRef", has_result=False), _python("Py_DecRef", has_result=False)

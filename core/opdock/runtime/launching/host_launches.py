@@ -1,4 +1,4 @@
-"""Run a host kernel as a step of a stream. Shapes go to it, and come back, in its ext info."""
+"""Run a host kernel as a command of a stream. Shapes go to it, and come back, in its ext info."""
 
 import copy
 import itertools
@@ -32,12 +32,12 @@ from opdock.plugin import (
     dtype_of,
 )
 from opdock.plugin.errors import is_interrupt
-from opdock.runtime.context import Context
-from opdock.runtime.execution.commands import Label, Region, Step
+from opdock.runtime.driver.connection import Connection
+from opdock.runtime.execution.commands import BufferRef, Command, HostCall, Label
 from opdock.runtime.memory import transfers
+from opdock.runtime.memory.leases import Region
 from opdock.runtime.memory.transfers import Array
 from opdock.runtime.scheduling.tasks import Task
-from opdock.runtime.tensors.tensor import Tensor
 from opdock.runtime.tracing import dump
 
 HOST_ONLY = 0x20
@@ -65,65 +65,56 @@ class HostLaunch:
     attrs: Mapping[str, Any]
     shape_kind: ShapeKind = ShapeKind.INPUT_SHAPES
     is_fallback: bool = False
-    kernel_id: int = field(default_factory=new_kernel_id, init=False)
 
-    def steps(
-        self,
-        context: Context,
-        inputs: Sequence[Tensor | None],
-        outputs: Sequence[Tensor],
-        config: LaunchConfig,
-        outcome: Outcome | None = None,
-    ) -> list[Step]:
-        sources = [tensor._region(ParameterKind.IN) for tensor in inputs if tensor is not None]
-        targets = [tensor._region(ParameterKind.OUT) for tensor in outputs]
-        blob, workspace_size = self._blob(context), self._workspace_size()
+    def commands(
+        self, connection: Connection, config: LaunchConfig, outcome: Outcome | None = None
+    ) -> list[Command]:
+        """Return its commands, with a new kernel id. They bind the inputs that are present, then the outputs.
 
-        def run(task: Task) -> None:
+        Outputs whose shapes are computed have no binding, and go to `outcome`.
+        """
+        inputs = [spec for spec in self.inputs if spec]
+        outputs = () if self.shape_kind == ShapeKind.COMPUTED else self.outputs
+        blob, workspace_size = self._blob(connection), self._workspace_size()
+
+        def run(task: Task, *regions: Region) -> None:
             info = ExtInfo.parse(
-                blob, inputs=len(sources), outputs=len(self.outputs), shape_kind=self.shape_kind
+                blob, inputs=len(inputs), outputs=len(self.outputs), shape_kind=self.shape_kind
             )
-            results = self._call(task, info, self._read(context, info, sources), workspace_size, config)
+            results = self._call(task, info, self._read(connection, info, regions), workspace_size, config)
             if not task.is_over():
-                self._deliver(context, info, results, targets, outcome)
+                self._deliver(connection, info, results, regions[len(inputs) :], outcome)
 
-        name = (
-            f"operator {self.op_type}"
-            if self.kernel.name == self.op_type
-            else f"operator {self.op_type} (host kernel {self.kernel.name})"
-        )
-        steps = [
-            Step(
-                name,
-                run,
-                (*sources, *targets),
-                self.op_type if self.is_fallback else None,
-                may_stall=self.kernel.blocking,
-                kind=StepKind.OTHER if self.is_fallback else StepKind.USER_CODE,
-                label=Label(
-                    self.op_type, "formula" if self.kernel.name == self.op_type else self.kernel.name
-                ),
-            )
-        ]
-        if not config.dump:
-            return steps
-
-        def results() -> dump.Arrays:
+        def results(targets: Sequence[Region]) -> dump.Arrays:
             assert outcome
             return {
-                f"output_{i}": (transfers.read(context, targets[i], spec) if array is None else array, spec)
+                f"output_{i}": (
+                    transfers.read(connection, targets[i], spec) if array is None else array,
+                    spec,
+                )
                 for i, (spec, array) in enumerate(zip(outcome.specs, outcome.arrays, strict=True))
             }
 
-        return dump.around(
-            context,
-            self.op_type,
-            steps,
-            dump.numbered(inputs),
-            results if outcome else dump.numbered(outputs),
+        is_formula = self.kernel.name == self.op_type
+        accesses = [ParameterKind.IN] * len(inputs) + [ParameterKind.OUT] * len(outputs)
+        call = HostCall(
+            name=f"operator {self.op_type}" + ("" if is_formula else f" (host kernel {self.kernel.name})"),
+            action=run,
+            buffers=tuple(
+                BufferRef(i, 0, x.nbytes, accesses[i], x.dtype.itemsize)
+                for i, x in enumerate((*inputs, *outputs))
+            ),
+            fallback=self.op_type if self.is_fallback else None,
+            may_stall=self.kernel.blocking,
+            kind=StepKind.OTHER if self.is_fallback else StepKind.USER_CODE,
+            label=Label(self.op_type, "formula" if is_formula else self.kernel.name),
         )
+        if not config.dump:
+            return [call]
+        operands = dump.numbered(self.inputs, outputs)
+        return dump.with_dump(connection, self.op_type, [call], *operands, results if outcome else None)
 
-    def _blob(self, context: Context) -> bytes:
+    def _blob(self, connection: Connection) -> bytes:
         extra = [RecordType.ASYNCWAIT] * self.kernel.blocking + [
             RecordType.SESSION_INFO,
             RecordType.WORKSPACE_INFO,
@@ -133,7 +124,7 @@ class HostLaunch:
         )
         info = ExtInfo.build(self.op_type, inputs, outputs, self.shape_kind, topic=HOST_ONLY, extra=extra)
         info.update_static(self.shape_kind == ShapeKind.INPUT_SHAPES)
-        info.update_session(context.session_id, self.kernel_id)
+        info.update_session(connection.session_id, new_kernel_id())
         return bytes(info)
 
     def _workspace_size(self) -> int:
@@ -154,7 +145,7 @@ class HostLaunch:
             )
         return int(size)
 
-    def _read(self, context: Context, info: ExtInfo, sources: Sequence[Region]) -> list[Array | None]:
+    def _read(self, connection: Connection, info: ExtInfo, sources: Sequence[Region]) -> list[Array | None]:
         regions = iter(enumerate(sources))
         arrays: list[Array | None] = []
         for spec in self.inputs:
@@ -162,7 +153,7 @@ class HostLaunch:
                 arrays.append(None)
                 continue
             index, region = next(regions)
-            array = transfers.read(context, region, _spec_in(info.input(index), spec))
+            array = transfers.read(connection, region, _spec_in(info.input(index), spec))
             array.flags.writeable = False
             arrays.append(array)
         return arrays
@@ -190,7 +181,7 @@ class HostLaunch:
 
     def _deliver(
         self,
-        context: Context,
+        connection: Connection,
         info: ExtInfo,
         results: Any,
         targets: Sequence[Region],
@@ -212,7 +203,7 @@ class HostLaunch:
             if outcome:
                 info.update_output(index, array.shape)
         for region, array in zip(targets, arrays, strict=False):
-            transfers.write(context, region, array)
+            transfers.write(connection, region, array)
         if outcome:
             outcome.specs = [_spec_in(info.output(index), None) for index in range(len(arrays))]
             outcome.arrays = [None if targets else np.array(array) for array in arrays]
@@ -248,7 +239,7 @@ class HostLaunch:
 
 
 def snapshot(op_type: str, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Attributes outlive the call, so they must not show the caller's later edits."""
+    """Return a copy of attributes, which outlive the call and must not show the caller's later edits."""
     try:
         return copy.deepcopy(attrs)
     except TypeError as error:
@@ -259,7 +250,7 @@ def snapshot(op_type: str, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _described(spec: TensorSpec) -> ShapeAndType:
-    """Ext info holds 8 axes, so a tensor with more is described as flat."""
+    """Describe a tensor for ext info. That holds 8 axes, so a tensor with more is described as flat."""
     return ShapeAndType(spec.shape if spec.ndim <= MAX_RANK else (spec.size,), DTYPE_CODES[spec.dtype.name])
 
 

@@ -3,29 +3,29 @@
 import itertools
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from opdock.plugin import LaunchError, ParameterKind, TensorSpec
-from opdock.runtime.execution.commands import Step
-from opdock.runtime.execution.host_launches import Outcome
+from opdock.runtime.context import DeviceBase
+from opdock.runtime.driver.connection import Connection
+from opdock.runtime.execution.commands import BufferRef, HostCall
+from opdock.runtime.launching.host_launches import Outcome
 from opdock.runtime.memory import transfers
+from opdock.runtime.memory.leases import Region
 from opdock.runtime.scheduling.tasks import Task
 from opdock.runtime.streams.events import Event
-from opdock.runtime.tensors.tensor import Tensor
-
-if TYPE_CHECKING:
-    from opdock.runtime.device import Device
+from opdock.runtime.tensors.tensor import Tensor, signature_of
 
 
 class PromisedTensor(Tensor):
-    """The first use waits for its operator. From then on it is an ordinary tensor of the true shape."""
+    """A tensor whose first use waits for its operator. From then on it has its true shape."""
 
     __slots__ = ("_bound", "_done", "_lock", "_outcome", "_position")
 
     def __init__(
-        self, device: "Device", done: Event, outcome: Outcome, position: int, bound: Tensor | None
+        self, device: DeviceBase, done: Event, outcome: Outcome, position: int, bound: Tensor | None
     ) -> None:
         self._device = device
         self._done = done
@@ -35,31 +35,36 @@ class PromisedTensor(Tensor):
         self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
-        """Python calls this for a slot that is still empty."""
-        if name not in ("_allocation", "_offset", "_spec"):
+        """Wait for the operator, and fill the slots. Python calls this for one that is still empty."""
+        if name not in ("_allocation", "_offset", "_signature", "_spec"):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         self._done.synchronize()
         with self._lock:
             if (array := self._outcome.arrays[self._position]) is not None:
-                self._bound = self._device.tensor(array)
+                self._bound = self.device.tensor(array)
                 self._outcome.arrays[self._position] = None
             assert self._bound is not None
             self._allocation, self._offset = self._bound._allocation, self._bound._offset
-            self._spec = self._outcome.specs[self._position]
+            self._spec = spec = self._outcome.specs[self._position]
+            self._signature = signature_of(self._device._context.session_id, spec, False)
         return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
         is_known = self._device._context.closed_because is None and self._done.query() and self._outcome.specs
-        return super().__repr__() if is_known else f"<Tensor of unknown shape on {self._device.backend}>"
+        return super().__repr__() if is_known else f"<Tensor of unknown shape on {self.device.backend}>"
 
 
-def reading_shapes(op_type: str, workspace: Tensor, bounds: Sequence[TensorSpec], outcome: Outcome) -> Step:
-    """Follows the kernels of a bounded operator, which leave the true sizes at the start of the workspace."""
+def reading_shapes(
+    connection: Connection, op_type: str, workspace: int, bounds: Sequence[TensorSpec], outcome: Outcome
+) -> HostCall:
+    """Return the command that follows a bounded operator's kernels, and reads the sizes that they have left.
+
+    Those lie at the start of the workspace, whose binding has the number `workspace`.
+    """
     stored = TensorSpec((sum(bound.ndim for bound in bounds),), np.dtype(np.int64))
-    context, region = workspace.device._context, workspace._region(ParameterKind.IN, 0, stored.nbytes)
 
-    def read(task: Task) -> None:
-        sizes = iter(transfers.read(context, region, stored).tolist())
+    def read(task: Task, region: Region) -> None:
+        sizes = iter(transfers.read(connection, region, stored).tolist())
         for bound in bounds:
             shape = tuple(itertools.islice(sizes, bound.ndim))
             if not all(0 <= size <= most for size, most in zip(shape, bound.shape, strict=True)):
@@ -69,4 +74,5 @@ def reading_shapes(op_type: str, workspace: Tensor, bounds: Sequence[TensorSpec]
             outcome.specs.append(bound._replace(shape=shape))
             outcome.arrays.append(None)
 
-    return Step(f"reading the shapes of {op_type}", read, (region,))
+    sizes_ref = BufferRef(workspace, 0, stored.nbytes, ParameterKind.IN, 1)
+    return HostCall(name=f"reading the shapes of {op_type}", action=read, buffers=(sizes_ref,))

@@ -1,0 +1,1 @@
+"""The checked way to one open device of a backend: its hooks, its scheduler and its queues."""

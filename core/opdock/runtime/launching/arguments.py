@@ -1,0 +1,131 @@
+"""Check and pack the arguments and the options of a kernel's launch."""
+
+import operator
+import struct
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from opdock.plugin import (
+    ArgumentError,
+    CheckError,
+    DeviceInfo,
+    KernelCode,
+    LaunchConfig,
+    Parameter,
+    ParameterKind,
+    Placeholder,
+    Status,
+)
+from opdock.runtime.support.text import type_name
+
+INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+WORD = 8
+DEFAULT_CONFIG = LaunchConfig()
+
+
+class Buffer(Protocol):
+    """A tensor, or an operand that stands for one."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Slot(NamedTuple):
+    """Argument number `position` is a buffer, whose address belongs at byte `offset`."""
+
+    position: int
+    offset: int
+    access: ParameterKind
+
+
+class Arguments(NamedTuple):
+    """A launch's arguments, checked and packed, with every slot unfilled."""
+
+    data: bytes
+    dtypes: tuple[np.dtype[Any], ...]
+    slots: tuple[Slot, ...]
+    parameter_bytes: int
+    """How much of `data` is the parameters' words, and not tiling data."""
+    placeholders: tuple[Placeholder, ...] = ()
+
+
+def checked_config(config: LaunchConfig | None) -> LaunchConfig:
+    if not isinstance(config, LaunchConfig | None):
+        raise ArgumentError(f"config is {config!r}; give an od.LaunchConfig")
+    return config or DEFAULT_CONFIG
+
+
+def pack(kernel: KernelCode, args: Sequence[Any], buffer_type: type[Buffer]) -> Arguments:
+    if len(args) != len(kernel.parameters):
+        names = ", ".join(name for name, _ in kernel.parameters)
+        raise ArgumentError(
+            f"kernel {kernel.name} got {len(args)} arguments; it takes {len(kernel.parameters)}: {names}"
+        )
+    layout = kernel.layout
+    words: list[float] = []
+    dtypes: list[np.dtype[Any]] = []
+    slots: list[Slot] = []
+    placeholders: list[Placeholder] = []
+    inline_data = b""
+    for position, (parameter, value) in enumerate(zip(kernel.parameters, args, strict=True)):
+        kind = parameter.kind
+        if kind.is_buffer and isinstance(value, buffer_type):
+            slots.append(Slot(position, len(words) * WORD, kind))
+            words += 0, value.nbytes // value.dtype.itemsize
+            dtypes.append(value.dtype)
+        elif kind is ParameterKind.IN and isinstance(value, tuple):
+            placeholders.append(Placeholder(len(words) * WORD, layout.size + len(inline_data)))
+            inline_data += struct.pack(
+                f"<{len(value)}q", *(_integer(kernel, parameter, item) for item in value)
+            )
+            words += 0, len(value)
+            dtypes.append(INT64)
+        elif kind is ParameterKind.INT:
+            words.append(_integer(kernel, parameter, value))
+            dtypes.append(INT64)
+        elif kind is ParameterKind.FLOAT and isinstance(value, Real):
+            words.append(
+                float(value if isinstance(value, float | np.floating) else _integer(kernel, parameter, value))
+            )
+            dtypes.append(FLOAT64)
+        else:
+            raise _mismatch(kernel, parameter, value)
+    return Arguments(
+        layout.pack(*words) + inline_data, tuple(dtypes), tuple(slots), layout.size, tuple(placeholders)
+    )
+
+
+def checked_block_dim(device: DeviceInfo, kernel: KernelCode, block_dim: Any) -> int:
+    limit = device.max_block_dim
+    if not isinstance(block_dim, int | np.integer) or block_dim < 1:
+        raise ArgumentError(
+            f"block_dim of kernel {kernel.name} is {block_dim!r}; give an integer from 1 to {limit}"
+        )
+    if block_dim > limit:
+        raise CheckError(
+            f"block_dim of kernel {kernel.name} is {block_dim}, but the device runs at most {limit} blocks; "
+            "let each block loop over more of the work",
+            code=Status.INVALID_ARGUMENT,
+        )
+    return int(block_dim)
+
+
+def _integer(kernel: KernelCode, parameter: Parameter, value: Any) -> int:
+    if not isinstance(value, int | np.integer) or not -(2**63) <= value < 2**63:
+        raise _mismatch(kernel, parameter, value)
+    return operator.index(value)
+
+
+def _mismatch(kernel: KernelCode, parameter: Parameter, value: object) -> ArgumentError:
+    wanted = {ParameterKind.INT: "an integer that fits 64 bits", ParameterKind.FLOAT: "a number"}
+    shown = repr(value) if isinstance(value, Real) else f"of type {type_name(value)}"
+    return ArgumentError(
+        f"argument {parameter.name} of kernel {kernel.name} is {shown}; its kind is {parameter.kind.value}, "
+        f"so give {wanted.get(parameter.kind, 'an od.Tensor, such as dev.tensor(array)')}"
+    )

@@ -1,0 +1,93 @@
+"""Batches in the form that a queue's thread reads: a table of launches, and then their arguments."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opdock import plugin
+from opdock_numba_fast import abi, fast_calls, linker
+
+
+class Batch(bytearray):
+    """A batch that was packed in Python."""
+
+    held: object = None
+    """Other memory whose address it has."""
+
+
+class _Template(np.ndarray[Any, Any]):
+    """The words from which the native `bind` makes batches."""
+
+    held: object
+    """The image and the tiling data, whose addresses it has."""
+
+
+def address_of(memory: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def packed(launches: Sequence[plugin.Launch], times: Any = None) -> Batch:
+    """Return a batch with every slot filled in."""
+    batch, starts = _image(launches, [launch.arguments for launch in launches], times)
+    base = address_of(batch)
+    for number, (launch, start) in enumerate(zip(launches, starts, strict=True)):
+        struct.pack_into("<Q", batch, _arguments_field(number), base + start)
+        for buffer in launch.buffers:
+            struct.pack_into("<Q", batch, start + buffer.slot, address_of(buffer.memory) + buffer.offset)
+        for inline in launch.placeholders:
+            struct.pack_into("<Q", batch, start + inline.slot, base + start + inline.offset)
+    return batch
+
+
+def binder(unbound: Sequence[plugin.UnboundLaunch]) -> plugin.Binder | None:
+    """Return a native function that makes a batch for each submission, if the runtime has it.
+
+    It copies an image of the batch, and adds an address to each word that a relocation names. Tiling data
+    may be large and never varies, so all batches point at one copy of it.
+    """
+    if (bind := linker.extension_address("bind")) is None:
+        return None
+    launches = [each.launch for each in unbound]
+    image, starts = _image(launches, [x.launch.arguments[: x.parameter_bytes] for x in unbound], None)
+    relocations: list[int] = []
+    held: list[object] = [image]
+    for number, ((launch, _, scalar_positions), start) in enumerate(zip(unbound, starts, strict=True)):
+        relocations += _arguments_field(number), abi.FROM_BATCH, start
+        for buffer in launch.buffers:
+            relocations += start + buffer.slot, buffer.memory, buffer.offset
+        for position in scalar_positions:
+            relocations += start + position, abi.FROM_SCALARS, position
+        if launch.placeholders:
+            held.append(data := bytearray(launch.arguments))
+            for inline in launch.placeholders:
+                struct.pack_into("<Q", image, start + inline.slot, address_of(data) + inline.offset)
+    header = address_of(image), len(image), len(relocations) * abi.WORD // abi.RELOCATION_BYTES
+    template = np.array([*header, *relocations], np.int64).view(_Template)
+    template.held = held
+    function: plugin.Binder = fast_calls.builtin("bind", bind, template)
+    return function
+
+
+def _image(
+    launches: Sequence[plugin.Launch], arguments: Sequence[bytes], times: Any
+) -> tuple[Batch, list[int]]:
+    """Return a batch that lacks its addresses, and the byte at which each launch's arguments start."""
+    table = [len(launches), 0 if times is None else address_of(times)]
+    starts, start = [], abi.BATCH_LAUNCHES + abi.LAUNCH_WORDS * len(launches) * abi.WORD
+    for (function, block_dim, _, _, _, config), data in zip(launches, arguments, strict=True):
+        table += function, 0, block_dim, config.block_offset, config.total_blocks, config.local_memory_size
+        table += math.ceil(config.timeout * 1e9), config.schedule_mode
+        starts.append(start)
+        start += len(data)
+    batch = Batch(b"".join([struct.pack(f"<{len(table)}q", *table), *arguments]))
+    batch.held = times
+    return batch, starts
+
+
+def _arguments_field(number: int) -> int:
+    """Return the byte of a batch at which a launch has the address of its arguments."""
+    return abi.BATCH_LAUNCHES + number * abi.LAUNCH_WORDS * abi.WORD + abi.LAUNCH_ARGUMENTS
