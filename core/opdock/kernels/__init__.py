@@ -1,4 +1,4 @@
-"""The kernel language, binaries, the kernel store, host kernels and ext info. Nothing here needs a device."""
+"""Define kernels, their binaries and the files that store them. Nothing here needs a device."""
 
 from opdock.kernels.binaries.store import KernelStore
 from opdock.kernels.binaries.values import BinaryFunction, KernelBinary, KernelTask

@@ -1,1 +1,1 @@
-"""Kernel binaries as values, and the files that store them."""
+"""Represent kernel binaries as values, and read and write the files that store them."""

@@ -22,19 +22,20 @@ FilePath = str | os.PathLike[str]
 
 
 def checked_path(path: FilePath, role: str) -> Path:
+    """Return the path with `~` expanded. `role` names the argument in the error if it is no path."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise ArgumentError(f"{role} is {path!r}; give a path")
     return Path(os.path.expanduser(path))
 
 
 def package_folders() -> list[Path]:
-    """Those that `OPDOCK_OPP_PATH` lists now, by priority."""
+    """Return the folders that `OPDOCK_OPP_PATH` lists now, the highest priority first."""
     listed = [folder.strip() for folder in os.environ.get("OPDOCK_OPP_PATH", "").split(os.pathsep)]
     return [checked_path(folder, "a package").absolute() for folder in listed if folder]
 
 
 def read_file(path: FilePath, limit: int = MAX_FILE_BYTES) -> bytes:
-    """A whole regular file of at most `limit` bytes."""
+    """Return the content of a regular file, or raise `PackageError` if it has more than `limit` bytes."""
     path = checked_path(path, "the file")
     try:
         size = path.stat().st_size
@@ -52,7 +53,7 @@ def read_file(path: FilePath, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def list_files(folder: FilePath, suffix: str) -> list[str]:
-    """The sorted names of the files that lie directly in a folder and end in `suffix`."""
+    """Return the sorted names of the files that lie directly in a folder and end in `suffix`."""
     folder = checked_path(folder, "the folder")
     try:
         return sorted(path.name for path in folder.iterdir() if path.name.endswith(suffix) and path.is_file())
@@ -69,6 +70,7 @@ def read_json(path: Path) -> Any:
 
 
 def parse_json(data: bytes, origin: str) -> Any:
+    """Parse JSON within the limits on size and depth. `origin` names the data in errors."""
     if len(data) > MAX_JSON_BYTES:
         raise PackageError(
             f"{origin} has {len(data):,} bytes, and the most for JSON is {MAX_JSON_BYTES:,}; split it",
@@ -100,7 +102,10 @@ def parse_json(data: bytes, origin: str) -> Any:
 
 
 def write_whole(path: Path, write: Callable[[Path], object], *, holds_code: bool = False) -> None:
-    """Have `write` make a file under another name, which then takes the place of `path`."""
+    """Replace a file atomically: `write` fills a temporary file, which is then renamed to `path`.
+
+    With `holds_code`, only the owner may write to the result.
+    """
     path = Path(os.path.realpath(path))
     if os.path.exists(path) and not os.path.isfile(path):
         raise ArgumentError(f"cannot write {str(path)!r}: it is not a regular file; name one that is")

@@ -1,4 +1,4 @@
-"""The manifest of a kernel store or an operator package: its version, its target, and its binaries."""
+"""Read and write the manifest of a kernel store or a package: its version, target and binaries."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -28,7 +28,7 @@ from opdock.plugin import (
 
 FORMAT_VERSION = 1
 MANIFEST_ITEM = ".manifest.json"
-"""No binary's id starts with a dot, so this sorts first."""
+"""The manifest's name in a kernel store. No binary's id starts with a dot, so it sorts first."""
 
 MAGICS = {magic.text: magic for magic in Magic}
 TilingKey = Annotated[int, pydantic.Field(ge=0, lt=2**64)]
@@ -36,6 +36,8 @@ Symbol = Annotated[str, pydantic.Field(pattern=r"^\w+$")]
 
 
 class TargetRecord(Record):
+    """The machine that a file's binaries were compiled for."""
+
     abi: str
     cpu: str
     features: list[str]
@@ -63,6 +65,8 @@ class ArgumentRecord(Record):
 
 
 class FunctionRecord(Record):
+    """A `BinaryFunction` in the form that JSON files hold."""
+
     name: str
     symbol: Symbol
     tiling_key: TilingKey
@@ -103,6 +107,8 @@ class FunctionRecord(Record):
 
 
 class ItemRecord(Record):
+    """The name and digest of a binary that is stored beside the manifest."""
+
     name: str
     sha256: str = pydantic.Field(alias="sha256")
 
@@ -115,11 +121,11 @@ class BinaryRecord(ItemRecord):
 
 
 class SourceRecord(Record):
-    """A package's Python file."""
+    """The digest of a package's Python file, and the operators that the file defines."""
 
     sha256: str = pydantic.Field(alias="sha256")
     defines: list[str]
-    """Op types."""
+    """The op types that the file defines with `@od.operator`."""
 
 
 class _Versioned(Record):
@@ -127,10 +133,12 @@ class _Versioned(Record):
 
 
 class Manifest(_Versioned):
+    """The table of contents of a kernel store or a package."""
+
     backend: str
     target: TargetRecord
     runtime: ItemRecord | None = None
-    """The backend's own code, named by its id."""
+    """The backend's own support code. The item's name is that code's id."""
     binaries: list[BinaryRecord]
     source: SourceRecord | None = None
 
@@ -152,7 +160,7 @@ class Manifest(_Versioned):
         runtime: Mapping[str, bytes],
         binaries: Iterable[KernelBinary],
     ) -> tuple[Self, dict[str, bytes]]:
-        """A manifest, and the items that it names."""
+        """Return a manifest that lists the runtime and the binaries, and their images by name."""
         by_id = dict(sorted({binary.id: binary for binary in binaries}.items()))
         manifest = cls(
             format_version=FORMAT_VERSION,
@@ -179,7 +187,7 @@ class Manifest(_Versioned):
         return [*filter(None, [self.runtime]), *self.binaries]
 
     def prebuilt(self, origin: str, read: Callable[[str], tuple[str, bytes]]) -> PrebuiltBinaries:
-        """All that it lists, checked. `read` gives the place and the content of an item."""
+        """Read every listed item and check its digest. `read(name)` returns its origin and content."""
         found = {item.name: read(item.name) for item in self.items()}
         for item in self.items():
             require_digest(item.sha256, *found[item.name])
@@ -226,7 +234,7 @@ def checked_magic(text: str | None, origin: str) -> Magic:
 
 
 def read_store(path: Path) -> tuple[Manifest, PrebuiltBinaries]:
-    """A kernel store with its digests checked."""
+    """Read a kernel store, and check the digest of each item that its manifest lists."""
     store = KernelStore.parse(read_file(path), str(path))
     if next(iter(store)) != MANIFEST_ITEM:
         raise PackageError(
@@ -241,6 +249,7 @@ def read_store(path: Path) -> tuple[Manifest, PrebuiltBinaries]:
 
 
 def listed_item(path: Path, store: KernelStore, name: str) -> tuple[str, bytes]:
+    """Return the origin and the content of an item that the store's manifest lists."""
     if name not in store:
         raise PackageError(
             f"{path} is truncated: it lacks {name!r}, which its manifest lists; copy or build it again"
@@ -249,6 +258,7 @@ def listed_item(path: Path, store: KernelStore, name: str) -> tuple[str, bytes]:
 
 
 def write_store(path: Path, manifest: Manifest, items: Mapping[str, bytes]) -> None:
+    """Write a kernel store. An existing file is replaced only if it is empty or a kernel store."""
     if (
         os.path.isfile(path)
         and not read_file(path).startswith(ITEM_MAGIC.to_bytes(4, "little"))

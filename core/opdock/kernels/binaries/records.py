@@ -1,4 +1,4 @@
-"""The base of the JSON models. Import it late, since pydantic is slow to import."""
+"""Define the base of the JSON models. Import this module late, since pydantic is slow to import."""
 
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ class Record(pydantic.BaseModel):
 
     @classmethod
     def of(cls, document: Any, origin: str) -> Self:
+        """Validate parsed JSON, or raise a `PackageError` that names `origin` and the first bad field."""
         try:
             return cls.model_validate(document)
         except pydantic.ValidationError as error:
@@ -41,7 +42,7 @@ class Record(pydantic.BaseModel):
 
     @classmethod
     def each_of(cls, document: Any, origin: str) -> dict[str, Self]:
-        """An object of such records by name. A value that is no object counts as an unknown key."""
+        """Validate a JSON object of records by name. A value that is no object is ignored."""
         if not isinstance(document, dict):
             raise PackageError(
                 f"in {origin}, the top level is not an object; mend it, or build it again",

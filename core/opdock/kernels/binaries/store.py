@@ -1,4 +1,4 @@
-"""The kernel store's byte layout: named items back to back, with no header, count or padding."""
+"""Parse and write a kernel store's bytes: named items back to back, with no header, count or padding."""
 
 import struct
 from collections.abc import Mapping
@@ -11,14 +11,29 @@ _ITEM = struct.Struct("<III")  # the magic, and the lengths of the name and of t
 
 
 class KernelStore(dict[str, bytes]):
-    """A dict of binaries by name. `bytes(store)` lays it out, sorted by name."""
+    """A dict of binaries by name. `bytes(store)` lays it out as a file, sorted by name.
+
+    Args:
+        items: The content of each item, by its name. By default the store is empty.
+    """
 
     def __init__(self, items: Mapping[str, bytes] | None = None) -> None:
         super().__init__(items or {})
 
     @classmethod
     def parse(cls, data: bytes, origin: str = "the kernel store") -> "KernelStore":
-        """Of items with one name, the first stays. `origin` names the data in errors."""
+        """Split the bytes of a kernel store into its items.
+
+        Args:
+            data: The whole content of the file.
+            origin: What to call the data in errors.
+
+        Returns:
+            The store. If several items have one name, it keeps the first.
+
+        Raises:
+            PackageError: If the data is empty, truncated or no kernel store, or has more than 100,000 items.
+        """
 
         def damaged(problem: str) -> PackageError:
             return PackageError(f"{origin} {problem}; copy it again, or build it again with `opdock build`")

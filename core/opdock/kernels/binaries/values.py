@@ -1,4 +1,4 @@
-"""Kernel binaries as values, and the tasks that use them."""
+"""Describe kernel binaries, their functions, and the tasks that use them, as immutable values."""
 
 import hashlib
 import re
@@ -28,40 +28,52 @@ SHOWN_FEATURES = 5
 
 @dataclass(frozen=True, kw_only=True)
 class BinaryFunction:
-    """One entry of a binary."""
+    """One entry point of a binary: a kernel that is compiled for one set of dtypes."""
 
     name: str
-    """Of its kernel."""
+    """The name of the kernel that the function was compiled from."""
     symbol: str
     tiling_key: int
+    """The key by which a tiling selects this function."""
     parameters: tuple[Parameter, ...]
     dtypes: tuple[np.dtype[Any], ...]
     atomic_clean: Mapping[str, float] = field(default_factory=dict)
+    """The value that each accumulating output is filled with before a launch, by its name."""
     source_id: str = ""
-    """Equal for functions that were compiled from equal source, dtypes and constants."""
+    """A hash that is equal for functions compiled from equal source, dtypes and constants."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelBinary:
-    """Functions that are loaded together."""
+    """A compiled image, whose functions are loaded together."""
 
     id: str
-    """Binaries with one id are loaded once. It may be empty."""
+    """The binary's name, which may be empty. Binaries with the same id are loaded only once."""
     image: bytes = field(repr=False)
     functions: tuple[BinaryFunction, ...] = field(repr=False)
     target: Target | None = field(repr=False)
-    """None on a backend that has no toolchain. The image is then empty."""
+    """The machine that the image is for. A backend with no toolchain has None, and an empty image."""
     magic: Magic = Magic.ELF
     metadata: str = ""
-    """Opaque text for the loader."""
+    """Text that is passed unread to the backend's loader."""
     is_static: bool = False
-    """Whether it is specialised to one shape."""
+    """Whether the binary is specialised to one shape."""
     origin: str = field(default="", compare=False)
-    """The file that it was read from, if any."""
+    """The file that the binary was read from, or "" if there is none."""
     _sources: Mapping[str, FunctionSource] = field(default_factory=dict, repr=False, compare=False)
 
     def function(self, name_or_key: str | int) -> BinaryFunction:
-        """By its symbol, its kernel's name, or its exact tiling key."""
+        """Find one of the binary's functions.
+
+        Args:
+            name_or_key: Its symbol, its kernel's name, or its exact tiling key.
+
+        Returns:
+            The only function that matches.
+
+        Raises:
+            ArgumentError: If no function matches, or several do.
+        """
         found = [f for f in self.functions if name_or_key in (f.symbol, f.name, f.tiling_key)]
         if len(found) != 1:
             listed = ", ".join(f"{function.tiling_key}: {function.symbol}" for function in self.functions)
@@ -72,7 +84,17 @@ class KernelBinary:
         return found[0]
 
     def kernel(self, name_or_key: str | int) -> KernelCode:
-        """One of its functions, for `Device.launch`, `Device.load` or `Operator.implement`."""
+        """Return one of the binary's functions as a kernel.
+
+        Args:
+            name_or_key: Its symbol, its kernel's name, or its exact tiling key.
+
+        Returns:
+            A kernel for `Device.launch`, `Device.load` or `Operator.implement`.
+
+        Raises:
+            ArgumentError: If the binary is static, or if no function matches, or several do.
+        """
         if self.is_static:
             raise ArgumentError(
                 f"the binary {self.id} is static, so it takes no other arguments than its plan's; "
@@ -94,31 +116,32 @@ class KernelTask:
 
     op_name: str
     binaries: tuple[KernelBinary, ...] = ()
-    """One, or for a sliced task the body's and the tail's."""
+    """The task's binary. A sliced task has two: one for its body, and one for its tail."""
     prefix: str = field(default="", kw_only=True)
-    """For a task that has a binary on each kind of core, which one this is."""
+    """The kind of core that this task is for, such as "_mix_aic", where a device has two kinds."""
     core_type: CoreType = field(default=CoreType.AI_CORE, kw_only=True)
     is_sliced: bool = field(default=False, kw_only=True)
     atomic_cleans: tuple[KernelBinary, ...] = field(default=(), kw_only=True)
-    """The binaries that fill its accumulators first."""
+    """The binaries that fill the task's accumulating outputs before it runs."""
 
     @property
     def is_device_task(self) -> bool:
-        """Whether it has anything to register. Host kernels and formulas do not."""
+        """Whether the task has binaries to register. Host kernels and formulas have none."""
         return self.core_type != CoreType.AI_CPU and bool(self.binaries)
 
     @property
     def is_dynamic(self) -> bool:
-        """Whether its one binary serves any shape, by tiling key."""
+        """Whether the task has one binary that serves any shape, by tiling key."""
         return self.is_device_task and not self.is_sliced and not self.binaries[0].is_static
 
     @property
     def needs_atomic_clean(self) -> bool:
+        """Whether any of the task's functions has an output that must be filled before a launch."""
         return any(function.atomic_clean for binary in self.binaries for function in binary.functions)
 
 
 def source_id(source: FunctionSource, vector_width: int) -> str:
-    """The same in every process, wherever the source files lie."""
+    """Hash all that decides a function's machine code. Neither the process nor the file paths count."""
     kernel, dtypes, constants = source
     content = (
         kernel.form,
@@ -137,12 +160,12 @@ def sha256(data: bytes) -> str:
 
 
 def plain_name(text: str) -> str:
-    """A user's text as part of a symbol or a file name."""
+    """Turn a user's text into something that is safe in a symbol or a file name."""
     return re.sub(r"[^A-Za-z0-9_]", "_", text)[:80]
 
 
 def require_target(built: Target, here: Target, origin: str) -> None:
-    """Refuse code that could not run here."""
+    """Raise `PackageError` if code that was compiled for `built` could not run on `here`."""
     if built.abi != here.abi:
         problem = f"the ABI {built.abi!r}, but this device has {here.abi!r}"
     elif lacking := sorted(set(built.features) - set(here.features)):

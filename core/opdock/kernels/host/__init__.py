@@ -1,1 +1,1 @@
-"""Host kernels, and the ext info that travels with their launches."""
+"""Define host kernels, and the ext info that travels with their launches."""

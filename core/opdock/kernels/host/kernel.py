@@ -1,4 +1,4 @@
-"""Host kernels: Python functions on NumPy arrays that run in a stream's order."""
+"""Define host kernels, which are Python functions on NumPy arrays that run in a stream's order."""
 
 import threading
 from collections.abc import Callable
@@ -15,17 +15,20 @@ HostFunction = Callable[..., Any]
 
 @dataclass(frozen=True)
 class HostTask:
-    """A host kernel's first argument. The ext info of this run records its workspace and event too."""
+    """The first argument of a host kernel, which describes the current run."""
 
     info: ExtInfo
+    """The ext info of this run. It has the shapes, and records the workspace and the event too."""
     workspace: np.ndarray[Any, Any]
-    """Uninitialised bytes, as many as the kernel asked for."""
+    """Uninitialised scratch bytes, as many as the kernel asked for."""
     event: threading.Event | None
-    """For a blocking kernel: the stream goes on, and takes the results, once any thread sets this."""
+    """A blocking kernel's event. Once any thread sets it, the stream takes the results and goes on."""
 
 
 @dataclass(frozen=True, eq=False)
 class HostKernel:
+    """A Python function that runs in a stream's order. Make one with `@od.host_kernel`."""
+
     name: str
     function: HostFunction
     workspace: int | Callable[..., int] = 0
@@ -48,9 +51,20 @@ def host_kernel(
     workspace: int | Callable[..., int] = 0,
     blocking: bool = False,
 ) -> Any:
-    """Mark `function(task, *input_arrays, **attributes)`, which returns an array or a tuple of them.
+    """Mark a function as a host kernel.
 
-    `workspace` is a number of bytes, or a function that gives it from the inputs' specs and the attributes.
+    Args:
+        function: It is called as `function(task, *input_arrays, **attributes)`, and returns an array or a
+            tuple of them.
+        workspace: The bytes of scratch memory that it needs, or a function that computes them from the
+            inputs' specs and the attributes.
+        blocking: Whether the stream waits for `task.event` after the function returns.
+
+    Returns:
+        The `HostKernel`, or a decorator that makes one if only options are given.
+
+    Raises:
+        ArgumentError: If `function` is not callable.
     """
 
     def mark(function: HostFunction) -> HostKernel:

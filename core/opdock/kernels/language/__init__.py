@@ -1,1 +1,1 @@
-"""The kernel language: what a kernel is given, what it may call, and how it is checked and frozen."""
+"""Define the kernel language: what a kernel is given, what it may call, and how it is checked."""

@@ -1,4 +1,4 @@
-"""What to tell the author of a kernel that uses a name which the language lacks."""
+"""Word the errors for a kernel that uses a name which the language lacks."""
 
 import difflib
 import math

@@ -1,4 +1,4 @@
-"""The `@od.kernel` decorator."""
+"""Define the `@od.kernel` decorator, which checks a kernel's signature."""
 
 import inspect
 import math
@@ -21,7 +21,18 @@ _KINDS: dict[object, ParameterKind] = {
 
 
 class Kernel:
-    """A block-parallel function in the kernel language. Run it with `Device.launch`."""
+    """A block-parallel function in the kernel language. Run it with `Device.launch`.
+
+    Args:
+        function: It takes an `od.Block`, and then parameters annotated `In`, `Out`, `InOut`, `int` or
+            `float`.
+        atomic_clean: The `Out` buffers that blocks accumulate into, each with the value that it is filled
+            with before every launch.
+
+    Raises:
+        ArgumentError: If `function` is no Python function, or `atomic_clean` is wrong.
+        CompileError: If a kernel may not have this signature.
+    """
 
     def __init__(
         self, function: Callable[..., None], atomic_clean: Mapping[str, float] | None = None
@@ -38,7 +49,14 @@ class Kernel:
         self._code: KernelCode | None = None
 
     def code(self) -> KernelCode:
-        """The kernel as it stands now: a changed global or helper gives new code."""
+        """Check and freeze the kernel as it is now.
+
+        Returns:
+            The code for a backend. It is the same object until a global or a helper function changes.
+
+        Raises:
+            CompileError: If the kernel uses something outside the kernel language.
+        """
         if self._code is None or not self._code.body.is_current():
             program = Program(self._function)
             self._code = KernelCode(
@@ -68,10 +86,20 @@ def kernel(*, atomic_clean: Mapping[str, float]) -> Callable[[Callable[..., None
 def kernel(
     function: Callable[..., None] | None = None, /, *, atomic_clean: Mapping[str, float] | None = None
 ) -> Any:
-    """Mark a function as a kernel. It takes an `od.Block`, then `In`, `Out`, `InOut`, `int` or `float`.
+    """Mark a function as a kernel.
 
-    `atomic_clean` names the `Out` buffers that blocks accumulate into, each with the value that it is
-    filled with before every launch.
+    Args:
+        function: It takes an `od.Block`, and then parameters annotated `In`, `Out`, `InOut`, `int` or
+            `float`.
+        atomic_clean: The `Out` buffers that blocks accumulate into, each with the value that it is filled
+            with before every launch.
+
+    Returns:
+        The `Kernel`, or a decorator that makes one if only `atomic_clean` is given.
+
+    Raises:
+        ArgumentError: If `function` is no Python function, or `atomic_clean` is wrong.
+        CompileError: If a kernel may not have this signature.
     """
     return partial(Kernel, atomic_clean=atomic_clean) if function is None else Kernel(function, atomic_clean)
 
@@ -79,6 +107,7 @@ def kernel(
 def checked_atomic_clean(
     name: str, parameters: tuple[Parameter, ...], fills: Mapping[str, float]
 ) -> dict[str, float]:
+    """Return a copy of `fills`, after checking that it maps names of `Out` parameters to finite numbers."""
     outputs = [parameter.name for parameter in parameters if parameter.kind is ParameterKind.OUT]
     if not isinstance(fills, Mapping) or not all(
         output in outputs and isinstance(value, int | float) and abs(value) < math.inf

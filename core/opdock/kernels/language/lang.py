@@ -1,4 +1,4 @@
-"""The functions that a kernel may call, beside Python's own."""
+"""Export the functions that a kernel may call, beside Python's own."""
 
 from opdock.kernels.language.blocks import Registers
 from opdock.kernels.language.elementary import erf, exp

@@ -1,4 +1,4 @@
-"""The kernel that does an atomic clean."""
+"""Define the kernel that fills an accumulating output before a launch, which is called an atomic clean."""
 
 from typing import Any
 

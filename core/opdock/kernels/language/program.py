@@ -1,4 +1,4 @@
-"""A kernel with all that it refers to, checked against the language and frozen."""
+"""Check a kernel against the language, and freeze it with all that it refers to."""
 
 import builtins
 import hashlib
@@ -24,7 +24,7 @@ PRIMITIVES: frozenset[Any] = frozenset({
     *(vectors.fma, vectors.interleave, vectors.max_lanes, vectors.maximum, vectors.minimum),
     *(vectors.power_of_two, vectors.sqrt, vectors.sum_lanes, vectors.where),
 })  # fmt: skip
-"""The functions that a backend supplies. Every other one is part of the program."""
+"""The functions that a backend supplies. Any other function that a kernel calls is part of its program."""
 
 MAX_CALL_DEPTH = 32
 _UNDEFINED = object()
@@ -36,7 +36,7 @@ _RULE = (
 
 
 @dataclass(eq=False)
-class _Function:
+class _FrozenFunction:
     code: CodeType
     defaults: tuple[object, ...]
     keyword_defaults: dict[str, object]
@@ -44,21 +44,28 @@ class _Function:
 
 
 @dataclass(eq=False)
-class _Module:
+class _FrozenModule:
     name: str
     names: dict[str, object]
 
 
-def refusal(filename: str, line: int, problem: str) -> CompileError:
+def _unsupported(filename: str, line: int, problem: str) -> CompileError:
     return CompileError(f"{filename}:{line}: {problem}. {_RULE}")
 
 
 class Program:
-    """The body of an `@od.kernel`. Globals and closure variables have the values of when it was made."""
+    """The body of an `@od.kernel`, with its globals and closure variables frozen at their current values.
+
+    Args:
+        function: The kernel's Python function.
+
+    Raises:
+        CompileError: If it, or a function that it calls, uses something outside the kernel language.
+    """
 
     def __init__(self, function: FunctionType) -> None:
-        self._frozen: dict[FunctionType, _Function] = {}
-        self._calling: list[FunctionType] = []
+        self._frozen: dict[FunctionType, _FrozenFunction] = {}
+        self._call_stack: list[FunctionType] = []
         self._bindings: list[tuple[Callable[[], object], object]] = []
         self._hash = hashlib.sha256(f"{sys.implementation.cache_tag}".encode())
         self._entry = self._freeze_function(function)
@@ -66,43 +73,53 @@ class Program:
         self.filenames = {code.co_filename for code in codes} - {elementary.__file__}
         """The source files of the kernel and of the functions that it calls, the language's own aside."""
         self.digest = self._hash.hexdigest()
-        """Differs whenever the kernel, a function that it calls or a constant differs."""
-        self.place = hashlib.sha256(repr([*map(bytecode.place, codes)]).encode()).hexdigest()
-        """Differs whenever one of its lines has moved."""
+        """A hash that changes whenever the kernel, a function that it calls or a constant changes."""
+        self.place = hashlib.sha256(repr([*map(bytecode.location, codes)]).encode()).hexdigest()
+        """A hash that changes whenever one of the program's lines moves."""
         self.streams = any("stream" in code.co_names for code in codes)
+        """Whether the program calls a buffer's `stream`."""
         self.uses_atomics = any("atomic_add" in code.co_names for code in codes)
+        """Whether the program calls a buffer's `atomic_add`."""
 
     def is_current(self) -> bool:
-        """Whether every name that it uses still has the value that was frozen."""
+        """Return whether every name that the program uses still has the value that was frozen."""
         for read, value in self._bindings:  # noqa: SIM110 - on the launch path, where all() is slower
             if read() is not value:
                 return False
         return True
 
     def build(self, wrap: Callable[[FunctionType], Any] | None = None) -> Any:
-        """A private copy of the kernel. It, and each function that it calls, passes through `wrap`."""
-        built: dict[_Function, object] = {}
+        """Make a private copy of the kernel's function, which sees only the frozen values.
+
+        Args:
+            wrap: A decorator, such as a JIT compiler, for the copy and for each helper function that it
+                calls.
+
+        Returns:
+            The copy, or what `wrap` made of it.
+        """
+        built: dict[_FrozenFunction, object] = {}
 
         def thaw(value: object) -> object:
-            if isinstance(value, _Module):
+            if isinstance(value, _FrozenModule):
                 module = ModuleType(value.name)
                 vars(module).update({name: thaw(item) for name, item in value.names.items()})
                 return module
-            if isinstance(value, _Function):
+            if isinstance(value, _FrozenFunction):
                 if value not in built:
-                    copy = _copy(value, {name: thaw(item) for name, item in value.names.items()})
+                    copy = _rebuild_function(value, {name: thaw(item) for name, item in value.names.items()})
                     built[value] = wrap(copy) if wrap else copy
                 return built[value]
             return scalars.STAND_INS.get(value, value) if callable(value) else value
 
         return thaw(self._entry)
 
-    def _freeze_function(self, function: FunctionType) -> _Function:
+    def _freeze_function(self, function: FunctionType) -> _FrozenFunction:
         if function in self._frozen:
             return self._frozen[function]
         code = function.__code__
-        for line, construct in bytecode.foreign_constructs(code):
-            raise refusal(code.co_filename, line, f"{construct} is outside the kernel language")
+        for line, construct in bytecode.unsupported_constructs(code):
+            raise _unsupported(code.co_filename, line, f"{construct} is outside the kernel language")
         for line, name in bytecode.attributes(code):
             _check_attribute(code.co_filename, line, name)
         for line, literal in bytecode.literals(code):
@@ -114,8 +131,8 @@ class Program:
         for name in keyword_defaults:
             self._watch(partial(keyword_defaults.get, name))
         default = partial(self._freeze, code.co_filename, code.co_firstlineno, "a default value")
-        self._calling.append(function)
-        frozen = _Function(
+        self._call_stack.append(function)
+        frozen = _FrozenFunction(
             code,
             tuple(map(default, function.__defaults__ or ())),
             {name: default(value) for name, value in keyword_defaults.items()},
@@ -123,8 +140,8 @@ class Program:
         )
         for reference in bytecode.references(code):
             self._freeze_reference(function, reference, frozen.names)
-        self._calling.pop()
-        self._record(*bytecode.meaning(code))
+        self._call_stack.pop()
+        self._add_to_digest(*bytecode.meaning(code))
         self._frozen[function] = frozen
         return frozen
 
@@ -133,10 +150,10 @@ class Program:
     ) -> None:
         filename, line = function.__code__.co_filename, reference.line
         name, *attributes = reference.path
-        value = self._watch(_reader(function, name))
+        value = self._watch(_variable_reader(function, name))
         while isinstance(value, ModuleType) and attributes:
-            module = names.setdefault(name, _Module(value.__name__, {}))
-            assert isinstance(module, _Module)
+            module = names.setdefault(name, _FrozenModule(value.__name__, {}))
+            assert isinstance(module, _FrozenModule)
             names, name = module.names, attributes.pop(0)
             if not hasattr(value, name):
                 raise CompileError(f"{filename}:{line}: {advice.missing_from_module(value, name)}")
@@ -147,6 +164,7 @@ class Program:
             _check_attribute(filename, line, attribute)
 
     def _watch(self, read: Callable[[], object]) -> object:
+        """Read a value, and remember it so that `is_current` notices a change."""
         value = read()
         self._bindings.append((read, value))
         return value
@@ -155,18 +173,18 @@ class Program:
         if value is _UNDEFINED:
             raise CompileError(f"{filename}:{line}: {name} is not defined; define it before the launch")
         if _is_helper(value):
-            if value in self._calling or len(self._calling) >= MAX_CALL_DEPTH:
-                raise refusal(
+            if value in self._call_stack or len(self._call_stack) >= MAX_CALL_DEPTH:
+                raise _unsupported(
                     filename, line, f"{name} is recursive, or more than {MAX_CALL_DEPTH} calls deep"
                 )
             frozen = self._freeze_function(value)
-            self._record(name, list(self._frozen).index(value))
+            self._add_to_digest(name, list(self._frozen).index(value))
             return frozen
         constant = _checked_constant(filename, line, name, value)
-        self._record(name, _stored_name(constant) if callable(constant) else constant)
+        self._add_to_digest(name, _stored_name(constant) if callable(constant) else constant)
         return constant
 
-    def _record(self, *content: object) -> None:
+    def _add_to_digest(self, *content: object) -> None:
         self._hash.update(repr(content).encode())
         # Every NaN has the same repr, but math.copysign reads its sign, and a store keeps its payload.
         nans = [struct.pack("<d", value) for value in _nans_in(content)]
@@ -196,7 +214,7 @@ def _check_attribute(filename: str, line: int, name: str) -> None:
         raise CompileError(f"{filename}:{line}: {advice.missing_attribute(name)}")
 
 
-def _reader(function: FunctionType, name: str) -> Callable[[], object]:
+def _variable_reader(function: FunctionType, name: str) -> Callable[[], object]:
     free = function.__code__.co_freevars
     if function.__closure__ and name in free:
         return partial(_cell_value, function.__closure__[free.index(name)])
@@ -211,6 +229,7 @@ def _cell_value(cell: CellType) -> object:
 
 
 def _is_helper(value: object) -> bool:
+    """Return whether a value is a plain function that becomes part of the program."""
     if not isinstance(value, FunctionType) or value in PRIMITIVES:
         return False
     package = (value.__module__ or "").partition(".")[0]
@@ -225,12 +244,12 @@ def _checked_constant(filename: str, line: int, name: str, value: object) -> Any
             "for a bit pattern from 2**63 on, subtract 2**64"
         )
     if constant is _UNDEFINED:
-        raise refusal(filename, line, f"{name} ({type(value).__name__}) is outside the kernel language")
+        raise _unsupported(filename, line, f"{name} ({type(value).__name__}) is outside the kernel language")
     return constant
 
 
 def _constant(value: Any) -> Any:
-    """The plain value that a kernel sees, or `_UNDEFINED` if it may not use this one."""
+    """Return the plain value that a kernel sees, or `_UNDEFINED` if a kernel may not use this one."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool):
@@ -252,7 +271,7 @@ def _constant(value: Any) -> Any:
     return value if is_exception or any(value is primitive for primitive in PRIMITIVES) else _UNDEFINED
 
 
-def _copy(function: _Function, names: dict[str, object]) -> FunctionType:
+def _rebuild_function(function: _FrozenFunction, names: dict[str, object]) -> FunctionType:
     cells = tuple(CellType(names[name]) for name in function.code.co_freevars)
     namespace = {"__name__": "opdock_kernel", "__builtins__": builtins, **names}
     copy = FunctionType(function.code, namespace, None, function.defaults or None, cells)

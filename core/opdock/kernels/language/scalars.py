@@ -1,7 +1,7 @@
-"""Scalar functions of the kernel language.
+"""Define the scalar functions of the kernel language.
 
-Python's own raise, or give huge integers, where a device gives NaN, infinity or a 64-bit value.
-Inside a kernel these stand in for them, so that every backend computes the same thing.
+Python's own raise, or give huge integers, where a device gives NaN, infinity or a 64-bit value. Inside a
+kernel these stand in for them, so that every backend computes the same thing.
 """
 
 import math
@@ -14,7 +14,7 @@ INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 
 def to_int(x: float, /) -> int:
-    """`int`: towards zero, saturating at the ends of int64, with NaN as 0."""
+    """Stand in for `int`: round towards zero, saturate at the ends of int64, and turn NaN into 0."""
     if isinstance(x, str):
         raise TypeError("int takes a number in a kernel, and no text")
     return 0 if x != x else int(max(INT64_MIN, min(INT64_MAX, x)))
@@ -29,7 +29,7 @@ def _named_after(original: Callable[..., Any], stand_in: Callable[..., Any]) -> 
     return stand_in
 
 
-def _whole(rounding: Callable[[float], int]) -> Callable[[float], int]:
+def _saturating(rounding: Callable[[float], int]) -> Callable[[float], int]:
     def rounded(x: float, /) -> int:
         return to_int(rounding(x) if math.isfinite(x) else x)
 
@@ -37,7 +37,7 @@ def _whole(rounding: Callable[[float], int]) -> Callable[[float], int]:
 
 
 def _never_raising(function: Callable[..., float], ieee: np.ufunc) -> Callable[..., float]:
-    def total(*arguments: float) -> float:
+    def with_ieee_results(*arguments: float) -> float:
         if len(arguments) != ieee.nin:
             raise TypeError(f"math.{function.__name__} takes {ieee.nin} argument(s) in a kernel")
         try:
@@ -45,34 +45,58 @@ def _never_raising(function: Callable[..., float], ieee: np.ufunc) -> Callable[.
         except (OverflowError, ValueError):
             return float(ieee(*map(float, arguments)))
 
-    return _named_after(function, total)
+    return _named_after(function, with_ieee_results)
 
 
-def wrapped(value: int) -> int:
+def _wrap_to_int64(value: int) -> int:
     return ((value - INT64_MIN) & (2**64 - 1)) + INT64_MIN
 
 
 def wrapping_add(a: int, b: int, /) -> int:
-    """`a + b` modulo 2**64. Plain integer overflow is undefined."""
-    return wrapped(a + b)
+    """Add two integers modulo 2**64. In a kernel, the overflow of a plain `+` is undefined.
+
+    Args:
+        a: The left operand.
+        b: The right operand.
+
+    Returns:
+        `a + b`, wrapped into int64.
+    """
+    return _wrap_to_int64(a + b)
 
 
 def wrapping_sub(a: int, b: int, /) -> int:
-    """`a - b` modulo 2**64."""
-    return wrapped(a - b)
+    """Subtract two integers modulo 2**64.
+
+    Args:
+        a: The left operand.
+        b: The right operand.
+
+    Returns:
+        `a - b`, wrapped into int64.
+    """
+    return _wrap_to_int64(a - b)
 
 
 def wrapping_mul(a: int, b: int, /) -> int:
-    """`a * b` modulo 2**64."""
-    return wrapped(a * b)
+    """Multiply two integers modulo 2**64.
+
+    Args:
+        a: The left operand.
+        b: The right operand.
+
+    Returns:
+        `a * b`, wrapped into int64.
+    """
+    return _wrap_to_int64(a * b)
 
 
 STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     int: to_int,
     float: to_float,
-    round: _whole(round),
-    math.floor: _whole(math.floor),
-    math.ceil: _whole(math.ceil),
+    round: _saturating(round),
+    math.floor: _saturating(math.floor),
+    math.ceil: _saturating(math.ceil),
     math.sqrt: _never_raising(math.sqrt, np.sqrt),
     math.exp: _never_raising(math.exp, np.exp),
     math.log: _never_raising(math.log, np.log),
@@ -83,4 +107,4 @@ STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     math.cos: _never_raising(math.cos, np.cos),
     math.pow: _never_raising(math.pow, np.power),
 }
-"""What a built `Program` calls in place of each of these functions."""
+"""The function that a built `Program` calls in place of each of these functions of Python's."""

@@ -1,4 +1,4 @@
-"""Vectors of the kernel language, in NumPy. This is the meaning that a compiler must match."""
+"""Implement the kernel language's vectors in NumPy. This is the meaning that a compiler must match."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,7 +10,7 @@ Lanes = npt.NDArray[np.float32]
 
 
 class Mask:
-    """The lane-by-lane result of comparing vectors. Combine with `&`, `|` and `~`; use in `where`."""
+    """The lane-by-lane result of comparing vectors. Combine masks with `&`, `|` and `~`, for `where`."""
 
     __slots__ = ("lanes",)
 
@@ -34,7 +34,7 @@ class Mask:
 
 
 def lanes_of(value: "Vector | float") -> Any:
-    """A vector's lanes, or a scalar rounded to float32."""
+    """Return a vector's lanes, or a scalar rounded to float32."""
     return value.lanes if isinstance(value, Vector) else np.float32(float(value))
 
 
@@ -51,7 +51,7 @@ def _comparison(operation: np.ufunc) -> Callable[["Vector", Any], Any]:
 
 
 class Vector:
-    """`block.width` float32 lanes. A scalar that meets a vector is rounded to float32 first."""
+    """A SIMD value of `block.width` float32 lanes. A scalar operand is rounded to float32 first."""
 
     __slots__ = ("lanes",)
 
@@ -96,7 +96,19 @@ def _operands(*values: Vector | float) -> list[Any]:
 
 
 def fma(a: Vector | float, b: Vector | float, c: Vector | float, /) -> Vector:
-    """`a * b + c`, rounded once."""
+    """Multiply and add in each lane, with a single rounding.
+
+    Args:
+        a: The first factor.
+        b: The second factor.
+        c: The addend.
+
+    Returns:
+        The vector `a * b + c`.
+
+    Raises:
+        TypeError: If none of the three is a vector.
+    """
     left, right, addend = _operands(a, b, c)
     product = np.multiply(left, right, dtype=np.float64)  # exact: 48 bits
     total = product + addend
@@ -116,32 +128,84 @@ def _larger(a: Any, b: Any) -> Any:
 
 
 def maximum(a: Vector | float, b: Vector | float, /) -> Vector:
-    """The larger in each lane: NaN if either is, and `b` if they are equal."""
+    """Take the larger value in each lane.
+
+    Args:
+        a: A vector or a scalar.
+        b: A vector or a scalar.
+
+    Returns:
+        A vector with NaN where either is NaN, and with `b` where they are equal.
+
+    Raises:
+        TypeError: If neither is a vector.
+    """
     return Vector(_larger(*_operands(a, b)))
 
 
 def minimum(a: Vector | float, b: Vector | float, /) -> Vector:
-    """The smaller in each lane: NaN if either is, and `b` if they are equal."""
+    """Take the smaller value in each lane.
+
+    Args:
+        a: A vector or a scalar.
+        b: A vector or a scalar.
+
+    Returns:
+        A vector with NaN where either is NaN, and with `b` where they are equal.
+
+    Raises:
+        TypeError: If neither is a vector.
+    """
     left, right = _operands(a, b)
     return Vector(np.where((left < right) | (left != left), left, right))
 
 
 def where(mask: Mask, a: Vector | float, b: Vector | float, /) -> Vector:
-    """`a` in the lanes where the mask holds, and `b` in the others."""
+    """Choose between two values in each lane.
+
+    Args:
+        mask: The result of comparing vectors, or of `block.mask`.
+        a: A vector or a scalar.
+        b: A vector or a scalar.
+
+    Returns:
+        A vector with `a` in the lanes where the mask is true, and `b` in the others.
+
+    Raises:
+        TypeError: If `mask` is no `Mask`.
+    """
     if not isinstance(mask, Mask):
         raise TypeError("lang.where takes a comparison of vectors first; for scalars use `if`")
     return Vector(np.where(mask.lanes, lanes_of(a), lanes_of(b)))
 
 
 def sqrt(x: Vector, /) -> Vector:
-    """The square root of each lane, correctly rounded."""
+    """Take the square root of each lane.
+
+    Args:
+        x: A vector.
+
+    Returns:
+        The correctly rounded roots.
+
+    Raises:
+        TypeError: If the argument is no vector.
+    """
     return Vector(np.sqrt(*_operands(x)))
 
 
 def power_of_two(n: Vector, /) -> Vector:
-    """2 to the power of each lane, which must be a whole number from -126 to 127.
+    """Raise 2 to the power of each lane.
 
-    Other lanes give a value that means nothing, though the same one on every backend.
+    Args:
+        n: A vector of whole numbers from -126 to 127. Any other lane gives a value that means nothing, though
+            the same one on every backend.
+
+    Returns:
+        The exact powers.
+
+    Raises:
+        TypeError: If the argument is no vector.
     """
     (exponent,) = _operands(n)
     # Adding 1.5 * 2**23 + 127 leaves the biased exponent in the low bits.
@@ -149,14 +213,25 @@ def power_of_two(n: Vector, /) -> Vector:
 
 
 def interleave(a: Vector, b: Vector, /) -> tuple[Vector, Vector]:
-    """The lanes of both in turn, `a[0], b[0], a[1], b[1]` and so on, as two vectors."""
+    """Alternate the lanes of two vectors, as `a[0], b[0], a[1], b[1]` and so on.
+
+    Args:
+        a: The vector for the even positions.
+        b: The vector for the odd positions.
+
+    Returns:
+        The first and the second half of that sequence, as two vectors.
+
+    Raises:
+        TypeError: If either is no vector.
+    """
     if not isinstance(a, Vector) or not isinstance(b, Vector):
         raise TypeError("lang.interleave takes two vectors; make one of a scalar with block.splat")
     low, high = np.stack([a.lanes, b.lanes], axis=1).reshape(2, -1)
     return Vector(low), Vector(high)
 
 
-def _fold(lanes: Any, combine: Callable[[Any, Any], Any]) -> float:
+def _reduce_pairwise(lanes: Any, combine: Callable[[Any, Any], Any]) -> float:
     while len(lanes) > 1:
         half = len(lanes) // 2
         lanes = combine(lanes[:half], lanes[half:])
@@ -164,10 +239,30 @@ def _fold(lanes: Any, combine: Callable[[Any, Any], Any]) -> float:
 
 
 def sum_lanes(x: Vector, /) -> float:
-    """The sum of the lanes in float32, adding the upper half to the lower until one is left."""
-    return _fold(_operands(x)[0], np.add)
+    """Add up a vector's lanes in float32, by adding the upper half to the lower until one is left.
+
+    Args:
+        x: A vector.
+
+    Returns:
+        The sum.
+
+    Raises:
+        TypeError: If the argument is no vector.
+    """
+    return _reduce_pairwise(_operands(x)[0], np.add)
 
 
 def max_lanes(x: Vector, /) -> float:
-    """The largest lane, or NaN if any is."""
-    return _fold(_operands(x)[0], _larger)
+    """Find the largest of a vector's lanes.
+
+    Args:
+        x: A vector.
+
+    Returns:
+        The largest lane, or NaN if any lane is NaN.
+
+    Raises:
+        TypeError: If the argument is no vector.
+    """
+    return _reduce_pairwise(_operands(x)[0], _larger)
