@@ -1,4 +1,12 @@
-"""One-sided communication between processes: OpenSHMEM 1.5 on NumPy arrays, with shmem4py's names."""
+"""Communicate one-sidedly between processes: OpenSHMEM 1.5 on NumPy arrays, with shmem4py's names.
+
+A job is a fixed set of processes, which are called PEs. A symmetric array exists on every PE, so a PE names
+another's copy by giving its own and that PE's number. A collective call must be made by every PE of its team,
+in the same order.
+
+Any call that waits for other PEs raises `JobError` if one of them has failed or the wait can never end, and
+`TimeoutError` after `OPDOCK_SHMEM_TIMEOUT` seconds.
+"""
 
 from opdock.shmem.arrays import (
     addr_accessible,

@@ -1,4 +1,4 @@
-"""Symmetric arrays. Making and freeing one is collective."""
+"""Allocate and free symmetric arrays. Those calls are collective, and each has a barrier."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,11 +11,11 @@ from opdock.plugin import ArgumentError, Error
 from opdock.runtime.memory.conversion import checked_array, number_kind
 from opdock.runtime.tensors.tensor import checked_shape
 from opdock.shmem import checks
-from opdock.shmem.allocator import GRAIN
+from opdock.shmem.allocator import MIN_ALIGNMENT
 from opdock.shmem.checks import Array
 from opdock.shmem.constants import MALLOC
 from opdock.shmem.errors import BadArgumentError, WrongTypeError
-from opdock.shmem.groups import call
+from opdock.shmem.groups import collective_call
 from opdock.shmem.job import current
 from opdock.shmem.segments import ALIGNMENT, HEAP
 
@@ -26,30 +26,30 @@ Order = Literal["C", "F"]
 def _allocate(
     nbytes: int, align: int | None, hints: int | None, fill: Callable[[Array], object], of: str = ""
 ) -> Array:
-    """It is filled before the barrier, so that another PE may write to it straight afterwards."""
-    job, alignment = current.job, max(checks.integer("align", align or 1, 1, ALIGNMENT), GRAIN)
+    """Take a block from the heap, and fill it before the barrier, after which other PEs may write to it."""
+    job, alignment = current.job, max(checks.integer("align", align or 1, 1, ALIGNMENT), MIN_ALIGNMENT)
     if align and align & (align - 1):
         raise BadArgumentError(f"align is {align}; give a power of two")
     checks.integer("hints", hints or 0, 0, sum(MALLOC))
-    allocation = call(
-        f"an allocation of {nbytes:,} bytes{of}" + f", aligned to {alignment}" * (alignment > GRAIN)
+    allocation = collective_call(
+        f"an allocation of {nbytes:,} bytes{of}" + f", aligned to {alignment}" * (alignment > MIN_ALIGNMENT)
     )
     job.delivery.quiet(0)
     try:
         block = job.heap.take(nbytes, alignment)
     except Error:
-        job.world.meet(allocation)  # if the others asked for less, that is the fault
+        job.world.barrier(allocation)  # if the others asked for less, that is the fault
         raise
     try:
         fill(block.root)
-        job.world.meet(allocation)
+        job.world.barrier(allocation)
     except BaseException:
         job.heap.give_back(block)
         raise
     return block.root
 
 
-def _new(
+def _allocate_array(
     shape: Shape, dtype: npt.DTypeLike, order: Order, align: int | None, hints: int | None, values: Any
 ) -> Array:
     extents, kind = checked_shape(shape), _checked_dtype(dtype)
@@ -57,9 +57,9 @@ def _new(
 
     def fill(root: Array) -> None:
         try:
-            if values is _CLEAR:
+            if values is _ZEROS:
                 root.fill(0)
-            elif values is not _AS_IS:
+            elif values is not _UNINITIALISED:
                 np.copyto(_view(root, extents, kind, order), np.asarray(values), casting="unsafe")
         except (TypeError, ValueError, OverflowError) as error:
             raise BadArgumentError(f"cannot fill an array of {kind}{list(extents)}: {error}") from None
@@ -68,7 +68,7 @@ def _new(
     return _view(root, extents, kind, order)
 
 
-_CLEAR, _AS_IS = object(), object()
+_ZEROS, _UNINITIALISED = object(), object()
 
 
 def _view(root: Array, shape: Shape, dtype: np.dtype[Any], order: Order) -> Array:
@@ -110,7 +110,23 @@ def _as_array(name: str, data: Any, dtype: npt.DTypeLike | None, order: Any = "K
 def alloc(
     count: int, size: int = 1, align: int | None = None, hints: int | None = None, clear: bool = True
 ) -> memoryview:
-    """`count` items of `size` bytes."""
+    """Allocate symmetric bytes. This call is collective.
+
+    Args:
+        count: The number of items.
+        size: The bytes in one item.
+        align: The alignment in bytes, a power of two up to 4,096.
+        hints: Any of the `MALLOC` flags, which change nothing here.
+        clear: Whether to fill the memory with zeros.
+
+    Returns:
+        The memory, which `fromalloc` views as an array.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        OutOfMemoryError: If the symmetric heap is full.
+        JobError: If the PEs' calls differ, or a PE has failed or left.
+    """
     nbytes = checks.integer("count", count, 0) * checks.integer("size", size, 0)
     return _allocate(nbytes, align, hints, lambda root: root.fill(0) if clear else None).data
 
@@ -118,7 +134,20 @@ def alloc(
 def fromalloc(
     mem: memoryview, shape: Shape | None = None, dtype: npt.DTypeLike | None = None, order: Order = "C"
 ) -> Array:
-    """An array on what `alloc` gave."""
+    """View symmetric memory as an array, without a copy.
+
+    Args:
+        mem: What `alloc` returned, or a contiguous part of it.
+        shape: The array's shape. By default it is flat.
+        dtype: Its dtype. By default float64.
+        order: "C" or "F".
+
+    Returns:
+        The symmetric array.
+
+    Raises:
+        ArgumentError: If the memory is not symmetric, or the shape and dtype do not fit it.
+    """
     if not isinstance(mem, memoryview) or not mem.c_contiguous:
         raise WrongTypeError(f"mem is of type {type(mem).__name__}; give what shmem.alloc returned")
     heap, data, kind = current.job.heap, np.frombuffer(mem, np.uint8), _checked_dtype(dtype)
@@ -141,7 +170,25 @@ def new_array(
     hints: int | None = None,
     clear: bool = True,
 ) -> Array:
-    return _new(shape, dtype, order, align, hints, _CLEAR if clear else _AS_IS)
+    """Allocate a symmetric array. This call is collective.
+
+    Args:
+        shape: The array's shape.
+        dtype: Its dtype.
+        order: "C" or "F".
+        align: Its alignment in bytes, a power of two up to 4,096.
+        hints: Any of the `MALLOC` flags, which change nothing here.
+        clear: Whether to fill it with zeros.
+
+    Returns:
+        The array.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        OutOfMemoryError: If the symmetric heap is full.
+        JobError: If the PEs' calls differ, or a PE has failed or left.
+    """
+    return _allocate_array(shape, dtype, order, align, hints, _ZEROS if clear else _UNINITIALISED)
 
 
 def empty(
@@ -152,7 +199,24 @@ def empty(
     align: int | None = None,
     hints: int | None = None,
 ) -> Array:
-    return _new(shape, dtype, order, align, hints, _AS_IS)
+    """Allocate a symmetric array, and leave it uninitialised. This call is collective.
+
+    Args:
+        shape: The array's shape.
+        dtype: Its dtype.
+        order: "C" or "F".
+        align: Its alignment in bytes, a power of two up to 4,096.
+        hints: Any of the `MALLOC` flags, which change nothing here.
+
+    Returns:
+        The array.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        OutOfMemoryError: If the symmetric heap is full.
+        JobError: If the PEs' calls differ, or a PE has failed or left.
+    """
+    return _allocate_array(shape, dtype, order, align, hints, _UNINITIALISED)
 
 
 def zeros(
@@ -163,7 +227,24 @@ def zeros(
     align: int | None = None,
     hints: int | None = None,
 ) -> Array:
-    return _new(shape, dtype, order, align, hints, _CLEAR)
+    """Allocate a symmetric array of zeros. This call is collective.
+
+    Args:
+        shape: The array's shape.
+        dtype: Its dtype.
+        order: "C" or "F".
+        align: Its alignment in bytes, a power of two up to 4,096.
+        hints: Any of the `MALLOC` flags, which change nothing here.
+
+    Returns:
+        The array.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        OutOfMemoryError: If the symmetric heap is full.
+        JobError: If the PEs' calls differ, or a PE has failed or left.
+    """
+    return _allocate_array(shape, dtype, order, align, hints, _ZEROS)
 
 
 def ones(
@@ -174,7 +255,24 @@ def ones(
     align: int | None = None,
     hints: int | None = None,
 ) -> Array:
-    return _new(shape, dtype, order, align, hints, 1)
+    """Allocate a symmetric array of ones. This call is collective.
+
+    Args:
+        shape: The array's shape.
+        dtype: Its dtype.
+        order: "C" or "F".
+        align: Its alignment in bytes, a power of two up to 4,096.
+        hints: Any of the `MALLOC` flags, which change nothing here.
+
+    Returns:
+        The array.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        OutOfMemoryError: If the symmetric heap is full.
+        JobError: If the PEs' calls differ, or a PE has failed or left.
+    """
+    return _allocate_array(shape, dtype, order, align, hints, 1)
 
 
 def full(
@@ -186,8 +284,26 @@ def full(
     align: int | None = None,
     hints: int | None = None,
 ) -> Array:
+    """Allocate a symmetric array, and fill it with a value. This call is collective.
+
+    Args:
+        shape: The array's shape.
+        fill_value: The value, which may differ between PEs.
+        dtype: Its dtype. By default that of the value.
+        order: "C" or "F".
+        align: Its alignment in bytes, a power of two up to 4,096.
+        hints: Any of the `MALLOC` flags, which change nothing here.
+
+    Returns:
+        The array.
+
+    Raises:
+        ArgumentError: If an argument is wrong, or the dtype cannot hold the value.
+        OutOfMemoryError: If the symmetric heap is full.
+        JobError: If the PEs' calls differ, or a PE has failed or left.
+    """
     value = _as_array("fill_value", fill_value, dtype)
-    return _new(shape, value.dtype, order, align, hints, value)
+    return _allocate_array(shape, value.dtype, order, align, hints, value)
 
 
 def array(
@@ -198,35 +314,88 @@ def array(
     align: int | None = None,
     hints: int | None = None,
 ) -> Array:
-    """A copy of this PE's `obj`, which must be as large as that of the others."""
+    """Copy this PE's data into a new symmetric array. This call is collective.
+
+    Args:
+        obj: An array or the like, of the same size and dtype on every PE.
+        dtype: The array's dtype. By default that of the data.
+        order: The memory order, as for `np.array`.
+        align: Its alignment in bytes, a power of two up to 4,096.
+        hints: Any of the `MALLOC` flags, which change nothing here.
+
+    Returns:
+        The array.
+
+    Raises:
+        ArgumentError: If an argument is wrong, or the dtype cannot hold a value.
+        OutOfMemoryError: If the symmetric heap is full.
+        JobError: If the PEs' calls differ, or a PE has failed or left.
+    """
     values = _as_array("obj", obj, dtype, order)
     is_fortran = order == "F" or values.flags.fnc
-    return _new(values.shape, values.dtype, "F" if is_fortran else "C", align, hints, values)
+    return _allocate_array(values.shape, values.dtype, "F" if is_fortran else "C", align, hints, values)
 
 
 def free(mem: memoryview | Array) -> None:
-    """Free the allocation that holds it, once all transfers and the queued work on it are over."""
+    """Free an allocation, once all transfers and the queued work on it are over. This call is collective.
+
+    Args:
+        mem: The symmetric array or memory. A slice frees the whole allocation.
+
+    Raises:
+        ArgumentError: If it is not symmetric, or was freed.
+        JobError: If the PEs' calls differ, or a PE has failed or left.
+    """
     if not isinstance(mem, memoryview | np.ndarray):
         checks.refuse_array("array to free", mem)
     job = current.job
     block = job.heap.block_of("array to free", np.asarray(mem))
     block.finish_work()
     job.quiet_all()
-    job.world.meet(call(f"free of the {block.root.size:,} bytes at {block.offset - HEAP:,}"))
+    job.world.barrier(collective_call(f"free of the {block.root.size:,} bytes at {block.offset - HEAP:,}"))
     job.heap.give_back(block)
 
 
 def del_array(a: Array) -> None:
+    """Free a symmetric array, as `free` does. This call is collective.
+
+    Args:
+        a: The array.
+
+    Raises:
+        ArgumentError: If it is not symmetric, or was freed.
+        JobError: If the PEs' calls differ, or a PE has failed or left.
+    """
     free(a)
 
 
 def addr_accessible(addr: Array, pe: int) -> bool:
+    """Tell whether transfers can reach an array on a PE.
+
+    Args:
+        addr: The array.
+        pe: The PE's number.
+
+    Returns:
+        Whether the array is symmetric and not freed, and the PE is in the job.
+    """
     job = current.job
     return pe in range(job.n_pes) and isinstance(addr, np.ndarray) and job.heap.find(addr) is not None
 
 
 def ptr(target: Array, pe: int) -> Array | None:
-    """That PE's array itself, or None if this process cannot address it."""
+    """View another PE's copy of a symmetric array, for plain reads and writes.
+
+    Args:
+        target: The symmetric array.
+        pe: The PE's number.
+
+    Returns:
+        That PE's array itself, or None if this process cannot address its memory.
+
+    Raises:
+        ArgumentError: If the array is not symmetric, or the PE is not in the job.
+    """
     job = current.job
     if not isinstance(target, np.ndarray):
         checks.refuse_array("target", target)

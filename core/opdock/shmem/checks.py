@@ -1,4 +1,4 @@
-"""Checks that the calls share."""
+"""Check the arguments that many SHMEM calls share."""
 
 import enum
 import operator
@@ -14,6 +14,7 @@ Choice = TypeVar("Choice", bound=enum.Enum)
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    """Return the value as an int, after checking that it lies from `least` to `most`, both included."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -33,7 +34,7 @@ def choice(name: str, value: Any, kind: type[Choice]) -> Choice:
 
 
 def count(size: Any, target_room: int, source_room: int) -> int:
-    """By default, as many elements as the smaller side holds."""
+    """Return how many elements to move: `size`, or by default as many as the smaller side holds."""
     if size is None:
         return min(target_room, source_room)
     if (wanted := integer("size", size, 0)) > min(target_room, source_room):
@@ -55,6 +56,7 @@ def whole_count(size: Any, target_room: int, source_room: int) -> int:
 
 
 def refuse_array(name: str, array: object) -> NoReturn:
+    """Raise the error for an argument that is no contiguous NumPy array."""
     if not isinstance(array, np.ndarray):
         raise WrongTypeError(
             f"the {name} is of type {type(array).__name__}; "
@@ -66,7 +68,7 @@ def refuse_array(name: str, array: object) -> NoReturn:
 
 
 def local_array(name: str, array: Any, dtype: np.dtype[Any], is_written: bool = False) -> Array:
-    """Its elements in memory order."""
+    """Check the local side of a transfer, and return a flat view of its elements in memory order."""
     if not isinstance(array, np.ndarray) or not array.flags.forc:
         refuse_array(name, array)
     if array.dtype != dtype:
@@ -77,7 +79,7 @@ def local_array(name: str, array: Any, dtype: np.dtype[Any], is_written: bool = 
 
 
 def require_one_order(target: Array, source: Array) -> None:
-    """Elements move in memory order, which would scramble a transposed array."""
+    """Refuse a pair of arrays in C and in Fortran order, since elements move in memory order."""
     for one, other in ((target, source), (source, target)):
         if not one.flags.c_contiguous and not other.flags.f_contiguous:
             raise BadArgumentError(

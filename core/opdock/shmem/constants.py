@@ -1,4 +1,4 @@
-"""OpenSHMEM's constants, under shmem4py's names."""
+"""Define OpenSHMEM's constants, under shmem4py's names."""
 
 import enum
 from typing import Any
@@ -8,6 +8,8 @@ VENDOR_STRING = "opdock"
 
 
 class THREAD(enum.IntEnum):
+    """The levels of thread support. opdock always gives `MULTIPLE`."""
+
     SINGLE = 0
     FUNNELED = 1
     SERIALIZED = 2
@@ -15,22 +17,30 @@ class THREAD(enum.IntEnum):
 
 
 class CTX(enum.IntFlag):
+    """The options of a context, which promise how it will be used. opdock needs none of them."""
+
     PRIVATE = 1
     SERIALIZED = 2
     NOSTORE = 4
 
 
 class MALLOC(enum.IntFlag):
+    """The hints for an allocation, which say how it will be used. opdock needs none of them."""
+
     ATOMICS_REMOTE = 1
     SIGNAL_REMOTE = 2
 
 
 class SIGNAL(enum.IntEnum):
+    """The ways in which a put updates its signal."""
+
     SET = 0
     ADD = 1
 
 
 class AMO(enum.StrEnum):
+    """The atomic memory operations that `atomic_op` takes."""
+
     SET = "set"
     INC = "inc"
     ADD = "add"
@@ -40,6 +50,8 @@ class AMO(enum.StrEnum):
 
 
 class OP(enum.StrEnum):
+    """The operations that `reduce` takes."""
+
     AND = "and"
     OR = "or"
     XOR = "xor"
@@ -50,7 +62,7 @@ class OP(enum.StrEnum):
 
 
 class CMP(enum.IntEnum):
-    """A call also takes a name such as "eq", or an operator such as "=="."""
+    """The comparisons of a wait or a test. A call also takes a name such as "eq", or "==" and the like."""
 
     EQ = 0
     NE = 1
@@ -61,6 +73,7 @@ class CMP(enum.IntEnum):
 
     @property
     def symbol(self) -> str:
+        """The comparison as Python writes it, such as ">="."""
         return ("==", "!=", ">", ">=", "<", "<=")[self]
 
     @classmethod

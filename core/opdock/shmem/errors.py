@@ -1,4 +1,4 @@
-"""SHMEM's failures. Each is an `od.Error`, and some are also what shmem4py raises in their place."""
+"""Define SHMEM's errors. Each is an `od.Error`, and some are also what shmem4py raises in their place."""
 
 from opdock.plugin import ArgumentError, Error, Status
 

@@ -1,4 +1,4 @@
-"""This process's part in a job: how it joins, and how it leaves."""
+"""Join this process to a job, and leave the job at exit or after a failure."""
 
 import atexit
 import importlib.util
@@ -19,18 +19,20 @@ from opdock.runtime.context import Context
 from opdock.shmem import segments, settings
 from opdock.shmem.delayed_puts import LateDelivery
 from opdock.shmem.errors import JobError
-from opdock.shmem.groups import Groups, call
+from opdock.shmem.groups import Groups, collective_call
 from opdock.shmem.heap import Heap
 from opdock.shmem.segments import State
 from opdock.shmem.transports.base import Delivery, Transport
 from opdock.shmem.transports.shared_memory import SharedMemory
-from opdock.shmem.waiting import Need, Waiter
+from opdock.shmem.waiting import Waiter, WaitReason
 
 GRACE_SECONDS = 1.0
-"""What the other PEs get to raise and end by themselves, once one has failed."""
+"""The time that the other PEs get to raise and end by themselves, once one has failed."""
 
 
 class Job:
+    """This PE's share of a job: its device, transport, heap and teams."""
+
     def __init__(self) -> None:
         timeout = settings.timeout()
         self.device = devices.open()
@@ -49,12 +51,13 @@ class Job:
         self.world = self.groups.world
         self.streaming_devices: weakref.WeakSet[Context] = weakref.WeakSet([self.device._context])
         self.lock_tickets: dict[int, int] = {}
-        """Those whose wait has failed, by the offset of their lock."""
+        """The tickets that this PE keeps after a wait for a lock has failed, by the lock's offset."""
         self._has_failed = False
 
     def _connect(self, timeout: float | None) -> Transport:
+        """Choose the transport by how this process was started, and connect to the other PEs."""
         forces_mpi = settings.forces_mpi() and settings.JOINED_VARIABLE not in os.environ
-        if place := settings.spawned_as():
+        if place := settings.spawn_arguments():
             descriptor, me, n_pes = place
             os.set_inheritable(descriptor, False)
         elif settings.is_under_launcher() or forces_mpi:
@@ -76,34 +79,39 @@ class Job:
         return SharedMemory(descriptor, me, n_pes, self.device, timeout)
 
     def begin(self) -> None:
+        """Wait for all PEs, and check that they have the same backend and heap size."""
         if self.n_pes > 1 or self._abort_mpi:
             os.environ[settings.JOINED_VARIABLE] = "1"
         if self.n_pes > 1 and isinstance(sys.stdout, io.TextIOWrapper):
             # So that lines stay whole, and a kill loses none.
             sys.stdout.reconfigure(line_buffering=True, write_through=False)
-        self.world.meet(call(f"init on {self.device.backend}, with a heap of {self.heap.nbytes:,} bytes"))
+        self.world.barrier(
+            collective_call(f"init on {self.device.backend}, with a heap of {self.heap.nbytes:,} bytes")
+        )
 
     def quiet_all(self) -> None:
-        for lane in self.delivery.lanes_in_use:
-            self.delivery.quiet(lane)
+        for ctx_id in self.delivery.active_ctx_ids:
+            self.delivery.quiet(ctx_id)
 
     def fail(self, error: BaseException) -> None:
+        """Tell the other PEs that this one has failed, so that their waits raise."""
         if not self._has_failed:
             self._has_failed = True
             first_line = str(error).partition("\n")[0]
-            self.waiter.leave(
+            self.waiter.publish_exit(
                 State.FAILED, f"raised {type(error).__name__}{': ' * bool(first_line)}{first_line}"
             )
             if self._abort_mpi:  # other threads may keep this process from its exit
                 threading.Thread(target=self.exit_all, args=[1, GRACE_SECONDS], daemon=True).start()
 
     def end(self, how: str, waits_for_others: bool) -> None:
+        """Finish this PE's work and leave the job. `how` follows "PE 2" in the others' messages."""
         for context in list(self.streaming_devices):
             if not context.closed_because:
                 context.drain()
                 context.report_failures()
         self.quiet_all()
-        self.waiter.leave(State.ENDED, how)
+        self.waiter.publish_exit(State.ENDED, how)
         if waits_for_others:
             running = list(range(self.n_pes))
 
@@ -112,13 +120,13 @@ class Job:
                     running.pop()
                 return not running
 
-            self.waiter.until(all_have_ended, lambda: Need("for the others to end", is_timed=False))
+            self.waiter.until(all_have_ended, lambda: WaitReason("for the others to end", is_timed=False))
         if self.late:
             self.late.close()
         self.transport.close()
 
     def end_at_exit(self) -> None:
-        """Shared memory outlives this process, so no PE is waited for. MPI's window does not."""
+        """End as the process exits. Only under MPI does it wait for the others, as a window dies with it."""
         if not self._has_failed:
             try:
                 self.end("has exited", waits_for_others=bool(self._abort_mpi))
@@ -138,32 +146,33 @@ class Job:
         os._exit(status)
 
 
-class Current:
-    """Holds the process's job, which starts when it is first asked for."""
+class JobHolder:
+    """The holder of the process's job, which starts when it is first asked for."""
 
     def __init__(self) -> None:
-        self._gone_because: str | None = None
+        self._unusable_because: str | None = None
         self._starting = threading.RLock()
         self._excepthook = sys.excepthook
 
     @cached_property
     def job(self) -> Job:
         with self._starting:
-            if self._gone_because:
+            if self._unusable_because:
                 raise JobError(
-                    f"SHMEM cannot be used {self._gone_because}", code=Status.SHMEM_NOT_INITIALISED
+                    f"SHMEM cannot be used {self._unusable_because}", code=Status.SHMEM_NOT_INITIALISED
                 )
             if job := self.running:
                 return job
             self.job = job = Job()
-            self._excepthook, sys.excepthook = sys.excepthook, self._report
+            self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught_exception
             atexit.register(self._at_exit)
-            os.register_at_fork(after_in_child=self._disown)
+            os.register_at_fork(after_in_child=self._forget_in_child)
             job.begin()
             return job
 
     @property
     def running(self) -> Job | None:
+        """The job if it has started, and otherwise None."""
         return vars(self).get("job")
 
     def finalize(self) -> None:
@@ -172,13 +181,15 @@ class Current:
             self._forget("after finalize(); call that last")
 
     def _forget(self, because: str) -> None:
-        self._gone_because = because
+        self._unusable_because = because
         vars(self).pop("job", None)
 
-    def _disown(self) -> None:
+    def _forget_in_child(self) -> None:
         self._forget("in a forked child of a PE; make the call in the PE itself")
 
-    def _report(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def _on_uncaught_exception(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
         self._excepthook(kind, error, trace)
         if (job := self.running) and not hasattr(sys, "ps1"):  # at a prompt, the program goes on
             job.fail(error)
@@ -187,11 +198,11 @@ class Current:
         if job := self.running:
             if (
                 (error := getattr(sys, "last_value", None))
-                and sys.excepthook != self._report
+                and sys.excepthook != self._on_uncaught_exception
                 and job.n_pes > 1
             ):
                 job.fail(error)
             job.end_at_exit()
 
 
-current = Current()
+current = JobHolder()

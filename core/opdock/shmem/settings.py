@@ -1,4 +1,4 @@
-"""The environment variables of a job."""
+"""Read the environment variables that configure a job."""
 
 import math
 import os
@@ -9,14 +9,16 @@ from opdock.plugin import ArgumentError, HostMemory, Status
 
 HEAP_VARIABLE = "SHMEM_SYMMETRIC_SIZE"
 SPAWN_VARIABLE = "OPDOCK_SPAWNED_AS"
-"""From `opdock spawn` to a PE: its process id, the job's memory, the PE's number and their count."""
+"""`opdock spawn` sets this to its process id, the memory's descriptor, the PE's number and the PE count."""
 JOINED_VARIABLE = "OPDOCK_SHMEM_JOINED"
+"""A PE sets this, so that its child processes do not take themselves for ranks of the job."""
 DEFAULT_HEAP_BYTES = 256 * 2**20
 DEFAULT_TIMEOUT = 600.0
 _MPIEXEC_SIZE_VARIABLES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"
 
 
 def heap_bytes(given: str | None = None) -> int:
+    """Return the size of each PE's heap: `given`, else `SHMEM_SYMMETRIC_SIZE`, else the default."""
     text = (given or os.environ.get(HEAP_VARIABLE, "")).strip()
     if not text:
         return DEFAULT_HEAP_BYTES
@@ -33,6 +35,7 @@ def heap_bytes(given: str | None = None) -> int:
 
 
 def timeout() -> float | None:
+    """Return the seconds after which a wait fails, or None if it never does."""
     text = os.environ.get("OPDOCK_SHMEM_TIMEOUT", "").strip()
     if text and not re.fullmatch(r"[0-9]{1,9}\.?[0-9]*|\.[0-9]+", text):
         raise ArgumentError(
@@ -51,8 +54,11 @@ def forces_mpi() -> bool:
     return bool(text)
 
 
-def spawned_as() -> list[int]:
-    """The last three, or nothing if `opdock spawn` did not start this very process."""
+def spawn_arguments() -> list[int]:
+    """Return the memory's descriptor, this PE's number and the PE count, as `opdock spawn` gave them.
+
+    The list is empty if `opdock spawn` did not start this very process.
+    """
     parent, *place = map(int, os.environ.get(SPAWN_VARIABLE, "-1").split())
     return place if parent == os.getppid() else []
 

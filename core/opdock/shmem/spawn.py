@@ -14,7 +14,7 @@ import numpy as np
 
 from opdock.shmem import checks, segments, settings
 from opdock.shmem.job import GRACE_SECONDS
-from opdock.shmem.segments import State, decoded, encoded
+from opdock.shmem.segments import State, decode_text, encode_text
 
 MAX_PES = 1024
 POLL_SECONDS = 0.02
@@ -22,12 +22,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Outcome(NamedTuple):
+    """A job's exit status, and the message to print if it failed."""
+
     status: int
     message: str | None = None
 
 
 def spawn(n_pes: int, arguments: Sequence[str], heap: str | None) -> Outcome:
-    """`arguments` are Python's."""
+    """Run Python with these arguments as each PE of a new job, and wait until the job ends."""
     descriptor = segments.create_memory(checks.integer("-n", n_pes, 1, MAX_PES), settings.heap_bytes(heap))
     processes: list[subprocess.Popen[bytes]] = []
     try:
@@ -53,25 +55,29 @@ def _start(descriptor: int, pe: int, n_pes: int, arguments: Sequence[str]) -> su
         env=os.environ | variables,
         stdin=subprocess.DEVNULL if pe else None,
         pass_fds=[descriptor],
-        preexec_fn=partial(_die_with, os.getpid(), ctypes.CDLL(None).prctl),
+        preexec_fn=partial(_die_with_parent, os.getpid(), ctypes.CDLL(None).prctl),
     )
 
 
-def _die_with(parent: int, prctl: Callable[..., int]) -> None:
+def _die_with_parent(parent: int, prctl: Callable[..., int]) -> None:
     prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
 
 
 class _Supervisor:
+    """The parent's watch over the PEs, which tells the others when one has exited or died."""
+
     def __init__(self, processes: Sequence[subprocess.Popen[bytes]], memory: checks.Array) -> None:
         self._processes = processes
         self._statuses = [segments.status_of(segment) for segment in memory]
-        self._culprits = memory[:, segments.CULPRIT : segments.CULPRIT + 8].view(np.int64)[:, 0]
+        self._first_failed = memory[:, segments.FIRST_FAILED_PE : segments.FIRST_FAILED_PE + 8].view(
+            np.int64
+        )[:, 0]
 
     def outcome(self) -> Outcome:
         try:
-            while not (outcome := self._look()):
+            while not (outcome := self._poll()):
                 time.sleep(POLL_SECONDS)
         except KeyboardInterrupt:  # the terminal has interrupted the PEs too
             outcome = Outcome(128 + signal.SIGINT, "the job was interrupted")
@@ -83,21 +89,22 @@ class _Supervisor:
     def _exit_codes(self) -> list[int | None]:
         return [process.poll() for process in self._processes]
 
-    def _look(self) -> Outcome | None:
+    def _poll(self) -> Outcome | None:
+        """Return the job's outcome, or None if it is still running."""
         codes = self._exit_codes()
         for pe, (code, status) in enumerate(zip(codes, self._statuses, strict=True)):
-            if status["state"] == State.ENDED_THE_JOB:
+            if status["state"] == State.GLOBAL_EXIT:
                 return Outcome(int(status["exit_status"]))
-            if culprit := int(self._culprits[0]):
-                return Outcome(1, f"PE {culprit - 1} {decoded(self._statuses[culprit - 1]['text'])}")
+            if failed := int(self._first_failed[0]):
+                return Outcome(1, f"PE {failed - 1} {decode_text(self._statuses[failed - 1]['text'])}")
             if code:
-                return self._blame(pe, code)
+                return self._record_failure(pe, code)
             if code == 0 and status["state"] != State.ENDED:
                 status["text"], status["state"] = b"has exited", State.ENDED
         return None if None in codes else Outcome(0)
 
-    def _blame(self, pe: int, code: int) -> Outcome:
+    def _record_failure(self, pe: int, code: int) -> Outcome:
         text = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        self._statuses[pe]["text"], self._statuses[pe]["state"] = encoded(text), State.FAILED
-        self._culprits[:] = pe + 1
+        self._statuses[pe]["text"], self._statuses[pe]["state"] = encode_text(text), State.FAILED
+        self._first_failed[:] = pe + 1
         return Outcome(128 - code if code < 0 else code, f"PE {pe} {text}")

@@ -1,4 +1,4 @@
-"""Waits for, and tests of, this PE's own symmetric elements. A non-zero `status[i]` leaves element i out."""
+"""Wait for, or test, conditions on this PE's own symmetric elements, which other PEs write."""
 
 import operator
 import os
@@ -17,10 +17,10 @@ from opdock.shmem.errors import BadArgumentError
 from opdock.shmem.job import current
 from opdock.shmem.rma import signal_offset
 from opdock.shmem.segments import HEAP
-from opdock.shmem.waiting import Need
+from opdock.shmem.waiting import WaitReason
 
 Number = Any
-Status = Sequence[int] | None
+SkipFlags = Sequence[int] | None
 _COMPARE = dict(
     zip(CMP, (operator.eq, operator.ne, operator.gt, operator.ge, operator.lt, operator.le), strict=True)
 )
@@ -28,6 +28,8 @@ _choose = random.Random(0).choice
 
 
 class _Condition:
+    """A comparison of symmetric memory, which can be waited for or tested."""
+
     def __init__(self, ivars: Array, cmp: CMP | str) -> None:
         self._job = current.job
         offset = self._job.heap.offset_of("variable", ivars)
@@ -43,11 +45,11 @@ class _Condition:
             self._job.transport.refresh()
             return holds()
 
-        def describe() -> Need:
+        def describe() -> WaitReason:
             place = f"{self._ivars.dtype}{list(self._ivars.shape)} at byte {self._watched.start - HEAP:,}"
             now = reprlib.repr(self._ivars.ravel("K")[:8].tolist())
             text = f"until its {place}, which held {now}, is {self._cmp.symbol} {reprlib.repr(value)}"
-            return Need(text, self._watched, task=task)
+            return WaitReason(text, self._watched, task=task)
 
         self._job.waiter.until(is_over, describe)
         self._job.transport.refresh()
@@ -59,12 +61,14 @@ class _Condition:
         if not is_met:
             job.waiter.require_healthy_job()
             if job.late:
-                job.waiter.tested(self._watched)
+                job.waiter.note_test(self._watched)
             os.sched_yield()  # a loop of tests must not keep the core from the PE that it waits for
         return is_met
 
 
 class One(_Condition):
+    """A condition on one element."""
+
     def __init__(self, ivar: Array, cmp: CMP | str, value: Number) -> None:
         super().__init__(ivar, cmp)
         if ivar.size != 1:
@@ -81,7 +85,7 @@ class One(_Condition):
         return bool(self._compare(self._seen, self._value))
 
     def wait(self, task: Task | None = None) -> Number:
-        """The value that met the condition."""
+        """Wait until the condition holds, and return the value that met it."""
         self._wait(self._holds, self._value, task)
         return self._seen
 
@@ -89,46 +93,49 @@ class One(_Condition):
         return self._test(self._holds)
 
 
-class _Many(_Condition):
-    def __init__(self, ivars: Array, cmp: CMP | str, values: Any, status: Status, is_vector: bool) -> None:
+class _ArrayCondition(_Condition):
+    """A condition on each element of an array, except those whose `status` is not zero."""
+
+    def __init__(self, ivars: Array, cmp: CMP | str, values: Any, status: SkipFlags, is_vector: bool) -> None:
         super().__init__(ivars, cmp)
         self._flat = np.asarray(ivars).ravel("K")
         self._values = (
             _numbers("values", values, ivars.size) if is_vector else _numbers("value", values, 1).item()
         )
-        self._counts = (
+        self._is_included = (
             np.ones(ivars.size, bool) if status is None else _numbers("status", status, ivars.size) == 0
         )
-        self._count = int(np.count_nonzero(self._counts))
+        self._included_count = int(np.count_nonzero(self._is_included))
         self._met: list[int] = []
 
-    def _has(self, least: int) -> bool:
-        self._met = np.flatnonzero(self._compare(self._flat, self._values) & self._counts).tolist()
-        return len(self._met) >= min(least, self._count)
+    def _is_met_by(self, least: int) -> bool:
+        """Return whether at least this many elements meet the condition, or all that are included."""
+        self._met = np.flatnonzero(self._compare(self._flat, self._values) & self._is_included).tolist()
+        return len(self._met) >= min(least, self._included_count)
 
     def wait_all(self) -> None:
-        self._wait(lambda: self._has(self._count), self._values)
+        self._wait(lambda: self._is_met_by(self._included_count), self._values)
 
     def wait_some(self) -> list[int]:
-        self._wait(lambda: self._has(1), self._values)
+        self._wait(lambda: self._is_met_by(1), self._values)
         return self._met
 
     def wait_any(self) -> int | None:
-        return _any_of(self.wait_some())
+        return _pick_any(self.wait_some())
 
     def test_all(self) -> bool:
-        return self._test(lambda: self._has(self._count))
+        return self._test(lambda: self._is_met_by(self._included_count))
 
     def test_some(self) -> list[int]:
-        self._test(lambda: self._has(1))
+        self._test(lambda: self._is_met_by(1))
         return self._met
 
     def test_any(self) -> int | None:
-        return _any_of(self.test_some())
+        return _pick_any(self.test_some())
 
 
-def _any_of(indices: list[int]) -> int | None:
-    """OpenSHMEM wants repeated calls to return each index that meets the condition, in the end."""
+def _pick_any(indices: list[int]) -> int | None:
+    """Pick an index at random, since OpenSHMEM wants repeated calls to return each one in the end."""
     return _choose(indices) if indices else None
 
 
@@ -143,72 +150,284 @@ def _numbers(name: str, given: Any, count: int) -> Array:
 
 
 def wait_until(ivar: Array, cmp: CMP | str, value: Number) -> None:
+    """Wait until an element of this PE meets a condition.
+
+    Args:
+        ivar: One symmetric element.
+        cmp: A `CMP`, or text such as "==".
+        value: The value to compare with.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If a PE has failed, or none is left that could act.
+    """
     One(ivar, cmp, value).wait()
 
 
 def test(ivar: Array, cmp: CMP | str, value: Number) -> bool:
+    """Test whether an element of this PE meets a condition, without waiting.
+
+    Args:
+        ivar: One symmetric element.
+        cmp: A `CMP`, or text such as "==".
+        value: The value to compare with.
+
+    Returns:
+        Whether it does.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If the test fails, and a PE has failed.
+    """
     return One(ivar, cmp, value).test()
 
 
 def signal_wait_until(signal: Array, cmp: CMP | str, value: Number) -> int:
-    """The value that met the condition."""
+    """Wait until a signal of this PE meets a condition.
+
+    Args:
+        signal: One symmetric uint64.
+        cmp: A `CMP`, or text such as "==".
+        value: The value to compare with.
+
+    Returns:
+        The value that met the condition.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If a PE has failed, or none is left that could act.
+    """
     signal_offset(current.job, signal)
     return int(One(signal, cmp, value).wait())
 
 
-def wait_until_all(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> None:
-    _Many(ivars, cmp, value, status, is_vector=False).wait_all()
+def wait_until_all(ivars: Array, cmp: CMP | str, value: Number, status: SkipFlags = None) -> None:
+    """Wait until all elements meet a condition.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        value: The value to compare with.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If a PE has failed, or none is left that could act.
+    """
+    _ArrayCondition(ivars, cmp, value, status, is_vector=False).wait_all()
 
 
-def wait_until_any(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> int | None:
-    return _Many(ivars, cmp, value, status, is_vector=False).wait_any()
+def wait_until_any(ivars: Array, cmp: CMP | str, value: Number, status: SkipFlags = None) -> int | None:
+    """Wait until any element meets a condition.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        value: The value to compare with.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        The index of one that does, or None if all are left out.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If a PE has failed, or none is left that could act.
+    """
+    return _ArrayCondition(ivars, cmp, value, status, is_vector=False).wait_any()
 
 
-def wait_until_some(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> list[int]:
-    return _Many(ivars, cmp, value, status, is_vector=False).wait_some()
+def wait_until_some(ivars: Array, cmp: CMP | str, value: Number, status: SkipFlags = None) -> list[int]:
+    """Wait until at least one element meets a condition.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        value: The value to compare with.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        The indices of all that do. The list is empty if all are left out.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If a PE has failed, or none is left that could act.
+    """
+    return _ArrayCondition(ivars, cmp, value, status, is_vector=False).wait_some()
 
 
 def wait_until_all_vector(
-    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: SkipFlags = None
 ) -> None:
-    _Many(ivars, cmp, values, status, is_vector=True).wait_all()
+    """Wait until all elements meet a condition, each with its own value.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        values: A value for each element.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If a PE has failed, or none is left that could act.
+    """
+    _ArrayCondition(ivars, cmp, values, status, is_vector=True).wait_all()
 
 
 def wait_until_any_vector(
-    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: SkipFlags = None
 ) -> int | None:
-    return _Many(ivars, cmp, values, status, is_vector=True).wait_any()
+    """Wait until any element meets a condition, with its own value.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        values: A value for each element.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        The index of one that does, or None if all are left out.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If a PE has failed, or none is left that could act.
+    """
+    return _ArrayCondition(ivars, cmp, values, status, is_vector=True).wait_any()
 
 
 def wait_until_some_vector(
-    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: SkipFlags = None
 ) -> list[int]:
-    return _Many(ivars, cmp, values, status, is_vector=True).wait_some()
+    """Wait until at least one element meets a condition, with its own value.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        values: A value for each element.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        The indices of all that do. The list is empty if all are left out.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If a PE has failed, or none is left that could act.
+    """
+    return _ArrayCondition(ivars, cmp, values, status, is_vector=True).wait_some()
 
 
-def test_all(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> bool:
-    return _Many(ivars, cmp, value, status, is_vector=False).test_all()
+def test_all(ivars: Array, cmp: CMP | str, value: Number, status: SkipFlags = None) -> bool:
+    """Test whether all elements meet a condition.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        value: The value to compare with.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        Whether all that are not left out do.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If the test fails, and a PE has failed.
+    """
+    return _ArrayCondition(ivars, cmp, value, status, is_vector=False).test_all()
 
 
-def test_any(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> int | None:
-    return _Many(ivars, cmp, value, status, is_vector=False).test_any()
+def test_any(ivars: Array, cmp: CMP | str, value: Number, status: SkipFlags = None) -> int | None:
+    """Test whether any element meets a condition.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        value: The value to compare with.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        The index of one that does, or None.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If the test fails, and a PE has failed.
+    """
+    return _ArrayCondition(ivars, cmp, value, status, is_vector=False).test_any()
 
 
-def test_some(ivars: Array, cmp: CMP | str, value: Number, status: Status = None) -> list[int]:
-    return _Many(ivars, cmp, value, status, is_vector=False).test_some()
+def test_some(ivars: Array, cmp: CMP | str, value: Number, status: SkipFlags = None) -> list[int]:
+    """Test which elements meet a condition.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        value: The value to compare with.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        The indices of all that do.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If the test fails, and a PE has failed.
+    """
+    return _ArrayCondition(ivars, cmp, value, status, is_vector=False).test_some()
 
 
-def test_all_vector(ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None) -> bool:
-    return _Many(ivars, cmp, values, status, is_vector=True).test_all()
+def test_all_vector(ivars: Array, cmp: CMP | str, values: Sequence[Number], status: SkipFlags = None) -> bool:
+    """Test whether all elements meet a condition, each with its own value.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        values: A value for each element.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        Whether all that are not left out do.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If the test fails, and a PE has failed.
+    """
+    return _ArrayCondition(ivars, cmp, values, status, is_vector=True).test_all()
 
 
 def test_any_vector(
-    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: SkipFlags = None
 ) -> int | None:
-    return _Many(ivars, cmp, values, status, is_vector=True).test_any()
+    """Test whether any element meets a condition, with its own value.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        values: A value for each element.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        The index of one that does, or None.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If the test fails, and a PE has failed.
+    """
+    return _ArrayCondition(ivars, cmp, values, status, is_vector=True).test_any()
 
 
 def test_some_vector(
-    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: Status = None
+    ivars: Array, cmp: CMP | str, values: Sequence[Number], status: SkipFlags = None
 ) -> list[int]:
-    return _Many(ivars, cmp, values, status, is_vector=True).test_some()
+    """Test which elements meet a condition, each with its own value.
+
+    Args:
+        ivars: A symmetric array.
+        cmp: A `CMP`, or text such as "==".
+        values: A value for each element.
+        status: A flag for each element. A non-zero flag leaves it out.
+
+    Returns:
+        The indices of all that do.
+
+    Raises:
+        ArgumentError: If an argument is wrong.
+        JobError: If the test fails, and a PE has failed.
+    """
+    return _ArrayCondition(ivars, cmp, values, status, is_vector=True).test_some()

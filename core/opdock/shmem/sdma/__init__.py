@@ -1,1 +1,1 @@
-"""A backend's copy channels, and the query that fills their table."""
+"""Drive a backend's SDMA copy channels, and run the query that fills their table."""

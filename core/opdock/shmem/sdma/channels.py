@@ -1,4 +1,4 @@
-"""A backend's copy channels, from the side that posts to them."""
+"""Post copies to a backend's SDMA channels, and wait for them."""
 
 import os
 import struct
@@ -14,7 +14,7 @@ from opdock.runtime.device import Device
 from opdock.runtime.scheduling.tasks import checked_timeout, within
 
 SEND_FLAG, SEEN_FLAGS, COMPLETION_FLAGS, NOTIFY_IDS = 3136, 3200, 6272, 14336
-"""Offsets in the workspace."""
+"""The offsets of these flags and ids in the workspace, in bytes."""
 COPY = 0xDE00
 _DESCRIPTOR = struct.Struct("<BxHHH6xBxI8xIQQB15x")
 _SDMA_TYPE, _CREDIT, _LINK_TYPE = 11, 240, 255
@@ -29,7 +29,7 @@ def lacks_hooks(device: Device, hooks: str) -> BackendError:
 
 
 class Channel:
-    """One ring. What is posted to it lands in order."""
+    """One ring of copy descriptors. What is posted to it lands in order."""
 
     def __init__(
         self, engine: sdma.Engine, workspace: sdma.Records, number: int, timeout: float | None
@@ -51,42 +51,48 @@ class Channel:
         self._words = np.zeros(self._depth, np.uint64)  # for each slot, a source of its own
         self._words_address = self._words.ctypes.data
         self._held: dict[int, object] = {}  # by slot, what keeps a descriptor's memory alive
-        self._quiets = 0
+        self._quiet_count = 0
         self._lock = threading.Lock()
 
     @property
     def pending(self) -> int:
+        """The number of descriptors that the engine has not finished."""
         return (self._tail - self._head_and_tail[0]) % self._depth
 
     def post(self, target: int, source: int, nbytes: int, held: object) -> None:
+        """Start a copy between two addresses. `held` is kept alive until the copy has landed."""
         with self._lock:
             for start in range(0, nbytes, sdma.CHUNK_BYTES):
-                self._await_room()
-                self._write(COPY, target + start, source + start, min(sdma.CHUNK_BYTES, nbytes - start), held)
+                self._wait_for_room()
+                self._write_descriptor(
+                    COPY, target + start, source + start, min(sdma.CHUNK_BYTES, nbytes - start), held
+                )
             self._ring_doorbell()
 
     def post_word(self, target: int, value: int, *, adds: bool) -> None:
+        """Start setting, or adding to, the 8 bytes at an address."""
         with self._lock:
             self._post_word(COPY | sdma.ADD_OPCODE * adds, target, value)
 
     def quiet(self) -> None:
-        """Each has a number of its own, so that the flag of one that timed out cannot end the next."""
+        """Wait until all that was posted has landed."""
         with self._lock:
             if not self._held:
                 return
-            self._quiets += 1
-            self._post_word(COPY, self._completion_address, self._quiets)
-            self._await(0, lambda: self._completion_flag[0] == self._quiets)
-            self._seen_flag[0] = self._quiets
+            # Each quiet has a number of its own, so that the flag of one that timed out cannot end the next.
+            self._quiet_count += 1
+            self._post_word(COPY, self._completion_address, self._quiet_count)
+            self._wait(0, lambda: self._completion_flag[0] == self._quiet_count)
+            self._seen_flag[0] = self._quiet_count
             self._held.clear()
 
     def _post_word(self, operation: int, target: int, value: int) -> None:
-        self._await_room()
+        self._wait_for_room()
         self._words[self._tail] = value
-        self._write(operation, target, self._words_address + 8 * self._tail, 8, None)
+        self._write_descriptor(operation, target, self._words_address + 8 * self._tail, 8, None)
         self._ring_doorbell()
 
-    def _write(self, operation: int, target: int, source: int, nbytes: int, held: object) -> None:
+    def _write_descriptor(self, operation: int, target: int, source: int, nbytes: int, held: object) -> None:
         header = _SDMA_TYPE, 0, self._stream_id, self.pending % 2**16, _CREDIT
         _DESCRIPTOR.pack_into(
             self._ring.data,
@@ -106,12 +112,12 @@ class Channel:
         self._engine.ring(self._number, self._tail)
         self._head_and_tail[1] = self._tail
 
-    def _await_room(self) -> None:
+    def _wait_for_room(self) -> None:
         if self.pending == self._depth - 1:
             self._ring_doorbell()
-            self._await(self._depth - 2, lambda: self.pending < self._depth - 1)
+            self._wait(self._depth - 2, lambda: self.pending < self._depth - 1)
 
-    def _await(self, left: int, is_over: Callable[[], bool]) -> None:
+    def _wait(self, left: int, is_over: Callable[[], bool]) -> None:
         def attempt(seconds: float) -> bool:
             self._engine.wait(self._number, left, seconds)
             return is_over()
@@ -125,7 +131,16 @@ class Channel:
 
 
 class SdmaChannels:
-    """A device's 48 copy channels, and the workspace that `SdmaLibrary`'s query fills with their table."""
+    """A device's 48 copy channels, and the workspace that `SdmaLibrary`'s query fills with their table.
+
+    Args:
+        device: The device whose backend has the channels.
+        timeout: The seconds after which a wait for a channel fails, or None for no limit.
+
+    Raises:
+        ArgumentError: If an argument is wrong, or the device is closed.
+        BackendError: If the backend has no SDMA channels.
+    """
 
     def __init__(self, device: Device, timeout: float | None = 120.0) -> None:
         context = checked_device(device)._context
@@ -154,16 +169,26 @@ class SdmaChannels:
 
     @property
     def workspace(self) -> bytes:
-        """Its 16 KiB, as they are now."""
+        """A copy of the workspace's 16 KiB, as they are now."""
         return self._workspace.tobytes()
 
     @property
     def table(self) -> sdma.Records:
-        """A `plugin.sdma.CHANNEL_INFO` for each channel, as it is now."""
+        """A copy of the channel table, with a `plugin.sdma.CHANNEL_INFO` for each channel."""
         return np.frombuffer(self.workspace, sdma.CHANNEL_INFO, sdma.CHANNELS, sdma.TABLE_HEADER.itemsize)
 
     def copy(self, target: sdma.Records, source: sdma.Records, channel: int = 0) -> None:
-        """Start a copy between two contiguous arrays. It waits only while the ring is full."""
+        """Start copying an array's bytes into another. This waits only while the channel's ring is full.
+
+        Args:
+            target: A contiguous, writable array.
+            source: A contiguous array of as many bytes, which does not overlap the target.
+            channel: The channel's number, from 0 to 47.
+
+        Raises:
+            ArgumentError: If an argument is wrong, the query has not run, or the channels are closed.
+            TimeoutError: If the ring stays full.
+        """
         arrays = target, source
         if not all(
             isinstance(each, np.ndarray) and each.flags.forc and not each.dtype.hasobject for each in arrays
@@ -180,11 +205,23 @@ class SdmaChannels:
         self._channel(channel).post(target.ctypes.data, source.ctypes.data, source.nbytes, arrays)
 
     def quiet(self, channel: int = 0) -> None:
-        """Wait until the channel's copies have landed."""
+        """Wait until a channel's copies have landed.
+
+        Args:
+            channel: The channel's number, from 0 to 47.
+
+        Raises:
+            ArgumentError: If the number is wrong, the query has not run, or the channels are closed.
+            TimeoutError: If the copies do not land in time.
+        """
         self._channel(channel).quiet()
 
     def close(self) -> None:
-        """Finish every copy, and stop the engine. Safe to repeat."""
+        """Finish every copy, and stop the engine. This is safe to repeat.
+
+        Raises:
+            TimeoutError: If the copies do not land in time. The engine is stopped all the same.
+        """
         try:
             for channel in list(self._channels.values()) if self._close.alive else ():
                 channel.quiet()

@@ -1,1 +1,1 @@
-"""The ways in which bytes reach another PE: shared memory on one host, and MPI across hosts."""
+"""Move bytes to other PEs: through shared memory on one host, and through MPI across hosts."""

@@ -1,4 +1,4 @@
-"""How bytes get to another PE. Arguments have been checked, and PEs are numbered as in the whole job."""
+"""Declare what a transport does. Arguments have been checked, and PEs are numbered as in the whole job."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -10,57 +10,64 @@ from opdock.shmem.checks import Array
 
 
 class Signal(NamedTuple):
+    """The update of a signal, which follows a put's data."""
+
     offset: int
     op: AtomicOp
     value: int
 
 
 class Barrier(NamedTuple):
+    """One team's barrier on this PE."""
+
     arrive: Callable[[int, int], int]
-    """As `Primitives.barrier`, from `count` on."""
+    """Given the barrier's count and the call's fingerprint, it acts as `Primitives.barrier` does."""
     release: Callable[[], None] = lambda: None
 
 
 class Delivery(Protocol):
-    """What a program's own transfers go through. A lane is the number of a context."""
+    """The route of a program's own transfers: a transport, or a `LateDelivery` in front of one.
 
-    def put(self, pe: int, offset: int, source: Array, nbytes: int, lane: int = 0) -> None: ...
+    An offset counts bytes in a PE's segment, and `ctx_id` is the number of a context.
+    """
+
+    def put(self, pe: int, offset: int, source: Array, nbytes: int, ctx_id: int = 0) -> None: ...
 
     def get(self, pe: int, offset: int, target: Array, nbytes: int) -> None: ...
 
-    def put_strided(self, pe: int, offset: int, stride: int, source: Array, lane: int = 0) -> None:
-        """The stride counts bytes, and the local side has one axis."""
+    def put_strided(self, pe: int, offset: int, stride: int, source: Array, ctx_id: int = 0) -> None:
+        """Put a flat array's elements `stride` bytes apart."""
 
     def get_strided(self, pe: int, offset: int, stride: int, target: Array) -> None: ...
 
     def put_signal(
-        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal, lane: int = 0
+        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal, ctx_id: int = 0
     ) -> None: ...
 
     def start_put(
-        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal | None, lane: int
+        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal | None, ctx_id: int
     ) -> None: ...
 
-    def start_get(self, pe: int, offset: int, target: Array, nbytes: int, lane: int) -> None: ...
+    def start_get(self, pe: int, offset: int, target: Array, nbytes: int, ctx_id: int) -> None: ...
 
     def atomic(
-        self, pe: int, offset: int, op: int, nbytes: int, value: int, expected: int = 0, lane: int = 0
+        self, pe: int, offset: int, op: int, nbytes: int, value: int, expected: int = 0, ctx_id: int = 0
     ) -> int: ...
 
-    def fence(self, lane: int) -> None: ...
+    def fence(self, ctx_id: int) -> None: ...
 
-    def quiet(self, lane: int) -> None: ...
+    def quiet(self, ctx_id: int) -> None: ...
 
     @property
-    def lanes_in_use(self) -> list[int]: ...
+    def active_ctx_ids(self) -> list[int]: ...
 
     @property
     def is_busy(self) -> bool:
-        """Whether something will land by itself."""
+        """Whether a transfer is under way that will land with no further call."""
 
 
 class Transport(Delivery, Protocol):
-    """Its blocking transfers have landed when they return."""
+    """A connection to the other PEs, whose blocking transfers have landed when they return."""
 
     me: int
     n_pes: int
@@ -82,7 +89,7 @@ class Transport(Delivery, Protocol):
         """Make what has landed here visible to plain reads."""
 
     def barrier(self, members: Sequence[int], slot: int) -> Barrier:
-        """All members call it."""
+        """Set up the barrier of a team in this slot. All members call this."""
 
     def reduce(
         self,
@@ -93,14 +100,15 @@ class Transport(Delivery, Protocol):
         source: int,
         count: int,
     ) -> bool:
-        """As `Primitives.reduce`, with offsets."""
+        """Reduce as `Primitives.reduce` does, from offsets. Return False to leave it to the caller."""
 
     def close(self) -> None: ...
 
 
-def fetched(
+def fetch_array(
     transport: Delivery, pe: int, offset: int, dtype: np.dtype[np.generic] | str, count: int = 1
 ) -> Array:
+    """Get elements from a PE's segment into a new array."""
     array = np.empty(count, dtype)
     transport.get(pe, offset, array, array.nbytes)
     return array

@@ -1,4 +1,4 @@
-"""The primitives for a backend that has none of its own."""
+"""Implement SHMEM's primitives with a lock, for a backend that has none of its own."""
 
 import ctypes
 import fcntl
@@ -22,7 +22,7 @@ _COMBINE: dict[int, Any] = {
 
 
 class LockedPrimitives:
-    """A record lock on the job's memory makes them atomic. The kernel releases it if its holder dies."""
+    """Primitives that a record lock on the job's memory makes atomic. Linux frees it if its holder dies."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor

@@ -1,4 +1,4 @@
-"""Jobs that mpiexec starts, and the transport across hosts: MPI's one-sided calls on one window."""
+"""Join a job that mpiexec starts, and reach other hosts by MPI's one-sided calls on one window."""
 
 import mmap
 import os
@@ -16,8 +16,8 @@ from opdock.shmem.settings import LauncherSize
 from opdock.shmem.transports.base import Barrier, Signal, bytes_of
 
 PROGRESS_SECONDS = 0.001
-PIECE_BYTES = 2**30
-"""Before MPI 4, a count is a C int."""
+MAX_MESSAGE_BYTES = 2**30
+"""A transfer is cut into pieces of this size, since before MPI 4 a count is a C int."""
 _OPS = {
     AtomicOp.FETCH: MPI.NO_OP,
     AtomicOp.SWAP: MPI.REPLACE,
@@ -44,7 +44,7 @@ def require_all_ranks(stated: LauncherSize) -> None:
 
 
 def memory_on_one_host(heap_bytes: int) -> tuple[int, int, int] | None:
-    """If all ranks share a host: a descriptor of the job's memory, this rank, and how many there are."""
+    """Return a descriptor of new shared memory, this rank and the rank count, or None across hosts."""
     world = MPI.COMM_WORLD
     host = world.Split_type(MPI.COMM_TYPE_SHARED)
     is_one_host = host.Get_size() == world.size
@@ -66,7 +66,7 @@ def memory_on_one_host(heap_bytes: int) -> tuple[int, int, int] | None:
 
 
 class MpiWindow:
-    """It serves ranks of one host too, since only MPI's own atomics are atomic against MPI's."""
+    """The transport over MPI. It serves ranks of one host too, as only MPI's atomics exclude MPI's."""
 
     def __init__(self, heap_bytes: int) -> None:
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
@@ -83,10 +83,10 @@ class MpiWindow:
         )
         self._window = MPI.Win.Create(self.segment, 1, comm=self._world)
         self._window.Lock_all(MPI.MODE_NOCHECK)
-        self._started: dict[int, list[Array]] = {}
+        self._in_flight: dict[int, list[Array]] = {}
         self._flushing = threading.Lock()
         self._is_closing = threading.Event()
-        self._progress = threading.Thread(target=self._serve_others, name="opdock-mpi", daemon=True)
+        self._progress = threading.Thread(target=self._make_progress, name="opdock-mpi", daemon=True)
         self._progress.start()
 
     @staticmethod
@@ -94,12 +94,12 @@ class MpiWindow:
         return array.ctypes.data
 
     def prepare_channels(self) -> None:
-        """MPI has its own."""
+        """Do nothing, since MPI has non-blocking transfers of its own."""
 
     def segment_of(self, pe: int) -> Array:
         return self.segment
 
-    def put(self, pe: int, offset: int, source: Array, nbytes: int, lane: int = 0) -> None:
+    def put(self, pe: int, offset: int, source: Array, nbytes: int, ctx_id: int = 0) -> None:
         self._issue(self._window.Put, pe, offset, source, nbytes)
         self._window.Flush(pe)
 
@@ -107,7 +107,7 @@ class MpiWindow:
         self._issue(self._window.Get, pe, offset, target, nbytes)
         self._window.Flush(pe)
 
-    def put_strided(self, pe: int, offset: int, stride: int, source: Array, lane: int = 0) -> None:
+    def put_strided(self, pe: int, offset: int, stride: int, source: Array, ctx_id: int = 0) -> None:
         self._strided(self._window.Put, pe, offset, stride, np.ascontiguousarray(source))
 
     def get_strided(self, pe: int, offset: int, stride: int, target: Array) -> None:
@@ -116,26 +116,26 @@ class MpiWindow:
         target[:] = packed
 
     def put_signal(
-        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal, lane: int = 0
+        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal, ctx_id: int = 0
     ) -> None:
         self.put(pe, offset, source, nbytes)
         self.atomic(pe, signal.offset, signal.op, 8, signal.value)
 
     def start_put(
-        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal | None, lane: int
+        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal | None, ctx_id: int
     ) -> None:
         if signal:  # MPI orders nothing after a put but by completing it
             self.put_signal(pe, offset, source, nbytes, signal)
         else:
             self._issue(self._window.Put, pe, offset, source, nbytes)
-            self._started.setdefault(lane, []).append(source)
+            self._in_flight.setdefault(ctx_id, []).append(source)
 
-    def start_get(self, pe: int, offset: int, target: Array, nbytes: int, lane: int) -> None:
+    def start_get(self, pe: int, offset: int, target: Array, nbytes: int, ctx_id: int) -> None:
         self._issue(self._window.Get, pe, offset, target, nbytes)
-        self._started.setdefault(lane, []).append(target)
+        self._in_flight.setdefault(ctx_id, []).append(target)
 
     def atomic(
-        self, pe: int, offset: int, op: int, nbytes: int, value: int, expected: int = 0, lane: int = 0
+        self, pe: int, offset: int, op: int, nbytes: int, value: int, expected: int = 0, ctx_id: int = 0
     ) -> int:
         words = np.array([value % 256**nbytes, expected % 256**nbytes, 0], f"u{nbytes}")
         operand, compared, old = words[:1], words[1:2], words[2:]
@@ -146,9 +146,9 @@ class MpiWindow:
         self._window.Flush(pe)
         return int(old[0])
 
-    def quiet(self, lane: int) -> None:
+    def quiet(self, ctx_id: int) -> None:
         with self._flushing:
-            if held := self._started.get(lane):
+            if held := self._in_flight.get(ctx_id):
                 count = len(held)
                 self._window.Flush_all()
                 del held[:count]
@@ -156,8 +156,8 @@ class MpiWindow:
     fence = quiet
 
     @property
-    def lanes_in_use(self) -> list[int]:
-        return list(self._started)
+    def active_ctx_ids(self) -> list[int]:
+        return list(self._in_flight)
 
     @property
     def is_busy(self) -> bool:
@@ -207,8 +207,8 @@ class MpiWindow:
         self._window.Unlock_all()
         self._window.Free()
 
-    def _serve_others(self) -> None:
-        """Without RDMA, MPI serves a remote access only while its target is inside some MPI call."""
+    def _make_progress(self) -> None:
+        """Keep calling MPI: without RDMA, it serves a remote access only while its target is in a call."""
         while not self._is_closing.wait(PROGRESS_SECONDS):
             self._world.Iprobe()
 
@@ -218,8 +218,8 @@ class MpiWindow:
             own = self.segment[offset : offset + nbytes]
             np.copyto(*((own, data) if call == self._window.Put else (data, own)))
             return
-        for start in range(0, nbytes, PIECE_BYTES):
-            call([data[start : start + PIECE_BYTES], MPI.BYTE], pe, offset + start)
+        for start in range(0, nbytes, MAX_MESSAGE_BYTES):
+            call([data[start : start + MAX_MESSAGE_BYTES], MPI.BYTE], pe, offset + start)
 
     def _strided(self, call: Callable[..., None], pe: int, offset: int, stride: int, packed: Array) -> None:
         layout = MPI.BYTE.Create_hvector(packed.size, packed.itemsize, stride).Commit()

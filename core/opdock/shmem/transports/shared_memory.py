@@ -1,4 +1,4 @@
-"""The transport on one host, where every PE maps all segments."""
+"""Reach the PEs of one host through memory that they all map."""
 
 import threading
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from opdock.shmem.transports.locked_primitives import LockedPrimitives
 
 
 class SharedMemory:
+    """The transport on one host. Non-blocking transfers use the backend's SDMA channels if it has any."""
+
     def __init__(self, descriptor: int, me: int, n_pes: int, device: Device, timeout: float | None) -> None:
         context = device._context
         native = context.backend.call("opdock_shmem_primitives", device=context.handle)
@@ -37,7 +39,7 @@ class SharedMemory:
         self._channels: SdmaChannels | None = None
         self._lacks_channels = False
         self._setting_up = threading.Lock()
-        self._lanes: dict[int, Channel] = {}
+        self._used_channels: dict[int, Channel] = {}
 
     def shortcuts(self, live: dict[int, Any]) -> Shortcuts:
         return self._primitives.shortcuts([base - self._bases[self.me] for base in self._bases], live)
@@ -45,13 +47,13 @@ class SharedMemory:
     def segment_of(self, pe: int) -> Array:
         return np.asarray(self._segments[pe])
 
-    def put(self, pe: int, offset: int, source: Array, nbytes: int, lane: int = 0) -> None:
+    def put(self, pe: int, offset: int, source: Array, nbytes: int, ctx_id: int = 0) -> None:
         self._copy(self._bases[pe] + offset, self.address(source), nbytes)
 
     def get(self, pe: int, offset: int, target: Array, nbytes: int) -> None:
         self._copy(self.address(target), self._bases[pe] + offset, nbytes)
 
-    def put_strided(self, pe: int, offset: int, stride: int, source: Array, lane: int = 0) -> None:
+    def put_strided(self, pe: int, offset: int, stride: int, source: Array, ctx_id: int = 0) -> None:
         np.ndarray(source.shape, source.dtype, self._segments[pe], offset, (stride,))[:] = source
         self.refresh()
 
@@ -60,50 +62,50 @@ class SharedMemory:
         self.refresh()
 
     def put_signal(
-        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal, lane: int = 0
+        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal, ctx_id: int = 0
     ) -> None:
         self.put(pe, offset, source, nbytes)
         self.atomic(pe, signal.offset, signal.op, 8, signal.value)
 
     def start_put(
-        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal | None, lane: int
+        self, pe: int, offset: int, source: Array, nbytes: int, signal: Signal | None, ctx_id: int
     ) -> None:
-        channel = self._start(self._bases[pe] + offset, self.address(source), nbytes, source, lane)
+        channel = self._start_copy(self._bases[pe] + offset, self.address(source), nbytes, source, ctx_id)
         if signal and channel and self._is_native:
             channel.post_word(self._bases[pe] + signal.offset, signal.value, adds=signal.op is AtomicOp.ADD)
         elif signal:  # an engine cannot take the lock that makes the core's own atomics atomic
-            self.quiet(lane)
+            self.quiet(ctx_id)
             self.atomic(pe, signal.offset, signal.op, 8, signal.value)
 
-    def start_get(self, pe: int, offset: int, target: Array, nbytes: int, lane: int) -> None:
-        self._start(self.address(target), self._bases[pe] + offset, nbytes, target, lane)
+    def start_get(self, pe: int, offset: int, target: Array, nbytes: int, ctx_id: int) -> None:
+        self._start_copy(self.address(target), self._bases[pe] + offset, nbytes, target, ctx_id)
 
     def atomic(
-        self, pe: int, offset: int, op: int, nbytes: int, value: int, expected: int = 0, lane: int = 0
+        self, pe: int, offset: int, op: int, nbytes: int, value: int, expected: int = 0, ctx_id: int = 0
     ) -> int:
         return self._atomic(op, self._bases[pe] + offset, nbytes, value, expected)
 
-    def quiet(self, lane: int) -> None:
-        if self._lanes and (channel := self._lanes.get(lane % sdma.CHANNELS)):
+    def quiet(self, ctx_id: int) -> None:
+        if self._used_channels and (channel := self._used_channels.get(ctx_id % sdma.CHANNELS)):
             channel.quiet()
 
     fence = quiet
 
     @property
-    def lanes_in_use(self) -> list[int]:
-        return list(self._lanes)
+    def active_ctx_ids(self) -> list[int]:
+        return list(self._used_channels)
 
     @property
     def is_busy(self) -> bool:
-        return any(channel.pending for channel in list(self._lanes.values()))
+        return any(channel.pending for channel in list(self._used_channels.values()))
 
     def refresh(self) -> None:
-        self.atomic(self.me, segments.OWN_WORD, AtomicOp.FETCH, 8, 0)
+        self.atomic(self.me, segments.FENCE_WORD, AtomicOp.FETCH, 8, 0)
 
     def barrier(self, members: Sequence[int], slot: int) -> Barrier:
         table = np.array([self._bases[pe] + segments.TEAMS + slot * segments.TEAM_BYTES for pe in members])
         arrive = partial(self._primitives.barrier, self.address(table), len(members), members.index(self.me))
-        vars(arrive)["table"] = table  # it must live as long
+        vars(arrive)["table"] = table  # keeps the table alive, since `arrive` has only its address
         return Barrier(arrive)
 
     def reduce(
@@ -134,13 +136,14 @@ class SharedMemory:
                 self._lacks_channels = True
                 warn_of_fallback(f"non-blocking transfers are host copies, since {error}")
 
-    def _start(self, target: int, source: int, nbytes: int, held: Array, lane: int) -> Channel | None:
-        if (channel := self._lanes.get(lane := lane % sdma.CHANNELS)) is None:
+    def _start_copy(self, target: int, source: int, nbytes: int, held: Array, ctx_id: int) -> Channel | None:
+        """Post a copy and return its channel. With no channels, copy at once and return None."""
+        if (channel := self._used_channels.get(ctx_id := ctx_id % sdma.CHANNELS)) is None:
             self.prepare_channels()
             if not self._channels:
                 self._device._context.fallbacks["SdmaCopy"] += 1
                 self._copy(target, source, nbytes)
                 return None
-            channel = self._lanes[lane] = self._channels._channel(lane)
+            channel = self._used_channels[ctx_id] = self._channels._channel(ctx_id)
         channel.post(target, source, nbytes, held)
         return channel
