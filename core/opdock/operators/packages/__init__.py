@@ -1,1 +1,1 @@
-"""Operator packages. These modules import pydantic, so they are imported only once a package is used."""
+"""Build and read operator packages. These modules import pydantic, so import them only once one is used."""

@@ -19,6 +19,7 @@ from opdock.operators.op_types import OP_TYPES
 from opdock.operators.packages import layout, provenance
 from opdock.operators.packages.dtypes import written_dtype
 from opdock.operators.packages.matching import MODES_IN_PATHS
+from opdock.operators.packages.schema import ANY_RANK
 from opdock.operators.packages.variants import Variant, variants_of
 from opdock.operators.selection import is_deterministic
 from opdock.plugin import ArgumentError, OpImplMode, TensorSpec
@@ -31,15 +32,15 @@ VECTOR_CORE = 2
 Files = dict[PurePosixPath, bytes]
 
 
-class Built(NamedTuple):
+class BuiltBinary(NamedTuple):
     variant: Variant
     binary: KernelBinary
 
 
-def build_package(source: Path, folder: Path, device: Device) -> list[Built]:
-    """Nothing is written unless all of it compiles."""
+def build_package(source: Path, folder: Path, device: Device) -> list[BuiltBinary]:
+    """Compile a file's operators into a package in `folder`. Nothing is written unless all compile."""
     target = target_of(device._context)
-    _require_free(folder)
+    _require_replaceable(folder)
     _require_source_kept(source, folder)
     text = read_source(source)
     code = load_host_code(source, text)
@@ -52,16 +53,18 @@ def build_package(source: Path, folder: Path, device: Device) -> list[Built]:
             "decorate a tiling function with an operator's implement(), in that file"
         )
     variants = {op_type: variants_of(offers, device.info) for op_type, offers in by_op_type.items()}
-    writer = _Writer(device, target, SourceRecord(sha256=sha256(text), defines=list(code.operators)))
+    writer = _PackageWriter(device, target, SourceRecord(sha256=sha256(text), defines=list(code.operators)))
     for op_type, each in variants.items():
         writer.add_operator(op_type, each)
     _write(folder, writer.finish() | {layout.HOST_CODE: text})
     return writer.built
 
 
-class _Writer:
+class _PackageWriter:
+    """The files of a package, which are collected in memory as its operators are compiled."""
+
     def __init__(self, device: Device, target: TargetRecord, source: SourceRecord) -> None:
-        self.built: list[Built] = []
+        self.built: list[BuiltBinary] = []
         self._context = device._context
         self._backend = device.backend
         self._target = target
@@ -74,7 +77,7 @@ class _Writer:
     def add_operator(self, op_type: str, variants: Sequence[Variant]) -> None:
         self._op_files[op_type] = op_file = self._file_name(op_type)
         entries: list[dict[str, Any]] = []
-        stand_ins = []
+        deterministic_entries = []
         indexed = []
         for variant in variants:
             binary = self._compile(op_type, variant)
@@ -88,18 +91,13 @@ class _Writer:
             )
             entries.append(support | {"binInfo": {"jsonFilePath": paths["jsonPath"]}})
             if modes := variant.deterministic_modes:
-                stand_ins.append(
-                    entries[-1]
-                    | {
-                        "implMode": mode_names(modes),
-                        "deterministic": "true",
-                        "simplifiedKey": _simplified_keys(variant.call, modes, [1]),
-                    }
-                )
+                keys = _simplified_keys(variant.call, modes, [1])
+                changes = {"implMode": mode_names(modes), "deterministic": "true", "simplifiedKey": keys}
+                deterministic_entries.append(entries[-1] | changes)
             indexed.append({"coreType": VECTOR_CORE, "simplifiedKey": support["simplifiedKey"], **paths})
-            self.built.append(Built(variant, binary))
+            self.built.append(BuiltBinary(variant, binary))
         self._files[layout.configs(self._backend) / f"{op_file}{JSON_SUFFIX}"] = _json(
-            {"binList": entries + stand_ins}
+            {"binList": entries + deterministic_entries}
         )
         self._index[op_type] = {
             "dynamicRankSupport": True,
@@ -134,7 +132,7 @@ class _Writer:
         return supply.build(op_type, variant.sources)
 
     def _file_name(self, op_type: str) -> str:
-        """The usual one, if it is plain and free."""
+        """Return a unique, safe name for an operator's files: CANN's usual one, where possible."""
         usual = OP_TYPES.config_names.candidates(OP_TYPES.add(op_type))[:2][-1].removesuffix(JSON_SUFFIX)
         name = base = _without_modes(plain_name(usual)).lstrip("_") or "op"
         number = 1
@@ -195,7 +193,7 @@ def _slots(variant: Variant) -> tuple[list[Any], list[Any]]:
             "dtype": dtype,
             "format": "ND",
             "paramType": kind,
-            "shape": [-2],
+            "shape": ANY_RANK,
         }
 
     inputs: list[Any] = [
@@ -208,14 +206,14 @@ def _slots(variant: Variant) -> tuple[list[Any], list[Any]]:
 
 def _support_info(variant: Variant) -> dict[str, Any]:
     inputs, outputs = _slots(variant)
-    repeats = is_deterministic(variant.implementation)
+    is_repeatable = is_deterministic(variant.implementation)
     return {
         "implMode": mode_names(variant.modes),
-        "deterministic": "ignore" if repeats else "false",
+        "deterministic": "ignore" if is_repeatable else "false",
         "opMode": "dynamic",
         "dynamicParamMode": "folded_with_desc",
         "simplifiedKeyMode": 0,
-        "simplifiedKey": _simplified_keys(variant.call, variant.modes, range(1 + repeats)),
+        "simplifiedKey": _simplified_keys(variant.call, variant.modes, range(1 + is_repeatable)),
         "inputs": inputs,
         "outputs": outputs,
     }
@@ -247,7 +245,7 @@ def _params(variant: Variant) -> dict[str, Any]:
 
 
 def _without_modes(name: str) -> str:
-    """A mode's name in a path would be taken for the binary's mode."""
+    """Drop the underscores from modes' names, since one in a path is taken for the binary's mode."""
     return re.sub(
         "|".join(mode.text for mode in MODES_IN_PATHS), lambda found: found[0].replace("_", ""), name
     )
@@ -257,7 +255,7 @@ def _json(document: object) -> bytes:
     return json.dumps(document, indent=1).encode() + b"\n"
 
 
-def _require_free(folder: Path) -> None:
+def _require_replaceable(folder: Path) -> None:
     content = folder / layout.CONTENT
     is_foreign = os.path.isdir(content) and any(path.name != "ai_core" for path in content.iterdir())
     if (
@@ -284,7 +282,7 @@ def _require_source_kept(source: Path, folder: Path) -> None:
 
 
 def _write(folder: Path, files: Mapping[PurePosixPath, bytes]) -> None:
-    """An earlier package there is replaced, and all else in the folder stays."""
+    """Write the files, in place of any earlier package. All else in the folder stays."""
     try:
         for each in (*reversed(folder.parents), folder):  # `parents=True` would leave their mode to the umask
             each.mkdir(0o777 & ~WRITABLE_BY_OTHERS, exist_ok=True)

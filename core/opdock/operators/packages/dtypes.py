@@ -1,4 +1,4 @@
-"""Dtypes as package files name them. Most have no tensors here, but a config may still list them."""
+"""Translate the dtype names in package files. Most have no tensors here, but a config may list them."""
 
 import re
 
@@ -17,7 +17,7 @@ def written_dtype(name: str) -> str:
 
 
 def element_size(name: str) -> str:
-    """Equal for dtypes of one size. A dtype of unknown size equals only itself."""
+    """Return text that is equal for dtypes of one size. A dtype of unknown size equals only itself."""
     found = _BITS_IN_NAME.fullmatch(name)
     bits = found[1] if found else _BITS.get(name)
     return f"any of {bits} bits" if bits else name

@@ -1,4 +1,4 @@
-"""Where the files of a package lie."""
+"""Say where the files of a package lie."""
 
 import os
 from pathlib import Path, PurePosixPath
@@ -13,7 +13,7 @@ OPS_INFO = "ops-info.json"
 CONTENT = PurePosixPath("op_impl")
 _TBE = CONTENT / "ai_core/tbe"
 KERNELS = _TBE / "kernel"
-"""Paths in configs start here."""
+"""The folder at which the paths in configs start."""
 HOST_CODE = _TBE / "op_tiling/operators.py"
 
 
@@ -26,12 +26,12 @@ def configs(backend: str) -> PurePosixPath:
 
 
 def shared_binary(backend: str, name: str) -> PurePosixPath:
-    """One that belongs to no one operator. No operator's folder starts with an underscore."""
+    """Return the path of a binary that no one operator owns. No operator's folder starts with `_`."""
     return KERNELS / backend / "_shared" / f"{name}{BIN_SUFFIX}"
 
 
 def inside(root: Path, relative: str | PurePosixPath, origin: object) -> Path:
-    """A path that `origin` names, if neither it nor a link on its way leaves `root`."""
+    """Return `root / relative`, unless that, or a link on its way, leaves `root`. Errors name `origin`."""
     require_relative(str(relative), origin)
     path = root / relative
     if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)):

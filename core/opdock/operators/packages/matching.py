@@ -14,11 +14,10 @@ import numpy as np
 from opdock.operators.calls import Mismatch, Verdict
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.packages.dtypes import element_size
-from opdock.operators.packages.schema import Entry, OpConfig, TensorRecord
+from opdock.operators.packages.schema import ANY_RANK, Entry, OpConfig, TensorRecord
 from opdock.operators.selection import preferred_modes
 from opdock.plugin import OpImplMode
 
-ANY_RANK = [-2]
 KEY_TEXT_MODE = 2
 MODES_IN_PATHS = OpImplMode.HIGH_PERFORMANCE, OpImplMode.HIGH_PRECISION, OpImplMode.SUPPORT_OUT_OF_BOUND_INDEX
 Fields = dict[str, Hashable]
@@ -31,10 +30,12 @@ class TensorInfo(NamedTuple):
 
 
 Slots = Sequence[Sequence[TensorInfo] | None]
-"""For each position its tensors, of which there is mostly one, or None if it is absent."""
+"""The tensors of each input or output. A slot mostly has one, and is None if it is absent."""
 
 
 class Query(NamedTuple):
+    """A call, in the terms in which a config describes calls."""
+
     inputs: Slots
     outputs: Slots
     attrs: Sequence[Any] = ()
@@ -45,12 +46,12 @@ class Query(NamedTuple):
 
 
 class _Rules(NamedTuple):
-    """How an entry is compared. Few differ, however many entries there are."""
+    """How an entry is compared with a call. Most entries share their rules, so there are few."""
 
     by_key_text: bool = False
     by_size: frozenset[str] = frozenset()
     ignored: frozenset[str] = frozenset()
-    """Fields, and whole slots."""
+    """The names of the fields, and of the whole slots, that are not compared."""
 
     def apply(self, fields: Fields) -> Fields:
         return {
@@ -70,17 +71,21 @@ class _Candidate(NamedTuple):
 
 
 class Selector:
+    """An index of one operator's config, which finds the entry that serves a call."""
+
     def __init__(self, op_type: str, config: OpConfig) -> None:
         self.entries = entries = [entry for entry in config.bin_list if entry.path]
         self._is_trans_data = OP_TYPES.id_of(op_type) == OP_TYPES.trans_data_id
         self._formats: defaultdict[str, set[str]] = defaultdict(set)
         for entry in entries:
-            for slot, tensors in _named(entry.inputs, entry.outputs):
-                self._formats[slot].update(info.format for tensor in tensors[:1] for info in _infos(tensor))
+            for slot, tensors in _named_slots(entry.inputs, entry.outputs):
+                self._formats[slot].update(
+                    info.format for tensor in tensors[:1] for info in _tensor_infos(tensor)
+                )
         self.first_dtypes = {
             tensor.dtype for entry in entries for slot in entry.inputs[:1] for tensor in slot
         }
-        self._ranked = _slots_whose_rank_counts(entries)
+        self._slots_with_rank = _slots_whose_rank_counts(entries)
         self._counted_attrs = _attrs_that_count(entries)
         self._candidates = [self._candidate(entry) for entry in entries]
         self._modes = {mode for candidate in self._candidates for mode in candidate.modes}
@@ -90,7 +95,7 @@ class Selector:
                 self._index[rules].setdefault(key, position)
 
     def select(self, query: Query) -> Entry | None:
-        """The first entry that fits."""
+        """Return the first entry that fits the query, or None."""
         fields, mode = self._fields(query), self._mode(query)
         found = (
             positions.get((frozenset(rules.apply(fields).items()), mode, query.deterministic))
@@ -107,14 +112,13 @@ class Selector:
             if mode not in modes:
                 mismatches.append(Mismatch("impl_mode", ",".join(each.text for each in modes), mode.text))
             if query.deterministic not in flags:
-                mismatches.append(
-                    Mismatch("deterministic", entry.deterministic, str(query.deterministic).lower())
-                )
+                wanted = str(query.deterministic).lower()
+                mismatches.append(Mismatch("deterministic", entry.deterministic, wanted))
             verdicts.append(Verdict(entry.path, mismatches, entry is chosen))
         return verdicts
 
     def _mode(self, query: Query) -> OpImplMode:
-        """It is settled for the whole operator: a call that fails in it tries no other."""
+        """Choose the mode from those of all entries. A call that fits no entry in it tries no other."""
         if query.is_mode_required:
             return query.mode
         return next(
@@ -123,21 +127,20 @@ class Selector:
 
     def _fields(self, query: Query) -> Fields:
         fields: Fields = {"key_text": query.key_text}
-        for slot, tensors in _named(query.inputs, query.outputs):
+        for slot, tensors in _named_slots(query.inputs, query.outputs):
             if tensors is not None:
                 fields[f"{slot}.length"] = len(tensors)
             for dtype, format, shape in (tensors or ())[:1]:
                 listed = self._formats.get(slot, set())
                 fields[f"{slot}.dtype"] = dtype
                 fields[f"{slot}.format"] = format if format in listed or "ND" not in listed else "ND"
-                if slot in self._ranked:
+                if slot in self._slots_with_rank:
                     fields[f"{slot}.rank"] = None if shape is None else len(shape)
                 if self._is_trans_data and format == "FRACTAL_Z" and shape and len(shape) == 4:
                     fields[f"{slot}.last_dim"] = shape[-1]
         for position in self._counted_attrs:
-            fields[f"attrs[{position}]"] = (
-                _compared(query.attrs[position]) if position < len(query.attrs) else None
-            )
+            value = query.attrs[position] if position < len(query.attrs) else None
+            fields[f"attrs[{position}]"] = _attr_text(value)
         return fields
 
     def _candidate(self, entry: Entry) -> _Candidate:
@@ -155,7 +158,7 @@ class Selector:
 
     def _rules(self, entry: Entry) -> _Rules:
         by_size, ignored = set(), set()
-        for slot, tensors in _named(entry.inputs, entry.outputs):
+        for slot, tensors in _named_slots(entry.inputs, entry.outputs):
             optional_mode = (
                 entry.optional_input_mode if slot.startswith("inputs") else entry.optional_output_mode
             )
@@ -166,7 +169,7 @@ class Selector:
                     by_size.add(f"{slot}.dtype")
                 if entry.dynamic_param_mode == "folded_with_desc":
                     ignored.add(f"{slot}.length")
-                if tensor.shape == ANY_RANK and slot in self._ranked:
+                if tensor.shape == ANY_RANK and slot in self._slots_with_rank:
                     ignored.add(f"{slot}.rank")
         values = _attr_values(entry)
         ignored.update(f"attrs[{i}]" for i in self._counted_attrs if i >= len(values) or _is_any(values[i]))
@@ -174,7 +177,7 @@ class Selector:
 
 
 def entry_modes(entry: Entry) -> list[OpImplMode]:
-    """A mode's name in the path overrides `implMode`."""
+    """Return the modes that an entry serves. A mode's name in its path overrides `implMode`."""
     in_path = [mode for mode in MODES_IN_PATHS if mode.text in entry.path][:1]
     listed = [OpImplMode.parse(name.strip()) for name in (entry.impl_mode or "").split(",")]
     known: list[OpImplMode] = [
@@ -183,43 +186,42 @@ def entry_modes(entry: Entry) -> list[OpImplMode]:
     return in_path or known or [OpImplMode.HIGH_PRECISION]
 
 
-def _named(inputs: Sequence[Any], outputs: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+def _named_slots(inputs: Sequence[Any], outputs: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     for side, slots in (("inputs", inputs), ("outputs", outputs)):
         for position, slot in enumerate(slots):
             yield f"{side}[{position}]", slot
 
 
-def _infos(tensor: TensorRecord) -> list[TensorInfo]:
-    """What it stands for: more than one, if it has lists for the query."""
-    dtypes, formats = (
-        tensor.dtype_for_bin_query or [tensor.dtype],
-        tensor.format_for_bin_query or [tensor.format],
-    )
+def _tensor_infos(tensor: TensorRecord) -> list[TensorInfo]:
+    """Return the tensors that a record stands for: several, if it has lists of dtypes or formats."""
+    dtypes = tensor.dtype_for_bin_query or [tensor.dtype]
+    formats = ["ND" if name == "ALL" else name for name in tensor.format_for_bin_query or [tensor.format]]
     return [
-        TensorInfo(_item(dtypes, i), "ND" if _item(formats, i) == "ALL" else _item(formats, i), tensor.shape)
+        TensorInfo(_item_or_last(dtypes, i), _item_or_last(formats, i), tensor.shape)
         for i in range(max(len(dtypes), len(formats)))
     ]
 
 
-def _item(items: Sequence[Any], position: int) -> Any:
+def _item_or_last(items: Sequence[Any], position: int) -> Any:
     return items[min(position, len(items) - 1)]
 
 
 def _queries(entry: Entry) -> Iterator[Query]:
-    """The calls that an entry describes. The lists of its tensors run in parallel."""
+    """Yield the calls that an entry describes. The lists of its tensors run in parallel."""
     slots = [
-        (_infos(tensors[0]), len(tensors)) if tensors else None for tensors in (*entry.inputs, *entry.outputs)
+        (_tensor_infos(tensors[0]), len(tensors)) if tensors else None
+        for tensors in (*entry.inputs, *entry.outputs)
     ]
     for i in range(max((len(slot[0]) for slot in slots if slot), default=1)):
-        given = [slot and [_item(slot[0], i)] * slot[1] for slot in slots]
+        given = [slot and [_item_or_last(slot[0], i)] * slot[1] for slot in slots]
         yield Query(given[: len(entry.inputs)], given[len(entry.inputs) :], _attr_values(entry))
 
 
 def _slots_whose_rank_counts(entries: Iterable[Entry]) -> set[str]:
-    """The inputs in whose rank entries differ, before any says that it takes all ranks."""
+    """Return the inputs in whose rank entries differ, before any says that it takes all ranks."""
     shapes: defaultdict[str, list[list[int]]] = defaultdict(list)
     for entry in entries:
-        for slot, tensors in _named(entry.inputs, ()):
+        for slot, tensors in _named_slots(entry.inputs, ()):
             shapes[slot] += [tensor.shape for tensor in tensors[:1]]
     return {
         slot
@@ -236,7 +238,7 @@ def _attrs_that_count(entries: Sequence[Entry]) -> list[int]:
         position
         for position, values in enumerate(columns)
         if any(isinstance(value, bool | str) and not _is_any(value) for value in values)
-        or len({None if _is_any(value) else _compared(value) for value in values}) > 1
+        or len({None if _is_any(value) else _attr_text(value) for value in values}) > 1
     ]
 
 
@@ -248,8 +250,8 @@ def _is_any(value: Any) -> bool:
     return value is None or value == "ALL" or isinstance(value, dict)
 
 
-def _compared(value: Any) -> str | None:
-    """An attribute as text that is equal if the values count as equal."""
+def _attr_text(value: Any) -> str | None:
+    """Return an attribute as text that is equal if the values count as equal."""
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
     if isinstance(value, list | tuple):
@@ -270,10 +272,6 @@ def _differences(offered: Fields, wanted: Fields) -> list[Mismatch]:
             part == "dtype" or not is_absent or wanted.get(name) == 0
         ):
             lacking = "absent" if is_absent else "unspecified"
-            mismatches.append(
-                Mismatch(
-                    name,
-                    *(lacking if side.get(name) is None else str(side[name]) for side in (offered, wanted)),
-                )
-            )
+            shown = (lacking if side.get(name) is None else str(side[name]) for side in (offered, wanted))
+            mismatches.append(Mismatch(name, *shown))
     return mismatches

@@ -1,4 +1,4 @@
-"""A package on disk. Each file is read, and checked, when a call first needs it."""
+"""Open a package on disk, and serve calls from it. A file is read and checked when it is first needed."""
 
 import enum
 import os
@@ -40,6 +40,8 @@ from opdock.runtime.support.call_sites import warn_of_fallback
 
 
 class Package:
+    """One folder of `OPDOCK_OPP_PATH`, as one device sees it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         if not os.path.exists(root / layout.MANIFEST):
@@ -60,13 +62,13 @@ class Package:
         self._source = self._read_source()
         self._lock = threading.Lock()
         self._configs = list_files(self._path(layout.configs(self.backend)), JSON_SUFFIX)
-        self._owners = self._read_ops_info()
+        self._config_op_types = self._read_ops_info()
         self._selectors: dict[str, Selector | None] = {}
         self._binaries: dict[str, tuple[KernelBinary, CompileInfo]] = {}
         self._warned_of: set[str] = set()
 
     def attach(self, context: Context) -> None:
-        """Check that the device can run it, and offer the device its runtime."""
+        """Check that the device can run the package, and offer the device the package's runtime."""
         origin = str(self.root / layout.MANIFEST)
         if not (toolchain := context.binaries.toolchain):
             raise PackageError(
@@ -89,12 +91,12 @@ class Package:
         return self._manifest.source is not None and op_type in self._manifest.source.defines
 
     def serves(self, op_type: str, dtype: np.dtype[Any]) -> bool:
-        """Whether any of its binaries for the operator takes this dtype first."""
+        """Return whether any of the operator's binaries takes a first input of this dtype."""
         selector = self._selector(op_type)
         return selector is not None and dtype.name in selector.first_dtypes
 
     def compiled(self, call: Call, implementation: Implementation) -> Implementation | None:
-        """A user's implementation with the package's binary for kernels, if it is of the same source."""
+        """Return a user's implementation with the package's binary as its kernels, if built from them."""
         if not (entry := self._select(call)):
             return None
         binary, _ = self._binary(call, entry)
@@ -153,10 +155,10 @@ class Package:
     def verdicts(self, call: Call) -> list[Verdict]:
         if not (selector := self._selector(call.definition.op_type)):
             return []
-        packed = _private_formats(call)
+        packed = _format_mismatches(call)
         return [
             Verdict(
-                str(self.root / layout.KERNELS / _binary_path(path)),
+                str(self.root / layout.KERNELS / binary_path(path)),
                 [*packed, *mismatches],
                 is_chosen and not packed,
             )
@@ -184,10 +186,10 @@ class Package:
 
     def _select(self, call: Call) -> Entry | None:
         selector = self._selector(call.definition.op_type)
-        return selector.select(query_of(call)) if selector and not _private_formats(call) else None
+        return selector.select(query_of(call)) if selector and not _format_mismatches(call) else None
 
     def _own_attrs(self, call: Call, own: Definition) -> Mapping[str, Any]:
-        """The call's attributes for the package's definition, which may be another copy of the caller's."""
+        """Bind the call's attributes to the package's definition, which may be a copy of the caller's."""
         if own is call.definition:
             return call.attrs
         if not own.has_formula_of(call.definition):
@@ -201,36 +203,38 @@ class Package:
         return own.bind(call.inputs, plain)[1]
 
     def _read_source(self) -> bytes:
-        """Now, since the package may be built again while this process runs."""
+        """Read and check the Python file. This is done at once, as a rebuild may replace it later."""
         path = self._path(layout.HOST_CODE)
         source = read_source(path)
         require_digest(self._manifest.source.sha256 if self._manifest.source else "none", str(path), source)
         return source
 
     def _read_ops_info(self) -> dict[str, str]:
-        """The op type of each config that the package names itself."""
-        folder, owners = layout.ops_info(self.backend), {}
+        """Register the configs that the package names itself, and return the op type of each by file name."""
+        folder, op_types = layout.ops_info(self.backend), {}
         for name in list_files(self._path(folder), JSON_SUFFIX):
             path = self._path(folder / name)
             for op_type, info in OpInfo.each_of(read_json(path), str(path)).items():
                 if op_type and info.op_file:
                     file_name = info.op_file.value + JSON_SUFFIX
                     OP_TYPES.config_names.update(OP_TYPES.add(op_type), file_name)
-                    owners[file_name] = op_type
+                    op_types[file_name] = op_type
                     if file_name not in self._configs:
                         raise PackageError(
                             f"{path} names the config {file_name}, which is missing; "
                             "copy or build the package again",
                             code=Status.PACKAGE_NOT_FOUND,
                         )
-        return owners
+        return op_types
 
     def _config_path(self, op_type: str) -> Path | None:
         candidates = OP_TYPES.config_names.candidates(OP_TYPES.id_of(op_type))
         found = (
             name
             for name in candidates
-            if name in self._configs and name != layout.INDEX and self._owners.get(name, op_type) == op_type
+            if name in self._configs
+            and name != layout.INDEX
+            and self._config_op_types.get(name, op_type) == op_type
         )
         name = next(found, None)
         return self._path(layout.configs(self.backend) / name) if name else None
@@ -245,27 +249,24 @@ class Package:
     def _binary(self, call: Call, entry: Entry) -> tuple[KernelBinary, CompileInfo]:
         if entry.path not in self._binaries:
             config = self._config_path(call.definition.op_type)
-            described, image_path = (
-                self._path(layout.KERNELS / each, config) for each in (entry.path, _binary_path(entry.path))
+            json_path, image_path = (
+                self._path(layout.KERNELS / each, config) for each in (entry.path, binary_path(entry.path))
             )
-            self._binaries[entry.path] = self._read_binary(described, image_path)
+            self._binaries[entry.path] = self._read_binary(json_path, image_path)
         return self._binaries[entry.path]
 
-    def _read_binary(self, described: Path, image_path: Path) -> tuple[KernelBinary, CompileInfo]:
-        record = BuiltKernelJson.of(read_json(described), str(described))
-        target = record.compile_info.target
+    def _read_binary(self, json_path: Path, image_path: Path) -> tuple[KernelBinary, CompileInfo]:
+        record = BuiltKernelJson.of(read_json(json_path), str(json_path))
+        target, source_digest = record.compile_info.target, record.compile_info.source_digest
         require_target(target.value(), self._target, str(image_path))
-        if (target.vector_width, record.compile_info.source_digest) != (
-            self.vector_width,
-            sha256(self._source),
-        ):
+        if target.vector_width != self.vector_width or source_digest != sha256(self._source):
             raise PackageError(
                 f"{image_path} is from another build than the rest of its package, as this device found it; "
                 "open a new device, or build the package again",
                 code=Status.INVALID_FILE,
             )
         magics = [
-            checked_magic(text, str(described))
+            checked_magic(text, str(json_path))
             for text in (record.magic, *(item.magic for item in record.kernel_list))
             if text is not None
         ]
@@ -286,7 +287,7 @@ class Package:
                     if fill
                 },
                 source_id=item.source_id,
-            ).value(str(described))
+            ).value(str(json_path))
             for item in record.kernel_list
         )
         binary = KernelBinary(
@@ -309,7 +310,7 @@ def read_config(path: Path) -> OpConfig:
 
 
 def op_type_of(path: Path, config: OpConfig) -> str:
-    """A config does not say, but its keys or its name may."""
+    """Infer a config's op type from its keys or its file name, since no field states it."""
     in_keys = (key.partition("/")[0] for entry in config.bin_list for key in entry.simplified_key)
     known = OP_TYPES.config_names.op_type_of(path.name)
     return next(in_keys, OP_TYPES.name_of(known) if known else path.stem)
@@ -331,23 +332,16 @@ def query_of(call: Call) -> Query:
     inputs = [*map(slot, call.inputs[:named]), *([slot(*call.inputs[named:])] if call.inputs[named:] else [])]
     mode, deterministic = call.preference
     required = call.required_mode
-    return Query(
-        inputs,
-        [*map(slot, call.outputs)],
-        list(call.attrs.values()),
-        required or mode,
-        deterministic,
-        None,
-        bool(required),
-    )
+    outputs, attrs = [*map(slot, call.outputs)], list(call.attrs.values())
+    return Query(inputs, outputs, attrs, required or mode, deterministic, is_mode_required=bool(required))
 
 
 def _kernels_of(binary: KernelBinary) -> dict[int, KernelCode]:
     return {function.tiling_key: binary.kernel(function.symbol) for function in binary.functions}
 
 
-def _private_formats(call: Call) -> list[Mismatch]:
-    """A config lets ND stand in for a format that it does not list, which would misread packed weights."""
+def _format_mismatches(call: Call) -> list[Mismatch]:
+    """Refuse packed tensors. A config lets ND stand in for an unlisted format, which would misread them."""
     return [
         Mismatch("format", "ND", spec.format.name)
         for spec in (*call.inputs, *call.outputs)
@@ -355,5 +349,5 @@ def _private_formats(call: Call) -> list[Mismatch]:
     ]
 
 
-def _binary_path(kernel_json: str) -> PurePosixPath:
+def binary_path(kernel_json: str) -> PurePosixPath:
     return PurePosixPath(kernel_json).with_suffix(BIN_SUFFIX)

@@ -1,4 +1,4 @@
-"""The JSON files of a package, with CANN's field names. They are as loose as the files in use are."""
+"""Model the JSON files of a package, with CANN's field names, as loosely as the files in use need."""
 
 from typing import Annotated, Any, Literal
 
@@ -9,17 +9,18 @@ from opdock.kernels.binaries.records import Record
 from opdock.operators.packages.dtypes import canonical_dtype
 
 MAX_INPUTS = 32
+ANY_RANK = [-2]
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
 def _tensors(slot: Any) -> Any:
-    """A slot is one tensor, a list of them, or absent."""
+    """Return the tensors of a slot, which JSON gives as one tensor, a list of them, or null."""
     return [
         item
-        for item in _listed(slot)
+        for item in _as_list(slot)
         if item is not None and not (isinstance(item, dict) and item.get("type") == "null")
     ]
 
@@ -28,13 +29,13 @@ Dtype = Annotated[str, AfterValidator(canonical_dtype)]
 Format = Annotated[
     str, StringConstraints(strip_whitespace=True, to_upper=True, pattern=r"^\s*[A-Za-z0-9_]+\s*$")
 ]
-Texts = Annotated[list[str], BeforeValidator(_listed)]
+Texts = Annotated[list[str], BeforeValidator(_as_list)]
 
 
 class TensorRecord(Record):
     dtype: Dtype
     format: Format = "ND"
-    shape: list[int] = Field(default=[-2])
+    shape: list[int] = Field(default=ANY_RANK)
     param_type: str = Field("required", validation_alias=AliasChoices("paramType", "param_type"))
     dtype_match_mode: str | None = None
     dtype_for_bin_query: list[Dtype] | None = None
@@ -72,7 +73,7 @@ class Entry(Record):
 
     @property
     def path(self) -> str:
-        """Of its kernel JSON. An entry with none is skipped."""
+        """The path of the entry's kernel JSON, or "" if it has none and is skipped."""
         return (self.bin_info and self.bin_info.json_file_path) or ""
 
 
@@ -108,7 +109,7 @@ class InitialValue(Record):
 
 
 def _initial_value(item: Any) -> Any:
-    """Older files write 1 for a buffer that starts from zero, and 0 for one that does not."""
+    """Read the older form too: 1 for a buffer that starts from zero, and 0 for one that does not."""
     return ({} if item else None) if isinstance(item, int) else item
 
 
@@ -158,13 +159,13 @@ class CompileInfo(Record):
     metadata: str
     source_digest: str
     tiling: int = Field(ge=0)
-    """Which of the host code's implementations of this operator it was built from."""
+    """The index, among the operator's implementations in the host code, of the one that was built."""
     builder: str | None = None
     """The versions of opdock and Python that built it. The first release did not record them."""
 
 
 class BuiltKernelJson(KernelJson):
-    """With what opdock adds, to be able to run the binary."""
+    """A kernel JSON with the fields that opdock adds, so that it can run the binary."""
 
     compile_info: CompileInfo
     kernel_list: list[BuiltKernelItem] = Field(min_length=1)  # type: ignore[assignment]

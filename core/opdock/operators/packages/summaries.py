@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from opdock.kernels.binaries.files import (
@@ -26,60 +26,60 @@ from opdock.kernels.binaries.manifest import (
 from opdock.kernels.binaries.store import KernelStore
 from opdock.operators.packages import layout
 from opdock.operators.packages.matching import entry_modes
-from opdock.operators.packages.package import Package, checked_config, op_type_of
-from opdock.operators.packages.schema import Entry, IndexedOp, KernelJson, OpInfo, TensorRecord
+from opdock.operators.packages.package import Package, binary_path, checked_config, op_type_of
+from opdock.operators.packages.schema import ANY_RANK, Entry, IndexedOp, KernelJson, OpInfo, TensorRecord
 from opdock.plugin import PackageError
 
 Lines = Iterator[tuple[str, str]]
 
 
 def summary(path: Path) -> Lines:
-    """Labelled lines. What is missing or unknown is a note; what is damaged raises."""
+    """Describe a file or folder in (label, text) lines. What is missing gives a note; damage raises."""
     if os.path.isdir(path):
-        return _package(path)
+        return _describe_package(path)
     if path.suffix == BIN_SUFFIX and os.path.exists(path.with_suffix(JSON_SUFFIX)):
         path = path.with_suffix(JSON_SUFFIX)
-    if path.suffix.lower() != JSON_SUFFIX and not (data := read_file(path)).lstrip(
-        b"\xef\xbb\xbf \t\r\n"
-    ).startswith(b"{"):
-        return _store(path, KernelStore.parse(data, str(path)))
+    if path.suffix.lower() != JSON_SUFFIX:
+        data = read_file(path)
+        if not data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):  # JSON may have a byte-order mark
+            return _describe_store(path, KernelStore.parse(data, str(path)))
     document = read_json(path)
     keys = document.keys() if isinstance(document, dict) else set()
     inner = {key for name in keys if isinstance(document[name], dict) for key in document[name]}
     if "binList" in keys:
-        return _config(path, document)
+        return _describe_config(path, document)
     if keys & {"binFileName", "kernelName", "kernelList"}:
-        return _kernel(path, document)
+        return _describe_kernel(path, document)
     if "formatVersion" in keys and path.name == layout.MANIFEST:
-        return _package(path.parent)
+        return _describe_package(path.parent)
     if inner & {"binaryList", "staticList"} or (document == {} and path.name == layout.INDEX):
-        return _index(path, document)
+        return _describe_index(path, document)
     if "opFile" in inner:
-        return _ops_info(path, document)
+        return _describe_ops_info(path, document)
     raise PackageError(
         f"{path} has no binList, binaryList or kernelName, so it is not a config, "
         "an index or a kernel JSON; give one of those, or a kernel store"
     )
 
 
-def _config(path: Path, document: Any) -> Lines:
+def _describe_config(path: Path, document: Any) -> Lines:
     config = checked_config(document, path)
     entries = [entry for entry in config.bin_list if entry.path]
     yield "config", f"{path}: {op_type_of(path, config)}, {_count(len(entries), 'binary')}"
     for entry in entries:
         yield "binary", entry.path
-        yield "", _served(entry)
+        yield "", _signature(entry)
     if skipped := len(config.bin_list) - len(entries):
         yield "note", f"{skipped} of its entries name no binary, and are skipped"
-    yield from _missing(path, [str(PurePosixPath(entry.path).with_suffix(BIN_SUFFIX)) for entry in entries])
-    yield from _version(path)
+    yield from _note_missing(path, [str(binary_path(entry.path)) for entry in entries])
+    yield from _describe_version(path)
 
 
-def _served(entry: Entry) -> str:
+def _signature(entry: Entry) -> str:
     def slot(tensors: Sequence[TensorRecord]) -> str:
         shown = [
             tensor.dtype
-            + ("" if tensor.shape == [-2] else str(tensor.shape))
+            + ("" if tensor.shape == ANY_RANK else str(tensor.shape))
             + ("" if tensor.format == "ND" else f":{tensor.format}")
             for tensor in tensors
         ]
@@ -91,34 +91,32 @@ def _served(entry: Entry) -> str:
     return f"({inputs}) -> {outputs}; {modes}, deterministic {entry.deterministic}{attrs}"
 
 
-def _index(path: Path, document: Any) -> Lines:
+def _describe_index(path: Path, document: Any) -> Lines:
     ops = IndexedOp.each_of(document, str(path))
     binaries = {name: [*op.binary_list, *op.static_list] for name, op in ops.items() if op.model_fields_set}
     yield "index", f"{path}: {_count(len(binaries), 'operator')}"
     for name, each in binaries.items():
         keys = sum(len(binary.simplified_key) for binary in each)
         yield "operator", f"{name}: {_count(len(each), 'binary')}, {_count(keys, 'key')}"
-    yield from _missing(path, [binary.bin_path for each in binaries.values() for binary in each])
-    yield from _version(path)
+    yield from _note_missing(path, [binary.bin_path for each in binaries.values() for binary in each])
+    yield from _describe_version(path)
 
 
-def _ops_info(path: Path, document: Any) -> Lines:
+def _describe_ops_info(path: Path, document: Any) -> Lines:
     ops = OpInfo.each_of(document, str(path))
     yield "ops-info", f"{path}: {_count(len(ops), 'operator')}"
     for name, op in ops.items():
         yield "operator", f"{name}: {op.op_file.value + JSON_SUFFIX if op.op_file else 'names no config'}"
 
 
-def _kernel(path: Path, document: Any) -> Lines:
+def _describe_kernel(path: Path, document: Any) -> Lines:
     kernel = KernelJson.of(document, str(path))
     yield "kernel", f"{path}: {kernel.bin_file_name or kernel.kernel_name}"
     yield "core", f"{kernel.core_type or 'not given'}, magic {kernel.magic or 'not given'}"
     yield "blocks", "set by tiling" if kernel.block_dim == -1 else str(kernel.block_dim)
     if kernel.workspace:
-        yield (
-            "workspace",
-            ", ".join("set by tiling" if size == -1 else f"{size} bytes" for size in kernel.workspace.size),
-        )
+        sizes = ("set by tiling" if size == -1 else f"{size} bytes" for size in kernel.workspace.size)
+        yield "workspace", ", ".join(sizes)
     functions = [
         (f"key {item.tiling_key}: {item.kernel_name}", item.parameters) for item in kernel.kernel_list
     ]
@@ -139,24 +137,18 @@ def _kernel(path: Path, document: Any) -> Lines:
         image = read_file(binary)
         if kernel.sha256 is not None:
             require_digest(kernel.sha256, str(binary), image)
-        yield (
-            "binary",
-            f"{binary}, {len(image):,} bytes, "
-            f"{'no digest is recorded' if kernel.sha256 is None else 'its digest matches'}",
-        )
-    yield from _version(path)
+        digest = "no digest is recorded" if kernel.sha256 is None else "its digest matches"
+        yield "binary", f"{binary}, {len(image):,} bytes, {digest}"
+    yield from _describe_version(path)
 
 
-def _store(path: Path, store: KernelStore) -> Lines:
+def _describe_store(path: Path, store: KernelStore) -> Lines:
     yield "store", f"{path}: {_count(len(store), 'item')}"
     listed = set()
     if next(iter(store)) == MANIFEST_ITEM:
         origin = f"the manifest of {path}"
-        listed = yield from _manifest(
-            parse_json(store[MANIFEST_ITEM], origin),
-            origin,
-            partial(listed_item, path, store),
-        )
+        document = parse_json(store[MANIFEST_ITEM], origin)
+        listed = yield from _describe_manifest(document, origin, partial(listed_item, path, store))
     else:
         yield "note", "the format version is missing, since it has no manifest; opdock cannot run from it"
     for name, content in store.items():
@@ -164,7 +156,7 @@ def _store(path: Path, store: KernelStore) -> Lines:
             yield "item", f"{name}, {len(content):,} bytes"
 
 
-def _package(root: Path) -> Lines:
+def _describe_package(root: Path) -> Lines:
     origin = layout.inside(root, layout.MANIFEST, root)
     if not origin.exists():
         raise PackageError(
@@ -179,34 +171,30 @@ def _package(root: Path) -> Lines:
         path = layout.inside(root, layout.shared_binary(str(backend), name), origin)
         return str(path), read_file(path) if path.exists() else None
 
-    yield from _manifest(document, str(origin), read)
+    yield from _describe_manifest(document, str(origin), read)
     if format_version(document, str(origin)) == FORMAT_VERSION:
         Package(root)  # which checks its source and the names of its configs
         folder = layout.inside(root, layout.configs(str(backend)), origin)
         if (index := folder / layout.INDEX).exists():
-            yield next(_index(index, read_json(index)))
+            yield next(_describe_index(index, read_json(index)))
         for path in [folder / name for name in list_files(folder, JSON_SUFFIX) if name != layout.INDEX]:
-            yield from _checked_operator(root, path)
+            yield from _describe_operator(root, path)
 
 
-def _checked_operator(root: Path, path: Path) -> Lines:
-    """A config, with the notes and failures of its kernels."""
+def _describe_operator(root: Path, path: Path) -> Lines:
+    """Describe a config, and add the notes and failures of its kernels."""
     document = read_json(path)
-    yield from (line for line in _config(path, document) if line[0] != "version")
+    yield from (line for line in _describe_config(path, document) if line[0] != "version")
     for entry in checked_config(document, path).bin_list:
-        if (
-            entry.path
-            and (kernel := layout.inside(root, layout.KERNELS / entry.path, path))
-            .with_suffix(BIN_SUFFIX)
-            .exists()
-        ):
-            yield from (line for line in _kernel(kernel, read_json(kernel)) if line[0] == "note")
+        kernel = layout.inside(root, layout.KERNELS / entry.path, path) if entry.path else None
+        if kernel and kernel.with_suffix(BIN_SUFFIX).exists():
+            yield from (line for line in _describe_kernel(kernel, read_json(kernel)) if line[0] == "note")
 
 
-def _manifest(
+def _describe_manifest(
     document: Any, origin: str, read: Callable[[str], tuple[str, bytes | None]]
 ) -> Generator[tuple[str, str], None, set[str]]:
-    """Returns the names of the items that it has described."""
+    """Describe a manifest, and return the names of the items that were described."""
     if (version := format_version(document, origin)) != FORMAT_VERSION:
         yield "note", f"its format version is {version}, and this release reads version {FORMAT_VERSION}"
         return set()
@@ -227,26 +215,23 @@ def _manifest(
         if not (binary := binaries.get(item.name)):
             yield "runtime", f"{item.name}, {len(image):,} bytes"
             continue
-        form = (
-            "static"
-            if binary.static
-            else f"tiling keys {[function.tiling_key for function in binary.functions]}"
-        )
+        keys = [function.tiling_key for function in binary.functions]
+        form = "static" if binary.static else f"tiling keys {keys}"
         yield "binary", f"{item.name}, {len(image):,} bytes, {form}"
         if binary.magic not in MAGICS:
             yield "note", f"the magic {binary.magic} is unknown"
     return {item.name for item in manifest.items()}
 
 
-def _missing(path: Path, binaries: Sequence[str]) -> Lines:
-    """Paths start at the nearest folder named `kernel`, or for a file outside a package, at its own."""
+def _note_missing(path: Path, binaries: Sequence[str]) -> Lines:
+    """Note missing binaries. Their paths start at the nearest `kernel` folder, or else at the file's own."""
     folders = path.absolute().parents
     root = next((folder for folder in folders if folder.name == layout.KERNELS.name), folders[0])
     if missing := [name for name in binaries if not os.path.isfile(layout.inside(root, name, path))]:
         yield "note", f"{len(missing)} of {len(binaries)} binaries are missing, such as {missing[0]}"
 
 
-def _version(path: Path) -> Lines:
+def _describe_version(path: Path) -> Lines:
     root = next(
         (folder.parent for folder in path.absolute().parents if folder.name == layout.CONTENT.name), None
     )

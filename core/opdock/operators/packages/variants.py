@@ -1,4 +1,4 @@
-"""What a package must hold: for each implementation and set of dtypes, the kernels that it reaches."""
+"""Work out which binaries a package needs: one for each implementation and set of dtypes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from opdock.plugin import ArgumentError, DeviceInfo, FunctionSource, Implementat
 from opdock.plugin.modes import each_mode
 
 CORE_COUNTS = 1, 64
-"""Tried beside the device's own, since a package runs on other machines."""
+"""The core counts that are tiled for beside the device's own, since a package runs on other machines."""
 
 
 @dataclass
@@ -23,12 +23,12 @@ class Variant:
 
     implementation: Implementation
     number: int
-    """Of its implementation, among those of the operator."""
+    """The index of the implementation among those of the operator."""
     call: Call
     modes: OpImplMode
     sources: dict[int, FunctionSource] = field(default_factory=dict)
     deterministic_modes: OpImplMode | None = None
-    """Further modes, which it serves only for deterministic calls."""
+    """Further modes, which the variant serves only for deterministic calls."""
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -36,31 +36,35 @@ class Variant:
 
 
 def variants_of(offers: Sequence[Offer], device: DeviceInfo) -> list[Variant]:
-    """Those of one operator, in the order of preference."""
+    """Return the variants of one operator, in the order of preference."""
     variants = [
         variant
         for number, offer in reversed([*enumerate(offers)])
-        for variant in _reached(offer, number, device)
+        for variant in _variants_reached(offer, number, device)
     ]
-    # A config tries one mode for all dtypes. Write out the stand-ins that these objects would have.
+    # A config tries one mode for all dtypes, so each variant lists the modes in which it is the fallback.
     definition = offers[0].definition
     for mode in {mode for variant in variants for mode in each_mode(variant.modes)}:
         for variant in variants if not definition.formula_mode(mode) else ():
-            rivals = [other.implementation for other in variants if other.signature == variant.signature]
-            steady = [*filter(is_deterministic, rivals)]
-            if by_mode(rivals, preferred_modes(mode)) is variant.implementation:
+            alternatives = [
+                other.implementation for other in variants if other.signature == variant.signature
+            ]
+            deterministic = [*filter(is_deterministic, alternatives)]
+            if by_mode(alternatives, preferred_modes(mode)) is variant.implementation:
                 variant.modes |= mode
             elif (
-                mode not in variant.modes and by_mode(steady, preferred_modes(mode)) is variant.implementation
+                mode not in variant.modes
+                and by_mode(deterministic, preferred_modes(mode)) is variant.implementation
             ):
                 variant.deterministic_modes = (variant.deterministic_modes or mode) | mode
     return variants
 
 
-def _reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
+def _variants_reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
+    """Tile an implementation's examples, and collect the kernels that each set of dtypes reaches."""
     implementation, op_type = offer.implementation, offer.definition.op_type
     variants: dict[object, Variant] = {}
-    for call in _calls(offer):
+    for call in _example_calls(offer):
         variant = variants.setdefault(
             _signature(call), Variant(implementation, number, call, implementation.impl_mode)
         )
@@ -74,15 +78,16 @@ def _reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
                             f"{call} gives key {reached} buffers of different dtypes in different launches, "
                             "and a binary has one function for each key; give each use a key of its own"
                         )
-    if missed := set(implementation.kernels) - {
-        key for variant in variants.values() for key in variant.sources
-    }:
+    reached_keys = {key for variant in variants.values() for key in variant.sources}
+    if missed := set(implementation.kernels) - reached_keys:
         raise ArgumentError(
             f"no example of {op_type} reaches the tiling key(s) {sorted(map(int, missed))}, "
             "so their dtypes are unknown; give its implement() more examples=[od.Example(...)]"
         )
-    firsts = {next(spec for spec in variant.call.inputs if spec).dtype for variant in variants.values()}
-    if left_out := [dtype_of(dtype).name for dtype in implementation.dtypes or () if dtype not in firsts]:
+    first_dtypes = {next(spec for spec in variant.call.inputs if spec).dtype for variant in variants.values()}
+    if left_out := [
+        dtype_of(dtype).name for dtype in implementation.dtypes or () if dtype not in first_dtypes
+    ]:
         raise ArgumentError(
             f"no example of {op_type} has a first input of {left_out[0]}; "
             "add one, or give shapes, which stand for all of its dtypes"
@@ -90,7 +95,7 @@ def _reached(offer: Offer, number: int, device: DeviceInfo) -> list[Variant]:
     return list(variants.values())
 
 
-def _calls(offer: Offer) -> Iterator[Call]:
+def _example_calls(offer: Offer) -> Iterator[Call]:
     definition, implementation, examples = offer
     dtypes = [dtype_of(dtype) for dtype in implementation.dtypes or [np.float32]]
     for example in examples or [default_example(definition)]:
@@ -119,6 +124,6 @@ def _calls(offer: Offer) -> Iterator[Call]:
 
 
 def _signature(call: Call) -> tuple[object, ...]:
-    """What a config tells apart: a list of inputs goes by its first."""
+    """Return the dtypes by which a config tells calls apart. A list of inputs goes by its first."""
     inputs = call.inputs[: len(call.definition.input_names) + 1]
     return tuple(spec and spec.dtype.name for spec in (*inputs, *call.outputs))
