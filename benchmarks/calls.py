@@ -123,10 +123,9 @@ class Contender:
 
     def __init__(self, python: str, library: str) -> None:
         command = [python, __file__, "--serve", library]
-        self.process: Any = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        self.cases = self.process.stdout.readline().strip().split("|")
+        process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.process = process
+        self.cases = process.stdout.readline().strip().split("|")
 
     def time(self, case: str) -> float:
         print(case, file=self.process.stdin, flush=True)

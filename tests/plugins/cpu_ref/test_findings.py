@@ -169,8 +169,8 @@ def test_long_loops_that_end_are_left_alone(dev):
 
 NEVER_SIGNALLED = """
 import threading, time, opdock as od
-from opdock.runtime.scheduling import deadlocks as stalls
-stalls.PATIENCE = 0.5
+from opdock.runtime.scheduling import deadlocks
+deadlocks.PATIENCE = 0.5
 dev, notify = od.open(), od.Notify()
 {start}
 dev.default_stream.wait(notify)
@@ -178,13 +178,13 @@ dev.synchronize()
 print("signalled")
 """
 SIGNAL_DURING_THE_LOOK = """
-def look_slowly(watch, look=stalls.Watch._stalls):
+def look_slowly(watch, look=deadlocks.DeadlockWatch._stalls):
     found = look(watch)
     if found and watch._seen:
         may_signal.set()
         signaller.join()
     return found
-stalls.Watch._stalls, may_signal, side = look_slowly, threading.Event(), dev.stream()
+deadlocks.DeadlockWatch._stalls, may_signal, side = look_slowly, threading.Event(), dev.stream()
 (signaller := threading.Thread(target=lambda: may_signal.wait() and side.signal(notify))).start()
 """
 

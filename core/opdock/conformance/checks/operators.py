@@ -94,7 +94,7 @@ def _run(trial: Trial, op: Operator, mode: OpImplMode, case: Case) -> None:
     memories = [dev.tensor(_poisoned(wanted)) for wanted in results]
     out = [memory[_inside(each)].reshape(each.shape) for memory, each in zip(memories, results, strict=True)]
     try:
-        if case.prepack and tensors[1]:
+        if case.prepack and tensors[1] is not None:
             tensors[1] = op.prepack(case.prepack, tensors[1], **case.attrs)
         plan = op.plan(*tensors, out=out, impl_mode=mode, **case.attrs)
     except UnsupportedError:
