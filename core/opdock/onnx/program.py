@@ -193,7 +193,7 @@ class DeviceRunner:
         tensors = [None if array is None else self._stream.device.tensor(array) for array in inputs]
         prepared = self._planner.prepare(op._definition, tensors, attrs)
         device, timeline = self._stream.device, self._stream._timeline
-        results = prepared.submit_any(device, input_bindings(tensors), None, timeline, node=node.name)
+        results = prepared.submit(device, input_bindings(tensors), None, timeline, node=node.name)
         return [tensor.numpy() for tensor in (results if isinstance(results, tuple) else [results])]
 
     def run_on_host(self, node: Node, reason: str, action: Callable[[], list[Held]]) -> list[Held]:

@@ -28,7 +28,7 @@ from opdock.runtime.launching.host_launches import HostLaunch, Outcome
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.scheduling.timeline import Timeline
 from opdock.runtime.streams.events import Event
-from opdock.runtime.streams.stream import Stream, require_running, timeline_of
+from opdock.runtime.streams.stream import require_running
 from opdock.runtime.tensors.tensor import Tensor, owned, signature_of, tensor_on
 
 Outputs = Tensor | Sequence[Tensor]
@@ -65,23 +65,23 @@ class PreparedCall(CacheEntry):
     user_kernels: tuple[tuple[Launchable, KernelCode], ...] = ()
     user_functions: tuple[tuple[FollowedFunction, int], ...] = ()
     """The user's shape rule and tiling function, each with the version that gave this call."""
-    _specs: list[TensorSpec] = field(init=False)
+    specs: list[TensorSpec] = field(init=False)
     """The spec of each binding but the workspace."""
-    _sizes: list[int] = field(init=False)
+    sizes: list[int] = field(init=False)
     _input_count: int = field(init=False)
-    _may_be_any_input: bool = field(init=False)
-    _simple_output: str | None = field(init=False)
+    may_overwrite_any_input: bool = field(init=False)
+    simple_output: str | None = field(init=False)
     """The signature of its output, if that one tensor is all that it needs beside its inputs."""
 
     def __post_init__(self) -> None:
         definition, first = self.call.definition, self.call.outputs[0]
-        self._specs = [spec for spec in (*self.call.inputs, *self.call.outputs) if spec]
-        self._sizes = [spec.nbytes for spec in self._specs]
-        self._input_count = len(self._specs) - len(self.call.outputs)
-        self._may_be_any_input = definition.in_place and len(set(self._specs)) == 1
+        self.specs = [spec for spec in (*self.call.inputs, *self.call.outputs) if spec]
+        self.sizes = [spec.nbytes for spec in self.specs]
+        self._input_count = len(self.specs) - len(self.call.outputs)
+        self.may_overwrite_any_input = definition.in_place and len(set(self.specs)) == 1
         is_simple = self.executable and not (self.executable.cleans or self.workspace_size)
         is_simple = is_simple and len(self.call.outputs) == 1 and definition.knows_shapes_beforehand
-        self._simple_output = signature_of(self.context.session_id, first, False) if is_simple else None
+        self.simple_output = signature_of(self.context.session_id, first, False) if is_simple else None
         self.nbytes = self.executable.nbytes if self.executable else self.nbytes
 
     def is_current(self) -> bool:
@@ -97,43 +97,12 @@ class PreparedCall(CacheEntry):
             return Executable(context, self.host.commands(context, self.config, outcome))
         if executable and outcome:
             read = reading_shapes(
-                context, self.call.definition.op_type, len(self._specs), self.call.outputs, outcome
+                context, self.call.definition.op_type, len(self.specs), self.call.outputs, outcome
             )
             return Executable(context, [*executable.commands, read], executable.cleans)
         return executable or Executable(context, [])
 
     def submit(
-        self, device: DeviceBase, bindings: list[Binding], out: Outputs | None, stream: Stream | None
-    ) -> Any:
-        """Queue the call and return its outputs. `bindings` are those of its inputs, and are added to."""
-        context, executable, signature = self.context, self.executable, self._simple_output
-        self.last_used = context.calls.clock
-        timeline = device._default_timeline if stream is None else timeline_of(device, stream)
-        # The usual calls take the same steps as in `submit_any`, for one output and with no loops.
-        if signature and executable and out is None:
-            allocation = context.allocate(self._sizes[-1], timeline)
-            lease: Any = allocation.lease
-            bindings.append((lease.chunk.memory, 0, lease))
-            if timeline.submit(executable, bindings):
-                context.pool.watch(allocation)
-            elif context.hazards.captures:
-                self.note_new_outputs(timeline, bindings[-1:])
-            return Tensor(device, allocation, 0, self._specs[-1], signature)
-        if executable and isinstance(out, Tensor) and out._signature == signature:
-            allocation, offset = out._allocation, out._offset
-            if (lease := allocation.lease) and not allocation.read_only_because:
-                is_apart = True
-                for _, start, other in bindings:
-                    if other is lease and not (start == offset and self._may_be_any_input):
-                        is_apart = False
-                bindings.append((lease.chunk.memory, offset, lease))
-                if not is_apart:
-                    self.check_overlap(bindings)
-                timeline.submit(executable, bindings)
-                return out
-        return self.submit_any(device, bindings, out, timeline)
-
-    def submit_any(
         self,
         device: DeviceBase,
         bindings: list[Binding],
@@ -143,7 +112,7 @@ class PreparedCall(CacheEntry):
         executable: Executable | None = None,
         node: str | None = None,
     ) -> Any:
-        """Do what `submit` does, for any call.
+        """Queue the call and return its outputs. `bindings` are those of its inputs, and are added to.
 
         A plan may give its user's workspace and its own executable, and a model the name of its node.
         """
@@ -159,8 +128,7 @@ class PreparedCall(CacheEntry):
             bindings.append(self._checked_workspace(device, workspace, bindings))
         elif self.workspace_size:
             new.append(context.allocate(self.workspace_size, timeline))
-            lease: Any = new[-1].lease
-            bindings.append((lease.chunk.memory, 0, lease))
+            bindings.append(new[-1].binding)
 
         executable = executable or self.new_executable(outcome)
         executable.check_cleans(bindings)
@@ -169,10 +137,10 @@ class PreparedCall(CacheEntry):
                 context, [replace(x, label=x.label_in(node)) for x in executable.commands]
             )
         task = timeline.submit(executable, bindings)
-        for allocation in new if task else ():
+        for allocation in new if task or context.hazards.captures else ():
             context.pool.watch(allocation)
         if out is None:
-            self.note_new_outputs(timeline, bindings[self._input_count : len(self._specs)])
+            self.note_new_outputs(timeline, bindings[self._input_count : len(self.specs)])
         if not outcome:
             return unpacked(outputs)
         done = Event(device, task)
@@ -210,7 +178,7 @@ class PreparedCall(CacheEntry):
 
     def check_overlap(self, bindings: Sequence[Binding]) -> None:
         """Refuse an output that overlaps another tensor, unless it may be, and is, that very input."""
-        specs, sizes = self._specs, self._sizes
+        specs, sizes = self.specs, self.sizes
         for written in range(self._input_count, len(specs)):
             _, start, lease = bindings[written]
             for number in range(written):
@@ -244,7 +212,7 @@ class PreparedCall(CacheEntry):
             raise self.call.refusal(
                 f"got a workspace at byte {region.start}; it must start at a multiple of {ALIGNMENT}"
             )
-        for (_, start, lease), nbytes in zip(bindings, self._sizes, strict=True):
+        for (_, start, lease), nbytes in zip(bindings, self.sizes, strict=True):
             if region.overlaps(region._replace(lease=lease, start=start, stop=start + nbytes)):
                 raise self.call.refusal(
                     "got a workspace that overlaps one of its tensors; give it memory of its own"

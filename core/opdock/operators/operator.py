@@ -32,7 +32,7 @@ from opdock.plugin import (
 from opdock.plugin.modes import checked_deterministic, checked_mode, each_mode
 from opdock.plugin.operators import TilingFunction
 from opdock.runtime.launching.binary import is_tiling_key
-from opdock.runtime.streams.stream import Stream
+from opdock.runtime.streams.stream import Stream, timeline_of
 from opdock.runtime.tensors.specs import checked_dtype, host_array
 from opdock.runtime.tensors.tensor import Tensor, owned
 
@@ -66,9 +66,9 @@ class Operator:
         key: list[object] = [definition.cache_token]
         bindings = []
         for tensor in inputs:
-            if isinstance(tensor, Tensor) and (lease := tensor._allocation.lease):
+            if isinstance(tensor, Tensor) and (binding := tensor._allocation.binding):
                 key.append(tensor._signature)
-                bindings.append((lease.chunk.memory, tensor._offset, lease))
+                bindings.append((binding[0], tensor._offset, binding[2]) if tensor._offset else binding)
                 device = tensor._device
             else:
                 key.append(None if tensor is None else _MISS)
@@ -78,12 +78,38 @@ class Operator:
             except NoExactKeyError:
                 key.append(_MISS)
 
-        prepared = device._context.calls.entries.get(tuple(key)) if device else None
+        prepared: Any = device._context.calls.entries.get(tuple(key)) if device else None
         if not prepared or (prepared.user_functions and not prepared.is_current()):
             device = device_of(definition, inputs, options)
             prepared = Planner(device).prepare(definition, inputs, options)
             bindings = input_bindings(inputs)
-        return prepared.submit(device, bindings, out, stream)
+        context, executable, signature = prepared.context, prepared.executable, prepared.simple_output
+        prepared.last_used = context.calls.clock
+        timeline = device._default_timeline if stream is None else timeline_of(device, stream)
+
+        # The two usual cases take the steps of `PreparedCall.submit` right here, for their one output.
+        if signature and out is None:
+            allocation = context.allocate(prepared.sizes[-1], timeline)
+            bindings.append(allocation.binding)
+            if timeline.submit(executable, bindings):
+                context.pool.watch(allocation)
+            elif context.hazards.captures:
+                context.pool.watch(allocation)
+                prepared.note_new_outputs(timeline, bindings[-1:])
+            return Tensor(device, allocation, 0, prepared.specs[-1], signature)
+        if isinstance(out, Tensor) and out._signature == signature:
+            allocation, offset = out._allocation, out._offset
+            if (lease := allocation.lease) and not allocation.read_only_because:
+                is_apart = True
+                for _, start, other in bindings:
+                    if other is lease and not (start == offset and prepared.may_overwrite_any_input):
+                        is_apart = False
+                bindings.append((lease.chunk.memory, offset, lease) if offset else allocation.binding)
+                if not is_apart:
+                    prepared.check_overlap(bindings)
+                timeline.submit(executable, bindings)
+                return out
+        return prepared.submit(device, bindings, out, timeline)
 
     def plan(
         self,
@@ -244,7 +270,7 @@ def converted(planner: Planner, weights: Tensor, format: Format) -> Tensor:
     weights._ready(ParameterKind.IN)
     stream = weights.device.stream()
     prepared = planner.prepare(trans_data._definition, [weights], {"format": format})
-    packed: Tensor = prepared.submit(weights.device, input_bindings([weights]), None, stream)
+    packed: Tensor = prepared.submit(weights.device, input_bindings([weights]), None, stream._timeline)
     stream.synchronize()
     return packed
 

@@ -88,7 +88,7 @@ class Plan:
                 out is None and not (inputs and self._owns_outputs) and self._result is not None
             )
             bindings, out = input_bindings(inputs or self._inputs), self._result if uses_own_outputs else out
-            result = prepared.submit_any(device, bindings, out, timeline, workspace, self._executable)
+            result = prepared.submit(device, bindings, out, timeline, workspace, self._executable)
             if not uses_own_outputs:
                 return result
         if self._has_unwritten_outputs:

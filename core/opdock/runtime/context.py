@@ -16,6 +16,7 @@ from opdock.plugin import (
 )
 from opdock.runtime.driver.connection import Connection
 from opdock.runtime.execution.cache import CallCache
+from opdock.runtime.execution.commands import Command
 from opdock.runtime.loading.binary_store import BinaryStore
 from opdock.runtime.memory.leases import Allocation, Lease, Region, failure_in
 from opdock.runtime.memory.pool import Pool, host_lease, size_class
@@ -122,10 +123,14 @@ class Context(Connection):
         abandoned = self.pool.abandoned(size) if size >= THROTTLED_BYTES else []
         if len(abandoned) < MAX_RUN_AHEAD or (self._slow_task and not self._slow_task.is_over()):
             return
-        tasks = [timeline.last_holder(abandoned[0]) for timeline in self.timelines()]
-        del abandoned
-        for task in filter(None, tasks):
-            if self.may_be_stalled() or not task.timeline.wait(task, STALL_SECONDS):
+        # A graph or an export may hold some, and no wait would bring those back.
+        holders = ([*filter(None, (x.last_holder(lease) for x in self.timelines()))] for lease in abandoned)
+        tasks = next(filter(None, holders), [])
+        del abandoned, holders
+        is_sure_to_end = not any(x.has_queued(Command.may_wait_for_the_host) for x in self.timelines())
+        for task in tasks:
+            is_stalled = task.timeline.has_queued(lambda command: command.may_stall)
+            if is_stalled or not task.timeline.wait(task, None if is_sure_to_end else STALL_SECONDS):
                 self._slow_task = task  # it may be waiting for the host, so it is not waited for again
                 return
 
@@ -171,7 +176,7 @@ class Context(Connection):
         for timeline, alive in self._timelines.copy().items():
             if alive() is None:
                 timeline.poll()
-                if timeline.is_idle and (timeline.is_private or not timeline.unreported_failure):
+                if timeline.is_idle and (timeline.is_private or not timeline.has_failure_to_tell()):
                     shielded(self._retire, timeline)
         with self.lock:
             self.check_open()
@@ -238,12 +243,6 @@ class Context(Connection):
     def cancel(self) -> None:
         for timeline in self.timelines():
             timeline.cancel()
-
-    def dismiss_seen_failures(self) -> None:
-        """Drop each failure that a wait has raised already, on another stream that it reached."""
-        for timeline in self.timelines():
-            if (failure := timeline.unreported_failure) and not failure.is_unseen:
-                failure.reported = True
 
     def report_failures(self, awaited: Iterable[Task] = (), *, are_owed_too: bool = False) -> None:
         """Raise the first failure of the awaited tasks, or that nobody has seen. All streams then work.

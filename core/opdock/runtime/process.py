@@ -72,7 +72,8 @@ def _close_unattended(context: Context) -> None:
         with context.releasing:
             try:
                 context.release()
-                context.dismiss_seen_failures()
+                for timeline in context.timelines():
+                    timeline.dismiss_seen_failure()
                 context.report_failures()
             except Exception as error:
                 if is_interrupt(error):

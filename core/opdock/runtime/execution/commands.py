@@ -75,6 +75,11 @@ class Command:
     def regions(self, bindings: Sequence[Binding]) -> list[Region]:
         return [ref.region(bindings) for ref in self.buffers]
 
+    def may_wait_for_the_host(self) -> bool:
+        """Return whether it may stall, or is a user's callback or lone kernel, which can do anything."""
+        is_lone_kernel = self.label is not None and self.label.op_type is None
+        return self.may_stall or self.kind is StepKind.USER_CODE or is_lone_kernel
+
     def label_in(self, node: str | None) -> Label | None:
         """Return its label as a part of a model's node."""
         return self.label and self.label._replace(node=node)

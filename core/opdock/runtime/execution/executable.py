@@ -120,7 +120,7 @@ class BoundExecutable:
         """The memory epoch at which none of its tensors was found freed."""
         for _, _, lease in bindings:
             lease.stream = ANY_STREAM
-        self.batch = executable.bind(bindings, b"")
+        self.submission = executable, bindings, b"", executable.bind(bindings, b"")
 
     def refuse_freed_memory(self) -> None:
         epoch = memory_epoch.current

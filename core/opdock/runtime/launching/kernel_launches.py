@@ -203,7 +203,8 @@ def launch_kernel(
         arguments.data[arguments.parameter_bytes :],
     )
     key = block_dim, config, tiling_data, arguments.placeholders, *(tensor._signature for tensor in tensors)
-    if not (executable := context.calls.get(key, code)):
+    # Asking for the kernel too keeps it in the cache, and so loaded, for as long as its launches are.
+    if not (context.calls.get(arguments.dtypes, code) and (executable := context.calls.get(key, code))):
         specs = [tensor._spec for tensor in tensors]
         executable = executable_of(device, code, arguments, specs, block_dim, config, _scalar_positions(code))
         context.calls.put(key, executable, code)

@@ -93,16 +93,18 @@ class Lease:
 class Allocation:
     """What a tensor and its views share. Its lease is None once it is freed."""
 
-    __slots__ = ("__weakref__", "lease", "read_only_because")
+    __slots__ = ("__weakref__", "binding", "lease", "read_only_because")
 
     def __init__(self, lease: Lease) -> None:
         self.lease: Lease | None = lease
+        self.binding: Any = lease.chunk.memory, 0, lease
+        """The `Binding` of its first byte, or None with the lease. It spares each call a new tuple."""
         self.read_only_because: str | None = None
 
     def free(self) -> None:
         epoch = object()
         if lease := self.lease:  # in one step, which no interrupt can part
-            self.lease, memory_epoch.current = None, epoch
+            self.lease, self.binding, memory_epoch.current = None, None, epoch
             lease.is_freed = not lease.chunk.is_borrowed  # other imports may share a borrowed one
 
 

@@ -122,6 +122,11 @@ class Pool:
             watcher.lease = weakref.ref(lease)
             lease.keeps_alive = watcher
 
+    def abandon(self, lease: Lease) -> None:
+        """Count the lease of a freed tensor as abandoned now, since the user may keep the tensor itself."""
+        if isinstance(lease.keeps_alive, _Watcher):
+            self.watch(Allocation(lease))  # which replaces the old watcher, and is gone at once
+
     def abandoned(self, size: int) -> list[Lease]:
         """Return the leases of this size that no tensor holds, in the order in which they were dropped."""
         watchers = self._abandoned[size].copy()

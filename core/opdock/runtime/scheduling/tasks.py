@@ -1,5 +1,6 @@
 """A task is one queued submission, and a task list is what a stream has left to do."""
 
+import sys
 import threading
 import time
 from collections import deque
@@ -11,12 +12,14 @@ from opdock.plugin import ArgumentError, Binding, Launch, ParameterKind, Site, T
 from opdock.runtime.execution.commands import Command
 from opdock.runtime.execution.executable import Executable
 from opdock.runtime.memory.leases import Lease, Region
-from opdock.runtime.support.call_sites import Caller, site_of
+from opdock.runtime.support.call_sites import OUR_FILES, site_of, users_frame
 from opdock.runtime.support.failures import Failure
 from opdock.runtime.support.interrupts import WAIT_SLICE, ThreadIdentity, this_thread
 
 Submission = tuple[Executable, list[Binding], bytes, Any]
 """An executable with no parts, its bindings and scalars, and its batch, or None if it runs on the host."""
+OWN_FRAMES = 3
+"""The frames that are always ours when a task is made: its own, `Timeline.submit`, and that one's caller."""
 
 
 class Task:
@@ -37,15 +40,19 @@ class Task:
     stage = 0
     """The position of the command that is running on the host."""
 
-    def __init__(self, timeline: "TaskList", submission: Submission, caller: Caller) -> None:
+    def __init__(self, timeline: "TaskList", submission: Submission) -> None:
         self.timeline = timeline
         self.submission: Submission | None = submission
-        self.caller = caller
         self.submitter = this_thread.identity
+        frame = sys._getframe(OWN_FRAMES)
+        if frame.f_code.co_filename.startswith(OUR_FILES):
+            frame = users_frame(frame)
+        self._code, self._offset = frame.f_code, frame.f_lasti
 
     @property
     def site(self) -> Site:
-        return site_of(self.caller)
+        """The file and line of the user's call that made it."""
+        return site_of(self._code, self._offset)
 
     @property
     def turn(self) -> Turn | None:
@@ -128,6 +135,16 @@ class TaskList:
         """Return a failure of this thread's own work that it has not seen, even if another thread has."""
         failure = self._owed.get(this_thread.identity) if self._owed else None
         return failure if failure and this_thread.identity in failure.untold else None
+
+    def has_failure_to_tell(self) -> bool:
+        """Return whether some wait, on any thread, has yet to raise a failure of this stream."""
+        is_owed = any(thread() and thread in failure.untold for thread, failure in self._owed.items())
+        return is_owed or bool(self.unreported_failure)
+
+    def dismiss_seen_failure(self) -> None:
+        """Drop a failure that a wait has raised already, on another stream that it reached."""
+        if (failure := self.unreported_failure) and not failure.is_unseen:
+            failure.reported = True
 
     def tail(self) -> Task | None:
         """Return the task that stands for all work so far, or None if all went well and is over."""

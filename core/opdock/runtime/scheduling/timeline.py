@@ -29,7 +29,6 @@ from opdock.runtime.scheduling.hazards import HazardCheck
 from opdock.runtime.scheduling.indirect_launch import IndirectLauncher
 from opdock.runtime.scheduling.tasks import Submission, Task, TaskList
 from opdock.runtime.scheduling.waiters import waiters_of
-from opdock.runtime.support.call_sites import caller
 from opdock.runtime.support.failures import Failure
 from opdock.runtime.support.interrupts import (
     WAIT_SLICE,
@@ -42,8 +41,6 @@ from opdock.runtime.support.interrupts import (
 
 THREAD_LINGER = 1.0
 """Seconds that the backlog's thread stays after its last task."""
-OWN_FRAMES = 3
-"""The frames between `caller` and a user's call that are always ours: itself, `submit`, and its caller."""
 
 
 class Timeline(TaskList):
@@ -90,7 +87,9 @@ class Timeline(TaskList):
         if connection.dumper or connection.profiler:
             executable, bound = self._traced(executable), None
         try:
-            batch = bound.batch if bound else (executable.binder or executable.bind)(bindings, scalars)
+            batch = (
+                bound.submission[3] if bound else (executable.binder or executable.bind)(bindings, scalars)
+            )
         except Exception as error:
             connection.backend.blame("scheduler", error)
 
@@ -111,14 +110,19 @@ class Timeline(TaskList):
                         if lease.stream is not self:
                             lease.stream = self if lease.stream is None else ANY_STREAM
                 if queue and len(self._pending) < QUEUE_DEPTH:
-                    self._last = task = Task(self, (executable, bindings, scalars, batch), caller(OWN_FRAMES))
+                    submission = bound.submission if bound else (executable, bindings, scalars, batch)
+                    self._last = task = Task(self, submission)
                     self._pending.append(task)
-                    if not self._dispatch(task):
+                    try:  # as `_dispatch` does, without the cost of a call
+                        queue.submitted += 1
+                        queue.submit(batch)
+                        task.ticket = queue.submitted
+                    except Exception as error:
+                        self._note_refusal(task, queue, error)
                         self._defer(task)
                     return task
-            origin = caller(OWN_FRAMES)
             parts = zip(executable.parts, batch, strict=True) if executable.parts else [(executable, batch)]
-            tasks = [Task(self, (part, bindings, scalars, x), origin) for part, x in parts if part.commands]
+            tasks = [Task(self, (part, bindings, scalars, x)) for part, x in parts if part.commands]
             task = tasks[-1] if tasks else None
             self._accept_when_there_is_room(executable, bindings, tasks)
             return task
@@ -221,14 +225,17 @@ class Timeline(TaskList):
             queue.submitted += 1
             queue.submit(task.submission[3])
         except Exception as error:
-            if is_interrupt(error):
-                raise
-            if queue:
-                queue.submitted -= 1
-            task.refusal = error
+            self._note_refusal(task, queue, error)
             return False
         task.ticket = queue.submitted
         return True
+
+    def _note_refusal(self, task: Task, queue: CheckedQueue | None, error: Exception) -> None:
+        if is_interrupt(error):
+            raise error
+        if queue:
+            queue.submitted -= 1
+        task.refusal = error
 
     def _open_queue(self) -> None:
         """Make the queue ahead of `_dispatch`, which tries again if this fails, and then fails the launch."""
@@ -376,7 +383,6 @@ class Timeline(TaskList):
             if not self._pending or self.is_winding_down:
                 return
             submissions = [task.submission for task in self._pending if task.submission]
-            origin = self._pending[0].caller
             self._cancelled.append((self._queue, submissions))
             self._queue = None
             failure = self._fail(0, LaunchError("it was cancelled", code=Status.CANCELLED))
@@ -389,7 +395,7 @@ class Timeline(TaskList):
             )
             command = HostCall(name="cancelled work", action=self._wind_down, buffers=refs_to(regions))
             bindings = [region.binding for region in regions]
-            self._last = Task(self, (Executable(self._connection, [command]), bindings, b"", None), origin)
+            self._last = Task(self, (Executable(self._connection, [command]), bindings, b"", None))
             self._pending.append(self._last)
             self._defer(self._last)
 
