@@ -123,9 +123,7 @@ def _binary(ufunc: np.ufunc, compute: Callable[..., Tensor], a: Any, b: Any, out
     if out is not None:
         out._lease(ParameterKind.OUT)
         if dtype != out.dtype:
-            raise OperandError(
-                f"the result is {dtype}, and so cannot replace {out.dtype} in place; write x = x op y instead"
-            )
+            raise _not_in_place(dtype, out)
 
     if not isinstance(other, Tensor):
         if (
@@ -145,10 +143,22 @@ def _binary(ufunc: np.ufunc, compute: Callable[..., Tensor], a: Any, b: Any, out
     a, b = (_in_dtype(x, tensor, dtype) for x in ((other, tensor) if is_reflected else (tensor, other)))
     if out is None:
         return compute(a, b)
-    if ufunc is not np.matmul and (b is a or b._lease() is not a._lease()):
+    if ufunc is not np.matmul and _broadcasts(b.shape, a.shape) and (b is a or b._lease() is not a._lease()):
         return compute(a, b, out=out)
-    _stream_of(out).copy(out, compute(a, b))  # through a third place, as NumPy does where operands overlap
+    result = compute(a, b)  # in a third place, as NumPy does where operands overlap
+    if result.shape != out.shape:
+        raise _not_in_place(result._spec, out)
+    _stream_of(out).copy(out, result)
     return out
+
+
+def _not_in_place(result: TensorSpec | Dtype, out: Tensor) -> OperandError:
+    return OperandError(f"the result is {result}, and cannot replace {out._spec} in place; write x = x op y")
+
+
+def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    extra = len(target) - len(shape)
+    return extra >= 0 and all(n in (1, m) for n, m in zip(shape, target[extra:], strict=True))
 
 
 def _define(ufunc: np.ufunc, op: Operator, kinds: str, compute: Callable[..., Tensor] | None = None) -> None:
@@ -225,9 +235,7 @@ def _assign(target: Tensor, value: Any) -> None:
     shape = value.shape
     while len(shape) > target.ndim and shape[0] == 1:
         shape = shape[1:]
-    if len(shape) > target.ndim or any(
-        n not in (1, m) for n, m in zip(shape[::-1], target.shape[::-1], strict=False)
-    ):
+    if not _broadcasts(shape, target.shape):
         raise ArgumentError(
             f"cannot assign shape {list(value.shape)} to {target._spec}; give one that broadcasts to it"
         )
