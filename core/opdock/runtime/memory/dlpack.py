@@ -16,9 +16,10 @@ Array = np.ndarray[Any, Any]
 
 CPU_DEVICE = (1, 0)
 """The device type kDLCPU, and the device's id."""
+READ_ONLY, IS_COPIED = 1, 2
+"""The flags which say that a consumer must not write, and that the memory was copied for it alone."""
 
 _UINT_CODE, _BFLOAT_CODE = 1, 4
-_IS_COPIED = 1 << 1
 
 
 class _DLTensor(ctypes.Structure):
@@ -56,29 +57,29 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def to_capsule(array: Array, *, is_copy: bool, **options: Any) -> Any:
+def to_capsule(array: Array, flags: int, **options: Any) -> Any:
     """Return a DLPack capsule that shares the array's memory and keeps the array alive.
 
-    `is_copy` tells the consumer that the memory was copied for it alone. `options` are the other keywords
-    of `__dlpack__`.
+    `options` are the keywords of `__dlpack__`. If they ask for an unversioned capsule, it has no `flags`.
     """
     is_bfloat16 = dtype_name(array.dtype) == "bfloat16"
     capsule = (array.view(np.uint16) if is_bfloat16 else array).__dlpack__(**options)
     if is_bfloat16 and (tensor := _tensor_in(capsule)):
         tensor.type_code = _BFLOAT_CODE
-    if is_copy and (managed := _versioned_in(capsule)):  # an unversioned capsule has no flags
-        managed.flags |= _IS_COPIED
+    if managed := _versioned_in(capsule):
+        managed.flags |= flags
     return capsule
 
 
-def view_of(producer: Any) -> Array:
-    """Return an array that shares the memory of a DLPack object on the host, and keeps that memory alive.
+def view_of(producer: Any, *, copy: bool | None = None) -> Array:
+    """Return an array on the memory that a DLPack object exports to the host, and keep that memory alive.
 
+    The producer may export a copy unless `copy` is False.
     Raises what `np.from_dlpack` and the producer raise, which is usually BufferError.
     """
     if hasattr(producer, "resolve_neg"):  # torch negates lazily, and exports the values without their sign
         producer = producer.resolve_neg()
-    relabelled = _Bfloat16AsUint16(producer)
+    relabelled = _Bfloat16AsUint16(producer, copy)
     array = np.from_dlpack(relabelled)
     return array.view(dtype_of("bfloat16")) if relabelled.was_bfloat16 else array
 
@@ -86,11 +87,13 @@ def view_of(producer: Any) -> Array:
 class _Bfloat16AsUint16:
     """A producer that hands on the capsule of another, with bfloat16 labelled as uint16."""
 
-    def __init__(self, producer: Any) -> None:
-        self._producer = producer
+    def __init__(self, producer: Any, copy: bool | None) -> None:
+        self._producer, self._copy = producer, copy
         self.was_bfloat16 = False
 
     def __dlpack__(self, /, **options: Any) -> Any:
+        if options:  # NumPy tries again with none for an old producer, but not if it was given `copy` itself
+            options["copy"] = self._copy
         capsule = self._producer.__dlpack__(**options)
         tensor = _tensor_in(capsule)
         if tensor and (tensor.type_code, tensor.bits) == (_BFLOAT_CODE, 16):

@@ -38,7 +38,7 @@ def export(context: Context, region: Region) -> Array | None:
     shared, watched = mapped.view(_LeasedArray), mapped.view(_LeasedArray)
     lease = shared.lease = watched.lease = region.lease
     lease.stream = ANY_STREAM
-    if region.nbytes and not (lease.chunk.on_host or lease.chunk.is_borrowed):
+    if region.nbytes and not lease.chunk.is_borrowed:
         origin = mapped.ctypes.data - region.start
         context.shared_ranges.add(origin, origin + lease.chunk.nbytes, origin, lease)
     if context.observer:
@@ -60,7 +60,9 @@ def shared_array(producer: Any) -> Array:
         raise refusal("its values are not those in its memory, but masked or negated")
     try:
         # NumPy cannot export bfloat16, and its own arrays need no exchange.
-        array = np.asarray(producer) if isinstance(producer, np.ndarray) else dlpack.view_of(producer)
+        array = (
+            np.asarray(producer) if isinstance(producer, np.ndarray) else dlpack.view_of(producer, copy=False)
+        )
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise refusal(f"it gives no array on the host ({error})", "mend that, and share it or ") from error
     checked_shape(array.shape)
@@ -86,6 +88,10 @@ def import_memory(context: Context, producer: Any, array: Array) -> tuple[Alloca
     first, last = byte_bounds(array)
     with context.shared_ranges.lock:
         known = context.shared_ranges.overlapping(first, last)
+        if any(lease.chunk.on_host for _, lease in known):
+            raise SharingError(
+                "cannot share the memory of a host tensor, which kernels cannot use; copy it with dev.tensor"
+            )
         if known and known[0][0].start <= first and last <= known[0][0].stop:
             origin, lease = known[0][0].origin, known[0][1]
         elif known:

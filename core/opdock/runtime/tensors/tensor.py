@@ -205,17 +205,21 @@ class Tensor(OperatorSyntax, CopiesItself):
         return np.asarray(self.numpy(), dtype=dtype)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """Export to the host, once queued work on it is done. It shares memory if the backend can map it."""
-        is_read_only = bool(self._allocation.read_only_because)
-        region = self._ready(ParameterKind.IN if is_read_only else ParameterKind.INOUT)
-        shared = None if copy else interchange.export(self._device._context, region)
-        if shared is None and copy is False:
-            raise BufferError(f"the host cannot address the memory of {self.device.backend}; allow a copy")
-        if shared is None:
-            return dlpack.to_capsule(self.numpy(), is_copy=True, **options)
-        array = shared.view(self.dtype).reshape(self.shape)
-        array.flags.writeable &= not is_read_only
-        return dlpack.to_capsule(array, is_copy=False, **options)
+        """Export to the host, once queued work on it is done. It shares memory if the backend can map it.
+
+        A read-only tensor is exported as a copy, since torch ignores the flag that forbids writes.
+        """
+        context, is_read_only = self._device._context, bool(self._allocation.read_only_because)
+        shared = (
+            None if copy or is_read_only else interchange.export(context, self._ready(ParameterKind.INOUT))
+        )
+        if shared is not None:
+            return dlpack.to_capsule(shared.view(self.dtype).reshape(self.shape), 0, **options)
+        if copy is False:
+            problem = f"the host cannot address the memory of {self.device.backend}"
+            raise BufferError(f"{'the tensor is read-only' if is_read_only else problem}; allow a copy")
+        flags = dlpack.IS_COPIED | (dlpack.READ_ONLY if is_read_only and not copy else 0)
+        return dlpack.to_capsule(self.numpy(), flags, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE
@@ -241,10 +245,7 @@ class Tensor(OperatorSyntax, CopiesItself):
             return "not written yet"
         if failure_in(region.lease.damage, region.start, region.stop):
             return "with no result"
-        try:
-            context.host_read(region)
-        except CheckError as finding:
-            return str(finding).partition("\n")[0]
+        # The checker is not told of this read, since it would raise its findings here, where they are lost.
         mapped = transfers.mapped(context, region)  # so that only the edges of a large tensor are read
         return (
             transfers.read(context, region, self._spec)
@@ -261,11 +262,12 @@ class Tensor(OperatorSyntax, CopiesItself):
             CheckError: If it has been freed before.
         """
         self._device._context.check_open()
-        if self._allocation.lease is None:
+        if (lease := self._allocation.lease) is None:
             raise CheckError(
                 f"double free of a tensor of {self._spec}; free a tensor, or a view of it, only once"
             )
         self._allocation.free()
+        self._device._context.pool.abandon(lease)
 
     def _lease(self, access: ParameterKind = ParameterKind.IN) -> Lease:
         if (lease := self._allocation.lease) is None:
