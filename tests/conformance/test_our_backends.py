@@ -11,6 +11,7 @@ INTERPRETED = {"strict": True, "max_elements": 400, "only": ["operators"]}
 # The slow tier has every operator, in every dtype.
 QUICK = [
     *("device", "memory", "launch", "order", "lifetimes", "failures", "op_types", "sdma", "shmem"),
+    *("binding", "transfers", "wrapping", "waits"),
     *(f"operators/{name}" for name in ("Add", "MatMul", "Conv2D", "Softmax", "ReduceSum", "Transpose")),
 ]
 

@@ -7,9 +7,13 @@ from opdock.conformance.trials import CHECKS
 AREAS = (
     "device",
     "memory",
+    "binding",
+    "transfers",
     "launch",
     "op_types",
     "operators",
+    "wrapping",
+    "waits",
     "order",
     "lifetimes",
     "failures",

@@ -6,16 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from opdock.conformance.checks.failures import count_or_fail
-from opdock.conformance.tallies import WAIT_SECONDS, Tally
+from opdock.conformance.tallies import BLOCKED_SECONDS, BUSY_SECONDS, LARGE, WAIT_SECONDS, Tally
 from opdock.conformance.trials import NotProvidedError, Trial, check_in, expect
 from opdock.plugin import CheckError, Fault
 
-LARGE = 2**18
-"""Elements of an Add that is slow enough to be watched."""
-BUSY_SECONDS = 0.05
-"""Work of this length is still running when the host makes its next call."""
-BLOCKED_SECONDS = 0.5
-"""A call that takes this long has waited for the work, and not merely for a core."""
 CLOCK_SLACK_NS = 10**6
 
 
