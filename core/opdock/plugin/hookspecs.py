@@ -87,7 +87,11 @@ def opdock_map(device: Any, memory: Any) -> memoryview | None:
 def opdock_wrap(device: Any, data: memoryview) -> Any:
     """Return a memory object for these bytes of the host's, if kernels can use them in place.
 
-    They are aligned to 16 bytes. The object is just dropped: `opdock_free` is not called for it.
+    `Device.from_dlpack`, SHMEM's symmetric arrays and a model's large weights come through here. Never copy
+    the bytes: between launches the host may read and write them, with no call of a hook. They are of any
+    length, are aligned to only 16 bytes, and may be read-only pages, so write only where the core asks. The
+    object must serve wherever one from `opdock_alloc` does. It is just dropped, with no `opdock_free`, and
+    the bytes stay the host's. Return None if the device cannot use them.
     """
 
 

@@ -107,18 +107,24 @@ class Launch(NamedTuple):
 
 
 Binding = tuple[Any, int, Any]
-"""An entry of a submission's binding table: a `memory`, an offset in it, and an item that is the core's."""
+"""An entry of a submission's binding table is a `memory`, a byte offset in it, and an item to ignore.
+
+Several entries may have the same memory.
+"""
 
 
 class UnboundLaunch(NamedTuple):
-    """A launch whose memory and run-time scalars are given anew with each submission."""
+    """A launch whose memory and run-time scalars are given anew with each submission.
+
+    The method `bound` defines what it means, and a backend's binder does the same in its own way.
+    """
 
     launch: Launch
-    """Here each buffer's `memory` is the number of a binding, and its `offset` counts from that binding's."""
+    """Each buffer's `memory` here is an index into the bindings, and its `offset` adds to that binding's."""
     parameter_bytes: int
     """How many of the argument bytes are the parameters' words. The rest is tiling data, and never varies."""
     scalar_positions: tuple[int, ...] = ()
-    """Where the words lie that are replaced by those at the same bytes of a submission's scalars."""
+    """The 8-byte word at each of these byte positions is taken from that position of the scalars."""
 
     def bound(self, bindings: Sequence[Binding], scalars: bytes) -> Launch:
         """Return the launch that a submission with these bindings and scalars stands for."""

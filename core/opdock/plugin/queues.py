@@ -1,4 +1,8 @@
-"""A device's own scheduler and queues, and the optional parts that make them faster."""
+"""A device's own scheduler and queues, and the optional parts that make them faster.
+
+A backend needs only `Scheduler` and `Queue`. It gains an optional part by having that protocol's methods, and
+need not derive from anything. A batch is whatever object the backend makes to stand for a list of launches.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -12,7 +16,7 @@ QUEUE_DEPTH = 2048
 """The most unfinished batches that a queue is ever given."""
 
 Binder = Callable[[list[Binding], bytes], Any]
-"""Makes a batch from a submission's binding table and its scalars."""
+"""A function that makes a batch from a submission's binding table and the bytes of its scalars."""
 
 
 class Fault(NamedTuple):
@@ -25,7 +29,7 @@ class Fault(NamedTuple):
 
 @runtime_checkable
 class Queue(Protocol):
-    """Runs batches one after another, in the order given."""
+    """A queue runs the batches of one stream one after another, in the order given."""
 
     def submit(self, batch: Any) -> None:
         """Add a batch without waiting for it. Never called from two threads at once."""
@@ -44,13 +48,14 @@ class Queue(Protocol):
 
 @runtime_checkable
 class InlineQueue(Queue, Protocol):
-    """A queue that spares a tiny launch the way to another thread."""
+    """A queue that can run a tiny launch on the caller's thread, which is faster than handing it over."""
 
     def run_if_idle(self, batch: Any) -> bool:
-        """If all submitted batches have finished, run this one now. It does not count among them.
+        """If all submitted batches have finished, run this one now and return True. It is not counted.
 
-        It is one block of one of the backend's own kernels, on a few kilobytes. False, which is also the
-        answer if it fails, makes the core submit it. Never called at the same time as `submit`.
+        The core offers every operator call that is one block of one of the backend's own kernels, on at most
+        16 KiB. The batch is from `prepare` or from a binder. False, which is also the answer if it fails,
+        makes the core submit it. This is never called at the same time as `submit`.
         """
 
 
@@ -61,14 +66,23 @@ class WaitingQueue(Queue, Protocol):
     def prepare_wait(self, other: Any, count: int) -> Any:
         """Make a batch for this queue that finishes once the queue `other` has finished `count` batches.
 
-        Those have all been submitted. The batch must fail if `other` fails or is closed before that, and
-        must not hold up this queue's `close`. None leaves the wait to the core.
+        The batch is submitted once. If `other` fails or is closed short of the count, the batch must fail,
+        with a `Fault` for its launch 0. What `other` does after reaching the count makes no difference. This
+        queue's `close` must not wait for `other`: it drops the wait, and all that is behind it.
+
+        Args:
+            other: A queue of the same device, perhaps this one. It may have failed or been closed already,
+                and the core may drop it at any time, so the batch must hold what it needs of it.
+            count: A number from 1 to that of the batches which `other` has been given.
+
+        Returns:
+            The batch, or None to leave this wait to a thread of the core's.
         """
 
 
 @runtime_checkable
 class Scheduler(Protocol):
-    """A device's own queues."""
+    """A scheduler makes a device's queues, and the batches that they run."""
 
     def prepare(self, launches: Sequence[Launch]) -> Any:
         """Make a batch that any of the device's queues can run, any number of times.
@@ -96,10 +110,14 @@ class BindingScheduler(Scheduler, Protocol):
     """A scheduler that prepares launches once, and gives them other memory for each submission."""
 
     def prepare_unbound(self, launches: Sequence[UnboundLaunch]) -> Binder | None:
-        """Return a function that makes the batch which `prepare` would make of the bound launches.
+        """Do once the part of `prepare` that depends on neither memory nor run-time scalars.
 
-        Any thread may call the function, also while its earlier batches are queued. The core keeps it alive
-        for as long as they are. None makes the core bind these launches, and call `prepare` each time.
+        Returns:
+            A binder: a function `(bindings, scalars)` that gives a batch like the one that `prepare` would
+            make of `[each.bound(bindings, scalars) for each in launches]`. Several threads may call it at
+            once, and a call must leave its earlier batches intact, since they may be queued or run again.
+            The core keeps the binder and the bindings alive while a queue may run one of those batches.
+            None makes the core bind these launches itself, and call `prepare` for each submission.
         """
 
 
@@ -107,12 +125,17 @@ class BindingScheduler(Scheduler, Protocol):
 class TransferScheduler(Scheduler, Protocol):
     """A scheduler whose queues copy and fill, so that neither needs a thread of the core's.
 
-    Each method gives a function handle, or None to leave this transfer to the core. The core launches the
-    handle like any other, on at least one byte. Its blocks may share the work as they like.
+    Each method gives a function handle, or None to leave this transfer to the core. The core asks for each
+    transfer, and launches the handle like any other: alone or among the launches of a batch, with any number
+    of blocks, which may share the work as they like. A buffer is at least one byte at any offset, and its
+    count of elements is its count of bytes.
     """
 
     def copy_function(self) -> Any:
-        """Return the handle of a kernel `(source: In, target: Out)` on bytes that do not overlap."""
+        """Return the handle of a kernel `(source: In, target: Out)` that copies the source's bytes.
+
+        The two are of one length and do not overlap, but may be parts of the same memory.
+        """
 
     def fill_function(self) -> Any:
-        """Return the handle of a kernel `(target: Out, byte: int)` that sets every byte."""
+        """Return the handle of a kernel `(target: Out, byte: int)` that sets every byte to `byte`."""
