@@ -30,9 +30,9 @@ def inspect(
 
         lines = model_summary(path)
     else:
-        from opdock.operators.packages.summaries import summary
+        from opdock.cli.package_summary import package_summary
 
-        lines = summary(path)
+        lines = package_summary(path)
     for label, text in lines:
         show(label, text)
 

@@ -214,7 +214,7 @@ class Model:
             UnsupportedError: If the backend has no binaries.
         """
         # These are slow to import.
-        from opdock.operators.other_sizes import binaries_at_other_sizes
+        from opdock.onnx.other_sizes import binaries_at_other_sizes
         from opdock.runtime.loading.kernel_stores import save_store, target_of
 
         context = self._device._context

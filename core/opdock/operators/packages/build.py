@@ -121,15 +121,15 @@ class _PackageWriter:
         }
 
     def _compile(self, op_type: str, variant: Variant) -> KernelBinary:
-        supply = self._context.binaries.resolver
+        resolver = self._context.binaries.resolver
         for kernel, dtypes, _ in variant.sources.values():
-            supply.require_source(kernel)
+            resolver.require_source(kernel)
             for (name, _), dtype in zip(kernel.parameters, dtypes, strict=True):
                 if name in kernel.atomic_clean:
                     fill_pattern(kernel, name, dtype)  # refuses a value that the dtype cannot hold
-                    if supply.takes((memset := memset_source(dtype)).kernel):
-                        self._memsets.append(supply.build(memset.kernel.name, {0: memset}))
-        return supply.build(op_type, variant.sources)
+                    if resolver.takes((memset := memset_source(dtype)).kernel):
+                        self._memsets.append(resolver.build(memset.kernel.name, {0: memset}))
+        return resolver.build(op_type, variant.sources)
 
     def _file_name(self, op_type: str) -> str:
         """Return a unique, safe name for an operator's files: CANN's usual one, where possible."""

@@ -33,7 +33,7 @@ from opdock.plugin import PackageError
 Lines = Iterator[tuple[str, str]]
 
 
-def summary(path: Path) -> Lines:
+def package_summary(path: Path) -> Lines:
     """Describe a file or folder in (label, text) lines. What is missing gives a note; damage raises."""
     if os.path.isdir(path):
         return _describe_package(path)
