@@ -49,7 +49,7 @@ class Example:
 
 
 def default_example(definition: Definition) -> Example:
-    """With only the required inputs."""
+    """Return a call with only the required inputs."""
     return Example(*[DEFAULT_SHAPE] * max(definition.required_inputs, 1))
 
 

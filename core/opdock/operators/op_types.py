@@ -22,13 +22,13 @@ class ConfigNameDict:
         self._ids: dict[str, int] = {}
 
     def candidates(self, type_id: int) -> list[str]:
-        """In the order in which they are tried."""
+        """Return an op type's file names, in the order in which they are tried."""
         if type_id not in self._names:
             raise ArgumentError(f"no op type has the id {type_id!r}; give one from OpTypeDict.add")
         return list(self._names[type_id])
 
     def op_type_of(self, file_name: str) -> int:
-        """The id for an exact, bare file name, or 0. Of two op types with one name, the later has it."""
+        """Return the id for an exact, bare file name, or 0. Of two op types with one name, the later wins."""
         return self._ids.get(file_name, 0)
 
     def update(self, type_id: int, file_name: str) -> None:
@@ -54,7 +54,7 @@ class OpTypeDict:
         self._ids: dict[str, int] = {}
 
     def add(self, name: str) -> int:
-        """The name's id, new or old."""
+        """Return the name's id, and give it one first if it is new."""
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"op_type is {name!r}; give the operator a name, such as 'RmsNorm'")
         with self._lock:
@@ -65,16 +65,16 @@ class OpTypeDict:
             return self._ids[name]
 
     def id_of(self, name: str) -> int:
-        """0 if it is unknown."""
+        """Return the name's id, or 0 if it is unknown."""
         return self._ids.get(name, 0)
 
     def name_of(self, type_id: int) -> str:
-        """The placeholder if it is out of range."""
+        """Return the id's name, or the placeholder if it is out of range."""
         return self._names[type_id] if type_id in range(len(self._names)) else PLACEHOLDER
 
     @property
     def names(self) -> tuple[str, ...]:
-        """By id, from the placeholder on."""
+        """The names by id, from the placeholder on."""
         return tuple(self._names)
 
     @property
@@ -82,7 +82,7 @@ class OpTypeDict:
         return self._ids.get("TransData", INVALID_OP_TYPE_ID)
 
     def __len__(self) -> int:
-        """0 at first, and then one more than the names, for the placeholder."""
+        """Return 0 at first, and then one more than the names, for the placeholder."""
         return len(self._names)
 
 

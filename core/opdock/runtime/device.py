@@ -168,7 +168,8 @@ class Device(DeviceBase):
 
         Without a dtype, a Python float gives float32, an int gives int64, and others give their own.
         """
-        element = host_array(value, np.float32 if dtype is None and type(value) is float else dtype)
+        default = {float: np.float32, int: np.int64}.get(type(value))
+        element = host_array(value, default if dtype is None else dtype)
         if element.ndim:
             raise ArgumentError(f"value has shape {list(element.shape)}; give one number, or use dev.tensor")
         tensor = self.empty(shape, element.dtype)

@@ -87,8 +87,8 @@ class RunMap(Generic[T]):
         changes = [
             (edge, new) for edge, old, new in [(start, before, value), (stop, value, after)] if old is not new
         ]
-        edges[first:end] = array("q", [edge for edge, _ in changes])
-        values[first:end] = [new for _, new in changes]
+        new_edges, new_values = array("q", [edge for edge, _ in changes]), [new for _, new in changes]
+        edges[first:end], values[first:end] = new_edges, new_values  # in one step, which no interrupt parts
 
 
 def pairs(runs: Runs) -> Iterator[tuple[int, int]]:

@@ -129,6 +129,20 @@ def test_a_repr_neither_raises_a_failure_nor_takes_it_away(dev):
         dev.synchronize()
 
 
+def test_a_repr_shows_a_result_whose_shape_depends_on_the_data_also_in_a_callback(dev):
+    positions, shown = od.ops.nonzero(dev.tensor([0, 3])), []
+    dev.default_stream.call(lambda: shown.append(repr(positions)))
+    assert repr(positions) == f"<Tensor int64[1, 1] on {dev.backend}: [[1]]>"
+    dev.synchronize()
+    assert shown[0].startswith("<Tensor int64[1, 1]")
+
+
+@pytest.mark.parametrize("value", [2**63, 2**64])
+def test_full_takes_an_int_for_int64(dev, value):
+    with pytest.raises(od.ArgumentError, match="does not fit int64"):
+        dev.full(2, value)
+
+
 def test_a_repr_leaves_the_checkers_findings_for_a_wait():
     with od.open("cpu_ref") as dev:
         x = dev.tensor([0, 0])

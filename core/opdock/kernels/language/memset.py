@@ -16,12 +16,12 @@ def memset(block: Block, y: Out, pattern: int) -> None:
 
 
 def memset_source(dtype: np.dtype[Any]) -> FunctionSource:
-    """It writes integers, so that one binary serves all dtypes of a size."""
+    """Return the kernel that fills a buffer. It writes integers, so one serves all dtypes of a size."""
     return FunctionSource(memset.code(), (_integer_like(dtype), np.dtype(np.int64)))
 
 
 def fill_pattern(code: KernelCode, name: str, dtype: np.dtype[Any]) -> np.integer[Any]:
-    """The bits of the value that the kernel's buffer `name` starts from."""
+    """Return the bits of the value that the kernel's buffer `name` starts from."""
     value = code.atomic_clean[name]
     if kind_of(dtype) == "f":
         fits = abs(value) <= float(np.finfo(dtype).max)

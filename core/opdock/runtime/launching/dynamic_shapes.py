@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opdock.plugin import LaunchError, ParameterKind, TensorSpec
-from opdock.runtime.context import DeviceBase
+from opdock.runtime.context import STALL_SECONDS, DeviceBase
 from opdock.runtime.driver.connection import Connection
 from opdock.runtime.execution.commands import BufferRef, HostCall
 from opdock.runtime.launching.host_launches import Outcome
@@ -16,6 +16,7 @@ from opdock.runtime.memory import transfers
 from opdock.runtime.memory.leases import Region
 from opdock.runtime.scheduling.tasks import Task
 from opdock.runtime.streams.events import Event
+from opdock.runtime.support.interrupts import this_thread
 from opdock.runtime.tensors.tensor import Tensor, signature_of
 
 
@@ -50,8 +51,17 @@ class PromisedTensor(Tensor):
         return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
-        is_known = self._device._context.closed_because is None and self._done.query() and self._outcome.specs
-        return super().__repr__() if is_known else f"<Tensor of unknown shape on {self.device.backend}>"
+        """Show what the operator has left, without the first use, which may raise."""
+        task, outcome = self._done._task, self._outcome
+        if task and not (self._device._context.closed_because or this_thread.serves_a_stream):
+            task.timeline.wait(task, STALL_SECONDS)
+        if task and (task.failure or not task.is_over()):
+            return self._shown("of unknown shape", "with no result" if task.failure else "not written yet")
+        spec, array = outcome.specs[self._position], outcome.arrays[self._position]
+        if array is not None:
+            return self._shown(spec, array)
+        assert self._bound is not None
+        return repr(self._bound._view(0, spec))
 
 
 def reading_shapes(

@@ -207,6 +207,7 @@ def launch_kernel(
     if not (context.calls.get(arguments.dtypes, code) and (executable := context.calls.get(key, code))):
         specs = [tensor._spec for tensor in tensors]
         executable = executable_of(device, code, arguments, specs, block_dim, config, _scalar_positions(code))
+        executable.nbytes += len(tiling_data)  # the key has a copy
         context.calls.put(key, executable, code)
     executable.check_cleans(bindings)
     timeline.submit(executable, bindings, scalars)

@@ -74,7 +74,7 @@ class BinaryStore:
         self.toolchain = connection.toolchain
         self.resolver = BinaryResolver(connection)
         self.lock = threading.RLock()
-        self._shipped_runtimes: dict[str, tuple[str, bytes]] = {}
+        self._prebuilt_runtimes: dict[str, tuple[str, bytes]] = {}
         self._backend = connection.backend
         self._loaded: WeakValues[BinaryKey, LoadedBinary] = WeakValues()
         self._counts: WeakValues[int, ReferenceCounts] = WeakValues()
@@ -126,7 +126,7 @@ class BinaryStore:
 
     def offer_runtimes(self, prebuilt: PrebuiltBinaries) -> None:
         with self.lock:
-            self._shipped_runtimes = prebuilt.runtimes | self._shipped_runtimes
+            self._prebuilt_runtimes = prebuilt.runtimes | self._prebuilt_runtimes
 
     def runtime(self) -> dict[str, bytes]:
         """Return the backend's own code by its id, if it has any.
@@ -137,10 +137,10 @@ class BinaryStore:
         if not self.toolchain or not (name := self.toolchain.runtime_id):
             return {}
         substitute = getattr(self.toolchain, "substitute_runtime", None)
-        if substitute and name not in self._shipped_runtimes:
-            name = self._backend.guarded("toolchain", substitute, list(self._shipped_runtimes)) or name
-        if name in self._shipped_runtimes:
-            return {name: self._shipped_runtimes[name][1]}
+        if substitute and name not in self._prebuilt_runtimes:
+            name = self._backend.guarded("toolchain", substitute, list(self._prebuilt_runtimes)) or name
+        if name in self._prebuilt_runtimes:
+            return {name: self._prebuilt_runtimes[name][1]}
         return {name: shielded(self._backend.guarded, "toolchain", self.toolchain.compile_runtime)}
 
     def unload_dropped(self) -> None:
@@ -202,7 +202,7 @@ class BinaryStore:
     def _start(self, toolchain: Toolchain) -> None:
         if not self._is_started:
             for name, image in self.runtime().items():
-                origin, _ = self._shipped_runtimes.get(name, (name, b""))
+                origin, _ = self._prebuilt_runtimes.get(name, (name, b""))
                 self._loading(origin, toolchain.start, image)
             self._is_started = True
 

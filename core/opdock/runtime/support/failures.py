@@ -89,7 +89,7 @@ class OnlyCaptured(Failure):
 
 
 def _detached_traceback(error: BaseException | None) -> str:
-    """A traceback's frames hold the failed work's memory. Keep only the text of others' errors."""
+    """Remove a traceback, whose frames hold the failed work's memory. Return its text unless it is ours."""
     if error is None or error.__traceback__ is None:
         return ""
     text = "" if isinstance(error, Error) else "".join(traceback.format_tb(error.__traceback__))

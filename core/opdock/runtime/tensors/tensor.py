@@ -226,10 +226,13 @@ class Tensor(OperatorSyntax, CopiesItself):
 
     def __repr__(self) -> str:
         """Show the values, or why there are none. This raises no failure, and leaves it for a wait."""
-        head, values = f"<Tensor {self._spec} on {self.device.backend}", self._values_or_reason()
+        return self._shown(self._spec, self._values_or_reason())
+
+    def _shown(self, spec: object, values: Array | str) -> str:
+        head = f"<Tensor {spec} on {self.device.backend}"
         if isinstance(values, str):
             return f"{head}, {values}>"
-        text = np.array2string(values.astype(np.float32) if self.dtype.name == "bfloat16" else values)
+        text = np.array2string(values.astype(np.float32) if values.dtype.name == "bfloat16" else values)
         return f"{head}:\n{text}>" if "\n" in text else f"{head}: {text}>"
 
     def _values_or_reason(self) -> Array | str:

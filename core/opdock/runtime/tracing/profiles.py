@@ -17,7 +17,7 @@ Placement = Literal["device", "host", "fallback"]
 
 @dataclass(frozen=True)
 class ProfileRecord:
-    """One launch, copy or other step of a stream. Times are in seconds, from the start of the profile."""
+    """One launch, copy or other command of a stream. Times are in seconds, from the start of the profile."""
 
     name: str
     """The op type, if it is an operator's."""
@@ -29,13 +29,13 @@ class ProfileRecord:
     kernel: str | None = None
     tiling_key: int | None = None
     node: str | None = None
-    """Of a model. Nodes that are fused go by the name of the last."""
+    """The model's node. Nodes that are fused go by the name of the last."""
     block_dim: int | None = None
     config: LaunchConfig | None = None
 
 
 class Profile:
-    """It is filled in when its `with` block ends. As a string it is a table of the time by operator."""
+    """The records of a `with` block, from its end on. As a string it is a table of the time by operator."""
 
     def __init__(self) -> None:
         self.records: list[ProfileRecord] = []
