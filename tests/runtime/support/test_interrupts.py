@@ -73,6 +73,15 @@ def test_copies(device):
     assert len(interrupt_each_point(call, check, prepare=lambda: np.zeros(4, np.float32))) > 200
 
 
+def test_writing_a_part_of_a_tensor(device):
+    def check(x):
+        device.copy(x, VALUES)
+        assert x.numpy().tolist() == VALUES.tolist()
+
+    places = interrupt_each_point(lambda x: device.memset(x[1:2], 0), check, prepare=lambda: device.empty(4))
+    assert len(places) > 20
+
+
 @samples(3)
 def test_launches_operators_and_waits(device, one_in):
     x, y, side = device.tensor(VALUES), device.tensor(VALUES), device.stream()
@@ -94,6 +103,30 @@ def test_launches_operators_and_waits(device, one_in):
     call(None)
     check(None)
     assert len(interrupt_each_point(call, check, kind=Deadline, one_in=one_in)) > 300 / one_in
+
+
+@samples(6)
+def test_reusing_memory_and_waiting_for_it(device, one_in):
+    values = np.arange(2**13)
+    x, side, made = device.tensor(values), device.stream(), []
+
+    def call(_):
+        made[:] = [(x + x) + x + x]
+        for _ in range(6):
+            side.wait(device.default_stream.record())
+            made[:] = [od.ops.relu(made[0], out=device.empty(x.shape, x.dtype), stream=side)]
+        side.synchronize()
+
+    def check(_):
+        fresh = [x + x, od.ops.relu(x, stream=side), device.tensor(-values)]
+        device.synchronize(timeout=30)
+        np.testing.assert_array_equal([each.numpy() for each in fresh], [2 * values, values, -values])
+        for result in made:
+            assert_whole_or_cancelled(result, 4 * values)
+        made.clear()
+
+    check(call(None))
+    assert len(interrupt_each_point(call, check, one_in=one_in)) > 200 // one_in
 
 
 def test_finding_a_failure_loses_no_damage(device):
