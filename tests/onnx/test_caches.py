@@ -1,5 +1,7 @@
 """What a model keeps between runs is its own, and two things that differ are never taken for one."""
 
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from onnx import helper, numpy_helper, parser
 
 import opdock as od
 import opdock.onnx
+import support
 from support import graphs
 
 
@@ -194,3 +197,81 @@ def test_no_output_shares_memory_with_an_input_a_constant_or_another_output(dev)
                 array[:] = 99
             assert (empty, x.tolist()) == ([], [1, 2])
             empty.append(x)
+
+
+def relu_model(device):
+    return opdock.onnx.load(graphs.model_from("(float[n] x) => (float[n] y) { y = Relu(x) }"), device)
+
+
+def run_at_length(model, length):
+    x = np.arange(length, dtype=np.float32) - 5
+    np.testing.assert_array_equal(model.run({"x": x})["y"], np.maximum(x, 0))
+
+
+def test_at_the_memory_limit_plans_for_old_shapes_make_room(real):
+    real.set_memory_limit(2**16)
+    models = [relu_model(real), relu_model(real)]
+    for step in range(40):  # each plan takes at most an eighth of the limit, and at least half of that
+        run_at_length(models[step % 2], 1024 - step % 30)
+    assert 2**15 < real.memory_stats().allocated <= 2**16
+    whole = real.empty(2**16, np.uint8)
+    with pytest.raises(od.OutOfMemoryError):
+        run_at_length(models[0], 1024)
+    whole.free()
+    run_at_length(models[0], 1024)
+
+
+def test_the_plan_that_was_used_longest_ago_is_evicted_first(real):
+    model, sizes = relu_model(real), {}
+    for length in (2**10, 2**11, 2**12, 2**10):
+        before = real.memory_stats().allocated
+        run_at_length(model, length)
+        sizes.setdefault(length, real.memory_stats().allocated - before)
+    real.set_memory_limit(sum(sizes.values()))
+    tensor = real.empty(64, np.uint8)
+    assert real.memory_stats().allocated - tensor.nbytes == sizes[2**10] + sizes[2**12]
+
+
+def test_a_request_that_can_never_fit_evicts_no_plan(real):
+    real.set_memory_limit(2**16)
+    run_at_length(model := relu_model(real), 1024)
+    before = real.memory_stats().allocated
+    with pytest.raises(od.OutOfMemoryError):
+        real.empty(2**16 + 1, np.uint8)
+    assert real.memory_stats().allocated == before > 0
+    model.close()
+    assert real.memory_stats().allocated == 0
+
+
+def test_a_model_keeps_its_binaries_when_its_plans_are_evicted(real):
+    run_at_length(model := relu_model(real), 1024)
+    real.set_memory_limit(real.memory_stats().allocated)
+    real.empty(1)
+    real.clear_plan_cache()
+    assert (real.memory_stats().allocated, real.binaries) == (0, model.binaries)
+    run_at_length(model, 1024)
+    assert real.binaries == model.binaries
+    model.close()
+    assert real.binaries == []
+
+
+RESIZES = """
+from pathlib import Path
+import mmap, numpy as np, opdock as od, opdock.onnx
+from support import graphs
+
+text = '(float[1,1,n] x) => (float[] y) { y = Resize<mode="linear">(x, , scales) }'
+model = opdock.onnx.load(graphs.model_from(text, scales=np.float32([1, 1, 2])), od.open("numba_fast"))
+for lengths in (range(16000, 16050), range(16050, 16150)):
+    for length in lengths:
+        assert model.run({"x": np.ones((1, 1, length), "f4")})["y"].sum() == 2 * length
+    print(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE // 2**20)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the resident size from /proc")
+def test_the_tables_of_a_resize_at_ever_new_lengths_take_bounded_memory():
+    """Each length has more than a mebibyte of tables, so the first fifty fill every cache."""
+    full, later = map(int, support.output_of("-c", RESIZES).split())
+    assert later - full < 32
