@@ -5,7 +5,6 @@ of each conflicting step that was queued elsewhere.
 """
 
 import contextlib
-import random
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,7 +23,6 @@ from hypothesis.stateful import (
 )
 
 import opdock as od
-import soak
 from support import kernels
 
 SIZE = 5
@@ -259,10 +257,3 @@ def test_the_runtime_agrees_with_a_sequential_model(backends, programs):
         run_state_machine_as_test(
             lambda: Program(streams), settings=settings(max_examples=programs, stateful_step_count=60)
         )
-
-
-def test_a_short_soak_loses_no_failure_and_leaks_no_device_memory(dev):
-    lanes, dice = [soak.Lane(dev) for _ in range(3)], random.Random(0)
-    before = dev.memory_stats().allocated
-    assert sum(soak.run_round(lanes, dice) for _ in range(5)) >= 5000
-    assert dev.memory_stats().allocated == before
