@@ -130,7 +130,8 @@ def a_binder_keeps_the_tiling_data(trial: Trial) -> None:
 
     def scenario(binder: Binder, queue: DrivenQueue) -> list[Tensor]:
         # Data that the binder has let go of is now overwritten, since objects of its size take its place.
-        litter = [b"\xee" * len(each.launch.arguments) for each in work.launches * 64]
+        sizes = [len(each.launch.arguments) for each in work.launches] * 64
+        litter = [(b"\xee" * size, bytearray(b"\xee") * size) for size in sizes]
         results = [dev.tensor(np.zeros(y.size, dtype)) for _ in range(2)]
         for result in results:
             queue.submit(binder(work.table(result), b""))
