@@ -29,6 +29,8 @@ WIDE = 2**13
 NATIVE_TURNS, INTERPRETED_TURNS = 200_000, 20
 HANG_SECONDS = 60
 ALLOWED_GROWTH = 1.05
+ALLOWED_BLOCKS = 100_000
+"""Python's count of blocks swings by up to this, since each stream forgets its finished work in batches."""
 
 
 class SoakError(Exception):
@@ -278,7 +280,7 @@ class Memory(NamedTuple):
         """Return whether the device holds exactly what it did, and the process about as much."""
         return (
             self.device_bytes == earlier.device_bytes
-            and self.python_blocks <= ALLOWED_GROWTH * earlier.python_blocks
+            and self.python_blocks <= earlier.python_blocks + ALLOWED_BLOCKS
             and self.peak_megabytes <= ALLOWED_GROWTH * earlier.peak_megabytes
         )
 
