@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 import support
 
 START = """
@@ -127,3 +129,30 @@ for backend in ("cpu_ref", "numba_fast"):
     running.join()
 """
     assert support.output_of("-c", program).split() == ["True", "True", "16", "0", "8"] * 2
+
+
+SKIPPED_BEHIND_A_WAIT = """
+import contextlib, numpy as np, opdock as od
+from support import kernels
+dev = od.open("numba_fast")
+first, second = dev.stream(), dev.stream()
+flag, started, x = (dev.tensor([0]) for _ in range(3))
+gate = np.from_dlpack(flag)
+dev.launch(kernels.fill, x, 1, stream=second)
+second.synchronize()
+dev.launch(kernels.held_blocks, flag, started, stream=first)
+dev.launch(kernels.positive_copy, dev.tensor([-1]), dev.tensor([0]), stream=first)
+second.wait(first.record())
+gate[0] = 1
+with contextlib.suppress(od.LaunchError):
+    first.synchronize()
+if {queues_more}:
+    dev.launch(kernels.fill, x, 7, stream=second)
+"""
+
+
+@pytest.mark.parametrize("queues_more", [False, True])
+def test_new_work_that_is_skipped_behind_a_queues_own_wait_is_reported(queues_more):
+    program = SKIPPED_BEHIND_A_WAIT.format(queues_more=queues_more)
+    ended = subprocess.run([sys.executable, "-c", program], cwd=support.ROOT / "tests", capture_output=True)
+    assert (ended.returncode, b"failure unseen" in ended.stderr) == (queues_more, queues_more)

@@ -70,7 +70,7 @@ def tiled(context: Context, call: Call, config: LaunchConfig, choice: Choice, lo
     if choice.is_backends and len(executable.commands) == 1 and tilings[0][0].block_dim == 1:
         # A launch that runs on the caller's thread is not timed, so a shortened limit needs the queue.
         is_tiny = sum(ref.nbytes for ref in executable.commands[0].buffers) <= TINY_BYTES
-        executable.is_brief = is_tiny and not 0 < config.timeout < LaunchConfig.timeout
+        executable.may_run_inline = is_tiny and not 0 < config.timeout < LaunchConfig.timeout
     return PreparedCall(
         context,
         call,
@@ -85,6 +85,12 @@ def tiled(context: Context, call: Call, config: LaunchConfig, choice: Choice, lo
         user_kernels=tuple(choice.user_kernels),
         user_functions=user_functions,
     )
+
+
+def without_work(context: Context, call: Call, config: LaunchConfig) -> PreparedCall:
+    """Return a call whose outputs are all empty. It has no launch, but may still be dumped."""
+    dumping = _executable(context, call, config, LaunchList(context, config), 0) if config.dump else None
+    return PreparedCall(context, call, config, dumping)
 
 
 def formula_as_kernel(context: Context, call: Call, config: LaunchConfig) -> PreparedCall:

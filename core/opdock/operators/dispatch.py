@@ -53,7 +53,7 @@ class PreparedCall(CacheEntry):
     call: Call
     config: LaunchConfig
     executable: Executable | None = None
-    """None if there is nothing to do, or for a host kernel, whose executable each plan has for itself."""
+    """None if there is nothing to do, or for a host kernel, whose commands `host` makes."""
     workspace_size: int = 0
     _: KW_ONLY
     host: HostLaunch | None = None
@@ -61,6 +61,7 @@ class PreparedCall(CacheEntry):
     core_type: CoreType = CoreType.NO_CALC
     tasks: tuple[KernelTask, ...] = ()
     handle: KernelHandle | None = None
+    """What keeps its binaries counted as referenced."""
     implementation: Implementation | None = None
     user_kernels: tuple[tuple[Launchable, KernelCode], ...] = ()
     user_functions: tuple[tuple[FollowedFunction, int], ...] = ()
@@ -70,7 +71,7 @@ class PreparedCall(CacheEntry):
     sizes: list[int] = field(init=False)
     _input_count: int = field(init=False)
     may_overwrite_any_input: bool = field(init=False)
-    simple_output: str | None = field(init=False)
+    only_output_signature: str | None = field(init=False)
     """The signature of its output, if that one tensor is all that it needs beside its inputs."""
 
     def __post_init__(self) -> None:
@@ -81,7 +82,9 @@ class PreparedCall(CacheEntry):
         self.may_overwrite_any_input = definition.in_place and len(set(self.specs)) == 1
         is_simple = self.executable and not (self.executable.cleans or self.workspace_size)
         is_simple = is_simple and len(self.call.outputs) == 1 and definition.knows_shapes_beforehand
-        self.simple_output = signature_of(self.context.session_id, first, False) if is_simple else None
+        self.only_output_signature = (
+            signature_of(self.context.session_id, first, False) if is_simple else None
+        )
         self.nbytes = self.executable.nbytes if self.executable else self.nbytes
 
     def is_current(self) -> bool:
@@ -128,7 +131,8 @@ class PreparedCall(CacheEntry):
             bindings.append(self._checked_workspace(device, workspace, bindings))
         elif self.workspace_size:
             new.append(context.allocate(self.workspace_size, timeline))
-            bindings.append(new[-1].binding)
+            lease: Any = new[-1].lease
+            bindings.append((lease.chunk.memory, 0, lease))
 
         executable = executable or self.new_executable(outcome)
         executable.check_cleans(bindings)

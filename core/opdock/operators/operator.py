@@ -15,7 +15,7 @@ from opdock.operators.examples import Example
 from opdock.operators.keys import NoExactKeyError, exact_key
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.plan import Plan
-from opdock.operators.planner import Planner, call_on, device_of
+from opdock.operators.planner import Planner, call_on, device_of, require_inputs
 from opdock.operators.registry import registry_of
 from opdock.plugin import (
     ND,
@@ -34,7 +34,7 @@ from opdock.plugin.operators import TilingFunction
 from opdock.runtime.launching.binary import is_tiling_key
 from opdock.runtime.streams.stream import Stream, timeline_of
 from opdock.runtime.tensors.specs import checked_dtype, host_array
-from opdock.runtime.tensors.tensor import Tensor, owned
+from opdock.runtime.tensors.tensor import Tensor
 
 _MISS = object()
 """Stands in a key for an argument that no cached call can have."""
@@ -66,9 +66,9 @@ class Operator:
         key: list[object] = [definition.cache_token]
         bindings = []
         for tensor in inputs:
-            if isinstance(tensor, Tensor) and (binding := tensor._allocation.binding):
+            if isinstance(tensor, Tensor) and (lease := tensor._allocation.lease):
                 key.append(tensor._signature)
-                bindings.append((binding[0], tensor._offset, binding[2]) if tensor._offset else binding)
+                bindings.append((lease.chunk.memory, tensor._offset, lease))
                 device = tensor._device
             else:
                 key.append(None if tensor is None else _MISS)
@@ -83,14 +83,14 @@ class Operator:
             device = device_of(definition, inputs, options)
             prepared = Planner(device).prepare(definition, inputs, options)
             bindings = input_bindings(inputs)
-        context, executable, signature = prepared.context, prepared.executable, prepared.simple_output
+        context, executable, signature = prepared.context, prepared.executable, prepared.only_output_signature
         prepared.last_used = context.calls.clock
         timeline = device._default_timeline if stream is None else timeline_of(device, stream)
 
         # The two usual cases take the steps of `PreparedCall.submit` right here, for their one output.
         if signature and out is None:
             allocation = context.allocate(prepared.sizes[-1], timeline)
-            bindings.append(allocation.binding)
+            bindings.append((allocation.lease.chunk.memory, 0, allocation.lease))
             if timeline.submit(executable, bindings):
                 context.pool.watch(allocation)
             elif context.hazards.captures:
@@ -104,7 +104,7 @@ class Operator:
                 for _, start, other in bindings:
                     if other is lease and not (start == offset and prepared.may_overwrite_any_input):
                         is_apart = False
-                bindings.append((lease.chunk.memory, offset, lease) if offset else allocation.binding)
+                bindings.append((lease.chunk.memory, offset, lease))
                 if not is_apart:
                     prepared.check_overlap(bindings)
                 timeline.submit(executable, bindings)
@@ -150,12 +150,13 @@ class Operator:
         deterministic: bool | None = None,
         **attrs: Any,
     ) -> str:
-        """Return text that says which kernels this call would get, and why. Nothing is compiled or run."""
+        """Return text that says which kernels this call would get, and why. Nothing is compiled or run.
+
+        It takes the inputs, attributes and modes that `plan` takes, and raises `ArgumentError` as that does.
+        """
         inputs = self._definition.by_position(inputs, attrs)
         device = device_of(self._definition, inputs, attrs)
-        for position, tensor in enumerate(inputs):
-            if tensor is not None:
-                owned(device, tensor, f"input {position} of {self.op_type}")
+        require_inputs(device, self._definition, inputs, attrs)
         options = attrs | {"impl_mode": impl_mode, "deterministic": deterministic}
         call = call_on(device, self._definition, inputs, options)
         return "\n".join(in_full(*Planner(device).explain(call)))
@@ -163,7 +164,19 @@ class Operator:
     def formula(
         self, *inputs: npt.ArrayLike | None, impl_mode: OpImplMode | str = OpImplMode.DEFAULT, **attrs: Any
     ) -> Any:
-        """Return the reference result for NumPy arrays, computed on the host."""
+        """Return the reference result for NumPy arrays, computed on the host.
+
+        Args:
+            *inputs: An array for each input, with None for an optional one that is absent.
+            impl_mode: The mode, which matters only if it has a formula of its own.
+            **attrs: The operator's attributes.
+
+        Returns:
+            The output array, or a tuple of them.
+
+        Raises:
+            ArgumentError: If the operator does not take these inputs or attributes.
+        """
         given, attrs = self._definition.bind(inputs, attrs)
         arrays = [None if value is None else host_array(value) for value in given]
         specs = [None if array is None else spec_of(array) for array in arrays]
@@ -172,7 +185,16 @@ class Operator:
         return results[0] if len(results) == 1 else tuple(results)
 
     def prepack(self, name: str, weights: Tensor, **attrs: Any) -> Tensor:
-        """Return input `name` in the format that the backend reads fastest, or itself if there is none."""
+        """Return input `name` in the format that the backend reads fastest, or itself if there is none.
+
+        Args:
+            name: The input's name in the formula.
+            weights: The tensor that will be given as that input many times.
+            **attrs: The attributes of those calls.
+
+        Raises:
+            ArgumentError: If the operator has no such input, or does not take these attributes.
+        """
         if name not in self._definition.input_names or not isinstance(weights, Tensor):
             inputs = ", ".join(self._definition.input_names)
             raise ArgumentError(
@@ -193,8 +215,15 @@ class Operator:
     ) -> Callable[[TilingFunction], TilingFunction]:
         """Decorate a tiling function, to serve the operator with these kernels, given by tiling key.
 
-        They come before the backend's own, on every backend that can run them. Unless `deterministic`
-        says otherwise, they count as such if none calls `atomic_add`. `examples` are for `opdock build`.
+        Args:
+            kernels: The kernels. They come before the backend's own, on every backend that can run them.
+            dtypes: The dtypes of the first input that they serve, by default all.
+            impl_mode: The modes that they serve.
+            deterministic: Whether every run gives the same bits. By default it does if none uses atomics.
+            examples: The calls that `opdock build` compiles them for.
+
+        Raises:
+            ArgumentError: If an argument is malformed, or the operator's shapes are known only afterwards.
         """
         if not self._definition.knows_shapes_beforehand:
             raise ArgumentError(
@@ -285,12 +314,20 @@ def operator(
     """Define an operator from its NumPy formula.
 
     The formula's positional parameters are the inputs, optional if their default is None. Its
-    keyword-only ones are the attributes, which pydantic checks against their annotations. `shape`
-    takes the same arguments, with a `TensorSpec` for each array, and returns the output's. With
-    `in_place`, an output may be the very tensor that an input is.
+    keyword-only ones are the attributes, which pydantic checks against their annotations.
 
-    With the `shape_kind` INPUT_VALUES, `shape` takes the arrays themselves. With BOUNDED it returns
-    upper bounds, and with COMPUTED only its dtypes count.
+    Args:
+        op_type: The operator's name.
+        shape: A function of the same arguments, with a `TensorSpec` for each array, that gives the outputs'.
+        shape_kind: With INPUT_VALUES, `shape` takes the arrays themselves. With BOUNDED it returns upper
+            bounds, and with COMPUTED only its dtypes count.
+        in_place: Whether an output may be the very tensor that an input is.
+
+    Returns:
+        A decorator that turns the formula into an `Operator`.
+
+    Raises:
+        ArgumentError: If another module has defined the op type, or a parameter has a reserved name.
     """
     if shape_kind not in list(ShapeKind):
         raise ArgumentError(f"shape_kind is {shape_kind!r}; give an od.ShapeKind")

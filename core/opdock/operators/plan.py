@@ -1,5 +1,6 @@
 """A plan: a prepared call with default tensors."""
 
+from dataclasses import replace
 from typing import Any
 
 from opdock.kernels import KernelTask
@@ -17,6 +18,8 @@ class Plan:
     def __init__(
         self, device: Device, prepared: PreparedCall, inputs: tuple[Tensor | None, ...], out: Outputs | None
     ) -> None:
+        if prepared.host:  # all runs of one plan have one kernel id
+            prepared = replace(prepared, host=prepared.host.planned(device._context))
         self._device = device
         self._prepared = prepared
         self._inputs = inputs

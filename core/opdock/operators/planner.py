@@ -46,32 +46,35 @@ class Planner:
         self, definition: Definition, inputs: Sequence[Tensor | None], options: Mapping[str, Any]
     ) -> PreparedCall:
         """Return the call for these inputs, which are by position, and these attributes and settings."""
-        for position, tensor in enumerate(inputs):
-            if tensor is not None:
-                owned(self.device, tensor, f"input {position} of {definition.op_type}")
         calls, owner = self.device._context.calls, self if self._loader else None
-        key = _cache_key(definition, inputs, options)
-        if key is None:  # the checks turn some values, such as ranges, into ones that can be compared
-            settings, attrs = split_options(options)
-            key = _cache_key(definition, inputs, {**definition.bind(inputs, attrs)[1], **settings})
-        prepared: PreparedCall | None = calls.get(key, owner)
+        require_inputs(self.device, definition, inputs, options)
+        as_written = None if owner else _cache_key(definition, inputs, dict(options))
+        prepared: PreparedCall | None = calls.get(as_written)
         if prepared and prepared.is_current():
             return prepared
 
-        shape_rule = commands.versions_of(definition.user_shape_rule)
-        prepared = self._make(
-            call_on(self.device, definition, inputs, options), checked_config(options.get("config"))
-        )
-        prepared.user_functions = (*shape_rule, *prepared.user_functions)
+        # Calls that are spelt differently are equal once they are checked.
+        tensors, attrs, preference, config = _checked(self.device, definition, inputs, options)
+        key = _cache_key(definition, tensors, (attrs, preference, config))
+        prepared = calls.get(key, owner)
+        keys = [as_written]
+        if not (prepared and prepared.is_current()):
+            shape_rule = commands.versions_of(definition.user_shape_rule)
+            prepared = self._make(_inferred(definition, tensors, attrs, preference), config)
+            prepared.user_functions = (*shape_rule, *prepared.user_functions)
+            prepared.nbytes += 2 * key_bytes(key)  # the call has a copy of the attributes
+            self._note(prepared)
+            keys.append(key)
+        for each in filter(None, keys) if definition.shape_kind != ShapeKind.INPUT_VALUES else ():
+            calls.put(each, prepared, owner)
+        return prepared
+
+    def _note(self, prepared: PreparedCall) -> None:
+        self.prepared_calls[id(prepared)] = prepared
         if prepared.user_functions:
             functions = [function for function, _ in prepared.user_functions]
             kernels = [id(kernel) for kernel, _ in prepared.user_kernels]
             self._with_user_code.setdefault((*functions, *kernels), prepared)
-        self.prepared_calls[id(prepared)] = prepared
-        if key is not None and definition.shape_kind != ShapeKind.INPUT_VALUES:
-            prepared.nbytes += 2 * key_bytes(key)  # the call has a copy of the attributes
-            calls.put(key, prepared, owner)
-        return prepared
 
     def is_current(self) -> bool:
         """Return whether every kernel, shape rule and tiling of the user's that it has used is unchanged.
@@ -110,7 +113,7 @@ class Planner:
                 "got a block_offset or total_blocks; its tiling chooses the blocks, so leave those out"
             )
         if _has_no_work(call):
-            return PreparedCall(context, call, config)
+            return commands.without_work(context, call, config)
         if choice := self.registry.select(call):
             return commands.tiled(context, call, config, choice, self._loader or Loader(KernelHandle(device)))
         if _is_packed(call):
@@ -150,10 +153,23 @@ def device_of(definition: Definition, inputs: Sequence[object], options: Mapping
             device: Device = tensor.device
             return device
     definition.bind(inputs, split_options(options)[1])  # it may know a better reason
+    is_list = bool(inputs) and isinstance(inputs[0], list | tuple) and Tensor in map(type, inputs[0])
+    step = "unpack the list with *" if is_list else "put arrays on a device first, with dev.tensor(array)"
     raise ArgumentError(
-        f"{definition.op_type} got no tensor; put arrays on a device first, with dev.tensor(array)",
+        f"{definition.op_type} got no tensor; {step}",
         code=Status.INVALID_OPERATOR_CALL,
     )
+
+
+def require_inputs(
+    device: Device, definition: Definition, inputs: Sequence[object], options: Mapping[str, Any]
+) -> None:
+    """Refuse a call with an input that is neither absent nor in this device's memory."""
+    for position, tensor in enumerate(inputs):
+        if position >= len(definition.input_names) and not isinstance(tensor, Tensor):
+            definition.bind(inputs, split_options(options)[1])  # it knows that attributes go by keyword
+        if tensor is not None:
+            owned(device, tensor, f"input {position} of {definition.op_type}")
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -166,10 +182,23 @@ def call_on(
     device: Device, definition: Definition, inputs: Sequence[Tensor | None], options: Mapping[str, Any]
 ) -> Call:
     """Check a call's arguments, and infer its outputs."""
+    return _inferred(definition, *_checked(device, definition, inputs, options)[:3])
+
+
+def _checked(
+    device: Device, definition: Definition, inputs: Sequence[Tensor | None], options: Mapping[str, Any]
+) -> tuple[tuple[Tensor | None, ...], dict[str, Any], Preference, LaunchConfig]:
+    """Return a call's inputs, attributes and settings in full. This uses up an iterator among them."""
     settings, attrs = split_options(options)
-    tensors, checked = definition.bind(inputs, attrs)
+    tensors, attrs = definition.bind(inputs, attrs)
     preference = preference_of(device, settings.get("impl_mode"), settings.get("deterministic"))
-    kept = snapshot(definition.op_type, checked)
+    return tensors, attrs, preference, checked_config(settings.get("config"))
+
+
+def _inferred(
+    definition: Definition, tensors: Sequence[Tensor | None], attrs: Mapping[str, Any], preference: Preference
+) -> Call:
+    kept = snapshot(definition.op_type, attrs)
     specs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
     outputs = definition.infer(specs, kept, lambda: [None if x is None else x.numpy() for x in tensors])
     return Call(definition, specs, outputs, kept, preference)
@@ -192,9 +221,9 @@ def _is_packed(call: Call) -> bool:
     return any(spec and spec.format is not ND for spec in (*call.inputs, *call.outputs))
 
 
-def _cache_key(definition: Definition, inputs: Sequence[Tensor | None], options: Mapping[str, Any]) -> object:
+def _cache_key(definition: Definition, inputs: Sequence[Tensor | None], options: object) -> object:
     """Return a call's key, or None if it has none. `Operator.__call__` makes the same, inline."""
     with suppress(NoExactKeyError):
         signatures = [None if tensor is None else tensor._signature for tensor in inputs]
-        return definition.cache_token, *signatures, *([exact_key(dict(options))] if options else [])
+        return definition.cache_token, *signatures, *([exact_key(options)] if options else [])
     return None

@@ -37,7 +37,7 @@ class NumberOverflowError(ArgumentError, OverflowError):
 
 
 def _run(op: Operator, *inputs: Tensor, **options: Any) -> Tensor:
-    result: Tensor = op(*inputs, stream=implicit_stream(inputs[0]._device), **options)
+    result: Tensor = op(*inputs, stream=implicit_stream(inputs[0]._device, inputs), **options)
     return result
 
 
@@ -48,7 +48,7 @@ def _astype(x: Tensor, dtype: Any) -> Tensor:
 def _scalar(like: Tensor, number: float, dtype: Dtype) -> Tensor:
     """Return a number as a tensor of rank 0. As in NumPy, a float that is too large becomes infinite."""
     device = like.device
-    scalars, key = device._context.scalars, (dtype, number or repr(number))  # -0.0 is not 0.0
+    scalars, key = device._context.constants, (dtype, number or repr(number))  # -0.0 is not 0.0
     if not (allocation := scalars.get(key)):
         try:
             with np.errstate(over="ignore"):
@@ -80,28 +80,37 @@ def _working_dtype(ufunc: np.ufunc, *operands: Any) -> Dtype:
     return bfloat16 if bfloat16 is not None and dtype == _FLOAT16 else dtype
 
 
+def _common_dtype(a: Dtype, b: Dtype) -> str:
+    """Return the dtype to suggest for both: the float if only one is, and else one that holds both."""
+    floats = [x for x in (a, b) if kind_of(x) == "f"]
+    if len(floats) == 1:
+        return floats[0].name
+    return np.result_type(*(np.float32 if x.name == "bfloat16" else x for x in (a, b))).name
+
+
 def _checked_operand(tensor: Tensor, other: Any) -> tuple[Any, Any]:
     """Return an operand as a tensor or a Python number, with its dtype or weak type, or None for that."""
     if isinstance(other, Tensor):
         if other.dtype != tensor.dtype:
             raise OperandError(
                 f"cannot combine {tensor.dtype} with {other.dtype}, since dtypes are never mixed; "
-                f"cast one of them with .astype({tensor.dtype.name!r}) or .astype({other.dtype.name!r})"
+                f"cast with .astype({_common_dtype(tensor.dtype, other.dtype)!r})"
             )
         return other, tensor.dtype
     if isinstance(other, np.generic | np.ndarray) and not other.ndim:
         if other.dtype != tensor.dtype:
             raise OperandError(
                 f"cannot combine {tensor.dtype} with a NumPy {other.dtype}, since dtypes are never mixed; "
-                f"give the scalar's .item(), or cast the tensor with .astype({other.dtype.name!r})"
+                "give the scalar's .item(), "
+                f"or cast with .astype({_common_dtype(tensor.dtype, other.dtype)!r})"
             )
         return other.item(), tensor.dtype
     if isinstance(other, int | float):
         return other, tensor.dtype if isinstance(other, bool) else int if isinstance(other, int) else float
-    if isinstance(other, np.ndarray | list | tuple | complex):
+    if isinstance(other, list | tuple | complex) or hasattr(other, "__array__"):
         raise OperandError(
-            f"cannot combine a tensor of {tensor._spec} with a {type_name(other)}; give a real number or a "
-            f"tensor, such as dev.tensor(values, {tensor.dtype.name!r}), or compute on the tensor's numpy()"
+            f"cannot combine a tensor of {tensor._spec} with this {type_name(other)}; give a real number or "
+            f"a tensor, such as dev.tensor(values, {tensor.dtype.name!r}), or compute on the tensor's numpy()"
         )
     return other, None
 
@@ -124,6 +133,8 @@ def _binary(ufunc: np.ufunc, compute: Callable[..., Tensor], a: Any, b: Any, out
         out._lease(ParameterKind.OUT)
         if dtype != out.dtype:
             raise _not_in_place(dtype, out)
+        if capture := out._device._context.hazards.capture_of_this_thread():
+            capture.refuse_update_of_fill(out._lease())
 
     if not isinstance(other, Tensor):
         if (
@@ -224,7 +235,10 @@ def _assign(target: Tensor, value: Any) -> None:
     """Queue `target[...] = value`. Data from the host is converted by the rules of `Device.tensor`."""
     target._lease(ParameterKind.OUT)
     if isinstance(value, Tensor):
-        _checked_operand(target, owned(target._device, value, "the assigned value", on_host=True))
+        if owned(target._device, value, "the assigned value", on_host=True).dtype != target.dtype:
+            raise OperandError(
+                f"cannot assign {value.dtype} to {target._spec}; cast it with .astype({target.dtype.name!r})"
+            )
         if (value._binding(ParameterKind.IN)[1:], value._spec) == (
             target._binding(ParameterKind.IN)[1:],
             target._spec,
@@ -240,15 +254,20 @@ def _assign(target: Tensor, value: Any) -> None:
             f"cannot assign shape {list(value.shape)} to {target._spec}; give one that broadcasts to it"
         )
     value = value.reshape(shape)
-    if shape != target.shape and isinstance(value, Tensor):
-        value = _run(movement.expand, value, shape=target.shape)
-    _stream_of(target).copy(
-        target, value if isinstance(value, Tensor) else np.broadcast_to(value, target.shape)
-    )
+    if not isinstance(value, Tensor) and not target.on_host:
+        value = target.device.tensor(value)  # before it is broadcast, so that a number stays one element
+    if not isinstance(value, Tensor):
+        _stream_of(target).copy(target, np.broadcast_to(value, target.shape))
+    elif shape == target.shape:
+        _stream_of(value).copy(target, value)
+    elif target.on_host or value._lease() is target._lease():
+        _stream_of(value).copy(target, _run(movement.expand, value, shape=target.shape))
+    else:
+        _run(movement.expand, value, shape=target.shape, out=target)
 
 
 def _stream_of(x: Tensor) -> Stream:
-    stream: Stream = implicit_stream(x._device) or x.device.default_stream
+    stream: Stream = implicit_stream(x._device, [x]) or x.device.default_stream
     return stream
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from opdock.plugin.config import LaunchConfig
+from opdock.plugin.errors import ArgumentError
 
 PYTHON_FORM = "python"
 """The form of an `@od.kernel`. Its body is an `opdock.kernels.Program`."""
@@ -67,7 +68,12 @@ class KernelCode:
         return struct.Struct("<" + "".join(scalars.get(kind, "Qq") for _, kind in self.parameters))
 
     def signature(self, dtypes: Sequence[np.dtype[Any]]) -> "Signature":
-        """For the dtypes that `opdock_load_kernel` was given. It does not keep the kernel alive."""
+        """Return what unpacks its launches, given each parameter's dtype. That does not hold the kernel."""
+        if len(dtypes) != len(self.parameters):
+            raise ArgumentError(
+                f"kernel {self.name} has {len(self.parameters)} parameters, but got {len(dtypes)} dtypes; "
+                "give one for each, with int64 for an int and float64 for a float"
+            )
         return Signature(self.parameters, tuple(dtypes), self.layout)
 
 
@@ -156,7 +162,7 @@ class Signature(NamedTuple):
     layout: struct.Struct
 
     def unpack(self, launch: Launch) -> list[int | float | Buffer]:
-        """A value for each parameter, for a backend that does not fill slots with addresses."""
+        """Return a value for each parameter, for a backend that does not fill slots with addresses."""
         sources: dict[int, tuple[Any, int, int | None]] = {
             buffer.slot: (buffer.memory, buffer.offset, position)
             for position, buffer in enumerate(launch.buffers)

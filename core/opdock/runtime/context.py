@@ -26,7 +26,7 @@ from opdock.runtime.scheduling.hazards import HazardCheck
 from opdock.runtime.scheduling.tasks import Task
 from opdock.runtime.scheduling.timeline import Timeline
 from opdock.runtime.support.call_sites import call_site
-from opdock.runtime.support.failures import OnlyCaptured
+from opdock.runtime.support.failures import OnlyCaptured, OwedFailures
 from opdock.runtime.support.interrupts import shielded
 from opdock.runtime.support.weak import WeakValues
 
@@ -52,7 +52,7 @@ class Context(Connection):
         self.pool = Pool(self)
         self.shared_ranges = SharedRanges()
         self.evictables: WeakValues[int, Evictable] = WeakValues()
-        self.scalars: dict[object, Allocation] = {}
+        self.constants: dict[object, Allocation] = {}
         """The memory of the Python numbers that tensors were last combined with."""
         self.binaries = BinaryStore(self, self.poll)
         self.calls = CallCache()
@@ -64,6 +64,7 @@ class Context(Connection):
         self._is_released = False
         self._stream_numbers = itertools.count()
         self._retired_turns: list[Turn] = []  # of streams that are gone, until the host waits for the device
+        self._owed_by_retired = OwedFailures()
         self._timelines: dict[Timeline, weakref.ref[object]] = {}
         self._slow_task: Task | None = None
 
@@ -105,7 +106,7 @@ class Context(Connection):
         self._throttle(size)
         lease = pool.reuse(size) or pool.grow(size) or attempt()
         if not lease and nbytes <= pool.limit:
-            self.scalars.clear()
+            self.constants.clear()
             self.drain_unless_stalled()
             lease = attempt()
             for _, holder in self.evictables.items():
@@ -176,7 +177,7 @@ class Context(Connection):
         for timeline, alive in self._timelines.copy().items():
             if alive() is None:
                 timeline.poll()
-                if timeline.is_idle and (timeline.is_private or not timeline.has_failure_to_tell()):
+                if timeline.is_idle and (timeline.is_private or not timeline.unreported_failure):
                     shielded(self._retire, timeline)
         with self.lock:
             self.check_open()
@@ -194,6 +195,7 @@ class Context(Connection):
         with self.lock:
             if self._timelines.pop(timeline, None):
                 self._retired_turns += filter(None, [timeline.last_turn])
+                self._owed_by_retired.take_over(timeline.owed)
 
     def timelines(self) -> list[Timeline]:
         return list(self._timelines)
@@ -250,7 +252,8 @@ class Context(Connection):
         With `are_owed_too`, that includes a failure of this thread's work that only others have seen.
         A private stream's failure is left to the model's run that it belongs to.
         """
-        failures = [timeline.owed_failure() for timeline in self.timelines() if are_owed_too]
+        debts = [self._owed_by_retired, *(timeline.owed for timeline in self.timelines())]
+        failures = [owed.to_this_thread() for owed in debts if are_owed_too]
         failures += [task.failure for task in awaited if not task.timeline.is_private]
         failures += [timeline.unreported_failure for timeline in self.timelines() if not timeline.is_private]
         errors = [failure.report() for failure in dict.fromkeys(failures) if failure]
@@ -280,7 +283,7 @@ class Context(Connection):
                 steps.callback(self.call, "opdock_close")
                 steps.callback(self.binaries.close)
                 steps.callback(self.calls.entries.clear)
-                steps.callback(self.scalars.clear)
+                steps.callback(self.constants.clear)
                 steps.callback(self.pool.close)
                 steps.callback(self.backend.begin_closing)
                 steps.callback(self.host_waited, *(timeline.last_turn for timeline in self.timelines()))

@@ -1,11 +1,11 @@
 """An open device."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from traceback import format_exception
 from types import TracebackType
 from typing import Any, TypeVar, get_args
 
@@ -17,6 +17,7 @@ from opdock.kernels.binaries.files import package_folders
 from opdock.plugin import (
     ArgumentError,
     DeviceInfo,
+    Error,
     Launchable,
     LaunchConfig,
     OpImplMode,
@@ -143,8 +144,9 @@ class Device(DeviceBase):
     ) -> Tensor:
         """Return an uninitialised tensor, in device memory or in host memory that streams can copy.
 
-        Like every way to make a tensor, it raises `ArgumentError` for a shape or a dtype that no tensor can
-        have, and `OutOfMemoryError` if there is no room.
+        Raises:
+            ArgumentError: If no tensor can have this shape or dtype.
+            OutOfMemoryError: If there is no room.
         """
         context, spec = self._context, TensorSpec(checked_shape(shape), checked_dtype(dtype))
         context.check_open()
@@ -156,17 +158,21 @@ class Device(DeviceBase):
             raise transfers.host_is_full(spec.nbytes) from error
 
     def zeros(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float32) -> Tensor:
-        """Return a tensor of zeros, which is complete on return."""
+        """Return a tensor of zeros, which is complete on return. It raises as `empty` does."""
         return self.full(shape, 0, checked_dtype(dtype))
 
     def ones(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float32) -> Tensor:
-        """Return a tensor of ones, which is complete on return."""
+        """Return a tensor of ones, which is complete on return. It raises as `empty` does."""
         return self.full(shape, 1, checked_dtype(dtype))
 
     def full(self, shape: int | Sequence[int], value: Any, dtype: npt.DTypeLike | None = None) -> Tensor:
         """Return a tensor in which every element is one number, which is converted as by `tensor`.
 
         Without a dtype, a Python float gives float32, an int gives int64, and others give their own.
+
+        Raises:
+            ArgumentError: If the dtype does not hold the value, or no tensor can have this shape or dtype.
+            OutOfMemoryError: If there is no room.
         """
         default = {float: np.float32, int: np.int64}.get(type(value))
         element = host_array(value, default if dtype is None else dtype)
@@ -175,12 +181,21 @@ class Device(DeviceBase):
         tensor = self.empty(shape, element.dtype)
         region = tensor._region(ParameterKind.OUT)
         self._context.host_write(region, None, lambda: transfers.fill(self._context, region, element.flat[0]))
+        if capture := self._context.hazards.capture_of_this_thread():
+            capture.filled_outside.add(region.lease)
         return tensor
 
     def tensor(self, data: Any, dtype: npt.DTypeLike | None = None, *, on_host: bool = False) -> Tensor:
         """Return a copy of an array, a nested list or a DLPack object, which is complete on return.
 
-        A conversion to `dtype` may round to a float. Any other change of a value raises `ArgumentError`.
+        Args:
+            data: The values.
+            dtype: What to convert them to, which may round them to a float. By default it is their own.
+            on_host: Whether the tensor is in host memory, which streams can copy but kernels cannot use.
+
+        Raises:
+            ArgumentError: If the data is no array of numbers, or a value would change in any other way.
+            OutOfMemoryError: If there is no room.
         """
         array = host_array(data, dtype)
         tensor = self.empty(array.shape, array.dtype, on_host=on_host)
@@ -220,18 +235,26 @@ class Device(DeviceBase):
             copies.copy(self, target, source, None)
 
     def memset(self, tensor: Tensor, byte: int) -> None:
-        """Set every byte of a tensor to a value from 0 to 255 now, after the queued work that uses it."""
+        """Set every byte of a tensor to a value from 0 to 255 now, after the queued work that uses it.
+
+        Raises:
+            ArgumentError: If the value is no byte, or the tensor is read-only or another device's.
+        """
         copies.memset(self, tensor, byte, None)
 
     def memory_stats(self) -> MemoryStats:
         """Return how much device memory is in use and reserved."""
         self._context.check_open()
-        self._context.scalars.clear()  # so that only the user's own memory counts
+        self._context.constants.clear()  # so that only the user's own memory counts
         self._context.poll()
         return self._context.pool.stats()
 
     def set_memory_limit(self, nbytes: int | None) -> None:
-        """Reserve no more than this from now on, and give idle memory back. None is the device's size."""
+        """Reserve no more than this from now on, and give idle memory back. None is the device's size.
+
+        Raises:
+            ArgumentError: If the limit is negative or above the device's size.
+        """
         total = self.memory_stats().total
         if not isinstance(nbytes, int | np.integer | None) or not 0 <= (nbytes or 0) <= total:
             raise ArgumentError(f"the memory limit is {nbytes!r}; give bytes from 0 to {total}, or None")
@@ -265,7 +288,11 @@ class Device(DeviceBase):
         launch_kernel(self, timeline_of(self, stream), kernel, args, block_dim, config)
 
     def load(self, kernels: Kernels) -> Binary:
-        """Return a binary of these kernels, by tiling key or else numbered from 0, as they are now."""
+        """Return a binary of these kernels, by tiling key or else numbered from 0, as they are now.
+
+        Raises:
+            ArgumentError: If an item is no kernel, or a key is no unsigned 64-bit integer.
+        """
         self._context.check_open()
         return Binary(self, kernels)
 
@@ -357,12 +384,11 @@ class Device(DeviceBase):
 
     def _drain(self, timeout: float | None) -> None:
         self._context.check_open()
-        for capture in self._context.hazards.captures:
-            if capture.thread is threading.current_thread():
-                raise capture.refusal(
-                    "cannot synchronize a device during its capture; end the capture first",
-                    Status.STREAM_CAPTURED,
-                )
+        if capture := self._context.hazards.capture_of_this_thread():
+            raise capture.refusal(
+                "cannot synchronize a device during its capture; end the capture first",
+                Status.STREAM_CAPTURED,
+            )
         if not self._context.synchronize(timeout):
             raise expired("the device did not finish", timeout, Status.STREAM_SYNC_TIMEOUT)
 
@@ -380,7 +406,14 @@ class Device(DeviceBase):
     ) -> None:
         if isinstance(error, KeyboardInterrupt) and not self._context.closed_because:
             process.abandon(self._context)
-        self.close()
+        try:
+            self.close()
+        except Error as failure:
+            if error:  # which the failure's own cause would hide
+                failure.add_note(
+                    f"Before that, the block raised:\n{''.join(format_exception(error)).rstrip()}"
+                )
+            raise
 
     def __repr__(self) -> str:
         return f"<Device {self.backend}: {self.info.name}>"

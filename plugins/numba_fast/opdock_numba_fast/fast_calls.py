@@ -25,5 +25,5 @@ def _definition(name: str, address: int) -> _MethodDef:
 
 
 def builtin(name: str, address: int, owner: object = None) -> Any:
-    """It holds the GIL while it runs."""
+    """Return the native function at an address as a builtin, which holds the GIL while it runs."""
     return _new_builtin(ctypes.addressof(_definition(name, address)), owner, None)

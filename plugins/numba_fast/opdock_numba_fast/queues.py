@@ -53,7 +53,7 @@ def _taking_a_batch(name: str, plain_name: str, *memories: Shared) -> Callable[[
 
 
 def deadline_after(seconds: float) -> ctypes.Array[ctypes.c_int64]:
-    """A timespec, for a wait on a signal."""
+    """Return a timespec, for a wait on a signal."""
     return (ctypes.c_int64 * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
 
 
@@ -150,7 +150,7 @@ class NativeQueue:
         return plugin.LaunchError(f"{reason}\n  in block {state[abi.FAULT_BLOCK]}{place}")
 
     def _fault_message(self) -> str:
-        """It lies in the kernel's binary, which may be unloaded once the queue is closed."""
+        """Return the fault's text, and keep it, since its binary may be unloaded once the queue is closed."""
         with self._reading:
             if self._message is None:
                 self._message = ctypes.string_at(self._state[abi.FAULT_MESSAGE]).decode()
@@ -158,6 +158,8 @@ class NativeQueue:
 
 
 class NativeScheduler:
+    """Makes one device's batches and queues, which share a pool of threads."""
+
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._pool: _Pool | None = None

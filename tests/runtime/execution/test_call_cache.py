@@ -4,8 +4,10 @@ Each prepared call has a reference to its binary, so `dev.binaries` shows how ma
 """
 
 import gc
+import threading
 import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -162,3 +164,38 @@ def test_a_dropped_kernel_takes_its_launches_and_its_binary_along():
         del short_lived
         gc.collect()
         assert dev.binaries == []
+
+
+def test_an_attribute_that_is_an_iterator_is_read_once(dev):
+    x = dev.ones((2, 3))
+    for axes in (iter([0]), (0,), range(1)):
+        assert od.ops.reduce_sum(x, axes=axes).numpy().tolist() == [2, 2, 2]
+
+
+def test_calls_that_differ_only_in_their_spelling_share_their_binaries():
+    with od.open("numba_fast") as dev:
+        x = dev.ones(4)
+        for options in ({}, {"axis": -1}, {"axis": np.int64(-1)}, {"deterministic": False}):
+            od.ops.softmax(x, **options)
+        assert [held.references for held in dev.binaries] == [1]
+
+
+def test_threads_that_are_first_to_submit_one_executable_keep_one_binder(monkeypatch):
+    """The batches of a binder that was replaced would point at tiling data that is gone."""
+    from opdock_numba_fast import batches
+
+    both, binders, make = threading.Barrier(2), [], batches.binder
+
+    def make_together(launches):
+        binder, used = make(launches), []
+        binders.append(used)
+        both.wait(10)
+        return lambda *arguments: used.append(1) or binder(*arguments)
+
+    with od.open("numba_fast") as dev, ThreadPoolExecutor(2) as threads:
+        plan = od.ops.reduce_sum.plan(dev.ones(2**20))  # its workspace keeps it from being bound now
+        assert plan.workspace_size
+        x = dev.ones(2**20)
+        monkeypatch.setattr(batches, "binder", make_together)
+        totals = list(threads.map(lambda _: plan.run(x).item(), range(2)))
+    assert (totals, sorted(map(len, binders))) == ([2**20] * 2, [0, 2])

@@ -219,3 +219,22 @@ def test_a_shape_that_a_kernel_writes_into_its_ext_info_is_held_to_the_bound(dev
     assert bounded(dev.tensor([1, 0])).shape == (1,)
     with pytest.raises(od.LaunchError, match=r"\[1000\], beyond its bound"):
         bounded(dev.tensor([1000, 0])).numpy()
+
+
+def test_all_runs_of_a_bounded_plan_have_one_kernel_id(dev):
+    ids = []
+
+    @od.operator("Positives", shape=lambda x: x, shape_kind=od.ShapeKind.BOUNDED)
+    def positives(x):
+        return x[x > 0]
+
+    @positives.implement_on_host
+    @od.host_kernel
+    def noting(task, x):
+        ids.append(task.info.session.kernel_id)
+        return x[x > 0]
+
+    first, second = (positives.plan(dev.tensor([1.0, -1.0])) for _ in range(2))
+    for plan in (first, first, second):
+        plan.run().numpy()
+    assert ids[0] == ids[1] != ids[2]

@@ -246,3 +246,9 @@ def test_a_dump_needs_a_folder(dev, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(od.ArgumentError, match="writable folder"), dev.dump(tmp_path / "file"):
         pass
+
+
+def test_a_marked_call_is_dumped_though_its_output_is_empty(dev, tmp_path):
+    with dev.dump(tmp_path) as files:
+        od.ops.slice(dev.tensor([1, 2]), starts=(0,), stops=(0,), config=od.LaunchConfig(dump=True))
+    assert [np.load(file)["input_0"].tolist() for file in files] == [[1, 2]]

@@ -1,5 +1,6 @@
 """A thread is told that its own work failed, whichever thread has seen the failure first."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -102,3 +103,35 @@ def test_no_failure_is_lost_while_another_thread_keeps_waiting(real, switch_thre
             except od.LaunchError as error:
                 assert "not positive" in str(error)  # noqa: PT017
         failing.result()
+
+
+@pytest.mark.parametrize("wait", ["synchronize", "close"])
+def test_the_failure_of_a_thread_that_has_ended_is_raised(dev, wait):
+    gate = od.Notify()
+    dev.default_stream.wait(gate)
+    thread = threading.Thread(target=od.ops.gather, args=(dev.ones(2), dev.tensor([5])))
+    thread.start()
+    thread.join()
+    dev.stream().signal(gate)
+    with pytest.raises(od.LaunchError, match="out of range"):
+        getattr(dev, wait)()
+
+
+def test_a_thread_that_waits_for_anothers_events_sees_each_failure_once(dev):
+    x, seen = dev.ones(2), []
+    with ThreadPoolExecutor(1) as waiter:
+        for index in (0, 5, 0, 0):
+            od.ops.gather(x, dev.tensor([index]))
+            seen.append(bool(waiter.submit(dev.default_stream.record().synchronize).exception()))
+    assert seen == [False, True, False, False]
+
+
+def test_a_failure_at_the_end_of_a_block_tells_of_the_blocks_own_exception():
+    def block():
+        with od.open("cpu_ref") as dev:
+            dev.default_stream.call(int, "x")
+            raise ZeroDivisionError
+
+    with pytest.raises(od.LaunchError) as failure:
+        block()
+    assert "ZeroDivisionError" in failure.value.__notes__[-1]

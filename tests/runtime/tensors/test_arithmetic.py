@@ -266,8 +266,9 @@ def test_mixed_dtypes_are_refused_with_the_cast_to_write(dev, name):
     x = dev.ones((2, 2), np.int32)
     others = dev.ones((2, 2), np.int64), np.int64(1), np.float64(1), np.array(1.0), BFLOAT16.type(1), np.True_
     for other in others:
+        wider = "int32" if other.dtype == bool else other.dtype
         for operands in (x, other), (other, x):
-            with pytest.raises(TypeError, match=rf"astype\('{other.dtype}'\)") as refusal:
+            with pytest.raises(TypeError, match=rf"astype\('{wider}'\)") as refusal:
                 function(name)(*operands)
             assert isinstance(refusal.value, od.ArgumentError)
     assert x.numpy().tolist() == [[1, 1], [1, 1]]

@@ -1,5 +1,8 @@
 """Making tensors of one value, and reading tensors as Python's numbers and as text."""
 
+import copy
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -185,3 +188,20 @@ def test_a_repr_does_not_wait_for_work_that_waits_for_the_caller():
         assert repr(x).endswith("not written yet>")
         dev.stream().signal(notify)
         assert x.numpy().tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_copy_has_memory_of_its_own(dev, on_host):
+    x = dev.tensor([1, 2], on_host=on_host)
+    copies = x.copy(), copy.copy(x)
+    x[...] = 7
+    assert [(each.numpy().tolist(), each.on_host) for each in copies] == [([1, 2], on_host)] * 2
+    with pytest.raises(TypeError, match=r"numpy\(\)"):
+        copy.deepcopy(x)
+
+
+def test_closing_lets_go_of_the_memory_of_live_tensors():
+    with od.open("numba_fast") as dev:
+        x = od.ops.relu(dev.ones(16))
+        memory = weakref.ref(x._lease().chunk.memory)
+    assert memory() is None

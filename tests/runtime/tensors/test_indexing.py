@@ -1,6 +1,7 @@
 """Views, the read-only copies that stand in for strided views, and assignment."""
 
 import operator
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -85,7 +86,7 @@ def test_a_transpose_is_a_view_only_if_no_element_moves(dev, shape):
 )
 def test_only_basic_indices_are_taken(dev, index):
     x = dev.zeros((2, 2))
-    for each in index, dev.tensor([True, False]), dev.tensor(0):
+    for each in index, dev.tensor([True, False]), dev.tensor([0]), dev.tensor(True):
         with pytest.raises(IndexError, match="give integers"):
             x[each]
         with pytest.raises(IndexError, match="give integers"):
@@ -275,3 +276,28 @@ def test_compiled_kernels_copy_what_an_index_picks():
         test_an_index_gives_a_view_where_numpys_is_contiguous_and_else_a_read_only_copy(fast)
         test_a_transpose_is_a_view_only_if_no_element_moves(fast)
         test_assignment_is_numpys_where_the_selection_is_contiguous(fast)
+
+
+def test_an_integer_of_rank_0_is_an_index_and_a_size(dev):
+    x = dev.tensor([4, 9, 6])
+    k = od.ops.argmax(x)
+    assert (x[k].item(), x[np.array(2)].item(), x[k:].shape, dev.zeros(k).shape) == (9, 6, (2,), (1,))
+    with pytest.raises(TypeError, match="no index"):
+        range(dev.tensor(1.0))
+
+
+@pytest.mark.parametrize("is_tensor", [False, True])
+def test_assigning_a_number_takes_no_room_of_the_targets_size(real, is_tensor):
+    dev, x = real, real.empty(2**18)
+    x[...] = 0  # the first call may compile
+    dev.synchronize()
+    gate = od.Notify()
+    tracemalloc.start()
+    dev.default_stream.wait(gate)
+    for _ in range(5):
+        x[...] = dev.full((), 3.0) if is_tensor else 3
+    grown = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    dev.stream().signal(gate)
+    assert set(x.numpy()) == {3}
+    assert max(grown, dev.memory_stats().peak_allocated - x.nbytes) < x.nbytes

@@ -275,3 +275,21 @@ def test_a_host_tensor_is_not_imported_since_its_queued_copies_would_race_with_t
 
 def test_a_read_only_tensor_reaches_a_library_that_knows_no_flags(ref):
     assert np.from_dlpack(Unversioned(ref.tensor([1, 2, 3])[::2])).tolist() == [1, 3]
+
+
+def test_freeing_an_import_stops_only_the_plans_that_have_no_other_tensor_there(real):
+    x, imported = real.ones(4), real.from_dlpack(np.ones(4, np.float32))
+    on_x, on_import = od.ops.neg.plan(x), od.ops.neg.plan(imported)
+    real.from_dlpack(np.from_dlpack(x)).free()
+    imported.free()
+    assert on_x.run().numpy().tolist() == [-1] * 4
+    with pytest.raises(od.CheckError, match="freed"):
+        on_import.run()
+
+
+@pytest.mark.extras
+def test_a_torch_tensor_is_no_operand(dev):
+    import torch
+
+    with pytest.raises(od.ArgumentError, match=r"torch\.Tensor.*dev\.tensor"):
+        _ = dev.ones(2) == torch.ones(2)

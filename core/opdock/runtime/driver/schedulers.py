@@ -28,12 +28,9 @@ class CheckedScheduler:
 
     def prepare(self, launches: Sequence[Launch], times: Any = None) -> Any:
         """Return a batch. Given `times`, it is run once, and writes when each launch starts and ends."""
-        if times is None:
-            batch = self._call("prepare", launches)
-        else:
-            batch = self._call("prepare_timed", launches, times)
-        if batch is None:
-            raise self._backend.nonsense("opdock_scheduler's prepare", batch, "a batch")
+        method, arguments = ("prepare", []) if times is None else ("prepare_timed", [times])
+        if (batch := self._call(method, launches, *arguments)) is None:
+            raise self._backend.nonsense(f"opdock_scheduler's {method}", batch, "a batch")
         return batch
 
     def own_binder(self, launches: Sequence[UnboundLaunch]) -> Binder | None:

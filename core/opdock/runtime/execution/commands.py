@@ -50,7 +50,7 @@ class Label(NamedTuple):
 
 @dataclass(kw_only=True, eq=False, slots=True)
 class Command:
-    """What all commands have. None is changed once it is in an executable."""
+    """What all commands have. A command is not changed once it is in an executable."""
 
     name: str
     buffers: tuple[BufferRef, ...] = ()

@@ -27,7 +27,10 @@ class AtomicClean(NamedTuple):
 
 
 class Executable(CacheEntry):
-    """Commands in order, for one device. It holds no tensor and no memory."""
+    """Commands in order, for one device. It holds no tensor and no memory.
+
+    Its commands never change. Its maker may set its other fields until its first submission.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class Executable(CacheEntry):
         """If it mixes the device's and the host's commands, an executable for each run of one sort."""
         self.is_one_batch = len(runs) == 1 and self._goes_to_queue(runs[0][0])
         """Whether all of it goes to the backend's queue, and none to a thread of the core's."""
-        self.is_brief = False
+        self.may_run_inline = False
         """Whether it is sure to end sooner than another thread could take it over."""
         self.times: Any = None
         """For a profile, the array that its one run fills with the start and the end of each command."""
@@ -61,7 +64,8 @@ class Executable(CacheEntry):
             return [part.bind(bindings, scalars) for part in self.parts] or None
         if not self.binder:
             assert self._scheduler
-            self.binder = self._scheduler.binder(self.unbound_launches(), self.times)
+            made = self._scheduler.binder(self.unbound_launches(), self.times)
+            self.binder = self.binder or made  # another thread's may be first, and its batches need it
         return self.binder(bindings, scalars)
 
     def unbound_launches(self) -> list[UnboundLaunch]:
@@ -124,9 +128,11 @@ class BoundExecutable:
 
     def refuse_freed_memory(self) -> None:
         epoch = memory_epoch.current
-        if any(lease.is_freed for _, _, lease in self.bindings):
+        if not all(lease.unfreed for _, _, lease in self.bindings):
             users = (
-                x for x in self.executable.commands if any(r.lease.is_freed for r in x.regions(self.bindings))
+                x
+                for x in self.executable.commands
+                if not all(r.lease.unfreed for r in x.regions(self.bindings))
             )
             raise CheckError(
                 f"{next((command.name for command in users), 'a plan')} uses a tensor that was freed; "

@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -65,17 +65,25 @@ class HostLaunch:
     attrs: Mapping[str, Any]
     shape_kind: ShapeKind = ShapeKind.INPUT_SHAPES
     is_fallback: bool = False
+    ext_info: bytes = b""
+    """Once it is planned, what each run's ext info starts from. It has the kernel id."""
+    workspace_size: int = 0
+
+    def planned(self, connection: Connection) -> "HostLaunch":
+        """Return the launch with a kernel id of its own, and with its workspace's size."""
+        return replace(self, ext_info=self._blob(connection), workspace_size=self._workspace_size())
 
     def commands(
         self, connection: Connection, config: LaunchConfig, outcome: Outcome | None = None
     ) -> list[Command]:
-        """Return its commands, with a new kernel id. They bind the inputs that are present, then the outputs.
+        """Return its commands. They bind the inputs that are present, then the outputs.
 
         Outputs whose shapes are computed have no binding, and go to `outcome`.
         """
         inputs = [spec for spec in self.inputs if spec]
         outputs = () if self.shape_kind == ShapeKind.COMPUTED else self.outputs
-        blob, workspace_size = self._blob(connection), self._workspace_size()
+        planned = self if self.ext_info else self.planned(connection)
+        blob, workspace_size = planned.ext_info, planned.workspace_size
 
         def run(task: Task, *regions: Region) -> None:
             info = ExtInfo.parse(

@@ -38,7 +38,12 @@ class KernelHandle:
             return [Registration(key, loaded.binary, self._counts[key]) for key, loaded in held.items()]
 
     def register(self, *tasks: KernelTask) -> None:
-        """Take one reference to each of the tasks' binaries, and load those that are new. All, or none."""
+        """Take one reference to each of the tasks' binaries, and load those that are new. All, or none.
+
+        Raises:
+            ArgumentError: If a task is malformed.
+            PackageError: If a binary cannot be loaded here, or differs from one that has the same key.
+        """
         self._register(tasks)
 
     def _register(self, tasks: Sequence[KernelTask]) -> list[list[LoadedBinary]]:
@@ -61,7 +66,11 @@ class KernelHandle:
         return [[acquired[key] for key, _ in entries] for entries in wanted]
 
     def entry_points(self, task: KernelTask, name_or_key: str | int) -> list[EntryPoint]:
-        """Return the (address, prefetch count) pairs of a function of a task that is registered here."""
+        """Return the (address, prefetch count) pairs of a function of a task that is registered here.
+
+        Raises:
+            ArgumentError: If the task is not registered, or has no function of this name or tiling key.
+        """
         self._connection.check_open()
         for key, binary in self._keyed(task):
             for function in binary.functions:

@@ -1,4 +1,4 @@
-"""Where the binary of a kernel comes from: a file that was shipped, or the backend's compiler."""
+"""Where the binary of a kernel comes from: a package, a kernel store, or the backend's compiler."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -21,7 +21,7 @@ OnMiss = Callable[[KernelCode], None]
 
 
 class BinaryResolver:
-    """Finds the binaries of one device's kernels in what was shipped, or compiles them."""
+    """Finds the binaries of one device's kernels among the prebuilt ones, or compiles them."""
 
     def __init__(self, connection: Connection) -> None:
         self._backend = connection.backend

@@ -12,7 +12,7 @@ from opdock.runtime.support.failures import Failure
 from opdock.runtime.support.weak import entry_lives_with
 
 ANY_STREAM = object()
-"""The `Lease.stream` of memory that several streams have used, or that a graph or an export holds."""
+"""The `Lease.stream` of memory that several streams have used, or that a plan, a graph or DLPack holds."""
 
 damaged_leases: dict[int, "weakref.ref[Lease]"] = {}
 """The leases of the process that have damage now. While there is none, a submission looks for none."""
@@ -62,16 +62,17 @@ def repaired(damage: tuple[Damage, ...], start: int, stop: int) -> tuple[Damage,
 class Lease:
     """The right to use a chunk. The pool takes the chunk back once nothing refers to its lease."""
 
-    __slots__ = ("__weakref__", "chunk", "damage", "is_freed", "keeps_alive", "record", "stream")
+    __slots__ = ("__weakref__", "chunk", "damage", "keeps_alive", "record", "stream", "unfreed")
 
     def __init__(self, chunk: Chunk) -> None:
         self.chunk = chunk
         self.damage: tuple[Damage, ...] = ()
-        self.is_freed = False
+        self.unfreed = 0
+        """How many of its allocations were not freed. Only memory that is shared by DLPack has several."""
         self.record: Any = None
         """What the observer knows of the memory."""
         self.stream: object = None
-        """The one stream that has had work queued on the memory, or `ANY_STREAM`."""
+        """The one stream that has had work queued on the memory, `ANY_STREAM`, or None at first."""
         self.keeps_alive: object = None
         """The array that imported memory belongs to, or the pool's watcher of the allocation."""
 
@@ -93,19 +94,18 @@ class Lease:
 class Allocation:
     """What a tensor and its views share. Its lease is None once it is freed."""
 
-    __slots__ = ("__weakref__", "binding", "lease", "read_only_because")
+    __slots__ = ("__weakref__", "lease", "read_only_because")
 
     def __init__(self, lease: Lease) -> None:
         self.lease: Lease | None = lease
-        self.binding: Any = lease.chunk.memory, 0, lease
-        """The `Binding` of its first byte, or None with the lease. It spares each call a new tuple."""
         self.read_only_because: str | None = None
+        lease.unfreed += 1
 
     def free(self) -> None:
         epoch = object()
         if lease := self.lease:  # in one step, which no interrupt can part
-            self.lease, self.binding, memory_epoch.current = None, None, epoch
-            lease.is_freed = not lease.chunk.is_borrowed  # other imports may share a borrowed one
+            self.lease, memory_epoch.current = None, epoch
+            lease.unfreed -= 1
 
 
 class Region(NamedTuple):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from opdock.plugin import ALIGNMENT, HostMemory
 from opdock.runtime.driver.connection import Connection
-from opdock.runtime.memory.leases import Allocation, Chunk, Lease
+from opdock.runtime.memory.leases import ANY_STREAM, Allocation, Chunk, Lease
 
 IDLE_BYTES = 256 * 2**20
 """Before it grows, the pool gives its idle memory back if there is more than this."""
@@ -70,6 +70,8 @@ class Pool:
         self._on_return = self._returned.append  # which needs no lock, and runs no Python
         self._idle: defaultdict[int, list[Chunk]] = defaultdict(list)
         self._abandoned: defaultdict[int, deque[_Watcher]] = defaultdict(partial(deque, maxlen=MAX_ABANDONED))
+        self._unusable = self._abandoned.copy()
+        """The abandoned leases that no stream can take over, set aside so that no search meets them."""
 
     def reuse(self, size: int, stream: object = None) -> Lease | None:
         """Return a lease on memory that is idle, or that is so in the order of `stream`, or else None."""
@@ -118,18 +120,20 @@ class Pool:
     def watch(self, allocation: Allocation) -> None:
         """Count the allocation's lease as abandoned once its tensors are gone, if queued work holds it."""
         if lease := allocation.lease:
+            reference = weakref.ref(lease)  # first, so that an interrupt leaves no watcher without it
             watcher = _Watcher(allocation, self._abandoned[lease.chunk.nbytes].append)
-            watcher.lease = weakref.ref(lease)
-            lease.keeps_alive = watcher
+            watcher.lease, lease.keeps_alive = reference, watcher
 
-    def abandon(self, lease: Lease) -> None:
+    def note_freed(self, lease: Lease) -> None:
         """Count the lease of a freed tensor as abandoned now, since the user may keep the tensor itself."""
         if isinstance(lease.keeps_alive, _Watcher):
-            self.watch(Allocation(lease))  # which replaces the old watcher, and is gone at once
+            stand_in = Allocation(lease)
+            self.watch(stand_in)  # its watcher replaces the old one, and reports as this call returns
+            stand_in.free()
 
     def abandoned(self, size: int) -> list[Lease]:
         """Return the leases of this size that no tensor holds, in the order in which they were dropped."""
-        watchers = self._abandoned[size].copy()
+        watchers = self._unusable[size] + self._abandoned[size]
         return [lease for each in watchers if (lease := each.lease())]
 
     def stats(self) -> MemoryStats:
@@ -157,7 +161,7 @@ class Pool:
             for chunk in itertools.chain(self._leased.values(), *self._idle.values()):
                 if not chunk.is_borrowed:
                     frees.callback(self._free, chunk)
-            for container in (self._leased, self._idle, self._abandoned):
+            for container in (self._leased, self._idle, self._abandoned, self._unusable):
                 container.clear()
             self._idle_bytes = self._reserved_bytes = 0
 
@@ -166,11 +170,13 @@ class Pool:
         for _ in range(len(watchers)):
             watcher = watchers.pop()
             if (lease := watcher.lease()) and lease.stream is stream:
-                lease.is_freed = False
+                lease.unfreed = 0
                 if lease.damage:
                     lease.set_damage(())
                 return lease
-            if lease:
+            if lease and lease.stream is ANY_STREAM:
+                self._unusable[size].append(watcher)
+            elif lease:
                 watchers.appendleft(watcher)
         return None
 

@@ -1,6 +1,7 @@
 """Capture: store the submissions of one or more streams, in an order that keeps to their events."""
 
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,10 @@ class Capture:
         self.origin = origin
         self.clocks: dict[TaskList, Clock] = {origin: {origin: 0}}
         """The clock of each stream that takes part."""
+        self.written_outside: weakref.WeakKeyDictionary[Lease, str] = weakref.WeakKeyDictionary()
+        """What its thread has meanwhile had written on other streams, with the name of each writer."""
+        self.filled_outside: weakref.WeakSet[Lease] = weakref.WeakSet()
+        """What its thread has meanwhile made with `Device.full`."""
         self._connection = connection
         self._graph = ExecutableBuilder()
         self._invalidated_by: str | None = None
@@ -101,7 +106,7 @@ class Capture:
             return False
         return any(region.conflicts_with(x) for each in graph.commands for x in each.regions(graph.bindings))
 
-    def refuse_early_read(self, commands: Sequence[Command], bindings: list[Binding], stream: str) -> None:
+    def check_outside_work(self, commands: Sequence[Command], bindings: list[Binding], stream: str) -> None:
         """Refuse work that this capture's thread queues outside it, if that reads a captured result."""
         if threading.current_thread() is not self.thread:
             return
@@ -115,6 +120,18 @@ class Capture:
                 )
                 self._invalidated_by = self._invalidated_by or problem
                 raise CheckError(f"{problem}; give it the capturing stream as its stream=")
+        for command in commands:
+            written = (x.lease for x in command.regions(bindings) if x.access is not ParameterKind.IN)
+            self.written_outside.update(dict.fromkeys(written, command.name))
+
+    def refuse_update_of_fill(self, lease: Lease) -> None:
+        """Refuse to begin the graph's use of a tensor with an update, if it was filled during the capture."""
+        if lease in self.filled_outside and not self._graph.uses(lease):
+            raise self.refusal(
+                "captured work updates a tensor that was filled only once, so each run would go on from the "
+                "last; make it before the capture, and to start afresh capture `tensor[...] = value` too",
+                Status.NOT_CAPTURABLE,
+            )
 
     def stop(self) -> None:
         """End the capture, whether or not a graph comes of it. This is safe to repeat."""

@@ -64,10 +64,15 @@ class HazardCheck:
                 return capture
         return None
 
+    def capture_of_this_thread(self) -> Capture | None:
+        """Return the innermost capture whose `with` block this thread is in, if there is one."""
+        thread = threading.current_thread() if self.captures else None
+        return next((capture for capture in reversed(self.captures) if capture.thread is thread), None)
+
     def check(self, timeline: TaskList, executable: Executable, bindings: list[Binding]) -> None:
         """Raise `CheckError` if a submission must not be queued now on this stream, which is not private."""
         for capture in self.captures:
-            capture.refuse_early_read(executable.commands, bindings, timeline.name)
+            capture.check_outside_work(executable.commands, bindings, timeline.name)
         with self._lock:
             # An observer finds these races itself, and also those with work that happens to have ended.
             others = () if self._connection.observer else self._indexes

@@ -13,8 +13,8 @@ from opdock.runtime.execution.commands import Command
 from opdock.runtime.execution.executable import Executable
 from opdock.runtime.memory.leases import Lease, Region
 from opdock.runtime.support.call_sites import OUR_FILES, site_of, users_frame
-from opdock.runtime.support.failures import Failure
-from opdock.runtime.support.interrupts import WAIT_SLICE, ThreadIdentity, this_thread
+from opdock.runtime.support.failures import Failure, OwedFailures
+from opdock.runtime.support.interrupts import WAIT_SLICE, this_thread
 
 Submission = tuple[Executable, list[Binding], bytes, Any]
 """An executable with no parts, its bindings and scalars, and its batch, or None if it runs on the host."""
@@ -44,7 +44,10 @@ class Task:
         self.timeline = timeline
         self.submission: Submission | None = submission
         self.submitter = this_thread.identity
-        frame = sys._getframe(OWN_FRAMES)
+        try:
+            frame = sys._getframe(OWN_FRAMES)
+        except ValueError:  # the call came straight from C, as a bare thread's target does
+            frame = sys._getframe()
         if frame.f_code.co_filename.startswith(OUR_FILES):
             frame = users_frame(frame)
         self._code, self._offset = frame.f_code, frame.f_lasti
@@ -103,8 +106,7 @@ class TaskList:
         self._pending: deque[Task] = deque()
         self._last: Task | None = None
         self._failure: Failure | None = None
-        self._owed: dict[ThreadIdentity, Failure] = {}
-        """For each thread, the first failure of its own submissions that it has yet to be told of."""
+        self.owed = OwedFailures()
 
     def poll(self) -> None:
         """Let go of the work that has finished."""
@@ -130,16 +132,6 @@ class TaskList:
     def unreported_failure(self) -> Failure | None:
         failure = self._failure
         return failure if failure and not failure.reported else None
-
-    def owed_failure(self) -> Failure | None:
-        """Return a failure of this thread's own work that it has not seen, even if another thread has."""
-        failure = self._owed.get(this_thread.identity) if self._owed else None
-        return failure if failure and this_thread.identity in failure.untold else None
-
-    def has_failure_to_tell(self) -> bool:
-        """Return whether some wait, on any thread, has yet to raise a failure of this stream."""
-        is_owed = any(thread() and thread in failure.untold for thread, failure in self._owed.items())
-        return is_owed or bool(self.unreported_failure)
 
     def dismiss_seen_failure(self) -> None:
         """Drop a failure that a wait has raised already, on another stream that it reached."""
@@ -170,12 +162,6 @@ class TaskList:
         with self._lock:
             tasks = reversed(self._pending)
             return next((task for task in tasks if task.submission and holds(*task.submission[:2])), None)
-
-    def _owe(self, failure: Failure, threads: set[ThreadIdentity]) -> None:
-        """Note that these threads must each be told of the failure, by a wait of their own."""
-        failure.untold |= threads
-        earlier = {thread: x for thread, x in self._owed.items() if thread in x.untold and thread()}
-        self._owed = dict.fromkeys(threads, failure) | earlier
 
 
 def within(timeout: float | None, attempt: Callable[[float], bool]) -> bool:

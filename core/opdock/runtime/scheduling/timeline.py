@@ -103,8 +103,11 @@ class Timeline(TaskList):
                 )
                 if damaged_leases and _has_damage(bindings):
                     queue = None
-                if queue and executable.is_brief and queue.run_if_idle(batch):
-                    return None
+                try:
+                    if queue and executable.may_run_inline and queue.run_if_idle(batch):
+                        return None
+                except Exception as error:
+                    connection.backend.blame("scheduler's run_if_idle", error)
                 if not bound:
                     for _, _, lease in bindings:
                         if lease.stream is not self:
@@ -266,7 +269,7 @@ class Timeline(TaskList):
         """Whether all that is left is cancelled work that has yet to reach the end of a block."""
         return bool(self._cancelled) and len(self._pending) == 1
 
-    def forget(self, turn: Turn | None) -> None:
+    def forget_turn(self, turn: Turn | None) -> None:
         """Forget a turn that the host has waited for, since all later work follows it anyway."""
         with self._lock:
             self.last_turn = None if self.last_turn is turn else self.last_turn
@@ -328,7 +331,8 @@ class Timeline(TaskList):
             cause = awaited.failure.passed_on() if awaited.failure else cause
         with self._lock:
             if queue is self._queue and self._pending:
-                self._fail(fault.launch, cause)
+                last_tasks = {stream.name: id(stream._last) for stream in self._hazards.streams()}
+                self._fail(fault.launch, cause).note_discovery(self.name, last_tasks)
 
     def _fail(self, position: int, cause: BaseException) -> Failure:
         """Fail the oldest pending task at this command, and skip all later ones."""
@@ -346,7 +350,7 @@ class Timeline(TaskList):
 
     def _skip_pending(self, position: int, failure: Failure) -> None:
         if not self.is_private:
-            self._owe(failure, {task.submitter for task in self._pending})
+            self.owed.add(failure, {task.submitter for task in self._pending})
         while self._pending:
             self._pending[0].abandon(position, failure)
             del self._pending[0]

@@ -1,13 +1,15 @@
 """Copies and fills that users ask for, at once or in a stream's order."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opdock.plugin import ArgumentError, ParameterKind, Status, TensorSpec
 from opdock.runtime.context import Context, DeviceBase
-from opdock.runtime.execution.commands import refs_to
+from opdock.runtime.execution.commands import Command, refs_to
+from opdock.runtime.execution.executable import Executable
 from opdock.runtime.execution.transfer_commands import copy_command, fill_command
 from opdock.runtime.memory import transfers
 from opdock.runtime.memory.leases import Region
@@ -46,9 +48,9 @@ def copy(device: DeviceBase, target: Any, source: Any, timeline: Timeline | None
     theirs, read = source._device._context, source._region(ParameterKind.IN)
     theirs.check_open()
     if timeline:
-        timeline.run(
-            copy_command(context, read, written, source.dtype, name=COPY, is_transfer=True), [read, written]
-        )
+        key = COPY, source._signature, target._signature, read.nbytes, read.overlaps(written)
+        command = partial(copy_command, context, read, written, source.dtype, name=COPY, is_transfer=True)
+        timeline.submit(_cached(context, key, command), [read.binding, written.binding])
         return
     theirs.wait_for_host_access(read)
     # Within one backend, a copy passes on whatever its source holds. It is no use of the values.
@@ -97,13 +99,21 @@ def memset(device: DeviceBase, tensor: Tensor, byte: int, timeline: Timeline | N
     region = owned(device, tensor, "the target of a memset", on_host=True)._region(ParameterKind.OUT)
     element = np.uint8(min(byte, 1) if tensor.dtype.kind == "b" else byte)  # on a device, true is 1
     if timeline:
-        (target,) = refs_to([region])
-        timeline.run(
-            fill_command(context, target, element, on_host=tensor.on_host, name=MEMSET, is_transfer=True),
-            [region],
-        )
+        fields: dict[str, Any] = {"on_host": tensor.on_host, "name": MEMSET, "is_transfer": True}
+        command = partial(fill_command, context, refs_to([region])[0], element, **fields)
+        key = MEMSET, tensor._signature, region.nbytes, int(element)
+        timeline.submit(_cached(context, key, command), [region.binding])
     else:
         _write_now(context, region, None, lambda: transfers.fill(context, region, element))
+
+
+def _cached(context: Context, key: object, command: Callable[[], Command]) -> Executable:
+    """Return a transfer's executable. The host's is not kept, since the backend may yet offer its own."""
+    cached: Executable | None = context.calls.get(key)
+    executable = cached or Executable(context, [command()])
+    if executable.is_one_batch and not cached:
+        context.calls.put(key, executable)
+    return executable
 
 
 def _write_now(context: Context, target: Region, source: Region | None, write: Callable[[], None]) -> None:

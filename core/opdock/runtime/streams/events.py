@@ -12,7 +12,8 @@ from opdock.runtime.scheduling.capture import Mark
 from opdock.runtime.scheduling.deadlocks import DeadlockWatch, Stall
 from opdock.runtime.scheduling.signals import Signal
 from opdock.runtime.scheduling.tasks import Task, TaskList, checked_timeout
-from opdock.runtime.support.failures import Failure
+from opdock.runtime.support.failures import OwedFailures
+from opdock.runtime.support.interrupts import this_thread
 
 
 class Event:
@@ -26,14 +27,15 @@ class Event:
         times: list[float] | None = None,
         mark: Mark | None = None,
         turn: Turn | None = None,
-        owed: Failure | None = None,
+        owed: OwedFailures | None = None,
     ) -> None:
         self._turn = turn or (task.turns[-1] if task and task.turns else None)
         self._device = device
         self._task = task
         self._times = times
         self._mark = mark
-        self._owed = owed
+        self._recorder = this_thread.identity
+        self._owed = owed and owed.to_this_thread()  # after the task is known, so that none slips between
         """An earlier failure of the recording thread's work, which only another thread has seen."""
 
     def query(self) -> bool:
@@ -61,7 +63,9 @@ class Event:
         if task and not task.timeline.wait(task, timeout):
             raise expired("the event was not reached", timeout, Status.EVENT_SYNC_TIMEOUT)
         self._device._context.host_waited(self._turn)
-        if failure := self._owed or (task and task.failure):
+        owed = self._owed if self._owed and self._recorder in self._owed.untold else None
+        if failure := owed or (task and task.failure):
+            failure.untold.discard(self._recorder)  # who has left the outcome to this event
             raise failure.report()
         self._device._context.report_findings()
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -100,17 +100,16 @@ class Stream:
         """Return an event for the work queued so far. With `timing`, it notes when it is reached."""
         timeline = self._timeline
         self._context.check_open()
-        owed = timeline.owed_failure()
         if timing:
             self._require_running("record an event with timing")
             times: list[float] = []
             task = timeline.call("recording an event", lambda task: times.append(time.perf_counter()))
-            return Event(self._device, task, times=times, owed=owed)
+            return Event(self._device, task, times=times, owed=timeline.owed)
         with self._context.lock:
             if capture := self._capture:
                 return Event(self._device, None, mark=capture.mark(timeline))
         turn = timeline.last_turn  # first, so that the task does not come before it
-        return Event(self._device, timeline.tail(), turn=turn, owed=owed)
+        return Event(self._device, timeline.tail(), turn=turn, owed=timeline.owed)
 
     def signal(self, notify: Notify) -> None:
         """Queue setting a notify."""
@@ -168,8 +167,8 @@ class Stream:
         if not timeline.wait(task, checked_timeout(timeout)):
             raise expired("the stream did not finish", timeout, Status.STREAM_SYNC_TIMEOUT)
         self._context.host_waited(turn)
-        timeline.forget(turn)
-        if failure := timeline.owed_failure() or (task and task.failure):
+        timeline.forget_turn(turn)
+        if failure := timeline.owed.to_this_thread() or (task and task.failure):
             raise failure.report()
         self._context.report_findings()
 
@@ -252,10 +251,20 @@ def timeline_of(device: DeviceBase, stream: Stream | None) -> Timeline:
     return stream._timeline
 
 
-def implicit_stream(device: DeviceBase) -> Stream | None:
-    """Return the stream for what takes no `stream=`: the one that this thread is capturing, or else None."""
-    for capture in reversed(device._context.hazards.captures):
-        if capture.thread is threading.current_thread():
-            assert isinstance(capture.origin, Timeline)
-            return Stream(device, capture.origin)
-    return None
+def implicit_stream(device: DeviceBase, operands: Sequence[Tensor] = ()) -> Stream | None:
+    """Return the stream for what takes no `stream=`: the one that this thread is capturing, or else None.
+
+    Raises:
+        ArgumentError: If an operand is a result of work that was queued beside the capture.
+    """
+    if not (capture := device._context.hazards.capture_of_this_thread()):
+        return None
+    for tensor in operands:
+        if name := capture.written_outside.get(tensor._lease()):
+            raise capture.refusal(
+                f"captured work reads a result of {name}, which ran once and is not in the graph; "
+                "give that call the capturing stream as its stream=, or make it before the capture",
+                Status.CAPTURE_DEPENDENCY,
+            )
+    assert isinstance(capture.origin, Timeline)
+    return Stream(device, capture.origin)

@@ -19,6 +19,7 @@ class Failure:
         self._was_raised = False
         """Whether this failure, or one that it was passed on to, has been raised."""
         self._has_skipped_later_work = False
+        self._last_tasks: dict[str, int] = {}
         self._traceback = _detached_traceback(cause)
         described = "".join(traceback.format_exception_only(cause)).strip()
         reason = described.partition(": ")[2] if isinstance(cause, Error) else described
@@ -39,6 +40,15 @@ class Failure:
     def note_skipped_work(self) -> None:
         """Note that new work was skipped, which no error that was raised before can have told of."""
         self._has_skipped_later_work |= self._origin._was_raised
+
+    def note_discovery(self, stream: str, last_tasks: dict[str, int]) -> None:
+        """Note the id of each stream's last task, as the host finds this failure in a stream's queue.
+
+        A queue that waited for the failed one goes on accepting work until the host looks at it too.
+        """
+        self._last_tasks = last_tasks
+        if self._origin._last_tasks.get(stream) != last_tasks.get(stream):
+            self.note_skipped_work()
 
     def report(self) -> Error:
         """Return the error to raise. From now on the stream works again."""
@@ -71,6 +81,29 @@ class Failure:
         error = self.report()
         error.args = (f"the tensor holds no result, and must be written again first: {self.message}",)
         return error
+
+
+class OwedFailures:
+    """For each thread, the first failure of its own submissions that it has yet to be told of."""
+
+    def __init__(self) -> None:
+        self._by_thread: dict[ThreadIdentity, Failure] = {}
+
+    def add(self, failure: Failure, threads: set[ThreadIdentity]) -> None:
+        """Note that these threads must each be told of the failure, by a wait of their own."""
+        failure.untold |= threads
+        self._by_thread = dict.fromkeys(threads, failure) | self._unpaid()
+
+    def take_over(self, other: "OwedFailures") -> None:
+        self._by_thread = other._unpaid() | self._unpaid()
+
+    def to_this_thread(self) -> Failure | None:
+        """Return a failure of this thread's own work that it has not seen, even if another thread has."""
+        failure = self._by_thread.get(this_thread.identity) if self._by_thread else None
+        return failure if failure and this_thread.identity in failure.untold else None
+
+    def _unpaid(self) -> dict[ThreadIdentity, Failure]:
+        return {thread: x for thread, x in self._by_thread.items() if thread in x.untold and thread()}
 
 
 class OnlyCaptured(Failure):

@@ -52,6 +52,7 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         self._lifetime = _Lifetime()
         self.identity: ThreadIdentity = weakref.ref(self._lifetime)
+        hash(self.identity)  # a weak reference can be hashed after its object's end only if it was before
 
 
 this_thread = _ThisThread()

@@ -6,7 +6,7 @@ MAX_STEM_LENGTH = 80
 
 
 def printable(text: str) -> str:
-    """Names come from users' files, and must not steer the terminal."""
+    """Return text with its control characters escaped, so that a user's name cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

@@ -3,8 +3,6 @@
 import operator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opdock.plugin import ArgumentError, TensorSpec
 from opdock.runtime.support.text import type_name
 from opdock.runtime.tensors.specs import checked_shape
@@ -71,10 +69,11 @@ def select(spec: TensorSpec, index: Any) -> Selection:
 
 def _on_axis(spec: TensorSpec, axis: int, item: Any) -> int | range:
     positions = range(spec.shape[axis])
-    if isinstance(item, bool) or not isinstance(item, int | np.integer | slice):
+    is_integer = getattr(item, "shape", None) == () and getattr(item.dtype, "kind", None) in ("i", "u")
+    if isinstance(item, bool) or not (is_integer or isinstance(item, int | slice)):
         raise IndexingError(
-            f"cannot index {spec} with a {type_name(item)}; give integers, slices, ... or None, "
-            "or use od.ops.gather for positions and od.ops.compress for a mask"
+            f"cannot index {spec} by this {type_name(item)}; give integers, slices, ... or None. In od.ops, "
+            "gather and compress read by positions and by a mask, and scatter_nd and where write so"
         )
     try:
         return positions[item] if isinstance(item, slice) else positions[operator.index(item)]

@@ -132,6 +132,6 @@ def _wrap(context: Context, start: int, stop: int, owner: Array) -> Lease:
         )
     lease = Lease(Chunk(memory, len(data)))
     lease.stream, lease.chunk.is_borrowed, lease.keeps_alive = ANY_STREAM, True, owner
-    context.adopt(lease, len(data))
+    context.adopt(lease, len(data)).free()  # only to tell the observer, since each import has its own
     context.host_write(Region(lease, 0, len(data), ParameterKind.OUT, 1), None, lambda: None)
     return lease

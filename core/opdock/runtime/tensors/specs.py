@@ -21,6 +21,8 @@ def checked_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
         native = _native(dtype_of(dtype))
     except (TypeError, ValueError, SyntaxError):
         native = None
+    if isinstance(dtype, int):
+        raise ArgumentError(f"dtype is {dtype}; give a dtype, and give a shape as one tuple, such as (2, 3)")
     if native is None:
         raise ArgumentError(f"a tensor cannot hold dtype {dtype}; convert it to one of: {', '.join(DTYPES)}")
     return native

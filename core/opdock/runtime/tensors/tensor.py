@@ -1,9 +1,8 @@
 """Tensors: C-contiguous views of device memory."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -32,7 +31,7 @@ def signature_of(session_id: int, spec: TensorSpec, on_host: bool) -> str:
 
     It hashes and compares several times as fast as a spec. A prepared call keeps its formats alive.
     """
-    return sys.intern(f"{session_id} {on_host} {spec.dtype.name} {[*map(int, spec.shape)]} {id(spec.format)}")
+    return f"{session_id} {on_host} {spec.dtype.name} {[*map(int, spec.shape)]} {id(spec.format)}"
 
 
 def tensor_on(device: DeviceBase, allocation: Allocation, spec: TensorSpec, offset: int = 0) -> "Tensor":
@@ -121,15 +120,33 @@ class Tensor(OperatorSyntax, CopiesItself):
     # Views and copies
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
-        """Return a view with another shape of as many elements, in which one size may be -1."""
+        """Return a view with another shape of as many elements, in which one size may be -1.
+
+        Raises:
+            ArgumentError: If the shape holds another number of elements.
+        """
         self._require_plain()
         wanted = as_integers(shape[0] if len(shape) == 1 else shape)
         return self._view(0, TensorSpec(resolved_shape(self.shape, wanted), self.dtype))
 
     def astype(self, dtype: npt.DTypeLike) -> "Tensor":
-        """Return a new tensor with the values converted to a dtype, by the rules of `od.ops.cast`."""
+        """Return a new tensor with the values converted to a dtype, by the rules of `od.ops.cast`.
+
+        Raises:
+            ArgumentError: If no tensor can hold that dtype.
+        """
         converted: Tensor = OPERATIONS["astype"](self, dtype)
         return converted
+
+    def copy(self) -> "Tensor":
+        """Return a new tensor with the same values, which can be written."""
+        copied: Tensor = self.device.tensor(self, on_host=True) if self.on_host else self.astype(self.dtype)
+        return copied
+
+    __copy__ = copy
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tensor cannot be pickled or deep-copied; store its numpy(), or take its copy()")
 
     @property
     def T(self) -> "Tensor":  # noqa: N802
@@ -182,6 +199,13 @@ class Tensor(OperatorSyntax, CopiesItself):
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(
+                f"a tensor of {self._spec} is no index or size; give an integer, or one of rank 0"
+            )
+        return int(self)
 
     def __float__(self) -> float:
         return float(self.item())
@@ -270,7 +294,7 @@ class Tensor(OperatorSyntax, CopiesItself):
                 f"double free of a tensor of {self._spec}; free a tensor, or a view of it, only once"
             )
         self._allocation.free()
-        self._device._context.pool.abandon(lease)
+        self._device._context.pool.note_freed(lease)
 
     def _lease(self, access: ParameterKind = ParameterKind.IN) -> Lease:
         if (lease := self._allocation.lease) is None:
