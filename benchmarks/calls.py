@@ -94,6 +94,7 @@ def opdock_cases() -> tuple[Cases, Callable[[], object]]:
     with stream.capture() as graph:
         for _ in range(COUNT):
             total = ops.add(total, addend, stream=stream)
+    graph.run()  # until it has, every call looks whether it reads one of the graph's outputs
     cases = array_cases(dev.tensor, ops.add, ops.sub, ops.relu, lambda x: ops.softmax(x, axis=0))
     cases |= {
         "plan.run": planned(SMALL),

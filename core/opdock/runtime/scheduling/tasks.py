@@ -48,9 +48,11 @@ class Task:
             frame = sys._getframe(OWN_FRAMES)
         except ValueError:  # the call came straight from C, as a bare thread's target does
             frame = sys._getframe()
-        if frame.f_code.co_filename.startswith(OUR_FILES):
+        self._code = code = frame.f_code
+        if code.co_filename.startswith(OUR_FILES):
             frame = users_frame(frame)
-        self._code, self._offset = frame.f_code, frame.f_lasti
+            self._code = frame.f_code
+        self._offset = frame.f_lasti
 
     @property
     def site(self) -> Site:
