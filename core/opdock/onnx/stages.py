@@ -72,7 +72,7 @@ class Stages:
         self.run_on_host = runner.run_on_host
         self._stages: OrderedDict[tuple[object, ...], _Stage] = OrderedDict()
         self._places: set[tuple[Graph, int]] = set()
-        self._revisions: dict[Operator, int] = {}
+        self._revisions: dict[Operator, object] = {}
         """The revision of each operator that the stages may depend on, when they were traced."""
 
     @property
@@ -128,7 +128,7 @@ class Stages:
     def _drop_stages_if_outdated(self) -> None:
         """Start afresh if an operator has been given another implementation since it was traced."""
         for op, revision in self._revisions.items():
-            if op._definition.revision != revision:
+            if op._definition.revision is not revision:
                 self.clear()
                 return
 

@@ -38,10 +38,8 @@ class Definition:
         self.host_kernel: HostKernel | None = None
         self.implementations: list[Implementation] = []
         self.formulas = {OpImplMode.DEFAULT: formula}
-        self.revision = 0
-        """Counts the changes to how it is served."""
-        self.cache_token = object()
-        """Stands for this revision of it in the keys of prepared calls."""
+        self.revision = object()
+        """Replaced whenever it is served differently. It also stands for the operator in the cache's keys."""
         self.user_shape_rule = None if is_built_in(formula) else FollowedFunction(shape_rule)
         """The shape rule, unless the operator is built in and so never changes."""
         self._shape_rule = self.user_shape_rule or shape_rule

@@ -63,7 +63,7 @@ class Operator:
         device: Any = None
         if options:
             inputs = definition.by_position(inputs, options)
-        key: list[object] = [definition.cache_token]
+        key: list[object] = [definition.revision]
         bindings = []
         for tensor in inputs:
             if isinstance(tensor, Tensor) and (lease := tensor._allocation.lease):
@@ -287,8 +287,7 @@ class Operator:
             raise ArgumentError(
                 f"a package can give {self.op_type}, which it does not define, nothing but device kernels"
             )
-        self._definition.revision += 1
-        self._definition.cache_token = object()
+        self._definition.revision = object()
         return self._definition
 
 

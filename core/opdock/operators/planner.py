@@ -54,22 +54,22 @@ class Planner:
             return prepared
 
         # Calls that are spelt differently are equal once they are checked.
-        tensors, attrs, preference, config = _checked(self.device, definition, inputs, options)
+        tensors, attrs, preference, config = _checked_arguments(self.device, definition, inputs, options)
         key = _cache_key(definition, tensors, (attrs, preference, config))
         prepared = calls.get(key, owner)
         keys = [as_written]
         if not (prepared and prepared.is_current()):
             shape_rule = commands.versions_of(definition.user_shape_rule)
-            prepared = self._make(_inferred(definition, tensors, attrs, preference), config)
+            prepared = self._make(_call_with_outputs(definition, tensors, attrs, preference), config)
             prepared.user_functions = (*shape_rule, *prepared.user_functions)
             prepared.nbytes += 2 * key_bytes(key)  # the call has a copy of the attributes
-            self._note(prepared)
+            self._remember(prepared)
             keys.append(key)
         for each in filter(None, keys) if definition.shape_kind != ShapeKind.INPUT_VALUES else ():
             calls.put(each, prepared, owner)
         return prepared
 
-    def _note(self, prepared: PreparedCall) -> None:
+    def _remember(self, prepared: PreparedCall) -> None:
         self.prepared_calls[id(prepared)] = prepared
         if prepared.user_functions:
             functions = [function for function, _ in prepared.user_functions]
@@ -182,10 +182,10 @@ def call_on(
     device: Device, definition: Definition, inputs: Sequence[Tensor | None], options: Mapping[str, Any]
 ) -> Call:
     """Check a call's arguments, and infer its outputs."""
-    return _inferred(definition, *_checked(device, definition, inputs, options)[:3])
+    return _call_with_outputs(definition, *_checked_arguments(device, definition, inputs, options)[:3])
 
 
-def _checked(
+def _checked_arguments(
     device: Device, definition: Definition, inputs: Sequence[Tensor | None], options: Mapping[str, Any]
 ) -> tuple[tuple[Tensor | None, ...], dict[str, Any], Preference, LaunchConfig]:
     """Return a call's inputs, attributes and settings in full. This uses up an iterator among them."""
@@ -195,9 +195,10 @@ def _checked(
     return tensors, attrs, preference, checked_config(settings.get("config"))
 
 
-def _inferred(
+def _call_with_outputs(
     definition: Definition, tensors: Sequence[Tensor | None], attrs: Mapping[str, Any], preference: Preference
 ) -> Call:
+    """Return the call for checked arguments, with a copy of its attributes and its outputs inferred."""
     kept = snapshot(definition.op_type, attrs)
     specs = tuple(None if tensor is None else tensor._spec for tensor in tensors)
     outputs = definition.infer(specs, kept, lambda: [None if x is None else x.numpy() for x in tensors])
@@ -225,5 +226,5 @@ def _cache_key(definition: Definition, inputs: Sequence[Tensor | None], options:
     """Return a call's key, or None if it has none. `Operator.__call__` makes the same, inline."""
     with suppress(NoExactKeyError):
         signatures = [None if tensor is None else tensor._signature for tensor in inputs]
-        return definition.cache_token, *signatures, *([exact_key(options)] if options else [])
+        return definition.revision, *signatures, *([exact_key(options)] if options else [])
     return None

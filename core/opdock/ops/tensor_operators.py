@@ -20,7 +20,7 @@ from opdock.runtime.tensors.syntax import OPERATIONS
 from opdock.runtime.tensors.tensor import Tensor, owned, tensor_on
 
 Dtype = np.dtype[Any]
-MAX_SCALARS = 256
+MAX_CONSTANTS = 256
 """How many numbers a device keeps in its memory, so that `x * 2` in a loop copies the 2 only once."""
 _BOOL, _FLOAT16 = np.dtype(np.bool_), np.dtype(np.float16)
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
@@ -48,8 +48,8 @@ def _astype(x: Tensor, dtype: Any) -> Tensor:
 def _scalar(like: Tensor, number: float, dtype: Dtype) -> Tensor:
     """Return a number as a tensor of rank 0. As in NumPy, a float that is too large becomes infinite."""
     device = like.device
-    scalars, key = device._context.constants, (dtype, number or repr(number))  # -0.0 is not 0.0
-    if not (allocation := scalars.get(key)):
+    constants, key = device._context.constants, (dtype, number or repr(number))  # -0.0 is not 0.0
+    if not (allocation := constants.get(key)):
         try:
             with np.errstate(over="ignore"):
                 value = np.array(float(number) if kind_of(dtype) == "f" else number, dtype)
@@ -58,9 +58,9 @@ def _scalar(like: Tensor, number: float, dtype: Dtype) -> Tensor:
             raise NumberOverflowError(
                 f"the integer {shown} does not fit {dtype}; use a smaller one, or astype on the tensor"
             ) from None
-        if len(scalars) >= MAX_SCALARS:
-            scalars.clear()
-        allocation = scalars[key] = device.tensor(value)._allocation
+        if len(constants) >= MAX_CONSTANTS:
+            constants.clear()
+        allocation = constants[key] = device.tensor(value)._allocation
     return tensor_on(device, allocation, TensorSpec((), dtype))
 
 

@@ -8,12 +8,7 @@ from contextlib import ExitStack
 from typing import Any, Literal, Protocol
 
 from opdock.backends import Backend
-from opdock.plugin import (
-    OutOfMemoryError,
-    ParameterKind,
-    Status,
-    Turn,
-)
+from opdock.plugin import OutOfMemoryError, ParameterKind, Status, Turn
 from opdock.runtime.driver.connection import Connection
 from opdock.runtime.execution.cache import CallCache
 from opdock.runtime.execution.commands import Command

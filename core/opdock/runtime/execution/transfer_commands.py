@@ -7,7 +7,7 @@ import numpy as np
 
 from opdock.plugin import LaunchConfig, StepKind
 from opdock.runtime.driver.connection import Connection
-from opdock.runtime.execution.commands import BufferRef, Command, HostCall, KernelLaunch
+from opdock.runtime.execution.commands import BufferRef, Command, HostCall, KernelLaunch, refs_to
 from opdock.runtime.memory import transfers
 from opdock.runtime.memory.leases import Region
 
@@ -18,7 +18,7 @@ def copy_command(
     connection: Connection, source: Region, target: Region, dtype: np.dtype[Any], **fields: Any
 ) -> Command:
     """Return a copy from binding 0 to binding 1, which are these regions."""
-    buffers = tuple(BufferRef(i, 0, x.nbytes, x.access, x.itemsize) for i, x in enumerate((source, target)))
+    buffers = refs_to([source, target])
     # Only the host can copy through a third place, or store every true as the byte 1.
     needs_host = (
         source.overlaps(target)
