@@ -133,8 +133,6 @@ def _binary(ufunc: np.ufunc, compute: Callable[..., Tensor], a: Any, b: Any, out
         out._lease(ParameterKind.OUT)
         if dtype != out.dtype:
             raise _not_in_place(dtype, out)
-        if capture := out._device._context.hazards.capture_of_this_thread():
-            capture.refuse_update_of_fill(out._lease())
 
     if not isinstance(other, Tensor):
         if (

@@ -1,6 +1,9 @@
 """Tensor syntax is captured without `stream=`, so what is not captured beside it must not pass unseen."""
 
+import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import opdock as od
 
@@ -39,3 +42,44 @@ def test_an_accumulator_from_inside_the_capture_must_be_reset_in_it(dev):
     for _ in range(3):
         graph.run()
     assert total.numpy().tolist() == [2, 2]
+
+
+def test_an_operator_that_accumulates_through_out_is_refused_with_its_line(dev):
+    x = dev.ones(2)
+    with pytest.raises(od.ArgumentError, match=rf"(?s)Add.* updates .*filled only once.*{__file__}:"):
+        captured(dev, lambda stream: od.ops.add(total := dev.zeros(2), x, out=total, stream=stream))
+
+
+LENGTH = 4
+starts = st.integers(0, LENGTH - 2)
+
+
+def run_steps(scratch, steps):
+    """Set, raise or only read two elements in each step, and return them as they are after it."""
+    seen = []
+    for action, start in steps:
+        if action == "set":
+            scratch[start : start + 2] = 7
+        elif action == "raise":
+            scratch[start : start + 2] += 1
+        seen.append(scratch[start : start + 2] * 1)
+    return [*seen, scratch * 1]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["set", "read", "raise"]), starts), max_size=5))
+@example([("read", 0), ("raise", 0)])
+@example([("set", 0), ("raise", 1)])
+@example([("set", 0), ("raise", 0), ("read", 2)])
+def test_a_capture_is_refused_exactly_if_its_second_run_would_differ(steps):
+    on_host = np.zeros(LENGTH, np.float32)
+    first, second = ([x.tolist() for x in run_steps(on_host, steps)] for _ in range(2))
+    with od.open("numba_fast") as dev:
+        try:
+            graph, results = captured(dev, lambda stream: run_steps(dev.zeros(LENGTH), steps))
+        except od.ArgumentError as error:
+            assert "filled only once" in str(error)  # noqa: PT017
+            assert first != second
+            return
+        graph.run()
+        graph.run()
+        assert [x.numpy().tolist() for x in results] == first

@@ -11,7 +11,7 @@ from opdock.runtime.execution.commands import Command, HostCall
 from opdock.runtime.execution.executable import BoundExecutable, Executable, ExecutableBuilder
 from opdock.runtime.memory.leases import Lease, Region
 from opdock.runtime.scheduling.tasks import Task, TaskList
-from opdock.runtime.scheduling.uses import UseIndex, uses_of
+from opdock.runtime.scheduling.uses import UseIndex, first_carrying_write, uses_of
 from opdock.runtime.support.call_sites import call_site
 from opdock.runtime.support.failures import OnlyCaptured
 
@@ -124,15 +124,6 @@ class Capture:
             written = (x.lease for x in command.regions(bindings) if x.access is not ParameterKind.IN)
             self.written_outside.update(dict.fromkeys(written, command.name))
 
-    def refuse_update_of_fill(self, lease: Lease) -> None:
-        """Refuse to begin the graph's use of a tensor with an update, if it was filled during the capture."""
-        if lease in self.filled_outside and not self._graph.uses(lease):
-            raise self.refusal(
-                "captured work updates a tensor that was filled only once, so each run would go on from the "
-                "last; make it before the capture, and to start afresh capture `tensor[...] = value` too",
-                Status.NOT_CAPTURABLE,
-            )
-
     def stop(self) -> None:
         """End the capture, whether or not a graph comes of it. This is safe to repeat."""
         self.is_active = False
@@ -160,5 +151,13 @@ class Capture:
                 "a stream that joined the capture has work that was not joined back; "
                 "end with origin.wait(that_stream.record())",
                 code=Status.STREAM_UNJOINED,
+            )
+        if command := first_carrying_write(self._graph.commands, self._graph.bindings, self.filled_outside):
+            file, line = command.captured_at or call_site()
+            raise ArgumentError(
+                f"{command.name} updates a tensor that was filled only once, so each run would go on from "
+                "the last; make it before the capture, or capture `tensor[...] = value` first\n"
+                f"  captured at {file}:{line}",
+                code=Status.NOT_CAPTURABLE,
             )
         return self._graph.finish(self._connection)

@@ -1,10 +1,15 @@
 """The bytes that commands use, and an index that finds the uses which conflict with a new one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from opdock.plugin import Binding, ParameterKind, StepKind
 from opdock.runtime.execution.commands import Command
+from opdock.runtime.memory.leases import Lease, Region
 
 T = TypeVar("T")
 
@@ -42,6 +47,31 @@ def uses_of(
                         Use(id(lease), start, start + nbytes, access is not ParameterKind.IN, uses_all),
                         command.name,
                     )
+
+
+def first_carrying_write(
+    commands: Sequence[Command], bindings: Sequence[Binding], leases: Collection[Lease]
+) -> Command | None:
+    """Return a command that writes bytes of these leases which the next run of the commands would read."""
+    uses: defaultdict[Lease, list[tuple[Command, Region]]] = defaultdict(list)
+    for command in commands if leases else ():
+        # A command reads its inputs before it writes its outputs.
+        for region in sorted(command.regions(bindings), key=lambda x: x.access is ParameterKind.OUT):
+            if region.lease in leases:
+                uses[region.lease].append((command, region))
+    for ordered in uses.values():
+        # The ends of the regions cut the lease into pieces, each of which is used whole or not at all.
+        ends = sorted({end for _, region in ordered for end in (region.start, region.stop)})
+        is_written, is_read_first = np.zeros((2, len(ends)), bool)
+        for command, region in ordered:
+            pieces = slice(bisect_left(ends, region.start), bisect_left(ends, region.stop))
+            if region.access is not ParameterKind.OUT:
+                is_read_first[pieces] |= ~is_written[pieces]
+            if region.access is not ParameterKind.IN:
+                if is_read_first[pieces].any():
+                    return command
+                is_written[pieces] = True
+    return None
 
 
 class UseIndex(Generic[T]):
