@@ -49,6 +49,26 @@ def test_another_threads_read_does_not_take_the_failure(dev, elsewhere):
         dev.synchronize()
 
 
+@pytest.mark.parametrize("has_later_work", [False, True])
+def test_a_stream_that_waits_for_my_event_shares_a_failure_that_another_thread_has_seen(
+    dev, elsewhere, has_later_work
+):
+    stream, waiter, calls = dev.stream(), dev.stream(), []
+    fail(stream)
+    assert "not positive" in str(elsewhere(stream.synchronize))
+    if has_later_work:
+        dev.launch(kernels.fill, dev.tensor([0]), 1, stream=stream)
+    waiter.wait(stream.record())
+    waiter.call(calls.append, "too early")
+    for each in (waiter, stream):
+        with pytest.raises(od.LaunchError, match="not positive"):
+            each.synchronize()
+    waiter.wait(stream.record())
+    waiter.call(calls.append, "afterwards")
+    dev.synchronize()
+    assert calls == ["afterwards"]
+
+
 def test_a_failure_outlives_its_stream_until_its_own_thread_has_seen_it(dev, elsewhere):
     fail(dev.stream())
     assert "not positive" in str(elsewhere(dev.synchronize))

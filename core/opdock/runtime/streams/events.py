@@ -12,7 +12,7 @@ from opdock.runtime.scheduling.capture import Mark
 from opdock.runtime.scheduling.deadlocks import DeadlockWatch, Stall
 from opdock.runtime.scheduling.signals import Signal
 from opdock.runtime.scheduling.tasks import Task, TaskList, checked_timeout
-from opdock.runtime.support.failures import OwedFailures
+from opdock.runtime.support.failures import Failure, OwedFailures
 from opdock.runtime.support.interrupts import this_thread
 
 
@@ -63,8 +63,7 @@ class Event:
         if task and not task.timeline.wait(task, timeout):
             raise expired("the event was not reached", timeout, Status.EVENT_SYNC_TIMEOUT)
         self._device._context.host_waited(self._turn)
-        owed = self._owed if self._owed and self._recorder in self._owed.untold else None
-        if failure := owed or (task and task.failure):
+        if failure := self._owed_failure or (task and task.failure):
             failure.untold.discard(self._recorder)  # who has left the outcome to this event
             raise failure.report()
         self._device._context.report_findings()
@@ -84,6 +83,11 @@ class Event:
         end.synchronize()
         return (end._times[0] - self._times[0]) * 1e3
 
+    @property
+    def _owed_failure(self) -> Failure | None:
+        """The earlier failure of the recording thread's work, while that thread has yet to be told of it."""
+        return self._owed if self._owed and self._recorder in self._owed.untold else None
+
     def _require_real(self) -> None:
         self._device._context.check_open()
         if self._mark:
@@ -93,11 +97,9 @@ class Event:
                 Status.EVENT_CAPTURED,
             )
 
-    def _wait_command(self) -> HostCall | None:
-        """Return what makes a stream wait for it, or None if there is no need."""
-        other, turn = self._task, self._turn
-        if not turn and (other is None or (other.is_over() and not other.failure)):
-            return None
+    def _wait_commands(self) -> Iterator[HostCall]:
+        """Yield what makes a stream wait for it and share its failure, which may be nothing."""
+        other, turn, owed = self._task, self._turn, self._owed_failure
 
         def wait(task: Task) -> None:
             if other:
@@ -108,7 +110,13 @@ class Event:
             if other and other.failure:
                 raise other.failure.passed_on()
 
-        return HostCall(name="waiting for an event", action=wait, awaits=other)
+        def pass_on(failure: Failure, task: Task) -> None:
+            raise failure.passed_on()
+
+        if turn or (other and (other.failure or not other.is_over())):
+            yield HostCall(name="waiting for an event", action=wait, awaits=other)
+        if owed:  # on its own, since a backend's queue may do the wait, and knows nothing of this
+            yield HostCall(name="waiting for an event", action=partial(pass_on, owed))
 
 
 @contextmanager

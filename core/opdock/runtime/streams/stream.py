@@ -136,7 +136,7 @@ class Stream:
             self._join(signal._mark)
         else:
             self._require_running("wait for an event from outside the capture", Status.CAPTURE_DEPENDENCY)
-            if command := signal._wait_command():
+            for command in signal._wait_commands():
                 self._timeline.run(command)
 
     # The host's waits
