@@ -5,11 +5,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from opdock.plugin import ArgumentError, Binding, Launch, ParameterKind, Site, Turn
-from opdock.runtime.execution.commands import Command
+from opdock.runtime.execution.commands import Command, HostCall, KernelLaunch
 from opdock.runtime.execution.executable import Executable
 from opdock.runtime.memory.leases import Lease, Region
 from opdock.runtime.support.call_sites import OUR_FILES, site_of, users_frame
@@ -75,6 +76,36 @@ class Task:
     def wait_for(self, attempt: Callable[[float], bool], timeout: float | None = None) -> bool:
         """Wait inside one of its commands as `within` does, but not beyond a cancellation."""
         return within(timeout, lambda seconds: self.is_over() or attempt(seconds))
+
+    def run_on_host(self) -> tuple[int, BaseException] | None:
+        """Run its commands on this thread. Return the position of one that fails, with the cause."""
+        if not (submission := self.submission):
+            return None
+        if refusal := self.refusal:
+            self.refusal = None
+            return 0, refusal
+        executable, bindings, scalars, _ = submission
+        for position, command in enumerate(executable.commands):
+            try:
+                self.has_begun, self.stage = True, position
+                if self.is_over():
+                    break
+                if isinstance(command, KernelLaunch):
+                    launch = command.unbound().bound(bindings, scalars)
+                    action = partial(self.timeline.launch_now, self, launch)
+                else:
+                    assert isinstance(command, HostCall)
+                    action = partial(command.action, self, *command.regions(bindings))
+                start = time.monotonic_ns()
+                if self.turn:
+                    self.turn.run(action, self.is_over)
+                else:
+                    action()
+                if executable.times is not None:
+                    executable.times[position] = start, time.monotonic_ns()
+            except BaseException as error:  # nobody else can report it: this is the stream's own thread
+                return position, error
+        return None
 
     def abandon(self, first: int, failure: Failure) -> None:
         """Skip its commands from this one on, and count what they should have written as damaged."""

@@ -8,7 +8,6 @@ Queueing and waiting happen on the user's thread. If an interrupt breaks into ei
 queue and all pending tasks, whatever state they are in.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -21,7 +20,7 @@ from opdock.plugin import QUEUE_DEPTH, Binding, Error, Fault, Launch, LaunchErro
 from opdock.plugin.errors import is_interrupt
 from opdock.runtime.driver.connection import Connection
 from opdock.runtime.driver.schedulers import CheckedQueue
-from opdock.runtime.execution.commands import Command, HostCall, KernelLaunch, refs_to
+from opdock.runtime.execution.commands import Command, HostCall, refs_to
 from opdock.runtime.execution.executable import BoundExecutable, Executable
 from opdock.runtime.memory.leases import ANY_STREAM, Region, damaged_leases, memory_epoch
 from opdock.runtime.scheduling.deadlocks import wait_on_host
@@ -462,32 +461,7 @@ class Timeline(TaskList):
                 [] if task.is_over() else list(takewhile(lambda other: other is not task, self._pending))
             )
         self.wait(earlier[-1] if earlier else None)
-        if not (submission := task.submission):
-            return None
-        if refusal := task.refusal:
-            task.refusal = None
-            return 0, refusal
-        executable, bindings, scalars, _ = submission
-        for position, command in enumerate(executable.commands):
-            try:
-                task.has_begun, task.stage = True, position
-                if task.is_over():
-                    break
-                if isinstance(command, KernelLaunch):
-                    action = partial(self.launch_now, task, command.unbound().bound(bindings, scalars))
-                else:
-                    assert isinstance(command, HostCall)
-                    action = partial(command.action, task, *command.regions(bindings))
-                start = time.monotonic_ns()
-                if task.turn:
-                    task.turn.run(action, task.is_over)
-                else:
-                    action()
-                if executable.times is not None:
-                    executable.times[position] = start, time.monotonic_ns()
-            except BaseException as error:  # nobody else can report it: this is the stream's own thread
-                return position, error
-        return None
+        return task.run_on_host()
 
     def launch_now(self, task: Task, launch: Launch) -> None:
         self._indirect.run(task, launch)
