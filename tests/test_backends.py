@@ -133,6 +133,7 @@ def with_kernels(load="lambda *_: None", prepare="launches", queue="self", wait=
         (with_kernels(queue="5"), "opdock_scheduler's create_queue returned 5"),
         (with_kernels(wait="9"), "opdock_scheduler's wait returned 9"),
         (with_kernels(wait="True"), "opdock_scheduler's wait returned True"),
+        (with_kernels(wait="plugin.Fault(0, 7, ValueError())"), "opdock_scheduler's wait returned Fault"),
     ],
 )
 def test_nonsense_from_a_hook_names_the_backend_and_the_hook(install, source, cause):

@@ -184,3 +184,24 @@ def test_every_thread_that_waits_for_failed_work_sees_the_failure(dev):
         time.sleep(0.3)
         release.set()
     assert [type(wait.exception()) for wait in waits] == [od.LaunchError] * 4
+
+
+def test_streams_that_fail_together_both_mark_their_skipped_parts_of_one_tensor(switch_threads_every):
+    def fail_together(barrier):
+        barrier.wait(20)
+        raise ValueError
+
+    switch_threads_every(1e-6)
+    with od.open("numba_fast") as dev:
+        streams, rows, barrier = [dev.stream(), dev.stream()], list(dev.zeros((400, 1))), threading.Barrier(3)
+        for first, stream in enumerate(streams):
+            stream.call(fail_together, barrier)
+            for row in rows[first::2]:
+                stream.memset(row, 1)
+        barrier.wait(20)
+        for stream in streams:
+            with pytest.raises(od.LaunchError):
+                stream.synchronize()
+        for row in rows:
+            with pytest.raises(od.LaunchError, match="holds no result"):
+                row.numpy()

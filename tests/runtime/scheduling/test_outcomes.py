@@ -60,13 +60,22 @@ def test_a_stream_that_waits_for_my_event_shares_a_failure_that_another_thread_h
         dev.launch(kernels.fill, dev.tensor([0]), 1, stream=stream)
     waiter.wait(stream.record())
     waiter.call(calls.append, "too early")
-    for each in (waiter, stream):
-        with pytest.raises(od.LaunchError, match="not positive"):
-            each.synchronize()
+    with pytest.raises(od.LaunchError, match="not positive"):
+        waiter.synchronize()
     waiter.wait(stream.record())
     waiter.call(calls.append, "afterwards")
     dev.synchronize()
     assert calls == ["afterwards"]
+
+
+def test_everyone_who_waits_for_one_event_gets_its_failure(dev, elsewhere):
+    fail(stream := dev.stream())
+    assert "not positive" in str(elsewhere(stream.synchronize))
+    event = stream.record()
+    assert "not positive" in str(elsewhere(event.synchronize))
+    dev.default_stream.wait(event)
+    with pytest.raises(od.LaunchError, match="not positive"):
+        dev.synchronize()
 
 
 def test_a_failure_outlives_its_stream_until_its_own_thread_has_seen_it(dev, elsewhere):

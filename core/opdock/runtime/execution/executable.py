@@ -12,7 +12,7 @@ from opdock.plugin import ArgumentError, Binder, Binding, CheckError, ParameterK
 from opdock.runtime.driver.connection import Connection
 from opdock.runtime.execution.cache import ENTRY_BYTES, CacheEntry
 from opdock.runtime.execution.commands import BufferRef, Command, HostCall, KernelLaunch
-from opdock.runtime.memory.leases import ANY_STREAM, Damage, Lease, Region, failure_in, memory_epoch, repaired
+from opdock.runtime.memory.leases import ANY_STREAM, Lease, Region, failure_in, memory_epoch, repaired
 from opdock.runtime.support.failures import OnlyCaptured
 
 COMMAND_BYTES = 1024
@@ -91,24 +91,24 @@ class Executable(CacheEntry):
                     "give that buffer memory of its own"
                 )
 
-    def damage_after(
-        self, bindings: Sequence[Binding], *, may_follow_a_graph: bool = False
-    ) -> dict[Lease, tuple[Damage, ...]]:
-        """Return the damage that is left once a submission has run. Raise if it would read damaged bytes.
+    def check_damage(self, bindings: Sequence[Binding], *, may_follow_a_graph: bool = False) -> list[Region]:
+        """Raise if a submission would read damaged bytes. Return what it writes of leases that have some.
 
         With `may_follow_a_graph`, it may read outputs that are only captured, whose graph can run first.
         """
         left = {lease: lease.damage for _, _, lease in bindings if lease.damage}
+        repairs = []
         for command in self.commands if left else ():
             regions = [region for region in command.regions(bindings) if region.lease in left]
             for lease, start, stop, access, _ in regions:
                 failure = None if access is ParameterKind.OUT else failure_in(left[lease], start, stop)
                 if failure and not (may_follow_a_graph and isinstance(failure, OnlyCaptured)):
                     raise failure.report_damage()
-            for lease, start, stop, access, _ in regions:
-                if access is ParameterKind.OUT:
-                    left[lease] = repaired(left[lease], start, stop)
-        return left
+            for region in regions:
+                if region.access is ParameterKind.OUT:
+                    left[region.lease] = repaired(left[region.lease], region.start, region.stop)
+                    repairs.append(region)
+        return repairs
 
     def _goes_to_queue(self, command: Command) -> bool:
         return bool(self._scheduler) and isinstance(command, KernelLaunch)
@@ -128,11 +128,11 @@ class BoundExecutable:
 
     def refuse_freed_memory(self) -> None:
         epoch = memory_epoch.current
-        if not all(lease.unfreed for _, _, lease in self.bindings):
+        if not all(lease.live_allocations for _, _, lease in self.bindings):
             users = (
                 x
                 for x in self.executable.commands
-                if not all(r.lease.unfreed for r in x.regions(self.bindings))
+                if not all(r.lease.live_allocations for r in x.regions(self.bindings))
             )
             raise CheckError(
                 f"{next((command.name for command in users), 'a plan')} uses a tensor that was freed; "

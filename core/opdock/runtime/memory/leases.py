@@ -4,6 +4,8 @@ A tensor and its views share an `Allocation`, which holds a `Lease` on a `Chunk`
 work, graphs and exports hold the lease alone, so a tensor may be dropped or freed at any time.
 """
 
+import os
+import threading
 import weakref
 from typing import Any, NamedTuple
 
@@ -16,6 +18,11 @@ ANY_STREAM = object()
 
 damaged_leases: dict[int, "weakref.ref[Lease]"] = {}
 """The leases of the process that have damage now. While there is none, a submission looks for none."""
+_damage_lock = threading.RLock()
+"""Guards changes of damage, since streams that write parts of one tensor may fail at the same moment."""
+os.register_at_fork(
+    before=_damage_lock.acquire, after_in_parent=_damage_lock.release, after_in_child=_damage_lock.release
+)
 
 
 class _Epoch:
@@ -62,12 +69,12 @@ def repaired(damage: tuple[Damage, ...], start: int, stop: int) -> tuple[Damage,
 class Lease:
     """The right to use a chunk. The pool takes the chunk back once nothing refers to its lease."""
 
-    __slots__ = ("__weakref__", "chunk", "damage", "keeps_alive", "record", "stream", "unfreed")
+    __slots__ = ("__weakref__", "chunk", "damage", "keeps_alive", "live_allocations", "record", "stream")
 
     def __init__(self, chunk: Chunk) -> None:
         self.chunk = chunk
         self.damage: tuple[Damage, ...] = ()
-        self.unfreed = 0
+        self.live_allocations = 0
         """How many of its allocations were not freed. Only memory that is shared by DLPack has several."""
         self.record: Any = None
         """What the observer knows of the memory."""
@@ -85,10 +92,12 @@ class Lease:
 
     def mark_written(self, start: int, stop: int) -> None:
         if self.damage:
-            self.set_damage(repaired(self.damage, start, stop))
+            with _damage_lock:
+                self.set_damage(repaired(self.damage, start, stop))
 
     def mark_damaged(self, start: int, stop: int, failure: Failure) -> None:
-        self.set_damage((*repaired(self.damage, start, stop), Damage(start, stop, failure)))
+        with _damage_lock:
+            self.set_damage((*repaired(self.damage, start, stop), Damage(start, stop, failure)))
 
 
 class Allocation:
@@ -99,13 +108,13 @@ class Allocation:
     def __init__(self, lease: Lease) -> None:
         self.lease: Lease | None = lease
         self.read_only_because: str | None = None
-        lease.unfreed += 1
+        lease.live_allocations += 1
 
     def free(self) -> None:
         epoch = object()
         if lease := self.lease:  # in one step, which no interrupt can part
             self.lease, memory_epoch.current = None, epoch
-            lease.unfreed -= 1
+            lease.live_allocations -= 1
 
 
 class Region(NamedTuple):

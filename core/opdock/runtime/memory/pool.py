@@ -170,7 +170,7 @@ class Pool:
         for _ in range(len(watchers)):
             watcher = watchers.pop()
             if (lease := watcher.lease()) and lease.stream is stream:
-                lease.unfreed = 0
+                lease.live_allocations = 0
                 if lease.damage:
                     lease.set_damage(())
                 return lease

@@ -99,7 +99,7 @@ def _closure(start: Sequence[TaskList], edges: Mapping[TaskList, Sequence[TaskLi
 
 
 def _is_ours(thread: threading.Thread) -> bool:
-    return thread.name.startswith("opdock-")
+    return thread.daemon and thread.name.startswith("opdock-")
 
 
 def _never_ends(task: Task, stalls: Sequence[Stall], is_circle: bool) -> CheckError:

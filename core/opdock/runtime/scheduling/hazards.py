@@ -90,7 +90,7 @@ class HazardCheck:
             task.timeline.poll()
             # After a failure the work will only be skipped, as were the waits that ordered it.
             if not earlier.is_over() and not timeline.unreported_failure:
-                executable.damage_after(bindings)  # damaged memory is the first thing to tell
+                executable.check_damage(bindings)  # damaged memory is the first thing to tell
                 raise CheckError(
                     f"{name} on {timeline.name} would race with {earlier.name} on {task.timeline.name}, "
                     "which uses the same tensor and has not finished; give both the same stream=, "
@@ -155,6 +155,7 @@ class HazardCheck:
     def _last_signals(self, notify: Signal) -> Sequence[Task | None]:
         """Return each stream's last signal of a notify, or [None] if some wait may need a later one."""
         # Streams run meanwhile. In this order no wait is missed, and no signal is counted twice.
+        has_skipped_waits = bool(notify.skipped_waits)
         waits = sum(len(index.notify_waits.unfinished(notify)) for index in self._indexes.values())
         is_set = notify.is_set
         queued = [
@@ -162,6 +163,6 @@ class HazardCheck:
         ]
         # A signal that has begun may be the very one that set the flag.
         signals = int(is_set) + sum(len(tasks) - int(tasks[0].has_begun) for tasks in queued)
-        if signals < waits or (is_set and notify.failure):
+        if signals < waits or (is_set and notify.failure) or has_skipped_waits:
             return [None]
         return [tasks[-1] for tasks in queued]

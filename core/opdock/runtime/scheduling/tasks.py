@@ -40,6 +40,10 @@ class Task:
     """Whether its commands have begun to run on the host."""
     stage = 0
     """The position of the command that is running on the host."""
+    queued_at = 0
+    """When its stream accepted it, by `time.monotonic_ns`. A task that is one batch may lack this."""
+    has_waited = False
+    """Whether its wait for a notify has taken a signal, has given up or was skipped."""
 
     def __init__(self, timeline: "TaskList", submission: Submission) -> None:
         self.timeline = timeline
@@ -115,7 +119,9 @@ class Task:
             turn.skip()
         for command in self.commands[first:]:
             if command.signals:
-                command.signals.set(failure, self.turns[-1] if self.turns else None)
+                command.signals.set(self, failure, self.turns[-1] if self.turns else None)
+            if command.awaits and not isinstance(command.awaits, Task):
+                command.awaits.skip_wait(self, failure)
             for lease, start, stop, access, _ in command.regions(submission[1]):
                 if access is not ParameterKind.IN:
                     lease.mark_damaged(start, stop, failure)
@@ -169,7 +175,7 @@ class TaskList:
     def dismiss_seen_failure(self) -> None:
         """Drop a failure that a wait has raised already, on another stream that it reached."""
         if (failure := self.unreported_failure) and not failure.is_unseen:
-            failure.reported = True
+            failure.mark_reported()
 
     def tail(self) -> Task | None:
         """Return the task that stands for all work so far, or None if all went well and is over."""

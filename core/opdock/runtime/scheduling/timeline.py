@@ -8,6 +8,8 @@ Queueing and waiting happen on the user's thread. If an interrupt breaks into ei
 queue and all pending tasks, whatever state they are in.
 """
 
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -27,7 +29,7 @@ from opdock.runtime.scheduling.deadlocks import wait_on_host
 from opdock.runtime.scheduling.hazards import HazardCheck
 from opdock.runtime.scheduling.indirect_launch import IndirectLauncher
 from opdock.runtime.scheduling.tasks import Submission, Task, TaskList
-from opdock.runtime.scheduling.waiters import waiters_of
+from opdock.runtime.scheduling.waiters import with_its_waiters
 from opdock.runtime.support.failures import Failure
 from opdock.runtime.support.interrupts import (
     WAIT_SLICE,
@@ -40,6 +42,8 @@ from opdock.runtime.support.interrupts import (
 
 THREAD_LINGER = 1.0
 """Seconds that the backlog's thread stays after its last task."""
+CAUSE_PATIENCE = 1.0
+"""Seconds that a stream whose wait has failed gives the awaited stream to find the cause."""
 
 
 class Timeline(TaskList):
@@ -182,15 +186,16 @@ class Timeline(TaskList):
         failure = self.unreported_failure
         if not (failure or executable.is_one_batch or self._leave_wait_to_queue(tasks[0])):
             self._start_thread()
-        damage_left = (
-            {} if failure else executable.damage_after(bindings, may_follow_a_graph=may_follow_a_graph)
-        )
+        repairs = [] if failure else executable.check_damage(bindings, may_follow_a_graph=may_follow_a_graph)
+
+        for task in tasks:
+            task.queued_at = time.monotonic_ns()
 
         # All that can refuse the work has run. From here on it is pending, where `cancel` finds it.
         self._last = tasks[-1]
         self._pending += tasks
-        for lease, damage in damage_left.items():
-            lease.set_damage(damage)
+        for region in repairs:
+            region.lease.mark_written(region.start, region.stop)
         for task in tasks:
             assert task.submission
             if self._observed:
@@ -326,12 +331,19 @@ class Timeline(TaskList):
             awaited = self._pending[0].commands[0].awaits if queue is self._queue and self._pending else None
         cause: BaseException = fault.error
         if isinstance(awaited, Task):  # the queue knows only that the other one has stopped, and not why
-            awaited.timeline.wait(awaited, THREAD_LINGER)
+            awaited.timeline.wait(awaited, CAUSE_PATIENCE)
             cause = awaited.failure.passed_on() if awaited.failure else cause
         with self._lock:
             if queue is self._queue and self._pending:
-                last_tasks = {stream.name: id(stream._last) for stream in self._hazards.streams()}
-                self._fail(fault.launch, cause).note_discovery(self.name, last_tasks)
+                position = fault.launch
+                if position >= len(self._pending[0].commands):
+                    wanted = "a Fault in one of its batch's launches"
+                    position, cause = (
+                        0,
+                        self._connection.backend.nonsense("opdock_scheduler's wait", fault, wanted),
+                    )
+                last_tasks = {x.name: x._last and weakref.ref(x._last) for x in self._hazards.streams()}
+                self._fail(position, cause).note_discovery(self.name, last_tasks)
 
     def _fail(self, position: int, cause: BaseException) -> Failure:
         """Fail the oldest pending task at this command, and skip all later ones."""
@@ -372,12 +384,9 @@ class Timeline(TaskList):
                 locks.enter_context(stream._lock)
             for stream in streams:
                 stream.poll()
-            waiters = waiters_of(self, {stream: stream._pending for stream in (self, *streams)})
-            for stream in waiters.streams:
+            for stream in with_its_waiters(self, {stream: stream._pending for stream in (self, *streams)}):
                 assert isinstance(stream, Timeline)
                 stream._cancel(interrupted)
-            for signal in waiters.notifies:
-                signal.drop_if_skipped()
 
     def _cancel(self, interrupted: ThreadIdentity) -> None:
         with self._lock:
@@ -389,7 +398,7 @@ class Timeline(TaskList):
             self._cancelled.append((self._queue, submissions))
             self._queue = None
             failure = self._fail(0, LaunchError("it was cancelled", code=Status.CANCELLED))
-            failure.reported = True
+            failure.mark_reported()
             failure.untold.discard(interrupted)
 
             # A block may still be running. This task stands for it, and holds its memory.

@@ -35,12 +35,13 @@ class Event:
         self._times = times
         self._mark = mark
         self._recorder = this_thread.identity
-        self._owed = owed and owed.to_this_thread()  # after the task is known, so that none slips between
+        self._owed = owed.to_this_thread() if owed else None  # after the task, so that none slips between
         """An earlier failure of the recording thread's work, which only another thread has seen."""
+        self._has_taken_owed = False
 
     def query(self) -> bool:
         """Return whether that work is over, without waiting. A failure is left for a wait to raise."""
-        self._require_real()
+        self._refuse_if_captured()
         if self._task:
             self._task.timeline.poll()
         is_over = self._task is None or self._task.is_over()
@@ -58,13 +59,13 @@ class Event:
             TimeoutError: If the time ran out. The work goes on.
             Error: The failure of that work, if it had one.
         """
-        self._require_real()
+        self._refuse_if_captured()
         task, timeout = self._task, checked_timeout(timeout)
         if task and not task.timeline.wait(task, timeout):
             raise expired("the event was not reached", timeout, Status.EVENT_SYNC_TIMEOUT)
         self._device._context.host_waited(self._turn)
-        if failure := self._owed_failure or (task and task.failure):
-            failure.untold.discard(self._recorder)  # who has left the outcome to this event
+        if failure := self._take_owed_failure() or (task and task.failure):
+            failure.untold.discard(self._recorder)  # this thread is told in the recording thread's place
             raise failure.report()
         self._device._context.report_findings()
 
@@ -83,12 +84,17 @@ class Event:
         end.synchronize()
         return (end._times[0] - self._times[0]) * 1e3
 
-    @property
-    def _owed_failure(self) -> Failure | None:
-        """The earlier failure of the recording thread's work, while that thread has yet to be told of it."""
-        return self._owed if self._owed and self._recorder in self._owed.untold else None
+    def _take_owed_failure(self) -> Failure | None:
+        """Return the earlier failure of the recording thread's work, unless it has been told in another way.
 
-    def _require_real(self) -> None:
+        From then on the failure is this event's alone, so that the thread's later events are free of it.
+        """
+        if self._owed and self._recorder in self._owed.untold:
+            self._has_taken_owed = True
+            self._owed.untold.discard(self._recorder)
+        return self._owed if self._has_taken_owed else None
+
+    def _refuse_if_captured(self) -> None:
         self._device._context.check_open()
         if self._mark:
             raise self._mark.capture.refusal(
@@ -99,7 +105,7 @@ class Event:
 
     def _wait_commands(self) -> Iterator[HostCall]:
         """Yield what makes a stream wait for it and share its failure, which may be nothing."""
-        other, turn, owed = self._task, self._turn, self._owed_failure
+        other, turn = self._task, self._turn
 
         def wait(task: Task) -> None:
             if other:
@@ -110,13 +116,14 @@ class Event:
             if other and other.failure:
                 raise other.failure.passed_on()
 
-        def pass_on(failure: Failure, task: Task) -> None:
-            raise failure.passed_on()
+        def pass_on_owed(task: Task) -> None:
+            if failure := self._take_owed_failure():
+                raise failure.passed_on()
 
         if turn or (other and (other.failure or not other.is_over())):
             yield HostCall(name="waiting for an event", action=wait, awaits=other)
-        if owed:  # on its own, since a backend's queue may do the wait, and knows nothing of this
-            yield HostCall(name="waiting for an event", action=partial(pass_on, owed))
+        if self._owed:  # on its own, since a backend's queue may do the wait, and knows nothing of this
+            yield HostCall(name="waiting for an event", action=pass_on_owed)
 
 
 @contextmanager
@@ -146,7 +153,7 @@ class Notify:
     def _signal_command(self) -> HostCall:
         signal = self._signal
         return HostCall(
-            name="signalling a notify", action=lambda task: signal.set(None, task.turn), signals=signal
+            name="signalling a notify", action=lambda task: signal.set(task, None, task.turn), signals=signal
         )
 
     def _wait_command(self, context: Context, timeout: float | None) -> HostCall:
@@ -171,12 +178,15 @@ class Notify:
                 lambda: timeout is None and not self._signal.is_set,
                 partial(self._signallers, task),
             )
-            with _stalled(stall):
-                if not task.wait_for(partial(is_taken, task, watch), timeout):
-                    raise TimeoutError(
-                        f"no signal came within {timeout} s; queue one, or allow longer",
-                        code=Status.WAIT_TIMEOUT,
-                    )
+            try:
+                with _stalled(stall):
+                    has_ended = task.wait_for(partial(is_taken, task, watch), timeout)
+            finally:
+                task.has_waited = True  # a wait that gives up leaves a late signal to the next one
+            if not has_ended:
+                raise TimeoutError(
+                    f"no signal came within {timeout} s; queue one, or allow longer", code=Status.WAIT_TIMEOUT
+                )
 
         return HostCall(name="waiting for a notify", action=wait, may_stall=True, awaits=self._signal)
 

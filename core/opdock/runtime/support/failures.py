@@ -1,6 +1,9 @@
 """Failures that are raised later than they happen."""
 
+import math
+import time
 import traceback
+from collections.abc import Mapping
 
 from opdock.plugin import CheckError, Error, LaunchError, OutOfMemoryError, Site
 from opdock.runtime.support.interrupts import ThreadIdentity, this_thread
@@ -10,7 +13,8 @@ class Failure:
     """A failure of queued work. Until a wait reports it, its stream skips all later work."""
 
     def __init__(self, name: str, cause: BaseException, site: Site, captured_at: Site | None = None) -> None:
-        self.reported = False
+        self.reported_at = math.inf
+        """When its stream went back to work, by `time.monotonic_ns`."""
         self.untold: set[ThreadIdentity] = set()
         """The threads whose submissions it has cost, and in which it has yet to be raised."""
         self._cause = cause
@@ -19,13 +23,21 @@ class Failure:
         self._was_raised = False
         """Whether this failure, or one that it was passed on to, has been raised."""
         self._has_skipped_later_work = False
-        self._last_tasks: dict[str, int] = {}
+        self._last_tasks: Mapping[str, object] = {}
         self._traceback = _detached_traceback(cause)
         described = "".join(traceback.format_exception_only(cause)).strip()
         reason = described.partition(": ")[2] if isinstance(cause, Error) else described
         self.message = f"{name} failed: {reason}\n  launched at {site[0]}:{site[1]}"
         if captured_at:
             self.message += f", captured at {captured_at[0]}:{captured_at[1]}"
+
+    @property
+    def reported(self) -> bool:
+        return self.reported_at < math.inf
+
+    def mark_reported(self) -> None:
+        """Let its stream work again."""
+        self.reported_at = min(self.reported_at, time.monotonic_ns())
 
     @property
     def _origin(self) -> "Failure":
@@ -41,8 +53,8 @@ class Failure:
         """Note that new work was skipped, which no error that was raised before can have told of."""
         self._has_skipped_later_work |= self._origin._was_raised
 
-    def note_discovery(self, stream: str, last_tasks: dict[str, int]) -> None:
-        """Note the id of each stream's last task, as the host finds this failure in a stream's queue.
+    def note_discovery(self, stream: str, last_tasks: Mapping[str, object]) -> None:
+        """Note a reference to each stream's last task, as the host finds this failure in a stream's queue.
 
         A queue that waited for the failed one goes on accepting work until the host looks at it too.
         """
@@ -64,7 +76,8 @@ class Failure:
         if self._traceback:
             error.add_note(self._traceback)
         self.untold.discard(this_thread.identity)
-        self.reported = self._origin._was_raised = True
+        self._origin._was_raised = True
+        self.mark_reported()
         return error
 
     def passed_on(self) -> Error:
@@ -111,7 +124,7 @@ class OnlyCaptured(Failure):
 
     def __init__(self, name: str, site: Site) -> None:
         super().__init__(name, CheckError("it has not run"), site)
-        self.reported = True
+        self.mark_reported()
         self.message = (
             f"the tensor is an output of {name}, which is only captured and has not run; "
             f"run the graph first, or call it again if its capture failed\n  captured at {site[0]}:{site[1]}"
