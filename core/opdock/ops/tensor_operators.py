@@ -252,7 +252,7 @@ def _assign(target: Tensor, value: Any) -> None:
             f"cannot assign shape {list(value.shape)} to {target._spec}; give one that broadcasts to it"
         )
     value = value.reshape(shape)
-    if not isinstance(value, Tensor) and not target.on_host:
+    if not isinstance(value, Tensor) and not target.on_host and value.size < target.size:
         value = target.device.tensor(value)  # before it is broadcast, so that a number stays one element
     if not isinstance(value, Tensor):
         _stream_of(target).copy(target, np.broadcast_to(value, target.shape))
@@ -262,6 +262,16 @@ def _assign(target: Tensor, value: Any) -> None:
         _stream_of(value).copy(target, _run(movement.expand, value, shape=target.shape))
     else:
         _run(movement.expand, value, shape=target.shape, out=target)
+
+
+def _copy(x: Tensor) -> Tensor:
+    if not x.on_host:
+        return _astype(x, x.dtype)
+    copied: Tensor = x.device.empty(x.shape, x.dtype, on_host=True)
+    _stream_of(x).copy(copied, x)
+    if capture := x._device._context.hazards.capture_of_this_thread():
+        capture.add_new_outputs([copied._binding(ParameterKind.OUT)])
+    return copied
 
 
 def _stream_of(x: Tensor) -> Stream:
@@ -300,6 +310,7 @@ OPERATIONS.update(
     absolute=partial(_unary, np.absolute, functions.abs),
     invert=partial(_unary, np.invert, elementwise.bitwise_not),
     astype=_astype,
+    copy=_copy,
     transpose=partial(_run, movement.transpose),
     slice=partial(_run, movement.slice),
     assign=_assign,

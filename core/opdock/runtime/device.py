@@ -1,6 +1,7 @@
 """An open device."""
 
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -181,8 +182,8 @@ class Device(DeviceBase):
         tensor = self.empty(shape, element.dtype)
         region = tensor._region(ParameterKind.OUT)
         self._context.host_write(region, None, lambda: transfers.fill(self._context, region, element.flat[0]))
-        if capture := self._context.hazards.capture_of_this_thread():
-            capture.filled_outside.add(region.lease)
+        for capture in self._context.hazards.captures:
+            capture.filled_once[region.lease] = capture.thread is threading.current_thread()
         return tensor
 
     def tensor(self, data: Any, dtype: npt.DTypeLike | None = None, *, on_host: bool = False) -> Tensor:

@@ -301,3 +301,10 @@ def test_assigning_a_number_takes_no_room_of_the_targets_size(real, is_tensor):
     dev.stream().signal(gate)
     assert set(x.numpy()) == {3}
     assert max(grown, dev.memory_stats().peak_allocated - x.nbytes) < x.nbytes
+
+
+def test_assigning_an_array_takes_no_more_device_memory(real):
+    x, values = real.empty(1024), np.arange(1024, dtype=np.float32)
+    x[...] = values
+    assert real.memory_stats().peak_allocated == x.nbytes
+    assert x.numpy().tolist() == values.tolist()

@@ -83,3 +83,57 @@ def test_a_capture_is_refused_exactly_if_its_second_run_would_differ(steps):
         graph.run()
         graph.run()
         assert [x.numpy().tolist() for x in results] == first
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, at: x[at],
+        lambda x, at: x[at + 1],
+        lambda x, at: x[:at],
+        lambda x, at: x.reshape(at, -1),
+        lambda x, at: x.__setitem__(at, 0),
+    ],
+)
+def test_a_tensor_is_no_index_in_a_capture(dev, use):
+    x, at = dev.ones((4, 2)), dev.tensor(1)
+    with pytest.raises(od.ArgumentError, match="keep for every run") as refusal:
+        captured(dev, lambda stream: use(x, at))
+    assert refusal.value.code == od.Status.NOT_CAPTURABLE
+
+
+def test_only_the_bytes_that_hold_an_outside_result_are_refused(dev):
+    x, rows = dev.ones(2), dev.full((2, 2), 3.0)
+
+    def double(row, is_overwritten=False):
+        od.ops.relu(x, out=rows[0])
+        if is_overwritten:
+            rows[...] = 5
+        return rows[row] * 2
+
+    with pytest.raises(od.ArgumentError, match="is not in the graph"):
+        captured(dev, lambda stream: double(0))
+    for arguments, expected in ([1], [6, 6]), ([0, True], [10, 10]):
+        graph, y = captured(dev, lambda stream, arguments=arguments: double(*arguments))
+        dev.synchronize()
+        graph.run()
+        assert y.numpy().tolist() == expected
+
+
+def test_an_accumulator_from_an_inner_capture_is_refused_in_the_outer_one(dev):
+    def accumulate(stream):
+        _, total = captured(dev, lambda inner: dev.zeros(2))
+        total += 1
+
+    with pytest.raises(od.ArgumentError, match="filled only once"):
+        captured(dev, accumulate)
+
+
+def test_the_copy_of_a_host_tensor_is_captured(dev):
+    x = dev.tensor([1], on_host=True)
+    graph, y = captured(dev, lambda stream: x.copy())
+    with pytest.raises(od.CheckError, match="only captured"):
+        y.numpy()
+    dev.copy(x, [2])
+    graph.run()
+    assert (y.on_host, y.item()) == (True, 2)

@@ -1,7 +1,6 @@
 """Capture: store the submissions of one or more streams, in an order that keeps to their events."""
 
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,9 +10,10 @@ from opdock.runtime.execution.commands import Command, HostCall
 from opdock.runtime.execution.executable import BoundExecutable, Executable, ExecutableBuilder
 from opdock.runtime.memory.leases import Lease, Region
 from opdock.runtime.scheduling.tasks import Task, TaskList
-from opdock.runtime.scheduling.uses import UseIndex, first_carrying_write, uses_of
+from opdock.runtime.scheduling.uses import Use, UseIndex, first_write_read_by_next_run, uses_of
 from opdock.runtime.support.call_sites import call_site
 from opdock.runtime.support.failures import OnlyCaptured
+from opdock.runtime.support.weak import WeakKeys
 
 Clock = dict[TaskList, int]
 """How many submissions of each stream are known to come earlier."""
@@ -37,10 +37,10 @@ class Capture:
         self.origin = origin
         self.clocks: dict[TaskList, Clock] = {origin: {origin: 0}}
         """The clock of each stream that takes part."""
-        self.written_outside: weakref.WeakKeyDictionary[Lease, str] = weakref.WeakKeyDictionary()
-        """What its thread has meanwhile had written on other streams, with the name of each writer."""
-        self.filled_outside: weakref.WeakSet[Lease] = weakref.WeakSet()
-        """What its thread has meanwhile made with `Device.full`."""
+        self.filled_once: WeakKeys[Lease, bool] = WeakKeys()
+        """The memory that `Device.full` has filled inside the `with` block, which no run fills again."""
+        self._outside_writes: WeakKeys[Lease, UseIndex[str]] = WeakKeys()
+        """What the `with` block has written on streams that are not captured, with each writer's name."""
         self._connection = connection
         self._graph = ExecutableBuilder()
         self._invalidated_by: str | None = None
@@ -121,10 +121,27 @@ class Capture:
                 self._invalidated_by = self._invalidated_by or problem
                 raise CheckError(f"{problem}; give it the capturing stream as its stream=")
         for command in commands:
-            written = (x.lease for x in command.regions(bindings) if x.access is not ParameterKind.IN)
-            self.written_outside.update(dict.fromkeys(written, command.name))
+            for lease, start, stop, access, _ in command.regions(bindings):
+                if access is not ParameterKind.IN and start < stop:
+                    self._outside_writes[lease] = writes = self._outside_writes.get(lease) or UseIndex()
+                    writes[Use(id(lease), start, stop, may_write=True, uses_all=True)] = command.name
 
-    def stop(self) -> None:
+    def refuse_outside_result(self, region: Region) -> None:
+        """Refuse to capture a read of bytes that the block has written only on a stream that really runs."""
+        if not (region.nbytes and (writes := self._outside_writes.get(region.lease))):
+            return
+        read = Use(id(region.lease), region.start, region.stop, may_write=False, uses_all=True)
+        with self._connection.lock:  # another thread may be adding to the capture
+            # A use of only some bytes is sure to meet just those writes that cover all of it.
+            is_overwritten = any(self._writes.conflicts(read._replace(uses_all=False)))
+        if not is_overwritten and (name := next(writes.conflicts(read), None)):
+            raise self.refusal(
+                f"captured work reads a result of {name}, which ran once and is not in the graph; "
+                "give that call the capturing stream as its stream=, or make it before the capture",
+                Status.CAPTURE_DEPENDENCY,
+            )
+
+    def deactivate(self) -> None:
         """End the capture, whether or not a graph comes of it. This is safe to repeat."""
         self.is_active = False
         # The new bytes that the graph writes before it reads them count as damaged, until it has run.
@@ -152,7 +169,8 @@ class Capture:
                 "end with origin.wait(that_stream.record())",
                 code=Status.STREAM_UNJOINED,
             )
-        if command := first_carrying_write(self._graph.commands, self._graph.bindings, self.filled_outside):
+        filled = {lease for _, _, lease in self._graph.bindings if self.filled_once.get(lease)}
+        if command := first_write_read_by_next_run(self._graph.commands, self._graph.bindings, filled):
             file, line = command.captured_at or call_site()
             raise ArgumentError(
                 f"{command.name} updates a tensor that was filled only once, so each run would go on from "

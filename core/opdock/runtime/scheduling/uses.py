@@ -49,7 +49,7 @@ def uses_of(
                     )
 
 
-def first_carrying_write(
+def first_write_read_by_next_run(
     commands: Sequence[Command], bindings: Sequence[Binding], leases: Collection[Lease]
 ) -> Command | None:
     """Return a command that writes bytes of these leases which the next run of the commands would read."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from opdock.plugin import ArgumentError, Status, StepKind, TensorSpec
+from opdock.plugin import ArgumentError, ParameterKind, Status, StepKind, TensorSpec
 from opdock.runtime.context import DeviceBase
 from opdock.runtime.execution.executable import BoundExecutable
 from opdock.runtime.memory.transfers import Array
@@ -203,7 +203,7 @@ class Stream:
         """Let the streams run their work again. This is safe to repeat, and if the capture never began."""
         with self._context.lock:
             self._context.hazards.remove_capture(capture)
-            capture.stop()
+            capture.deactivate()
 
     @property
     def _capture(self) -> Capture | None:
@@ -260,11 +260,6 @@ def implicit_stream(device: DeviceBase, operands: Sequence[Tensor] = ()) -> Stre
     if not (capture := device._context.hazards.capture_of_this_thread()):
         return None
     for tensor in operands:
-        if name := capture.written_outside.get(tensor._lease()):
-            raise capture.refusal(
-                f"captured work reads a result of {name}, which ran once and is not in the graph; "
-                "give that call the capturing stream as its stream=, or make it before the capture",
-                Status.CAPTURE_DEPENDENCY,
-            )
+        capture.refuse_outside_result(tensor._region(ParameterKind.IN))
     assert isinstance(capture.origin, Timeline)
     return Stream(device, capture.origin)

@@ -18,6 +18,20 @@ def entry_lives_with(owner: V, mapping: dict[K, Any], key: K) -> "weakref.ref[V]
     return weakref.ref(owner, partial(mapping.pop, key))
 
 
+class WeakKeys(Generic[K, V]):
+    """A dictionary whose keys count by identity, and whose entries go when nothing else refers to them."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[K], V]] = {}
+
+    def get(self, key: K) -> V | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry else None
+
+    def __setitem__(self, key: K, value: V) -> None:
+        self._entries[id(key)] = entry_lives_with(key, self._entries, id(key)), value
+
+
 class WeakValues(Generic[K, V]):
     """A dictionary whose entries go when nothing else refers to their values."""
 

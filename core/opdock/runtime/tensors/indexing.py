@@ -82,6 +82,8 @@ def _on_axis(spec: TensorSpec, axis: int, item: Any) -> int | range:
             f"index {item} is out of range for axis {axis} of {spec}, whose size is {len(positions)}; "
             "give one within it, which may count from the end"
         ) from None
+    except ArgumentError:  # from reading a tensor's value
+        raise
     except (TypeError, ValueError):
         raise IndexingError(
             f"cannot index {spec} with {item}; give integers, and a step other than 0"

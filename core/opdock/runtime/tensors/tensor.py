@@ -140,7 +140,7 @@ class Tensor(OperatorSyntax, CopiesItself):
 
     def copy(self) -> "Tensor":
         """Return a new tensor with the same values, which can be written."""
-        copied: Tensor = self.device.tensor(self, on_host=True) if self.on_host else self.astype(self.dtype)
+        copied: Tensor = OPERATIONS["copy"](self)
         return copied
 
     __copy__ = copy
@@ -204,6 +204,12 @@ class Tensor(OperatorSyntax, CopiesItself):
         if self.ndim or self.dtype.kind not in "iu":
             raise TypeError(
                 f"a tensor of {self._spec} is no index or size; give an integer, or one of rank 0"
+            )
+        if capture := self._device._context.hazards.capture_of_this_thread():
+            raise capture.refusal(
+                "a tensor is used as an index or a size, whose value the graph would keep for every run; "
+                "use od.ops.gather or od.ops.scatter_nd, or int(tensor) for the value that it has now",
+                Status.NOT_CAPTURABLE,
             )
         return int(self)
 
