@@ -252,7 +252,7 @@ def _assign(target: Tensor, value: Any) -> None:
             f"cannot assign shape {list(value.shape)} to {target._spec}; give one that broadcasts to it"
         )
     value = value.reshape(shape)
-    if not isinstance(value, Tensor) and not target.on_host and value.size < target.size:
+    if not isinstance(value, Tensor) and _is_worth_staging(value.size, target):
         value = target.device.tensor(value)  # before it is broadcast, so that a number stays one element
     if not isinstance(value, Tensor):
         _stream_of(target).copy(target, np.broadcast_to(value, target.shape))
@@ -262,6 +262,15 @@ def _assign(target: Tensor, value: Any) -> None:
         _stream_of(value).copy(target, _run(movement.expand, value, shape=target.shape))
     else:
         _run(movement.expand, value, shape=target.shape, out=target)
+
+
+def _is_worth_staging(element_count: int, target: Tensor) -> bool:
+    """Return whether assigned host data should first become a device tensor, and not be copied straight in.
+
+    A copy from the host saves that tensor's memory, but runs on a Python thread, also in each run of a graph.
+    """
+    is_captured = bool(target._device._context.hazards.capture_of_this_thread())
+    return not target.on_host and (is_captured or element_count == 1 or element_count < target.size)
 
 
 def _copy(x: Tensor) -> Tensor:
