@@ -1,7 +1,6 @@
 """An open device."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -183,7 +182,7 @@ class Device(DeviceBase):
         region = tensor._region(ParameterKind.OUT)
         self._context.host_write(region, None, lambda: transfers.fill(self._context, region, element.flat[0]))
         for capture in self._context.hazards.captures:
-            capture.filled_once[region.lease] = capture.thread is threading.current_thread()
+            capture.note_filled_once(region.lease)
         return tensor
 
     def tensor(self, data: Any, dtype: npt.DTypeLike | None = None, *, on_host: bool = False) -> Tensor:

@@ -37,7 +37,7 @@ class Capture:
         self.origin = origin
         self.clocks: dict[TaskList, Clock] = {origin: {origin: 0}}
         """The clock of each stream that takes part."""
-        self.filled_once: WeakKeys[Lease, bool] = WeakKeys()
+        self._filled_once: WeakKeys[Lease, bool] = WeakKeys()
         """The memory that `Device.full` has filled inside the `with` block, which no run fills again."""
         self._outside_writes: WeakKeys[Lease, UseIndex[str]] = WeakKeys()
         """What the `with` block has written on streams that are not captured, with each writer's name."""
@@ -65,6 +65,11 @@ class Capture:
     def add_new_outputs(self, bindings: Iterable[Binding]) -> None:
         """Note memory that a captured call has allocated, and that holds nothing until the graph runs."""
         self._new_outputs.update([lease for _, _, lease in bindings])
+
+    def note_filled_once(self, lease: Lease) -> None:
+        """Note memory that has just been filled, if this thread is inside the capture's `with` block."""
+        if threading.current_thread() is self.thread:
+            self._filled_once[lease] = True
 
     def mark(self, stream: TaskList) -> Mark:
         mark = Mark(self, dict(self.clocks[stream]), len(self._graph.commands))
@@ -169,7 +174,7 @@ class Capture:
                 "end with origin.wait(that_stream.record())",
                 code=Status.STREAM_UNJOINED,
             )
-        filled = {lease for _, _, lease in self._graph.bindings if self.filled_once.get(lease)}
+        filled = {lease for _, _, lease in self._graph.bindings if self._filled_once.get(lease)}
         if command := first_write_read_by_next_run(self._graph.commands, self._graph.bindings, filled):
             file, line = command.captured_at or call_site()
             raise ArgumentError(

@@ -338,10 +338,8 @@ class Timeline(TaskList):
                 position = fault.launch
                 if position >= len(self._pending[0].commands):
                     wanted = "a Fault in one of its batch's launches"
-                    position, cause = (
-                        0,
-                        self._connection.backend.nonsense("opdock_scheduler's wait", fault, wanted),
-                    )
+                    cause = self._connection.backend.nonsense("opdock_scheduler's wait", fault, wanted)
+                    position = 0
                 last_tasks = {x.name: x._last and weakref.ref(x._last) for x in self._hazards.streams()}
                 self._fail(position, cause).note_discovery(self.name, last_tasks)
 
