@@ -54,7 +54,16 @@ def environment(request, tmp_path_factory):
         "test_backends",
         **{
             name: f"support.backends:{name}"
-            for name in ("opaque", "bare", "checked_tuned", "small_tuned", "watched", "scripted", "planted")
+            for name in (
+                "opaque",
+                "bare",
+                "bare_nhwc",
+                "checked_tuned",
+                "small_tuned",
+                "watched",
+                "scripted",
+                "planted",
+            )
         },
         opencl="opdock_opencl",
     )

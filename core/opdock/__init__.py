@@ -83,6 +83,7 @@ __all__ = [
     "LaunchConfig",
     "LaunchError",
     "MemoryStats",
+    "Model",
     "ModelError",
     "Notify",
     "OpCall",
@@ -98,6 +99,7 @@ __all__ = [
     "ProfileRecord",
     "Registration",
     "ScheduleMode",
+    "Session",
     "ShapeKind",
     "Status",
     "Stream",
@@ -118,9 +120,16 @@ __all__ = [
 __version__: str
 """The version of the installed distribution."""
 
-if not _typing.TYPE_CHECKING:  # a type checker would take this to allow any attribute
+if _typing.TYPE_CHECKING:
+    from opdock.graph.model import Model
+    from opdock.graph.session import Session
+else:  # a type checker would take this to allow any attribute
 
-    def __getattr__(name: str) -> str:
+    def __getattr__(name: str) -> object:
+        if name in ("Model", "Session"):  # programs without a model need not import the compiler
+            from opdock.graph import model
+
+            return getattr(model, name)
         # Reading the distribution's metadata takes milliseconds, so that waits until the version is wanted.
         if name != "__version__":
             raise AttributeError(f"module 'opdock' has no attribute {name!r}")

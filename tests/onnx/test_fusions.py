@@ -117,7 +117,7 @@ def assert_agrees(device, nodes):
 @pytest.mark.parametrize("case", CASES)
 def test_what_is_fused(case):
     nodes, operators = CASES[case]
-    with od.open("bare", fallback="allow") as device:
+    with od.open("bare_nhwc", fallback="allow") as device:
         assert_agrees(device, nodes)
         assert device.fallbacks == operators
     with od.open("numba_fast", fallback="error") as device:

@@ -144,11 +144,18 @@ class Bare(plugin.HostMemory):
         return plugin.BackendInfo(api_version=1, devices=[plugin.DeviceInfo(name="bare", memory_bytes=2**30)])
 
 
+class BareChannelsLast(Bare):
+    @plugin.hookimpl
+    def opdock_register_ops(self, registry):
+        registry.prefer_channels_last()
+
+
 class CheckedTuned(opdock_cpu_ref.CpuRef):
     """The tuned kernels of numba_fast, interpreted under the checker."""
 
     @plugin.hookimpl
     def opdock_register_ops(self, device, registry):
+        registry.prefer_channels_last()
         for implementation in opdock_numba_fast.tuned.implementations(device.info.vector_width):
             registry.add(implementation)
 
@@ -253,4 +260,4 @@ class Planted(opdock_cpu_ref.CpuRef):
 
 
 opaque, bare, checked_tuned, watched, scripted = Opaque(), Bare(), CheckedTuned(), Watched(), Scripted()
-small_tuned, planted = SmallTuned(), Planted()
+small_tuned, planted, bare_nhwc = SmallTuned(), Planted(), BareChannelsLast()

@@ -46,7 +46,7 @@ def build(
 
 
 def _build_package(device: devices.Device, source: Path, output: Path) -> None:
-    from opdock.onnx.progress import compile_progress
+    from opdock.graph.progress import compile_progress
     from opdock.operators.packages.build import build_package
 
     with compile_progress(None), local_imports(source) as local_modules:
@@ -93,7 +93,7 @@ def _build_store(
     model = opdock.onnx.load(source, device)
     checked_targets({"--output": output}, lambda: sources_of_run(model, source, inputs))
     # The shapes decide which operators run, and so what the store holds. None is guessed.
-    shaped, sized = {*map(model._name_of, shapes_by_name(shapes))}, sizes_by_name(dims)
+    shaped, sized = {*map(model._interface.input_name, shapes_by_name(shapes))}, sizes_by_name(dims)
     for name, wanted in () if inputs else model.inputs.items():
         is_known = wanted.shape is not None and all(isinstance(n, int) or n in sized for n in wanted.shape)
         if not is_known and name not in shaped:
@@ -105,7 +105,7 @@ def _build_store(
     model.save_kernels(output)
     if device.fallbacks:
         show("fallback", f"{', '.join(device.fallbacks)} had no kernel, and will run on the host")
-    if not inputs and model._open_stages().is_split:
+    if not inputs and model._loaded.is_split:
         show(
             "note",
             "some of its shapes depend on the data, so kernels may be left out; give real --input files",

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from opdock.kernels.binaries.files import write_whole
-from opdock.onnx.reading import array_of, mistaken_for
+from opdock.onnx.reader.files import array_of, mistaken_for
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError
 from opdock.plugin.errors import ModelError

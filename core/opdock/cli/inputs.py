@@ -10,8 +10,8 @@ import numpy as np
 
 from opdock.cli.files import flattened, read_values
 from opdock.cli.terminal import by_name, show
+from opdock.graph.model import Model
 from opdock.kernels.binaries.files import checked_path
-from opdock.onnx import Model
 from opdock.operators.definition import spec_of
 from opdock.plugin import ArgumentError
 
@@ -31,7 +31,7 @@ def gathered(
     if files:
         return from_files(model, files)
     values = model.seeded_inputs(dims=sizes_by_name(dims), shapes=shapes_by_name(shapes), seed=seed)
-    if model._saved:
+    if model._loaded.contents.source.saved_inputs:
         show("inputs", "saved in the model")
     if values:
         show("inputs", f"seeded: {described(values)}")
@@ -54,7 +54,7 @@ def from_files(model: Model, options: Sequence[str]) -> dict[str, Any]:
             if name in values:
                 raise ArgumentError(f"--input gives {name!r} twice; give each one once")
             # NumPy saves the types of ml_dtypes as raw bytes.
-            wanted = model._declared[name].dtype
+            wanted = model._interface.inputs[name].dtype
             is_raw = isinstance(value, np.ndarray) and value.dtype == f"V{wanted.itemsize}"
             values[name] = value.view(wanted) if is_raw and wanted.type.__module__ != "numpy" else value
     return values
@@ -63,8 +63,10 @@ def from_files(model: Model, options: Sequence[str]) -> dict[str, Any]:
 def _named_values(model: Model, option: str) -> Iterator[tuple[str, Any]]:
     given, file = _split(model, option)
     path = checked_path(file, "--input")
-    likely = model._name_of(given) if given else _named_by_its_file(model, path.stem)
-    values = _with_sequences(model, read_values(path, model._declared[likely].containers if likely else ()))
+    likely = model._interface.input_name(given) if given else _named_by_its_file(model, path.stem)
+    values = _with_sequences(
+        model, read_values(path, model._interface.inputs[likely].containers if likely else ())
+    )
     if given and len(values) > 1:
         if likely not in values:
             raise ArgumentError(
@@ -77,7 +79,7 @@ def _named_values(model: Model, option: str) -> Iterator[tuple[str, Any]]:
             raise ArgumentError(
                 f"--input is {option!r}; write it as NAME=FILE, with a name from {list(model.inputs)}"
             )
-        yield model._name_of(chosen), value
+        yield model._interface.input_name(chosen), value
 
 
 def _named_by_its_file(model: Model, stem: str) -> str:
@@ -106,7 +108,7 @@ def _split(model: Model, option: str) -> tuple[str, str]:
 
 def _known(model: Model, name: str) -> str:
     try:
-        return model._name_of(name)
+        return model._interface.input_name(name)
     except ArgumentError:
         return ""
 

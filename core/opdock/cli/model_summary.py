@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnx
 
-from opdock.onnx.inputs import declared
-from opdock.onnx.reading import REDO, external_locations, read
+from opdock.onnx.reader.files import REDO, external_locations, read
+from opdock.onnx.reader.types import input_type
 from opdock.plugin import Error
 from opdock.plugin.errors import ModelError
 
@@ -39,7 +39,7 @@ def model_summary(path: Path) -> Iterator[tuple[str, str]]:
 
 def _described(value: onnx.ValueInfoProto) -> str:
     try:
-        return f"{value.name} {declared(value.name, value.type)}"
+        return f"{value.name} {input_type(value.name, value.type)}"
     except Error:  # its type is left out, or is one that no input of ours may have, such as a map
         return str(value.name)
 

@@ -33,6 +33,9 @@ def run(
     trace: Annotated[
         Path | None, typer.Option(help="Write one run's timeline, for Perfetto.", metavar="FILE.json")
     ] = None,
+    dump_graph: Annotated[
+        bool, typer.Option("--dump-graph", help="Print the graph after each pass.")
+    ] = False,
     fallback: Annotated[bool, typer.Option(help="Let the host run what has no kernel.")] = True,
     kernels: Annotated[
         Path | None, typer.Option(help="A kernel store from `opdock build`.", metavar="STORE")
@@ -45,7 +48,7 @@ def run(
     from opdock.cli import files, sample
     from opdock.cli.inputs import gathered
     from opdock.cli.targets import checked_targets, sources_of_run
-    from opdock.onnx.agreement import error_between
+    from opdock.onnx.compare.agreement import error_between
 
     # Fallbacks are reported below, in place of a Python warning.
     policy: Any = "allow" if fallback else "error"
@@ -58,7 +61,9 @@ def run(
         )
         if output:
             files.member_names(dict.fromkeys(loaded.output_names))  # refuses a name before the run
-        values = loaded._checked(gathered(loaded, inputs, dims, shapes, seed))
+        values = loaded._loaded.checked(gathered(loaded, inputs, dims, shapes, seed))
+        if dump_graph:
+            loaded._loaded.contents.executor.variants.dump = print
         start = time.perf_counter()
         results = loaded.run(values)
         first = time.perf_counter() - start
@@ -78,7 +83,7 @@ def run(
         if trace:
             profiled.write_trace(trace)
             show("trace", str(trace))
-        if check and any("seed" not in node.attrs for node in loaded._reader.main.random_nodes()):
+        if check and not loaded._loaded.contents.source.is_repeatable:
             show("agreement", "not compared, since the model draws random numbers without a seed")
         elif check:
             error = error_between([*loaded.run_formulas(values).values()], [*results.values()])

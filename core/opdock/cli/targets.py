@@ -8,9 +8,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from opdock.cli.inputs import input_paths
+from opdock.graph.model import Model
 from opdock.kernels.binaries.files import checked_path, package_folders
-from opdock.onnx import Model
-from opdock.onnx.reading import external_locations, read
+from opdock.onnx.reader.files import external_locations, read
 from opdock.operators.packages import layout
 from opdock.plugin import ArgumentError
 

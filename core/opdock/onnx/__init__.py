@@ -2,9 +2,9 @@
 
 import pydantic.main  # noqa: F401 - every model needs it, so its first run need not wait for it
 
+from opdock.graph.model import Model
 from opdock.onnx.backend import Backend
-from opdock.onnx.comparison import Difference, compare
-from opdock.onnx.inputs import ModelInput
-from opdock.onnx.model import Model, load
+from opdock.onnx.compare.search import Difference, compare
+from opdock.onnx.loading import load
 
-__all__ = ["Backend", "Difference", "Model", "ModelInput", "compare", "load"]
+__all__ = ["Backend", "Difference", "Model", "compare", "load"]

@@ -8,8 +8,9 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from opdock.onnx.model import Model, load
-from opdock.onnx.nodes import type_of
+from opdock.graph.model import Model
+from opdock.onnx.loading import load
+from opdock.onnx.reader.nodes import type_of
 from opdock.operators.definition import spec_of
 from opdock.plugin import ArgumentError, UnsupportedError
 from opdock.runtime import device as devices

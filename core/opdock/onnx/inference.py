@@ -9,15 +9,16 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import onnx
 from onnx import TypeProto, helper, numpy_helper
 
-from opdock.onnx import control
-from opdock.onnx.graphs import Reader
-from opdock.onnx.nodes import Deferred, Graph, Node, ValuesNeededError, sizes_of, type_of
+from opdock.graph.building import constant
+from opdock.graph.ir import Value
+from opdock.graph.run_values import RunValue, spec_of_value, to_host
+from opdock.onnx.lowering import control
+from opdock.onnx.reader.graphs import Reader
+from opdock.onnx.reader.nodes import Deferred, Graph, Node, ValuesNeededError, sizes_of, type_of
 from opdock.onnx.tracing import NODE_ERRORS, Trace
-from opdock.onnx.values import Held, Value, constant, held_spec, standing_for
 from opdock.plugin import Error, TensorSpec
 
 Known = Value | TypeProto | None
@@ -26,18 +27,19 @@ _MAX_SHAPE_ELEMENTS = 64
 """An array with more elements is not taken for a shape, a list of axes or a condition."""
 
 
-def output_types(reader: Reader, graph: Graph, given: Mapping[str, Held]) -> list[TypeProto]:
+def output_types(reader: Reader, graph: Graph, given: Mapping[str, RunValue]) -> list[TypeProto]:
     """Return what can be known of the types of a graph's outputs, without computing them."""
-    return [*map(_type, _outputs(reader, graph, {name: _known(held) for name, held in given.items()}))]
+    return [*map(_type, _outputs(reader, graph, {name: _known(value) for name, value in given.items()}))]
 
 
-def _known(held: Held) -> Known:
-    if isinstance(held, Sequence):
-        types = [type_of(held_spec(item)) for item in held]
+def _known(value: RunValue) -> Known:
+    if isinstance(value, Sequence):
+        types = [type_of(spec_of_value(item)) for item in value]
         return helper.make_sequence_type_proto(functools.reduce(_common, types)) if types else TypeProto()
-    if isinstance(held, np.ndarray) and held.dtype.kind in "iub" and held.size <= _MAX_SHAPE_ELEMENTS:
-        return constant(held)
-    return standing_for(held)
+    if isinstance(value, Value) or (spec := spec_of_value(value)) is None:
+        return value if isinstance(value, Value) else None
+    may_be_a_shape = spec.dtype.kind in "iub" and spec.size <= _MAX_SHAPE_ELEMENTS
+    return constant(to_host(value)) if may_be_a_shape else Value(spec)
 
 
 def _type(known: Known) -> TypeProto:
@@ -73,7 +75,7 @@ def _with_axis(kind: TypeProto, axis: int, size: int | None) -> TypeProto:
 
 def _outputs(reader: Reader, graph: Graph, given: Mapping[str, Known]) -> list[Known]:
     env: dict[str, Known] = {"": None, **graph.constants, **given}
-    trace = Trace(reader, graph, {})
+    trace = Trace(reader, graph, lambda name: None)  # each node is handed its inputs
     for node in graph.nodes:
         reads = [_as_value_if_complete(env[name]) for name in node.reads]
         results = _traced(trace, node, reads) or _inferred(reader, node, reads)

@@ -33,6 +33,8 @@ from opdock.runtime.launching.kernel_launches import LaunchList
 from opdock.runtime.loading.loader import Entry, Loader
 from opdock.runtime.tracing import dump
 
+Versions = tuple[tuple[FollowedFunction, int], ...]
+"""Functions of the user's, each with the version that it had when it was called."""
 TINY_BYTES = 2**14
 """One block on this much memory ends sooner than another thread could take it over."""
 
@@ -43,7 +45,8 @@ def tiled(context: Context, call: Call, config: LaunchConfig, choice: Choice, lo
     user_functions = versions_of(choice.user_tiling)
     info = replace(context.info, vector_width=choice.vector_width) if choice.vector_width else context.info
     tilings, workspace_size = tile(call, implementation, info)
-    loader = loader._replace(prebuilt=[*loader.prebuilt, *choice.prebuilt])
+    if choice.prebuilt:
+        loader = loader._replace(prebuilt=[*loader.prebuilt, *choice.prebuilt])
     loaded = loader.load(op_type, [request for _, _, request in tilings], implementation.core_type)
 
     launches, keys = LaunchList(context, config), []
@@ -137,7 +140,7 @@ def on_host(
     return PreparedCall(context, call, config, host=host, core_type=CoreType.AI_CPU, tasks=(task,))
 
 
-def versions_of(function: FollowedFunction | None) -> tuple[tuple[FollowedFunction, int], ...]:
+def versions_of(function: FollowedFunction | None) -> Versions:
     """Return the entry of `PreparedCall.user_functions` for a function that is about to be called, if any."""
     return ((function, function.version()),) if function else ()
 

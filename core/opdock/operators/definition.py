@@ -109,6 +109,7 @@ class Definition:
         inputs: Sequence[TensorSpec | None],
         attrs: Mapping[str, Any],
         read: Callable[[], Sequence[Array | None]],
+        check_shape: Callable[[tuple[int, ...]], tuple[int, ...]] = checked_shape,
     ) -> tuple[TensorSpec, ...]:
         """Return the outputs' specs. `read` gives the inputs' values, if the shape rule takes those."""
         given = read() if self.shape_kind == ShapeKind.INPUT_VALUES else inputs
@@ -119,9 +120,7 @@ class Definition:
                 raise ValueError(
                     f"its shape rule gave {result!r}; return an od.TensorSpec, or a list of them"
                 )
-            return tuple(
-                TensorSpec(checked_shape(o.shape), checked_dtype(o.dtype), o.format) for o in outputs
-            )
+            return tuple(TensorSpec(check_shape(o.shape), checked_dtype(o.dtype), o.format) for o in outputs)
         except Exception as error:
             if is_interrupt(error):
                 raise

@@ -201,7 +201,8 @@ class Operator:
                 f"prepack got {name!r} and a {type(weights).__name__}; give one of {inputs}, and a tensor"
             )
         _, attrs = self._definition.bind([weights] * len(self._definition.input_names), attrs)
-        format = registry_of(weights.device).preferred_format(self._definition, name, weights.dtype, attrs)
+        formats = registry_of(weights.device).preferred_formats(self._definition, name, weights.dtype, attrs)
+        format = next(each for each in formats if not each.holds_bfloat16)
         return converted(Planner(weights.device), weights, format)
 
     def implement(

@@ -14,7 +14,7 @@ from opdock.operators.registry import registry_of, uses_host_kernel
 from opdock.plugin import ND, ArgumentError, LaunchConfig, OpImplMode, Status, UnsupportedError
 from opdock.plugin.modes import checked_deterministic, checked_mode
 from opdock.runtime.device import Device
-from opdock.runtime.launching.arguments import checked_config
+from opdock.runtime.launching.arguments import DEFAULT_CONFIG, checked_config
 from opdock.runtime.launching.host_launches import snapshot
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Loader
@@ -60,33 +60,43 @@ class Planner:
         keys = [as_written]
         if not (prepared and prepared.is_current()):
             shape_rule = commands.versions_of(definition.user_shape_rule)
-            prepared = self._make(_call_with_outputs(definition, tensors, attrs, preference), config)
-            prepared.user_functions = (*shape_rule, *prepared.user_functions)
+            call = _call_with_outputs(definition, tensors, attrs, preference)
+            prepared = self.prepare_checked(call, shape_rule, config)
             prepared.nbytes += 2 * key_bytes(key)  # the call has a copy of the attributes
-            self._remember(prepared)
             keys.append(key)
         for each in filter(None, keys) if definition.shape_kind != ShapeKind.INPUT_VALUES else ():
             calls.put(each, prepared, owner)
         return prepared
 
-    def _remember(self, prepared: PreparedCall) -> None:
+    def prepare_checked(
+        self, call: Call, shape_rule: commands.Versions, config: LaunchConfig = DEFAULT_CONFIG
+    ) -> PreparedCall:
+        """Prepare a call whose outputs are known, past the cache.
+
+        `shape_rule` has the version of the user's shape rule, if any, that gave those outputs.
+        """
+        prepared = self._make(call, config)
         self.prepared_calls[id(prepared)] = prepared
-        if prepared.user_functions:
+        if shape_rule or prepared.user_functions:
+            prepared.user_functions = (*shape_rule, *prepared.user_functions)
             functions = [function for function, _ in prepared.user_functions]
             kernels = [id(kernel) for kernel, _ in prepared.user_kernels]
             self._with_user_code.setdefault((*functions, *kernels), prepared)
+        return prepared
 
     def is_current(self) -> bool:
         """Return whether every kernel, shape rule and tiling of the user's that it has used is unchanged.
 
         A model's programs do not check that. So it asks before each run, and starts afresh if not.
         """
-        return all(map(PreparedCall.is_current, self._with_user_code.values()))
+        return all(map(PreparedCall.is_current, [*self._with_user_code.values()]))
 
     def forget(self) -> None:
         """Drop its cached calls, so that `is_current` speaks only of those that are prepared from now on."""
         self.device._context.calls.drop(self)
         self._with_user_code.clear()
+        if self._loader and self._loader.loaded:
+            self._loader.loaded.clear()
 
     def explain(self, call: Call) -> tuple[list[Verdict], str | None]:
         """Return the verdicts on all that could serve the call, and what happens if none does."""
@@ -215,7 +225,7 @@ def preference_of(
 
 
 def _has_no_work(call: Call) -> bool:
-    return call.definition.knows_shapes_beforehand and not any(output.size for output in call.outputs)
+    return call.definition.knows_shapes_beforehand and all(0 in output.shape for output in call.outputs)
 
 
 def _is_packed(call: Call) -> bool:

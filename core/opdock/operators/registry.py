@@ -25,25 +25,31 @@ class Registry:
     def __init__(self, device: Device) -> None:
         context = device._context
         self.has_formulas = False
+        self.prefers_channels_last = False
         self.warned_of: set[str] = set()
         self._backend = device.backend
         self._takes = context.binaries.resolver.takes
-        self._implementations: dict[int, list[Implementation]] = {}
+        self._implementations: dict[int, Candidates] = {}
         self._packages = _packages_for(device)
         context.call("opdock_register_ops", registry=self)
 
     def add(self, implementation: Implementation) -> None:
         if not isinstance(implementation, Implementation):
             raise TypeError(f"registry.add takes a plugin.Implementation, not {implementation!r}")
-        self._implementations.setdefault(OP_TYPES.add(implementation.op_type), []).append(implementation)
+        type_id = OP_TYPES.add(implementation.op_type)
+        earlier = self._implementations[type_id].implementations if type_id in self._implementations else ()
+        self._implementations[type_id] = Candidates(f"{self._backend}'s", [*earlier, implementation])
 
     @property
     def implementations(self) -> list[Implementation]:
         """The backend's own implementations."""
-        return [each for same_op in self._implementations.values() for each in same_op]
+        return [each for same_op in self._implementations.values() for each in same_op.implementations]
 
     def add_formulas(self) -> None:
         self.has_formulas = True
+
+    def prefer_channels_last(self) -> None:
+        self.prefers_channels_last = True
 
     def select(self, call: Call) -> Choice | None:
         """Return what serves the call, or None to leave it to the operator's host kernel or formula."""
@@ -56,7 +62,7 @@ class Registry:
             )
             return Choice(bounded) if bounded else None
         shared = [package.shared for package in self._packages]
-        if implementation := self._users(definition).choose(call):
+        if definition.implementations and (implementation := self._users(definition).choose(call)):
             return self._users_choice(call, implementation)._replace(prebuilt=shared)
         if uses_host_kernel(call):
             return None
@@ -102,20 +108,25 @@ class Registry:
             or any(package.serves(definition.op_type, dtype) for package in self._packages)
         )
 
-    def preferred_format(
+    def has_kernel(self, definition: Definition, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
+        """Return whether calls with this first input and these attributes can run with no fallback."""
+        is_served = self.has_formulas or self.is_overridden(definition, dtype)
+        return is_served or bool(self._backends(definition).serving(dtype, attrs))
+
+    def preferred_formats(
         self, definition: Definition, name: str, dtype: np.dtype[Any], attrs: Mapping[str, Any]
-    ) -> Format:
-        """Return the format that is worth converting an input to, if it never changes."""
+    ) -> list[Format]:
+        """Return the formats that are worth converting an input to if it never changes, the best first."""
         if self.is_overridden(definition, dtype):
-            return ND  # packing would steer the call away from those kernels
+            return [ND]  # packing would steer the call away from those kernels
         candidates = self._backends(definition).serving(dtype, attrs)
-        return next((i.formats[name] for i in candidates if list(i.formats) == [name]), ND)
+        return [*(i.formats[name] for i in candidates if list(i.formats) == [name]), ND]
 
     def _users(self, definition: Definition) -> Candidates:
         return Candidates("your", definition.implementations[::-1], self._takes)
 
     def _backends(self, definition: Definition) -> Candidates:
-        return Candidates(f"{self._backend}'s", self._implementations.get(definition.type_id, ()))
+        return self._implementations.get(definition.type_id) or Candidates(f"{self._backend}'s", ())
 
 
 def _may_have_kernels(call: Call) -> bool:

@@ -42,19 +42,30 @@ class Candidates:
         takes: Callable[[KernelCode], bool] | None = None,
     ) -> None:
         self._owner = owner
-        self._implementations = implementations
+        self.implementations = implementations
         self._takes = takes
+        self._required_attributes = [item for each in implementations for item in each.attrs.items()]
+        self._chosen: dict[object, Implementation | None] = {}
 
     def choose(self, call: Call) -> Implementation | None:
-        fitting = [i for i in self._implementations if not any(self._mismatches(i, call))]
-        return by_mode(fitting, _modes_in_order(call))
+        """Return the best implementation that fits, if any. No size decides that, so it is remembered."""
+        key = (
+            call.definition.revision,
+            call.preference,
+            *[spec and spec[1:] for spec in call.inputs],
+            *[bool(call.attrs.get(name) != value) for name, value in self._required_attributes],
+        )
+        if key not in self._chosen:
+            fitting = [i for i in self.implementations if not any(self._mismatches(i, call))]
+            self._chosen[key] = by_mode(fitting, _modes_in_order(call))
+        return self._chosen[key]
 
     def verdicts(self, call: Call) -> list[Verdict]:
         chosen, modes = self.choose(call), _modes_in_order(call)
         settled = next((mode for mode in modes if chosen and mode in chosen.impl_mode), None)
         acceptable = [settled] if settled else modes
         verdicts = []
-        for implementation in self._implementations:
+        for implementation in self.implementations:
             mismatches = list(self._mismatches(implementation, call))
             if not by_mode([implementation], acceptable):
                 wanted = " or ".join(mode.text for mode in acceptable)
@@ -64,7 +75,7 @@ class Candidates:
 
     def serving(self, dtype: np.dtype[Any], attrs: Any) -> list[Implementation]:
         """Return those that serve this first input and these attributes, in whatever format and mode."""
-        return [i for i in self._implementations if not any(self._basic_mismatches(i, dtype, attrs))]
+        return [i for i in self.implementations if not any(self._basic_mismatches(i, dtype, attrs))]
 
     def _mismatches(self, implementation: Implementation, call: Call) -> Iterator[Mismatch]:
         first = next(spec for spec in call.inputs if spec)

@@ -12,7 +12,8 @@ from opdock.ops.rules import INT64, NUMBERS, checked_axis, common_dtype, widened
 from opdock.plugin import TensorSpec
 
 
-def _range_length(start: Array, limit: Array, delta: Array) -> int:
+def range_length(start: Array, limit: Array, delta: Array) -> int:
+    """Return how many elements a range has, or raise ValueError if these bounds give none."""
     if any(value.size != 1 for value in (start, limit, delta)):
         raise ValueError("start, limit and delta must each hold one element")
     first, end, step = start.item(), limit.item(), delta.item()
@@ -25,13 +26,13 @@ def _range_length(start: Array, limit: Array, delta: Array) -> int:
 
 def _ranged(*bounds: Array) -> TensorSpec:
     dtype = common_dtype(NUMBERS, *map(spec_of, bounds))
-    return TensorSpec((_range_length(*bounds),), dtype)
+    return TensorSpec((range_length(*bounds),), dtype)
 
 
 @operator("Range", shape=_ranged, shape_kind=ShapeKind.INPUT_VALUES)
 def range(start: Array, limit: Array, delta: Array) -> Any:
     """`start`, `start + delta` and so on, up to but without `limit`."""
-    steps = np.arange(_range_length(start, limit, delta)).astype(widened(start).dtype)
+    steps = np.arange(range_length(start, limit, delta)).astype(widened(start).dtype)
     return start.reshape(()) + steps * delta.reshape(())
 
 

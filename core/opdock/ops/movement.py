@@ -42,9 +42,20 @@ def _slices(
     return tuple(chosen.get(axis, builtins.slice(None)) for axis in range(rank))
 
 
+def _sliced_length(extent: int, part: builtins.slice) -> int:
+    """Return `len(range(extent)[part])`, by arithmetic that a symbolic size can follow."""
+    if part.step is None:
+        return extent
+    lowest, highest = (0, extent) if part.step > 0 else (-1, extent - 1)
+    start, stop = (
+        max(bound + extent, lowest) if bound < 0 else min(bound, highest) for bound in (part.start, part.stop)
+    )
+    length: int = max(-((start - stop) // part.step), 0)
+    return length
+
+
 def _sliced(x: TensorSpec, **bounds: Any) -> TensorSpec:
-    parts = zip(x.shape, _slices(x.ndim, **bounds), strict=True)
-    return TensorSpec(tuple(len(range(extent)[part]) for extent, part in parts), x.dtype)
+    return TensorSpec(tuple(map(_sliced_length, x.shape, _slices(x.ndim, **bounds))), x.dtype)
 
 
 @operator("Slice", shape=_sliced)

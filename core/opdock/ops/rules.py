@@ -1,4 +1,8 @@
-"""Pieces that the shape rules share. Each refuses a call by raising ValueError."""
+"""Pieces that the shape rules share. Each refuses a call by raising ValueError.
+
+A model calls the built-in shape rules with symbolic sizes. Arithmetic and comparisons keep those open, but
+`range`, NumPy or a hash would tie the model's graph to one size.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,11 +33,16 @@ def common_dtype(kinds: str, *inputs: TensorSpec | None) -> np.dtype[np.generic]
 
 
 def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise ValueError(f"{listed} do not broadcast; from the right, sizes must be equal or 1") from None
+    """Return the shape that these broadcast to, as in NumPy."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                listed = " and ".join(str(list(shape)) for shape in shapes)
+                raise ValueError(f"{listed} do not broadcast; from the right, sizes must be equal or 1")
+    return tuple(result)
 
 
 def checked_axis(axis: int, rank: int) -> int:

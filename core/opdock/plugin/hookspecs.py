@@ -44,6 +44,15 @@ def opdock_open(index: int) -> Any:
 
 
 @_hookspec
+def opdock_set_threads(device: Any, threads: int) -> None:
+    """Share each launch's blocks among this many threads, as `od.open(threads=...)` has asked.
+
+    It follows `opdock_open` at once, and the core puts the number in `DeviceInfo.cores`. Without this hook,
+    the core refuses the request.
+    """
+
+
+@_hookspec
 def opdock_close(device: Any) -> None:
     """Stop the device. Its queues are closed, its memory is freed, and no hook follows."""
 

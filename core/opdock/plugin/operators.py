@@ -18,11 +18,21 @@ ALIGNMENT = 64
 
 
 class Format:
-    """A way to store a tensor. `stored_size` gives the number of elements that a shape takes."""
+    """A way to store a tensor.
 
-    def __init__(self, name: str, stored_size: Callable[[tuple[int, ...]], int]) -> None:
+    Args:
+        name: What messages call it.
+        stored_size: Gives the room that a shape takes, counted in elements of the tensor's own dtype.
+        holds_bfloat16: Whether it keeps float32 elements as bfloat16. A model then uses it only for weights
+            that lose nothing by that, and `prepack` never does.
+    """
+
+    def __init__(
+        self, name: str, stored_size: Callable[[tuple[int, ...]], int], *, holds_bfloat16: bool = False
+    ) -> None:
         self.name = name
         self.stored_size = stored_size
+        self.holds_bfloat16 = holds_bfloat16
 
     def __repr__(self) -> str:
         return self.name
@@ -155,3 +165,6 @@ class OpRegistry(Protocol):
 
     def add_formulas(self) -> None:
         """Make every operator's NumPy formula a kernel of this backend, in `FORMULA_FORM`."""
+
+    def prefer_channels_last(self) -> None:
+        """Have models keep their images as NHWC. Otherwise they stay NCHW, unless only NHWC has a kernel."""

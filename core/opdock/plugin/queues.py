@@ -122,6 +122,21 @@ class BindingScheduler(Scheduler, Protocol):
 
 
 @runtime_checkable
+class JoiningScheduler(Scheduler, Protocol):
+    """A scheduler that joins batches, so that a model at a new size prepares only the calls that changed."""
+
+    def join(self, batches: Sequence[Any]) -> Any:
+        """Make one batch that has the launches of all of these, in order.
+
+        The result must keep what it needs of them, since the core drops them. A `Fault` in it counts its
+        launches from the start of the first.
+
+        Args:
+            batches: One or more batches from `prepare` or from a binder, which must be left intact.
+        """
+
+
+@runtime_checkable
 class TransferScheduler(Scheduler, Protocol):
     """A scheduler whose queues copy and fill, so that neither needs a thread of the core's.
 

@@ -33,7 +33,7 @@ MAX_RUN_AHEAD, THROTTLED_BYTES = 4, 2**16
 
 
 class Evictable(Protocol):
-    """A holder of device memory that it can make again, as a model is of its plans for other shapes."""
+    """A holder of device memory that it can make again, as a model is of the memory of its idle runs."""
 
     def evict_oldest(self) -> bool:
         """Drop what was used longest ago, and return whether there was anything."""
@@ -42,8 +42,8 @@ class Evictable(Protocol):
 class Context(Connection):
     """A device's memory, binaries, streams and prepared calls."""
 
-    def __init__(self, backend: Backend, index: int) -> None:
-        super().__init__(backend, index)
+    def __init__(self, backend: Backend, index: int, threads: int | None = None) -> None:
+        super().__init__(backend, index, threads)
         self.pool = Pool(self)
         self.shared_ranges = SharedRanges()
         self.evictables: WeakValues[int, Evictable] = WeakValues()

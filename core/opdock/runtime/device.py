@@ -48,6 +48,8 @@ from opdock.runtime.tracing.profiles import Profile
 
 T = TypeVar("T")
 
+MAX_THREADS = 1024
+
 
 def open(
     backend: str | None = None,
@@ -56,6 +58,7 @@ def open(
     fallback: FallbackPolicy = "warn",
     impl_mode: OpImplMode | str = OpImplMode.DEFAULT,
     deterministic: bool = False,
+    threads: int | None = None,
 ) -> "Device":
     """Open a device.
 
@@ -66,6 +69,7 @@ def open(
             ("allow"), does so with one warning ("warn"), or is refused ("error").
         impl_mode: The mode of every model, and of every operator call that does not give its own.
         deterministic: Whether those must give the same bits on every run.
+        threads: How many threads share a kernel's blocks, from 1 to 1,024. By default the backend chooses.
 
     Returns:
         A device with memory and streams of its own.
@@ -73,13 +77,19 @@ def open(
     Raises:
         ArgumentError: If an argument is wrong.
         BackendError: If the backend is unknown or broken.
+        UnsupportedError: If `threads` is given, and the backend cannot choose that.
     """
     if fallback not in get_args(FallbackPolicy):
         raise ArgumentError(f"fallback is {fallback!r}; choose 'allow', 'warn' or 'error'")
+    is_count = isinstance(threads, int | np.integer) and not isinstance(threads, bool)
+    if threads is not None and not (is_count and 1 <= threads <= MAX_THREADS):
+        raise ArgumentError(
+            f"threads is {threads!r}; give an integer from 1 to {MAX_THREADS}, or leave it out"
+        )
     preferences = checked_mode(impl_mode), checked_deterministic(deterministic)
     chosen = backends.Backend(backends.chosen_name(backend))
     shielded(chosen.load)  # an interrupt can leave the packages that it imports half loaded for good
-    return Device(Context(chosen, index), fallback, *preferences)
+    return Device(Context(chosen, index, threads and int(threads)), fallback, *preferences)
 
 
 class Device(DeviceBase):

@@ -1,7 +1,7 @@
 """The reference backend: it interprets kernels with checks, and runs operators by their formulas."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,10 @@ class CpuRef(plugin.HostMemory, plugin.HostSdma):
         return _Device(info, Cores(info.cores), Checker("leaks" in checks), "nan" in checks)
 
     @plugin.hookimpl
+    def opdock_set_threads(self, device: _Device, threads: int) -> None:
+        device.info, device.cores = replace(device.info, cores=threads), Cores(threads)
+
+    @plugin.hookimpl
     def opdock_close(self, device: _Device) -> None:
         device.checker.close()
 
@@ -55,6 +59,7 @@ class CpuRef(plugin.HostMemory, plugin.HostSdma):
     @plugin.hookimpl
     def opdock_register_ops(self, registry: plugin.OpRegistry) -> None:
         registry.add_formulas()
+        registry.prefer_channels_last()  # as the formulas of windows compute
 
     @plugin.hookimpl
     def opdock_sdma_open(self) -> plugin.sdma.Engine:

@@ -1,6 +1,6 @@
 """The fast backend: it compiles kernels to native code, and runs their blocks on its own threads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opdock import plugin
 from opdock_numba_fast.requirements import require_llvmlite
@@ -32,6 +32,10 @@ class NumbaFast(plugin.HostMemory, plugin.HostSdma):
         return _Device(info, queues.NativeScheduler(info.cores))
 
     @plugin.hookimpl
+    def opdock_set_threads(self, device: _Device, threads: int) -> None:
+        device.info, device.scheduler = replace(device.info, cores=threads), queues.NativeScheduler(threads)
+
+    @plugin.hookimpl
     def opdock_close(self, device: _Device) -> None:
         device.scheduler.stop()
 
@@ -45,6 +49,7 @@ class NumbaFast(plugin.HostMemory, plugin.HostSdma):
 
     @plugin.hookimpl
     def opdock_register_ops(self, device: _Device, registry: plugin.OpRegistry) -> None:
+        registry.prefer_channels_last()
         for implementation in tuned.implementations(device.info.vector_width):
             registry.add(implementation)
 

@@ -11,6 +11,8 @@ import numpy as np
 from opdock import plugin
 from opdock_numba_fast import abi, fast_calls, linker
 
+_launch_count = struct.Struct("<q").unpack_from
+
 
 class Batch(bytearray):
     """A batch that was packed in Python."""
@@ -40,6 +42,15 @@ def packed(launches: Sequence[plugin.Launch], times: Any = None) -> Batch:
             struct.pack_into("<Q", batch, start + buffer.slot, address_of(buffer.memory) + buffer.offset)
         for inline in launch.placeholders:
             struct.pack_into("<Q", batch, start + inline.slot, base + start + inline.offset)
+    return batch
+
+
+def joined(parts: Sequence[bytearray]) -> Batch:
+    """Return a batch whose table lists the launches of these. Their arguments stay where they are."""
+    first, launch_bytes = abi.BATCH_LAUNCHES, abi.LAUNCH_WORDS * abi.WORD
+    table = b"".join([part[first : first + _launch_count(part)[0] * launch_bytes] for part in parts])
+    batch = Batch(struct.pack("<2q", len(table) // launch_bytes, 0) + table)
+    batch.held = [*parts]
     return batch
 
 

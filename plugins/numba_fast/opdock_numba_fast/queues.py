@@ -183,6 +183,9 @@ class NativeScheduler:
     def prepare_unbound(self, launches: Sequence[plugin.UnboundLaunch]) -> plugin.Binder | None:
         return batches.binder(launches)
 
+    def join(self, parts: Sequence[bytearray]) -> batches.Batch:
+        return batches.joined(parts)
+
     # The runtime is linked with the first kernel. Until then, a transfer must not need a compiler.
 
     def copy_function(self) -> int | None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback, TrustedForms
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 from opdock.ops.rules import checked_axis, widened
 

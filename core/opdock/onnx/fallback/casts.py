@@ -8,8 +8,8 @@ import numpy as np
 from opdock import ops
 from opdock.onnx.fallback import strings
 from opdock.onnx.fallback.forms import Fallback
-from opdock.onnx.nodes import Node
-from opdock.onnx.reading import bit_width, numpy_dtype
+from opdock.onnx.reader.files import bit_width, numpy_dtype
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 from opdock.runtime.memory.conversion import number_kind
 from opdock.runtime.tensors.specs import is_tensor_dtype

@@ -7,8 +7,8 @@ import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.fallback.sampling import sample
-from opdock.onnx.nodes import Node
-from opdock.onnx.windows import explicit_window
+from opdock.onnx.reader.nodes import Node
+from opdock.onnx.reader.windows import explicit_window
 from opdock.operators.definition import Array
 from opdock.ops.rules import require_shape, widened
 from opdock.plugin import UnsupportedError

@@ -9,7 +9,7 @@ import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.fallback.sampling import coordinate_dtype
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 from opdock.plugin.resizing import Taps, neighbours
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.plugin import UnsupportedError
 
 HostFormula = Callable[..., Any]

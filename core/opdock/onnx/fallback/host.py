@@ -1,19 +1,17 @@
-"""Run a node on the host, between two stages of a model."""
+"""Run a node on the host, at a graph break."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from opdock.graph.run_values import RunValue, to_host
 from opdock.onnx.fallback import reference
 from opdock.onnx.fallback.forms import Fallback, RandomFormula, TrustedForms
-from opdock.onnx.nodes import Deferred, Executor, Node
-from opdock.onnx.values import Held, plain
+from opdock.onnx.reader.nodes import Deferred, Executor, Node
 from opdock.plugin import OutOfMemoryError, UnsupportedError
-
-_generators: WeakKeyDictionary[Executor, dict[Node, np.random.RandomState]] = WeakKeyDictionary()
+from opdock.runtime.execution.commands import Label
 
 
 def find_fallback(node: Node) -> Fallback | None:
@@ -33,14 +31,14 @@ def on_host(node: Node, reason: str) -> Deferred:
     return Deferred(partial(_run, node, reason))
 
 
-def _run(node: Node, reason: str, executor: Executor, values: Sequence[Held]) -> list[Held]:
+def _run(node: Node, reason: str, executor: Executor, values: Sequence[RunValue]) -> list[RunValue]:
     """Compute a node by its fallback, from the values that it reads."""
     if (fallback := find_fallback(node)) is None:
         raise _refusal(node, reason)
-    inputs = [_read_only(plain(value)) for value in values[: len(node.inputs)]]
+    inputs = [_read_only(to_host(value)) for value in values[: len(node.inputs)]]
     refusals: list[Exception] = []
 
-    def compute() -> list[Held]:
+    def compute() -> list[RunValue]:
         # A refusal is no failure of the stream that this runs on, so it is raised from outside.
         try:
             return _compute(executor, node, fallback, inputs)
@@ -54,13 +52,15 @@ def _run(node: Node, reason: str, executor: Executor, values: Sequence[Held]) ->
             refusals.append(error)
         return []
 
-    results = executor.run_on_host(node, reason, compute)
+    results = executor.run.fall_back(
+        compute, str(node), Label(node.op_type, fallback_name(node), node=node.name), reason
+    )
     if refusals:
         raise refusals.pop()
     return results
 
 
-def _compute(executor: Executor, node: Node, fallback: Fallback, inputs: Sequence[Any]) -> list[Held]:
+def _compute(executor: Executor, node: Node, fallback: Fallback, inputs: Sequence[Any]) -> list[RunValue]:
     with np.errstate(all="ignore"):
         if isinstance(fallback, TrustedForms):
             fallback.check(node, inputs)
@@ -69,17 +69,18 @@ def _compute(executor: Executor, node: Node, fallback: Fallback, inputs: Sequenc
             results = fallback.draw(_generator(executor, node), node, *inputs)
         else:
             results = fallback(node, *inputs)
-    return [_as_held(result) for result in (results if isinstance(results, tuple) else [results])]
+    return [_as_run_value(result) for result in (results if isinstance(results, tuple) else [results])]
 
 
 def _generator(executor: Executor, node: Node) -> np.random.RandomState:
     """Return a random node's generator, which is seeded once and goes on over a loaded model's runs."""
-    by_node = _generators.setdefault(executor, {})
+    by_node = executor.run.state
     if node not in by_node:
         # ONNX's node cases for Dropout expect this generator's draws. ONNX Runtime too seeds with 32 bits.
         seed = node.attrs.get("seed")
         by_node[node] = np.random.RandomState(None if seed is None else int(np.nan_to_num(seed)) % 2**32)
-    return by_node[node]
+    generator: np.random.RandomState = by_node[node]
+    return generator
 
 
 def _refusal(node: Node, reason: str) -> UnsupportedError:
@@ -97,7 +98,7 @@ def _read_only(value: Any) -> Any:
     return view
 
 
-def _as_held(result: Any) -> Held:
+def _as_run_value(result: Any) -> RunValue:
     """Make an array of a scalar, and hold strings as objects. A sequence's elements are not visited."""
     if result is None or isinstance(result, list):
         return result

@@ -9,7 +9,7 @@ import numpy as np
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.fallback.node_cache import cached_per_node
 from opdock.onnx.fallback.scores import class_labels
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 
 _LIST_DTYPES = {"string": np.dtype(object), "int64": np.dtype(np.int64), "float": np.dtype(np.float32)}

@@ -7,10 +7,12 @@ import numpy as np
 import onnx
 
 from opdock import ops
-from opdock.onnx import lower_shapes
+from opdock.graph.building import constant
+from opdock.graph.evaluation import evaluate
+from opdock.graph.ir import Value
 from opdock.onnx.fallback.forms import Fallback
-from opdock.onnx.nodes import Node
-from opdock.onnx.values import Value, constant, evaluate
+from opdock.onnx.lowering import shapes
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array, spec_of
 from opdock.ops.rules import checked_axis, widened
 from opdock.plugin import kind_of
@@ -45,9 +47,7 @@ def _move_by_lowering_rule(node: Node, *inputs: Array | None) -> tuple[Array, ..
 
 def _evaluated(node: Node, inputs: Sequence[Array | None]) -> list[Array]:
     """Compute a node's lowering rule on the host."""
-    lowered: Any = lower_shapes.RULES[node.op_type](
-        node, *(None if x is None else constant(x) for x in inputs)
-    )
+    lowered: Any = shapes.RULES[node.op_type](node, *(None if x is None else constant(x) for x in inputs))
     return evaluate([lowered] if isinstance(lowered, Value) else lowered)
 
 

@@ -5,7 +5,7 @@ from functools import wraps
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 
 _Derived = TypeVar("_Derived")
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
-from opdock.onnx.nodes import Node
-from opdock.onnx.windows import explicit_window, full_extents, sliding_window
+from opdock.onnx.reader.nodes import Node
+from opdock.onnx.reader.windows import explicit_window, full_extents, sliding_window
 from opdock.operators.definition import Array
 
 

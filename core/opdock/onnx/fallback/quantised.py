@@ -7,8 +7,8 @@ import numpy as np
 from onnx import numpy_helper
 
 from opdock.onnx.fallback.forms import ANY_VALUE, Fallback, TrustedForms
-from opdock.onnx.nodes import Node
-from opdock.onnx.quantised import division_dtype, parameter_axis, result_dtype
+from opdock.onnx.reader.nodes import Node
+from opdock.onnx.reader.quantisation import division_dtype, parameter_axis, result_dtype
 from opdock.operators.definition import Array
 from opdock.runtime.memory.conversion import number_kind
 

@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 from numpy.random import RandomState
 
+from opdock.graph.host_memory import require_room
 from opdock.onnx.fallback.forms import Fallback, RandomFormula
-from opdock.onnx.nodes import Node
-from opdock.onnx.reading import numpy_dtype, require_room
+from opdock.onnx.reader.files import numpy_dtype
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 from opdock.plugin import kind_of
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 
 Activation = Callable[[Array], Array]

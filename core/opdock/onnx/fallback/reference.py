@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from opdock.onnx.fallback.node_cache import cached_per_node
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 
 
 def evaluate(node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
-from opdock.onnx.nodes import Node
-from opdock.onnx.resizing import CROP, axis_resizes
+from opdock.onnx.reader.nodes import Node
+from opdock.onnx.reader.resizing import CROP, axis_resizes
 from opdock.operators.definition import Array
 from opdock.ops.resizing import resampled
 from opdock.plugin import UnsupportedError

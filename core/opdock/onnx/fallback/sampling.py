@@ -9,7 +9,7 @@ import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.fallback.resizing import interpolated_as
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 from opdock.plugin import UnsupportedError
 from opdock.plugin.resizing import neighbours

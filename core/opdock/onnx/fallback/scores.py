@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 
 _NEGLIGIBLE_SCORE = 1e-7

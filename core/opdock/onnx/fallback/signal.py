@@ -3,7 +3,7 @@
 import numpy as np
 
 from opdock.onnx.fallback.forms import Fallback
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 
 

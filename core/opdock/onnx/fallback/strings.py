@@ -10,7 +10,7 @@ import numpy as np
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.fallback.node_cache import cached_per_node
 from opdock.onnx.fallback.regex import compile_re2
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 from opdock.plugin import UnsupportedError
 from opdock.runtime.memory.conversion import number_kind

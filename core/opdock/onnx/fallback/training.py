@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from opdock.onnx.fallback.forms import Fallback
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 
 _Settings = dict[str, Any]

@@ -15,7 +15,7 @@ from opdock.onnx.fallback.scores import (
     required_attribute,
     takes_margins,
 )
-from opdock.onnx.nodes import Node
+from opdock.onnx.reader.nodes import Node
 from opdock.operators.definition import Array
 
 

@@ -4,10 +4,11 @@ import itertools
 import threading
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from opdock.backends import Backend, closed_device
-from opdock.plugin import ArgumentError, BackendError, Observer, Status, Toolchain
+from opdock.plugin import ArgumentError, BackendError, Observer, Status, Toolchain, UnsupportedError
 from opdock.runtime.driver.schedulers import CheckedScheduler
 from opdock.runtime.support.interrupts import this_thread
 
@@ -17,7 +18,7 @@ _session_ids = itertools.count(1)
 class Connection:
     """Opens a device, and holds what its backend has given for it."""
 
-    def __init__(self, backend: Backend, index: int) -> None:
+    def __init__(self, backend: Backend, index: int, threads: int | None = None) -> None:
         info = backend.load()
         if not isinstance(index, int) or not 0 <= index < len(info.devices):
             raise ArgumentError(
@@ -25,14 +26,20 @@ class Connection:
                 "they are numbered from 0",
                 code=Status.INVALID_DEVICE_INDEX,
             )
+        if threads and not backend.has("opdock_set_threads"):
+            raise UnsupportedError(
+                f"threads is {threads}, but backend {backend.name!r} cannot choose its threads; leave it out"
+            )
         self.backend = backend
         self.index = index
-        self.info = info.devices[index]
+        self.info = replace(info.devices[index], cores=threads) if threads else info.devices[index]
         self.session_id = next(_session_ids)
         opened = backend.call("opdock_open", index=index)
         self.handle = index if opened is None else opened
         with ExitStack() as on_failure:
             on_failure.callback(self.call, "opdock_close")
+            if threads:
+                self.call("opdock_set_threads", threads=threads)
             scheduler = self.call("opdock_scheduler")
             self.scheduler = None if scheduler is None else CheckedScheduler(backend, scheduler)
             self.observer: Observer | None = self.call("opdock_observer")

@@ -9,6 +9,7 @@ from opdock.plugin import (
     BindingScheduler,
     Fault,
     InlineQueue,
+    JoiningScheduler,
     Launch,
     Queue,
     Scheduler,
@@ -25,6 +26,7 @@ class CheckedScheduler:
         self._scheduler = scheduler
         self._binds = isinstance(scheduler, BindingScheduler)
         self.keeps_time = isinstance(scheduler, TimingScheduler)
+        self.joins_batches = isinstance(scheduler, JoiningScheduler)
 
     def prepare(self, launches: Sequence[Launch], times: Any = None) -> Any:
         """Return a batch. Given `times`, it is run once, and writes when each launch starts and ends."""
@@ -45,6 +47,12 @@ class CheckedScheduler:
         if times is None and (binder := self.own_binder(launches)):
             return binder
         return lambda bindings, scalars: self.prepare([x.bound(bindings, scalars) for x in launches], times)
+
+    def join(self, batches: list[Any]) -> Any:
+        """Return one batch that runs these in order."""
+        if (batch := self._call("join", batches)) is None:
+            raise self._backend.nonsense("opdock_scheduler's join", batch, "a batch")
+        return batch
 
     def transfer_function(self, method: str) -> Any:
         """Return the result of `copy_function` or `fill_function`, or None if the scheduler lacks it."""

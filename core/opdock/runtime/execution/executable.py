@@ -41,10 +41,10 @@ class Executable(CacheEntry):
         uses_queue: bool = True,
     ) -> None:
         super().__init__()
-        self.commands = tuple(commands)
+        self.commands = listed = tuple(commands)
         self.cleans = cleans
         self._scheduler = connection.scheduler if uses_queue else None
-        runs = [tuple(run) for _, run in itertools.groupby(self.commands, self._goes_to_queue)]
+        runs = [tuple(run) for _, run in itertools.groupby(listed, self._goes_to_queue)]
         self.parts = [Executable(connection, run) for run in runs] if len(runs) > 1 else []
         """If it mixes the device's and the host's commands, an executable for each run of one sort."""
         self.is_one_batch = len(runs) == 1 and self._goes_to_queue(runs[0][0])
@@ -53,10 +53,10 @@ class Executable(CacheEntry):
         """Whether it is sure to end sooner than another thread could take it over."""
         self.times: Any = None
         """For a profile, the array that its one run fills with the start and the end of each command."""
-        self.fallbacks = [x.fallback for x in self.commands if isinstance(x, HostCall) and x.fallback]
+        self.fallbacks = [x.fallback for x in listed if isinstance(x, HostCall) and x.fallback]
         self.binder: Binder | None = None
-        arguments = sum(len(x.arguments) for x in self.commands if isinstance(x, KernelLaunch))
-        self.nbytes = ENTRY_BYTES + COMMAND_BYTES * len(self.commands) + 2 * arguments  # the backend's too
+        arguments = sum(len(x.arguments) for x in listed if isinstance(x, KernelLaunch))
+        self.nbytes = ENTRY_BYTES + COMMAND_BYTES * len(listed) + 2 * arguments  # the backend's too
 
     def bind(self, bindings: list[Binding], scalars: bytes) -> Any:
         """Return the batch of a submission: None for the host's commands, and a list if it has parts."""

@@ -1,6 +1,7 @@
 """From kernels to function handles: find their binaries, and register them with a handle."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,11 +53,29 @@ class Loader(NamedTuple):
     handle: KernelHandle
     prebuilt: Sequence[PrebuiltBinaries] = ()
     on_miss: OnMiss | None = None
+    loaded: dict[object, tuple[KernelTask, LoadedKernel]] | None = None
+    """If given, what it has loaded. A request that comes again then takes no new reference, and no time."""
+    while_loading: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def load(
         self, op_name: str, requests: Sequence[Request], core_type: CoreType = CoreType.AI_CORE
     ) -> list[tuple[KernelTask, LoadedKernel]]:
         """Return a task and a loaded kernel for each request. If any fails, nothing is registered."""
+        if (loaded := self.loaded) is None:
+            return self._register(op_name, requests, core_type)
+        keys = [(op_name, core_type, key, sources[key], tail) for sources, key, tail in requests]
+        try:
+            return [loaded[key] for key in keys]
+        except KeyError:
+            new = {key: request for key, request in zip(keys, requests, strict=True) if key not in loaded}
+        with self.while_loading():
+            results = dict(zip(new, self._register(op_name, [*new.values()], core_type), strict=True))
+        loaded.update(results)
+        return self.load(op_name, requests, core_type)
+
+    def _register(
+        self, op_name: str, requests: Sequence[Request], core_type: CoreType
+    ) -> list[tuple[KernelTask, LoadedKernel]]:
         found = [_Binaries(self, request) for request in requests]
         tasks = [binaries.task(op_name, core_type) for binaries in found]
         registered = self.handle._register(tasks)

@@ -136,6 +136,11 @@ class Pool:
         watchers = self._unusable[size] + self._abandoned[size]
         return [lease for each in watchers if (lease := each.lease())]
 
+    def collect(self) -> None:
+        """Take back the chunks whose leases are gone, and so let go of the memory that was borrowed."""
+        with self._lock:
+            self._take_returns()
+
     def stats(self) -> MemoryStats:
         with self._lock:
             self._take_returns()

@@ -128,7 +128,11 @@ class Timeline(TaskList):
                         self._defer(task)
                     return task
             parts = zip(executable.parts, batch, strict=True) if executable.parts else [(executable, batch)]
-            tasks = [Task(self, (part, bindings, scalars, x)) for part, x in parts if part.commands]
+            tasks = [
+                Task(self, (part, bindings, scalars, x))
+                for part, x in parts
+                if part.is_one_batch or part.commands
+            ]
             task = tasks[-1] if tasks else None
             self._accept_when_there_is_room(executable, bindings, tasks)
             return task

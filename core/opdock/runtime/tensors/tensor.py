@@ -17,7 +17,7 @@ from opdock.runtime.support.interrupts import this_thread
 from opdock.runtime.support.text import type_name
 from opdock.runtime.tensors import interchange
 from opdock.runtime.tensors.indexing import select
-from opdock.runtime.tensors.specs import as_integers, resolved_shape
+from opdock.runtime.tensors.specs import as_integers, checked_shape, resolved_shape
 from opdock.runtime.tensors.syntax import OPERATIONS, OperatorSyntax
 
 
@@ -127,7 +127,7 @@ class Tensor(OperatorSyntax, CopiesItself):
         """
         self._require_plain()
         wanted = as_integers(shape[0] if len(shape) == 1 else shape)
-        return self._view(0, TensorSpec(resolved_shape(self.shape, wanted), self.dtype))
+        return self._view(0, TensorSpec(checked_shape(resolved_shape(self.shape, wanted)), self.dtype))
 
     def astype(self, dtype: npt.DTypeLike) -> "Tensor":
         """Return a new tensor with the values converted to a dtype, by the rules of `od.ops.cast`.

@@ -1,7 +1,7 @@
 """Attention. It reads the keys and values where they lie.
 
 With many queries, each lane takes one, so the softmax needs no work across lanes. The keys come in runs,
-whose scores stay in the cache. With few queries, as in decoding, the lanes run along the depth.
+whose scores stay in the cache. Few queries, as in decoding, are left to `few_queries`.
 """
 
 import enum
@@ -16,14 +16,28 @@ from opdock import lang
 from opdock.plugin import Implementation, Operand
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned.arithmetic import divide_floats
-from opdock_numba_fast.tuned.carries import carry, carry_sums, is_carry_due, needs_carries
+from opdock_numba_fast.tuned.attention_operands import (
+    DEPTH,
+    FIRST_SEES,
+    KEY_RUN,
+    KEYS,
+    PER_ROW,
+    QUERIES,
+    SHARING,
+    VALUE_DEPTH,
+    VALUE_STRIP,
+    mix_in_float64,
+    row_start,
+    visible_keys,
+)
+from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carries
 from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, add_carefully
-from opdock_numba_fast.tuned.elementwise import AT_ONCE
-from opdock_numba_fast.tuned.folds import dot, has_overflowed, note_overflow, over_row
+from opdock_numba_fast.tuned.few_queries import attend_one_by_one
+from opdock_numba_fast.tuned.folds import has_overflowed, note_overflow
 from opdock_numba_fast.tuned.functions import attention_weight
 from opdock_numba_fast.tuned.gemm import MAX_DEPTH, TILE_ROWS, any_tile_function
 from opdock_numba_fast.tuned.moves import Matrix, transpose_tile
-from opdock_numba_fast.tuned.softmax import higher, row_peak
+from opdock_numba_fast.tuned.softmax import higher
 from opdock_numba_fast.tuned.strides import (
     block_count,
     broadcast,
@@ -32,37 +46,16 @@ from opdock_numba_fast.tuned.strides import (
     nothing,
 )
 
-# The tiling data of an operand: how far apart its batches, heads and rows lie.
-PER_BATCH, PER_HEAD, PER_ROW = range(3)
-# And the sizes. Query `i` sees the keys before `i + FIRST_SEES`, and `SHARING` heads share theirs.
-HEADS, SHARING, QUERIES, KEYS, DEPTH, VALUE_DEPTH, FIRST_SEES = range(7)
-KEY_RUN = 22 * TILE_ROWS
 PEAK_SLACK = 1.0
 """How far a score may exceed the peak that is subtracted from it, before that peak is raised.
 
 Each new peak multiplies the sums by a rounded factor, and thousands of small rises would add up.
 """
-VALUE_STRIP = 128
-"""How many elements of a result the slow path sums side by side."""
-
-Strided = tuple[od.In, od.In]
-"""A buffer, and its tiling data."""
-Operands = tuple[Strided, Strided, Strided, Strided, tuple[od.InOut, od.In], od.In, float]
-"""The queries, keys, values, mask and results, then the sizes and the scale."""
 
 
 class Key(enum.IntEnum):
     ONE_BY_ONE = 0
     PANELS = 1
-
-
-def _start(steps: od.In, sizes: od.In, head: int, sharing: int, row: int) -> int:
-    in_batch = head % sizes[HEADS] // sharing * steps[PER_HEAD] + row * steps[PER_ROW]
-    return int(head // sizes[HEADS] * steps[PER_BATCH] + in_batch)
-
-
-def _visible(sizes: od.In, query: int) -> int:
-    return int(max(min(query + sizes[FIRST_SEES], sizes[KEYS]), 0))
 
 
 def _transpose(
@@ -122,40 +115,6 @@ def _weigh(block: od.Block, scores: Matrix, keys: int, peak: lang.Vector) -> lan
         s.store(at, weight)
         total += weight
     return total
-
-
-def _score(operands: Operands, head: int, query: int, key: int) -> float:
-    (q, q_steps), (k, k_steps), _, (mask, mask_steps), _, sizes, scale = operands
-    q_at, k_at = _start(q_steps, sizes, head, 1, query), _start(k_steps, sizes, head, sizes[SHARING], key)
-    score = 0.0
-    for i in range(sizes[DEPTH]):
-        score += q[q_at + i] * k[k_at + i]
-    return score * scale + (mask[_start(mask_steps, sizes, head, 1, query) + key] if mask.size else 0.0)
-
-
-def _mix_in_float64(block: od.Block, operands: Operands, head: int, queries: range, sums: od.InOut) -> None:
-    """Compute again, a scalar at a time, those results of some queries that are not finite.
-
-    The kernels divide by the sum of the weights last, so large values can overflow float32 before that.
-    """
-    _, _, (v, v_steps), _, (y, y_steps), sizes, _ = operands
-    for query in queries:
-        y_at = _start(y_steps, sizes, head, 1, query)
-        for left in range(0, sizes[VALUE_DEPTH], VALUE_STRIP):
-            strip, is_finite = range(min(VALUE_STRIP, sizes[VALUE_DEPTH] - left)), True
-            for i in strip:
-                sums[i], is_finite = 0.0, is_finite and math.isfinite(y[y_at + left + i])
-            peak, total = -1e300, 0.0  # below every finite score, and yet finite itself
-            for key in range(0 if is_finite else _visible(sizes, query)):
-                score = lang.max_lanes(block.splat(_score(operands, head, query, key)))  # as a float32
-                v_at, top = _start(v_steps, sizes, head, sizes[SHARING], key) + left, max(score, peak)
-                rescale, weight = math.exp(peak - top), math.exp(score - top)
-                peak, total = top, total * rescale + weight
-                for i in strip:
-                    sums[i] = sums[i] * rescale + weight * v[v_at + i]
-            for i in strip:
-                if total > 0.0 and not math.isfinite(y[y_at + left + i]) and math.isfinite(sums[i]):
-                    y[y_at + left + i] = sums[i] / total
 
 
 def _attention_kernel(vectors: int) -> od.Kernel:
@@ -223,9 +182,9 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                 peaks.store(j, block.splat(-math.inf))
                 carried_peaks.store(j, block.splat(-math.inf))  # the first carry reads it, and ignores it
                 weight_sums.store(j, block.splat(0.0))
-            rows = q, _start(q_steps, sizes, head, 1, top), q_steps[PER_ROW]
+            rows = q, row_start(q_steps, sizes, head, 1, top), q_steps[PER_ROW]
             _transpose(block, rows, (scratch, queries, step), width, depth)
-            visible = _visible(sizes, top + width - 1)
+            visible = visible_keys(sizes, top + width - 1)
             passes = ceil_div(visible, KEY_RUN)
             for this_pass in range(passes):
                 if is_carry_due(this_pass, passes):
@@ -242,11 +201,15 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                         carry_sums(block, mixes, carried_mixes, value_depth, rescale, this_pass, passes)
                 first = this_pass * KEY_RUN
                 keys = min(KEY_RUN, visible - first)
-                a = k, _start(k_steps, sizes, head, sizes[SHARING], first), k_steps[PER_ROW], 1
+                a = k, row_start(k_steps, sizes, head, sizes[SHARING], first), k_steps[PER_ROW], 1
                 multiply(block, a, (scratch, queries), (scores, 0, True), (keys, depth, width), starts)
                 for j in range(0, width, block.width):
                     column, earlier = (scores, j, step), peaks.load(j)
-                    addends = mask, _start(mask_steps, sizes, head, 1, top + j) + first, mask_steps[PER_ROW]
+                    addends = (
+                        mask,
+                        row_start(mask_steps, sizes, head, 1, top + j) + first,
+                        mask_steps[PER_ROW],
+                    )
                     _scale_and_mask(block, column, keys, scale, addends, width - j, tile)
                     peak = _peak(block, column, keys, first - top - j - sizes[FIRST_SEES] + 1, earlier)
                     peak = lang.where(peak - earlier <= PEAK_SLACK, earlier, peak)
@@ -256,7 +219,7 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                     weight_sums.store(j, weight_sums.load(j) * rescale + _weigh(block, column, keys, peak))
                     for at in range(results + j, results + (value_depth * step if first else 0), step):
                         scratch.store(at, scratch.load(at) * rescale)
-                a = v, _start(v_steps, sizes, head, sizes[SHARING], first), 1, v_steps[PER_ROW]
+                a = v, row_start(v_steps, sizes, head, sizes[SHARING], first), 1, v_steps[PER_ROW]
                 multiply(
                     block, a, (scores, 0), (scratch, results, first == 0), (value_depth, keys, width), starts
                 )
@@ -266,7 +229,7 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                     mixed = scratch.load(at)
                     scratch.store(at, lang.where(total == 0.0, masked_out, mixed / total))
                     notes = note_overflow(notes, lang.where(total > 0.0, mixed, 0.0))
-            target = y, _start(y_steps, sizes, head, 1, top), y_steps[PER_ROW]
+            target = y, row_start(y_steps, sizes, head, 1, top), y_steps[PER_ROW]
             _transpose(block, (scratch, results, step), target, value_depth, width)
         if has_overflowed(notes):
             operands = (
@@ -281,89 +244,11 @@ def _attention_kernel(vectors: int) -> od.Kernel:
             sums = block.local(VALUE_STRIP, np.float64)
             for unit in share:
                 top = unit % panels * step
-                _mix_in_float64(
+                mix_in_float64(
                     block, operands, unit // panels, range(top, min(top + step, sizes[QUERIES])), sums
                 )
 
     return attend
-
-
-def _store_weight(row: tuple[od.InOut, int, float], i: int, count: int) -> lang.Vector:
-    scores, at, peak = row
-    weight = attention_weight(scores.load(at + i, count, peak) - peak)
-    scores.store(at + i, weight, count)
-    return weight
-
-
-_store_weights = over_row(_store_weight)
-
-
-def _mix_values(
-    block: od.Block,
-    weights: tuple[od.In, int, float],
-    values: tuple[od.In, int, int],
-    target: tuple[od.Out, int],
-    keys: int,
-    columns: int,
-) -> lang.Vector:
-    """Store a few vectors of one query's result, and note overflows. The weights come with their sum."""
-    (w, w_at, total), (v, v_at, step), (y, y_at) = weights, values, target
-    sums, run = block.registers(1, AT_ONCE), block.registers(1, AT_ONCE)
-    for first in range(0, keys, KEY_RUN):
-        for key in range(first, min(first + KEY_RUN, keys)):
-            for j in range(AT_ONCE):
-                value = v.load(v_at + key * step + j * block.width, columns - j * block.width)
-                run[0, j] = lang.fma(value, w[w_at + key], run[0, j])
-        for j in range(AT_ONCE):
-            sums[0, j], run[0, j] = carry(sums[0, j], run[0, j])
-    notes = block.splat(0.0)
-    for j in range(AT_ONCE):
-        y.store(y_at + j * block.width, sums[0, j] / total, columns - j * block.width)
-        notes = note_overflow(notes, sums[0, j])
-    return notes if total > 0.0 else block.splat(0.0)
-
-
-@od.kernel
-def attend_one_by_one(
-    block: od.Block,
-    q: od.In,
-    k: od.In,
-    v: od.In,
-    mask: od.In,
-    y: od.Out,
-    scores: od.Out,
-    q_steps: od.In,
-    k_steps: od.In,
-    v_steps: od.In,
-    mask_steps: od.In,
-    y_steps: od.In,
-    sizes: od.In,
-    scale: float,
-    masked_out: float,
-) -> None:
-    at, depth = block.index * sizes[KEYS], sizes[VALUE_DEPTH]
-    share, notes = block.range(y.size // depth), block.splat(0.0)
-    for unit in share:
-        head, query = unit // sizes[QUERIES], unit % sizes[QUERIES]
-        q_at, mask_at = _start(q_steps, sizes, head, 1, query), _start(mask_steps, sizes, head, 1, query)
-        k_at, keys = _start(k_steps, sizes, head, sizes[SHARING], 0), _visible(sizes, query)
-        for key in range(keys):
-            score = dot(block, (q, q_at, k, k_at + key * k_steps[PER_ROW]), sizes[DEPTH])
-            scores[at + key] = score * scale + (mask[mask_at + key] if mask.size else 0.0)
-        peak = row_peak(block, scores, at, keys)
-        total = _store_weights(block, (scores, at, 0.0 if peak == -math.inf else peak), keys)
-        v_at, y_at = _start(v_steps, sizes, head, sizes[SHARING], 0), _start(y_steps, sizes, head, 1, query)
-        for left in range(0, depth, AT_ONCE * block.width):
-            values = v, v_at + left, v_steps[PER_ROW]
-            notes += _mix_values(block, (scores, at, total), values, (y, y_at + left), keys, depth - left)
-        for i in range(depth if total == 0.0 else 0):
-            y[y_at + i] = masked_out
-    if has_overflowed(notes):
-        operands = (q, q_steps), (k, k_steps), (v, v_steps), (mask, mask_steps), (y, y_steps), sizes, scale
-        sums = block.local(VALUE_STRIP, np.float64)
-        for unit in share:
-            query = unit % sizes[QUERIES]
-            _mix_in_float64(block, operands, unit // sizes[QUERIES], range(query, query + 1), sums)
 
 
 @od.kernel
@@ -387,12 +272,15 @@ def attend_scalars(
     at = block.index * sizes[KEYS]
     for unit in block.range(y.size // sizes[VALUE_DEPTH]):
         head, query = unit // sizes[QUERIES], unit % sizes[QUERIES]
-        q_at, mask_at = _start(q_steps, sizes, head, 1, query), _start(mask_steps, sizes, head, 1, query)
-        k_at, v_at = (
-            _start(k_steps, sizes, head, sizes[SHARING], 0),
-            _start(v_steps, sizes, head, sizes[SHARING], 0),
+        q_at, mask_at = (
+            row_start(q_steps, sizes, head, 1, query),
+            row_start(mask_steps, sizes, head, 1, query),
         )
-        keys, peak, total = _visible(sizes, query), -math.inf, (0.0, 0.0)
+        k_at, v_at = (
+            row_start(k_steps, sizes, head, sizes[SHARING], 0),
+            row_start(v_steps, sizes, head, sizes[SHARING], 0),
+        )
+        keys, peak, total = visible_keys(sizes, query), -math.inf, (0.0, 0.0)
         for key in range(keys):
             score = 0.0
             for i in range(sizes[DEPTH]):
@@ -409,7 +297,7 @@ def attend_scalars(
             for key in range(keys):
                 value = add_carefully(value, scores[at + key] * v[v_at + key * v_steps[PER_ROW] + i])
             result = masked_out if peak == -math.inf else value[0]
-            y[_start(y_steps, sizes, head, 1, query) + i] = result
+            y[row_start(y_steps, sizes, head, 1, query) + i] = result
 
 
 def _by_heads(call: od.OpCall, x: Operand) -> tuple[list[int], list[int]]:
@@ -427,6 +315,8 @@ def _tile_attention(call: od.OpCall, panel_width: int | None = None) -> list[od.
         panel_width = None
     units = batch * heads * ceil_div(queries, panel_width or 1)
     blocks = block_count(call.device, y.size * max(keys, 1), units)
+    if not panel_width:
+        blocks = min(blocks, call.device.cores)  # so that heads which share their keys stay on one core
     carried_rows = value_depth if needs_carries(ceil_div(keys, KEY_RUN)) else 0
     rows = depth + ceil_div(value_depth, TILE_ROWS) * TILE_ROWS + carried_rows
     each = rows * panel_width if panel_width else keys

@@ -117,7 +117,7 @@ def four_terms(factors: tuple[lang.Vector, ...], b: od.In, at: int, gap: int, co
     return lang.fma(s, b.load(at + 3 * gap, count), lang.fma(r, b.load(at + 2 * gap, count), two))
 
 
-def _row_function(vectors: int) -> Callable[..., None]:
+def _row_function(vectors: int, fetches: bool) -> Callable[..., None]:
     """A tile of one row. It sums in the order of `scale_rows`, so that packing B changes no bit."""
 
     def multiply_row(block: od.Block, width: int, operands: Any) -> None:
@@ -127,6 +127,8 @@ def _row_function(vectors: int) -> Callable[..., None]:
         for tap in range(taps):
             a_at = starts[top] + a_first + tap * tap_step
             for k in range(gap):
+                for at in range(0, 4 * b_step * fetches, FLOATS_PER_LINE):
+                    b.prefetch(b_at + (depth + 4 * k) * b_step + at)
                 factors = four_factors(block, a, a_at + k * a_step, gap * a_step)
                 for j in range(vectors):
                     if j * block.width < width:
@@ -148,7 +150,7 @@ def _row_function(vectors: int) -> Callable[..., None]:
 def any_tile_function(vectors: int, fetches: bool = True) -> Callable[..., None]:
     """It takes the smallest tile that covers `height` rows and `width` columns."""
     six_rows, four_rows, two_rows = (tile_function(rows, vectors, vectors, fetches) for rows in (6, 4, 2))
-    one_row, half = _row_function(vectors), vectors // 2
+    one_row, half = _row_function(vectors, fetches), vectors // 2
     half_wide = tile_function(TILE_ROWS, vectors, half, fetches)
     narrow = tile_function(TILE_ROWS, vectors, 1, fetches, parts=2)
 

@@ -102,6 +102,11 @@ class Products:
         self._panels = Format(
             f"PANELS_{self._panel_width}", lambda shape: self._packed_size(_right_factor(shape))
         )
+        self._narrow_panels = Format(
+            f"BFLOAT16_PANELS_{self._panel_width}",
+            lambda shape: self._packed_size(_right_factor(shape)) // 2,
+            holds_bfloat16=True,
+        )
         self._filter_panels = Format(
             f"FILTER_PANELS_{self._panel_width}", lambda shape: self._packed_size(_filters(shape))
         )
@@ -110,6 +115,7 @@ class Products:
         implement = partial(Implementation, dtypes=VECTOR_DTYPES)
         matmul = partial(implement, op_type="MatMul", tiling=self._tile_matmul)
         yield matmul(kernels=self._multiplying | self._packing | self._on_plain_rows)
+        yield matmul(kernels=self._multiplying, formats={"b": self._narrow_panels}, dtypes=["float32"])
         yield matmul(kernels=self._multiplying, formats={"b": self._panels})
         conv = partial(implement, op_type="Conv2D", tiling=self._tile_conv)
         conv_kernels = self._multiplying | copies.KERNELS | {FRAME: clear_frame}
@@ -121,7 +127,7 @@ class Products:
         fast_kernels = conv_kernels | self._winograd
         yield fast(kernels=fast_kernels | self._packing)
         yield fast(kernels=fast_kernels, formats={"w": self._filter_panels})
-        for format in (self._panels, self._filter_panels):
+        for format in (self._panels, self._narrow_panels, self._filter_panels):
             yield implement(
                 op_type="TransData",
                 kernels=self._packing,
@@ -144,7 +150,7 @@ class Products:
 
     def _packed(self, call: od.OpCall, b: Operand, matrices: _Matrices) -> tuple[Operand, list[od.Tiling]]:
         if b.format is not ND or not b.size:
-            return b, []
+            return _as_stored(b), []
         packed = call.workspace(self._packed_size(matrices), b.dtype)
         return packed, [self._pack(call, b, matrices, packed)]
 
@@ -172,9 +178,8 @@ class Products:
 
     def _tile_trans_data(self, call: od.OpCall) -> list[od.Tiling]:
         (x,), (y,) = call.inputs, call.outputs
-        return [
-            self._pack(call, x, _right_factor(x.shape) if y.format is self._panels else _filters(x.shape), y)
-        ]
+        matrices = _filters(x.shape) if y.format is self._filter_panels else _right_factor(x.shape)
+        return [self._pack(call, x, matrices, _as_stored(y))]
 
     def _tile_matmul(self, call: od.OpCall) -> list[od.Tiling]:
         (a, b, _, residual), (c,) = call.inputs, call.outputs
@@ -208,6 +213,11 @@ class Products:
         packed, packing = self._packed(call, w, _filters(w.shape))
         launches = winograd.launches(call, x, packed, residual, images.output, self._panel_width)
         return images.around([*packing, *launches])
+
+
+def _as_stored(packed: Operand) -> Operand:
+    """Return packed weights in the dtype of their bytes. A kernel's loads widen that to float32."""
+    return packed.view("bfloat16") if packed.format.holds_bfloat16 else packed
 
 
 def _matmul_product(call: od.OpCall, matrix_size: int) -> _Product:

@@ -1,0 +1,184 @@
+"""Build a graph: make constants, and apply operators to values. Constants and shapes are folded on the way."""
+
+import hashlib
+import math
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opdock import ops
+from opdock.graph import inference
+from opdock.graph.dims import are_always_equal, derived, is_symbolic, simplest
+from opdock.graph.evaluation import evaluate, sizes_in, sizes_in_attributes
+from opdock.graph.ir import Node, Value
+from opdock.graph.mapped_files import MappedArray
+from opdock.graph.own_operators import iota, view
+from opdock.graph.shape_arithmetic import MAX_ELEMENTS, symbolic_elements
+from opdock.operators.definition import Array, spec_of
+from opdock.operators.keys import NoExactKeyError, exact_key
+from opdock.operators.operator import Operator
+from opdock.plugin import TensorSpec
+from opdock.runtime.tensors.specs import resolved_shape
+
+WEIGHTS_PREFIX = "@"
+"""The key of one of a model's own constants is its name after this, which no digest begins with."""
+FOLD_AT_ONCE = 1024
+"""Constants up to this many elements are computed on sight. Larger ones wait until a device lacks them."""
+
+
+def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
+    """Return a constant with a copy of the data, which programs may then keep whatever becomes of the original.
+
+    With a `key` nothing is copied, and the caller vouches that the data never change.
+    """
+    array = np.asarray(data, dtype) if key else np.array(data, dtype)
+    value = Value(spec_of(array))
+    value.array, value.key, value.follows_from_sizes = array, key or _content_key(array), True
+    return value
+
+
+def weights(data: Array | MappedArray, name: str) -> Value:
+    """Return one of a model's own constants, without a copy. No other in the model may have its name."""
+    if not isinstance(data, MappedArray):
+        return constant(data, key=WEIGHTS_PREFIX + name)
+    value = Value(data.spec)
+    value.mapped, value.key, value.follows_from_sizes = data, WEIGHTS_PREFIX + name, True
+    return value
+
+
+def like(x: Value, data: Any) -> Value:
+    """Return a constant of the same dtype as `x`."""
+    return constant(data, x.dtype)
+
+
+def from_sizes(sizes: Iterable[int], shape: tuple[int, ...] | None = None, dtype: Any = np.int64) -> Value:
+    """Return a tensor of these plain or symbolic integers, which by default is a vector."""
+    elements = tuple(map(simplest, sizes))
+    shape = (len(elements),) if shape is None else shape
+    if not is_symbolic(elements):
+        return constant(np.array(elements, dtype).reshape(shape))
+    value = Value(TensorSpec(shape, np.dtype(dtype)))
+    value.sizes, value.follows_from_sizes = elements, True
+    return value
+
+
+def indices_below(count: int) -> Value:
+    """Return the int64 vector of the numbers from 0 up to but without a plain or symbolic count."""
+    bound = from_sizes([count], ())
+    return folded(Node(iota, (bound,), {}, (TensorSpec(inference.checked_sizes((count,)), bound.dtype),)))[0]
+
+
+def call(op: Operator, *inputs: Value | None, **attrs: Any) -> list[Value]:
+    """Return the outputs of an operator.
+
+    Raises:
+        ArgumentError: If the operator does not take these inputs or attributes.
+    """
+    given, attrs = inference.bind(op._definition, inputs, attrs)
+    return folded(Node(op, given, attrs, inference.output_specs(op._definition, given, attrs)))
+
+
+def apply(op: Operator, *inputs: Value | None, **attrs: Any) -> Value:
+    """Return the output of an operator that has only one, as `call` does."""
+    (output,) = call(op, *inputs, **attrs)
+    return output
+
+
+def reshape(x: Value, shape: Iterable[int]) -> Value:
+    """Return `x` with another shape, in which one size may be -1."""
+    wanted = inference.checked_sizes(resolved_shape(x.shape, tuple(shape)))
+    source: Value = x.inputs[0] if x.op is view else x
+    if are_always_equal(source.shape, wanted):
+        return source
+    return folded(Node(view, (source,), {"shape": wanted}, (TensorSpec(wanted, x.dtype),)))[0]
+
+
+def transposed(x: Value, perm: Sequence[int]) -> Value:
+    """Return `x` with its axes in another order. Two transposes in a row become one, or none."""
+    if x.op is ops.transpose:
+        x, perm = x.inputs[0], [x.attrs["perm"][axis] for axis in perm]
+    return x if list(perm) == list(range(x.rank)) else apply(ops.transpose, x, perm=perm)
+
+
+def cast(x: Value, dtype: Any) -> Value:
+    """Return the value in this dtype, which is the value itself if it has that dtype already."""
+    return x if x.dtype == dtype else apply(ops.cast, x, dtype=dtype)
+
+
+def is_narrow(x: Value) -> bool:
+    """Return whether the value is float16 or bfloat16."""
+    return x.dtype.itemsize == 2 and x.dtype.name in ("float16", "bfloat16")
+
+
+def widen(x: Value) -> Value:
+    """Return a float16 or bfloat16 value as float32, and any other as it is."""
+    return cast(x, np.float32) if is_narrow(x) else x
+
+
+def elements_of(value: Value) -> list[Any]:
+    """Return the elements of a value that follows from sizes, in C order.
+
+    A few integers may be symbolic. Anything else holds for the traced sizes alone, which become guards.
+    """
+    if value.sizes is not None:
+        return [*map(simplest, value.sizes)]
+    is_few = not is_symbolic(value.shape) and value.spec.size <= MAX_ELEMENTS
+    if value.is_constant or not is_few or value.dtype.kind not in "iu":
+        return evaluate([value])[0].ravel().tolist()
+    return [function_of_sizes(lambda x, at=at: int(x.flat[at]), value) for at in range(value.spec.size)]
+
+
+def function_of_sizes(function: Any, *values: Value) -> int:
+    """Return the integer that a function makes of the arrays of values that follow from sizes."""
+    sizes = sizes_in(values)
+
+    def compute(*numbers: int) -> int:
+        by_identity = dict(zip(map(id, sizes), numbers, strict=True))
+        result: int = function(*evaluate(values, size_of=lambda size: by_identity[id(size)]))
+        return result
+
+    return derived(compute, *sizes)
+
+
+def folded(node: Node) -> list[Value]:
+    """Return a new node's outputs, with what is known of them before any run."""
+    outputs = node.new_outputs()
+    if node.is_protected or not all(source.follows_from_sizes for source in node.sources):
+        return outputs
+    for value in outputs:
+        value.follows_from_sizes = True
+    if not all(source.is_constant for source in node.sources) or sizes_in_attributes(node.attrs):
+        if (elements := symbolic_elements(node)) is not None:
+            known = from_sizes(elements, outputs[0].shape, outputs[0].dtype)
+            outputs[0].sizes, outputs[0].array, outputs[0].key = known.sizes, known.array, known.key
+        return outputs
+    is_small = all(math.prod(spec.shape) <= FOLD_AT_ONCE for spec in node.specs)
+    if is_small and all(source.array is not None for source in node.sources):
+        for value, known in zip(outputs, map(constant, evaluate(outputs)), strict=True):
+            value.array, value.key = known.array, known.key
+    else:
+        for value in outputs:
+            value.key = _result_key(node, value.index)
+    return outputs
+
+
+def _digest(*content: object) -> str:
+    """Hash objects whose `repr` shows all of them, which that of a NumPy array does not."""
+    return hashlib.blake2b(repr(content).encode(), digest_size=16).hexdigest()
+
+
+def _content_key(array: Array) -> str:
+    # The bytes of an array of strings are addresses, which other strings may have later.
+    elements = array.tolist() if array.dtype.hasobject else hashlib.blake2b(array.tobytes()).digest()
+    return _digest(array.shape, array.dtype.str, array.dtype.type, elements)
+
+
+def _result_key(node: Node, index: int) -> str:
+    """Return the key of what an operator makes of constants."""
+    try:
+        # Two operators may have one op type. A model keeps its operators alive, so their ids stay apart.
+        return _digest(id(node.op), index, exact_key(node.attrs), [x and x.key for x in node.inputs])
+    except NoExactKeyError:
+        return uuid.uuid4().hex

@@ -1,0 +1,162 @@
+"""The inside of a model, which `Model` and its sessions share."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opdock.graph.ahead import SizeRanges
+from opdock.graph.compile import FormulaCompiler
+from opdock.graph.executor import Executor, closed_model
+from opdock.graph.interface import Interface
+from opdock.graph.progress import compile_progress
+from opdock.graph.run_values import RunValue, to_host
+from opdock.graph.runs import Run
+from opdock.graph.segments import EntryPoint
+from opdock.graph.signature import seeded
+from opdock.graph.source import Source
+from opdock.graph.variants import VariantCache
+from opdock.operators.planner import Planner
+from opdock.plugin import KernelCode
+from opdock.runtime.device import Device
+from opdock.runtime.loading.handles import KernelHandle
+from opdock.runtime.loading.loader import Loader
+from opdock.runtime.scheduling.tasks import checked_timeout
+from opdock.runtime.support.call_sites import warn_of_fallback
+
+
+class Contents(NamedTuple):
+    """All that refers to an open model's weights and programs. Closing the model drops it."""
+
+    source: Source
+    executor: Executor
+    entry_points: dict[object, EntryPoint]
+
+
+class LoadedModel:
+    """A source on a device, with the handle that holds its binaries."""
+
+    def __init__(
+        self, source: Source, device: Device, kernels: Path | None, progress: bool | None, cache_bytes: int
+    ) -> None:
+        self.device = device
+        self.interface = Interface(source)
+        self.handle = KernelHandle(device)
+        self.process_id = os.getpid()
+        loader = Loader(self.handle) if kernels is None else _store_loader(device, self.handle, kernels)
+        loader = loader._replace(loaded={}, while_loading=lambda: compile_progress(progress))
+        self._contents: Contents | None = Contents(source, Executor(Planner(device, loader), cache_bytes), {})
+
+    def check_open(self) -> Contents:
+        """Return its contents, or raise `ArgumentError` if it or its device is closed."""
+        self.device._context.check_open()
+        return self.contents
+
+    @property
+    def contents(self) -> Contents:
+        if (contents := self._contents) is None:
+            raise closed_model()
+        return contents
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a graph that it has compiled ends at a break, so that its later shapes depend on the data."""
+        by_entry = self.contents.executor.variants.by_entry.copy()
+        return any(variant.graph_break for variants in by_entry.values() for variant in variants)
+
+    def checked(self, inputs: Any, carried: Collection[str] = ()) -> dict[str, Any]:
+        """Return a run's inputs as the model takes them, or raise `ArgumentError`."""
+        return self.interface.checked(inputs, self.contents.source.saved_inputs, self.device, carried)
+
+    def default_of(self, name: str) -> Any:
+        """Return the constant that an input is if it is not given."""
+        return to_host(self.contents.source.defaults[name])
+
+    def run(
+        self,
+        given: Mapping[str, RunValue],
+        outputs: tuple[str, ...],
+        on_host: Collection[str],
+        timeout: float | None,
+    ) -> dict[str, RunValue]:
+        """Return these outputs for checked inputs. Those not in `on_host` stay on the device."""
+        executor = self.check_open().executor
+        results = executor.run(self._entry_point(outputs, given), given, {*on_host}, checked_timeout(timeout))
+        return dict(zip(outputs, results, strict=True))
+
+    def run_formulas(self, given: Mapping[str, RunValue]) -> dict[str, RunValue]:
+        """Return all outputs, by the operators' formulas. Nothing of that is kept."""
+        variants, outputs = (
+            VariantCache(FormulaCompiler(self.device.impl_mode), has_fixed_sizes=True),
+            tuple(self.interface.outputs),
+        )
+        variants.tracing = self.contents.executor.variants.tracing
+        return dict(
+            zip(outputs, Run(variants, {}).execute(self._entry_point(outputs, given), given), strict=True)
+        )
+
+    def compile(
+        self,
+        ranges: SizeRanges,
+        outputs: tuple[str, ...],
+        as_input: Callable[[str, Any], RunValue] = lambda _, x: x,
+    ) -> None:
+        """Trace, tile and load all that the sizes need. Only a model with a graph break is run for that."""
+        source, executor, _ = self.check_open()
+        entry, types = (
+            self._entry_point(tuple(dict.fromkeys(outputs)), source.saved_inputs),
+            self.interface.inputs,
+        )
+        executor.drop_outdated()
+        for shapes in ranges.points():
+            blanks = {name: np.broadcast_to(np.empty((), types[name].dtype), x) for name, x in shapes.items()}
+            executor.variants.find(
+                entry, {**source.saved_inputs, **{k: as_input(k, x) for k, x in blanks.items()}}
+            )
+            executor.trim()
+        if self.is_split:
+            from opdock.graph.other_sizes import load_kernels_for_other_sizes  # slow to import
+
+            for shapes in ranges.corners():
+                executor.run(
+                    entry, {**source.saved_inputs, **seeded(self.interface.required, {}, shapes, 0)}, ()
+                )
+            load_kernels_for_other_sizes(executor.planner, self.handle)
+
+    def close(self) -> None:
+        """Wait for the runs that have begun, and let go of its weights, its memory and its binaries."""
+        contents, context = self._contents, self.device._context
+        # A forked child lacks the threads that may be running it, and the device is not its own.
+        if os.getpid() == self.process_id:
+            if contents:
+                contents.executor.close()
+            self._contents = contents = None
+            self.handle.clean()
+            if not context.closed_because:
+                context.pool.trim()
+        self._contents = None
+
+    def _entry_point(self, outputs: tuple[str, ...], given: Collection[str]) -> EntryPoint:
+        source, _, entry_points = self.contents
+        key = outputs, frozenset(source.defaults.keys() & given)
+        return entry_points.get(key) or entry_points.setdefault(key, source.entry_point(*key))
+
+
+def _store_loader(device: Device, handle: KernelHandle, path: Path) -> Loader:
+    from opdock.runtime.loading.kernel_stores import open_store  # slow to import
+
+    has_warned = False
+
+    def warn_once(kernel: KernelCode) -> None:
+        nonlocal has_warned
+        if not has_warned:
+            has_warned = True
+            warn_of_fallback(
+                f"{path} lacks the kernel {kernel.name}, which must be compiled; "
+                "build the store again with these inputs, modes, packages and threads, "
+                "and these versions of opdock and Python"
+            )
+
+    return Loader(handle, [open_store(device._context.binaries, path)], warn_once)

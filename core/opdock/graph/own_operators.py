@@ -1,0 +1,40 @@
+"""The operators that only graphs have. None of them runs a kernel."""
+
+from typing import Any
+
+import numpy as np
+
+from opdock.graph.ir import Value
+from opdock.kernels import ShapeKind
+from opdock.operators.definition import Array
+from opdock.operators.operator import operator
+from opdock.plugin import TensorSpec
+
+
+@operator("Reshape", shape=lambda x, shape: TensorSpec(shape, x.dtype))
+def view(x: Array, *, shape: tuple[int, ...]) -> Array:
+    """Give `x` another shape of as many elements. The result shares its memory."""
+    return x.reshape(shape)
+
+
+def base_of(value: Value) -> Value:
+    """Return the value whose memory this one is a view of, or else the value itself."""
+    while value.op is view and value.is_computed:
+        value = value.inputs[0]
+    return value
+
+
+@operator(
+    "Iota", shape=lambda count: TensorSpec((count.item(),), count.dtype), shape_kind=ShapeKind.INPUT_VALUES
+)
+def iota(count: Array) -> Any:
+    """Count from 0 up to but without `count`. The host does that, once for each size."""
+    return np.arange(count.item())
+
+
+@operator(
+    "Append", shape=lambda old, new: TensorSpec((old.shape[0] + new.shape[0], *old.shape[1:]), old.dtype)
+)
+def append(cache: Array, new: Array) -> Any:
+    """Join two tensors along the first axis, in place: `new` is computed straight into the cache's spare room."""
+    return np.concatenate([cache, new])

@@ -1,0 +1,267 @@
+"""A graph, compiled for a device: its calls in order, its buffers and its weights, for any sizes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opdock.graph.dims import is_symbolic, simplest
+from opdock.graph.evaluation import evaluate, sizes_in
+from opdock.graph.ir import Graph, Node, Value, in_order
+from opdock.graph.memory import Event
+from opdock.graph.own_operators import append, base_of, iota, view
+from opdock.graph.passes.target import Target
+from opdock.graph.sharing import may_share
+from opdock.graph.size_table import Getter, Sizes, SizeTable
+from opdock.graph.templates import CallTemplate, TiledCall, template_key
+from opdock.graph.weights import Weights
+from opdock.operators.definition import Array
+from opdock.operators.planner import Planner, preference_of
+from opdock.plugin import ND, Binding, Format, ParameterKind, TensorSpec
+from opdock.runtime.execution.chain import Link, chained
+from opdock.runtime.execution.executable import Executable
+from opdock.runtime.tensors.tensor import Tensor
+
+SHARED_BYTES = 2**15
+"""An input or output of this size is used where it lies on the host. Copying a smaller one is quicker."""
+SHARED_BYTES_PER_STEP = 64
+"""Sharing makes a run bind every step anew, so a long program copies larger ones too."""
+STEP_BYTES = 1024
+"""About what a program keeps for each of its steps."""
+
+
+class Port(NamedTuple):
+    """A tensor that enters or leaves a program."""
+
+    slot: int
+    shape_in: Getter
+    dtype: np.dtype[Any]
+
+
+class Output(NamedTuple):
+    """One of a program's results."""
+
+    name: str
+    port: Port
+    given: int | None
+    """If it is one of the inputs and feeds with another shape, the number of that."""
+    is_sizes: bool
+
+
+class Growth(NamedTuple):
+    """A cache that a run appends to."""
+
+    given: int
+    """The cache's number among the inputs."""
+    rows_slot: int
+    """The slot of the new rows, which is bound to the memory behind the old ones."""
+    new_length: int
+    """Where the cache's length afterwards is among the run's sizes."""
+    outputs: list[str]
+
+
+class Specialization(NamedTuple):
+    """A program at one set of sizes. It holds no device memory."""
+
+    sizes: Sizes
+    executable: Executable
+    needs: list[int]
+    """The bytes of the arena that a buffer of each size class needs."""
+    feeds: list[Array]
+    calls: list[TiledCall]
+    nbytes: int
+
+
+class Program:
+    """A graph's nodes as steps, each of which names a call template and a slot for each of its tensors.
+
+    A slot is a constant's tensor, a buffer of the arena, or memory that one run brings. Slot 0 is the workspace.
+    """
+
+    def __init__(
+        self, graph: Graph, table: SizeTable, planner: Planner, weights: Weights, target: Target
+    ) -> None:
+        self._planner = planner
+        self._preference = preference_of(planner.device, None, None)
+        self._table = table
+        self.fixed_bindings: list[Binding | None] = [None]
+        """The binding of each slot that is a constant's."""
+        self.tensors: list[Tensor] = []
+        self.table_slots: list[int] = []
+        """The slot of each entry of the executable's binding table."""
+        self.events: list[Event] = []
+        self.varies: list[bool] = []
+        """Whether each size class may differ from run to run. Class 0 is the workspace's."""
+        self._classes: list[tuple[int, bool]] = []
+        """For each other class, where its bytes are among the sizes, and whether its buffers are ports."""
+        self._templates: list[CallTemplate] = []
+        self._links: list[Link] = []
+        self._slots: dict[object, int] = {}
+
+        def is_fed(value: Value) -> bool:
+            """Return whether the host computes it for each size: a few numbers, or what has no kernel."""
+            if not value.follows_from_sizes or value.is_constant:
+                return False
+            if value.sizes is not None or value.op in (iota, view):
+                return value.op is not view or not base_of(value).is_computed
+            return not target.has_kernel(value.op, value.sources[0].dtype, value.attrs)
+
+        values = in_order(graph.outputs.values(), lambda value: value.is_computed and not is_fed(value))
+        fed = [*filter(is_fed, values)]
+        used, skipped = set(values), set(fed)
+        working = [x for x in values if x.is_computed and x not in skipped and x.op not in (view, append)]
+        nodes = [*dict.fromkeys(value.node for value in working if value.node)]
+        inputs = {name: value for name, value in graph.inputs.items() if value in used}
+        given = {value: number for number, value in enumerate([*inputs.values(), *fed])}
+        appends = {x.inputs[0]: x for x in values if x.op is append}
+        self.input_names = [*inputs]
+        self._feeds = [_feed(value, table) for value in fed]
+        for value in given:
+            self._slots[value] = self._new_slot()
+        self._add_steps(nodes, self._constants_of(nodes, weights))
+
+        self.growths = [
+            Growth(
+                given[cache],
+                self._slot_of(longer.inputs[1]),
+                table.position_of(longer.shape[0]),
+                [name for name in graph.stored_outputs if graph.outputs.get(name) is longer],
+            )
+            for cache, longer in appends.items()
+        ]
+        self.outputs = [
+            Output(name, self._port(value), given.get(_storage_of(value)), value.sizes is not None)
+            for name, value in graph.outputs.items()
+            if name not in graph.stored_outputs
+        ]
+        bound_slots = {*self.table_slots}
+        self.inputs = [self._port(value) if self._slots[value] in bound_slots else None for value in given]
+        """The port of each input and then each feed, or None for one that no kernel reads."""
+        self._plan_lifetimes(given, nodes)
+        shares = may_share(planner.device)
+        self.shared_bytes = max(SHARED_BYTES, SHARED_BYTES_PER_STEP * len(nodes)) if shares else math.inf
+        self.nbytes = STEP_BYTES * (len(nodes) + len(graph.outputs))
+        del self._slots, self._table  # these would keep the graph, and the constants that were folded in it
+
+    def specialize(self, sizes: Sizes) -> Specialization:
+        """Tile the calls whose sizes have changed, and link all calls into one executable."""
+        planner, preference, limit = self._planner, self._preference, self.shared_bytes
+        calls = [template.at(sizes, planner, preference) for template in self._templates]
+        executables = [call.executable for call in calls]
+        executable = chained(planner.device._context, executables, self._links)
+        needs = [
+            max([call.prepared.workspace_size for call in calls], default=0),
+            *[0 if is_port and sizes[at] >= limit else sizes[at] for at, is_port in self._classes],
+        ]
+        feeds = [feed(sizes) for feed in self._feeds]
+        nbytes = (
+            executable.nbytes + sum([each.nbytes for each in executables]) + sum([x.nbytes for x in feeds])
+        )
+        return Specialization(sizes, executable, needs, feeds, calls, nbytes)
+
+    def _new_slot(self, binding: Binding | None = None) -> int:
+        self.fixed_bindings.append(binding)
+        return len(self.fixed_bindings) - 1
+
+    def _slot_of(self, value: Value) -> int:
+        value = _storage_of(value)
+        return self._slots[value if value in self._slots else (value.node, value.index)]
+
+    def _port(self, value: Value) -> Port:
+        return Port(self._slot_of(value), self._table.getter(value.shape), value.dtype)
+
+    def _constants_of(self, nodes: Sequence[Node], weights: Weights) -> dict[tuple[Node, int], Tensor]:
+        """Return the tensor of each constant input, in the format that its node's kernels read fastest."""
+        uses = [(node, at, x) for node in nodes for at, x in enumerate(node.inputs) if x and x.is_constant]
+        formats: dict[object, list[Format]] = {}
+        tensors = {}
+        # The largest come first, so that the copies which packing needs do not add to all the others.
+        for node, position, constant in sorted(uses, key=lambda use: -use[2].spec.size):
+            definition, dtype = node.op._definition, constant.dtype
+            if position >= len(definition.input_names):
+                wanted = [ND]
+            elif (wanted := formats.get((definition, position, dtype), [])) == [] or node.attrs:
+                name = definition.input_names[position]
+                wanted = self._planner.registry.preferred_formats(definition, name, dtype, node.attrs)
+                formats[definition, position, dtype] = wanted
+            tensors[node, position] = weights.tensor(constant, wanted)
+        return tensors
+
+    def _add_steps(self, nodes: Sequence[Node], constants: dict[tuple[Node, int], Tensor]) -> None:
+        numbers: dict[object, int] = {}
+        for node in nodes:
+            start = len(self.table_slots)
+            specs: list[TensorSpec | None] = []
+            for position, value in enumerate(node.inputs):
+                if (tensor := constants.get((node, position))) is not None:
+                    if id(tensor) not in self._slots:
+                        self._slots[id(tensor)] = self._new_slot(tensor._binding(ParameterKind.IN))
+                        self.tensors.append(tensor)
+                    self.table_slots.append(self._slots[id(tensor)])
+                elif value:
+                    self.table_slots.append(self._slot_of(value))
+                specs.append(value and value.spec if tensor is None else tensor._spec)
+            for index in range(len(node.specs)):
+                self._slots[node, index] = slot = self._new_slot()
+                self.table_slots.append(slot)
+            self.table_slots.append(0)
+            number = numbers.setdefault(template_key(node, specs), len(numbers))
+            if number == len(self._templates):
+                self._templates.append(CallTemplate(node, specs, self._table))
+            self._links.append(Link(number, slice(start, len(self.table_slots)), node.origin))
+
+    def _plan_lifetimes(self, given: Mapping[Value, int], nodes: Sequence[Node]) -> None:
+        """List when each buffer of the arena is first written and last read, and sort them by size."""
+        entering = {port.slot for port in self.inputs if port}
+        leaving = {output.port.slot for output in self.outputs if output.given is None}
+        in_caches = {growth.rows_slot for growth in self.growths}
+        last_steps = {
+            slot: step for step, link in enumerate(self._links) for slot in self.table_slots[link.bindings]
+        }
+        numbers: dict[tuple[int, bool], int] = {}
+        alive: dict[int, int] = {}
+
+        def add_birth(slot: int, spec: TensorSpec) -> None:
+            nbytes = simplest(spec.nbytes)
+            key = self._table.position_of(nbytes), slot in entering or slot in leaving
+            if key not in numbers:
+                numbers[key] = len(numbers) + 1
+                self._classes.append(key)
+                self.varies.append(is_symbolic([nbytes]))
+            alive[slot] = numbers[key]
+            self.events.append(Event(slot, numbers[key], True))
+
+        self.events.append(Event(0, 0, True))
+        self.varies.append(False)
+        caches = {growth.given for growth in self.growths}
+        for (value, number), port in zip(given.items(), self.inputs, strict=True):
+            if port and number not in caches:
+                add_birth(port.slot, value.spec)
+        for step, (node, link) in enumerate(zip(nodes, self._links, strict=True)):
+            for index, spec in enumerate(node.specs):
+                if (slot := self._slots[node, index]) not in in_caches:
+                    add_birth(slot, spec)
+            for slot in self.table_slots[link.bindings]:
+                if last_steps[slot] == step and slot in alive and slot not in leaving:
+                    self.events.append(Event(slot, alive.pop(slot), False))
+        self.varies[0] = any(self.varies)
+
+
+def _storage_of(value: Value) -> Value:
+    """Return the value at whose first byte this one starts."""
+    value = base_of(value)
+    return value.sources[0] if value.op is append else value
+
+
+def _feed(value: Value, table: SizeTable) -> Callable[[Sizes], Array]:
+    """Return a function that computes a value on the host from a run's sizes."""
+    dtype = value.dtype
+    if value.sizes is not None:
+        elements_in, shape = table.getter(value.sizes), tuple(map(simplest, value.shape))
+        return lambda sizes: np.array(elements_in(sizes), dtype).reshape(shape)
+    if value.op is iota:
+        count = table.position_of(value.shape[0])
+        return lambda sizes: np.arange(sizes[count], dtype=dtype)
+    positions = {id(size): table.position_of(size) for size in sizes_in([value])}
+    return lambda sizes: evaluate([value], size_of=lambda size: sizes[positions[id(size)]])[0]

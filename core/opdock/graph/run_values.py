@@ -1,0 +1,102 @@
+"""What the names of a model stand for while it runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opdock.graph.evaluation import evaluate
+from opdock.graph.host_memory import require_room
+from opdock.graph.ir import Value
+from opdock.operators.definition import Array
+from opdock.plugin import TensorSpec
+from opdock.runtime.tensors.tensor import Tensor
+
+SEQUENCE = TensorSpec((), np.dtype(object))
+"""The spec of a value that stands for a sequence."""
+
+
+@dataclass(eq=False, slots=True)
+class Known:
+    """A small array on the host, whose elements a trace may read, since they decide a shape or an axis."""
+
+    array: Array
+
+
+@dataclass(eq=False, slots=True)
+class CacheMemory:
+    """Room for a session's state to grow in."""
+
+    tensor: Tensor
+    """The whole capacity, with the growing axis first."""
+    axis: int
+    """Which axis that is to the model."""
+    length: int = 0
+    """How many rows are in use. Only a `Cache` that has all of them may add more."""
+
+
+@dataclass(eq=False, slots=True)
+class Cache:
+    """The first rows of a `CacheMemory`."""
+
+    memory: CacheMemory
+    length: int
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.length, *self.memory.tensor._spec.shape[1:]
+
+    def rows(self) -> Tensor:
+        """Return its elements as they are stored, without a copy."""
+        return self.memory.tensor._view(0, TensorSpec(self.stored_shape, self.memory.tensor.dtype))
+
+
+RunValue = Value | Array | Tensor | Known | Cache | Sequence[Any] | None
+"""A constant, a tensor on the host or on the device, a sequence of arrays, or nothing."""
+
+
+def spec_of_value(value: RunValue) -> TensorSpec | None:
+    """Return the shape and dtype that the model sees."""
+    if isinstance(value, Cache):
+        length, *others = value.stored_shape
+        others.insert(value.memory.axis, length)
+        return TensorSpec(tuple(others), value.memory.tensor.dtype)
+    value = value.array if isinstance(value, Known) else value
+    if isinstance(value, np.ndarray | Tensor | Value):
+        return TensorSpec(value.shape, value.dtype)
+    return None if value is None else SEQUENCE
+
+
+def to_host(value: RunValue) -> Any:
+    """Return a tensor as an array, which may be read-only and shared. A sequence or None stays as it is."""
+    if isinstance(value, Tensor):
+        return value.numpy()
+    if isinstance(value, Known):
+        return value.array.view()
+    if isinstance(value, Cache):
+        return np.moveaxis(value.rows().numpy(), 0, value.memory.axis)
+    if not isinstance(value, Value):
+        return value
+    require_room("a constant", value.shape, value.dtype)
+    if value.mapped and value.array is None:
+        value.array = value.mapped.read().copy()  # every run will need it, and none may depend on the file
+    return np.broadcast_to(evaluate([value])[0], value.shape)
+
+
+def borrowed(value: Any) -> Any:
+    """Return an input with views in place of its arrays, so that no output is mistaken to own their memory."""
+    if isinstance(value, np.ndarray):
+        return value.view()
+    return [*map(borrowed, value)] if isinstance(value, list) else value
+
+
+def owned(value: Any, taken: set[int]) -> Any:
+    """Return an output that shares memory with nothing. `taken` has the ids of the arrays given so far."""
+    if isinstance(value, np.ndarray):
+        is_new = value.flags.owndata and value.flags.c_contiguous and id(value) not in taken
+        taken.add(id(value))
+        return value if is_new else value.copy()
+    if isinstance(value, Sequence):
+        return [owned(item, taken) for item in value]
+    return value  # None, or a dict of scores by class

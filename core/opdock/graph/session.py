@@ -1,0 +1,212 @@
+"""A model's state, kept on its device from one step to the next."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opdock.graph.ahead import SizeRanges
+from opdock.graph.host_memory import host_memory_errors
+from opdock.graph.loaded import LoadedModel
+from opdock.graph.run_values import Cache, CacheMemory, RunValue, owned, spec_of_value, to_host
+from opdock.graph.signature import require_shape
+from opdock.graph.state import Carried, carried_values, initial_shape
+from opdock.graph.worker import past_capacity
+from opdock.plugin import ArgumentError, ParameterKind, TensorSpec
+from opdock.runtime.tensors.specs import is_tensor_dtype
+from opdock.runtime.tensors.tensor import Tensor
+
+
+class Session:
+    """Runs a model step by step, and feeds some outputs of each step to the next. `Model.session` opens one.
+
+    A step that fails, times out or is interrupted leaves the state as it was. Threads that share a session take
+    turns, and the sessions of one model run at once.
+    """
+
+    def __init__(self, model: LoadedModel, capacity: int | None, carry: Mapping[str, str] | None) -> None:
+        is_count = isinstance(capacity, int | np.integer) and not isinstance(capacity, bool)
+        if capacity is not None and not (is_count and capacity > 0):
+            raise ArgumentError(f"capacity is {capacity!r}; give the most positions that the state may have")
+        self._carried = carried_values(model.interface, carry, capacity is not None)
+        if capacity is None and (growing := [x.input for x in self._carried if x.growing_axis is not None]):
+            raise ArgumentError(
+                f"the state {growing[0]!r} grows with each step; give the most positions, as in capacity=2048"
+            )
+        self._model = model
+        self._capacity = int(capacity or 0)
+        self._input_names = {each.input for each in self._carried}
+        self._carried_outputs = tuple(each.output for each in self._carried)
+        others = [name for name in model.interface.outputs if name not in self._carried_outputs]
+        self._usual_outputs = tuple(others or model.interface.outputs)
+        self._state: dict[str, RunValue] = {}
+        self._memories: dict[str, CacheMemory] = {}
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    @property
+    def length(self) -> int:
+        """How many positions its growing state has, which for a decoder is the number of tokens so far."""
+        state = self._state
+        specs = [(spec_of_value(state.get(x.input)), x.growing_axis) for x in self._carried]
+        return max((spec.shape[axis] for spec, axis in specs if spec and axis is not None), default=0)
+
+    def run(
+        self, inputs: Mapping[str, Any], *, outputs: Iterable[str] | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """Run one step.
+
+        Args:
+            inputs: What `Model.run` takes, without the carried inputs. One that is given replaces that state.
+            outputs: The names of the outputs to return. By default those are all that are not carried, or if
+                every output is carried, all of them.
+            timeout: The most seconds that the step may take.
+
+        Returns:
+            New arrays by the name of each output.
+
+        Raises:
+            ArgumentError: If the inputs do not fit, the step would pass the capacity, or the session is closed.
+            TimeoutError: If the time ran out.
+            LaunchError: If the step fails on the device.
+        """
+        model = self._model
+        wanted = self._usual_outputs if outputs is None else model.interface.output_names(outputs)
+        given = model.checked(inputs, self._input_names)
+        with host_memory_errors("run the model"), self._lock:
+            self._check_open()
+            values = {**given, **{x.input: self._state_before(x, given) for x in self._carried}}
+            names = tuple(dict.fromkeys((*wanted, *self._carried_outputs)))
+            results = model.run(values, names, wanted, timeout)
+            taken: set[int] = set()
+            arrays = {name: owned(to_host(results[name]), taken) for name in wanted}
+            self._state = {
+                x.input: self._state_after(x, results[x.output], values, given) for x in self._carried
+            }
+            return arrays
+
+    def reset(self) -> None:
+        """Forget the state, so that the next step starts afresh, at any batch size. Its memory is kept."""
+        self._model.device._context.check_open()
+        with self._lock:
+            self._state = {}
+
+    def compile(self, dims: Mapping[str, int | range | tuple[int, int]] | None = None) -> None:
+        """Compile for these sizes at every length up to the capacity, so that no such step waits for a compiler.
+
+        Args:
+            dims: As for `Model.compile`, without the length of the state.
+
+        Raises:
+            ArgumentError: If a dimension has no range, the model does not run at one of the sizes, or it is closed.
+        """
+        self._check_open()
+        axes = {x.input: x.growing_axis for x in self._carried if x.growing_axis is not None}
+        ranges = SizeRanges(self._model.interface, dims or {}, axes, self._capacity)
+        self._model.compile(ranges, (*self._usual_outputs, *self._carried_outputs), self._as_cache(axes))
+
+    def close(self) -> None:
+        """Let go of its memory now. The model stays open. Safe to repeat."""
+        self._is_closed = True
+        if os.getpid() == self._model.process_id:  # a forked child lacks the thread that may hold the lock
+            with self._lock:
+                self._state, self._memories = {}, {}
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        self._model.check_open()
+        if self._is_closed:
+            raise ArgumentError("the session is closed; open another with model.session")
+
+    def _state_before(self, carried: Carried, given: Mapping[str, Any]) -> RunValue:
+        name = carried.input
+        if name in given:
+            return self._kept(carried, given[name], may_be_a_cache=True)
+        if name in self._state:
+            if isinstance(state := self._state[name], Cache):
+                self._forget_rows_after(state)
+            return state
+        if name not in self._model.interface.required:
+            return self._kept(carried, self._model.default_of(name), may_be_a_cache=True)
+        if carried.type.containers[:1] == ("optional",):
+            return None
+        shape = initial_shape(carried, self._model.interface, given)
+        assert carried.type.dtype is not None
+        zeros = np.full(shape, "" if carried.type.dtype == object else 0, carried.type.dtype)
+        return self._kept(carried, zeros, may_be_a_cache=True)
+
+    def _state_after(
+        self, carried: Carried, result: RunValue, before: Mapping[str, RunValue], given: Mapping[str, Any]
+    ) -> RunValue:
+        old = before[carried.input]
+        if isinstance(result, Cache) and isinstance(old, Cache) and result.memory is old.memory:
+            return result
+        if isinstance(result, Tensor):
+            # It may be a view of a tensor of the caller's, or of a cache, which later steps write over.
+            others = [*given.values(), *(x.memory.tensor for x in before.values() if isinstance(x, Cache))]
+            if any(isinstance(x, Tensor) and x._allocation is result._allocation for x in others):
+                result = result.numpy()
+        # A merged decoder's first step ignores its empty cache, and so gives a plain tensor.
+        was_empty = isinstance(old, Cache) and not old.length
+        return self._kept(carried, result, may_be_a_cache=was_empty, is_own=True)
+
+    def _kept(self, carried: Carried, value: Any, *, may_be_a_cache: bool, is_own: bool = False) -> RunValue:
+        """Return a state in memory of the session's own, on the device if a tensor can hold it."""
+        if not isinstance(value, Tensor) or not is_own:
+            value = to_host(value)
+        if not isinstance(value, np.ndarray | Tensor) or not is_tensor_dtype(value.dtype):
+            return owned(value.view() if isinstance(value, np.ndarray) else value, set())  # type: ignore[no-any-return]
+        require_shape(carried.input, value, carried.type)
+        if (axis := carried.growing_axis) is not None:
+            if value.shape[axis] > self._capacity:
+                raise past_capacity(carried.input, value.shape[axis], self._capacity)
+            if may_be_a_cache:
+                return self._new_cache(carried.input, np.moveaxis(to_host(value), axis, 0), axis)
+        return value if isinstance(value, Tensor) else self._model.device.tensor(value)
+
+    def _new_cache(self, name: str, rows: Any, axis: int) -> Cache:
+        """Return a cache that has these rows. It takes the memory of an earlier one that is no longer the state."""
+        spec, memory = TensorSpec((self._capacity, *rows.shape[1:]), rows.dtype), self._memories.get(name)
+        is_in_use = any(
+            isinstance(x, Cache) and x.memory is memory and x.length for x in self._state.values()
+        )
+        if not memory or is_in_use or memory.tensor._spec != spec:
+            self._memories.pop(name, None)
+            del memory
+            memory = self._memories[name] = CacheMemory(
+                self._model.device.empty(spec.shape, spec.dtype), axis
+            )
+        cache = Cache(memory, len(rows))
+        self._forget_rows_after(cache)
+        if len(rows):
+            self._model.device.copy(cache.rows(), rows)
+        return cache
+
+    def _forget_rows_after(self, cache: Cache) -> None:
+        """Let a cache grow again over the rows that a failed step, or an earlier use, has added."""
+        memory = cache.memory
+        if memory.length != cache.length:
+            region = memory.tensor._region(ParameterKind.OUT)
+            for timeline in self._model.device._context.timelines():
+                timeline.wait(timeline.last_user(region))  # a cancelled step may still be in its last block
+            region.lease.set_damage(())
+            memory.length = cache.length
+
+    def _as_cache(self, axes: Mapping[str, int]) -> Callable[[str, Any], RunValue]:
+        """Return a function that makes an input of `compile` look as it would in a step."""
+
+        def as_cache(name: str, array: Any) -> RunValue:
+            if (axis := axes.get(name)) is None:
+                return array  # type: ignore[no-any-return]
+            rows = np.moveaxis(array, axis, 0)
+            no_room = self._model.device.empty((0, *rows.shape[1:]), rows.dtype)
+            return Cache(CacheMemory(no_room, axis, len(rows)), len(rows))
+
+        return as_cache

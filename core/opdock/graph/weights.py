@@ -1,0 +1,81 @@
+"""A model's constants on its device."""
+
+import numpy as np
+
+from opdock import ops
+from opdock.graph.evaluation import evaluate
+from opdock.graph.ir import Value
+from opdock.graph.own_operators import view
+from opdock.graph.sharing import shared_with_device
+from opdock.operators.definition import Array
+from opdock.operators.operator import converted
+from opdock.operators.planner import Planner
+from opdock.plugin import ALIGNMENT, ND, Format
+from opdock.runtime.support.weak import WeakValues
+from opdock.runtime.tensors.tensor import Tensor
+
+LARGE_BYTES = 2**16
+"""From this size on, a constant is worth using where it lies, or storing in half the room."""
+CHECKED_AT_ONCE = 2**16
+"""So many elements are tested for bfloat16 at a time. Other weights then fail in the first piece."""
+
+
+class Weights:
+    """Uploads and packs each constant once. Its tensor lives for as long as a program uses it.
+
+    Only the packed form stays in memory, if the original is in a file.
+    """
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        self._device = planner.device
+        self._tensors: WeakValues[tuple[str | None, Format], Tensor] = WeakValues()
+        self._is_exact: dict[str | None, bool] = {}
+
+    def tensor(self, constant: Value, formats: list[Format]) -> Tensor:
+        """Return a constant on the device, in the first of these formats that loses nothing of it."""
+        is_large = constant.spec.nbytes >= LARGE_BYTES
+        format = next(
+            x for x in formats if not x.holds_bfloat16 or (is_large and self.is_exact_in_bfloat16(constant))
+        )
+        if (tensor := self._tensors.get((constant.key, format))) is None:
+            plain = self._tensors.get((constant.key, ND))
+            if plain is None:
+                plain = self._uploaded(constant, is_kept=format is ND)
+            tensor = self._tensors[constant.key, format] = converted(self._planner, plain, format)
+            del plain
+            if is_large:
+                self._device._context.pool.trim()
+        return tensor
+
+    def is_exact_in_bfloat16(self, constant: Value) -> bool:
+        """Return whether a constant is float32, and the lower 16 bits of each of its elements are 0."""
+        while constant.op in (ops.transpose, view):  # these change no element
+            constant = constant.inputs[0]
+        if constant.dtype != np.float32:
+            return False
+        if constant.key not in self._is_exact:
+            self._is_exact[constant.key] = _is_exact_in_bfloat16(evaluate([constant])[0])
+        return self._is_exact[constant.key]
+
+    def _uploaded(self, constant: Value, *, is_kept: bool) -> Tensor:
+        """Return a constant as a plain tensor. One that is kept must not depend on the model's file."""
+        if constant.spec.nbytes >= LARGE_BYTES and constant.node is None:
+            array = constant.array if is_kept else evaluate([constant])[0]
+            is_usable = array is not None and not (is_kept and array.ctypes.data % ALIGNMENT)
+            if (
+                array is not None
+                and is_usable
+                and (shared := shared_with_device(self._device, array)) is not None
+            ):
+                return shared
+        # The tensor comes first, so that a constant which is too large is refused quickly.
+        tensor = self._device.empty(constant.shape, constant.dtype)
+        self._device.copy(tensor, evaluate([constant])[0])
+        return tensor
+
+
+def _is_exact_in_bfloat16(array: Array) -> bool:
+    pieces = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], buffersize=CHECKED_AT_ONCE)
+    # Narrowing may change a NaN's bits, even where the lower half is 0.
+    return not any((x.view(np.uint32) & 0xFFFF).any() or np.isnan(x).any() for x in map(np.asarray, pieces))

@@ -1,0 +1,269 @@
+"""What one run at a time needs of a device: a stream and an arena. Threads that share a model each take one."""
+
+import math
+import operator
+import threading
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from opdock.graph import memory
+from opdock.graph.program import Port, Program, Specialization
+from opdock.graph.run_values import Cache, Known, RunValue
+from opdock.graph.sharing import shared_with_device
+from opdock.operators.definition import Array
+from opdock.plugin import ArgumentError, Binding, OutOfMemoryError, ParameterKind, TensorSpec
+from opdock.plugin.errors import TimeoutError
+from opdock.runtime.device import Device
+from opdock.runtime.execution.executable import BoundExecutable
+from opdock.runtime.memory import transfers
+from opdock.runtime.streams.stream import Stream
+from opdock.runtime.support.weak import WeakKeys
+from opdock.runtime.tensors.tensor import Tensor
+
+
+class _Layout:
+    """A program's buffers in one worker's arena. It serves all sizes that fit its rooms."""
+
+    def __init__(self, program: Program, rooms: list[int]) -> None:
+        self.rooms = rooms
+        self.offsets, self.nbytes = memory.place(program.events, rooms)
+        self.bindings: list[Any] = []
+        """The binding of each slot, once the layout has an arena."""
+        self.specialization: Specialization | None = None
+        """The sizes that it served last, for which the next three hold."""
+        self.inputs: list[Any] = []
+        self.outputs: list[Any] = []
+        """Each port's place in the arena, as an array if the host can address that, or None if it is large."""
+        self.bound: BoundExecutable | None = None
+
+
+class Worker:
+    """Runs programs on a stream of its own. All of them take turns in one arena, which only grows."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.stream = Stream(device, is_private=True)
+        self.lock = threading.Lock()
+        """The run that has the worker holds this, so that closing the model can wait for it."""
+        self.timeout: float | None = None
+        self._deadline = math.inf
+        self._arena: Tensor | None = None
+        self._mapped: Array | None = None
+        self._layouts: WeakKeys[Program, _Layout] = WeakKeys()
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its arena."""
+        return 0 if (arena := self._arena) is None else arena.nbytes
+
+    def begin(self, timeout: float | None) -> None:
+        """Start a run that may take so many seconds, whatever an earlier one has left behind."""
+        self.timeout, self._deadline = timeout, time.monotonic() + (timeout or math.inf)
+        self.stream._timeline.discard_leftovers()
+        # A run writes all that it reads of the arena, so an earlier failure there is of no concern.
+        if self._arena is not None and (lease := self._arena._lease()).damage:
+            lease.set_damage(())
+
+    def release(self) -> None:
+        """Give its memory back."""
+        self._layouts = WeakKeys()
+        self._arena = self._mapped = None
+
+    def check_time(self) -> None:
+        """Raise TimeoutError if the run's time is up, and cancel its work."""
+        if self.timeout and time.monotonic() >= self._deadline:
+            self.stream._timeline.cancel()
+            raise TimeoutError(
+                f"the model did not finish within its timeout of {self.timeout} s, and the run was cancelled; "
+                "allow longer, or give smaller inputs"
+            )
+
+    def synchronize(self) -> None:
+        """Wait for the queued work, and raise its failure, or TimeoutError."""
+        timeline = self.stream._timeline
+        while self.timeout and not timeline.wait(timeline.tail(), max(self._deadline - time.monotonic(), 0)):
+            self.check_time()
+        self.stream.synchronize()
+
+    def run(
+        self, program: Program, at: Specialization, values: Mapping[str, RunValue], on_host: Collection[str]
+    ) -> dict[str, RunValue]:
+        """Run a program on these values, and return its outputs. Those not named in `on_host` may be tensors."""
+        layout = self._layout_of(program, at)
+        given: list[Any] = [*map(values.__getitem__, program.input_names), *at.feeds]
+        brought: dict[int, Binding] = {}
+        results: dict[str, RunValue] = {}
+        lengths = self._add_cache_rows(program, at, given, brought, results) if program.growths else ()
+        for port, place, value in zip(program.inputs, layout.inputs, given, strict=True):
+            if type(place) is np.ndarray is type(value) and not self.device._context.profiler:
+                place[...] = value
+            elif port:
+                self._bind_input(port, place, value, layout, brought)
+        targets = self._bind_outputs(program, at, layout, on_host, brought)
+
+        timeline = self.stream._timeline
+        for cache, length in lengths:
+            cache.memory.length = length
+        if brought:
+            by_slot = layout.bindings.copy()
+            for slot, binding in brought.items():
+                by_slot[slot] = binding
+            timeline.submit(at.executable, [*map(by_slot.__getitem__, program.table_slots)])
+        else:
+            if not (bound := layout.bound):
+                table = [*map(layout.bindings.__getitem__, program.table_slots)]
+                bound = layout.bound = BoundExecutable(at.executable, table)
+            timeline.submit(bound.executable, bound.bindings, b"", bound)
+        self.synchronize()
+
+        is_profiled = self.device._context.profiler
+        for (name, port, number, is_sizes), place in zip(program.outputs, layout.outputs, strict=True):
+            result: Any = targets.get(port.slot) if targets else None
+            if number is not None:
+                result = _reshaped(given[number], port.shape_in(at.sizes))
+            elif result is None:
+                is_array = type(place) is np.ndarray and not is_profiled
+                result = place.copy() if is_array else self._in_arena(port, at, layout).numpy()
+            elif result.shape != (shape := port.shape_in(at.sizes)):
+                result = result.reshape(shape)
+            results[name] = Known(result) if is_sizes else result
+        return results
+
+    # The arena
+
+    def _layout_of(self, program: Program, at: Specialization) -> _Layout:
+        layout = self._layouts.get(program)
+        if layout and layout.specialization is at:
+            return layout
+        if not layout or not all(map(operator.le, at.needs, layout.rooms)):
+            earlier, layout = layout.rooms if layout else [0] * len(at.needs), None
+            layout = self._new_layout(program, at, earlier)
+        layout.specialization = layout.bound = None
+
+        def place_of(port: Port | None) -> Any:
+            if port is None or port.slot not in layout.offsets:
+                return None
+            shape = port.shape_in(at.sizes)
+            if math.prod(shape) * port.dtype.itemsize >= program.shared_bytes:
+                return None
+            if self._mapped is None:
+                return self._in_arena(port, at, layout)
+            return np.ndarray(shape, port.dtype, self._mapped, layout.offsets[port.slot])
+
+        layout.inputs = [*map(place_of, program.inputs)]
+        layout.outputs = [place_of(x.port if x.given is None else None) for x in program.outputs]
+        layout.specialization = at
+        return layout
+
+    def _new_layout(self, program: Program, at: Specialization, earlier: list[int]) -> _Layout:
+        """Plan for a bucket of sizes that has these and all earlier ones, or if memory is short, for these."""
+        rooms = [
+            max(room, memory.bucket(need) if varies else memory.aligned(need))
+            for room, need, varies in zip(earlier, at.needs, program.varies, strict=True)
+        ]
+        try:
+            layout = self._with_arena(_Layout(program, rooms))
+        except OutOfMemoryError:
+            layout = self._with_arena(_Layout(program, [*map(memory.aligned, at.needs)]))
+        assert self._arena is not None
+        base, _, lease = self._arena._binding(ParameterKind.INOUT)
+        layout.bindings = program.fixed_bindings.copy()
+        for slot, offset in layout.offsets.items():
+            layout.bindings[slot] = base, offset, lease
+        self._layouts[program] = layout
+        return layout
+
+    def _with_arena(self, layout: _Layout) -> _Layout:
+        if layout.nbytes > self.nbytes:
+            context, had_arena = self.device._context, self._arena is not None
+            self.release()
+            if had_arena:
+                context.pool.trim()  # nothing else will be of the old one's size
+            arena = self.device.empty(layout.nbytes, np.uint8)
+            mapped = (
+                None if context.observer else transfers.mapped(context, arena._region(ParameterKind.INOUT))
+            )
+            self._arena, self._mapped = arena, mapped
+        return layout
+
+    def _in_arena(self, port: Port, at: Specialization | None, layout: _Layout) -> Tensor:
+        assert self._arena is not None
+        assert at
+        return self._arena._view(layout.offsets[port.slot], TensorSpec(port.shape_in(at.sizes), port.dtype))
+
+    # Memory that a run brings
+
+    def _bind_input(
+        self, port: Port, place: Any, value: Any, layout: _Layout, brought: dict[int, Binding]
+    ) -> None:
+        if isinstance(value, Cache):
+            brought[port.slot] = value.memory.tensor._binding(ParameterKind.IN)
+        elif isinstance(value, Tensor):
+            brought[port.slot] = value._binding(ParameterKind.IN)
+        elif place is not None:
+            self.device.copy(self._in_arena(port, layout.specialization, layout), value)
+        else:
+            shared = shared_with_device(self.device, value)
+            tensor = self.device.tensor(value) if shared is None else shared
+            brought[port.slot] = tensor._binding(ParameterKind.IN)
+
+    def _bind_outputs(
+        self,
+        program: Program,
+        at: Specialization,
+        layout: _Layout,
+        on_host: Collection[str],
+        brought: dict[int, Binding],
+    ) -> dict[int, Array | Tensor]:
+        """Give memory of their own to the outputs that are large or stay on the device, and return it by slot."""
+        targets: dict[int, Array | Tensor] = {}
+        for (name, port, number, _), place in zip(program.outputs, layout.outputs, strict=True):
+            if (place is not None and name in on_host) or number is not None or port.slot in targets:
+                continue
+            spec, tensor = TensorSpec(port.shape_in(at.sizes), port.dtype), None
+            if name in on_host:
+                targets[port.slot] = array = transfers.empty_on_host(spec)
+                tensor = shared_with_device(self.device, array)
+            if tensor is None:
+                targets[port.slot] = tensor = self.device.empty(spec.shape, spec.dtype)
+            brought[port.slot] = tensor._binding(ParameterKind.OUT)
+        return targets
+
+    def _add_cache_rows(
+        self,
+        program: Program,
+        at: Specialization,
+        given: list[Any],
+        brought: dict[int, Binding],
+        results: dict[str, RunValue],
+    ) -> list[tuple[Cache, int]]:
+        """Bind each cache's new rows behind its old ones, and return each cache with its new length."""
+        lengths = []
+        for number, rows_slot, new_length, outputs in program.growths:
+            cache, length = given[number], at.sizes[new_length]
+            whole = cache.memory.tensor
+            capacity = whole.shape[0]
+            if length > capacity:
+                raise past_capacity(program.input_names[number], length, capacity)
+            base, _, lease = whole._binding(ParameterKind.INOUT)
+            brought[rows_slot] = base, whole.nbytes // capacity * cache.length, lease
+            results.update(dict.fromkeys(outputs, Cache(cache.memory, length)))
+            lengths.append((cache, length))
+        return lengths
+
+
+def past_capacity(name: str, length: int, capacity: int) -> ArgumentError:
+    """Return the error for a step that would make a session's state too long."""
+    return ArgumentError(
+        f"this step would make {name!r} {length:,} long, past the session's capacity of {capacity:,}, so the "
+        "session is as it was; reset it, or open one with a larger capacity"
+    )
+
+
+def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(value, Cache):  # the result may include the rows that the run has added
+        return value.memory.tensor._view(0, TensorSpec(shape, value.memory.tensor.dtype))
+    return value.reshape(shape)

@@ -1,0 +1,1 @@
+"""Find where two devices disagree on a model."""

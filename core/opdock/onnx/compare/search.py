@@ -1,0 +1,171 @@
+"""Find the first node of a model on which two devices disagree."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import onnx
+
+from opdock.graph.executor import Executor
+from opdock.graph.host_memory import host_memory_errors
+from opdock.graph.interface import Interface
+from opdock.graph.ir import Value
+from opdock.graph.run_values import RunValue, to_host
+from opdock.graph.signature import seeded
+from opdock.kernels.binaries.files import FilePath, checked_path, write_whole
+from opdock.onnx.compare.agreement import error_between, tolerance_for
+from opdock.onnx.compare.excerpts import excerpt
+from opdock.onnx.entry_points import GraphEntry
+from opdock.onnx.loading import checked_operators, source_of
+from opdock.onnx.reader.files import ModelSource, read
+from opdock.onnx.reader.graphs import Reader
+from opdock.onnx.reader.nodes import Graph
+from opdock.operators.operator import Operator
+from opdock.operators.planner import Planner
+from opdock.plugin import ArgumentError, Error
+from opdock.runtime.device import Device
+from opdock.runtime.loading.handles import KernelHandle
+from opdock.runtime.loading.loader import Loader
+
+Values = dict[str, RunValue]
+
+
+@dataclass(frozen=True)
+class Difference:
+    node: str
+    op_type: str
+    output: str
+    error: float
+    """The largest difference, as a share of the largest element. Infinite if the two cannot be compared."""
+    tolerance: float
+    failure: str | None
+    """What the second device raised, if it gave no result."""
+    reproducer: onnx.ModelProto = field(repr=False)
+    """The node with its inputs. Where it differs only together with earlier nodes, those are in it too."""
+
+    def __str__(self) -> str:
+        where = f"node {self.node!r} ({self.op_type})"
+        if self.failure:
+            return f"{where} fails on the second device: {self.failure}"
+        return (
+            f"{where}: {self.output!r} differs by {self.error:.1e}, and the tolerance is {self.tolerance:g}"
+        )
+
+    def save(self, path: FilePath) -> None:
+        """Write the reproducer, which runs with no inputs given."""
+        write_whole(checked_path(path, "path"), lambda draft: onnx.save(self.reproducer, draft, "protobuf"))
+
+
+@host_memory_errors("compare the model")
+def compare(
+    model: ModelSource,
+    first: Device,
+    second: Device,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    operators: Mapping[str, Operator] | None = None,
+) -> Difference | None:
+    """Run each node on both devices, from the first one's values, and then the whole model.
+
+    Without `inputs` they are seeded. `tolerance` is for floats, and by default suits each dtype.
+    """
+    if not isinstance(first, Device) or not isinstance(second, Device):
+        raise ArgumentError(f"the devices are {first!r} and {second!r}; give two from od.open()")
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
+        raise ArgumentError(f"tolerance is {tolerance!r}; give a number from 0, such as 1e-4")
+    proto, path, _ = stored = read(model)
+    reader = Reader(stored, checked_operators(operators))
+    source = source_of(proto, reader)
+    interface = Interface(source)
+    inputs = seeded(interface.required, {}, {}, 0) if inputs is None else inputs
+    given = interface.checked(inputs, source.saved_inputs, None)
+    search = _Search(reader, first, second, tolerance)
+    found = search.node_by_node(given) or search.in_the_whole(given)
+    if found is None:
+        return None
+    span, values, output, error, allowed, failure = found
+    node = next((each for each in span.nodes if output in each.outputs), span.nodes[-1])
+    reproducer = excerpt(proto, path, span, values, search.run(0, span, values))
+    return Difference(node.name, node.op_type, output, error, allowed, failure, reproducer)
+
+
+class _Found(NamedTuple):
+    span: Graph
+    values: Values
+    output: str
+    error: float = math.inf
+    tolerance: float = 0.0
+    failure: str | None = None
+
+
+class _Search:
+    def __init__(self, reader: Reader, first: Device, second: Device, tolerance: float | None) -> None:
+        self._reader = reader
+        self._graph = reader.main
+        loaders = [Loader(KernelHandle(device), loaded={}) for device in (first, second)]
+        planners = map(Planner, (first, second), loaders)
+        self._executors = [Executor(planner, has_fixed_sizes=True) for planner in planners]
+        self._tolerance = tolerance
+
+    def run(self, side: int, span: Graph, values: Values) -> Values:
+        executor, entry = (
+            self._executors[side],
+            GraphEntry(self._reader, replace(span, inputs=[*values], input_types=[])),
+        )
+        results = executor.run(entry, values, span.outputs)
+        executor.start_afresh()  # no span runs twice, and each must draw the same random numbers
+        # Both devices take these next, so none may stay on the first.
+        return {
+            name: x if isinstance(x, Value) else to_host(x)
+            for name, x in zip(span.outputs, results, strict=True)
+        }
+
+    def node_by_node(self, given: Values) -> _Found | None:
+        known = dict(given)
+        for position, node in enumerate(self._graph.nodes):
+            span = self._span(position, position + 1)
+            values = {name: known[name] for name in node.reads if name in known}
+            known |= (wanted := self.run(0, span, values))
+            if found := self._difference(span, values, wanted):
+                return found
+            for name in values:
+                if self._graph.last_uses[name] == position:
+                    del known[name]
+        return None
+
+    def in_the_whole(self, given: Values) -> _Found | None:
+        """Narrow a difference of the whole model down to a few nodes. Fused ones have kernels of their own."""
+
+        def between(start: int, stop: int) -> _Found | None:
+            span, values = self._span(start, stop), given | self.run(0, self._span(0, start), given)
+            return self._difference(span, values, self.run(0, span, values))
+
+        count = len(self._graph.nodes)
+        if any(self._graph.random_nodes()) or not between(0, count):
+            return None
+        stop = bisect.bisect_left(range(count), True, key=lambda stop: bool(between(0, stop)))
+        start = bisect.bisect_left(range(1, stop), True, key=lambda start: not between(start, stop))
+        return between(start, stop)
+
+    def _span(self, start: int, stop: int) -> Graph:
+        nodes = self._graph.nodes[start:stop]
+        used = self._graph.last_uses
+        outputs = [name for node in nodes for name in node.outputs if name and used.get(name, -1) >= stop]
+        return replace(self._graph, inputs=[], outputs=outputs, nodes=nodes)
+
+    def _difference(self, span: Graph, values: Values, wanted: Values) -> _Found | None:
+        try:
+            got = self.run(1, span, values)
+        except Error as error:
+            failure = str(error).partition("\n")[0]
+            return _Found(span, values, next(iter(span.outputs), ""), failure=failure)
+        for name in span.outputs:
+            reference = to_host(wanted[name])
+            allowed = tolerance_for(reference, self._tolerance)
+            size = error_between(reference, to_host(got[name]))
+            if size > allowed and not any(span.random_nodes()):
+                return _Found(span, values, name, size, allowed)
+        return None

@@ -1,0 +1,137 @@
+"""Rules for convolution and pooling. Our operators have two dimensions, so other ranks are brought to two."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from opdock import ops
+from opdock.graph.building import apply, cast, constant, reshape, widen
+from opdock.graph.ir import Value
+from opdock.onnx.lowering.shapes import padded
+from opdock.onnx.reader.nodes import Node, Rule
+from opdock.onnx.reader.windows import full_extents, sliding_window, transposed_window
+from opdock.operators.operator import Operator
+from opdock.ops.windows import Window
+
+
+def _one_pixel_high(x: Value) -> Value:
+    return reshape(x, (*x.shape[:2], 1, x.shape[2]))
+
+
+def _geometry(window: Window) -> dict[str, Any]:
+    return {"strides": window.strides, "pads": window.pads, "dilations": window.dilations}
+
+
+def _convolved(x: Value, w: Value, bias: Value | None, window: Window, groups: int) -> Value:
+    if window.rank == 2:
+        return apply(ops.conv2d, x, w, bias, groups=groups, **_geometry(window))
+    if window.rank == 1:
+        y = _convolved(_one_pixel_high(x), _one_pixel_high(w), bias, window.along(None, 0), groups)
+        return reshape(y, (*y.shape[:2], y.shape[3]))
+    # The window's positions along the first axis join the batch, and its taps there join the channels.
+    # One convolution then makes the whole sum, which is therefore rounded only once.
+    batch, channels, depth, *others = x.shape
+    (count,) = window.along(0).positions((depth,))
+    taps = window.size[0]
+    unpadded = [0] * len(others)
+    x = padded(x, [0, 0, window.before[0], *unpadded], [0, 0, window.after[0], *unpadded])
+    covered = np.arange(count)[:, None] * window.strides[0] + np.arange(taps) * window.dilations[0]
+    slabs = _swap_second_and_third(apply(ops.gather, x, constant(covered), axis=2))
+    y = _convolved(
+        reshape(slabs, (batch * count, channels * taps, *others)),
+        reshape(w, (w.shape[0], w.shape[1] * taps, *w.shape[3:])),
+        bias,
+        window.along(*range(1, window.rank)),
+        groups,
+    )
+    return _swap_second_and_third(reshape(y, (batch, count, *y.shape[1:])))
+
+
+def _swap_second_and_third(x: Value) -> Value:
+    return apply(ops.transpose, x, perm=(0, 2, 1, *range(3, x.rank)))
+
+
+def conv(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
+    """Convolve floats as a Conv with this node's attributes does."""
+    return _convolved(x, w, bias, sliding_window(node, x.shape[2:], w.shape[2:]), node.attrs.get("group", 1))
+
+
+def _conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
+    """Convolve the image, with zeros between its pixels, with the flipped weights."""
+    batch, channels, *image = x.shape
+    _, filters, *size = w.shape
+    groups = node.attrs.get("group", 1)
+    if groups < 1 or channels % groups or w.shape[0] != channels:
+        raise ValueError(
+            f"the weights of shape {list(w.shape)} do not fit {channels} channels in {groups} group(s); "
+            "give [channels, filters / groups, ...], with channels a multiple of groups"
+        )
+    window = transposed_window(node, image, size)
+    # Each pixel gets an axis of its own, so that padding that axis puts zeros after the pixel.
+    pixels = reshape(x, (batch * channels, *(length for extent in image for length in (extent, 1))))
+    gaps = [count for stride in window.strides for count in (0, stride - 1)]
+    spaced = padded(pixels, [0] * pixels.rank, [0, *gaps])
+    spaced = reshape(spaced, (batch, channels, *map(operator.mul, image, window.strides)))
+    before = [span - pad - 1 for span, pad in zip(window.spans, window.before, strict=True)]
+    after = [
+        span - pad - stride
+        for span, pad, stride in zip(window.spans, window.after, window.strides, strict=True)
+    ]
+    framed = padded(spaced, [0, 0, *before], [0, 0, *after])
+    by_group = reshape(w, (groups, channels // groups, filters, math.prod(size)))
+    flipped = apply(ops.slice, by_group, starts=[-1], stops=[-(2**62)], steps=[-1], axes=[3])
+    weights = reshape(_swap_second_and_third(flipped), (groups * filters, channels // groups, *size))
+    dense = window._replace(strides=(1,) * window.rank, pads=(0,) * len(window.pads))
+    return _convolved(framed, weights, bias, dense, groups)
+
+
+def _pooled(op: Operator, x: Value, window: Window, **attrs: Any) -> Value:
+    if window.rank == 2:
+        return apply(op, x, window=window.size, ceil_mode=window.ceil_mode, **_geometry(window), **attrs)
+    if window.rank == 1:
+        y = _pooled(op, _one_pixel_high(x), window.along(None, 0), **attrs)
+        return reshape(y, (*y.shape[:2], y.shape[3]))
+    # A maximum or a mean over a box can be taken one axis after another.
+    batch, channels, depth, *others = x.shape
+    slabs = reshape(x, (batch, channels * depth, *others))
+    slabs = _pooled(op, slabs, window.along(*range(1, window.rank)), **attrs)
+    columns = reshape(slabs, (batch, channels, depth, math.prod(slabs.shape[2:])))
+    y = _pooled(op, columns, window.along(0, None), **attrs)
+    return reshape(y, (*y.shape[:3], *slabs.shape[2:]))
+
+
+def _average_pool(node: Node, x: Value) -> Value:
+    window, count_pads = sliding_window(node, x.shape[2:]), bool(node.attrs.get("count_include_pad"))
+    if count_pads and window.rank > 2 and min(window.dilations) > 1 and not any(window.pads):
+        # Where ceil_mode takes a window past the padding, ONNX Runtime and torch do not count that part, nor
+        # do we. But ONNX's own node case counts it, so that holds for the form of that case alone.
+        covered = full_extents(window, window.positions(x.shape[2:]))
+        overhang = np.maximum(np.subtract(covered, x.shape[2:]), 0)
+        window = window._replace(pads=(*window.before, *overhang.tolist()), ceil_mode=False)
+    wide = widen(x) if window.rank > 2 else x  # several passes must not round in between
+    return cast(_pooled(ops.avg_pool2d, wide, window, count_pads=count_pads), x.dtype)
+
+
+def _max_pool(node: Node, x: Value) -> Value:
+    window, dtype = sliding_window(node, x.shape[2:]), x.dtype
+    if dtype.kind not in "iu":
+        return _pooled(ops.max_pool2d, x, window)
+    # A window that covers only padding gives -inf, which stands for the lowest integer.
+    largest = _pooled(ops.max_pool2d, cast(x, np.float32), window)
+    return cast(apply(ops.clip, largest, low=np.iinfo(dtype).min), dtype)
+
+
+def _over_image(op: Operator) -> Rule:
+    return lambda node, x: apply(op, x, axes=range(2, x.rank), keepdims=True)
+
+
+RULES: dict[str, Rule] = {
+    "AveragePool": _average_pool,
+    "Conv": conv,
+    "ConvTranspose": _conv_transpose,
+    "GlobalAveragePool": _over_image(ops.reduce_mean),
+    "GlobalMaxPool": _over_image(ops.reduce_max),
+    "MaxPool": _max_pool,
+}

@@ -1,0 +1,1 @@
+"""Read a model: its file, its graphs and nodes, and the attributes that several op types share."""
