@@ -5,6 +5,7 @@ The core cannot address its memory. `complete` borrows the interpreter of `cpu_r
 """
 
 import struct
+import dataclasses
 import threading
 import time
 from typing import NamedTuple
@@ -148,6 +149,24 @@ class Device:
         memory, offset, _ = bindings[buffer.memory]
         return buffer._replace(memory=memory, offset=offset + buffer.offset)
 
+    def prepare_resizable(self, unbound):
+        return lambda bindings, words: [self.bind(self.resized(unbound, words), bindings, b"")]
+
+    def resized(self, unbound, words):
+        launch, arguments, blocks = unbound.launch, words[:-8], word_at(words, len(words) - 8)
+        buffers = tuple(
+            x._replace(
+                nbytes=x.nbytes // (word_at(launch.arguments, x.slot + 8) or 1) * word_at(words, x.slot + 8)
+            )
+            for x in launch.buffers
+        )
+        config = dataclasses.replace(launch.config, total_blocks=blocks)
+        resized = launch._replace(arguments=arguments, block_dim=blocks, buffers=buffers, config=config)
+        return unbound._replace(launch=resized, scalar_positions=())
+
+    def join(self, batches):
+        return [launch for batch in batches for launch in batch]
+
     def copy_function(self):
         return self.copy
 
@@ -172,6 +191,10 @@ class Device:
     def run(self, launch):
         buffers = tuple(buffer._replace(memory=buffer.memory.cells) for buffer in launch.buffers)
         launch.function(launch._replace(buffers=buffers), lambda: False)
+
+
+def word_at(data, at):
+    return int.from_bytes(data[at : at + 8], "little")
 
 
 def bytes_of(buffer):
@@ -262,7 +285,8 @@ class DecliningQueue(Queue):
 
 class DecliningDevice(Device):
     queue_type = DecliningQueue
-    prepare_unbound = copy_function = fill_function = lambda *_: None
+    join = None  # with prepare_resizable alone, it is no ResizingScheduler
+    prepare_unbound = prepare_resizable = copy_function = fill_function = lambda *_: None
 
 
 class Declining(CompleteAdd):

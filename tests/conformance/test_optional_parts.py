@@ -17,12 +17,14 @@ from opdock.conformance.checks import NAMES
 from opdock.conformance.trials import CHECKS, NotProvidedError, Options, Trial
 from support import faulty_parts
 
-AREAS = "binding", "transfers", "wrapping", "waits"
+AREAS = "binding", "resizing", "transfers", "wrapping", "waits"
 PARTS = [name for name in NAMES if name.startswith(AREAS)]
 NO_MAP = "wrapping/a_map_of_wrapped_memory_is_the_hosts_own"
 NEED_KERNELS = [
     "binding/a_binder_replaces_the_listed_scalars_and_no_others",
     "binding/a_binder_keeps_the_blocks_and_the_config",
+    "resizing/a_resized_launch_takes_new_counts_and_tiling_data",
+    "resizing/a_resized_launch_takes_a_new_number_of_blocks",
 ]
 READ_ONLY = "wrapping/read_only_pages_can_be_wrapped"
 
@@ -79,6 +81,7 @@ def test_a_backend_without_the_parts_is_not_blamed(backend):
 def test_numba_fast_has_every_part():
     one_of_each = [
         "binding/run_if_idle_takes_a_bound_batch",
+        "resizing/a_joined_batch_runs_each_part_in_order",
         "transfers/a_copy_may_stay_within_one_allocation",
         "transfers/a_fill_takes_any_byte",
         "wrapping/wrapping_keeps_the_bytes",

@@ -433,6 +433,28 @@ class WrapWritesBack:
             np.copyto(*wrapped)
 
 
+# Resizing
+
+
+@fails("resizing/a_joined_batch_runs_each_part_in_order", "all its parts in order")
+class JoinsBackwards(Device):
+    def join(self, batches):
+        return super().join(batches[::-1])
+
+
+@fails("resizing/a_resized_launch_takes_new_counts_and_tiling_data", "own counts and tiling data", [Complete])
+class OldTilingDataKept(Device):
+    def resized(self, unbound, words):
+        split = unbound.parameter_bytes
+        return super().resized(unbound, words[:split] + unbound.launch.arguments[split:] + words[-8:])
+
+
+@fails("resizing/a_resized_launch_takes_a_new_number_of_blocks", "the last word", [Complete])
+class OldBlocksKept(Device):
+    def resized(self, unbound, words):
+        return super().resized(unbound, words[:-8] + unbound.launch.block_dim.to_bytes(8, "little"))
+
+
 class WrapTouchesPages(CompleteAdd):
     """It pins pages by writing to them what they hold, which ends the process if they are read-only."""
 

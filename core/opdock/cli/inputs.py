@@ -54,7 +54,7 @@ def from_files(model: Model, options: Sequence[str]) -> dict[str, Any]:
             if name in values:
                 raise ArgumentError(f"--input gives {name!r} twice; give each one once")
             # NumPy saves the types of ml_dtypes as raw bytes.
-            wanted = model._interface.inputs[name].dtype
+            wanted = np.dtype(model._interface.inputs[name].dtype)
             is_raw = isinstance(value, np.ndarray) and value.dtype == f"V{wanted.itemsize}"
             values[name] = value.view(wanted) if is_raw and wanted.type.__module__ != "numpy" else value
     return values

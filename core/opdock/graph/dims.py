@@ -238,7 +238,7 @@ class Dim:
     __pow__, __rpow__ = _both_ways(operator.pow)
     __lt__, __gt__ = _both_ways(operator.lt, _is_less)
     __ge__, __le__ = _both_ways(operator.ge, lambda scope, a, b: not _is_less(scope, a, b))
-    __eq__ = _arithmetic(operator.eq, lambda scope, a, b: scope.is_zero(polynomials.subtract(a, b)))  # type: ignore[assignment]
+    __eq__ = _arithmetic(operator.eq, lambda scope, a, b: scope.is_zero(polynomials.subtract(a, b)))
 
     def __neg__(self) -> Any:
         return 0 - self
@@ -297,7 +297,7 @@ def are_always_equal(a: Sequence[int], b: Sequence[int]) -> bool:
 
 def derived(function: Callable[..., int], *sizes: int) -> int:
     """Return `function(*sizes)`, as a size that each run computes anew if any of them is symbolic."""
-    dims: list[Any] = [size for size in sizes if type(size) is Dim]
+    dims: list[Any] = [size for size in sizes if is_symbolic([size])]
     if not dims:
         return function(*sizes)
     scope: SizeScope = dims[0].scope

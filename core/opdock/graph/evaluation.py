@@ -60,13 +60,13 @@ def sizes_in(values: Sequence[Value]) -> list[int]:
         if value.node and not _is_at_hand(value):
             sizes += (size for spec in value.node.specs for size in spec.shape)
             sizes += sizes_in_attributes(value.attrs)
-    return [*{id(size): size for size in sizes if type(size) is Dim}.values()]
+    return [*{id(size): size for size in sizes if is_symbolic([size])}.values()]
 
 
 def sizes_in_attributes(attrs: Mapping[str, Any]) -> list[int]:
     """Return the symbolic sizes among a node's attributes. Each is an attribute, or an item of a tuple."""
     items = (item for value in attrs.values() for item in (value if type(value) is tuple else (value,)))
-    return [item for item in items if type(item) is Dim]  # type: ignore[misc]
+    return [item for item in items if is_symbolic([item])]
 
 
 def with_sizes(attribute: Any, size_of: SizeOf) -> Any:

@@ -40,9 +40,9 @@ def output_specs(
     definition: Definition, inputs: Sequence[Value | None], attrs: Mapping[str, Any]
 ) -> tuple[TensorSpec, ...]:
     """Return the specs of a call's outputs, with guards for all that the shape rule has assumed."""
-    specs = [value and value.spec for value in inputs]
+    specs = [value.spec if value else None for value in inputs]
     if definition.shape_kind == ShapeKind.INPUT_VALUES:
-        return definition.infer(specs, attrs, lambda: [x and evaluate([x])[0] for x in inputs])
+        return definition.infer(specs, attrs, lambda: [evaluate([x])[0] if x else None for x in inputs])
     if definition.user_shape_rule and any(spec and is_symbolic(spec.shape) for spec in specs):
         return _by_plain_rule(definition, specs, attrs)
     return definition.infer(specs, attrs, list, checked_sizes)

@@ -17,7 +17,7 @@ from opdock.graph.size_table import Getter, Sizes, SizeTable
 from opdock.graph.templates import CallTemplate, TiledCall, template_key
 from opdock.graph.weights import Weights
 from opdock.operators.definition import Array
-from opdock.operators.planner import Planner, preference_of
+from opdock.operators.planner import Planner
 from opdock.plugin import ND, Binding, Format, ParameterKind, TensorSpec
 from opdock.runtime.execution.chain import Link, chained
 from opdock.runtime.execution.executable import Executable
@@ -27,6 +27,10 @@ SHARED_BYTES = 2**15
 """An input or output of this size is used where it lies on the host. Copying a smaller one is quicker."""
 SHARED_BYTES_PER_STEP = 64
 """Sharing makes a run bind every step anew, so a long program copies larger ones too."""
+MAX_TRACED_AT_ONCE = 256
+"""A program with more distinct calls of open sizes traces their tilings only if it meets a second size."""
+CALL_BYTES = 512
+"""About what a specialization keeps for a call that a traced tiling has served."""
 STEP_BYTES = 1024
 """About what a program keeps for each of its steps."""
 
@@ -83,7 +87,6 @@ class Program:
         self, graph: Graph, table: SizeTable, planner: Planner, weights: Weights, target: Target
     ) -> None:
         self._planner = planner
-        self._preference = preference_of(planner.device, None, None)
         self._table = table
         self.fixed_bindings: list[Binding | None] = [None]
         """The binding of each slot that is a constant's."""
@@ -142,22 +145,21 @@ class Program:
         shares = may_share(planner.device)
         self.shared_bytes = max(SHARED_BYTES, SHARED_BYTES_PER_STEP * len(nodes)) if shares else math.inf
         self.nbytes = STEP_BYTES * (len(nodes) + len(graph.outputs))
+        self._traces_at_once = sum(each.is_open for each in self._templates) <= MAX_TRACED_AT_ONCE
         del self._slots, self._table  # these would keep the graph, and the constants that were folded in it
 
     def specialize(self, sizes: Sizes) -> Specialization:
         """Tile the calls whose sizes have changed, and link all calls into one executable."""
-        planner, preference, limit = self._planner, self._preference, self.shared_bytes
-        calls = [template.at(sizes, planner, preference) for template in self._templates]
-        executables = [call.executable for call in calls]
-        executable = chained(planner.device._context, executables, self._links)
+        calls = [template.at(sizes, self._traces_at_once) for template in self._templates]
+        executable = chained(self._planner.device._context, [call.piece for call in calls], self._links)
+        limit = self.shared_bytes
         needs = [
-            max([call.prepared.workspace_size for call in calls], default=0),
+            max([call.workspace_size for call in calls], default=0),
             *[0 if is_port and sizes[at] >= limit else sizes[at] for at, is_port in self._classes],
         ]
         feeds = [feed(sizes) for feed in self._feeds]
-        nbytes = (
-            executable.nbytes + sum([each.nbytes for each in executables]) + sum([x.nbytes for x in feeds])
-        )
+        nbytes = sum([call.prepared.nbytes if call.prepared else CALL_BYTES for call in calls])
+        nbytes += executable.nbytes + sum([feed.nbytes for feed in feeds])
         return Specialization(sizes, executable, needs, feeds, calls, nbytes)
 
     def _new_slot(self, binding: Binding | None = None) -> int:
@@ -208,7 +210,7 @@ class Program:
             self.table_slots.append(0)
             number = numbers.setdefault(template_key(node, specs), len(numbers))
             if number == len(self._templates):
-                self._templates.append(CallTemplate(node, specs, self._table))
+                self._templates.append(CallTemplate(node, specs, self._table, self._planner))
             self._links.append(Link(number, slice(start, len(self.table_slots)), node.origin))
 
     def _plan_lifetimes(self, given: Mapping[Value, int], nodes: Sequence[Node]) -> None:

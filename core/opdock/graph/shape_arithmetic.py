@@ -84,7 +84,9 @@ def _elements(value: Value) -> Sequence[Any]:
 
 def _broadcast(value: Value, shape: tuple[int, ...]) -> list[Any]:
     elements = _elements(value)
-    return [elements[i] for i in np.broadcast_to(np.arange(len(elements)).reshape(value.shape), shape).flat]
+    return [
+        elements[int(i)] for i in np.broadcast_to(np.arange(len(elements)).reshape(value.shape), shape).flat
+    ]
 
 
 def _moved(node: Node) -> list[Any] | None:

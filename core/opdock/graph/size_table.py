@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 from opdock.graph import polynomials
@@ -56,7 +58,7 @@ class SizeTable:
             _refusal_unless([f"{_source(polynomial)} {relation} 0" for polynomial, relation in guards])
         )
         lines.append(f"return ({''.join(f'{_source(entry)}, ' for entry in entries)})")
-        exec("def compute(parameters):\n    " + "\n    ".join(lines), functions)
+        exec(_compiled("def compute(parameters):\n    " + "\n    ".join(lines)), functions)
         compute: Callable[[Sequence[int]], Sizes | None] = functions.pop("compute")
 
         def sizes_for(parameters: Sequence[int]) -> Sizes | None:
@@ -77,6 +79,12 @@ class SizeTable:
             if number in needed:
                 needed.update(*map(polynomials.variables_of, variables[number].arguments))
         return [number for number in sorted(needed) if variables[number].function]
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    """Compile a function's source once. The graphs of a model, and their tilings, have many in common."""
+    return compile(source, "<sizes>", "exec")
 
 
 def _source(polynomial: Polynomial) -> str:

@@ -1,6 +1,6 @@
 """Turn a call into commands: its tiling's launches, its formula as a kernel, or a host kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +35,7 @@ from opdock.runtime.tracing import dump
 
 Versions = tuple[tuple[FollowedFunction, int], ...]
 """Functions of the user's, each with the version that it had when it was called."""
+_INPUT, _OUTPUT = OpIOType.INPUT, OpIOType.OUTPUT
 TINY_BYTES = 2**14
 """One block on this much memory ends sooner than another thread could take it over."""
 
@@ -53,8 +54,9 @@ def tiled(context: Context, call: Call, config: LaunchConfig, choice: Choice, lo
     for (tiling, arguments, (sources, key, tail)), (_, kernel) in zip(tilings, loaded, strict=True):
         kernel_name = sources[key].kernel.name
         name = f"operator {op_type} (kernel {kernel_name})"
-        buffers = [_buffer(call, tiling.args[slot.position], slot.access) for slot in arguments.slots]
-        launches.add_cleans(name, op_type, kernel, arguments, buffers)
+        buffers = _buffers(call, [(tiling.args[position], access) for position, _, access in arguments.slots])
+        if kernel.cleans:
+            launches.add_cleans(name, op_type, kernel, arguments, buffers)
         launches.add(
             name,
             Label(op_type, kernel_name, int(key)),
@@ -72,7 +74,7 @@ def tiled(context: Context, call: Call, config: LaunchConfig, choice: Choice, lo
     executable = _executable(context, call, config, launches, workspace_size)
     if choice.is_backends and len(executable.commands) == 1 and tilings[0][0].block_dim == 1:
         # A launch that runs on the caller's thread is not timed, so a shortened limit needs the queue.
-        is_tiny = sum(ref.nbytes for ref in executable.commands[0].buffers) <= TINY_BYTES
+        is_tiny = sum([ref.nbytes for ref in executable.commands[0].buffers]) <= TINY_BYTES
         executable.may_run_inline = is_tiny and not 0 < config.timeout < LaunchConfig.timeout
     return PreparedCall(
         context,
@@ -82,7 +84,7 @@ def tiled(context: Context, call: Call, config: LaunchConfig, choice: Choice, lo
         workspace_size,
         tiling_keys=tuple(keys),
         core_type=implementation.core_type,
-        tasks=tuple(task for task, _ in loaded),
+        tasks=tuple([task for task, _ in loaded]),
         handle=loader.handle,
         implementation=choice.source or implementation,
         user_kernels=tuple(choice.user_kernels),
@@ -109,7 +111,9 @@ def formula_as_kernel(context: Context, call: Call, config: LaunchConfig) -> Pre
     context.binaries.resolver.require_form(code)
     arguments = pack(code, (*inputs, *outputs), Operand)
     entry = Entry(context.binaries.load_source(FunctionSource(code, arguments.dtypes)))
-    buffers = [_buffer(call, x, kind) for x, (_, kind) in zip((*inputs, *outputs), parameters, strict=True)]
+    buffers = _buffers(
+        call, [(x, kind) for x, (_, kind) in zip((*inputs, *outputs), parameters, strict=True)]
+    )
     launches = LaunchList(context, config)
     launches.add(f"operator {op_type}", Label(op_type, "formula"), entry, 1, arguments, buffers)
     executable = _executable(context, call, config, launches, 0)
@@ -145,21 +149,30 @@ def versions_of(function: FollowedFunction | None) -> Versions:
     return ((function, function.version()),) if function else ()
 
 
-def _buffer(call: Call, given: Any, access: ParameterKind) -> BufferRef:
-    """Return an operand as a buffer. The inputs that are present are bound first, and the workspace last."""
-    inputs = call.inputs[: given.position] if given.io_type is OpIOType.INPUT else call.inputs
-    number = sum(spec is not None for spec in inputs)
-    if given.io_type is OpIOType.WORKSPACE:
-        return BufferRef(number + len(call.outputs), given.offset, given.nbytes, access, 1)
-    spec: Any = (call.inputs, call.outputs)[given.io_type][given.position]
-    number += given.position if given.io_type is OpIOType.OUTPUT else 0
-    return BufferRef(number, given.offset, given.nbytes, access, spec.dtype.itemsize)
+def _buffers(call: Call, operands: Sequence[tuple[Any, ParameterKind]]) -> list[BufferRef]:
+    """Return operands as buffers. The inputs that are present are bound first, and the workspace last."""
+    inputs, buffers = call.inputs, []
+    first_output = len(inputs) - inputs.count(None)
+    for given, access in operands:
+        spec: Any
+        if given.io_type is _INPUT:
+            number, spec = given.position - inputs[: given.position].count(None), inputs[given.position]
+        elif given.io_type is _OUTPUT:
+            number, spec = first_output + given.position, call.outputs[given.position]
+        else:
+            number, spec = first_output + len(call.outputs), None
+        buffers.append(
+            BufferRef(number, given.offset, given.nbytes, access, spec.dtype.itemsize if spec else 1)
+        )
+    return buffers
 
 
 def _executable(
     context: Context, call: Call, config: LaunchConfig, launches: LaunchList, workspace_size: int
 ) -> Executable:
-    commands, (inputs, outputs) = launches.commands, dump.numbered(call.inputs, call.outputs)
+    commands = launches.commands
+    if context.observer or config.dump:
+        inputs, outputs = dump.numbered(call.inputs, call.outputs)
     if context.observer and commands:
         read, written = (
             [

@@ -1,6 +1,6 @@
 """Choose what serves a call: the user's own kernels, then the packages', then the backend's."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +11,24 @@ from opdock.operators.calls import Call, Mismatch, Verdict
 from opdock.operators.definition import Definition
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.selection import Candidates, Choice
-from opdock.plugin import ND, Format, Implementation
+from opdock.plugin import ND, Format, Implementation, KernelCode, Launchable
 from opdock.runtime.device import Device
 from opdock.runtime.support.call_sites import warn_of_fallback
 
 if TYPE_CHECKING:
     from opdock.operators.packages.package import Package
+
+
+class _FrozenOnce:
+    """A kernel of the backend's. Unlike a user's, it is not checked for changes each time that it is tiled."""
+
+    def __init__(self, kernel: Launchable) -> None:
+        self._kernel = kernel
+        self._code: KernelCode | None = None
+
+    def code(self) -> KernelCode:
+        self._code = self._code or self._kernel.code()
+        return self._code
 
 
 class Registry:
@@ -30,6 +42,7 @@ class Registry:
         self._backend = device.backend
         self._takes = context.binaries.resolver.takes
         self._implementations: dict[int, Candidates] = {}
+        self._backends_choices: dict[Implementation, Choice] = {}
         self._packages = _packages_for(device)
         context.call("opdock_register_ops", registry=self)
 
@@ -70,7 +83,15 @@ class Registry:
             if choice := package.choice_for(call):
                 return choice._replace(prebuilt=shared)
         implementation = self._backends(definition).choose(call)
-        return Choice(implementation, shared, is_backends=True) if implementation else None
+        if not implementation:
+            return None
+        if implementation not in self._backends_choices:
+            kernels = {key: _FrozenOnce(kernel) for key, kernel in implementation.kernels.items()}
+            frozen = replace(implementation, kernels=kernels)
+            self._backends_choices[implementation] = Choice(
+                frozen, shared, source=implementation, is_backends=True
+            )
+        return self._backends_choices[implementation]
 
     def _users_choice(self, call: Call, implementation: Implementation) -> Choice:
         """Return the user's implementation, with a package's binary if that was built from its kernels."""
@@ -107,6 +128,11 @@ class Registry:
             or self._users(definition).serving(dtype, {})
             or any(package.serves(definition.op_type, dtype) for package in self._packages)
         )
+
+    def is_chosen_by_size(self, definition: Definition, open_attributes: Collection[str]) -> bool:
+        """Return whether a call with other sizes, in its shapes or these attributes, may get other kernels."""
+        required = (name for each in self._backends(definition).implementations for name in each.attrs)
+        return bool(self._packages) or any(name in open_attributes for name in required)
 
     def has_kernel(self, definition: Definition, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
         """Return whether calls with this first input and these attributes can run with no fallback."""

@@ -27,7 +27,7 @@ class Choice(NamedTuple):
     vector_width: int | None = None
     """The vector width of its binaries, if they were built beforehand."""
     source: Implementation | None = None
-    """The implementation as the user registered it, if it is the user's."""
+    """The implementation as it was registered, if the one that serves the call wraps that."""
     is_backends: bool = False
     """Whether the backend registered the implementation."""
 

@@ -26,17 +26,15 @@ from opdock.runtime.launching.arguments import Arguments, checked_block_dim, pac
 from opdock.runtime.launching.binary import is_tiling_key
 from opdock.runtime.loading.loader import Request
 
+_INPUT, _OUTPUT, _IN = OpIOType.INPUT, OpIOType.OUTPUT, ParameterKind.IN
+"""Reading a member from its enum is slow, and a model comes here for each new size."""
+
 
 def tile(
     call: Call, implementation: Implementation, device: DeviceInfo
 ) -> tuple[list[tuple[Tiling, Arguments, Request]], int]:
     """Return each launch's tiling, packed arguments and needed kernels, and the workspace's size."""
-    given = OpCall(
-        tuple(spec and operand(OpIOType.INPUT, i, spec) for i, spec in enumerate(call.inputs)),
-        tuple(operand(OpIOType.OUTPUT, i, spec) for i, spec in enumerate(call.outputs)),
-        call.attrs,
-        device,
-    )
+    given = tiling_input(call, device)
     if not call.definition.knows_shapes_beforehand:
         given.shapes = given.workspace(sum(spec.ndim for spec in call.outputs), np.int64)
     try:
@@ -45,48 +43,52 @@ def tile(
         if isinstance(error, Error) or is_interrupt(error):
             raise
         raise _tiling_error(call, f"raised {type(error).__name__}: {error}") from error
-    if not isinstance(tilings, list | tuple) or not all(isinstance(tiling, Tiling) for tiling in tilings):
+    if not isinstance(tilings, list | tuple) or not all([isinstance(tiling, Tiling) for tiling in tilings]):
         raise _tiling_error(call, f"gave {tilings!r}; return a list of od.Tiling, one for each launch")
     launches = [_launch(call, implementation, tiling, device) for tiling in tilings]
-    used = {
-        (operand.io_type, operand.position)
-        for tiling in tilings
-        for operand in tiling.args
-        if isinstance(operand, Operand)
-    }
-    if unused := [y.position for y in given.outputs if y.size and (y.io_type, y.position) not in used]:
-        raise _tiling_error(call, f"gives output {unused[0]} to no kernel; add a launch that writes it")
+    written, uses_workspace = set(), False
+    for tiling, arguments, request in launches:
+        for position, _, access in arguments.slots:
+            used: Any = tiling.args[position]
+            if used.io_type is _OUTPUT:
+                written.add(used.position)
+            elif used.io_type is not _INPUT:
+                uses_workspace = True
+            elif access is not _IN:
+                name = request.sources[request.key].kernel.name
+                raise _tiling_error(call, f"lets kernel {name} write an input; declare that parameter od.In")
+    for output in given.outputs:
+        if output.position not in written and output.size:
+            raise _tiling_error(
+                call, f"gives output {output.position} to no kernel; add a launch that writes it"
+            )
     # Even an empty piece of workspace needs memory to lie in.
-    return launches, max(given.workspace_size, int((OpIOType.WORKSPACE, 0) in used))
+    return launches, max(given.workspace_size, int(uses_workspace))
+
+
+def tiling_input(call: Call, device: DeviceInfo) -> OpCall:
+    """Return what a tiling function is given for a call."""
+    return OpCall(
+        tuple([spec and operand(_INPUT, i, spec) for i, spec in enumerate(call.inputs)]),
+        tuple([operand(_OUTPUT, i, spec) for i, spec in enumerate(call.outputs)]),
+        call.attrs,
+        device,
+    )
 
 
 def _launch(
     call: Call, implementation: Implementation, tiling: Tiling, device: DeviceInfo
 ) -> tuple[Tiling, Arguments, Request]:
-    def code_of(key: int) -> KernelCode:
-        if not is_tiling_key(key) or key not in implementation.kernels:
-            raise _tiling_error(
-                call, f"chose key {key!r}; it has kernels for {[*map(int, implementation.kernels)]}"
-            )
-        return implementation.kernels[key].code()
-
-    code = code_of(tiling.key)
-    if not isinstance(tiling.args, list | tuple):
+    code = _code_of(call, implementation, tiling.key)
+    if not isinstance(tiling.args, tuple | list):
         raise _tiling_error(call, "gave args that are no tuple; write a single one as (x,)")
-    for block_dim in (tiling.block_dim, tiling.tail_block_dim):
-        checked_block_dim(device, code, block_dim)
-    args: list[Any] = list(tiling.args)
-    arguments = pack(code, args, Operand)
-    operands = tuple(args[slot.position] for slot in arguments.slots)
-    if any(
-        operand.io_type is OpIOType.INPUT and slot.access is not ParameterKind.IN
-        for slot, operand in zip(arguments.slots, operands, strict=True)
-    ):
-        raise _tiling_error(call, f"lets kernel {code.name} write an input; declare that parameter od.In")
+    checked_block_dim(device, code, tiling.block_dim)
+    arguments = pack(code, tiling.args, Operand)
     constants = Constants(arguments.data, arguments.placeholders) if tiling.static else None
+    sources = {tiling.key: FunctionSource(code, arguments.dtypes, constants)}
 
     def source_of(key: int) -> FunctionSource:
-        other = code_of(key)
+        other = _code_of(call, implementation, key)
         if [kind for _, kind in other.parameters] != [kind for _, kind in code.parameters]:
             raise _tiling_error(
                 call,
@@ -95,14 +97,26 @@ def _launch(
             )
         return FunctionSource(other, arguments.dtypes, constants)
 
-    is_alone = tiling.static or tiling.tail_key is not None or not implementation.one_binary
-    sources = {key: source_of(key) for key in ([tiling.key] if is_alone else implementation.kernels)}
-    tail = None if tiling.tail_key is None else (tiling.tail_key, source_of(tiling.tail_key))
-    return tiling, arguments, Request(sources, tiling.key, tail)
+    if tiling.tail_key is not None:
+        checked_block_dim(device, code, tiling.tail_block_dim)
+        return tiling, arguments, Request(sources, tiling.key, (tiling.tail_key, source_of(tiling.tail_key)))
+    if implementation.one_binary and not tiling.static:
+        sources = {key: source_of(key) for key in implementation.kernels}
+    return tiling, arguments, Request(sources, tiling.key)
+
+
+def _code_of(call: Call, implementation: Implementation, key: int) -> KernelCode:
+    if not is_tiling_key(key) or key not in implementation.kernels:
+        raise _tiling_error(
+            call, f"chose key {key!r}; it has kernels for {[*map(int, implementation.kernels)]}"
+        )
+    return implementation.kernels[key].code()
 
 
 def operand(io_type: OpIOType, position: int, spec: TensorSpec) -> Operand:
-    return Operand(io_type, position, *spec, spec.nbytes)
+    """Return what stands for a tensor of this spec in a tiling function."""
+    shape, dtype, format = spec
+    return Operand(io_type, position, shape, dtype, format, format.stored_size(shape) * dtype.itemsize)
 
 
 def _tiling_error(call: Call, problem: str) -> ArgumentError:

@@ -72,6 +72,9 @@ class LaunchConfig:
         is_seconds = isinstance(self.timeout, int | float) and 0 <= self.timeout <= MAX_TIMEOUT
         self._require("timeout", is_seconds, f"seconds up to {MAX_TIMEOUT}, or 0 for no limit")
 
+    def __hash__(self) -> int:
+        return hash((self.block_offset, self.total_blocks, self.timeout))  # equal ones agree on these
+
     def overrun(self) -> TimeoutError:
         """The error for a launch that took longer than `timeout`."""
         return TimeoutError(

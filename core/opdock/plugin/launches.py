@@ -5,6 +5,7 @@ import struct
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -29,14 +30,21 @@ class ParameterKind(enum.Enum):
     INT = "int"
     FLOAT = "float"
 
-    @property
-    def is_buffer(self) -> bool:
-        return self not in (ParameterKind.INT, ParameterKind.FLOAT)
+    __hash__ = object.__hash__  # an enum's own runs Python, and these are hashed for each new launch
+
+    def __init__(self, spelling: str) -> None:
+        self.is_buffer = spelling not in ("int", "float")
 
 
 class Parameter(NamedTuple):
     name: str
     kind: ParameterKind
+
+
+@lru_cache(maxsize=1024)
+def _layout_of(parameters: tuple[Parameter, ...]) -> struct.Struct:
+    scalars = {ParameterKind.INT: "q", ParameterKind.FLOAT: "d"}
+    return struct.Struct("<" + "".join(scalars.get(kind, "Qq") for _, kind in parameters))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +72,7 @@ class KernelCode:
 
         A scalar is one word. A buffer is two: a slot for its address, then its element count.
         """
-        scalars = {ParameterKind.INT: "q", ParameterKind.FLOAT: "d"}
-        return struct.Struct("<" + "".join(scalars.get(kind, "Qq") for _, kind in self.parameters))
+        return _layout_of(tuple(self.parameters))
 
     def signature(self, dtypes: Sequence[np.dtype[Any]]) -> "Signature":
         """Return what unpacks its launches, given each parameter's dtype. That does not hold the kernel."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -68,7 +68,7 @@ class TensorSpec(NamedTuple):
         return f"{self.dtype}{list(self.shape)}" + ("" if self.format is ND else f" in {self.format}")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # not frozen, which would make it four times as slow to create
 class Operand:
     """Stands for an input, an output or a piece of the workspace while an operator is tiled."""
 
@@ -87,7 +87,8 @@ class Operand:
     def view(self, dtype: npt.DTypeLike) -> "Operand":
         """The same bytes as a flat buffer of another dtype."""
         dtype = dtype_of(dtype)
-        return replace(self, shape=(self.nbytes // dtype.itemsize,), dtype=dtype)
+        shape = (self.nbytes // dtype.itemsize,)
+        return Operand(self.io_type, self.position, shape, dtype, self.format, self.nbytes, self.offset)
 
 
 @dataclass
@@ -104,9 +105,11 @@ class OpCall:
 
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> Operand:
         """Reserve uninitialised scratch memory that all launches of this call share."""
-        spec = TensorSpec(tuple(np.atleast_1d(shape).tolist()), dtype_of(dtype))
+        sizes: Any = shape if np.iterable(shape) else (shape,)
+        plain = [size.item() if isinstance(size, np.generic) else size for size in sizes]
+        spec = TensorSpec(tuple(plain), dtype_of(dtype))
         if (
-            not all(isinstance(size, int) and size >= 0 for size in spec.shape)
+            not all(hasattr(size, "__index__") and size >= 0 for size in plain)
             or kind_of(spec.dtype) not in "biuf"
         ):
             raise ValueError(f"a workspace of {spec} is impossible; give sizes from 0 up, and a real dtype")
@@ -115,7 +118,7 @@ class OpCall:
         return Operand(OpIOType.WORKSPACE, 0, *spec, spec.nbytes, offset)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Tiling:
     """One launch of an operator: which kernel, over how many blocks, with which arguments."""
 
@@ -155,6 +158,11 @@ class Implementation:
     core_type: CoreType = CoreType.AI_CORE
     one_binary: bool = False
     """Whether to compile all of its kernels together. They must have the same parameters."""
+    traceable: bool = False
+    """Whether a model may call the tiling with symbolic sizes, which act as integers but are no `int`.
+
+    The model then computes the launches for other sizes by itself. The tiling must depend on nothing but its call.
+    """
 
 
 class OpRegistry(Protocol):

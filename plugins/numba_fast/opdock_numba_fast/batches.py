@@ -76,6 +76,30 @@ def binder(unbound: Sequence[plugin.UnboundLaunch]) -> plugin.Binder | None:
             held.append(data := bytearray(launch.arguments))
             for inline in launch.placeholders:
                 struct.pack_into("<Q", image, start + inline.slot, address_of(data) + inline.offset)
+    return _native_binder(bind, image, relocations, held)
+
+
+def resizable_binder(unbound: plugin.UnboundLaunch) -> plugin.Binder | None:
+    """Return a native function that makes a launch's batch from other arguments, if the runtime has it."""
+    if (bind := linker.extension_address("bind")) is None:
+        return None
+    launch = unbound.launch
+    image, (start,) = _image([launch], [launch.arguments], None)
+    end = len(launch.arguments)
+    sources = {start + at: (abi.FROM_SCALARS, at) for at in range(0, end, abi.WORD)}
+    sources |= {start + buffer.slot: (buffer.memory, buffer.offset) for buffer in launch.buffers}
+    sources |= {
+        start + inline.slot: (abi.FROM_BATCH, start + inline.offset) for inline in launch.placeholders
+    }
+    sources[_arguments_field(0)] = abi.FROM_BATCH, start
+    for field in (abi.LAUNCH_BLOCKS, abi.LAUNCH_TOTAL_BLOCKS):
+        sources[abi.BATCH_LAUNCHES + field] = abi.FROM_SCALARS, end
+    return _native_binder(
+        bind, image, [word for at, source in sources.items() for word in (at, *source)], image
+    )
+
+
+def _native_binder(bind: int, image: Batch, relocations: Sequence[int], held: object) -> plugin.Binder:
     header = address_of(image), len(image), len(relocations) * abi.WORD // abi.RELOCATION_BYTES
     template = np.array([*header, *relocations], np.int64).view(_Template)
     template.held = held

@@ -183,6 +183,9 @@ class NativeScheduler:
     def prepare_unbound(self, launches: Sequence[plugin.UnboundLaunch]) -> plugin.Binder | None:
         return batches.binder(launches)
 
+    def prepare_resizable(self, launch: plugin.UnboundLaunch) -> plugin.Binder | None:
+        return batches.resizable_binder(launch)
+
     def join(self, parts: Sequence[bytearray]) -> batches.Batch:
         return batches.joined(parts)
 

@@ -10,6 +10,7 @@ AREAS = (
     "binding",
     "transfers",
     "launch",
+    "resizing",
     "op_types",
     "operators",
     "wrapping",

@@ -33,7 +33,7 @@ def rewritten(graph: Graph, rules: Mapping[Operator, Sequence[Rule]], target: Ta
         new = with_inputs_replaced(old, replaced, rebuilt) if replaced else old
         for rule in rules.get(old.op, ()):
             if (match := rule(new, uses)) and not (target and _loses_a_kernel(target, new, match)):
-                name_after(old.node and old.node.origin, [match])
+                name_after(old.node.origin if old.node else None, [match])
                 new = match
                 break
         if new is not old:
@@ -76,7 +76,8 @@ def _loses_a_kernel(target: Target, old: Value, new: Value) -> bool:
         return False
     kept = set(used)
     # A pattern is a few nodes deep, and its other inputs are those of the replacement, or constants.
-    removed, frontier = [], [old]
+    removed: list[Value] = []
+    frontier = [old]
     while frontier and len(removed) < MAX_PATTERN_NODES:
         removed += frontier
         frontier = [x for value in frontier for x in value.sources if x.is_computed and x not in kept]

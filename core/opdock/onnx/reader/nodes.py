@@ -94,12 +94,13 @@ class Node:
 
     def integer(self, name: str, given: Value | None, default: int | None = None) -> int:
         """Return one integer that is an input, or else an attribute, or else the default."""
-        found: list[int] = (
+        found: list[Any] = (
             [self.attrs.get(name, default)] if given is None else self.integers(name, given) or []
         )
         if len(found) != 1:
             raise ValueError(f"its {name} is {found}; give one integer")
-        return found[0]
+        number: int = found[0]
+        return number
 
     def sizes(self, name: str, given: Value) -> list[int]:
         """Return an input that lists sizes or counts, none of which may be negative."""

@@ -9,9 +9,9 @@ from opdock.plugin import (
     BindingScheduler,
     Fault,
     InlineQueue,
-    JoiningScheduler,
     Launch,
     Queue,
+    ResizingScheduler,
     Scheduler,
     TimingScheduler,
     UnboundLaunch,
@@ -26,7 +26,7 @@ class CheckedScheduler:
         self._scheduler = scheduler
         self._binds = isinstance(scheduler, BindingScheduler)
         self.keeps_time = isinstance(scheduler, TimingScheduler)
-        self.joins_batches = isinstance(scheduler, JoiningScheduler)
+        self.resizes = isinstance(scheduler, ResizingScheduler)
 
     def prepare(self, launches: Sequence[Launch], times: Any = None) -> Any:
         """Return a batch. Given `times`, it is run once, and writes when each launch starts and ends."""
@@ -47,6 +47,13 @@ class CheckedScheduler:
         if times is None and (binder := self.own_binder(launches)):
             return binder
         return lambda bindings, scalars: self.prepare([x.bound(bindings, scalars) for x in launches], times)
+
+    def resizable_binder(self, launch: UnboundLaunch) -> Binder | None:
+        """Return the backend's function that binds a launch at any size, or None if it has none."""
+        binder: Binder | None = self._call("prepare_resizable", launch) if self.resizes else None
+        if binder is not None and not callable(binder):
+            raise self._backend.nonsense("opdock_scheduler's prepare_resizable", binder, "a function or None")
+        return binder
 
     def join(self, batches: list[Any]) -> Any:
         """Return one batch that runs these in order."""

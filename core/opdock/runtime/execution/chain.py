@@ -1,32 +1,79 @@
-"""Join the executables of many calls into one, as a model does for each new size."""
+"""Join the launches of many calls into one executable, as a model does for each new size."""
 
+import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from opdock.plugin import Binding
+from opdock.plugin import Binder, Binding
 from opdock.runtime.driver.connection import Connection
-from opdock.runtime.execution.commands import Command
+from opdock.runtime.execution.commands import Command, KernelLaunch
 from opdock.runtime.execution.executable import Executable
+
+
+class ResizedLaunch(NamedTuple):
+    """A launch that is like an earlier one, but for its arguments and its number of blocks."""
+
+    binder: Binder
+    """What the scheduler's `prepare_resizable` has made of the earlier one."""
+    words: bytes
+    """Its packed arguments, and then a word with its number of blocks."""
+    earlier: KernelLaunch
+
+    def command(self) -> KernelLaunch:
+        """Return it as a command of its own."""
+        earlier, arguments = self.earlier, self.words[:-8]
+        (blocks,) = struct.unpack("<q", self.words[-8:])
+        buffers = [
+            buffer._replace(nbytes=_bytes_at(slot, arguments, earlier, buffer.nbytes))
+            for slot, buffer in zip(earlier.slots, earlier.buffers, strict=True)
+        ]
+        filled = replace(earlier.filled_config, total_blocks=blocks)
+        return replace(
+            earlier, arguments=arguments, block_dim=blocks, buffers=tuple(buffers), filled_config=filled
+        )
+
+
+def _bytes_at(slot: int, arguments: bytes, earlier: KernelLaunch, earlier_bytes: int) -> int:
+    """Return the size of the buffer in a slot. The word after that counts its elements."""
+    count, earlier_count = (
+        struct.unpack_from("<q", each, slot + 8)[0] for each in (arguments, earlier.arguments)
+    )
+    nbytes: int = count * (earlier_bytes // earlier_count if earlier_count else 1)
+    return nbytes
+
+
+Piece = Executable | list[ResizedLaunch]
+"""What one call does."""
 
 
 class Link(NamedTuple):
     """One place in a chain."""
 
-    executable: int
-    """Which of the chain's executables runs here. One of them may run at many places."""
+    piece: int
+    """Which of the chain's pieces runs here. One of them may run at many places."""
     bindings: slice
-    """The part of the chain's binding table that is this executable's own table."""
+    """The part of the chain's binding table that is this piece's own table."""
     node: str | None
     """The name of the model's node, which a profile shows."""
 
 
-def chained(connection: Connection, executables: Sequence[Executable], links: Sequence[Link]) -> Executable:
+def chained(connection: Connection, pieces: Sequence[Piece], links: Sequence[Link]) -> Executable:
     """Return an executable that runs each link in turn."""
-    can_join = connection.scheduler and connection.scheduler.joins_batches
-    is_all_queued = all(each.is_one_batch or not each.commands for each in executables)
-    if can_join and is_all_queued and any(each.commands for each in executables):
-        return _JoinedBatches(connection, executables, links)
-    return Executable(connection, _relocated_commands(executables, links))
+    if connection.scheduler and connection.scheduler.resizes:
+        binders = [*map(_binders_of, pieces)]
+        if None not in binders and any(binders):
+            return _JoinedBatches(connection, pieces, binders, links)
+    return Executable(connection, _relocated_commands(pieces, links))
+
+
+def _binders_of(piece: Piece) -> Sequence[tuple[Binder, bytes, object]] | None:
+    """Return a binder and its scalars for each batch of a piece, or None if it has work for the host."""
+    if isinstance(piece, list):
+        return piece
+    if piece.is_one_batch:
+        return [(piece.binder or piece.new_binder(), b"", None)]
+    return None if piece.commands else []
 
 
 class _JoinedBatches(Executable):
@@ -36,17 +83,18 @@ class _JoinedBatches(Executable):
     """
 
     def __init__(
-        self, connection: Connection, executables: Sequence[Executable], links: Sequence[Link]
+        self, connection: Connection, pieces: Sequence[Piece], binders: Sequence[Any], links: Sequence[Link]
     ) -> None:
         super().__init__(connection, ())
         self.is_one_batch = True
-        self._executables = executables
+        self._pieces = pieces
+        self._binders = binders
         self._links = links
         self._listed: tuple[Command, ...] = ()
 
     @property
     def commands(self) -> tuple[Command, ...]:
-        self._listed = self._listed or tuple(_relocated_commands(self._executables, self._links))
+        self._listed = self._listed or tuple(_relocated_commands(self._pieces, self._links))
         return self._listed
 
     @commands.setter
@@ -55,15 +103,20 @@ class _JoinedBatches(Executable):
 
     def bind(self, bindings: list[Binding], scalars: bytes) -> Any:
         assert self._scheduler
-        binders = [each.is_one_batch and (each.binder or each.bind) for each in self._executables]
+        binders = self._binders
         return self._scheduler.join(
-            [binder(bindings[part], b"") for number, part, _ in self._links if (binder := binders[number])]
+            [
+                bind(bindings[part], words)
+                for piece, part, _ in self._links
+                for bind, words, _ in binders[piece]
+            ]
         )
 
 
-def _relocated_commands(executables: Sequence[Executable], links: Sequence[Link]) -> list[Command]:
-    commands = []
-    for number, part, node in links:
+def _relocated_commands(pieces: Sequence[Piece], links: Sequence[Link]) -> list[Command]:
+    listed = [[x.command() for x in piece] if isinstance(piece, list) else piece.commands for piece in pieces]
+    commands: list[Command] = []
+    for piece, part, node in links:
         places = [(binding, 0) for binding in range(part.start, part.stop)]
-        commands += [x.relocated(places, b"", label=x.label_in(node)) for x in executables[number].commands]
+        commands += [x.relocated(places, b"", label=x.label_in(node)) for x in listed[piece]]
     return commands

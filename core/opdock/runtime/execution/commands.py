@@ -141,9 +141,8 @@ class KernelLaunch(Command):
     kind: StepKind = StepKind.LAUNCH
 
     def unbound(self) -> UnboundLaunch:
-        buffers = tuple(
-            BufferArgument(slot, *ref[:4]) for slot, ref in zip(self.slots, self.buffers, strict=False)
-        )
+        pairs = zip(self.slots, self.buffers, strict=False)
+        buffers = tuple([BufferArgument(slot, *ref[:4]) for slot, ref in pairs])
         launch = Launch(
             self.function, self.block_dim, self.arguments, buffers, self.placeholders, self.filled_config
         )

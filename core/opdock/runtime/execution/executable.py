@@ -44,10 +44,14 @@ class Executable(CacheEntry):
         self.commands = listed = tuple(commands)
         self.cleans = cleans
         self._scheduler = connection.scheduler if uses_queue else None
-        runs = [tuple(run) for _, run in itertools.groupby(listed, self._goes_to_queue)]
-        self.parts = [Executable(connection, run) for run in runs] if len(runs) > 1 else []
+        launches = [command for command in listed if isinstance(command, KernelLaunch)]
+        is_mixed = self._scheduler and 0 < len(launches) < len(listed)
+        runs = (
+            itertools.groupby(listed, lambda command: isinstance(command, KernelLaunch)) if is_mixed else ()
+        )
+        self.parts = [Executable(connection, run) for _, run in runs]
         """If it mixes the device's and the host's commands, an executable for each run of one sort."""
-        self.is_one_batch = len(runs) == 1 and self._goes_to_queue(runs[0][0])
+        self.is_one_batch = bool(self._scheduler and launches) and not is_mixed
         """Whether all of it goes to the backend's queue, and none to a thread of the core's."""
         self.may_run_inline = False
         """Whether it is sure to end sooner than another thread could take it over."""
@@ -55,18 +59,21 @@ class Executable(CacheEntry):
         """For a profile, the array that its one run fills with the start and the end of each command."""
         self.fallbacks = [x.fallback for x in listed if isinstance(x, HostCall) and x.fallback]
         self.binder: Binder | None = None
-        arguments = sum(len(x.arguments) for x in listed if isinstance(x, KernelLaunch))
+        arguments = sum([len(launch.arguments) for launch in launches])
         self.nbytes = ENTRY_BYTES + COMMAND_BYTES * len(listed) + 2 * arguments  # the backend's too
 
     def bind(self, bindings: list[Binding], scalars: bytes) -> Any:
         """Return the batch of a submission: None for the host's commands, and a list if it has parts."""
         if not self.is_one_batch:
             return [part.bind(bindings, scalars) for part in self.parts] or None
-        if not self.binder:
-            assert self._scheduler
-            made = self._scheduler.binder(self.unbound_launches(), self.times)
-            self.binder = self.binder or made  # another thread's may be first, and its batches need it
-        return self.binder(bindings, scalars)
+        return (self.binder or self.new_binder())(bindings, scalars)
+
+    def new_binder(self) -> Binder:
+        """Have the backend prepare the launches of an executable that is one batch, and return its binder."""
+        assert self._scheduler
+        made = self._scheduler.binder(self.unbound_launches(), self.times)
+        self.binder = self.binder or made  # another thread's may be first, and its batches need it
+        return self.binder
 
     def unbound_launches(self) -> list[UnboundLaunch]:
         return [command.unbound() for command in self.commands if isinstance(command, KernelLaunch)]
@@ -109,9 +116,6 @@ class Executable(CacheEntry):
                     left[region.lease] = repaired(left[region.lease], region.start, region.stop)
                     repairs.append(region)
         return repairs
-
-    def _goes_to_queue(self, command: Command) -> bool:
-        return bool(self._scheduler) and isinstance(command, KernelLaunch)
 
 
 class BoundExecutable:

@@ -24,6 +24,9 @@ from opdock.runtime.support.text import type_name
 INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 WORD = 8
 DEFAULT_CONFIG = LaunchConfig()
+_INT, _IN, _INT64_END = ParameterKind.INT, ParameterKind.IN, 2**63
+_new = tuple.__new__
+"""This makes a named tuple in a third of the time that its class takes."""
 
 
 class Buffer(Protocol):
@@ -67,29 +70,31 @@ def pack(kernel: KernelCode, args: Sequence[Any], buffer_type: type[Buffer]) -> 
         raise ArgumentError(
             f"kernel {kernel.name} got {len(args)} arguments; it takes {len(kernel.parameters)}: {names}"
         )
+    # A model packs a few launches for each new size, so plain integers and tuples take the shortest way.
     layout = kernel.layout
     words: list[float] = []
     dtypes: list[np.dtype[Any]] = []
     slots: list[Slot] = []
     placeholders: list[Placeholder] = []
     inline_data = b""
-    for position, (parameter, value) in enumerate(zip(kernel.parameters, args, strict=True)):
+    for parameter, value in zip(kernel.parameters, args, strict=True):
         kind = parameter.kind
-        if kind.is_buffer and isinstance(value, buffer_type):
-            slots.append(Slot(position, len(words) * WORD, kind))
-            words += 0, value.nbytes // value.dtype.itemsize
-            dtypes.append(value.dtype)
-        elif kind is ParameterKind.IN and isinstance(value, tuple):
-            placeholders.append(Placeholder(len(words) * WORD, layout.size + len(inline_data)))
-            inline_data += struct.pack(
-                f"<{len(value)}q", *(_integer(kernel, parameter, item) for item in value)
+        if kind is _INT:
+            is_plain = type(value) is int and -_INT64_END <= value < _INT64_END
+            words.append(value if is_plain else _integer(kernel, parameter, value))
+            dtypes.append(INT64)
+        elif kind.is_buffer and isinstance(value, buffer_type):
+            slots.append(_new(Slot, (len(dtypes), len(words) * WORD, kind)))
+            dtypes.append(dtype := value.dtype)
+            words += 0, value.nbytes // dtype.itemsize
+        elif kind is _IN and isinstance(value, tuple):
+            placeholders.append(
+                _new(Placeholder, (len(words) * WORD, layout.size + len(inline_data), "int64"))
             )
+            inline_data += _tiling_data(kernel, parameter, value)
             words += 0, len(value)
             dtypes.append(INT64)
-        elif kind is ParameterKind.INT:
-            words.append(_integer(kernel, parameter, value))
-            dtypes.append(INT64)
-        elif kind is ParameterKind.FLOAT and isinstance(value, Real):
+        elif kind is ParameterKind.FLOAT and isinstance(value, float | Real):
             words.append(
                 float(value if isinstance(value, float | np.floating) else _integer(kernel, parameter, value))
             )
@@ -99,6 +104,15 @@ def pack(kernel: KernelCode, args: Sequence[Any], buffer_type: type[Buffer]) -> 
     return Arguments(
         layout.pack(*words) + inline_data, tuple(dtypes), tuple(slots), layout.size, tuple(placeholders)
     )
+
+
+def _tiling_data(kernel: KernelCode, parameter: Parameter, items: tuple[Any, ...]) -> bytes:
+    try:
+        return struct.pack(f"<{len(items)}q", *items)
+    except (struct.error, TypeError):
+        return b"".join(
+            _integer(kernel, parameter, item).to_bytes(WORD, "little", signed=True) for item in items
+        )
 
 
 def checked_block_dim(device: DeviceInfo, kernel: KernelCode, block_dim: Any) -> int:

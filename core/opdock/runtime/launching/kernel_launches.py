@@ -89,7 +89,7 @@ class LaunchList:
             parameter_bytes=arguments.parameter_bytes,
             placeholders=arguments.placeholders,
             scalar_positions=scalar_positions,
-            slots=tuple(slot.offset for slot in arguments.slots),
+            slots=tuple([slot.offset for slot in arguments.slots]),
             buffers=tuple(buffers),
             config=config,
             filled_config=_filled_in(config, block_dim, self._connection.info.local_memory_bytes),

@@ -53,7 +53,7 @@ class Loader(NamedTuple):
     handle: KernelHandle
     prebuilt: Sequence[PrebuiltBinaries] = ()
     on_miss: OnMiss | None = None
-    loaded: dict[object, tuple[KernelTask, LoadedKernel]] | None = None
+    loaded: dict[Any, tuple[KernelTask, LoadedKernel]] | None = None
     """If given, what it has loaded. A request that comes again then takes no new reference, and no time."""
     while_loading: Callable[[], AbstractContextManager[None]] = nullcontext
 

@@ -25,13 +25,18 @@ class NoAxisError(ArgumentError, TypeError):
     """A tensor of rank 0 was asked for its length or its rows."""
 
 
+@lru_cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy computes this in Python each time
+
+
 @lru_cache(maxsize=4096)
 def signature_of(session_id: int, spec: TensorSpec, on_host: bool) -> str:
     """Return a string that is equal for tensors which can stand in for each other in a prepared call.
 
     It hashes and compares several times as fast as a spec. A prepared call keeps its formats alive.
     """
-    return f"{session_id} {on_host} {spec.dtype.name} {[*map(int, spec.shape)]} {id(spec.format)}"
+    return f"{session_id} {on_host} {_name_of(spec.dtype)} {[*map(int, spec.shape)]} {id(spec.format)}"
 
 
 def tensor_on(device: DeviceBase, allocation: Allocation, spec: TensorSpec, offset: int = 0) -> "Tensor":

@@ -1,5 +1,6 @@
 """The tuned operators. All are written in the kernel language, so `cpu_ref` can check them too."""
 
+from dataclasses import replace
 from functools import cache
 
 from opdock.plugin import Implementation
@@ -29,7 +30,5 @@ def implementations(vector_width: int) -> tuple[Implementation, ...]:
         *(arithmetic, functions, elementwise, copies, gather, scatter, resampling, reductions, searches),
         *(nonzero, softmax, normalisation, pooling, rotary, products, products.Products(vector_width)),
     )
-    return (
-        *(implementation for family in families for implementation in family.implementations()),
-        *attention.implementations(vector_width),
-    )
+    tuned = [each for family in families for each in family.implementations()]
+    return tuple(replace(each, traceable=True) for each in (*tuned, *attention.implementations(vector_width)))

@@ -223,10 +223,11 @@ def _tile_slice(call: od.OpCall) -> list[od.Tiling]:
     (x,), (y,), attrs = call.inputs, call.outputs, call.attrs
     strides, first = contiguous(x.shape), 0
     axes, steps = attrs["axes"] or range(len(attrs["starts"])), attrs["steps"] or [1] * len(attrs["starts"])
-    for axis, *bounds in zip(axes, attrs["starts"], attrs["stops"], steps, strict=True):
-        taken = range(x.shape[axis])[slice(*bounds)]
-        first += taken.start * strides[axis]
-        strides[axis] *= taken.step
+    for axis, start, step in zip(axes, attrs["starts"], steps, strict=True):
+        # The result is not empty, so a start outside the axis stands for the nearer end.
+        extent = x.shape[axis]
+        first += (max(start + extent, 0) if start < 0 else min(start, extent - 1)) * strides[axis]
+        strides[axis] *= step
     return copy(call.device, y.shape, Strided(x, strides, first), whole(y))
 
 

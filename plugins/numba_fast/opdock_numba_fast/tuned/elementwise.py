@@ -204,7 +204,7 @@ def _cycle_kernel(name: str, row: Function, is_first: bool) -> od.Kernel:
 
 
 def _rows(inputs: Sequence[Operand], y: Operand) -> tuple[list[tuple[int, ...]], int, list[int]]:
-    """Each input's walk over the rows, the length of a row, and each input's step along it."""
+    """Return each input's walk over the rows, the length of a row, and each input's step along it."""
     axes = merged(y.shape, *(broadcast(x.shape, len(y.shape)) for x in inputs))
     *rows, (length, *steps) = axes or [(1,) * (1 + len(inputs))]
     return [walk_of(rows, position) for position in range(len(inputs))], length, steps

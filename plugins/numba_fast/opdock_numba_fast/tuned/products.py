@@ -3,10 +3,9 @@
 import enum
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import replace
 from functools import partial
-
-import numpy as np
+from typing import NamedTuple
 
 import opdock as od
 from opdock.plugin import ND, Format, Implementation, Operand
@@ -38,11 +37,10 @@ class Key(enum.IntEnum):
     ONE_ROW = 5
 
 
-@dataclass(frozen=True)
-class _Matrices:
-    """Where the elements of `count` right-hand matrices lie before they are packed."""
+class _Matrices(NamedTuple):
+    """Where the elements of some right-hand matrices lie before they are packed."""
 
-    count: int
+    batches: int
     depth: int
     columns: int
     rows: tuple[int, ...]
@@ -64,20 +62,19 @@ def _filters(shape: Sequence[int], groups: int = 1) -> _Matrices:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Product:
+class _Product(NamedTuple):
     """The arguments of the GEMM kernel that say where A's and C's elements lie."""
 
     batches: int
     a_batches: tuple[int, ...]
     b_batches: tuple[int, ...]
     c_batch_step: int
-    bias_batch_step: int = 0
+    bias_batch_step: int
     rows: int
     a_rows: tuple[int, ...]
     c_row_step: int
-    taps: int = 1
-    a_taps: tuple[int, ...] = (1, 0)
+    taps: int
+    a_taps: tuple[int, ...]
     run: int
     columns: int
 
@@ -139,10 +136,10 @@ class Products:
         return matrices.depth * ceil_div(matrices.columns, self._panel_width) * self._panel_width
 
     def _packed_size(self, matrices: _Matrices) -> int:
-        return matrices.count * self._matrix_size(matrices)
+        return matrices.batches * self._matrix_size(matrices)
 
     def _pack(self, call: od.OpCall, b: Operand, matrices: _Matrices, packed: Operand) -> od.Tiling:
-        each = matrices.count, matrices.depth * matrices.columns
+        each = matrices.batches, matrices.depth * matrices.columns
         args = b, packed, each, matrices.rows, matrices.depth, matrices.columns, matrices.column_step
         return od.Tiling(
             key=Key.PACK, block_dim=block_count(call.device, self._packed_size(matrices)), args=args
@@ -171,7 +168,7 @@ class Products:
         by_panel = product.columns > product.rows
         activation = gemm.ACTIVATIONS.index(call.attrs["activation"])
         buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
-        args = *buffers, *astuple(product), chunk_rows, by_panel, activation
+        args = *buffers, *product, chunk_rows, by_panel, activation
         return od.Tiling(
             key=Key.GEMM, block_dim=1 if blocks == 1 else min(units, blocks * BLOCKS_PER_CORE), args=args
         )
@@ -184,13 +181,14 @@ class Products:
     def _tile_matmul(self, call: od.OpCall) -> list[od.Tiling]:
         (a, b, _, residual), (c,) = call.inputs, call.outputs
         matrices = _right_factor(b.shape)
-        plain = _matmul_product(call, matrices.depth * matrices.columns)
-        if b.format is ND and plain.columns == 1 and plain.run >= call.device.vector_width:
-            return [_dot_rows(call, plain)]
-        if b.format is ND and plain.rows == 1:
-            return [_scale_rows(call, plain)]
-        if b.format is ND and plain.rows <= gemm.MAX_ROWS:
-            return [replace(self._multiply(call, a, b, residual, c, plain), key=Key.GEMM_PACKING)]
+        if b.format is ND:
+            plain = _matmul_product(call, matrices.depth * matrices.columns)
+            if plain.columns == 1 and plain.run >= call.device.vector_width:
+                return [_dot_rows(call, plain)]
+            if plain.rows == 1:
+                return [_scale_rows(call, plain)]
+            if plain.rows <= gemm.MAX_ROWS:
+                return [replace(self._multiply(call, a, b, residual, c, plain), key=Key.GEMM_PACKING)]
         packed, packing = self._packed(call, b, matrices)
         product = _matmul_product(call, self._matrix_size(matrices))
         return [*packing, self._multiply(call, a, packed, residual, c, product)]
@@ -227,11 +225,11 @@ def _matmul_product(call: od.OpCall, matrix_size: int) -> _Product:
     depth, columns = matrices.depth, matrices.columns
     a_batches: tuple[int, ...]
     b_batches: tuple[int, ...]
-    if matrices.count == 1:  # then all rows of all of A's matrices are one tall matrix
+    if matrices.batches == 1:  # then all rows of all of A's matrices are one tall matrix
         rows, a_batches, b_batches = c.size // columns, (1, 0), (1, 0)
     else:
         rows = math.prod(a.shape[-2:-1])
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        batch = c.shape[: max(len(a.shape), len(b.shape)) - 2]
         a_batches = walk(batch, [step * rows * depth for step in broadcast(a.shape[:-2], len(batch))])
         b_batches = walk(batch, [step * matrix_size for step in broadcast(b.shape[:-2], len(batch))])
     return _Product(
@@ -239,9 +237,12 @@ def _matmul_product(call: od.OpCall, matrix_size: int) -> _Product:
         a_batches=a_batches,
         b_batches=b_batches,
         c_batch_step=rows * columns,
+        bias_batch_step=0,
         rows=rows,
         a_rows=(rows, depth),
         c_row_step=columns,
+        taps=1,
+        a_taps=(1, 0),
         run=depth,
         columns=columns,
     )
@@ -299,7 +300,7 @@ def _multiply_scalars(
     activation = "none" if c.dtype.kind == "u" else call.attrs["activation"]
     buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
     blocks = block_count(call.device, c.size * product.taps * product.run)
-    return od.Tiling(block_dim=blocks, args=(*buffers, *astuple(product), gemm.ACTIVATIONS.index(activation)))
+    return od.Tiling(block_dim=blocks, args=(*buffers, *product, gemm.ACTIVATIONS.index(activation)))
 
 
 def _tile_scalar_matmul(call: od.OpCall) -> list[od.Tiling]:

@@ -1,6 +1,5 @@
 """Strided indexing. A walk is tiling data: (extent, stride) pairs, the fastest axis first."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -43,34 +42,44 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def contiguous(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    """Return the strides of a tensor in C order."""
+    strides, stride = [], 1
+    for extent in reversed(shape):
+        strides.append(stride)
+        stride *= extent
+    return strides[::-1]
 
 
 def broadcast(shape: Sequence[int], rank: int) -> list[int]:
-    """The strides of a contiguous tensor that is broadcast to this rank."""
-    strides = [0 if extent == 1 else stride for extent, stride in zip(shape, contiguous(shape), strict=True)]
-    return [0] * (rank - len(shape)) + strides
+    """Return the strides of a contiguous tensor that is broadcast to this rank."""
+    strides, stride = [0] * max(rank, len(shape)), 1
+    for axis in range(-1, -len(shape) - 1, -1):
+        if shape[axis] != 1:
+            strides[axis] = stride
+            stride *= shape[axis]
+    return strides
 
 
 def merged(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]]:
-    """The fewest axes, each as (extent, a stride for each tensor), that visit the same elements in order."""
+    """Return the fewest axes, each as an extent and each tensor's stride, that visit the same elements in order."""
     axes: list[tuple[int, ...]] = []
-    for extent, *steps in zip(shape, *strides, strict=True):
-        if extent == 1:
+    for axis in zip(shape, *strides, strict=True):
+        if (extent := axis[0]) == 1:
             continue
-        if axes and all(outer == extent * step for outer, step in zip(axes[-1][1:], steps, strict=True)):
-            extent *= axes.pop()[0]
-        axes.append((extent, *steps))
+        if axes and axes[-1][1:] == tuple([extent * step for step in axis[1:]]):
+            axis = extent * axes.pop()[0], *axis[1:]
+        axes.append(axis)
     return axes
 
 
 def walk(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    return tuple(number for axis in reversed(merged(shape, strides)) for number in axis) or (1, 0)
+    """Return the walk that visits a tensor of these strides in C order."""
+    return sum(reversed(merged(shape, strides)), ()) or (1, 0)
 
 
 def walk_of(axes: Sequence[tuple[int, ...]], tensor: int) -> tuple[int, ...]:
     """The walk of one tensor over merged axes."""
-    return walk([axis[0] for axis in axes], [axis[1 + tensor] for axis in axes])
+    return walk([axis[0] for axis in axes], [axis[1 + tensor] for axis in axes]) if axes else (1, 0)
 
 
 def block_count(device: DeviceInfo, elements: int, units: int | None = None) -> int:
@@ -83,7 +92,7 @@ def block_count(device: DeviceInfo, elements: int, units: int | None = None) -> 
 
 def nothing(like: Operand) -> Operand:
     """An empty buffer, to stand for an absent input."""
-    return dataclasses.replace(like, shape=(0,), nbytes=0)
+    return Operand(like.io_type, like.position, (0,), like.dtype, like.format, 0, like.offset)
 
 
 def as_integers(operand: Operand) -> Operand:
