@@ -58,6 +58,7 @@ def environment(request, tmp_path_factory):
                 "opaque",
                 "bare",
                 "bare_nhwc",
+                "sigmoid_only",
                 "checked_tuned",
                 "small_tuned",
                 "watched",

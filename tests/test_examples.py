@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import exports
 import support
 
 DOCUMENTS = [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
@@ -68,3 +69,14 @@ def test_every_name_that_stands_for_one_of_canns_imports():
         assert (
             last in holder.__all__ if inspect.ismodule(holder) else last in fields or hasattr(holder, last)
         ), name
+
+
+@pytest.mark.extras
+def test_the_chat_remembers_its_earlier_turns():
+    questions = "What is the capital of France?", "And of Italy?"
+    printed = support.output_of(
+        support.ROOT / "examples/chat.py", *questions, "--model", exports.smollm_path()
+    )
+    first, second = printed.splitlines()
+    assert "Paris" in first
+    assert "Rome" in second

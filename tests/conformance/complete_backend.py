@@ -4,8 +4,8 @@ The core cannot address its memory. `complete` borrows the interpreter of `cpu_r
 `complete_add` has only an Add in a language of its own.
 """
 
-import struct
 import dataclasses
+import struct
 import threading
 import time
 from typing import NamedTuple

@@ -208,11 +208,11 @@ def run_at_length(model, length):
     np.testing.assert_array_equal(model.run({"x": x})["y"], np.maximum(x, 0))
 
 
-def test_at_the_memory_limit_plans_for_old_shapes_make_room(real):
+def test_at_the_memory_limit_idle_models_make_room(real):
     real.set_memory_limit(2**16)
-    models = [relu_model(real), relu_model(real)]
-    for step in range(40):  # each plan takes at most an eighth of the limit, and at least half of that
-        run_at_length(models[step % 2], 1024 - step % 30)
+    models = [relu_model(real) for _ in range(12)]
+    for step in range(40):  # each model's arena takes an eighth of the limit
+        run_at_length(models[step % 12], 1024 - step % 30)
     assert 2**15 < real.memory_stats().allocated <= 2**16
     whole = real.empty(2**16, np.uint8)
     with pytest.raises(od.OutOfMemoryError):
@@ -221,15 +221,37 @@ def test_at_the_memory_limit_plans_for_old_shapes_make_room(real):
     run_at_length(models[0], 1024)
 
 
-def test_the_plan_that_was_used_longest_ago_is_evicted_first(real):
-    model, sizes = relu_model(real), {}
-    for length in (2**10, 2**11, 2**12, 2**10):
-        before = real.memory_stats().allocated
+def test_all_sizes_share_one_arena(real):
+    run_at_length(model := relu_model(real), 2**12)
+    for_the_longest = real.memory_stats().allocated
+    for length in range(2, 2**12, 97):
         run_at_length(model, length)
-        sizes.setdefault(length, real.memory_stats().allocated - before)
-    real.set_memory_limit(sum(sizes.values()))
-    tensor = real.empty(64, np.uint8)
-    assert real.memory_stats().allocated - tensor.nbytes == sizes[2**10] + sizes[2**12]
+    assert real.memory_stats().allocated == for_the_longest > 0
+
+
+def test_a_size_that_fits_the_memory_limit_only_exactly_runs(real):
+    real.set_memory_limit(2 * 4 * 1100 + 1024)
+    run_at_length(relu_model(real), 1100)
+
+
+def test_no_constant_is_kept_for_each_size(real):
+    text = """(float[n] x) => (float[n] y) { n = Shape(x)  square = Concat<axis=0>(n, n)
+        ones = Expand(one, square)  mask = Trilu(ones)  y = MatMul(x, mask) }"""
+    model = opdock.onnx.load(graphs.model_from(text, one=np.float32([1])), real)
+    for length in range(200, 232):
+        assert model.run({"x": np.ones(length, "f4")})["y"].tolist() == [*range(1, length + 1)]
+    assert real.memory_stats().allocated < 4 * 4 * 232**2
+
+
+def test_constants_that_are_folded_from_values_count_towards_the_limit(real):
+    """A float that decides a shape gets a graph for each of its values, here with a mebibyte of constants."""
+    text = """(float[1] x, float end) => (float[] y) { r = Range(zero, end, one)  y = Add(x, r) }"""
+    proto = graphs.model_from(text, zero=np.float32(0), one=np.float32(1))
+    model = opdock.onnx.load(proto, real, cache_bytes=6 * 2**20)
+    for end in range(2**18 - 20, 2**18):
+        assert model.run({"x": [1], "end": end})["y"][-1] == end
+        assert real.memory_stats().allocated <= 7 * 2**20
+    assert real.memory_stats().allocated >= 3 * 2**20
 
 
 def test_a_request_that_can_never_fit_evicts_no_plan(real):

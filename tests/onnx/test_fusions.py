@@ -12,6 +12,8 @@ from support import assert_close, graphs
 from support.graphs import normal
 
 SCALARS = {"half": 0.5, "one": 1, "two": 2, "root": 2**0.5, "inverse_root": 0.5**0.5, "epsilon": 1e-5}
+SCALARS |= {"zero": 0, "three": 3, "cubic": 0.044715, "slope": (2 / math.pi) ** 0.5}
+SCALARS |= {"lowest": np.finfo(np.float32).min, "minus_infinity": -np.inf}
 WEIGHTS = {name: np.float32(value) for name, value in SCALARS.items()} | {
     "w": normal(4, 4),
     "v": normal(4),
@@ -21,6 +23,10 @@ WEIGHTS = {name: np.float32(value) for name, value in SCALARS.items()} | {
     "pads": np.array([0, 1, 2, 0, 0, 0, 1, 3]),
     "tall": np.array([320, 4]),
     "deep": np.array([10, 1, 1, 1, 1]),
+    "sees": np.tri(4, dtype=bool),
+    "sees_little": np.tri(4, k=-1, dtype=bool),
+    "repeating": np.tile(normal(4, 2), 2),
+    **{name: np.array([at]) for name, at in {"first": 0, "middle": 2, "end": 4, "last_axis": 3}.items()},
     "var": np.abs(normal(4)),
 }
 CONV = "c = Conv<pads=[1,1,1,1]>(x, k)"
@@ -34,6 +40,11 @@ def layer_norm(axis=-1, square="Pow(d, two)", scale="v"):
 def attention(scores, x="x", y="y", axis=-1):
     return f"""t = Transpose<perm=[0,1,3,2]>({x}) p = MatMul({x}, t) {scores}
         s = Softmax<axis={axis}>(m) {y} = MatMul(s, {x})"""
+
+
+def rotary(table):
+    return f"""low = Slice(x, first, middle, last_axis) high = Slice(x, middle, end, last_axis) n = Neg(high)
+        t = Concat<axis=3>(n, low) a = Mul(x, {table}) b = Mul(t, {table}) y = Add(a, b)"""
 
 
 SPELT_OUT = {"ReduceMean": 2, "Sub": 1, "Pow": 1, "Add": 2, "Sqrt": 1, "Div": 1, "Mul": 1}
@@ -60,6 +71,36 @@ CASES = {
         f"h = {HEADS}(x) {attention('m = Identity(p)', 'h', 'a')} y = {HEADS}(a)",
         {"Attention": 1},
     ),
+    "attention with a boolean mask": (
+        attention("m = Where(sees, p, lowest)"),
+        {"Attention": 1},
+    ),
+    "attention whose masked rows are cleared": (
+        """t = Transpose<perm=[0,1,3,2]>(x) a = Mul(x, half) b = Mul(t, half) p = MatMul(a, b)
+        bias = Where(sees_little, zero, minus_infinity) m = Add(p, bias) s = Softmax(m)
+        bad = IsNaN(s) safe = Where(bad, zero, s) y = MatMul(safe, x)""",
+        {"Attention": 1},
+    ),
+    "no attention where a small number replaces scores": (
+        attention("m = Where(sees, p, two)"),
+        {"MatMul": 2, "Softmax": 1, "Transpose": 1, "Where": 1},
+    ),
+    "rms norm": (
+        "s = Pow(x, two) q = ReduceMean<axes=[-1]>(s) e = Add(q, epsilon) r = Sqrt(e) i = Div(one, r) "
+        "n = Mul(x, i) y = Mul(v, n)",
+        {"RMSNorm": 1},
+    ),
+    "silu": ("g = Sigmoid(x) y = Mul(g, x)", {"Swish": 1}),
+    "gelu by tanh": (
+        "c = Pow(x, three) k3 = Mul(c, cubic) s = Add(x, k3) a = Mul(s, slope) t = Tanh(a) g = Add(t, one) "
+        "p = Mul(x, half) y = Mul(p, g)",
+        {"GeluTanh": 1},
+    ),
+    "rotary embedding": (rotary("repeating"), {"RotaryEmbedding": 1}),
+    "no rotary embedding with an angle for each element": (
+        rotary("w"),
+        {"Slice": 2, "Neg": 1, "Concat": 1, "Mul": 2, "Add": 1},
+    ),
     "no attention with a softmax down the queries": (
         attention("m = Identity(p)", axis=2),
         {"MatMul": 2, "Softmax": 1, "Transpose": 1},
@@ -76,7 +117,7 @@ CASES = {
     ),
     "batch norm": (
         f"{CONV} b = BatchNormalization(c, v, var, v, var) s = Sum(b, x) y = Relu(s)",
-        {"Conv2D": 1, "Transpose": 3},
+        {"Conv2D": 1, "Transpose": 2},
     ),
     "no folding of a constant minus a convolution": (
         f"{CONV} y = Sub(channel, c)",
@@ -122,6 +163,18 @@ def test_what_is_fused(case):
         assert device.fallbacks == operators
     with od.open("numba_fast", fallback="error") as device:
         assert_agrees(device, nodes)
+
+
+def test_a_backend_that_has_no_preference_keeps_its_images_as_they_are():
+    with od.open("bare", fallback="allow") as device:
+        assert_agrees(device, CASES["images stay channels-last"][0])
+        assert "Transpose" not in device.fallbacks
+
+
+def test_no_fusion_takes_work_from_a_kernel_to_a_fallback():
+    with od.open("sigmoid_only", fallback="allow") as device:
+        assert_agrees(device, CASES["silu"][0])
+        assert device.fallbacks == {"Mul": 1}
 
 
 @pytest.mark.parametrize("hidden", [-1e9, -1e12, np.finfo(np.float32).min, -np.inf])

@@ -1,5 +1,6 @@
 """ONNX's own node cases, through `opdock.onnx.Backend`."""
 
+import dataclasses
 import re
 import tomllib
 import warnings
@@ -62,6 +63,23 @@ def test_all_pass_but_those_that_are_listed(backend):
     passing = outcomes.keys() - LISTED.keys()
     counts = len(passing), len(outcomes), len(passing - {case.name for case in fell_back})
     assert counts == documented_counts()
+
+
+def with_open_sizes(case):
+    """Return a case whose model declares no size, so that each of 2 or more is a symbol."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for item in model.graph.input:
+        for size in item.type.tensor_type.shape.dim:
+            size.Clear()
+    return dataclasses.replace(case, model=model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu_ref", "numba_fast"])
+def test_the_same_pass_with_symbolic_sizes(backend):
+    with od.open(backend, fallback="allow") as device:
+        outcomes = {case.name: outcome(with_open_sizes(case), device) for case in cases()}
+    assert {name: each for name, each in outcomes.items() if each != "passes"} == LISTED
 
 
 def documented_counts():

@@ -173,6 +173,14 @@ SMALL_CONSTANTS = [
 """The interpreter is slow, so small tensors must reach every path."""
 
 
+class SigmoidOnly(opdock_cpu_ref.CpuRef):
+    @plugin.hookimpl
+    def opdock_register_ops(self, device, registry):
+        for implementation in opdock_numba_fast.tuned.implementations(device.info.vector_width):
+            if implementation.op_type == "Sigmoid":
+                registry.add(implementation)
+
+
 class SmallTuned(CheckedTuned):
     """Only for a process of its own."""
 
@@ -261,3 +269,4 @@ class Planted(opdock_cpu_ref.CpuRef):
 
 opaque, bare, checked_tuned, watched, scripted = Opaque(), Bare(), CheckedTuned(), Watched(), Scripted()
 small_tuned, planted, bare_nhwc = SmallTuned(), Planted(), BareChannelsLast()
+sigmoid_only = SigmoidOnly()

@@ -63,7 +63,8 @@ class Executor:
                     entry, given, on_host
                 )
         finally:
-            self._idle.append(worker)
+            if worker.finish():
+                self._idle.append(worker)
             self.planner.device._context.pool.collect()  # the caller's arrays that the device has used
             self.trim()
 
@@ -117,7 +118,7 @@ class Executor:
                 self.variants.drop(*older.pop(0))
             elif not self._drop_idle_worker(keep=1):
                 for variant in latest.values():
-                    variant.keep_last_specialization()
+                    variant.keep_specializations(1)
                 break
         self.planner.device._context.pool.trim()
 

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,8 @@ import numpy as np
 from opdock.operators.definition import Array
 from opdock.plugin import TensorSpec
 from opdock.plugin.errors import ModelError
+
+PIECE_BYTES = 2**22
 
 
 class MappedFile:
@@ -56,3 +59,10 @@ class MappedArray(NamedTuple):
         """Return the elements as a read-only array, which must not outlive the work that needs it."""
         data = self.file.map(self.start, self.start + self.spec.nbytes)
         return data.view(self.spec.dtype).reshape(self.spec.shape)
+
+    def pieces(self) -> Iterator[tuple[int, Array]]:
+        """Yield the elements as flat arrays, each with the index of its first, so that few are mapped at once."""
+        itemsize, nbytes = self.spec.dtype.itemsize, self.spec.nbytes
+        for done in range(0, nbytes, PIECE_BYTES):
+            data = self.file.map(self.start + done, self.start + min(done + PIECE_BYTES, nbytes))
+            yield done // itemsize, data.view(self.spec.dtype)

@@ -134,7 +134,7 @@ class Program:
             for cache, longer in appends.items()
         ]
         self.outputs = [
-            Output(name, self._port(value), given.get(_storage_of(value)), value.sizes is not None)
+            Output(name, self._port(value), given.get(self._storage_of(value)), value.sizes is not None)
             for name, value in graph.outputs.items()
             if name not in graph.stored_outputs
         ]
@@ -166,8 +166,14 @@ class Program:
         self.fixed_bindings.append(binding)
         return len(self.fixed_bindings) - 1
 
+    def _storage_of(self, value: Value) -> Value:
+        """Return the input, feed or result at whose first byte a value starts."""
+        while value.op in (view, append) and value not in self._slots:
+            value = value.sources[0]
+        return value
+
     def _slot_of(self, value: Value) -> int:
-        value = _storage_of(value)
+        value = self._storage_of(value)
         return self._slots[value if value in self._slots else (value.node, value.index)]
 
     def _port(self, value: Value) -> Port:
@@ -248,12 +254,6 @@ class Program:
                 if last_steps[slot] == step and slot in alive and slot not in leaving:
                     self.events.append(Event(slot, alive.pop(slot), False))
         self.varies[0] = any(self.varies)
-
-
-def _storage_of(value: Value) -> Value:
-    """Return the value at whose first byte this one starts."""
-    value = base_of(value)
-    return value.sources[0] if value.op is append else value
 
 
 def _feed(value: Value, table: SizeTable) -> Callable[[Sizes], Array]:

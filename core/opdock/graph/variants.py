@@ -15,8 +15,8 @@ from opdock.graph.size_table import SizeTable
 
 MAX_VARIANTS = 32
 """An entry point keeps this many graphs, and drops the one that was used longest ago for another."""
-MAX_SPECIALIZATIONS = 128
-"""A graph keeps its tiled calls for this many sets of sizes."""
+MAX_SPECIALIZATIONS, SPECIALIZATION_BYTES = 128, 2**25
+"""A graph keeps its tiled calls for this many sets of sizes, or for as many as take about this much room."""
 
 Key = tuple[Description, ...]
 _UNFIT = object()
@@ -61,15 +61,14 @@ class Variant:
         if (sizes := self._sizes_for([number for _, numbers in key for number in numbers])) is None:
             return _UNFIT
         self.specializations[key] = made = self.program and self.program.specialize(sizes)
-        if len(self.specializations) > MAX_SPECIALIZATIONS:
-            with suppress(KeyError):
-                self.specializations.popitem(last=False)
+        room = SPECIALIZATION_BYTES // made.nbytes if made and made.nbytes else MAX_SPECIALIZATIONS
+        self.keep_specializations(min(max(room, 2), MAX_SPECIALIZATIONS))
         return made
 
-    def keep_last_specialization(self) -> None:
-        """Drop its tiled calls for all sizes but the last."""
+    def keep_specializations(self, count: int) -> None:
+        """Drop its tiled calls for all sets of sizes but the last few."""
         with suppress(KeyError):  # another thread may be doing the same
-            while len(self.specializations) > 1:
+            while len(self.specializations) > count:
                 self.specializations.popitem(last=False)
 
 

@@ -71,7 +71,12 @@ class Weights:
                 return shared
         # The tensor comes first, so that a constant which is too large is refused quickly.
         tensor = self._device.empty(constant.shape, constant.dtype)
-        self._device.copy(tensor, evaluate([constant])[0])
+        if constant.mapped:
+            flat = tensor.reshape(-1)
+            for first, piece in constant.mapped.pieces():
+                self._device.copy(flat[first : first + piece.size], piece)
+        else:
+            self._device.copy(tensor, evaluate([constant])[0])
         return tensor
 
 

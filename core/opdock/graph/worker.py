@@ -60,16 +60,27 @@ class Worker:
         return 0 if (arena := self._arena) is None else arena.nbytes
 
     def begin(self, timeout: float | None) -> None:
-        """Start a run that may take so many seconds, whatever an earlier one has left behind."""
+        """Start a run that may take so many seconds."""
         self.timeout, self._deadline = timeout, time.monotonic() + (timeout or math.inf)
-        self.stream._timeline.discard_leftovers()
+
+    def finish(self) -> bool:
+        """End a run however it went, and return whether the worker can take another at once.
+
+        It cannot while cancelled work is still in its last block, which may take any time.
+        """
+        timeline = self.stream._timeline
+        if not timeline.is_idle:
+            timeline.cancel()
+            return False
+        timeline.forget_failure()
         # A run writes all that it reads of the arena, so an earlier failure there is of no concern.
         if self._arena is not None and (lease := self._arena._lease()).damage:
             lease.set_damage(())
+        return True
 
     def release(self) -> None:
         """Give its memory back."""
-        self._layouts = WeakKeys()
+        self._layouts.clear()
         self._arena = self._mapped = None
 
     def check_time(self) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import onnx
+
 from opdock.graph.building import call, is_narrow, widen
 from opdock.graph.ir import Value, name_after
 from opdock.graph.run_values import SEQUENCE
@@ -34,7 +36,7 @@ from opdock.onnx.reader.nodes import (
     numbers,
     type_of,
 )
-from opdock.plugin import LaunchError, UnsupportedError
+from opdock.plugin import LaunchError, TensorSpec, UnsupportedError
 from opdock.plugin.errors import ModelError
 
 RULES = (
@@ -160,6 +162,13 @@ class Trace:
             if isinstance(wide, list):  # a deferred body would be handed the narrow inputs
                 return precision.narrow_outputs(node, inputs, wide)
         body = self._reader.standard_body(node, [type_of(x.spec if x else None) for x in inputs])
+        if (
+            not body
+            and onnx.defs.get_schema(node.op_type, node.opset, node.domain).has_context_dependent_function
+        ):
+            # Some bodies need a size, such as the number of channels. Asking for all fixes them by guards.
+            plain = [_with_plain_sizes(x.spec) if x else None for x in inputs]
+            body = self._reader.standard_body(node, [type_of(spec) for spec in plain])
         return self._called(node, body, values) if body else None
 
     def _called(self, node: Node, graph: Graph, values: Sequence[Value | None]) -> Lowered:
@@ -170,3 +179,7 @@ class Trace:
         return Deferred(
             lambda executor, given: executor.run_graph(graph, control.arguments(node, graph, given)), slice(0)
         )
+
+
+def _with_plain_sizes(spec: TensorSpec) -> TensorSpec:
+    return spec._replace(shape=tuple(map(int, spec.shape))) if spec.ndim else spec

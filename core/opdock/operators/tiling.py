@@ -43,7 +43,7 @@ def tile(
         if isinstance(error, Error) or is_interrupt(error):
             raise
         raise _tiling_error(call, f"raised {type(error).__name__}: {error}") from error
-    if not isinstance(tilings, list | tuple) or not all([isinstance(tiling, Tiling) for tiling in tilings]):
+    if not isinstance(tilings, list | tuple) or not all(isinstance(tiling, Tiling) for tiling in tilings):
         raise _tiling_error(call, f"gave {tilings!r}; return a list of od.Tiling, one for each launch")
     launches = [_launch(call, implementation, tiling, device) for tiling in tilings]
     written, uses_workspace = set(), False

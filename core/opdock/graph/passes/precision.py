@@ -37,13 +37,25 @@ def widen_attention(graph: Graph, target: Target) -> Graph:
     """
 
     def widened(product: Value, uses: Uses) -> Value | None:
-        if not _is_product_of_narrow_softmax(product):
-            return None
         weights, *others = product.inputs
-        wide_weights = altered(weights, _wide_scores(weights.inputs[0], _MAX_SCORE_STEPS))
+        if not is_narrow(product) or not (wide_weights := _wide_weights(weights)):
+            return None
         return cast(altered(product, wide_weights, *(x and widen(x) for x in others)), product.dtype)
 
     return rewritten(graph, {ops.matmul: [widened]})
+
+
+def _wide_weights(weights: Value) -> Value | None:
+    """Return a softmax as float32, with the step that clears its masked rows, or None if it is no softmax."""
+    if weights.op is ops.softmax:
+        return altered(weights, _wide_scores(weights.inputs[0], _MAX_SCORE_STEPS))
+    if weights.op is not ops.where or weights.inputs[2].op is not ops.softmax:
+        return None
+    condition, zero, softmax = weights.inputs
+    wide = _wide_weights(softmax)
+    if condition.op is ops.isnan and condition.inputs[0] is softmax:
+        condition = altered(condition, wide)
+    return altered(weights, condition, widen(zero), wide)
 
 
 def _wide_scores(x: Value, steps: int) -> Value:
@@ -62,10 +74,6 @@ def _wide_factor(x: Value, steps: int) -> Value:
     if not steps or x.follows_from_sizes or x.op not in _FACTOR_OPERATORS:
         return widen(x)
     return altered(x, *(_wide_factor(source, steps - 1) for source in x.inputs))
-
-
-def _is_product_of_narrow_softmax(value: Value) -> bool:
-    return value.op is ops.matmul and is_narrow(value) and value.inputs[0].op is ops.softmax
 
 
 def widen_sums_of_squares(graph: Graph, target: Target) -> Graph:

@@ -132,7 +132,7 @@ class Task:
 class TaskList:
     """The unfinished tasks of one stream, and what others may ask of them. `Timeline` runs them.
 
-    A private one belongs to a model, whose runs take turns on it. Only a wait for that very stream raises
+    A private one belongs to one of a model's runs at a time. Only a wait for that very stream raises
     its failure, and its memory is nobody else's.
     """
 

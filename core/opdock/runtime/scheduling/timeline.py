@@ -413,11 +413,8 @@ class Timeline(TaskList):
             self._pending.append(self._last)
             self._defer(self._last)
 
-    def discard_leftovers(self) -> None:
-        """Leave nothing of an earlier user of a private stream: no work that still runs, and no failure."""
-        if self._pending:
-            self.cancel()
-            self.wait(self.tail())
+    def forget_failure(self) -> None:
+        """Let an idle private stream take new work, whether or not its last user saw its failure."""
         self._failure = None
 
     def _wind_down(self, task: Task, *held: Region) -> None:

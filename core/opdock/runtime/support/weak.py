@@ -31,6 +31,10 @@ class WeakKeys(Generic[K, V]):
     def __setitem__(self, key: K, value: V) -> None:
         self._entries[id(key)] = entry_lives_with(key, self._entries, id(key)), value
 
+    def clear(self) -> None:
+        """Drop every value now. Dropping the dictionary would wait for a collection, as its callbacks hold it."""
+        self._entries.clear()
+
 
 class WeakValues(Generic[K, V]):
     """A dictionary whose entries go when nothing else refers to their values."""

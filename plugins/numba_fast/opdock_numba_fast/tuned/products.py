@@ -26,6 +26,8 @@ from opdock_numba_fast.tuned.strides import (
 
 MULTIPLIES_PER_ELEMENT = 8
 """About this many multiplications take as long as one element of an elementwise operator."""
+ROWS_PER_CORE = 48
+"""With fewer rows than this, a core does too little with each panel that it fetches."""
 
 
 class Key(enum.IntEnum):
@@ -159,13 +161,17 @@ class Products:
             call.device, c.size * max(product.taps * product.run // MULTIPLIES_PER_ELEMENT, 1)
         )
         # If the panels are too few to keep every core busy, cut the rows further, evenly for all cores.
-        chunks = max(ceil_div(product.rows, gemm.MAX_ROWS), ceil_div(blocks, panels))
-        if chunks > 1 and panels * chunks < call.device.cores * BLOCKS_PER_CORE**2:
+        keeps_rows = _keeps_rows(call, b, product)
+        most_rows = gemm.MAX_ROWS // 2 if keeps_rows else gemm.MAX_ROWS
+        chunks = max(ceil_div(product.rows, most_rows), ceil_div(blocks, panels))
+        if keeps_rows:
+            chunks = ceil_div(chunks, call.device.cores) * call.device.cores
+        elif chunks > 1 and panels * chunks < call.device.cores * BLOCKS_PER_CORE**2:
             chunks += -chunks % (call.device.cores // math.gcd(panels, call.device.cores))
         chunk_rows = ceil_div(product.rows, chunks * gemm.TILE_ROWS) * gemm.TILE_ROWS
         units = panels * ceil_div(product.rows, chunk_rows)
         # Neighbouring units go to one core, so let them share the larger of the two factors.
-        by_panel = product.columns > product.rows
+        by_panel = not keeps_rows and product.columns > product.rows
         activation = gemm.ACTIVATIONS.index(call.attrs["activation"])
         buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
         args = *buffers, *product, chunk_rows, by_panel, activation
@@ -211,6 +217,17 @@ class Products:
         packed, packing = self._packed(call, w, _filters(w.shape))
         launches = winograd.launches(call, x, packed, residual, images.output, self._panel_width)
         return images.around([*packing, *launches])
+
+
+def _keeps_rows(call: od.OpCall, b: Operand, product: _Product) -> bool:
+    """Return whether each core should keep some rows of A in its own cache, and go through all of B.
+
+    That suits a dense layer on many rows, whose weights stay in the shared cache. A core then also reads mostly
+    the rows that it wrote in the layer before.
+    """
+    is_dense_layer = b.format is not ND and len(b.shape) <= 2 and product.batches == 1
+    has_rows_for_all = product.rows >= ROWS_PER_CORE * call.device.cores
+    return is_dense_layer and has_rows_for_all and b.nbytes <= call.device.cache_bytes // 8
 
 
 def _as_stored(packed: Operand) -> Operand:
