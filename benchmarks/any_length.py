@@ -1,7 +1,7 @@
 """Measure models on shapes that keep changing: new lengths, ragged queries, decoding, and peak memory.
 
-Each figure comes from a fresh process, and the contenders take turns. It needs the `bench` extra, and its first
-run exports SmolLM2 and BERT-base, which takes a few minutes.
+Each figure comes from a fresh process, and the contenders take turns. It needs the `bench` extra, and its
+first run exports SmolLM2 and BERT-base, which takes a few minutes.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The jobs of `any_length.py`. Each prints one figure, and imports nothing that its contender does not need."""
+"""The jobs of `any_length.py`. Each prints one figure, and imports only what its contender needs."""
 
 import os
 import random
@@ -95,7 +95,7 @@ def decode(name: str, path: str, prompt: str) -> float:
 
 
 def memory(name: str, path: str, count: str) -> float:
-    """Return the peak resident megabytes after so many shapes: an encoder's queries, or a decoder's tokens."""
+    """Return the peak resident megabytes after so many queries of an encoder, or tokens of a decoder."""
     model = Contender(name, path)
     if "position_ids" in model.shapes:
         feed = model.decoder(in_a_session=False)

@@ -1,4 +1,4 @@
-"""The models that the benchmarks and the tests export from torch. Each is exported once, into the user's cache."""
+"""The models that the benchmarks and the tests export from torch, once, into the user's cache."""
 
 import subprocess
 import sys
@@ -48,7 +48,7 @@ def bert_path() -> Path:
 
 
 def with_all_bits(path: Path, folder: Path) -> Path:
-    """Write a copy of a model into a folder, with each matrix changed a little so that it needs all 32 bits."""
+    """Copy a model into a folder, with each matrix changed a little so that it needs all 32 bits."""
     model, random = onnx.load(path), np.random.default_rng(0)
     for tensor in model.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) == 2:

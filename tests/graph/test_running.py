@@ -146,8 +146,9 @@ def test_a_run_that_times_out_is_cancelled_and_the_next_one_works(gated):
 
 
 def test_a_timeout_ends_a_loop_without_end(real):
-    text = """(float x) => (float y) { y = Loop("", "", x) <body = b (int64 i, bool go, float a) => (bool on, float b)
-        { on = Identity(go)  b = Identity(a) }> }"""
+    text = """(float x) => (float y) { y = Loop("", "", x)
+        <body = b (int64 i, bool go, float a) => (bool on, float b) {
+            on = Identity(go)  b = Identity(a) }> }"""
     with pytest.raises(od.TimeoutError):
         opdock.onnx.load(graphs.model_from(text), real).run({"x": 1}, timeout=0.05)
 

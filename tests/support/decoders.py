@@ -36,7 +36,8 @@ _LAYER = (
     inverse# = Reciprocal(root#)  unit# = Mul(h#, inverse#)  n# = Mul(gain#, unit#)\n"""
     + "".join(_PROJECTED.replace("X", x) for x in "qkv")
     + "".join(_ROTATED.replace("X", x) for x in "qk")
-    + "present_#_key = Concat<axis=-2>(past_#_key, k_r#)  present_#_value = Concat<axis=-2>(past_#_value, v_t#)\n"
+    + "present_#_key = Concat<axis=-2>(past_#_key, k_r#)\n"
+    + "present_#_value = Concat<axis=-2>(past_#_value, v_t#)\n"
     + "".join(_REPEATED.replace("X", f"present_#_{x}") for x in ("key", "value"))
     + """kt# = Transpose<perm=[0,1,3,2]>(present_#_key_all#)  qs# = Mul(q_r#, scale)  ks# = Mul(kt#, scale)
     s# = MatMul(qs#, ks#)  masked# = Add(s#, bias)  p# = Softmax<axis=-1>(masked#)
@@ -57,7 +58,8 @@ def decoder(heads=4, shared_heads=2, *, names_its_lengths=True):
     def length(layer, kind):
         return "past" if names_its_lengths else f"s{layer}{kind}"
 
-    inputs = "int64[batch,sequence] input_ids, int64[batch,total] attention_mask, int64[batch,sequence] position_ids"
+    inputs = "int64[batch,sequence] input_ids, int64[batch,total] attention_mask"
+    inputs += ", int64[batch,sequence] position_ids"
     inputs += "".join(f", float[batch,{shared_heads},{length(i, x)},{DEPTH}] past_{i}_{x}" for i, x in caches)
     outputs = "".join(f", float[batch,{shared_heads},total,{DEPTH}] present_{i}_{x}" for i, x in caches)
     layers = "".join(_LAYER.replace("#", str(i)).replace("@", str(i + 1)) for i in range(LAYERS))
@@ -102,7 +104,7 @@ def decoder(heads=4, shared_heads=2, *, names_its_lengths=True):
 
 
 def step(old, new, batch=1, padding=None):
-    """Return the inputs for `new` tokens after `old` ones. Each row's first `padding` positions are masked."""
+    """Return the inputs for `new` tokens after `old` ones. Each row's first `padding` are masked."""
     positions = np.tile(np.arange(old, old + new), (batch, 1))
     mask = np.arange(old + new) >= np.reshape(padding or [0] * batch, (batch, 1))
     tokens = (7 * positions + 13 * np.arange(batch)[:, None]) % VOCABULARY

@@ -58,7 +58,7 @@ class SizeRanges:
                     )
 
     def _tie_caches(self, growing_axes: Mapping[str, int]) -> str | None:
-        """Give all caches one length. Return the input whose last axis counts the new tokens, if a mask follows."""
+        """Give all caches one length. If there is a mask, return the input that has the new tokens."""
         growing = {name: axis for name, axis in growing_axes.items() if name in self._outlines}
         if not growing:
             return None
@@ -75,7 +75,7 @@ class SizeRanges:
         return next((name for name in self._outlines if name != MASK and name not in growing), None)
 
     def corners(self) -> Iterator[Shapes]:
-        """Yield the input shapes at which each dimension is 0, 1, the least of the other sizes, or the greatest."""
+        """Yield the input shapes at which each dimension is 0, 1, 2 or at an end of its range."""
         ends = [
             sorted({*(size for size in sizes[:3] if size <= 2), sizes[0], sizes[-1]})
             for sizes in self._ranges.values()

@@ -1,4 +1,4 @@
-"""Build a graph: make constants, and apply operators to values. Constants and shapes are folded on the way."""
+"""Build a graph by applying operators to values. Constants and shapes are folded on the way."""
 
 import hashlib
 import math
@@ -29,7 +29,7 @@ FOLD_AT_ONCE = 1024
 
 
 def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
-    """Return a constant with a copy of the data, which programs may then keep whatever becomes of the original.
+    """Return a constant with a copy of the data, which programs may keep whatever becomes of the original.
 
     With a `key` nothing is copied, and the caller vouches that the data never change.
     """

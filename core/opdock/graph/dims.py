@@ -64,7 +64,7 @@ class SizeScope:
         return self.size_of(variable)
 
     def size_of(self, polynomial: Polynomial) -> int:
-        """Return a polynomial as an integer if it is constant, and else as the one `Dim` that stands for it."""
+        """Return a polynomial as an integer if it is constant, and else as its one `Dim`."""
         if (number := polynomials.as_integer(polynomial)) is not None:
             return number
         if (dim := self._dims.get(polynomial)) is None:
@@ -151,7 +151,7 @@ class SizeScope:
         return grows and polynomials.evaluate(polynomial, lambda _: SMALLEST_SYMBOL) >= bound
 
     def _solve(self, zero: Polynomial) -> bool:
-        """Replace the newest variable of a polynomial that is 0, if it can be solved for. No other needs it."""
+        """Solve an equation for its newest variable, on which no other depends, and replace that."""
         newest = max(polynomials.variables_of(zero))
         (monomial, sign), *others = (term for term in zero if newest in term[0])
         if others or len(monomial) > 1 or abs(sign) != 1:
@@ -269,7 +269,7 @@ def polynomial_of(size: Any) -> Polynomial:
 
 
 def hint_of(size: int) -> int:
-    """Return a size's value in the run that is being traced. No result may depend on it, as it has no guard."""
+    """Return a size's value in the traced run. No result may depend on that, as it has no guard."""
     dim: Any = size
     return dim.hint if type(dim) is Dim else size
 

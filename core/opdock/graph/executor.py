@@ -69,7 +69,7 @@ class Executor:
             self.trim()
 
     def drop_outdated(self) -> None:
-        """Drop every graph if a kernel, tiling or shape rule of the user's has changed. Random series go on."""
+        """Drop every graph if a kernel, tiling or shape rule of the user's has changed."""
         if not self._compiler.is_current():
             with self.variants.tracing:
                 self.variants.by_entry = {}
@@ -89,7 +89,7 @@ class Executor:
         self._compiler.forget()
 
     def evict_oldest(self) -> bool:
-        """Free an idle arena, or else the graph that was used longest ago, and return whether there was one."""
+        """Free an idle arena, or else the least recently used graph, and return whether there was one."""
         if self._drop_idle_worker(keep=0):
             return True
         for entry, variant in self._by_age()[:1]:
@@ -100,7 +100,7 @@ class Executor:
     def trim(self) -> None:
         """Drop what was used longest ago until the rest is within the limit.
 
-        The last run's arena stays, and so does each entry point's last graph, whose constants are the weights.
+        The last run's arena stays, and so does each entry point's last graph, which has the weights.
         """
         bound = self._kept_bytes + self.variants.added_bytes
         if bound + sum([worker.nbytes for worker in self._idle]) <= self._cache_bytes:

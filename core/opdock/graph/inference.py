@@ -32,7 +32,7 @@ def bind(
 
 
 def _hint_of_fixed_sign(size: int) -> int:
-    """Return a size's hint, with a guard on its sign, which is all that the check of an attribute looks at."""
+    """Return a size's hint, with a guard on its sign, which is all that an attribute's check looks at."""
     return hint_of(size) if size >= 0 else min(hint_of(size), -1)
 
 

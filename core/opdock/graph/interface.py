@@ -44,7 +44,7 @@ class Interface:
     def checked(
         self, inputs: Any, saved: Mapping[str, Any], device: Device | None, carried: Collection[str] = ()
     ) -> dict[str, Any]:
-        """Return a run's inputs as the model takes them. Those that a session has `carried` may be left out."""
+        """Return a run's inputs as the model takes them. Those that are `carried` may be left out."""
         if not isinstance(inputs, Mapping):
             raise self._refusal(
                 f"the inputs are of type {type(inputs).__name__}, not a dict by name", carried

@@ -97,7 +97,7 @@ class Value:
 
     @property
     def fits_a_tensor(self) -> bool:
-        """Whether a device can hold it. Sequences, strings and numbers of the rarer types stay on the host."""
+        """Whether a device can hold it. Sequences, strings and the rarer types stay on the host."""
         return is_tensor_dtype(self.spec.dtype)
 
 
@@ -109,7 +109,7 @@ class Graph:
     outputs: dict[str, Value]
     scope: SizeScope
     caches: dict[Value, int] = field(default_factory=dict)
-    """The inputs that have room to grow along their first axis, each with the axis that the model calls that."""
+    """The inputs that have room to grow along their first axis, each with the model's number for it."""
     stored_outputs: Collection[str] = ()
     """The outputs that are such an input after it has grown, and so have its order of axes."""
     _computed: list[Value] | None = field(default=None, repr=False)
@@ -137,7 +137,7 @@ class Graph:
 
 
 def in_order(outputs: Iterable[Value], enter: Callable[[Value], bool] = lambda value: True) -> list[Value]:
-    """Return every value that the outputs need, each after its inputs. Only entered values add their inputs."""
+    """Return every value that the outputs need, each after its inputs. Only entered ones add theirs."""
     ordered: dict[Value, None] = {}
     seen: set[Value] = set()
     stack = [*outputs][::-1]

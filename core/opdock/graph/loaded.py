@@ -62,7 +62,7 @@ class LoadedModel:
 
     @property
     def is_split(self) -> bool:
-        """Whether a graph that it has compiled ends at a break, so that its later shapes depend on the data."""
+        """Whether a graph that it has compiled ends at a break, after which shapes depend on the data."""
         by_entry = self.contents.executor.variants.by_entry.copy()
         return any(variant.graph_break for variants in by_entry.values() for variant in variants)
 

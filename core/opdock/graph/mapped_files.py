@@ -61,7 +61,7 @@ class MappedArray(NamedTuple):
         return data.view(self.spec.dtype).reshape(self.spec.shape)
 
     def pieces(self) -> Iterator[tuple[int, Array]]:
-        """Yield the elements as flat arrays, each with the index of its first, so that few are mapped at once."""
+        """Yield the elements as flat arrays, each with its first index, so that few are mapped at once."""
         itemsize, nbytes = self.spec.dtype.itemsize, self.spec.nbytes
         for done in range(0, nbytes, PIECE_BYTES):
             data = self.file.map(self.start + done, self.start + min(done + PIECE_BYTES, nbytes))

@@ -80,7 +80,7 @@ class Model:
 
         Args:
             inputs: An array or a tensor, or a list of arrays for a sequence, by the name of each input.
-            outputs: The names of the outputs to return, by default all. What they do not need is not computed.
+            outputs: The names of the outputs to return, by default all. Nothing else is computed.
             timeout: The most seconds that the run may take. A compilation is finished first.
 
         Returns:
@@ -122,10 +122,10 @@ class Model:
         """Compile ahead, so that no run at these sizes waits for a compiler.
 
         Args:
-            dims: For each dynamic dimension by its name, one size, a range, or the least and the greatest size.
+            dims: By the name of each dynamic dimension, a size, a range, or the least and the greatest size.
 
         Raises:
-            ArgumentError: If a dimension has no range, the model does not run at one of the sizes, or it is closed.
+            ArgumentError: If a dimension has no range, a size does not fit the model, or that is closed.
         """
         with host_memory_errors("compile the model"):
             self._loaded.compile(SizeRanges(self._interface, dims or {}), self._all_outputs)

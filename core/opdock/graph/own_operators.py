@@ -36,5 +36,5 @@ def iota(count: Array) -> Any:
     "Append", shape=lambda old, new: TensorSpec((old.shape[0] + new.shape[0], *old.shape[1:]), old.dtype)
 )
 def append(cache: Array, new: Array) -> Any:
-    """Join two tensors along the first axis, in place: `new` is computed straight into the cache's spare room."""
+    """Join two tensors along the first axis, in place: `new` is computed into the cache's spare room."""
     return np.concatenate([cache, new])

@@ -71,7 +71,7 @@ def divide(dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polyn
 
 
 def primitive(polynomial: Polynomial) -> Polynomial:
-    """Return the polynomial with the same roots whose coefficients have no common factor, the last positive."""
+    """Divide a polynomial by its coefficients' common factor, with the sign that makes the last positive."""
     common = math.gcd(*(coefficient for _, coefficient in polynomial))
     common = -common if polynomial[-1][1] < 0 else common
     return tuple((monomial, coefficient // common) for monomial, coefficient in polynomial)

@@ -50,7 +50,7 @@ def quoted(name: str) -> str:
 
 
 def verify(before: Graph, after: Graph) -> None:
-    """Raise AssertionError unless a pass has left a well-formed graph, whose outputs are as large as before."""
+    """Raise AssertionError unless a pass has left a well-formed graph, with outputs as large as before."""
     inputs = set(after.inputs.values())
     for node in after.nodes:
         for source in node.sources:

@@ -80,7 +80,8 @@ class Specialization(NamedTuple):
 class Program:
     """A graph's nodes as steps, each of which names a call template and a slot for each of its tensors.
 
-    A slot is a constant's tensor, a buffer of the arena, or memory that one run brings. Slot 0 is the workspace.
+    A slot is a constant's tensor, a buffer of the arena, or memory that one run brings.
+    Slot 0 is the workspace.
     """
 
     def __init__(

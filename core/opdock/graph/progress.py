@@ -11,7 +11,7 @@ _COMPILE_LOG = logging.getLogger("opdock.compile")
 
 
 def compile_progress(wanted: bool | None) -> AbstractContextManager[None]:
-    """Return a block in which each compilation is named on standard error. None asks for that on a terminal."""
+    """Return a block that names each compilation on standard error. None asks for that on a terminal."""
     if wanted is None:
         wanted = sys.stderr is not None and sys.stderr.isatty()
     if not wanted or _COMPILE_LOG.isEnabledFor(logging.INFO):  # then someone is showing it already

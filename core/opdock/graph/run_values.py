@@ -85,7 +85,7 @@ def to_host(value: RunValue) -> Any:
 
 
 def borrowed(value: Any) -> Any:
-    """Return an input with views in place of its arrays, so that no output is mistaken to own their memory."""
+    """Return an input with views in place of its arrays, so that no output seems to own their memory."""
     if isinstance(value, np.ndarray):
         return value.view()
     return [*map(borrowed, value)] if isinstance(value, list) else value

@@ -18,7 +18,7 @@ HostAction = Callable[[], list[RunValue]]
 
 
 class Run:
-    """What a graph break's action can ask for. Here the host computes everything, by the operators' formulas."""
+    """What a graph break's action can ask for. Here the host computes everything, by the formulas."""
 
     def __init__(self, variants: VariantCache, state: dict[object, Any]) -> None:
         self.state = state
@@ -31,7 +31,7 @@ class Run:
     ) -> list[RunValue]:
         """Run a program from an entry point to its end, and return its outputs in order.
 
-        `on_host` names the outputs that the host will read. The others stay on the device, if it computes them.
+        `on_host` names the outputs that the host will read. The others may stay on the device.
         """
         values: Environment = dict(given)
         while True:
@@ -56,7 +56,7 @@ class Run:
         return results if isinstance(results, tuple) else [results]
 
     def fall_back(self, action: HostAction, name: str, label: Label, reason: str) -> list[RunValue]:
-        """Return what an action computes on the host, in place of a node that no kernel serves for this reason."""
+        """Return what an action computes on the host, for a node that has no kernel for this reason."""
         try:
             return action()
         except MemoryError:

@@ -49,7 +49,7 @@ class GraphBreak(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """The values that a segment leaves for later, by name, and the break that ends it unless it is the last."""
+    """The values that a segment leaves for later, by name, and the break that ends it, if any."""
 
     outputs: dict[str, Value | None]
     graph_break: GraphBreak | None = None

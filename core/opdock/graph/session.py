@@ -22,8 +22,8 @@ from opdock.runtime.tensors.tensor import Tensor
 class Session:
     """Runs a model step by step, and feeds some outputs of each step to the next. `Model.session` opens one.
 
-    A step that fails, times out or is interrupted leaves the state as it was. Threads that share a session take
-    turns, and the sessions of one model run at once.
+    A step that fails, times out or is interrupted leaves the state as it was. Threads that share a session
+    take turns, and the sessions of one model run at once.
     """
 
     def __init__(self, model: LoadedModel, capacity: int | None, carry: Mapping[str, str] | None) -> None:
@@ -68,7 +68,7 @@ class Session:
             New arrays by the name of each output.
 
         Raises:
-            ArgumentError: If the inputs do not fit, the step would pass the capacity, or the session is closed.
+            ArgumentError: If the inputs do not fit, the step would pass the capacity, or it is closed.
             TimeoutError: If the time ran out.
             LaunchError: If the step fails on the device.
         """
@@ -94,13 +94,13 @@ class Session:
             self._state = {}
 
     def compile(self, dims: Mapping[str, int | range | tuple[int, int]] | None = None) -> None:
-        """Compile for these sizes at every length up to the capacity, so that no such step waits for a compiler.
+        """Compile for these sizes at every length up to the capacity, so that no step waits for that.
 
         Args:
             dims: As for `Model.compile`, without the length of the state.
 
         Raises:
-            ArgumentError: If a dimension has no range, the model does not run at one of the sizes, or it is closed.
+            ArgumentError: If a dimension has no range, a size does not fit the model, or that is closed.
         """
         self._check_open()
         axes = {x.input: x.growing_axis for x in self._carried if x.growing_axis is not None}
@@ -172,7 +172,7 @@ class Session:
         return value if isinstance(value, Tensor) else self._model.device.tensor(value)
 
     def _new_cache(self, name: str, rows: Any, axis: int) -> Cache:
-        """Return a cache that has these rows. It takes the memory of an earlier one that is no longer the state."""
+        """Return a cache that has these rows, in the memory of an earlier one that is no longer the state."""
         spec, memory = TensorSpec((self._capacity, *rows.shape[1:]), rows.dtype), self._memories.get(name)
         is_in_use = any(
             isinstance(x, Cache) and x.memory is memory and x.length for x in self._state.values()

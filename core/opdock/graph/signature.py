@@ -52,7 +52,7 @@ def fitted(name: str, given: Any, wanted: ValueType, device: Device | None = Non
     assert wanted.dtype is not None
     if device and isinstance(given, Tensor):
         tensor = owned(device, given, role, on_host=True)
-        # A checker takes only a stream's order or an event as order, and no user can give the run's stream one.
+        # A checker would want an event between the tensor's stream and the run's, which no user can record.
         if tensor.dtype == wanted.dtype and not tensor.on_host and not device._context.observer:
             require_shape(name, tensor, wanted)
             tensor._ready(ParameterKind.IN)  # the run has a stream of its own

@@ -12,7 +12,7 @@ class Source(NamedTuple):
     """A program in some model format, with its interface."""
 
     entry_point: Callable[[tuple[str, ...], frozenset[str]], EntryPoint]
-    """It returns where a run starts that needs only these outputs, and gives these inputs that have defaults."""
+    """It returns where a run starts that needs only these outputs, and overrides these defaults."""
     inputs: Mapping[str, ValueType]
     outputs: Mapping[str, ValueType]
     defaults: Mapping[str, Value]

@@ -47,7 +47,8 @@ def carried_values(interface: Interface, carry: Any, has_capacity: bool) -> list
         wanted, made = interface.inputs[name], interface.outputs[output]
         if made.dtype is not None and made.dtype != wanted.dtype:
             raise ArgumentError(
-                f"carry leads {output!r}, which is {made}, to {name!r}, which is {wanted}; pair those of one dtype"
+                f"carry leads {output!r}, which is {made}, to {name!r}, which is {wanted}; "
+                "pair those of one dtype"
             )
         carried[name] = Carried(output, name, wanted, _growing_axis(name, wanted, made, has_capacity))
     return [*carried.values()]
@@ -83,7 +84,7 @@ def initial_shape(carried: Carried, interface: Interface, given: Mapping[str, An
     shape = [size_of(*each) for each in enumerate(carried.type.shape or ())]
     if None in shape or carried.type.shape is None or carried.type.containers:
         raise ArgumentError(
-            f"the state {carried.input!r} is {carried.type}, and no other input tells its size; give it among "
-            "the first step's inputs, or give the session a capacity if it starts empty and grows"
+            f"the state {carried.input!r} is {carried.type}, and no other input tells its size; give it "
+            "among the first step's inputs, or give the session a capacity if it starts empty and grows"
         )
     return tuple(size or 0 for size in shape)

@@ -100,7 +100,7 @@ def traced(
 
 
 def _argument_words(args: Sequence[Any], packed: bytes) -> list[int]:
-    """Return a launch's arguments as `pack` lays them out. A float is taken from the packed ones, as its bits."""
+    """Return a launch's arguments as `pack` lays them out. A float's bits come from the packed ones."""
     words: list[int] = []
     tiling_data: list[int] = []
     for value in args:

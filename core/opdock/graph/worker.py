@@ -1,4 +1,4 @@
-"""What one run at a time needs of a device: a stream and an arena. Threads that share a model each take one."""
+"""A worker is a stream and an arena, for one run at a time. Threads that share a model each take one."""
 
 import math
 import operator
@@ -36,7 +36,7 @@ class _Layout:
         """The sizes that it served last, for which the next three hold."""
         self.inputs: list[Any] = []
         self.outputs: list[Any] = []
-        """Each port's place in the arena, as an array if the host can address that, or None if it is large."""
+        """Each port's place in the arena, as an array if the host can address it, or None if it is large."""
         self.bound: BoundExecutable | None = None
 
 
@@ -88,8 +88,8 @@ class Worker:
         if self.timeout and time.monotonic() >= self._deadline:
             self.stream._timeline.cancel()
             raise TimeoutError(
-                f"the model did not finish within its timeout of {self.timeout} s, and the run was cancelled; "
-                "allow longer, or give smaller inputs"
+                f"the model did not finish within its timeout of {self.timeout} s, and the run was "
+                "cancelled; allow longer, or give smaller inputs"
             )
 
     def synchronize(self) -> None:
@@ -102,7 +102,7 @@ class Worker:
     def run(
         self, program: Program, at: Specialization, values: Mapping[str, RunValue], on_host: Collection[str]
     ) -> dict[str, RunValue]:
-        """Run a program on these values, and return its outputs. Those not named in `on_host` may be tensors."""
+        """Run a program on these values, and return its outputs. Those not in `on_host` may be tensors."""
         layout = self._layout_of(program, at)
         given: list[Any] = [*map(values.__getitem__, program.input_names), *at.feeds]
         brought: dict[int, Binding] = {}
@@ -170,7 +170,7 @@ class Worker:
         return layout
 
     def _new_layout(self, program: Program, at: Specialization, earlier: list[int]) -> _Layout:
-        """Plan for a bucket of sizes that has these and all earlier ones, or if memory is short, for these."""
+        """Plan for a bucket with these sizes and all earlier ones, or if memory is short, for these."""
         rooms = [
             max(room, memory.bucket(need) if varies else memory.aligned(need))
             for room, need, varies in zip(earlier, at.needs, program.varies, strict=True)
@@ -229,7 +229,7 @@ class Worker:
         on_host: Collection[str],
         brought: dict[int, Binding],
     ) -> dict[int, Array | Tensor]:
-        """Give memory of their own to the outputs that are large or stay on the device, and return it by slot."""
+        """Give their own memory to outputs that are large or stay on the device, and return it by slot."""
         targets: dict[int, Array | Tensor] = {}
         for (name, port, number, _), place in zip(program.outputs, layout.outputs, strict=True):
             if (place is not None and name in on_host) or number is not None or port.slot in targets:

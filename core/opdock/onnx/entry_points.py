@@ -105,7 +105,7 @@ class _Executor:
 
 
 def main_entry(reader: Reader, outputs: Sequence[str], given_defaults: Collection[str]) -> GraphEntry:
-    """Return the start of a model for these outputs, where these inputs are given in place of their defaults."""
+    """Return the start of a model for these outputs, where these inputs override their defaults."""
     graph, nodes = reader.main, reader.main.nodes
     if {*outputs} != {*graph.outputs}:
         needed, nodes = {*outputs}, []

@@ -1,7 +1,7 @@
 """Turn a graph's nodes into our operators, up to one that needs data to go on."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -162,10 +162,8 @@ class Trace:
             if isinstance(wide, list):  # a deferred body would be handed the narrow inputs
                 return precision.narrow_outputs(node, inputs, wide)
         body = self._reader.standard_body(node, [type_of(x.spec if x else None) for x in inputs])
-        if (
-            not body
-            and onnx.defs.get_schema(node.op_type, node.opset, node.domain).has_context_dependent_function
-        ):
+        schema: Any = onnx.defs.get_schema(node.op_type, node.opset, node.domain)
+        if not body and schema.has_context_dependent_function:
             # Some bodies need a size, such as the number of channels. Asking for all fixes them by guards.
             plain = [_with_plain_sizes(x.spec) if x else None for x in inputs]
             body = self._reader.standard_body(node, [type_of(spec) for spec in plain])

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class _FrozenOnce:
-    """A kernel of the backend's. Unlike a user's, it is not checked for changes each time that it is tiled."""
+    """A kernel of the backend's. Unlike a user's, it is not checked for changes at each tiling."""
 
     def __init__(self, kernel: Launchable) -> None:
         self._kernel = kernel
@@ -130,7 +130,7 @@ class Registry:
         )
 
     def is_chosen_by_size(self, definition: Definition, open_attributes: Collection[str]) -> bool:
-        """Return whether a call with other sizes, in its shapes or these attributes, may get other kernels."""
+        """Return whether other sizes, in a call's shapes or these attributes, may get other kernels."""
         required = (name for each in self._backends(definition).implementations for name in each.attrs)
         return bool(self._packages) or any(name in open_attributes for name in required)
 

@@ -161,7 +161,8 @@ class Implementation:
     traceable: bool = False
     """Whether a model may call the tiling with symbolic sizes, which act as integers but are no `int`.
 
-    The model then computes the launches for other sizes by itself. The tiling must depend on nothing but its call.
+    The model then computes the launches for other sizes by itself, so the tiling must depend only on
+    its call.
     """
 
 

@@ -123,15 +123,15 @@ class BindingScheduler(Scheduler, Protocol):
 
 @runtime_checkable
 class ResizingScheduler(Scheduler, Protocol):
-    """A scheduler that gives prepared launches other sizes and joins them, as a model does at each new size."""
+    """A scheduler that resizes prepared launches and joins them, as a model does at each new size."""
 
     def prepare_resizable(self, launch: UnboundLaunch) -> Binder | None:
         """Prepare a launch whose memory, arguments and number of blocks are all given anew each time.
 
         Returns:
-            A binder as from `prepare_unbound`, or None to have the core prepare each size by itself. In place of
-            scalars it takes packed arguments as long as the launch's, and then a word for `block_dim` and
-            `total_blocks`. Their slots are unfilled, and the word after each has that buffer's new count.
+            A binder as from `prepare_unbound`, or None to have the core prepare each size by itself. In
+            place of scalars it takes packed arguments as long as the launch's, and then a word for
+            `block_dim` and `total_blocks`. Their slots are unfilled, and each is followed by a new count.
         """
 
     def join(self, batches: Sequence[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The contract of `ResizingScheduler`, by which a model reaches a new size without preparing its calls again."""
+"""The contract of `ResizingScheduler`, by which a model reaches a new size quickly."""
 
 import struct
 

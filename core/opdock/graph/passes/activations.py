@@ -16,7 +16,7 @@ def match_activations(graph: Graph, target: Target) -> Graph:
 
 
 def _gelu(value: Value, uses: Uses) -> Value | None:
-    """Match `x * (1 + f(x)) * 0.5`, with the factors in any order, where `f` is either of GELU's functions."""
+    """Match `x * (1 + f(x)) * 0.5`, with the factors in any order, where `f` is erf or its tanh form."""
     for product, third in either_way(value, ops.mul):
         factors = [*product.inputs, third] if product.op is ops.mul else []
         for x, gate, half in itertools.permutations(factors, 3):

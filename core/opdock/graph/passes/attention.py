@@ -25,7 +25,7 @@ def match_attention(graph: Graph, target: Target) -> Graph:
 
 
 def choose_attention_layouts(graph: Graph, target: Target) -> Graph:
-    """Let attention read keys and values where they lie: by rows, in a session's cache, or not yet repeated."""
+    """Let attention read keys and values where they lie: by rows, in a cache, or not yet repeated."""
     return rewritten(graph, {ops.attention: [_in_place]}, target)
 
 

@@ -1,8 +1,8 @@
 """Turn a decoder's `Concat(past, new)` into an update in place.
 
-A session stores a cache with its growing axis first. What it holds is then a contiguous tensor at the start of
-its memory, and the new rows are a contiguous tensor right behind that. So no kernel needs to know of a cache
-or of its capacity, and the update works on every backend.
+A session stores a cache with its growing axis first. What it holds is then a contiguous tensor at the start
+of its memory, and the new rows are another right behind that. So no kernel needs to know of a cache or
+of its capacity, and the update works on every backend.
 """
 
 from opdock import ops
@@ -24,7 +24,7 @@ def from_stored_order(rank: int, axis: int) -> tuple[int, ...]:
 
 
 def update_caches_in_place(graph: Graph, target: Target) -> Graph:
-    """Replace the first concatenation that extends each cache by `Append`, and give out the cache as stored."""
+    """Replace the first concatenation that extends each cache by `Append`, and output it as stored."""
     if not graph.caches:
         return graph
     with_room = dict(graph.caches)

@@ -1,4 +1,4 @@
-"""Fold what follows a product into it: a scale and a shift of each channel, a bias, a residual, an activation."""
+"""Fold what follows a product into it: a channel's scale and shift, a bias, a residual, an activation."""
 
 import math
 

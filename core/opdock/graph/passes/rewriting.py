@@ -48,8 +48,9 @@ def with_inputs_replaced(
     rebuilt: dict[Node, list[Value]],
     op: Operator | None = None,
 ) -> Value:
-    """Return a node's output on other inputs, and perhaps by a protected copy of its operator, or itself if nothing changes.
+    """Return a node's output on other inputs, or itself if nothing changes.
 
+    With `op`, that protected copy of its operator takes over.
     `rebuilt` remembers the new nodes, so that the outputs of one node stay together.
     """
     if (node := value.node) is None or not (op or any(source in replaced for source in node.sources)):
@@ -90,7 +91,7 @@ def altered(value: Value, *inputs: Value | None, **attrs: Any) -> Value:
 
 
 def either_way(value: Value, op: Operator) -> list[tuple[Value, Value]]:
-    """Return the two inputs of a commutative operator in both orders, or nothing if another made the value."""
+    """Return a commutative operator's two inputs in both orders, or nothing if another made the value."""
     return [value.inputs, value.inputs[::-1]] if value.op is op else []
 
 

@@ -40,7 +40,7 @@ def match_rotary_embeddings(graph: Graph, target: Target) -> Graph:
 
 
 def _rotated(x: Value, cos: Value, sin: Value) -> Value:
-    """Apply the operator, and do so before a transpose of the heads, which may then cancel with a later one."""
+    """Apply the operator before any transpose of the heads, which may then cancel with a later one."""
     if x.op is not ops.transpose or (perm := x.attrs["perm"])[-1] != x.rank - 1:
         return apply(ops.rotary_embedding, x, cos, sin)
     inverse = np.argsort(perm).tolist()

@@ -137,7 +137,7 @@ class _Search:
         return None
 
     def in_the_whole(self, given: Values) -> _Found | None:
-        """Narrow a difference of the whole model down to a few nodes. Fused ones have kernels of their own."""
+        """Narrow a difference of the whole model down to a few nodes, which may be fused."""
 
         def between(start: int, stop: int) -> _Found | None:
             span, values = self._span(start, stop), given | self.run(0, self._span(0, start), given)

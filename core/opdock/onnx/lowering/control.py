@@ -72,7 +72,7 @@ def _loop(node: Node, executor: Executor, values: Sequence[RunValue]) -> Sequenc
 
 
 def _as_data(values: Sequence[RunValue]) -> list[RunValue]:
-    """Return carried values with arrays in place of constants, which would tie a turn's graph to their elements."""
+    """Return carried values with arrays for constants, which would tie a turn's graph to their elements."""
     return [to_host(value) if isinstance(value, Value | Known) else value for value in values]
 
 

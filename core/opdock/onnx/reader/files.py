@@ -82,7 +82,8 @@ def _from_bytes(data: bytes) -> Stored:
         proto, weights = wire.parse(io.BytesIO(data), None)
     except DecodeError as error:
         raise ModelError(
-            f"the {len(data):,} bytes are cut short, or are not an ONNX model; {REDO}, and give a path as a str"
+            f"the {len(data):,} bytes are cut short, or are not an ONNX model; {REDO}, "
+            "and give a path as a str"
         ) from error
     return Stored(proto, None, weights)
 

@@ -32,7 +32,7 @@ class WeakKeys(Generic[K, V]):
         self._entries[id(key)] = entry_lives_with(key, self._entries, id(key)), value
 
     def clear(self) -> None:
-        """Drop every value now. Dropping the dictionary would wait for a collection, as its callbacks hold it."""
+        """Drop every value now. The callbacks hold the dictionary, so dropping that would not."""
         self._entries.clear()
 
 

@@ -66,7 +66,7 @@ def host_array(data: Any, dtype: npt.DTypeLike | None = None) -> np.ndarray[Any,
 
 
 def resolved_shape(shape: tuple[int, ...], wanted: Sequence[int]) -> tuple[int, ...]:
-    """Return `wanted` with its -1 filled in, if it holds as many elements as `shape`. Sizes may be symbolic."""
+    """Return `wanted` with its -1 filled in, if it has as many elements as `shape`. Sizes may be symbols."""
     size, known = math.prod(shape), math.prod(extent for extent in wanted if extent != -1)
     can_infer = list(wanted).count(-1) == 1 and known > 0
     resolved = tuple(size // known if extent == -1 and can_infer else extent for extent in wanted)

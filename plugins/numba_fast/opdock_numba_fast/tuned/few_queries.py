@@ -1,8 +1,8 @@
 """Attention for one or a few queries, as in decoding. The lanes run along the depth.
 
 Each key and value is used only a few times, so this runs at the speed of memory. A block takes neighbouring
-heads, which share their keys and values and so find them in the cache. While it scores the keys it fetches the
-later ones, and the values too, whose rows may lie too far apart for the processor to foresee.
+heads, which share their keys and values and so find them in the cache. While it scores the keys it fetches
+the later ones, and the values too, whose rows may lie too far apart for the processor to foresee.
 """
 
 import math
@@ -128,7 +128,7 @@ def attend_one_by_one(
     scale: float,
     masked_out: float,
 ) -> None:
-    """Take one query of one head at a time: score all its keys, turn those into weights, and mix the values."""
+    """Take one query of one head at a time: score its keys, turn those into weights, and mix the values."""
     at, depth, k_step, v_step = (
         block.index * sizes[KEYS],
         sizes[VALUE_DEPTH],

@@ -222,8 +222,8 @@ class Products:
 def _keeps_rows(call: od.OpCall, b: Operand, product: _Product) -> bool:
     """Return whether each core should keep some rows of A in its own cache, and go through all of B.
 
-    That suits a dense layer on many rows, whose weights stay in the shared cache. A core then also reads mostly
-    the rows that it wrote in the layer before.
+    That suits a dense layer on many rows, whose weights stay in the shared cache. A core then also reads
+    mostly the rows that it wrote in the layer before.
     """
     is_dense_layer = b.format is not ND and len(b.shape) <= 2 and product.batches == 1
     has_rows_for_all = product.rows >= ROWS_PER_CORE * call.device.cores

@@ -61,7 +61,7 @@ def broadcast(shape: Sequence[int], rank: int) -> list[int]:
 
 
 def merged(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]]:
-    """Return the fewest axes, each as an extent and each tensor's stride, that visit the same elements in order."""
+    """Return the fewest axes, each an extent and the strides, that visit the same elements in order."""
     axes: list[tuple[int, ...]] = []
     for axis in zip(shape, *strides, strict=True):
         if (extent := axis[0]) == 1:
