@@ -65,7 +65,6 @@ class Executor:
         finally:
             if worker.finish():
                 self._idle.append(worker)
-            self.planner.device._context.pool.collect()  # the caller's arrays that the device has used
             self.trim()
 
     def drop_outdated(self) -> None:
@@ -103,7 +102,9 @@ class Executor:
         The last run's arena stays, and so does each entry point's last graph, which has the weights.
         """
         bound = self._kept_bytes + self.variants.added_bytes
-        if bound + sum([worker.nbytes for worker in self._idle]) <= self._cache_bytes:
+        for worker in self._idle:
+            bound += worker.nbytes
+        if bound <= self._cache_bytes:
             return
         self.variants.added_bytes = 0
         by_age = self._by_age()

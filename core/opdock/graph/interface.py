@@ -10,6 +10,7 @@ from opdock.graph.source import Source
 from opdock.plugin import ArgumentError
 from opdock.runtime.device import Device
 
+_MAPPINGS = dict, Mapping  # a dict is recognised much sooner by its own class
 MAX_LISTED = 12
 """An error names at most this many inputs or outputs."""
 
@@ -45,11 +46,13 @@ class Interface:
         self, inputs: Any, saved: Mapping[str, Any], device: Device | None, carried: Collection[str] = ()
     ) -> dict[str, Any]:
         """Return a run's inputs as the model takes them. Those that are `carried` may be left out."""
-        if not isinstance(inputs, Mapping):
+        if not isinstance(inputs, _MAPPINGS):
             raise self._refusal(
                 f"the inputs are of type {type(inputs).__name__}, not a dict by name", carried
             )
-        given = {**saved, **{self.input_name(name): value for name, value in inputs.items()}}
+        given = {**saved, **inputs}
+        if not given.keys() <= self.inputs.keys():
+            given = {self.input_name(name): value for name, value in given.items()}
         for name, wanted in self.required.items():
             if name not in given and name not in carried:
                 if wanted.containers[:1] != ("optional",):

@@ -80,22 +80,16 @@ class LoadedModel:
         outputs: tuple[str, ...],
         on_host: Collection[str],
         timeout: float | None,
-    ) -> dict[str, RunValue]:
+    ) -> list[RunValue]:
         """Return these outputs for checked inputs. Those not in `on_host` stay on the device."""
         executor = self.check_open().executor
-        results = executor.run(self._entry_point(outputs, given), given, {*on_host}, checked_timeout(timeout))
-        return dict(zip(outputs, results, strict=True))
+        return executor.run(self._entry_point(outputs, given), given, on_host, checked_timeout(timeout))
 
-    def run_formulas(self, given: Mapping[str, RunValue]) -> dict[str, RunValue]:
+    def run_formulas(self, given: Mapping[str, RunValue]) -> list[RunValue]:
         """Return all outputs, by the operators' formulas. Nothing of that is kept."""
-        variants, outputs = (
-            VariantCache(FormulaCompiler(self.device.impl_mode), has_fixed_sizes=True),
-            tuple(self.interface.outputs),
-        )
+        variants = VariantCache(FormulaCompiler(self.device.impl_mode), has_fixed_sizes=True)
         variants.tracing = self.contents.executor.variants.tracing
-        return dict(
-            zip(outputs, Run(variants, {}).execute(self._entry_point(outputs, given), given), strict=True)
-        )
+        return Run(variants, {}).execute(self._entry_point(tuple(self.interface.outputs), given), given)
 
     def compile(
         self,
@@ -140,7 +134,7 @@ class LoadedModel:
 
     def _entry_point(self, outputs: tuple[str, ...], given: Collection[str]) -> EntryPoint:
         source, _, entry_points = self.contents
-        key = outputs, frozenset(source.defaults.keys() & given)
+        key = outputs, frozenset(source.defaults.keys() & given if source.defaults else ())
         return entry_points.get(key) or entry_points.setdefault(key, source.entry_point(*key))
 
 

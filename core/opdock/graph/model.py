@@ -7,7 +7,7 @@ from opdock.graph.ahead import SizeRanges
 from opdock.graph.executor import DEFAULT_CACHE_BYTES
 from opdock.graph.host_memory import host_memory_errors
 from opdock.graph.loaded import LoadedModel
-from opdock.graph.run_values import RunValue, owned, to_host
+from opdock.graph.run_values import as_arrays
 from opdock.graph.session import Session
 from opdock.graph.signature import ValueType, seeded
 from opdock.graph.source import Source
@@ -40,6 +40,7 @@ class Model:
         self._loaded = LoadedModel(source, device, store, progress, cache_bytes)
         self._interface = self._loaded.interface
         self._all_outputs = tuple(source.outputs)
+        self._output_set = frozenset(source.outputs)
         self._metadata = dict(source.metadata)
         self._sessions: WeakValues[int, Session] = WeakValues()
 
@@ -92,8 +93,10 @@ class Model:
             LaunchError: If this run fails on the device. No other run or wait raises that failure.
         """
         try:
+            loaded = self._loaded
             names = self._all_outputs if outputs is None else self._interface.output_names(outputs)
-            return _as_arrays(self._loaded.run(self._loaded.checked(inputs), names, names, timeout))
+            on_host = self._output_set if outputs is None else names
+            return as_arrays(names, loaded.run(loaded.checked(inputs), names, on_host, timeout))
         except MemoryError:
             # The context is entered only now, so that a run which succeeds does not pay for it.
             with host_memory_errors("run the model"):
@@ -143,7 +146,7 @@ class Model:
             ArgumentError: If the inputs do not fit, or the model is closed.
         """
         with host_memory_errors("run the model"):
-            return _as_arrays(self._loaded.run_formulas(self._loaded.checked(inputs)))
+            return as_arrays(self._all_outputs, self._loaded.run_formulas(self._loaded.checked(inputs)))
 
     def seeded_inputs(
         self,
@@ -224,8 +227,3 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _as_arrays(results: Mapping[str, RunValue]) -> dict[str, Any]:
-    taken: set[int] = set()
-    return {name: owned(to_host(value), taken) for name, value in results.items()}

@@ -11,6 +11,7 @@ from opdock.graph.evaluation import evaluate, sizes_in
 from opdock.graph.ir import Graph, Node, Value, in_order
 from opdock.graph.memory import Event
 from opdock.graph.own_operators import append, base_of, iota, view
+from opdock.graph.passes.duplicates import attributes_key
 from opdock.graph.passes.target import Target
 from opdock.graph.sharing import may_share
 from opdock.graph.size_table import Getter, Sizes, SizeTable
@@ -139,6 +140,8 @@ class Program:
             for name, value in graph.outputs.items()
             if name not in graph.stored_outputs
         ]
+        self.output_names = [output.name for output in self.outputs]
+        self.output_set = frozenset(self.output_names)
         bound_slots = {*self.table_slots}
         self.inputs = [self._port(value) if self._slots[value] in bound_slots else None for value in given]
         """The port of each input and then each feed, or None for one that no kernel reads."""
@@ -187,14 +190,14 @@ class Program:
         tensors = {}
         # The largest come first, so that the copies which packing needs do not add to all the others.
         for node, position, constant in sorted(uses, key=lambda use: -use[2].spec.size):
-            definition, dtype = node.op._definition, constant.dtype
-            if position >= len(definition.input_names):
-                wanted = [ND]
-            elif (wanted := formats.get((definition, position, dtype), [])) == [] or node.attrs:
-                name = definition.input_names[position]
-                wanted = self._planner.registry.preferred_formats(definition, name, dtype, node.attrs)
-                formats[definition, position, dtype] = wanted
-            tensors[node, position] = weights.tensor(constant, wanted)
+            definition = node.op._definition
+            if (key := (definition, position, constant.dtype, attributes_key(node.attrs))) not in formats:
+                names, ask = definition.input_names, self._planner.registry.preferred_formats
+                is_named = position < len(names)
+                formats[key] = (
+                    ask(definition, names[position], constant.dtype, node.attrs) if is_named else [ND]
+                )
+            tensors[node, position] = weights.tensor(constant, formats[key])
         return tensors
 
     def _add_steps(self, nodes: Sequence[Node], constants: dict[tuple[Node, int], Tensor]) -> None:

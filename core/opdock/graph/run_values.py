@@ -100,3 +100,22 @@ def owned(value: Any, taken: set[int]) -> Any:
     if isinstance(value, Sequence):
         return [owned(item, taken) for item in value]
     return value  # None, or a dict of scores by class
+
+
+def as_arrays(names: Sequence[str], results: Sequence[RunValue]) -> dict[str, Any]:
+    """Return a run's first results by these names, on the host and each in memory of its own."""
+    taken: set[int] = set()
+    arrays = {}
+    for name, value in zip(names, results, strict=False):
+        # Most are arrays that the run has just made, and a model may have thousands.
+        if (
+            type(value) is np.ndarray
+            and value.base is None
+            and value.flags.c_contiguous
+            and id(value) not in taken
+        ):
+            taken.add(id(value))
+            arrays[name] = value
+        else:
+            arrays[name] = owned(to_host(value), taken)
+    return arrays

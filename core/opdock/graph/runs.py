@@ -34,15 +34,17 @@ class Run:
         `on_host` names the outputs that the host will read. The others may stay on the device.
         """
         values: Environment = dict(given)
+        on_host = frozenset(on_host)
         while True:
             variant, specialization = self._variants.find(entry, values)
             graph_break = variant.graph_break
-            wanted = {*graph_break.reads_on_host, *on_host} if graph_break else on_host
+            wanted = on_host.union(graph_break.reads_on_host) if graph_break else on_host
             values.update(self._run_program(variant, specialization, values, wanted))
             values.update(variant.constants)
-            values.update({name: values[source] for name, source in variant.aliases.items()})
+            if variant.aliases:
+                values.update({name: values[source] for name, source in variant.aliases.items()})
             if not graph_break:
-                return [values.get(name) for name in entry.outputs]
+                return [*map(values.get, entry.outputs)]
             values.update(graph_break.action(self, values))
             for name in graph_break.dead:
                 values.pop(name, None)
@@ -65,7 +67,7 @@ class Run:
             raise LaunchError(f"{name} failed: {type(error).__name__}: {error}") from error
 
     def _run_program(
-        self, variant: Variant, specialization: Any, values: Environment, on_host: Collection[str]
+        self, variant: Variant, specialization: Any, values: Environment, on_host: frozenset[str]
     ) -> Environment:
         return variant.program.run(values) if variant.program else {}
 
@@ -104,7 +106,7 @@ class DeviceRun(Run):
         return results
 
     def _run_program(
-        self, variant: Variant, specialization: Any, values: Environment, on_host: Collection[str]
+        self, variant: Variant, specialization: Any, values: Environment, on_host: frozenset[str]
     ) -> Environment:
         self._worker.check_time()
         return self._worker.run(variant.program, specialization, values, on_host) if variant.program else {}

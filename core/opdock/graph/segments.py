@@ -20,6 +20,7 @@ from opdock.operators.definition import spec_of
 from opdock.plugin import TensorSpec
 from opdock.runtime.tensors.tensor import Tensor
 
+_TENSORS = np.ndarray, Tensor
 Environment = dict[str, RunValue]
 Description = tuple[object, tuple[int, ...]]
 """All that a trace can learn of a value: its kind, and the numbers that may become symbols."""
@@ -60,7 +61,7 @@ def describe(values: Iterable[Any]) -> tuple[Description, ...]:
     descriptions: list[Description] = []
     growing: set[object] = set()
     for value in values:
-        if isinstance(value, np.ndarray | Tensor):
+        if isinstance(value, _TENSORS):
             descriptions.append((value.dtype, value.shape))
         elif isinstance(value, Cache):
             memory = value.memory

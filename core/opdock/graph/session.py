@@ -10,7 +10,7 @@ import numpy as np
 from opdock.graph.ahead import SizeRanges
 from opdock.graph.host_memory import host_memory_errors
 from opdock.graph.loaded import LoadedModel
-from opdock.graph.run_values import Cache, CacheMemory, RunValue, owned, spec_of_value, to_host
+from opdock.graph.run_values import Cache, CacheMemory, RunValue, as_arrays, owned, spec_of_value, to_host
 from opdock.graph.signature import require_shape
 from opdock.graph.state import Carried, carried_values, initial_shape
 from opdock.graph.worker import past_capacity
@@ -79,9 +79,8 @@ class Session:
             self._check_open()
             values = {**given, **{x.input: self._state_before(x, given) for x in self._carried}}
             names = tuple(dict.fromkeys((*wanted, *self._carried_outputs)))
-            results = model.run(values, names, wanted, timeout)
-            taken: set[int] = set()
-            arrays = {name: owned(to_host(results[name]), taken) for name in wanted}
+            in_order = model.run(values, names, wanted, timeout)
+            arrays, results = as_arrays(wanted, in_order), dict(zip(names, in_order, strict=True))
             self._state = {
                 x.input: self._state_after(x, results[x.output], values, given) for x in self._carried
             }

@@ -39,6 +39,10 @@ class ValueType:
 
 def fitted(name: str, given: Any, wanted: ValueType, device: Device | None = None) -> Any:
     """Return an input as the model takes it. A tensor of `device` stays there, if it needs no conversion."""
+    is_plain = type(given) is np.ndarray and given.dtype is wanted.dtype and given.dtype.kind in "fiu"
+    if is_plain and not wanted.containers:
+        require_shape(name, given, wanted)
+        return given
     if wanted.containers:
         inner = replace(wanted, containers=wanted.containers[1:])
         if wanted.containers[0] == "optional":

@@ -4,7 +4,7 @@ import math
 import operator
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,12 @@ class _Layout:
         self.bindings: list[Any] = []
         """The binding of each slot, once the layout has an arena."""
         self.specialization: Specialization | None = None
-        """The sizes that it served last, for which the next three hold."""
+        """The sizes that it served last, for which the fields below hold."""
         self.inputs: list[Any] = []
         self.outputs: list[Any] = []
         """Each port's place in the arena, as an array if the host can address it, or None if it is large."""
+        self.has_mapped_outputs = False
+        """Whether every output has such an array."""
         self.bound: BoundExecutable | None = None
 
 
@@ -50,6 +52,7 @@ class Worker:
         """The run that has the worker holds this, so that closing the model can wait for it."""
         self.timeout: float | None = None
         self._deadline = math.inf
+        self._has_borrowed = False
         self._arena: Tensor | None = None
         self._mapped: Array | None = None
         self._layouts: WeakKeys[Program, _Layout] = WeakKeys()
@@ -57,7 +60,7 @@ class Worker:
     @property
     def nbytes(self) -> int:
         """The size of its arena."""
-        return 0 if (arena := self._arena) is None else arena.nbytes
+        return 0 if (arena := self._arena) is None else arena._spec.shape[0]
 
     def begin(self, timeout: float | None) -> None:
         """Start a run that may take so many seconds."""
@@ -73,6 +76,9 @@ class Worker:
             timeline.cancel()
             return False
         timeline.forget_failure()
+        if self._has_borrowed:
+            self.device._context.pool.collect()  # which would otherwise keep the caller's arrays
+            self._has_borrowed = False
         # A run writes all that it reads of the arena, so an earlier failure there is of no concern.
         if self._arena is not None and (lease := self._arena._lease()).damage:
             lease.set_damage(())
@@ -100,7 +106,7 @@ class Worker:
         self.stream.synchronize()
 
     def run(
-        self, program: Program, at: Specialization, values: Mapping[str, RunValue], on_host: Collection[str]
+        self, program: Program, at: Specialization, values: Mapping[str, RunValue], on_host: Set[str]
     ) -> dict[str, RunValue]:
         """Run a program on these values, and return its outputs. Those not in `on_host` may be tensors."""
         layout = self._layout_of(program, at)
@@ -108,31 +114,25 @@ class Worker:
         brought: dict[int, Binding] = {}
         results: dict[str, RunValue] = {}
         lengths = self._add_cache_rows(program, at, given, brought, results) if program.growths else ()
+        is_profiled = self.device._context.profiler  # then copies go the long way, which records them
         for port, place, value in zip(program.inputs, layout.inputs, given, strict=True):
-            if type(place) is np.ndarray is type(value) and not self.device._context.profiler:
+            if type(place) is np.ndarray is type(value) and not is_profiled:
                 place[...] = value
             elif port:
                 self._bind_input(port, place, value, layout, brought)
-        targets = self._bind_outputs(program, at, layout, on_host, brought)
+        copies_all_out = layout.has_mapped_outputs and not is_profiled and program.output_set <= on_host
+        targets = {} if copies_all_out else self._bind_outputs(program, at, layout, on_host, brought)
 
-        timeline = self.stream._timeline
         for cache, length in lengths:
             cache.memory.length = length
-        if brought:
-            by_slot = layout.bindings.copy()
-            for slot, binding in brought.items():
-                by_slot[slot] = binding
-            timeline.submit(at.executable, [*map(by_slot.__getitem__, program.table_slots)])
-        else:
-            if not (bound := layout.bound):
-                table = [*map(layout.bindings.__getitem__, program.table_slots)]
-                bound = layout.bound = BoundExecutable(at.executable, table)
-            timeline.submit(bound.executable, bound.bindings, b"", bound)
+        self._submit(program, at, layout, brought)
         self.synchronize()
 
-        is_profiled = self.device._context.profiler
+        if copies_all_out:
+            results.update(zip(program.output_names, map(np.ndarray.copy, layout.outputs), strict=True))
+            return results
         for (name, port, number, is_sizes), place in zip(program.outputs, layout.outputs, strict=True):
-            result: Any = targets.get(port.slot) if targets else None
+            result: Any = targets.get(port.slot)
             if number is not None:
                 result = _reshaped(given[number], port.shape_in(at.sizes))
             elif result is None:
@@ -142,6 +142,23 @@ class Worker:
                 result = result.reshape(shape)
             results[name] = Known(result) if is_sizes else result
         return results
+
+    def _submit(
+        self, program: Program, at: Specialization, layout: _Layout, brought: dict[int, Binding]
+    ) -> None:
+        """Queue the program. If it uses nothing but the arena and its constants, it is bound only once."""
+        timeline = self.stream._timeline
+        if brought:
+            self._has_borrowed = True
+            by_slot = layout.bindings.copy()
+            for slot, binding in brought.items():
+                by_slot[slot] = binding
+            timeline.submit(at.executable, [*map(by_slot.__getitem__, program.table_slots)])
+            return
+        if not (bound := layout.bound):
+            table = [*map(layout.bindings.__getitem__, program.table_slots)]
+            bound = layout.bound = BoundExecutable(at.executable, table)
+        timeline.submit(bound.executable, bound.bindings, b"", bound)
 
     # The arena
 
@@ -166,6 +183,7 @@ class Worker:
 
         layout.inputs = [*map(place_of, program.inputs)]
         layout.outputs = [place_of(x.port if x.given is None else None) for x in program.outputs]
+        layout.has_mapped_outputs = all(type(place) is np.ndarray for place in layout.outputs)
         layout.specialization = at
         return layout
 
@@ -226,7 +244,7 @@ class Worker:
         program: Program,
         at: Specialization,
         layout: _Layout,
-        on_host: Collection[str],
+        on_host: Set[str],
         brought: dict[int, Binding],
     ) -> dict[int, Array | Tensor]:
         """Give their own memory to outputs that are large or stay on the device, and return it by slot."""

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import onnx
 
@@ -21,8 +22,7 @@ from opdock.plugin.errors import ModelError
 MAX_INPUTS_SHOWN = 8
 
 
-@dataclass(frozen=True)
-class GraphEntry:
+class GraphEntry(NamedTuple):
     """The entry point before node number `position` of a graph."""
 
     reader: Reader
@@ -60,7 +60,7 @@ class GraphEntry:
 
     def _break_at(self, stop: Stop) -> GraphBreak:
         graph, node = self.graph, self.graph.nodes[stop.position]
-        resume = replace(self, position=stop.position + bool(stop.deferred))
+        resume = self._replace(position=stop.position + bool(stop.deferred))
         passed = graph.nodes[self.position : resume.position]
         touched = dict.fromkeys(name for each in passed for name in (*each.reads, *each.outputs))
         dead = [name for name in touched if graph.last_uses.get(name, -1) < resume.position]
