@@ -39,7 +39,7 @@ class ValueType:
 
 def fitted(name: str, given: Any, wanted: ValueType, device: Device | None = None) -> Any:
     """Return an input as the model takes it. A tensor of `device` stays there, if it needs no conversion."""
-    is_plain = type(given) is np.ndarray and given.dtype is wanted.dtype and given.dtype.kind in "fiu"
+    is_plain = type(given) is np.ndarray and given.dtype.kind in "fiu" and given.dtype is wanted.dtype
     if is_plain and not wanted.containers:
         require_shape(name, given, wanted)
         return given

@@ -15,7 +15,7 @@ _NARROW_TOLERANCE = 5e-2
 
 
 def error_between(wanted: Any, got: Any) -> float:
-    """The largest difference, as a share of the largest element. NaN agrees only with NaN."""
+    """Return the largest difference, as a share of the largest element. NaN agrees only with NaN."""
     if isinstance(wanted, Sequence) and isinstance(got, Sequence) and len(wanted) == len(got):
         return max(map(error_between, wanted, got), default=0.0)
     if isinstance(wanted, Mapping) and isinstance(got, Mapping) and wanted.keys() == got.keys():
@@ -46,7 +46,7 @@ def _relative_error(wanted: Array, got: Array, differs: Array) -> float:
 
 
 def tolerance_for(value: Any, chosen: float | None) -> float:
-    """Only floats may differ."""
+    """Return how far a value may differ, which is 0 unless it has floats."""
     if isinstance(value, Sequence):
         return max((tolerance_for(item, chosen) for item in value), default=0.0)
     if isinstance(value, Mapping):

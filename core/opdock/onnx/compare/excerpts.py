@@ -24,7 +24,7 @@ def excerpt(
     values: Mapping[str, RunValue],
     results: Mapping[str, RunValue],
 ) -> onnx.ModelProto:
-    """What was computed stays an input, with its value as the default, so that it is not folded away."""
+    """Return a model of some nodes. What was computed stays an input with a default, and so is not folded."""
     graph = onnx.GraphProto(name="excerpt")
     optionals = {node.inputs[0] for node in span.nodes if node.op_type in _TAKE_OPTIONALS and node.inputs}
     made = {name for node in span.nodes for name in node.outputs}

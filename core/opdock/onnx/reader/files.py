@@ -35,7 +35,7 @@ _MISTAKEN_FILES = {
 
 
 def mistaken_for(start: bytes) -> str | None:
-    """What a file that begins so is, and the way out, if people often give such a one by mistake."""
+    """Return what a file that begins so is, and the way out, if people often give such a one by mistake."""
     start = start.removeprefix(b"\xef\xbb\xbf").lstrip(b"\r\n")
     return next((what for marks, what in _MISTAKEN_FILES.items() if start.startswith(marks)), None)
 
@@ -89,6 +89,7 @@ def _from_bytes(data: bytes) -> Stored:
 
 
 def numpy_dtype(what: str, code: int) -> np.dtype[Any]:
+    """Return the dtype of one of ONNX's element types, or raise ModelError that names `what` has it."""
     if code not in onnx.helper.get_all_tensor_dtypes():
         raise ModelError(f"{what} has the element type {code}, which ONNX does not define; {REDO}")
     return onnx.helper.tensor_dtype_to_np_dtype(code)

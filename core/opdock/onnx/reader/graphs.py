@@ -62,7 +62,7 @@ class Reader:
         _require_wired(self.main)
 
     def standard_body(self, node: Node, types: Sequence[onnx.TypeProto]) -> Graph | None:
-        """The function by which ONNX defines this node, if it has one."""
+        """Return the function by which ONNX defines this node, if it has one."""
         schema, proto = onnx.defs.get_schema(node.op_type, node.opset, node.domain), node.proto()
         schema_: Any = schema
         if versions := schema_.function_opset_versions:
@@ -298,7 +298,7 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 def _with_references_bound(proto: onnx.NodeProto, bound: Attributes) -> onnx.NodeProto:
-    """In a function, an attribute may stand for one of the call's. If the call lacks that, it is left out."""
+    """Return a function's node with the call's attributes in place of references, or without them."""
     copy = onnx.NodeProto.FromString(proto.SerializeToString())
     del copy.attribute[:]
     for attribute in proto.attribute:
@@ -324,7 +324,7 @@ def _check(proto: onnx.NodeProto, name: str, opsets: Mapping[str, int]) -> None:
 
 
 def _require_text(names: Iterable[object]) -> None:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Refuse names that are not UTF-8, for which protobuf gives bytes."""
     if garbled := [name for name in names if not isinstance(name, str)]:
         raise ModelError(f"the name {garbled[0]!r} is not UTF-8 text, so the model is damaged; {REDO}")
 
@@ -336,7 +336,7 @@ def _require_wired(graph: Graph) -> None:
 
 
 def _in_order(nodes: list[Node]) -> list[Node]:
-    """ONNX asks for sorted nodes, but tools that edit graphs leave them otherwise."""
+    """Return the nodes sorted. ONNX asks for that, but tools that edit graphs leave them otherwise."""
     makers = {name: position for position, node in enumerate(nodes) for name in node.outputs if name}
     sources = {i: [makers[name] for name in node.reads if name in makers] for i, node in enumerate(nodes)}
     if all(source < position for position, each in sources.items() for source in each):

@@ -80,12 +80,13 @@ class Node:
         return (*self.inputs, *(name for graph in self.graphs for name in graph.captures))
 
     def proto(self) -> onnx.NodeProto:
+        """Return it as a new message."""
         proto = onnx.NodeProto.FromString(self.serialised)
         proto.domain = self.domain
         return proto
 
     def integers(self, name: str, given: Value | None) -> list[int] | None:
-        """A list that is an attribute in older opsets, and an input in newer ones."""
+        """Return a list that is an attribute in older opsets, and an input in newer ones."""
         if given is None:
             return self.attrs.get(name)
         if kind_of(given.dtype) == "f":
@@ -157,6 +158,7 @@ class Graph:
 
 
 def require_limits(size: int, depth: int) -> None:
+    """Raise ModelError if a model has too many nodes, or graphs that are nested too deeply."""
     if depth > MAX_DEPTH:
         raise ModelError(
             f"a function calls itself, or graphs are nested more than {MAX_DEPTH} deep; flatten them"
@@ -202,7 +204,7 @@ Rule = Callable[..., Lowered]
 
 
 def floating(x: Value) -> Value:
-    """For an operator that ONNX defines on integers too, and we do not."""
+    """Return a float input, and leave an integer one, which only ONNX allows, to other means."""
     if kind_of(x.dtype) != "f":
         raise UnsupportedError(f"its input is {x.dtype}")
     return x
