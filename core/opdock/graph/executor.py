@@ -49,6 +49,7 @@ class Executor:
     ) -> list[RunValue]:
         """Run from an entry point, as `Run.execute` does, on a worker that no other run has."""
         self.drop_outdated()
+        began = self.variants.now()
         try:
             worker = self._idle.pop()
         except IndexError:
@@ -65,7 +66,7 @@ class Executor:
         finally:
             if worker.finish():
                 self._idle.append(worker)
-            self.trim()
+            self.trim(began)
 
     def drop_outdated(self) -> None:
         """Drop every graph if a kernel, tiling or shape rule of the user's has changed."""
@@ -96,10 +97,10 @@ class Executor:
             return True
         return False
 
-    def trim(self) -> None:
+    def trim(self, began: int) -> None:
         """Drop what was used longest ago until the rest is within the limit.
 
-        The last run's arena stays, and so does each entry point's last graph, which has the weights.
+        The last run's arena stays, and so do the graphs used since it `began`, which have the weights.
         """
         bound = self._kept_bytes + self.variants.added_bytes
         for worker in self._idle:
@@ -107,10 +108,9 @@ class Executor:
         if bound <= self._cache_bytes:
             return
         self.variants.added_bytes = 0
-        by_age = self._by_age()
-        latest = dict(by_age)
-        older = [(entry, variant) for entry, variant in by_age if latest[entry] is not variant]
-        del by_age
+        older = self._by_age()
+        latest = dict(pair for pair in older if pair[1].last_used > began)
+        older = [(entry, variant) for entry, variant in older if latest.get(entry) is not variant]
         while True:
             self._kept_bytes = _bytes_beside_weights([*latest.values()], [variant for _, variant in older])
             if self._kept_bytes + sum([worker.nbytes for worker in self._idle]) <= self._cache_bytes:

@@ -26,6 +26,9 @@ from opdock.runtime.loading.loader import Loader
 from opdock.runtime.scheduling.tasks import checked_timeout
 from opdock.runtime.support.call_sites import warn_of_fallback
 
+MAX_ENTRY_POINTS = 1024
+"""A model that is asked for more sets of outputs than this forgets them all, and compiles each again."""
+
 
 class Contents(NamedTuple):
     """All that refers to an open model's weights and programs. Closing the model drops it."""
@@ -63,8 +66,7 @@ class LoadedModel:
     @property
     def is_split(self) -> bool:
         """Whether a graph that it has compiled ends at a break, after which shapes depend on the data."""
-        by_entry = self.contents.executor.variants.by_entry.copy()
-        return any(variant.graph_break for variants in by_entry.values() for variant in variants)
+        return self.contents.executor.variants.has_graph_break
 
     def checked(self, inputs: Any, carried: Collection[str] = ()) -> dict[str, Any]:
         """Return a run's inputs as the model takes them, or raise `ArgumentError`."""
@@ -104,12 +106,13 @@ class LoadedModel:
             self.interface.inputs,
         )
         executor.drop_outdated()
+        began = executor.variants.now()
         for shapes in ranges.points():
             blanks = {name: np.broadcast_to(np.empty((), types[name].dtype), x) for name, x in shapes.items()}
             executor.variants.find(
                 entry, {**source.saved_inputs, **{k: as_input(k, x) for k, x in blanks.items()}}
             )
-            executor.trim()
+            executor.trim(began)
         if self.is_split:
             from opdock.graph.other_sizes import load_kernels_for_other_sizes  # slow to import
 
@@ -135,6 +138,8 @@ class LoadedModel:
     def _entry_point(self, outputs: tuple[str, ...], given: Collection[str]) -> EntryPoint:
         source, _, entry_points = self.contents
         key = outputs, frozenset(source.defaults.keys() & given if source.defaults else ())
+        if len(entry_points) > MAX_ENTRY_POINTS:
+            entry_points.clear()
         return entry_points.get(key) or entry_points.setdefault(key, source.entry_point(*key))
 
 

@@ -194,7 +194,7 @@ class Model:
         from opdock.runtime.loading.kernel_stores import save_store, target_of
 
         executor, store = self._loaded.check_open().executor, self.device._context.binaries
-        if not executor.variants.by_entry:
+        if not executor.variants.has_traced:
             raise ArgumentError(
                 "the model has not run, so its kernels are unknown; run it at each shape first"
             )

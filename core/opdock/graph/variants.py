@@ -90,7 +90,14 @@ class VariantCache:
         """Each list starts with the newest, and is replaced but never changed."""
         self.added_bytes = 0
         """An upper bound on how much it has grown since its owner last set this to 0."""
+        self.has_traced = False
+        self.has_graph_break = False
+        """Whether a graph has ever ended at a break, after which shapes depend on the data."""
         self._clock = itertools.count(1)
+
+    def now(self) -> int:
+        """Return a time that is before the `last_used` of every variant that is found from here on."""
+        return next(self._clock)
 
     def find(self, entry: EntryPoint, values: Mapping[str, RunValue]) -> tuple[Variant, Any]:
         """Return a variant for these values, and its specialization for their sizes."""
@@ -99,6 +106,8 @@ class VariantCache:
             with self.tracing:
                 if (current := self.by_entry.get(entry, [])) == variants:
                     new = Variant(self, entry, values)
+                    self.has_traced = True
+                    self.has_graph_break |= new.graph_break is not None
                     recent = sorted(current, key=lambda each: -each.last_used)[: MAX_VARIANTS - 1]
                     self.by_entry[entry] = [new, *recent]
                     self.added_bytes += new.nbytes + sum(
@@ -134,4 +143,7 @@ class VariantCache:
 
     def drop(self, entry: EntryPoint, variant: Variant) -> None:
         """Forget a variant. Runs that have it go on, and its constants are freed after the last."""
-        self.by_entry[entry] = [each for each in self.by_entry.get(entry, []) if each is not variant]
+        if others := [each for each in self.by_entry.get(entry, []) if each is not variant]:
+            self.by_entry[entry] = others
+        else:
+            self.by_entry.pop(entry, None)
