@@ -101,7 +101,7 @@ def main() -> None:
     with od.open(os.environ.get("OPDOCK_BACKEND") or "numba_fast", fallback="error") as device:
         chat = Chat(opdock.onnx.load(options.model, device), tokenizer)
         for message in options.messages or typed_messages():
-            for piece in chat.reply(message, options.tokens):
+            for piece in chat.reply(os.fsencode(message).decode(errors="replace"), options.tokens):
                 print(piece, end="", flush=True)
             print()
 

@@ -1,5 +1,6 @@
 """A session gives what ONNX Runtime does with the state fed back, and a step that fails changes nothing."""
 
+import copy
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,7 +100,7 @@ def test_a_step_that_fails_leaves_the_cache_as_it_was(dev):
             session.run(step(old, 9 - old))
         with pytest.raises(od.LaunchError, match="index 99 is out of range"):
             session.run(step(old, 2) | {"input_ids": [[1, 99]]})
-        with pytest.raises(od.ArgumentError, match="do not broadcast"):
+        with pytest.raises(od.ArgumentError, match=f"a column for each of the {old} old and 2 new"):
             session.run(step(old, 2) | {"attention_mask": np.ones((1, old + 4), int)})
         assert session.length == old
         assert_close(session.run(step(old, new))["logits"], oracle(step(old, new))["logits"], 2e-5)
@@ -135,6 +136,30 @@ def test_a_cache_can_be_read_out_and_given_to_another_session(real):
         second.run(step(4, 1, 2) | past)["logits"], first.run(step(4, 1, 2))["logits"]
     )
     assert second.length == 5
+
+
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_session_goes_on_by_itself(real, fork):
+    model = opdock.onnx.load(DECODER, real)
+    (first := model.session(capacity=9)).run(step(0, 4))
+    sessions, tokens = [first, fork(first)], [{"input_ids": [[7]]}, {"input_ids": [[8]]}]
+    for session, token in zip(sessions, tokens, strict=True):
+        session.run(step(4, 1) | token)
+    for session, token in zip(sessions, tokens, strict=True):
+        oracle = feeding_back(graphs.oracle(DECODER), DECODER)
+        *_, wanted = map(oracle, [step(0, 4), step(4, 1) | token, step(5, 1)])
+        assert_close(session.run(step(5, 1))["logits"], wanted["logits"], 2e-5)
+    model.close()
+    assert real.memory_stats().allocated == 0
+
+
+def test_a_new_batch_size_or_a_huge_capacity_is_named_as_the_cause(real):
+    model = opdock.onnx.load(DECODER, real)
+    (session := model.session(capacity=9)).run(step(0, 4))
+    with pytest.raises(od.ArgumentError, match=r"a batch of 2, and the cache one of 1; call reset\(\)"):
+        session.run(step(4, 1, 2))
+    with pytest.raises(od.OutOfMemoryError, match="a smaller capacity"):
+        model.session(capacity=2**40).run(step(0, 4))
 
 
 def test_the_sessions_of_one_model_run_at_once(fast):
@@ -203,6 +228,66 @@ def test_a_growing_state_in_any_form(real, nodes, wanted):
         with pytest.raises(od.ArgumentError, match="capacity of 3"):
             session.run({"x": [[4]]})
     assert session.length == len(wanted)
+
+
+GROWN_B = "b2 = Concat<axis=0>(b, x)"
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"a2 = Concat<axis=0>(a, ones)  {GROWN_B}",
+        f"n = Shape(b)  f = Cast<to=1>(n)  a2 = Concat<axis=0>(a, f)  {GROWN_B}",
+        "b2 = Concat<axis=0>(a, x)  a2 = Neg(x)",
+        "n = Neg(x)  b2 = Concat<axis=0>(a, x)  a2 = Concat<axis=0>(b, n)",
+        "a2 = Concat<axis=0>(a, x)  b2 = Identity(a)",
+        f"c = Concat<axis=0>(a, x, x, x, x)  a2 = Slice(c, last, end)  {GROWN_B}",
+        f"c = Concat<axis=0>(a, b)  a2 = Slice(c, last, end)  {GROWN_B}",
+    ],
+    ids=["constant rows", "rows from sizes", "shifted", "swapped", "one behind", "a window", "a full window"],
+)
+def test_two_states_in_any_relation_follow_onnx_runtime(real, nodes):
+    text = f"(float[1] x, float[m] a, float[n] b) => (float[p] a2, float[q] b2) {{ {nodes} }}"
+    proto = graphs.model_from(text, ones=np.ones(1, "f4"), last=[-5], end=[99])
+    session = opdock.onnx.load(proto, real).session(capacity=5, carry={"a2": "a", "b2": "b"})
+    oracle, a, b = graphs.oracle(proto), normal(0), normal(0)
+    for value in range(1, 6):
+        a, b = oracle({"x": (x := np.float32([value])), "a": a, "b": b}).values()
+        assert [each.tolist() for each in session.run({"x": x}).values()] == [a.tolist(), b.tolist()]
+
+
+def test_an_axis_whose_size_another_input_tells_does_not_start_empty(real):
+    def session(nodes):
+        text = f"(float[n] x, float[n] h) => (float[renamed] next) {{ {nodes} }}"
+        return opdock.onnx.load(graphs.model_from(text), real).session(capacity=9, carry={"next": "h"})
+
+    adding, growing = session("next = Add(h, x)"), session("next = Concat<axis=0>(h, x)")
+    assert [adding.run({"x": [1, 2]})["next"].tolist() for _ in range(2)] == [[1, 2], [2, 4]]
+    with pytest.raises(od.ArgumentError, match="unclear whether it starts empty"):
+        growing.run({"x": [1, 2]})
+    growing.run({"x": [1, 2], "h": []})
+    assert growing.run({"x": [3]})["next"].tolist() == [1, 2, 3]
+
+
+MERGED = """(float[b,n] input_ids, float[b,e] encoded, bool[1] use_cache_branch,
+    float[b,p] "past_key_values.0.decoder.key", float[b,e_out] "past_key_values.0.encoder.key")
+    => (float[b,1] y, float[b,t] "present.0.decoder.key", float[b,e_out] "present.0.encoder.key") {
+    y, "present.0.decoder.key", "present.0.encoder.key" = If(use_cache_branch) <
+        then_branch = later () => (float[] s, float[] d, float[] placeholder) {
+            d = Concat<axis=1>("past_key_values.0.decoder.key", input_ids)  placeholder = Identity(nothing)
+            both = Concat<axis=1>(d, "past_key_values.0.encoder.key")  s = ReduceSum(both, one) },
+        else_branch = first () => (float[] s, float[] d, float[] k) {
+            d = Identity(input_ids)  k = Mul(encoded, encoded)
+            both = Concat<axis=1>(d, k)  s = ReduceSum(both, one) }> }"""
+
+
+def test_a_merged_decoder_keeps_the_encoders_keys_of_its_first_step(real):
+    model = opdock.onnx.load(graphs.model_from(MERGED, nothing=normal(0, 1), one=[1]), real)
+    session = model.session(capacity=4)
+    session.compile({"b": 1, "n": 1, "e": 5, "e_out": 5})
+    for turn in range(4):
+        inputs = {"input_ids": [[1]], "encoded": [[10] * 5], "use_cache_branch": [turn > 0]}
+        assert (session.run(inputs)["y"].item(), session.length) == (501 + turn, 1 + turn)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """One graph serves every size for which its guards hold, and no other."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -67,6 +69,7 @@ CONSTANTS |= {
     "delta": np.array(1),
     "scales": np.float32([1, 1.5]),
     "unit": np.float32(1),
+    "three": np.float32(3),
 }
 LENGTH = "n = Shape<start=1>(x)"
 # The nodes, and the most graphs that all lengths from 2 on may need.
@@ -91,6 +94,11 @@ MODELS = {
     "a size through floats": (
         f"{LENGTH} f = Cast<to=1>(n) r = Sqrt(f) k = Cast<to=7>(r) y, at = TopK(x, k)",
         2,
+    ),
+    "padding to a length that is rounded up in floats": (
+        f"""{LENGTH} f = Cast<to=1>(n) q = Div(f, three) c = Ceil(q) k = Cast<to=7>(c) m = Mul(k, four)
+        p = Sub(m, n) pads = Concat<axis=0>(zero, one, zero, p) y = Pad(x, pads)""",
+        1,
     ),
     "a resize": ('y = Resize<mode="linear">(x, , scales)', 1),
     "a branch on the length": (
@@ -187,6 +195,46 @@ def test_a_users_shape_rule_gets_plain_integers_and_is_asked_at_each_size(real):
             x = normal(length)
             assert model.run({"x": x})["y"].tolist() == np.roll(x, -(length // 2)).tolist()
             assert len(traces) == 1 + (length == 3)
+
+
+def test_one_graph_serves_a_decoder_whichever_of_its_sizes_is_the_largest():
+    with od.open("numba_fast", fallback="error") as device:
+        model = opdock.onnx.load(decoder(), device)
+        traces = traces_of(model)
+        for batch, sequence, past in itertools.permutations([2, 3, 9, 40], 3):
+            model.run(model.seeded_inputs(dims={"batch": batch, "sequence": sequence, "past": past}))
+        assert len(traces) == 1
+
+
+def test_a_sum_of_many_sizes_holds_at_other_sizes(real):
+    names = [f"x{i}" for i in range(40)]
+    inputs = ", ".join(f"float[?] {name}" for name in names)
+    text = f"({inputs}) => (float[] y) {{ c = Concat<axis=0>({', '.join(names)})  y = Mul(c, c) }}"
+    traces = traces_of(model := opdock.onnx.load(graphs.model_from(text), real))
+    for period in (2, 5):
+        parts = {name: normal(2 + i % period) for i, name in enumerate(names)}
+        np.testing.assert_array_equal(model.run(parts)["y"], np.concatenate([*parts.values()]) ** 2)
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(("shape", "wanted"), [((0, 4, 32), (0, 4, -1, 8)), ((2, 0, 32), (2, 0, -1, 8))])
+def test_an_empty_batch_or_sequence_is_split_into_heads(real, shape, wanted):
+    proto = graphs.model_from(
+        "(float[a,b,c] x, int64[4] s) => (float[] y) { y = Reshape<allowzero=1>(x, s) }"
+    )
+    inputs = {"x": normal(*shape), "s": np.array(wanted)}
+    assert opdock.onnx.load(proto, real).run(inputs)["y"].shape == graphs.oracle(proto)(inputs)["y"].shape
+
+
+def test_compiling_ahead_keeps_every_graph_or_says_that_it_cannot(real):
+    proto = graphs.model_from("(float[n] x) => (float[] y) { s = Size(x)  w = HannWindow(s)  y = Mul(x, w) }")
+    traces = traces_of(model := opdock.onnx.load(proto, real))
+    model.compile({"n": (2, 41)})
+    for length in range(2, 42):
+        model.run({"x": normal(length)})
+    assert len(traces) == 40
+    with pytest.raises(od.ArgumentError, match="which the model cannot keep; give narrower ranges"):
+        opdock.onnx.load(proto, real, cache_bytes=2**14).compile({"n": (2, 41)})
 
 
 def test_decoding_traces_twice_and_soon_calls_no_tiling():

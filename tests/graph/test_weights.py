@@ -1,5 +1,7 @@
 """Weights are mapped from a large file, packed once, and stored in bfloat16 where that loses nothing."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -76,6 +78,26 @@ def test_a_file_that_is_written_over_never_gives_wrong_results(real, large_file)
         assert_multiplies(has_run, w, rows)
     with pytest.raises(od.ModelError, match="was written to after the model was loaded"):
         assert_multiplies(has_not, w, 2)
+
+
+def test_a_file_that_is_written_over_with_its_size_and_time_kept_is_noticed(real, large_file):
+    path, w = large_file
+    model, largest = opdock.onnx.load(path, real), max(path.parent.iterdir(), key=os.path.getsize)
+    status = largest.stat()
+    largest.write_bytes(largest.read_bytes().replace(w.tobytes(), (-w).tobytes()))
+    os.utime(largest, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(od.ModelError, match="was written to"):
+        assert_multiplies(model, w, 2)
+
+
+def test_the_weights_stay_when_the_limit_drops_every_graph(real, large_file):
+    path, w = large_file
+    assert_multiplies(model := opdock.onnx.load(path, real, cache_bytes=0), w, 2)
+    for each in path.parent.iterdir():
+        each.write_bytes(b"")
+    with pytest.raises(od.ArgumentError):
+        model.run({"x": normal(2, 3)})
+    assert_multiplies(model, w, 2)
 
 
 def test_once_packed_the_originals_take_no_memory(large_file):

@@ -254,6 +254,14 @@ def test_constants_that_are_folded_from_values_count_towards_the_limit(real):
     assert real.memory_stats().allocated >= 3 * 2**20
 
 
+def test_an_arena_that_one_large_run_has_grown_counts_towards_the_limit(real):
+    text = "(float[n,1] x) => (float y) { t = Transpose(x)  s = Mul(x, t)  y = ReduceSum<keepdims=0>(s) }"
+    model = opdock.onnx.load(graphs.model_from(text), real, cache_bytes=2**18)
+    for length, is_large in [(512, True), (512, True), (5, False)]:
+        assert model.run({"x": np.ones((length, 1), "f4")})["y"] == length**2
+        assert (real.memory_stats().allocated > 2**18) is is_large
+
+
 def test_a_request_that_can_never_fit_evicts_no_plan(real):
     real.set_memory_limit(2**16)
     run_at_length(model := relu_model(real), 1024)

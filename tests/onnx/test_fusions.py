@@ -72,7 +72,7 @@ CASES = {
         {"Attention": 1},
     ),
     "attention with a boolean mask": (
-        attention("m = Where(sees, p, lowest)"),
+        attention("bias = Where(sees, zero, lowest) m = Add(p, bias)"),
         {"Attention": 1},
     ),
     "attention whose masked rows are cleared": (
@@ -184,6 +184,24 @@ def test_a_wholly_masked_row_loses_its_scores_as_in_the_nodes(real, hidden):
     inputs["mask"][1], inputs["mask"][2, 1:] = hidden, hidden
     text = f"(float[2,4,4,4] x, float[4,4] mask) => (float[] y) {{ {nodes} }}"
     assert_close(*run_on(real, text, inputs, **WEIGHTS), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        "m = Where(first_two, p, lowest)",
+        "a = Where(sees, zero, lowest) b = Where(last_two, zero, lowest) d = Add(p, a) m = Add(d, b)",
+        "a = Where(last_two, zero, lowest) d = Add(p, a) m = Where(sees, d, lowest)",
+    ],
+    ids=["a hidden key is NaN", "two masks hide one key", "a row is hidden in two ways"],
+)
+def test_masks_that_no_single_sum_could_replace_act_as_the_nodes_do(real, scores):
+    nodes = f"t = Transpose<perm=[0,1,3,2]>(keys) p = MatMul(x, t) {scores} s = Softmax(m) y = MatMul(s, x)"
+    inputs = {"x": normal(1, 2, 4, 4), "keys": normal(1, 2, 4, 4)}
+    inputs["keys"][:, :, 3] *= np.nan if "first_two" in scores else 1
+    text = f"(float[1,2,4,4] x, float[1,2,4,4] keys) => (float[] y) {{ {nodes} }}"
+    masks = {"first_two": np.arange(4) < 2, "last_two": np.arange(4) >= 2}
+    assert_close(*run_on(real, text, inputs, **WEIGHTS, **masks), 1e-5)
 
 
 def test_a_large_bias_swallows_a_product_as_in_the_nodes(real):

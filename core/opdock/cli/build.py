@@ -89,11 +89,13 @@ def _build_store(
     import opdock.onnx
     from opdock.cli.inputs import gathered, shapes_by_name, sizes_by_name
     from opdock.cli.targets import checked_targets, sources_of_run
+    from opdock.graph.decoders import implied_inputs
 
     model = opdock.onnx.load(source, device)
     checked_targets({"--output": output}, lambda: sources_of_run(model, source, inputs))
     # The shapes decide which operators run, and so what the store holds. None is guessed.
     shaped, sized = {*map(model._interface.input_name, shapes_by_name(shapes))}, sizes_by_name(dims)
+    shaped.update(implied_inputs(model._interface))
     for name, wanted in () if inputs else model.inputs.items():
         is_known = wanted.shape is not None and all(isinstance(n, int) or n in sized for n in wanted.shape)
         if not is_known and name not in shaped:

@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from opdock.graph.decoders import MASK, implied_inputs, implied_values, length_axis
 from opdock.graph.interface import Interface
-from opdock.graph.state import MASK, carried_values, decoder_caches
 from opdock.plugin import ArgumentError
 
 MAX_POINTS = 2048
@@ -32,8 +32,8 @@ class SizeRanges:
         if not isinstance(dims, Mapping):
             raise ArgumentError(f"dims is {dims!r}; give a dict from the names of dimensions to their ranges")
         if growing_axes is None:
-            caches = carried_values(interface, None, True) if decoder_caches(interface) else []
-            growing_axes = {each.input: each.growing_axis for each in caches if each.growing_axis is not None}
+            growing_axes = {name: axis for name in interface.inputs if (axis := length_axis(interface, name))}
+        self._interface = interface
         self._capacity = capacity
         self._outlines: dict[str, list[int | str]] = {}
         for name, wanted in interface.required.items():
@@ -48,31 +48,26 @@ class SizeRanges:
                 f"the model has no dimension {unknown[0]!r}; it has: {', '.join(sorted(names)) or 'none'}"
             )
         self._ranges = {name: _checked_range(name, sizes) for name, sizes in dims.items()}
-        self._tokens = self._tie_caches(growing_axes)
-        for name, outline in self._outlines.items():
-            for size in outline[:-1] if name == MASK and self._tokens else outline:
-                if isinstance(size, str) and size not in self._ranges:
-                    raise ArgumentError(
-                        f"the dimension {size!r} of input {name!r} has no range; give its least and its "
-                        f"greatest size, as in dims={{{size!r}: (1, 128)}}"
-                    )
+        self._tie_caches(growing_axes)
+        if MASK in implied_inputs(interface):
+            self._outlines[MASK][-1] = 0  # until the other shapes are known
+        used = {size: name for name, outline in self._outlines.items() for size in outline}
+        for size, name in used.items():
+            if isinstance(size, str) and size not in self._ranges:
+                raise ArgumentError(
+                    f"the dimension {size!r} of input {name!r} has no range; give its least and its "
+                    f"greatest size, as in dims={{{size!r}: (1, 128)}}"
+                )
+        self._ranges = {size: sizes for size, sizes in self._ranges.items() if size in used}
 
-    def _tie_caches(self, growing_axes: Mapping[str, int]) -> str | None:
-        """Give all caches one length. If there is a mask, return the input that has the new tokens."""
+    def _tie_caches(self, growing_axes: Mapping[str, int]) -> None:
+        """Give all caches one length, whose range is the first that is stated, or else the capacity."""
         growing = {name: axis for name, axis in growing_axes.items() if name in self._outlines}
-        if not growing:
-            return None
-        names = [str(self._outlines[name][axis]) for name, axis in growing.items()]
-        stated = [self._ranges.pop(name) for name in dict.fromkeys(names) if name in self._ranges]
-        if not stated and self._capacity is None:
-            return None  # the caller then names the dimension that lacks a range
-        self._ranges[STATE_LENGTH] = stated[0] if stated else range(self._capacity or 0)
-        for name, axis in growing.items():
-            self._outlines[name][axis] = STATE_LENGTH
-        if MASK not in self._outlines:
-            return None
-        self._ranges.pop(str(self._outlines[MASK][-1]), None)
-        return next((name for name in self._outlines if name != MASK and name not in growing), None)
+        lengths = (str(self._outlines[name][axis]) for name, axis in growing.items())
+        if sizes := next(filter(None, map(self._ranges.get, lengths)), range(self._capacity or 0)):
+            self._ranges[STATE_LENGTH] = sizes
+            for name, axis in growing.items():
+                self._outlines[name][axis] = STATE_LENGTH
 
     def corners(self) -> Iterator[Shapes]:
         """Yield the input shapes at which each dimension is 0, 1, 2 or at an end of its range."""
@@ -106,11 +101,9 @@ class SizeRanges:
                 name: tuple(size if isinstance(size, int) else sizes.get(size, 0) for size in outline)
                 for name, outline in self._outlines.items()
             }
-            if self._tokens:
-                total = sizes[STATE_LENGTH] + shapes[self._tokens][-1]
-                shapes[MASK] = *shapes[MASK][:-1], total
-                if self._capacity and total > self._capacity:
-                    continue
+            shapes |= {name: x.shape for name, x in implied_values(self._interface, shapes).items()}
+            if self._capacity and MASK in shapes and shapes[MASK][-1] > self._capacity:
+                continue
             yield shapes
 
 

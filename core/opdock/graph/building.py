@@ -1,9 +1,10 @@
 """Build a graph by applying operators to values. Constants and shapes are folded on the way."""
 
+import functools
 import hashlib
 import math
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from opdock.graph.evaluation import evaluate, sizes_in, sizes_in_attributes
 from opdock.graph.ir import Node, Value
 from opdock.graph.mapped_files import MappedArray
 from opdock.graph.own_operators import iota, view
-from opdock.graph.shape_arithmetic import MAX_ELEMENTS, symbolic_elements
+from opdock.graph.shape_arithmetic import is_small, symbolic_elements
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.keys import NoExactKeyError, exact_key
 from opdock.operators.operator import Operator
@@ -26,6 +27,8 @@ WEIGHTS_PREFIX = "@"
 """The key of one of a model's own constants is its name after this, which no digest begins with."""
 FOLD_AT_ONCE = 1024
 """Constants up to this many elements are computed on sight. Larger ones wait until a device lacks them."""
+MAX_FLOAT_STEPS = 32
+"""Floats that take more values than this to compute are no arithmetic on a shape."""
 
 
 def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
@@ -124,22 +127,34 @@ def elements_of(value: Value) -> list[Any]:
     """
     if value.sizes is not None:
         return [*map(simplest, value.sizes)]
-    is_few = not is_symbolic(value.shape) and value.spec.size <= MAX_ELEMENTS
-    if value.is_constant or not is_few or value.dtype.kind not in "iu":
+    if value.is_constant or not is_small(value.shape) or value.dtype.kind not in "iu":
         return evaluate([value])[0].ravel().tolist()
-    return [function_of_sizes(lambda x, at=at: int(x.flat[at]), value) for at in range(value.spec.size)]
+    return _derived_elements(value)
+
+
+def _derived_elements(value: Value) -> list[int]:
+    """Return each element of a few integers as a function of sizes. They share one evaluation."""
+    sizes = sizes_in([value])
+
+    @functools.lru_cache(maxsize=1)
+    def elements_at(*numbers: int) -> list[int]:
+        return [*map(int, _evaluated_at([value], sizes, numbers)[0].flat)]
+
+    def element(index: int) -> Callable[..., int]:
+        return lambda *numbers: elements_at(*numbers)[index]
+
+    return [derived(element(index), *sizes) for index in range(value.spec.size)]
 
 
 def function_of_sizes(function: Any, *values: Value) -> int:
     """Return the integer that a function makes of the arrays of values that follow from sizes."""
     sizes = sizes_in(values)
+    return derived(lambda *numbers: function(*_evaluated_at(values, sizes, numbers)), *sizes)
 
-    def compute(*numbers: int) -> int:
-        by_identity = dict(zip(map(id, sizes), numbers, strict=True))
-        result: int = function(*evaluate(values, size_of=lambda size: by_identity[id(size)]))
-        return result
 
-    return derived(compute, *sizes)
+def _evaluated_at(values: Sequence[Value], sizes: Sequence[int], numbers: Sequence[int]) -> list[Array]:
+    by_identity = dict(zip(map(id, sizes), numbers, strict=True))
+    return evaluate(values, size_of=lambda size: by_identity[id(size)])
 
 
 def folded(node: Node) -> list[Value]:
@@ -150,18 +165,37 @@ def folded(node: Node) -> list[Value]:
     for value in outputs:
         value.follows_from_sizes = True
     if not all(source.is_constant for source in node.sources) or sizes_in_attributes(node.attrs):
-        if (elements := symbolic_elements(node)) is not None:
+        # Runs evaluate a twin of the output, since the output itself is about to stand for the result.
+        is_rounded = _rounds_sizes(outputs[0])
+        elements = _derived_elements(node.new_outputs()[0]) if is_rounded else symbolic_elements(node)
+        if elements is not None:
             known = from_sizes(elements, outputs[0].shape, outputs[0].dtype)
             outputs[0].sizes, outputs[0].array, outputs[0].key = known.sizes, known.array, known.key
         return outputs
-    is_small = all(math.prod(spec.shape) <= FOLD_AT_ONCE for spec in node.specs)
-    if is_small and all(source.array is not None for source in node.sources):
+    is_cheap = all(math.prod(spec.shape) <= FOLD_AT_ONCE for spec in node.specs)
+    if is_cheap and all(source.array is not None for source in node.sources):
         for value, known in zip(outputs, map(constant, evaluate(outputs)), strict=True):
             value.array, value.key = known.array, known.key
     else:
         for value in outputs:
             value.key = _result_key(node, value.index)
     return outputs
+
+
+def _rounds_sizes(value: Value) -> bool:
+    """Return whether a value is a few integers, cast from floats that a short computation makes of sizes.
+
+    Exporters spell a size that is rounded up so. As symbols, such integers leave those beside them known.
+    """
+    if value.op is not ops.cast or value.dtype.kind != "i" or value.sources[0].dtype.kind != "f":
+        return False
+    pending = [value]
+    for _ in range(MAX_FLOAT_STEPS):
+        if not is_small((step := pending.pop()).shape):
+            return False
+        if not (pending := pending + (step.sources if step.is_computed else [])):
+            return True
+    return False
 
 
 def _digest(*content: object) -> str:

@@ -46,13 +46,13 @@ class DeviceCompiler:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self._registry = planner.registry
-        self._weights = Weights(planner)
+        self.weights = Weights(planner)
         self._revisions: dict[Operator, object] = {}
         """The revision of each operator that a pass has asked about, at that time."""
 
     def program(self, graph: Graph, table: SizeTable) -> Program:
         """Return the program of a graph that has been through the passes. This packs its weights."""
-        return Program(graph, table, self.planner, self._weights, self)
+        return Program(graph, table, self.planner, self.weights, self)
 
     def is_current(self) -> bool:
         """Return whether no operator, kernel, tiling or shape rule that its programs rely on has changed."""
@@ -63,7 +63,7 @@ class DeviceCompiler:
 
     def forget(self) -> None:
         """Let `is_current` speak only of the programs that are made from now on."""
-        self._revisions = {}
+        self._revisions, self.weights.kept = {}, {}
         self.planner.forget()
 
     @property
@@ -80,7 +80,7 @@ class DeviceCompiler:
         return self._registry.has_kernel(op._definition, dtype, attrs)
 
     def is_exact_in_bfloat16(self, constant: Value) -> bool:
-        return self._weights.is_exact_in_bfloat16(constant)
+        return self.weights.is_exact_in_bfloat16(constant)
 
 
 class FormulaProgram:

@@ -6,7 +6,9 @@ NumPy or a hash, records that the size equals its hint. So code that knows nothi
 and merely ties the graph to one size.
 """
 
+import heapq
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
@@ -17,6 +19,8 @@ from opdock.graph.polynomials import Polynomial
 
 SMALLEST_SYMBOL = 2
 """A size of 0 or 1 is never symbolic, since it broadcasts or is empty. It gets a graph of its own."""
+MAX_TERMS = 16
+"""A longer polynomial becomes a variable of its own, so that each step of arithmetic takes bounded time."""
 
 
 class Variable(NamedTuple):
@@ -26,6 +30,8 @@ class Variable(NamedTuple):
     hint: int
     function: Callable[..., int] | None = None
     arguments: tuple[Polynomial, ...] = ()
+    least: int | None = None
+    """It is never below this, if anything is known."""
 
 
 class Guard(NamedTuple):
@@ -51,7 +57,10 @@ class SizeScope:
         self.version = 0
         """How many variables have been replaced."""
         self._guards: dict[Guard, None] = {}
-        self._meanings: list[Polynomial] = []
+        self._replacements: list[Polynomial] = []
+        """What stands for each variable, which is the variable itself until an equality replaces it."""
+        self._dependents: defaultdict[int, set[int]] = defaultdict(set)
+        """For each variable, those whose arguments or replacement have mentioned it."""
         self._derived: dict[object, Polynomial] = {}
         self._dims: dict[Polynomial, Dim] = {}
 
@@ -60,25 +69,33 @@ class SizeScope:
         if is_fixed or hint < SMALLEST_SYMBOL:
             self.parameters.append(hint)
             return hint
-        self.parameters.append(variable := self._add_variable(Variable(name, hint)))
+        self.parameters.append(variable := self._add_variable(Variable(name, hint, least=SMALLEST_SYMBOL)))
         return self.size_of(variable)
 
     def size_of(self, polynomial: Polynomial) -> int:
         """Return a polynomial as an integer if it is constant, and else as its one `Dim`."""
         if (number := polynomials.as_integer(polynomial)) is not None:
             return number
+        if len(polynomial) > MAX_TERMS:
+            polynomial = self.derive(operator.pos, (polynomial,))
         if (dim := self._dims.get(polynomial)) is None:
             dim = self._dims[polynomial] = Dim(self, polynomial, self._hint(polynomial))
         return cast(int, dim)
 
     def simplified(self, polynomial: Polynomial) -> Polynomial:
         """Return the polynomial without the variables that have been replaced."""
-        return polynomials.substitute(polynomial, self._meanings.__getitem__)
+        return polynomials.substitute(polynomial, self._replacements.__getitem__)
 
     def guards(self) -> list[Guard]:
         """Return what the trace assumed, apart from `solved` and that each symbol is at least 2."""
         simplified = (Guard(self.simplified(polynomial), relation) for polynomial, relation in self._guards)
-        return [each for each in dict.fromkeys(simplified) if polynomials.as_integer(each.polynomial) is None]
+        tightest: dict[object, Guard] = {}
+        for guard in simplified:
+            varying, number = polynomials.split_off_constant(guard.polynomial)
+            key = varying if guard.relation == ">=" else guard
+            if varying and number <= polynomials.split_off_constant(tightest.get(key, guard).polynomial)[1]:
+                tightest[key] = guard
+        return [*tightest.values()]
 
     def text_of(self, polynomial: Polynomial) -> str:
         """Return a polynomial as a dump shows it."""
@@ -118,7 +135,8 @@ class SizeScope:
             hint = function(*map(self._hint, arguments))
             if all(polynomials.as_integer(each) is not None for each in arguments):
                 return polynomials.of_integer(hint)
-            result = self._add_variable(Variable(self._name(function, arguments), hint, function, arguments))
+            name, least = self._name(function, arguments), self._least_result(function, arguments)
+            result = self._add_variable(Variable(name, hint, function, arguments, least))
             self._derived[function, arguments] = result
         return self.simplified(result)
 
@@ -134,46 +152,75 @@ class SizeScope:
         return polynomials.add(whole, self.derive(operator.floordiv, (rest, divisor))) if rest else whole
 
     def _add_variable(self, variable: Variable) -> Polynomial:
-        self._meanings.append(polynomials.of_variable(len(self.variables)))
+        number = len(self.variables)
+        self._replacements.append(polynomials.of_variable(number))
         self.variables.append(variable)
-        return self._meanings[-1]
+        self._note_dependence(number, *variable.arguments)
+        return self._replacements[-1]
+
+    def _note_dependence(self, number: int, *expressions: Polynomial) -> None:
+        for expression in expressions:
+            for other in polynomials.variables_of(expression):
+                self._dependents[other].add(number)
 
     def _hint(self, polynomial: Polynomial) -> int:
         return polynomials.evaluate(polynomial, lambda number: self.variables[number].hint)
 
-    def _is_surely_at_least(self, polynomial: Polynomial, bound: int) -> bool:
-        """Return whether a polynomial reaches a bound at the smallest symbols, and only grows with them."""
+    def _least_value(self, polynomial: Polynomial) -> int | None:
+        """Return a polynomial's value at the least of each variable, if it only grows with them."""
         grows = all(
-            coefficient > 0 and not any(self.variables[number].function for number in monomial)
+            coefficient > 0 and all(self.variables[number].least is not None for number in monomial)
             for monomial, coefficient in polynomial
             if monomial
         )
-        return grows and polynomials.evaluate(polynomial, lambda _: SMALLEST_SYMBOL) >= bound
+        return polynomials.evaluate(polynomial, lambda x: self.variables[x].least or 0) if grows else None
+
+    def _least_result(self, function: Callable[..., int], arguments: tuple[Polynomial, ...]) -> int | None:
+        """Return a bound below a quotient by a number, if it is known not to be negative."""
+        if function is not operator.floordiv:
+            return None
+        dividend, divisor = self._least_value(arguments[0]), polynomials.as_integer(arguments[1]) or 0
+        return dividend // divisor if dividend is not None and dividend >= 0 and divisor > 0 else None
+
+    def _is_surely_at_least(self, polynomial: Polynomial, bound: int) -> bool:
+        return (least := self._least_value(polynomial)) is not None and least >= bound
 
     def _solve(self, zero: Polynomial) -> bool:
-        """Solve an equation for its newest variable, on which no other depends, and replace that."""
+        """Solve `zero == 0` for its newest variable and replace that everywhere, or return False.
+
+        An older variable is never replaced by a newer one, so no replacement leads back to itself.
+        """
         newest = max(polynomials.variables_of(zero))
         (monomial, sign), *others = (term for term in zero if newest in term[0])
         if others or len(monomial) > 1 or abs(sign) != 1:
             return False
         self.solved.append(Guard(zero, "=="))
         signed = polynomials.multiply(zero, polynomials.of_integer(sign))
-        self._meanings[newest] = polynomials.subtract(polynomials.of_variable(newest), signed)
-        replaced = []
-        for number, (_, _, function, arguments) in enumerate(self.variables[:]):
-            if self._meanings[number] != polynomials.of_variable(number):
-                replaced.append(number)
-            elif (
-                function and number > newest and (new := tuple(map(self.simplified, arguments))) != arguments
-            ):
-                is_quotient = function is operator.floordiv
-                self._meanings[number] = (
-                    self._nonzero_quotient(*new) if is_quotient else self.derive(function, new)
-                )
-        for number in replaced:
-            self._meanings[number] = self.simplified(self._meanings[number])
+        self._replace(newest, polynomials.subtract(polynomials.of_variable(newest), signed))
         self.version += 1
         return True
+
+    def _replace(self, first: int, replacement: Polynomial) -> None:
+        """Replace a variable, and then each function of it by that function of the replacement."""
+        self._replacements[first] = replacement
+        self._note_dependence(first, replacement)
+        pending = sorted(self._dependents.pop(first, ()))
+        while pending:
+            number = heapq.heappop(pending)
+            old, variable = self._replacements[number], self.variables[number]
+            if old != polynomials.of_variable(number):
+                new = self.simplified(old)
+            elif (arguments := tuple(map(self.simplified, variable.arguments))) == variable.arguments:
+                continue
+            elif variable.function is operator.floordiv:
+                new = self._nonzero_quotient(*arguments)
+            else:
+                assert variable.function
+                new = self.derive(variable.function, arguments)
+            self._replacements[number] = new
+            self._note_dependence(number, new)
+            for dependent in self._dependents.pop(number, ()):
+                heapq.heappush(pending, dependent)
 
 
 def _arithmetic(
@@ -275,7 +322,7 @@ def hint_of(size: int) -> int:
 
 
 def simplest(size: Any) -> Any:
-    """Return a size in its simplest form, which is an integer if the guards have fixed it. Else return it."""
+    """Return a `Dim` in its simplest form, or as an integer if the guards fix it. Other things stay as is."""
     return size.scope.size_of(size.polynomial) if type(size) is Dim else size
 
 

@@ -25,13 +25,14 @@ def evaluate(
 
     Args:
         outputs: The values to compute.
-        given: The elements of the inputs that they need.
+        given: The elements of the inputs that they need, and of any values that are known already.
         mode: The mode whose formulas are used.
         size_of: Gives each symbolic size. By default that is its hint, which the trace then assumes.
     """
-    ordered = in_order(outputs, lambda value: not _is_at_hand(value))
-    uses = count_uses((value for value in ordered if not _is_at_hand(value)), outputs)
     arrays = dict(given or {})
+    ordered = in_order(outputs, lambda value: value.is_lazy and value not in arrays)
+    ordered = [value for value in ordered if value.is_lazy and value not in arrays]
+    uses = count_uses(ordered, outputs)
     results: dict[Node, list[Array]] = {}
 
     def elements(value: Value) -> Array:
@@ -43,7 +44,7 @@ def evaluate(
         return array
 
     for value in ordered:
-        if (node := value.node) and not _is_at_hand(value):
+        if node := value.node:
             if node not in results:
                 results[node] = _computed(
                     node, [x and _read_only(elements(x)) for x in node.inputs], mode, size_of
@@ -55,9 +56,9 @@ def evaluate(
 def sizes_in(values: Sequence[Value]) -> list[int]:
     """Return every symbolic size that `evaluate` would ask for, to compute these values."""
     sizes: list[Any] = []
-    for value in in_order(values, lambda value: not _is_at_hand(value)):
+    for value in in_order(values, lambda value: value.is_lazy):
         sizes += (*value.shape, *(value.sizes or ()))
-        if value.node and not _is_at_hand(value):
+        if value.node and value.is_lazy:
             sizes += (size for spec in value.node.specs for size in spec.shape)
             sizes += sizes_in_attributes(value.attrs)
     return [*{id(size): size for size in sizes if is_symbolic([size])}.values()]
@@ -74,10 +75,6 @@ def with_sizes(attribute: Any, size_of: SizeOf) -> Any:
     if type(attribute) is tuple and is_symbolic(attribute):
         return tuple(size_of(item) if type(item) is Dim else item for item in attribute)
     return size_of(attribute) if type(attribute) is Dim else attribute
-
-
-def _is_at_hand(value: Value) -> bool:
-    return value.array is not None or value.sizes is not None or value.node is None
 
 
 def _stored_elements(value: Value, size_of: SizeOf) -> Array:

@@ -89,39 +89,63 @@ class Executor:
         self._compiler.forget()
 
     def evict_oldest(self) -> bool:
-        """Free an idle arena, or else the least recently used graph, and return whether there was one."""
+        """Free an idle arena, the oldest graph or else the weights, and return whether there were any."""
         if self._drop_idle_worker(keep=0):
             return True
         for entry, variant in self._by_age()[:1]:
             self.variants.drop(entry, variant)
             return True
-        return False
+        weights = self._compiler.weights
+        had_weights, weights.kept = bool(weights.kept), {}
+        return had_weights
 
     def trim(self, began: int) -> None:
         """Drop what was used longest ago until the rest is within the limit.
 
-        The last run's arena stays, and so do the graphs used since it `began`, which have the weights.
+        The weights stay, and do not count. The graphs that were used since the last run `began` stay too, and
+        so does its arena, unless that is far larger than it needed.
         """
         bound = self._kept_bytes + self.variants.added_bytes
         for worker in self._idle:
             bound += worker.nbytes
         if bound <= self._cache_bytes:
             return
+        is_last_arena_needed = not any(worker.is_oversized for worker in self._idle[-1:])
+
+        def arena_bytes() -> int:
+            sizes = [worker.nbytes for worker in self._idle]
+            if sizes and is_last_arena_needed:  # dropping every graph would not make up for a huge one
+                sizes[-1] = min(sizes[-1], self._cache_bytes // 2)
+            return sum(sizes)
+
+        if self._kept_bytes + self.variants.added_bytes + arena_bytes() <= self._cache_bytes:
+            return
         self.variants.added_bytes = 0
         older = self._by_age()
         latest = dict(pair for pair in older if pair[1].last_used > began)
         older = [(entry, variant) for entry, variant in older if latest.get(entry) is not variant]
         while True:
-            self._kept_bytes = _bytes_beside_weights([*latest.values()], [variant for _, variant in older])
-            if self._kept_bytes + sum([worker.nbytes for worker in self._idle]) <= self._cache_bytes:
+            self._kept_bytes = self._bytes_beside_weights([*latest.values()], [each for _, each in older])
+            if self._kept_bytes + arena_bytes() <= self._cache_bytes:
                 break
-            if older:
-                self.variants.drop(*older.pop(0))
-            elif not self._drop_idle_worker(keep=1):
+            if self._drop_idle_worker(keep=int(is_last_arena_needed)):  # an arena is quicker to make again
+                continue
+            if not older:
                 for variant in latest.values():
                     variant.keep_specializations(1)
                 break
+            self.variants.drop(*older.pop(0))
         self.planner.device._context.pool.trim()
+
+    def _bytes_beside_weights(self, latest: list[Variant], older: list[Variant]) -> int:
+        """Return what some variants take, without the weights and the other constants of the latest ones."""
+
+        def tensors(variants: list[Variant]) -> dict[int, int]:
+            return {id(x): x.nbytes for each in variants if each.program for x in each.program.tensors}
+
+        staying = {*tensors(latest), *map(id, self._compiler.weights.kept.copy().values())} if older else ()
+        others = sum(nbytes for identity, nbytes in tensors(older).items() if identity not in staying)
+        return others + sum(variant.nbytes for variant in (*latest, *older))
 
     def _by_age(self) -> list[tuple[EntryPoint, Variant]]:
         pairs = [
@@ -137,14 +161,3 @@ class Executor:
         if worker:
             worker.release()
         return worker is not None
-
-
-def _bytes_beside_weights(latest: list[Variant], older: list[Variant]) -> int:
-    """Return what some variants take, without the constants on the device that the latest ones use."""
-
-    def tensors(variants: list[Variant]) -> dict[int, int]:
-        return {id(x): x.nbytes for variant in variants if variant.program for x in variant.program.tensors}
-
-    weights = tensors(latest) if older else {}
-    others = sum(nbytes for identity, nbytes in tensors(older).items() if identity not in weights)
-    return others + sum(variant.nbytes for variant in (*latest, *older))

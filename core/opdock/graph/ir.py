@@ -7,7 +7,7 @@ its users, so a graph is all that its outputs lead to, and it is freed as soon a
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,9 +96,23 @@ class Value:
         return self.node is not None and self.key is None and self.sizes is None
 
     @property
+    def is_lazy(self) -> bool:
+        """Whether only its node can give its elements, as for a large constant that is not folded yet."""
+        return self.node is not None and self.array is None and self.sizes is None
+
+    @property
     def fits_a_tensor(self) -> bool:
         """Whether a device can hold it. Sequences, strings and the rarer types stay on the host."""
         return is_tensor_dtype(self.spec.dtype)
+
+
+class CacheInput(NamedTuple):
+    """What a session says of an input that may grow in place."""
+
+    axis: int
+    """Which of the model's axes is stored first."""
+    output: str
+    """The name of the output that becomes its next state."""
 
 
 @dataclass(eq=False)
@@ -108,8 +122,8 @@ class Graph:
     inputs: dict[str, Value]
     outputs: dict[str, Value]
     scope: SizeScope
-    caches: dict[Value, int] = field(default_factory=dict)
-    """The inputs that have room to grow along their first axis, each with the model's number for it."""
+    caches: dict[Value, CacheInput] = field(default_factory=dict)
+    """The inputs that have room to grow along their first axis."""
     stored_outputs: Collection[str] = ()
     """The outputs that are such an input after it has grown, and so have its order of axes."""
     _computed: list[Value] | None = field(default=None, repr=False)

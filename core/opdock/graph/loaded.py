@@ -9,6 +9,7 @@ import numpy as np
 
 from opdock.graph.ahead import SizeRanges
 from opdock.graph.compile import FormulaCompiler
+from opdock.graph.decoders import implied_values
 from opdock.graph.executor import Executor, closed_model
 from opdock.graph.interface import Interface
 from opdock.graph.progress import compile_progress
@@ -17,14 +18,15 @@ from opdock.graph.runs import Run
 from opdock.graph.segments import EntryPoint
 from opdock.graph.signature import seeded
 from opdock.graph.source import Source
-from opdock.graph.variants import VariantCache
+from opdock.graph.variants import MAX_VARIANTS, VariantCache
 from opdock.operators.planner import Planner
-from opdock.plugin import KernelCode
+from opdock.plugin import ArgumentError, KernelCode
 from opdock.runtime.device import Device
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Loader
 from opdock.runtime.scheduling.tasks import checked_timeout
 from opdock.runtime.support.call_sites import warn_of_fallback
+from opdock.runtime.support.weak import WeakValues
 
 MAX_ENTRY_POINTS = 1024
 """A model that is asked for more sets of outputs than this forgets them all, and compiles each again."""
@@ -47,6 +49,8 @@ class LoadedModel:
         self.device = device
         self.interface = Interface(source)
         self.handle = KernelHandle(device)
+        self.sessions: WeakValues[int, Any] = WeakValues()
+        """The sessions that close with it."""
         self.process_id = os.getpid()
         loader = Loader(self.handle) if kernels is None else _store_loader(device, self.handle, kernels)
         loader = loader._replace(loaded={}, while_loading=lambda: compile_progress(progress))
@@ -98,29 +102,38 @@ class LoadedModel:
         ranges: SizeRanges,
         outputs: tuple[str, ...],
         as_input: Callable[[str, Any], RunValue] = lambda _, x: x,
-    ) -> None:
-        """Trace, tile and load all that the sizes need. Only a model with a graph break is run for that."""
+    ) -> set[str]:
+        """Trace, tile and load all that the sizes need. Only a model with a graph break is run for that.
+
+        Returns:
+            The names of the caches that grow in place.
+        """
         source, executor, _ = self.check_open()
-        entry, types = (
-            self._entry_point(tuple(dict.fromkeys(outputs)), source.saved_inputs),
-            self.interface.inputs,
-        )
+        entry = self._entry_point(tuple(dict.fromkeys(outputs)), source.saved_inputs)
+        types, variants = self.interface.inputs, executor.variants
         executor.drop_outdated()
-        began = executor.variants.now()
+        began, needed = variants.now(), set()
         for shapes in ranges.points():
             blanks = {name: np.broadcast_to(np.empty((), types[name].dtype), x) for name, x in shapes.items()}
-            executor.variants.find(
-                entry, {**source.saved_inputs, **{k: as_input(k, x) for k, x in blanks.items()}}
-            )
+            given = {name: as_input(name, blank) for name, blank in blanks.items()}
+            needed.add(variants.find(entry, {**source.saved_inputs, **given})[0])
             executor.trim(began)
+            if not needed <= {*variants.by_entry.get(entry, ())}:
+                raise ArgumentError(
+                    f"these sizes need {len(needed)} graphs or more, which the model cannot keep; give "
+                    f"narrower ranges, or if {MAX_VARIANTS} graphs will do, load it with larger cache_bytes"
+                )
         if self.is_split:
             from opdock.graph.other_sizes import load_kernels_for_other_sizes  # slow to import
 
             for shapes in ranges.corners():
-                executor.run(
-                    entry, {**source.saved_inputs, **seeded(self.interface.required, {}, shapes, 0)}, ()
+                drawn = seeded(self.interface.required, {}, shapes, 0) | implied_values(
+                    self.interface, shapes
                 )
+                executor.run(entry, {**source.saved_inputs, **drawn}, ())
             load_kernels_for_other_sizes(executor.planner, self.handle)
+        programs = [each.program for each in needed if each.program]
+        return {program.input_names[x.given] for program in programs for x in program.growths}
 
     def close(self) -> None:
         """Wait for the runs that have begun, and let go of its weights, its memory and its binaries."""

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import zlib
 from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
@@ -14,6 +15,7 @@ from opdock.plugin import TensorSpec
 from opdock.plugin.errors import ModelError
 
 PIECE_BYTES = 2**22
+SAMPLES, SAMPLE_BYTES = 1024, 256
 
 
 class MappedFile:
@@ -22,7 +24,8 @@ class MappedFile:
     def __init__(self, descriptor: int, path: Path) -> None:
         self._file = FileIO(os.dup(descriptor), closefd=True)
         self._path = path
-        self._state = self._current_state()
+        self._status = os.fstat(descriptor)
+        self._checksum = self._sampled_checksum()
 
     def __del__(self) -> None:
         self._file.close()  # a file that closes itself warns of that
@@ -33,19 +36,29 @@ class MappedFile:
         Raises:
             ModelError: If the file has been written to since it was opened.
         """
-        if self._current_state() != self._state:
+        if self._has_changed():
             raise ModelError(
-                f"{str(self._path)!r} was written to after the model was loaded from it, and this call needs "
-                "weights from it; load the model again, and save new models under another name"
+                f"{str(self._path)!r} was written to after the model was loaded from it, or touched, and "
+                "this call needs weights from it; load the model again, and save new models by other names"
             )
         skipped = start % mmap.ALLOCATIONGRANULARITY
         length, offset = stop - start + skipped, start - skipped
         pages = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
         return np.frombuffer(pages, np.uint8, offset=skipped)
 
-    def _current_state(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+    def _has_changed(self) -> bool:
+        old, new = self._status, os.fstat(self._file.fileno())
+        if (new.st_size, new.st_mtime_ns) != (old.st_size, old.st_mtime_ns):
+            return True
+        # `cp -p` can leave both as they were. It changes the ctime, but so does renaming or removing.
+        if new.st_ctime_ns != old.st_ctime_ns and self._sampled_checksum() != self._checksum:
+            return True
+        self._status = new
+        return False
+
+    def _sampled_checksum(self) -> int:
+        starts = (self._status.st_size * number // SAMPLES for number in range(SAMPLES))
+        return zlib.crc32(b"".join(os.pread(self._file.fileno(), SAMPLE_BYTES, start) for start in starts))
 
 
 class MappedArray(NamedTuple):

@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from opdock.graph.ahead import SizeRanges
+from opdock.graph.decoders import implied_inputs, implied_values
 from opdock.graph.executor import DEFAULT_CACHE_BYTES
 from opdock.graph.host_memory import host_memory_errors
 from opdock.graph.loaded import LoadedModel
@@ -16,7 +19,6 @@ from opdock.plugin import ArgumentError
 from opdock.runtime.device import Device
 from opdock.runtime.loading.binary_store import Registration
 from opdock.runtime.loading.handles import KernelHandle
-from opdock.runtime.support.weak import WeakValues
 from opdock.runtime.tensors.specs import checked_shape
 
 
@@ -42,7 +44,6 @@ class Model:
         self._all_outputs = tuple(source.outputs)
         self._output_set = frozenset(source.outputs)
         self._metadata = dict(source.metadata)
-        self._sessions: WeakValues[int, Session] = WeakValues()
 
     @property
     def device(self) -> Device:
@@ -117,9 +118,7 @@ class Model:
             ArgumentError: If there is nothing to carry, a name is unknown, or a state grows with no capacity.
         """
         self._loaded.check_open()
-        session = Session(self._loaded, capacity, carry)
-        self._sessions[id(session)] = session
-        return session
+        return Session(self._loaded, capacity, carry)
 
     def compile(self, dims: Mapping[str, int | range | tuple[int, int]] | None = None) -> None:
         """Compile ahead, so that no run at these sizes waits for a compiler.
@@ -128,7 +127,8 @@ class Model:
             dims: By the name of each dynamic dimension, a size, a range, or the least and the greatest size.
 
         Raises:
-            ArgumentError: If a dimension has no range, a size does not fit the model, or that is closed.
+            ArgumentError: If a dimension has no range, a size does not fit the model, its graphs
+                are too many to keep, or it is closed.
         """
         with host_memory_errors("compile the model"):
             self._loaded.compile(SizeRanges(self._interface, dims or {}), self._all_outputs)
@@ -174,7 +174,13 @@ class Model:
         chosen = {interface.input_name(name): checked_shape(shape) for name, shape in (shapes or {}).items()}
         wanted = interface.required | {name: interface.inputs[name] for name in chosen}
         with host_memory_errors("draw the inputs"):
-            return seeded(wanted, dims or {}, chosen, seed)
+            values = seeded(wanted, dims or {}, chosen, seed)
+            if implied_inputs(interface):
+                implied = implied_values(interface, {name: np.shape(x) for name, x in values.items()})
+                for name in implied.keys() - chosen.keys():
+                    if (wanted[name].shape or [None])[-1] not in (dims or {}):
+                        values[name] = implied[name].copy()
+            return values
 
     def save_kernels(self, path: FilePath) -> None:
         """Write one kernel store, for `load` in another process.
@@ -218,7 +224,7 @@ class Model:
 
         Runs that have begun on other threads end first.
         """
-        for _, session in self._sessions.items():
+        for _, session in self._loaded.sessions.items():
             session.close()
         self._loaded.close()
 

@@ -28,6 +28,11 @@ def as_integer(polynomial: Polynomial) -> int | None:
     return None if monomial else coefficient
 
 
+def split_off_constant(polynomial: Polynomial) -> tuple[Polynomial, int]:
+    """Return the terms that have a variable, and the constant term."""
+    return (polynomial[1:], polynomial[0][1]) if polynomial and not polynomial[0][0] else (polynomial, 0)
+
+
 def _collected(terms: Iterable[tuple[Monomial, int]]) -> Polynomial:
     sums: defaultdict[Monomial, int] = defaultdict(int)
     for monomial, coefficient in terms:

@@ -10,7 +10,7 @@ from opdock.graph.evaluation import evaluate
 from opdock.graph.host_memory import require_room
 from opdock.graph.ir import Value
 from opdock.operators.definition import Array
-from opdock.plugin import TensorSpec
+from opdock.plugin import ArgumentError, TensorSpec
 from opdock.runtime.tensors.tensor import Tensor
 
 SEQUENCE = TensorSpec((), np.dtype(object))
@@ -32,6 +32,8 @@ class CacheMemory:
     """The whole capacity, with the growing axis first."""
     axis: int
     """Which axis that is to the model."""
+    output: str
+    """The name of the output that the session carries to it."""
     length: int = 0
     """How many rows are in use. Only a `Cache` that has all of them may add more."""
 
@@ -54,6 +56,14 @@ class Cache:
 
 RunValue = Value | Array | Tensor | Known | Cache | Sequence[Any] | None
 """A constant, a tensor on the host or on the device, a sequence of arrays, or nothing."""
+
+
+def past_capacity(name: str, length: int, capacity: int) -> ArgumentError:
+    """Return the error for a step that would make a session's state too long."""
+    return ArgumentError(
+        f"this step would make {name!r} {length:,} long, past the session's capacity of {capacity:,}, so the "
+        "session is as it was; reset it, or open one with a larger capacity"
+    )
 
 
 def spec_of_value(value: RunValue) -> TensorSpec | None:

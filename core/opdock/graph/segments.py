@@ -11,7 +11,7 @@ import numpy as np
 
 from opdock.graph.building import constant, from_sizes, transposed
 from opdock.graph.dims import SizeScope
-from opdock.graph.ir import Value
+from opdock.graph.ir import CacheInput, Value
 from opdock.graph.passes.caches import from_stored_order
 from opdock.graph.printing import quoted
 from opdock.graph.run_values import SEQUENCE, Cache, Known, RunValue
@@ -67,7 +67,9 @@ def describe(values: Iterable[Any]) -> tuple[Description, ...]:
             memory = value.memory
             has_room = value.length == memory.length and memory not in growing
             growing.add(memory)
-            descriptions.append(((memory.tensor.dtype, memory.axis, has_room), value.stored_shape))
+            descriptions.append(
+                ((memory.tensor.dtype, memory.axis, memory.output, has_room), value.stored_shape)
+            )
         elif isinstance(value, Value):
             descriptions.append(((Value, value.key), ()))
         elif isinstance(value, Known) and _may_be_sizes(array := value.array):
@@ -91,7 +93,7 @@ class SegmentInputs:
         self.read: list[str] = []
         """The names that were asked for, in the order of the scope's parameters."""
         self.graph_inputs: dict[str, Value] = {}
-        self.caches: dict[Value, int] = {}
+        self.caches: dict[Value, CacheInput] = {}
         self.names: dict[Value, str] = {}
         """The name of each stand-in that is no constant."""
         self._values = values
@@ -131,7 +133,7 @@ class SegmentInputs:
         stored = Value(TensorSpec(self._sizes(name, cache.stored_shape, as_stored), memory.tensor.dtype))
         self.graph_inputs[name] = stored
         if cache.length == memory.length and memory not in self._growing:
-            self.caches[stored] = axis
+            self.caches[stored] = CacheInput(axis, memory.output)
         self._growing.add(memory)
         return transposed(stored, from_stored_order(stored.rank, axis))
 

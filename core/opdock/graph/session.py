@@ -8,13 +8,22 @@ from typing import Any
 import numpy as np
 
 from opdock.graph.ahead import SizeRanges
+from opdock.graph.decoders import is_encoder_cache
 from opdock.graph.host_memory import host_memory_errors
 from opdock.graph.loaded import LoadedModel
-from opdock.graph.run_values import Cache, CacheMemory, RunValue, as_arrays, owned, spec_of_value, to_host
+from opdock.graph.run_values import (
+    Cache,
+    CacheMemory,
+    RunValue,
+    as_arrays,
+    owned,
+    past_capacity,
+    spec_of_value,
+    to_host,
+)
 from opdock.graph.signature import require_shape
-from opdock.graph.state import Carried, carried_values, initial_shape
-from opdock.graph.worker import past_capacity
-from opdock.plugin import ArgumentError, ParameterKind, TensorSpec
+from opdock.graph.state import Carried, carried_values, check_first_step, initial_shape, likely_mistake
+from opdock.plugin import ArgumentError, LaunchError, OutOfMemoryError, ParameterKind, TensorSpec
 from opdock.runtime.tensors.specs import is_tensor_dtype
 from opdock.runtime.tensors.tensor import Tensor
 
@@ -22,8 +31,8 @@ from opdock.runtime.tensors.tensor import Tensor
 class Session:
     """Runs a model step by step, and feeds some outputs of each step to the next. `Model.session` opens one.
 
-    A step that fails, times out or is interrupted leaves the state as it was. Threads that share a session
-    take turns, and the sessions of one model run at once.
+    A step that fails or times out leaves the state as it was, and an interrupted one is whole or undone.
+    Threads that share a session take turns, and the sessions of one model run at once. `copy.copy` forks one.
     """
 
     def __init__(self, model: LoadedModel, capacity: int | None, carry: Mapping[str, str] | None) -> None:
@@ -45,6 +54,7 @@ class Session:
         self._memories: dict[str, CacheMemory] = {}
         self._is_closed = False
         self._lock = threading.Lock()
+        model.sessions[id(self)] = self
 
     @property
     def length(self) -> int:
@@ -79,10 +89,22 @@ class Session:
             self._check_open()
             values = {**given, **{x.input: self._state_before(x, given) for x in self._carried}}
             names = tuple(dict.fromkeys((*wanted, *self._carried_outputs)))
-            in_order = model.run(values, names, wanted, timeout)
+            try:
+                in_order = model.run(values, names, wanted, timeout)
+            except (ArgumentError, LaunchError) as error:
+                first = self._carried[0]
+                state = spec_of_value(values[first.input])
+                if state and (mistake := likely_mistake(first, state, model.interface, given)):
+                    raise ArgumentError(mistake) from error
+                raise
             arrays, results = as_arrays(wanted, in_order), dict(zip(names, in_order, strict=True))
+            if not self._state:
+                self._check_first_step(given, values, results)
+            # All are moved out of harm's way first, since keeping one may write over a cache.
+            detached = [_detached(results[x.output], values[x.input], values) for x in self._carried]
             self._state = {
-                x.input: self._state_after(x, results[x.output], values, given) for x in self._carried
+                x.input: self._state_after(x, result, values[x.input])
+                for x, result in zip(self._carried, detached, strict=True)
             }
             return arrays
 
@@ -104,7 +126,10 @@ class Session:
         self._check_open()
         axes = {x.input: x.growing_axis for x in self._carried if x.growing_axis is not None}
         ranges = SizeRanges(self._model.interface, dims or {}, axes, self._capacity)
-        self._model.compile(ranges, (*self._usual_outputs, *self._carried_outputs), self._as_cache(axes))
+        outputs = *self._usual_outputs, *self._carried_outputs
+        appended = self._model.compile(ranges, outputs, self._as_cache(axes))
+        if not axes.keys() <= appended:  # after the first step, the others are plain tensors
+            self._model.compile(ranges, outputs, self._as_cache({x: axes[x] for x in axes if x in appended}))
 
     def close(self) -> None:
         """Let go of its memory now. The model stays open. Safe to repeat."""
@@ -112,6 +137,22 @@ class Session:
         if os.getpid() == self._model.process_id:  # a forked child lacks the thread that may hold the lock
             with self._lock:
                 self._state, self._memories = {}, {}
+
+    def __copy__(self) -> "Session":
+        """Return a session that has a copy of its state, and goes on from there by itself."""
+        with host_memory_errors("copy the session"), self._lock:
+            self._check_open()
+            other = Session(self._model, self._capacity or None, {x.output: x.input for x in self._carried})
+            other._state = {
+                x.input: other._kept(x, state, may_be_a_cache=isinstance(state, Cache))
+                for x in (self._carried if self._state else ())
+                for state in [self._state[x.input]]
+            }
+            return other
+
+    def __deepcopy__(self, memo: object) -> "Session":
+        """Return a copy, as `copy.copy` does. It shares the model."""
+        return self.__copy__()
 
     def __enter__(self) -> "Session":
         return self
@@ -141,17 +182,19 @@ class Session:
         zeros = np.full(shape, "" if carried.type.dtype == object else 0, carried.type.dtype)
         return self._kept(carried, zeros, may_be_a_cache=True)
 
-    def _state_after(
-        self, carried: Carried, result: RunValue, before: Mapping[str, RunValue], given: Mapping[str, Any]
-    ) -> RunValue:
-        old = before[carried.input]
-        if isinstance(result, Cache) and isinstance(old, Cache) and result.memory is old.memory:
+    def _check_first_step(
+        self, given: Mapping[str, Any], before: Mapping[str, RunValue], results: Mapping[str, RunValue]
+    ) -> None:
+        for each in self._carried:
+            is_zeros = each.input not in given and each.input in self._model.interface.required
+            if is_zeros and (zeros := spec_of_value(before[each.input])):
+                check_first_step(each, zeros, spec_of_value(results[each.output]))
+
+    def _state_after(self, carried: Carried, result: RunValue, old: RunValue) -> RunValue:
+        if isinstance(result, Cache):
             return result
-        if isinstance(result, Tensor):
-            # It may be a view of a tensor of the caller's, or of a cache, which later steps write over.
-            others = [*given.values(), *(x.memory.tensor for x in before.values() if isinstance(x, Cache))]
-            if any(isinstance(x, Tensor) and x._allocation is result._allocation for x in others):
-                result = result.numpy()
+        if is_encoder_cache(carried.input) and (spec := spec_of_value(result)) and not spec.size:
+            return old  # after its first step, a merged decoder has only a placeholder for this output
         # A merged decoder's first step ignores its empty cache, and so gives a plain tensor.
         was_empty = isinstance(old, Cache) and not old.length
         return self._kept(carried, result, may_be_a_cache=was_empty, is_own=True)
@@ -167,11 +210,12 @@ class Session:
             if value.shape[axis] > self._capacity:
                 raise past_capacity(carried.input, value.shape[axis], self._capacity)
             if may_be_a_cache:
-                return self._new_cache(carried.input, np.moveaxis(to_host(value), axis, 0), axis)
+                return self._new_cache(carried, np.moveaxis(to_host(value), axis, 0), axis)
         return value if isinstance(value, Tensor) else self._model.device.tensor(value)
 
-    def _new_cache(self, name: str, rows: Any, axis: int) -> Cache:
+    def _new_cache(self, carried: Carried, rows: Any, axis: int) -> Cache:
         """Return a cache that has these rows, in the memory of an earlier one that is no longer the state."""
+        name = carried.input
         spec, memory = TensorSpec((self._capacity, *rows.shape[1:]), rows.dtype), self._memories.get(name)
         is_in_use = any(
             isinstance(x, Cache) and x.memory is memory and x.length for x in self._state.values()
@@ -179,9 +223,14 @@ class Session:
         if not memory or is_in_use or memory.tensor._spec != spec:
             self._memories.pop(name, None)
             del memory
-            memory = self._memories[name] = CacheMemory(
-                self._model.device.empty(spec.shape, spec.dtype), axis
-            )
+            try:
+                room = self._model.device.empty(spec.shape, spec.dtype)
+            except OutOfMemoryError as error:
+                raise OutOfMemoryError(
+                    f"the device has no room for {name!r} as {spec}, at the session's capacity of "
+                    f"{self._capacity:,}; open one with a smaller capacity, or give a smaller batch"
+                ) from error
+            memory = self._memories[name] = CacheMemory(room, axis, carried.output)
         cache = Cache(memory, len(rows))
         self._forget_rows_after(cache)
         if len(rows):
@@ -200,12 +249,24 @@ class Session:
 
     def _as_cache(self, axes: Mapping[str, int]) -> Callable[[str, Any], RunValue]:
         """Return a function that makes an input of `compile` look as it would in a step."""
+        outputs = {each.input: each.output for each in self._carried}
 
         def as_cache(name: str, array: Any) -> RunValue:
             if (axis := axes.get(name)) is None:
                 return array  # type: ignore[no-any-return]
             rows = np.moveaxis(array, axis, 0)
             no_room = self._model.device.empty((0, *rows.shape[1:]), rows.dtype)
-            return Cache(CacheMemory(no_room, axis, len(rows)), len(rows))
+            return Cache(CacheMemory(no_room, axis, outputs[name], len(rows)), len(rows))
 
         return as_cache
+
+
+def _detached(result: RunValue, old: RunValue, inputs: Mapping[str, RunValue]) -> RunValue:
+    """Return a state's next value, as a copy if it lies in memory that the caller or a later step writes."""
+    if isinstance(result, Cache):
+        return result if isinstance(old, Cache) and result.memory is old.memory else to_host(result)
+    if isinstance(result, Tensor) and result is not old:
+        tensors = [x.memory.tensor if isinstance(x, Cache) else x for x in inputs.values()]
+        if any(isinstance(x, Tensor) and x._allocation is result._allocation for x in tensors):
+            return result.numpy()
+    return result

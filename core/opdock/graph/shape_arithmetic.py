@@ -54,11 +54,11 @@ _MOVING = view, ops.gather, ops.slice, ops.concat, ops.expand, ops.transpose
 def symbolic_elements(node: Node) -> list[Any] | None:
     """Return the elements of a node's output in C order, if they can be had as expressions of sizes."""
     spec = node.specs[0]
-    is_small = all(
-        _is_small(each.shape) and each.dtype.kind in "iub" for each in (spec, *(x.spec for x in node.sources))
+    are_integers = all(
+        is_small(each.shape) and each.dtype.kind in "iub" for each in (spec, *(x.spec for x in node.sources))
     )
     is_at_hand = all(x.sizes is not None or x.array is not None for x in node.sources)
-    if not is_small or not is_at_hand or sizes_in_attributes(node.attrs):
+    if not are_integers or not is_at_hand or sizes_in_attributes(node.attrs):
         return None
     if node.op in _MOVING:
         return _moved(node)
@@ -74,7 +74,8 @@ def symbolic_elements(node: Node) -> list[Any] | None:
     return elements if all(limits.min <= x <= limits.max for x in elements) else None  # else it wraps around
 
 
-def _is_small(shape: Sequence[int]) -> bool:
+def is_small(shape: Sequence[int]) -> bool:
+    """Return whether a tensor of this shape is small enough to hold sizes, in every run."""
     return not is_symbolic(shape) and math.prod(shape) <= MAX_ELEMENTS
 
 

@@ -31,7 +31,7 @@ class ValueType:
     containers: tuple[Literal["sequence", "optional"], ...] = ()
     """What the tensors lie in, from the outside in. A sequence is a list, and an empty optional is None."""
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         sizes = "..." if self.shape is None else ", ".join(map(str, self.shape))
         element = "string" if self.dtype == object else self.dtype or "unknown"
         return "".join(f"{container} of " for container in self.containers) + f"{element}[{sizes}]"

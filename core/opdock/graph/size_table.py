@@ -52,7 +52,7 @@ class SizeTable:
         lines = [f"[{', '.join(names)}] = parameters", _refusal_unless(ranges)]
         functions: dict[str, Any] = {}
         for number in self._derived_variables([*entries, *(guard.polynomial for guard in guards)]):
-            _, _, functions[f"f{number}"], arguments = scope.variables[number]
+            _, _, functions[f"f{number}"], arguments, _ = scope.variables[number]
             lines.append(f"v{number} = f{number}({', '.join(map(_source, arguments))})")
         lines.append(
             _refusal_unless([f"{_source(polynomial)} {relation} 0" for polynomial, relation in guards])

@@ -1,16 +1,21 @@
 """Which outputs a session carries to which inputs, and which of those grow."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from opdock.graph.decoders import (
+    MASK,
+    PAST,
+    PRESENT,
+    TOKENS,
+    USES_CACHE,
+    decoder_caches,
+    is_encoder_cache,
+    length_axis,
+)
 from opdock.graph.interface import Interface
 from opdock.graph.signature import ValueType
-from opdock.plugin import ArgumentError
-
-PRESENT, PAST = "present.", "past_key_values."
-"""Exporters of decoders begin the names of a cache's output and input so."""
-MASK = "attention_mask"
-"""This input of a decoder has a column for each old and each new position."""
+from opdock.plugin import ArgumentError, TensorSpec
 
 
 class Carried(NamedTuple):
@@ -20,14 +25,6 @@ class Carried(NamedTuple):
     input: str
     type: ValueType
     growing_axis: int | None
-
-
-def decoder_caches(interface: Interface) -> dict[str, str]:
-    """Return the input for each output that is named as a decoder's cache is."""
-    pairs = {
-        name: PAST + name.removeprefix(PRESENT) for name in interface.outputs if name.startswith(PRESENT)
-    }
-    return {output: past for output, past in pairs.items() if past in interface.inputs}
 
 
 def carried_values(interface: Interface, carry: Any, has_capacity: bool) -> list[Carried]:
@@ -50,19 +47,25 @@ def carried_values(interface: Interface, carry: Any, has_capacity: bool) -> list
                 f"carry leads {output!r}, which is {made}, to {name!r}, which is {wanted}; "
                 "pair those of one dtype"
             )
-        carried[name] = Carried(output, name, wanted, _growing_axis(name, wanted, made, has_capacity))
-    return [*carried.values()]
+        carried[name] = Carried(output, name, wanted, length_axis(interface, name))
+    if not has_capacity:
+        return [*carried.values()]
+    told = {
+        size for name, each in interface.inputs.items() if name not in carried for size in each.shape or ()
+    }
+    return [
+        x if x.input.startswith(PAST) else x._replace(growing_axis=_growing_axis(x, interface, told - {"?"}))
+        for x in carried.values()
+    ]
 
 
-def _growing_axis(name: str, before: ValueType, after: ValueType, has_capacity: bool) -> int | None:
-    """Return the last dynamic axis whose size the model does not declare to stay the same, if any."""
-    shape = () if before.containers else before.shape or ()
-    dynamic = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
-    if name.startswith(PAST):
-        return dynamic[-1] if dynamic and dynamic[-1] else None
-    later = after.shape if after.shape and len(after.shape) == len(shape) else ("?",) * len(shape)
-    may_change = [axis for axis in dynamic if later[axis] != shape[axis] or later[axis] == "?"]
-    return may_change[-1] if may_change and has_capacity else None
+def _growing_axis(carried: Carried, interface: Interface, told: Collection[int | str]) -> int | None:
+    """Return the last dynamic axis whose size no other input tells, or rather one that the output renames."""
+    shape = () if carried.type.containers else carried.type.shape or ()
+    untold = [axis for axis, size in enumerate(shape) if isinstance(size, str) and size not in told]
+    after = interface.outputs[carried.output].shape or ()
+    renamed = [axis for axis in untold if shape[axis] == "?" or after[axis : axis + 1] != (shape[axis],)]
+    return (renamed or untold)[-1] if untold else None
 
 
 def initial_shape(carried: Carried, interface: Interface, given: Mapping[str, Any]) -> tuple[int, ...]:
@@ -79,12 +82,47 @@ def initial_shape(carried: Carried, interface: Interface, given: Mapping[str, An
     def size_of(axis: int, declared: int | str) -> int | None:
         if axis == carried.growing_axis or isinstance(declared, int):
             return declared if isinstance(declared, int) else 0
-        return sizes.get(declared, batch if not axis and carried.input.startswith(PAST) else None)
+        if not axis and carried.input.startswith(PAST):
+            return sizes.get(declared, batch)
+        return sizes.get(declared, 0 if is_encoder_cache(carried.input) and USES_CACHE in given else None)
 
     shape = [size_of(*each) for each in enumerate(carried.type.shape or ())]
     if None in shape or carried.type.shape is None or carried.type.containers:
+        may_grow = carried.growing_axis is None and not carried.input.startswith(PAST)
         raise ArgumentError(
             f"the state {carried.input!r} is {carried.type}, and no other input tells its size; give it "
-            "among the first step's inputs, or give the session a capacity if it starts empty and grows"
+            "among the first step's inputs" + ", or give the session a capacity if it starts empty" * may_grow
         )
     return tuple(size or 0 for size in shape)
+
+
+def check_first_step(carried: Carried, zeros: TensorSpec, after: TensorSpec | None) -> None:
+    """Raise `ArgumentError` if a state has grown from zeros that another input's size had only suggested."""
+    for axis, (before, later) in enumerate(zip(zeros.shape, after.shape if after else (), strict=False)):
+        if 0 < before < later and isinstance((carried.type.shape or ())[axis], str):
+            raise ArgumentError(
+                f"the state {carried.input!r} grows along axis {axis}, which is named as another input's, "
+                "so it is unclear whether it starts empty; give it among the first step's inputs"
+            )
+
+
+def likely_mistake(
+    carried: Carried, state: TensorSpec, interface: Interface, given: Mapping[str, Any]
+) -> str:
+    """Return how a failed step's inputs disagree with a decoder's cache, or else an empty string."""
+    tokens = next(
+        (given[name].shape for name in TOKENS if len(getattr(given.get(name), "shape", ())) > 1), None
+    )
+    if not tokens or (axis := length_axis(interface, carried.input)) is None:
+        return ""
+    batch, old, new = state.shape[0], state.shape[axis], tokens[1]
+    if old and batch != tokens[0]:
+        return (
+            f"this step has a batch of {tokens[0]}, and the cache one of {batch}; call reset() to change it"
+        )
+    if MASK in given and given[MASK].shape[1:2] != (old + new,):
+        return (
+            f"{MASK} has the shape {[*given[MASK].shape]}; "
+            f"give it a column for each of the {old} old and {new} new positions"
+        )
+    return ""

@@ -46,10 +46,13 @@ class TracedTiling:
         """Return the launches and the workspace's size for the call's own sizes, or None if a guard fails."""
         if (sizes := self._sizes_for(own_sizes)) is None:
             return None
-        launches = [
-            ResizedLaunch(binder, pack(*words_in(sizes)), command)
-            for command, binder, pack, words_in in self._launches
-        ]
+        try:
+            launches = [
+                ResizedLaunch(binder, pack(*words_in(sizes)), command)
+                for command, binder, pack, words_in in self._launches
+            ]
+        except struct.error:
+            return None  # a word does not fit 64 bits, which the tiling function's own checks will explain
         return launches, sizes[self._workspace]
 
 

@@ -13,7 +13,7 @@ from opdock.graph.run_values import RunValue
 from opdock.graph.segments import Description, EntryPoint, SegmentInputs, describe
 from opdock.graph.size_table import SizeTable
 
-MAX_VARIANTS = 32
+MAX_VARIANTS = 256
 """An entry point keeps this many graphs, and drops the one that was used longest ago for another."""
 MAX_SPECIALIZATIONS, SPECIALIZATION_BYTES = 128, 2**25
 """A graph keeps its tiled calls for this many sets of sizes, or for as many as take about this much room."""
@@ -78,7 +78,7 @@ def _outline(key: Key) -> list[object]:
 
 
 class VariantCache:
-    """Finds the variant for a run's values, or traces one. Only that makes other threads' new traces wait."""
+    """Finds the variant for a run's values, or traces a new one. Threads take turns only to trace."""
 
     def __init__(self, compiler: DeviceCompiler | FormulaCompiler, *, has_fixed_sizes: bool = False) -> None:
         self.compiler = compiler

@@ -3,8 +3,9 @@
 import numpy as np
 
 from opdock import ops
+from opdock.graph.building import WEIGHTS_PREFIX
 from opdock.graph.evaluation import evaluate
-from opdock.graph.ir import Value
+from opdock.graph.ir import Value, in_order
 from opdock.graph.own_operators import view
 from opdock.graph.sharing import shared_with_device
 from opdock.operators.definition import Array
@@ -18,18 +19,21 @@ LARGE_BYTES = 2**16
 """From this size on, a constant is worth using where it lies, or storing in half the room."""
 CHECKED_AT_ONCE = 2**16
 """So many elements are tested for bfloat16 at a time. Other weights then fail in the first piece."""
+MAX_STEPS_FROM_WEIGHTS = 8
 
 
 class Weights:
-    """Uploads and packs each constant once. Its tensor lives for as long as a program uses it.
+    """Uploads and packs each constant once. If it is in a file, only the packed form stays in memory.
 
-    Only the packed form stays in memory, if the original is in a file.
+    The model's own weights stay on the device. Another constant lives for as long as a program uses it.
     """
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
         self._device = planner.device
         self._tensors: WeakValues[tuple[str | None, Format], Tensor] = WeakValues()
+        self.kept: dict[tuple[str, Format], Tensor] = {}
+        """The latest tensor that each of the model's weights has become, in each format."""
         self._is_exact: dict[str | None, bool] = {}
 
     def tensor(self, constant: Value, formats: list[Format]) -> Tensor:
@@ -44,6 +48,8 @@ class Weights:
                 plain = self._uploaded(constant, is_kept=format is ND)
             tensor = self._tensors[constant.key, format] = converted(self._planner, plain, format)
             del plain
+            if name := _weights_behind(constant):
+                self.kept[name, format] = tensor
             if is_large:
                 self._device._context.pool.trim()
         return tensor
@@ -76,8 +82,30 @@ class Weights:
             for first, piece in constant.mapped.pieces():
                 self._device.copy(flat[first : first + piece.size], piece)
         else:
-            self._device.copy(tensor, evaluate([constant])[0])
+            self._device.copy(tensor, self._folded(constant))
         return tensor
+
+    def _folded(self, constant: Value) -> Array:
+        """Compute a constant from the nearest ones on the device, so that a long chain takes linear time."""
+
+        def on_device(value: Value) -> Tensor | None:
+            return self._tensors.get((value.key, ND)) if value.is_lazy else None
+
+        needed = in_order([constant], lambda value: value.is_lazy and on_device(value) is None)
+        given = {value: tensor.numpy() for value in needed if (tensor := on_device(value)) is not None}
+        return evaluate([constant], given)[0]
+
+
+def _weights_behind(constant: Value) -> str | None:
+    """Return the key of the model's weights that a constant is, if only transposed, cast or scaled."""
+    size = constant.spec.size
+    for _ in range(MAX_STEPS_FROM_WEIGHTS):
+        if constant.key and constant.key.startswith(WEIGHTS_PREFIX):
+            return constant.key
+        if (source := next((x for x in constant.sources if x.spec.size == size), None)) is None:
+            break
+        constant = source
+    return None
 
 
 def _is_exact_in_bfloat16(array: Array) -> bool:

@@ -11,10 +11,10 @@ import numpy as np
 
 from opdock.graph import memory
 from opdock.graph.program import Port, Program, Specialization
-from opdock.graph.run_values import Cache, Known, RunValue
+from opdock.graph.run_values import Cache, Known, RunValue, past_capacity
 from opdock.graph.sharing import shared_with_device
 from opdock.operators.definition import Array
-from opdock.plugin import ArgumentError, Binding, OutOfMemoryError, ParameterKind, TensorSpec
+from opdock.plugin import ALIGNMENT, Binding, OutOfMemoryError, ParameterKind, TensorSpec
 from opdock.plugin.errors import TimeoutError
 from opdock.runtime.device import Device
 from opdock.runtime.execution.executable import BoundExecutable
@@ -39,6 +39,8 @@ class _Layout:
         """Each port's place in the arena, as an array if the host can address it, or None if it is large."""
         self.has_mapped_outputs = False
         """Whether every output has such an array."""
+        self.is_oversized = False
+        """Whether these sizes would fit a much smaller arena."""
         self.bound: BoundExecutable | None = None
 
 
@@ -51,6 +53,8 @@ class Worker:
         self.lock = threading.Lock()
         """The run that has the worker holds this, so that closing the model can wait for it."""
         self.timeout: float | None = None
+        self.is_oversized = False
+        """Whether its last run would have fitted a much smaller arena."""
         self._deadline = math.inf
         self._has_borrowed = False
         self._arena: Tensor | None = None
@@ -65,6 +69,7 @@ class Worker:
     def begin(self, timeout: float | None) -> None:
         """Start a run that may take so many seconds."""
         self.timeout, self._deadline = timeout, time.monotonic() + (timeout or math.inf)
+        self.is_oversized = True
 
     def finish(self) -> bool:
         """End a run however it went, and return whether the worker can take another at once.
@@ -110,22 +115,23 @@ class Worker:
     ) -> dict[str, RunValue]:
         """Run a program on these values, and return its outputs. Those not in `on_host` may be tensors."""
         layout = self._layout_of(program, at)
+        self.is_oversized &= layout.is_oversized
         given: list[Any] = [*map(values.__getitem__, program.input_names), *at.feeds]
-        brought: dict[int, Binding] = {}
+        own_bindings: dict[int, Binding] = {}
         results: dict[str, RunValue] = {}
-        lengths = self._add_cache_rows(program, at, given, brought, results) if program.growths else ()
+        lengths = self._add_cache_rows(program, at, given, own_bindings, results) if program.growths else ()
         is_profiled = self.device._context.profiler  # then copies go the long way, which records them
         for port, place, value in zip(program.inputs, layout.inputs, given, strict=True):
             if type(place) is np.ndarray is type(value) and not is_profiled:
                 place[...] = value
             elif port:
-                self._bind_input(port, place, value, layout, brought)
+                self._bind_input(port, place, value, layout, own_bindings)
         copies_all_out = layout.has_mapped_outputs and not is_profiled and program.output_set <= on_host
-        targets = {} if copies_all_out else self._bind_outputs(program, at, layout, on_host, brought)
+        targets = {} if copies_all_out else self._bind_outputs(program, at, layout, on_host, own_bindings)
 
         for cache, length in lengths:
             cache.memory.length = length
-        self._submit(program, at, layout, brought)
+        self._submit(program, at, layout, own_bindings)
         self.synchronize()
 
         if copies_all_out:
@@ -144,14 +150,14 @@ class Worker:
         return results
 
     def _submit(
-        self, program: Program, at: Specialization, layout: _Layout, brought: dict[int, Binding]
+        self, program: Program, at: Specialization, layout: _Layout, own_bindings: dict[int, Binding]
     ) -> None:
         """Queue the program. If it uses nothing but the arena and its constants, it is bound only once."""
         timeline = self.stream._timeline
-        if brought:
+        if own_bindings:
             self._has_borrowed = True
             by_slot = layout.bindings.copy()
-            for slot, binding in brought.items():
+            for slot, binding in own_bindings.items():
                 by_slot[slot] = binding
             timeline.submit(at.executable, [*map(by_slot.__getitem__, program.table_slots)])
             return
@@ -184,6 +190,9 @@ class Worker:
         layout.inputs = [*map(place_of, program.inputs)]
         layout.outputs = [place_of(x.port if x.given is None else None) for x in program.outputs]
         layout.has_mapped_outputs = all(type(place) is np.ndarray for place in layout.outputs)
+        # A bucket is less than twice the size that it was made for.
+        is_loose = sum(layout.rooms) > 2 * (sum(at.needs) + ALIGNMENT * len(at.needs))
+        layout.is_oversized = is_loose or self.nbytes > 2 * layout.nbytes
         layout.specialization = at
         return layout
 
@@ -226,18 +235,18 @@ class Worker:
     # Memory that a run brings
 
     def _bind_input(
-        self, port: Port, place: Any, value: Any, layout: _Layout, brought: dict[int, Binding]
+        self, port: Port, place: Any, value: Any, layout: _Layout, own_bindings: dict[int, Binding]
     ) -> None:
         if isinstance(value, Cache):
-            brought[port.slot] = value.memory.tensor._binding(ParameterKind.IN)
+            own_bindings[port.slot] = value.memory.tensor._binding(ParameterKind.IN)
         elif isinstance(value, Tensor):
-            brought[port.slot] = value._binding(ParameterKind.IN)
+            own_bindings[port.slot] = value._binding(ParameterKind.IN)
         elif place is not None:
             self.device.copy(self._in_arena(port, layout.specialization, layout), value)
         else:
             shared = shared_with_device(self.device, value)
             tensor = self.device.tensor(value) if shared is None else shared
-            brought[port.slot] = tensor._binding(ParameterKind.IN)
+            own_bindings[port.slot] = tensor._binding(ParameterKind.IN)
 
     def _bind_outputs(
         self,
@@ -245,7 +254,7 @@ class Worker:
         at: Specialization,
         layout: _Layout,
         on_host: Set[str],
-        brought: dict[int, Binding],
+        own_bindings: dict[int, Binding],
     ) -> dict[int, Array | Tensor]:
         """Give their own memory to outputs that are large or stay on the device, and return it by slot."""
         targets: dict[int, Array | Tensor] = {}
@@ -258,7 +267,7 @@ class Worker:
                 tensor = shared_with_device(self.device, array)
             if tensor is None:
                 targets[port.slot] = tensor = self.device.empty(spec.shape, spec.dtype)
-            brought[port.slot] = tensor._binding(ParameterKind.OUT)
+            own_bindings[port.slot] = tensor._binding(ParameterKind.OUT)
         return targets
 
     def _add_cache_rows(
@@ -266,7 +275,7 @@ class Worker:
         program: Program,
         at: Specialization,
         given: list[Any],
-        brought: dict[int, Binding],
+        own_bindings: dict[int, Binding],
         results: dict[str, RunValue],
     ) -> list[tuple[Cache, int]]:
         """Bind each cache's new rows behind its old ones, and return each cache with its new length."""
@@ -278,18 +287,10 @@ class Worker:
             if length > capacity:
                 raise past_capacity(program.input_names[number], length, capacity)
             base, _, lease = whole._binding(ParameterKind.INOUT)
-            brought[rows_slot] = base, whole.nbytes // capacity * cache.length, lease
+            own_bindings[rows_slot] = base, whole.nbytes // capacity * cache.length, lease
             results.update(dict.fromkeys(outputs, Cache(cache.memory, length)))
             lengths.append((cache, length))
         return lengths
-
-
-def past_capacity(name: str, length: int, capacity: int) -> ArgumentError:
-    """Return the error for a step that would make a session's state too long."""
-    return ArgumentError(
-        f"this step would make {name!r} {length:,} long, past the session's capacity of {capacity:,}, so the "
-        "session is as it was; reset it, or open one with a larger capacity"
-    )
 
 
 def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:

@@ -7,9 +7,9 @@ of its capacity, and the update works on every backend.
 
 from opdock import ops
 from opdock.graph.building import apply, transposed
-from opdock.graph.ir import Graph, Value
+from opdock.graph.ir import Graph, Node, Value, name_after
 from opdock.graph.own_operators import append, base_of
-from opdock.graph.passes.rewriting import Uses, rewritten
+from opdock.graph.passes.rewriting import Uses, rewritten, with_inputs_replaced
 from opdock.graph.passes.target import Target
 
 
@@ -24,29 +24,43 @@ def from_stored_order(rank: int, axis: int) -> tuple[int, ...]:
 
 
 def update_caches_in_place(graph: Graph, target: Target) -> Graph:
-    """Replace the first concatenation that extends each cache by `Append`, and output it as stored."""
-    if not graph.caches:
+    """Replace the concatenation that makes each cache's next state by `Append`, and output that as stored."""
+    chosen: dict[Value, Value] = {}
+    for name, value in graph.outputs.items():
+        if (stored := _cache_extended_by(value, graph)) and stored not in chosen.values():
+            # Inside a branch, or before a break, the next state has another name.
+            next_state = graph.caches[stored].output
+            if name == next_state or next_state not in graph.outputs:
+                chosen[value] = stored
+    if not chosen:
         return graph
-    with_room = dict(graph.caches)
+    replaced: dict[Value, Value] = {}
+    rebuilt: dict[Node, list[Value]] = {}
     stored_as: dict[Value, Value] = {}
+    for old in graph.computed:
+        new = with_inputs_replaced(old, replaced, rebuilt)
+        if stored := chosen.get(old):
+            axis = graph.caches[stored].axis
+            stored_as[old] = apply(append, stored, transposed(new.inputs[1], to_stored_order(old.rank, axis)))
+            new = transposed(stored_as[old], from_stored_order(old.rank, axis))
+            name_after(old.node.origin if old.node else None, [new])
+        if new is not old:
+            replaced[old] = new
+    outputs = {name: stored_as.get(x) or replaced.get(x, x) for name, x in graph.outputs.items()}
+    as_stored = {name for name, value in graph.outputs.items() if value in stored_as}
+    return Graph(graph.inputs, outputs, graph.scope, graph.caches, as_stored)
 
-    def appended(value: Value, uses: Uses) -> Value | None:
-        past, *new = value.inputs
-        stored = past.inputs[0] if past.op is ops.transpose else past
-        axis = value.attrs["axis"] % value.rank
-        order = from_stored_order(value.rank, axis)
-        is_as_stored = past.attrs["perm"] == order if past.op is ops.transpose else not axis
-        if len(new) != 1 or with_room.get(stored) != axis or not is_as_stored:
-            return None
-        del with_room[stored]
-        longer = apply(append, stored, transposed(new[0], to_stored_order(value.rank, axis)))
-        stored_as[result := transposed(longer, order)] = longer
-        return result
 
-    graph = rewritten(graph, {ops.concat: [appended]})
-    outputs = {name: stored_as.get(value, value) for name, value in graph.outputs.items()}
-    stored = {name for name, value in graph.outputs.items() if value in stored_as}
-    return Graph(graph.inputs, outputs, graph.scope, graph.caches, stored)
+def _cache_extended_by(value: Value, graph: Graph) -> Value | None:
+    """Return the stored cache that a value is, with more rows behind it."""
+    if value.op is not ops.concat or len(value.inputs) != 2:
+        return None
+    past, axis = value.sources[0], value.attrs["axis"] % value.rank
+    stored = past.sources[0] if past.op is ops.transpose else past
+    is_as_stored = (
+        past.attrs["perm"] == from_stored_order(value.rank, axis) if stored is not past else not axis
+    )
+    return stored if stored in graph.caches and graph.caches[stored].axis == axis and is_as_stored else None
 
 
 def copy_appended_rows(graph: Graph, target: Target) -> Graph:
@@ -54,19 +68,22 @@ def copy_appended_rows(graph: Graph, target: Target) -> Graph:
 
     Those are rows that lie elsewhere already, or that an output or another cache needs in its own memory.
     """
-    if not graph.caches:
+    if not graph.stored_outputs:
         return graph
     placed = {base_of(output) for output in graph.outputs.values()}
-    needs_copy = []
-    for value in graph.computed:
-        if value.op is append:
-            base = base_of(value.inputs[1])
-            is_own_work = base.is_computed and not base.follows_from_sizes and base.op is not append
-            needs_copy.append(not is_own_work or base in placed)
-            placed.add(base)
-    answers = iter(needs_copy)  # the rule meets the appends in the same order
+    needing_a_copy = set()
+    for cache, rows in (value.inputs for value in graph.computed if value.op is append):
+        base = base_of(rows)
+        if not base.is_computed or base.follows_from_sizes or base.op is append or base in placed:
+            needing_a_copy.add(cache)
+        placed.add(base)
 
     def with_copy(value: Value, uses: Uses) -> Value | None:
-        return apply(append, value.inputs[0], apply(ops.concat, value.inputs[1])) if next(answers) else None
+        cache, rows = value.inputs
+        if cache not in needing_a_copy:
+            return None
+        # The copy is not folded, since it must run even if the rows are known beforehand.
+        (copied,) = Node(ops.concat, (rows,), {"axis": 0}, (rows.spec,)).new_outputs()
+        return apply(append, cache, copied)
 
     return rewritten(graph, {append: [with_copy]})

@@ -67,6 +67,11 @@ def _reshape(node: Node, x: Value, shape: Value) -> Value:
                 f"rank {x.rank}; give the size itself, or set allowzero for a size of 0"
             )
         extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
+    elif 0 in x.shape and 0 in extents and -1 in extents:
+        # The specification leaves this open. As in ONNX Runtime, the sizes other than 0 decide the -1.
+        whole, known = (math.prod(size for size in sizes if size > 0) for sizes in (x.shape, extents))
+        if not whole % known:
+            extents[extents.index(-1)] = whole // known
     return reshape(x, extents)
 
 
@@ -140,7 +145,7 @@ def _split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
     axis, count = checked_axis(node.attrs.get("axis", 0), x.rank), len(node.outputs)
     extent, each = x.shape[axis], -(-x.shape[axis] // count)
     given = node.integers("split", sizes)
-    if given and (sum(given) != extent or min(given) < 0 or len(given) != count):
+    if given and (sum(given) != extent or any(size < 0 for size in given) or len(given) != count):
         raise ValueError(f"split is {given}; give {count} sizes that add up to {extent}")
     edges = itertools.accumulate(given or [each] * count, initial=0)
     return [apply(ops.slice, x, starts=[a], stops=[b], axes=[axis]) for a, b in itertools.pairwise(edges)]
@@ -149,7 +154,8 @@ def _split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
 def expanded(x: Value, shape: Any) -> Value:
     """Broadcast `x` with a shape, which moves nothing if that adds no element."""
     wanted = broadcast(x.shape, tuple(shape))
-    return reshape(x, wanted) if math.prod(wanted) == x.spec.size > 0 else apply(ops.expand, x, shape=wanted)
+    adds_nothing = wanted == (1,) * (len(wanted) - x.rank) + x.shape and 0 not in wanted
+    return reshape(x, wanted) if adds_nothing else apply(ops.expand, x, shape=wanted)
 
 
 def _tile(node: Node, x: Value, repeats: Value) -> Value:
@@ -182,10 +188,10 @@ def _pad(
 
 def padded(x: Value, before: list[int], after: list[int], **attrs: Any) -> Value:
     """Pad each axis of `x` by these counts, of which a negative one crops."""
-    if min(before + after, default=0) < 0:
+    if any(count < 0 for count in before + after):
         stops = [max(size + min(count, 0), 0) for size, count in zip(x.shape, after, strict=True)]
         shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
-        if min(shape) < 0:
+        if any(size < 0 for size in shape):
             axis = shape.index(min(shape))
             raise ValueError(
                 f"the pads {before[axis]} and {after[axis]} crop more than the {x.shape[axis]} elements of "

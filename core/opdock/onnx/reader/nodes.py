@@ -106,7 +106,7 @@ class Node:
     def sizes(self, name: str, given: Value) -> list[int]:
         """Return an input that lists sizes or counts, none of which may be negative."""
         found = self.integers(name, given) or []
-        if min(found, default=0) < 0:
+        if any(size < 0 for size in found):
             raise ValueError(f"its {name} is {found}; give integers from 0")
         return found
 

@@ -70,7 +70,8 @@ def resolved_shape(shape: tuple[int, ...], wanted: Sequence[int]) -> tuple[int, 
     size, known = math.prod(shape), math.prod(extent for extent in wanted if extent != -1)
     can_infer = list(wanted).count(-1) == 1 and known > 0
     resolved = tuple(size // known if extent == -1 and can_infer else extent for extent in wanted)
-    if min(resolved, default=0) < 0 or math.prod(resolved) != size:
+    # Unlike `any`, `min` would compare the symbols with each other, and make a guard of their order.
+    if any(extent < 0 for extent in resolved) or math.prod(resolved) != size:
         raise ArgumentError(
             f"cannot reshape {list(shape)} to {list(wanted)}; "
             f"the sizes must multiply to {size}, with at most one -1"

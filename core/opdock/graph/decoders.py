@@ -1,0 +1,63 @@
+"""The names that exporters give to a language model's inputs and outputs, and what follows from them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opdock.graph.interface import Interface
+
+PRESENT, PAST = "present.", "past_key_values."
+"""The names of a cache's output and input begin with these."""
+MASK = "attention_mask"
+"""This input has a column for each old and each new position."""
+USES_CACHE = "use_cache_branch"
+"""This input of a merged decoder says whether there are old positions."""
+TOKENS = "input_ids", "inputs_embeds"
+"""One of these inputs has the new positions, on axis 1."""
+
+
+def decoder_caches(interface: Interface) -> dict[str, str]:
+    """Return the input for each output that is named as a decoder's cache is."""
+    pairs = {
+        name: PAST + name.removeprefix(PRESENT) for name in interface.outputs if name.startswith(PRESENT)
+    }
+    return {output: past for output, past in pairs.items() if past in interface.inputs}
+
+
+def is_encoder_cache(name: str) -> bool:
+    """Return whether an input has the keys or values of an encoder, which only the first step computes."""
+    return name.startswith(PAST) and ".encoder." in name
+
+
+def length_axis(interface: Interface, name: str) -> int | None:
+    """Return the axis along which a decoder's cache grows, or None if the input is none that grows."""
+    declared = interface.inputs[name]
+    if not name.startswith(PAST) or is_encoder_cache(name) or declared.containers:
+        return None
+    dynamic = [axis for axis, size in enumerate(declared.shape or ()) if axis and isinstance(size, str)]
+    return dynamic[-1] if dynamic else None
+
+
+def implied_inputs(interface: Interface) -> list[str]:
+    """Return the inputs of a decoder that follow from the shapes of its tokens and its cache."""
+    required = interface.required
+    if not any(length_axis(interface, name) for name in required):
+        return []
+    has_tokens = any(name in required and len(required[name].shape or ()) > 1 for name in TOKENS)
+    has_open_mask = MASK in required and [*map(type, required[MASK].shape or ())][1:] == [str]
+    return [MASK] * (has_tokens and has_open_mask) + [USES_CACHE] * (USES_CACHE in required)
+
+
+def implied_values(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    """Return a read-only array for each of the `implied_inputs`, given the shapes of the others."""
+    values = {}
+    for name in implied_inputs(interface):
+        old = next(shapes[x][axis] for x in interface.required if (axis := length_axis(interface, x)))
+        dtype = interface.inputs[name].dtype
+        if name == MASK:
+            batch, new = next(shapes[x] for x in TOKENS if len(shapes.get(x, ())) > 1)[:2]
+            values[name] = np.broadcast_to(np.ones((), dtype), (batch, old + new))
+        else:
+            values[name] = np.full(shapes[name], old > 0, dtype)
+    return values
