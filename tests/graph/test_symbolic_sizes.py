@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import opdock as od
 import opdock.onnx
-from opdock.graph.dims import SizeScope
-from opdock.graph.size_table import SizeTable
+from opdock.graph.sizes.dims import SizeScope
+from opdock.graph.sizes.table import SizeTable
 from support import assert_close, graphs
 from support.decoders import decoder, feeding_back, step
 from support.drawn_graphs import cases

@@ -46,7 +46,7 @@ def build(
 
 
 def _build_package(device: devices.Device, source: Path, output: Path) -> None:
-    from opdock.graph.progress import compile_progress
+    from opdock.graph.running.progress import compile_progress
     from opdock.operators.packages.build import build_package
 
     with compile_progress(None), local_imports(source) as local_modules:

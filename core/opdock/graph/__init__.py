@@ -1,4 +1,5 @@
-"""The graph compiler. It has an IR with symbolic sizes, passes over that, and the models that run it.
+"""The graph compiler, and the models and sessions that run on it.
 
-It knows no model format. A front end, such as `opdock.onnx`, gives it a `Source`.
+It knows no model format. A front end, such as `opdock.onnx`, gives it a `Source`. The folders follow a run:
+`sizes`, `ir`, `passes`, `programs` and `running`. The modules beside them serve a user's calls.
 """

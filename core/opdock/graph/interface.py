@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from opdock.graph.run_values import borrowed
+from opdock.graph.running.values import borrowed
 from opdock.graph.signature import fitted
 from opdock.graph.source import Source
 from opdock.plugin import ArgumentError

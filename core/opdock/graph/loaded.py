@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdock.graph.ahead import SizeRanges
-from opdock.graph.compile import FormulaCompiler
 from opdock.graph.decoders import implied_values
-from opdock.graph.executor import Executor, closed_model
 from opdock.graph.interface import Interface
-from opdock.graph.progress import compile_progress
-from opdock.graph.run_values import RunValue, to_host
-from opdock.graph.runs import Run
-from opdock.graph.segments import EntryPoint
+from opdock.graph.running.compile import FormulaCompiler
+from opdock.graph.running.executor import Executor, closed_model
+from opdock.graph.running.progress import compile_progress
+from opdock.graph.running.runs import Run
+from opdock.graph.running.segments import EntryPoint
+from opdock.graph.running.values import RunValue, to_host
+from opdock.graph.running.variants import MAX_VARIANTS, VariantCache
 from opdock.graph.signature import seeded
+from opdock.graph.size_ranges import SizeRanges
 from opdock.graph.source import Source
-from opdock.graph.variants import MAX_VARIANTS, VariantCache
 from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, KernelCode
 from opdock.runtime.device import Device
@@ -124,7 +124,7 @@ class LoadedModel:
                     f"narrower ranges, or if {MAX_VARIANTS} graphs will do, load it with larger cache_bytes"
                 )
         if self.is_split:
-            from opdock.graph.other_sizes import load_kernels_for_other_sizes  # slow to import
+            from opdock.graph.programs.other_sizes import load_kernels_for_other_sizes  # slow to import
 
             for shapes in ranges.corners():
                 drawn = seeded(self.interface.required, {}, shapes, 0) | implied_values(
@@ -133,7 +133,7 @@ class LoadedModel:
                 executor.run(entry, {**source.saved_inputs, **drawn}, ())
             load_kernels_for_other_sizes(executor.planner, self.handle)
         programs = [each.program for each in needed if each.program]
-        return {program.input_names[x.given] for program in programs for x in program.growths}
+        return {program.input_names[x.given] for program in programs for x in program.cache_appends}
 
     def close(self) -> None:
         """Wait for the runs that have begun, and let go of its weights, its memory and its binaries."""

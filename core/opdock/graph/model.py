@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.ahead import SizeRanges
 from opdock.graph.decoders import implied_inputs, implied_values
-from opdock.graph.executor import DEFAULT_CACHE_BYTES
-from opdock.graph.host_memory import host_memory_errors
+from opdock.graph.ir.host_memory import host_memory_errors
 from opdock.graph.loaded import LoadedModel
-from opdock.graph.run_values import as_arrays
+from opdock.graph.running.executor import DEFAULT_CACHE_BYTES
+from opdock.graph.running.values import as_arrays
 from opdock.graph.session import Session
 from opdock.graph.signature import ValueType, seeded
+from opdock.graph.size_ranges import SizeRanges
 from opdock.graph.source import Source
 from opdock.kernels.binaries.files import FilePath, checked_path
 from opdock.plugin import ArgumentError
@@ -196,7 +196,7 @@ class Model:
             UnsupportedError: If the backend has no binaries.
         """
         # These are slow to import.
-        from opdock.graph.other_sizes import load_kernels_for_other_sizes
+        from opdock.graph.programs.other_sizes import load_kernels_for_other_sizes
         from opdock.runtime.loading.kernel_stores import save_store, target_of
 
         executor, store = self._loaded.check_open().executor, self.device._context.binaries

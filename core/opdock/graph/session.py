@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.ahead import SizeRanges
 from opdock.graph.decoders import is_encoder_cache
-from opdock.graph.host_memory import host_memory_errors
+from opdock.graph.ir.host_memory import host_memory_errors
 from opdock.graph.loaded import LoadedModel
-from opdock.graph.run_values import (
+from opdock.graph.running.values import (
     Cache,
     CacheMemory,
     RunValue,
@@ -22,6 +21,7 @@ from opdock.graph.run_values import (
     to_host,
 )
 from opdock.graph.signature import require_shape
+from opdock.graph.size_ranges import SizeRanges
 from opdock.graph.state import Carried, carried_values, check_first_step, initial_shape, likely_mistake
 from opdock.plugin import ArgumentError, LaunchError, OutOfMemoryError, ParameterKind, TensorSpec
 from opdock.runtime.tensors.specs import is_tensor_dtype

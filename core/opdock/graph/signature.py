@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opdock.graph.host_memory import require_room
+from opdock.graph.ir.host_memory import require_room
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError, ParameterKind, TensorSpec
 from opdock.runtime.device import Device

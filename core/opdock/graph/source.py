@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from opdock.graph.ir import Value
-from opdock.graph.segments import EntryPoint
+from opdock.graph.ir.nodes import Value
+from opdock.graph.running.segments import EntryPoint
 from opdock.graph.signature import ValueType
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import onnx
 
-from opdock.graph.ir import Value
-from opdock.graph.run_values import Known, RunValue, to_host
-from opdock.graph.runs import Run
-from opdock.graph.segments import Environment, GraphBreak, Segment, SegmentInputs
+from opdock.graph.ir.nodes import Value
+from opdock.graph.running.runs import Run
+from opdock.graph.running.segments import Environment, GraphBreak, Segment, SegmentInputs
+from opdock.graph.running.values import HostConstant, RunValue, to_host
 from opdock.onnx import inference
 from opdock.onnx.reader.graphs import Reader
 from opdock.onnx.reader.nodes import Deferred, Graph, Node
@@ -84,7 +84,7 @@ class GraphEntry(NamedTuple):
 
 
 def _made_known(names: Sequence[str], run: Run, values: Environment) -> Environment:
-    return {name: Known(to_host(values[name])) for name in names}
+    return {name: HostConstant(to_host(values[name])) for name in names}
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import TypeProto, helper, numpy_helper
 
-from opdock.graph.building import constant
-from opdock.graph.ir import Value
-from opdock.graph.run_values import RunValue, spec_of_value, to_host
+from opdock.graph.ir.building import constant
+from opdock.graph.ir.nodes import Value
+from opdock.graph.running.values import RunValue, spec_of_value, to_host
 from opdock.onnx.lowering import control
 from opdock.onnx.reader.graphs import Reader
 from opdock.onnx.reader.nodes import Deferred, Graph, Node, ValuesNeededError, sizes_of, type_of

@@ -5,10 +5,10 @@ from functools import partial
 
 import onnx
 
-from opdock.graph.executor import DEFAULT_CACHE_BYTES
-from opdock.graph.host_memory import host_memory_errors
+from opdock.graph.ir.host_memory import host_memory_errors
 from opdock.graph.model import Model
-from opdock.graph.run_values import to_host
+from opdock.graph.running.executor import DEFAULT_CACHE_BYTES
+from opdock.graph.running.values import to_host
 from opdock.graph.source import Source
 from opdock.kernels.binaries.files import FilePath
 from opdock.onnx.entry_points import main_entry

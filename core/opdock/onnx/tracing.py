@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from opdock.graph.building import call, is_narrow, widen
-from opdock.graph.ir import Value, name_after
-from opdock.graph.run_values import SEQUENCE
+from opdock.graph.ir.building import call, is_narrow, widen
+from opdock.graph.ir.nodes import Value, name_after
+from opdock.graph.running.values import SEQUENCE
 from opdock.kernels import ShapeKind
 from opdock.onnx.fallback.host import find_fallback, on_host
 from opdock.onnx.lowering import (

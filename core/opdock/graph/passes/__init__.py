@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from opdock.graph.ir import Graph
+from opdock.graph.ir.nodes import Graph
 from opdock.graph.passes.activations import match_activations
 from opdock.graph.passes.attention import choose_attention_layouts, match_attention
 from opdock.graph.passes.caches import copy_appended_rows, update_caches_in_place

@@ -4,8 +4,8 @@ import itertools
 import math
 
 from opdock import ops
-from opdock.graph.building import apply
-from opdock.graph.ir import Graph, Value
+from opdock.graph.ir.building import apply
+from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.passes.rewriting import Uses, either_way, is_about, rewritten, scalar
 from opdock.graph.passes.target import Target
 

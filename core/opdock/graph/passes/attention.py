@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from opdock import ops
-from opdock.graph.building import apply, reshape, transposed
-from opdock.graph.ir import Graph, Value
-from opdock.graph.own_operators import view
+from opdock.graph.ir.building import apply, reshape, transposed
+from opdock.graph.ir.nodes import Graph, Value
+from opdock.graph.ir.own_operators import view
 from opdock.graph.passes.rewriting import Uses, altered, either_way, rewritten, scalar
 from opdock.graph.passes.target import Target
 

@@ -6,9 +6,9 @@ of its capacity, and the update works on every backend.
 """
 
 from opdock import ops
-from opdock.graph.building import apply, transposed
-from opdock.graph.ir import Graph, Node, Value, name_after
-from opdock.graph.own_operators import append, base_of
+from opdock.graph.ir.building import apply, transposed
+from opdock.graph.ir.nodes import Graph, Node, Value, name_after
+from opdock.graph.ir.own_operators import append, base_of
 from opdock.graph.passes.rewriting import Uses, rewritten, with_inputs_replaced
 from opdock.graph.passes.target import Target
 

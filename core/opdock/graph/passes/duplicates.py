@@ -1,15 +1,11 @@
 """Drop needless work. Exporters spell out a mask for every layer, and slice tensors to their whole length."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from opdock import ops
-from opdock.graph.dims import are_always_equal, key_of
-from opdock.graph.evaluation import with_sizes
-from opdock.graph.ir import Graph, Node, Value
+from opdock.graph.ir.evaluation import attributes_key
+from opdock.graph.ir.nodes import Graph, Node, Value
 from opdock.graph.passes.rewriting import Uses, rewritten, with_inputs_replaced
 from opdock.graph.passes.target import Target
-from opdock.operators.keys import NoExactKeyError, exact_key
+from opdock.graph.sizes.dims import are_always_equal, key_of
 
 
 def drop_identities(graph: Graph, target: Target) -> Graph:
@@ -39,14 +35,6 @@ def merge_duplicates(graph: Graph, target: Target) -> Graph:
         if new is not old:
             replaced[old] = new
     return graph.with_outputs(replaced.get(output, output) for output in graph.outputs.values())
-
-
-def attributes_key(attrs: Mapping[str, Any]) -> object:
-    """Return what is equal only for attributes that are identical in every run."""
-    try:
-        return tuple(exact_key(with_sizes(value, key_of)) for value in attrs.values())  # type: ignore[arg-type]
-    except NoExactKeyError:
-        return object()
 
 
 def _identity(value: Value | None) -> object:

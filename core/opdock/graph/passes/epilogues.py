@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import apply, like
-from opdock.graph.evaluation import evaluate
-from opdock.graph.ir import Graph, Value
+from opdock.graph.ir.building import apply, like
+from opdock.graph.ir.evaluation import evaluate
+from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.passes.rewriting import Rule, Uses, altered, either_way, rewritten, vector_along
 from opdock.graph.passes.target import Target
 from opdock.operators.definition import Array

@@ -7,8 +7,8 @@ that work in any layout, and cancel, until few are left but the first and the la
 from typing import Any
 
 from opdock import ops
-from opdock.graph.building import reshape, transposed
-from opdock.graph.ir import Graph, Value
+from opdock.graph.ir.building import reshape, transposed
+from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.passes.rewriting import Rule, Uses, altered, rewritten
 from opdock.graph.passes.target import Target
 from opdock.operators.operator import Operator

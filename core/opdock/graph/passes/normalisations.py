@@ -1,8 +1,8 @@
 """Find layer and RMS normalisation, as exporters spell them out."""
 
 from opdock import ops
-from opdock.graph.building import apply
-from opdock.graph.ir import Graph, Value
+from opdock.graph.ir.building import apply
+from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.passes.rewriting import Uses, altered, either_way, rewritten, scalar, vector_along
 from opdock.graph.passes.target import Target
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 
-from opdock.graph.ir import Graph, Node, Value, in_order
+from opdock.graph.ir.nodes import Graph, Node, Value, in_order
 from opdock.graph.passes.rewriting import with_inputs_replaced
 from opdock.graph.passes.target import Target
 

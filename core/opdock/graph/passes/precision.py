@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import cast, is_narrow, widen
-from opdock.graph.ir import Graph, Value
-from opdock.graph.own_operators import view
+from opdock.graph.ir.building import cast, is_narrow, widen
+from opdock.graph.ir.nodes import Graph, Value
+from opdock.graph.ir.own_operators import view
 from opdock.graph.passes.rewriting import Uses, altered, rewritten
 from opdock.graph.passes.target import Target
 

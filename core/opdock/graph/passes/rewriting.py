@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.building import apply, folded, reshape
-from opdock.graph.ir import Graph, Node, Value, count_uses, in_order, name_after
-from opdock.graph.own_operators import append, view
+from opdock.graph.ir.building import apply, folded, reshape
+from opdock.graph.ir.nodes import Graph, Node, Value, count_uses, in_order, name_after
+from opdock.graph.ir.own_operators import append, view
 from opdock.graph.passes.target import Target
 from opdock.operators.operator import Operator
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import apply, reshape, transposed
-from opdock.graph.evaluation import evaluate
-from opdock.graph.ir import Graph, Value
-from opdock.graph.own_operators import view
+from opdock.graph.ir.building import apply, reshape, transposed
+from opdock.graph.ir.evaluation import evaluate
+from opdock.graph.ir.nodes import Graph, Value
+from opdock.graph.ir.own_operators import view
 from opdock.graph.passes.rewriting import Uses, altered, either_way, rewritten
 from opdock.graph.passes.target import Target
 

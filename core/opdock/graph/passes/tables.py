@@ -3,8 +3,8 @@
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import cast
-from opdock.graph.ir import Graph, Value
+from opdock.graph.ir.building import cast
+from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.passes.rewriting import Uses, altered, rewritten
 from opdock.graph.passes.target import Target
 from opdock.plugin import dtype_of

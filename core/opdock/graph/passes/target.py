@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opdock.graph.ir import Value
+from opdock.graph.ir.nodes import Value
 from opdock.operators.operator import Operator
 
 

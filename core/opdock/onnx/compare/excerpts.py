@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from opdock.graph.run_values import RunValue, spec_of_value, to_host
+from opdock.graph.running.values import RunValue, spec_of_value, to_host
 from opdock.onnx.loading import SAVED_INPUTS
 from opdock.onnx.reader.files import embed_external_data
 from opdock.onnx.reader.nodes import Graph, type_of

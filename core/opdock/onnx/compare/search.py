@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from opdock.graph.executor import Executor
-from opdock.graph.host_memory import host_memory_errors
 from opdock.graph.interface import Interface
-from opdock.graph.ir import Value
-from opdock.graph.run_values import RunValue, to_host
+from opdock.graph.ir.host_memory import host_memory_errors
+from opdock.graph.ir.nodes import Value
+from opdock.graph.running.executor import Executor
+from opdock.graph.running.values import RunValue, to_host
 from opdock.graph.signature import seeded
 from opdock.kernels.binaries.files import FilePath, checked_path, write_whole
 from opdock.onnx.compare.agreement import error_between, tolerance_for

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 
 from opdock import ops
-from opdock.graph.building import constant
-from opdock.graph.evaluation import evaluate
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import constant
+from opdock.graph.ir.evaluation import evaluate
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.fallback.forms import Fallback
 from opdock.onnx.lowering import shapes
 from opdock.onnx.reader.nodes import Node

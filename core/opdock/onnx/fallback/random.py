@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from numpy.random import RandomState
 
-from opdock.graph.host_memory import require_room
+from opdock.graph.ir.host_memory import require_room
 from opdock.onnx.fallback.forms import Fallback, RandomFormula
 from opdock.onnx.reader.files import numpy_dtype
 from opdock.onnx.reader.nodes import Node

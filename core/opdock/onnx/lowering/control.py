@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
-from opdock.graph.building import constant
-from opdock.graph.ir import Value
-from opdock.graph.run_values import Known, RunValue, to_host
+from opdock.graph.ir.building import constant
+from opdock.graph.ir.nodes import Value
+from opdock.graph.running.values import HostConstant, RunValue, to_host
 from opdock.onnx.reader.files import numpy_dtype
 from opdock.onnx.reader.nodes import Deferred, Executor, Graph, Node, Rule, sizes_of
 from opdock.operators.definition import Array
@@ -73,7 +73,7 @@ def _loop(node: Node, executor: Executor, values: Sequence[RunValue]) -> Sequenc
 
 def _as_data(values: Sequence[RunValue]) -> list[RunValue]:
     """Return carried values with arrays for constants, which would tie a turn's graph to their elements."""
-    return [to_host(value) if isinstance(value, Value | Known) else value for value in values]
+    return [to_host(value) if isinstance(value, Value | HostConstant) else value for value in values]
 
 
 def _stacked(steps: Sequence[Sequence[Array]], names: Sequence[str]) -> list[Array]:

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import apply, cast, constant, like, reshape, widen
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import apply, cast, constant, like, reshape, widen
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.shapes import with_attributes
 from opdock.onnx.reader.nodes import Node, Rule
 from opdock.operators.operator import Operator

@@ -6,8 +6,8 @@ from typing import get_args
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import apply, cast, constant, reshape
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import apply, cast, constant, reshape
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.reader.nodes import Node, Rule, floating, numbers, require_known
 from opdock.onnx.reader.resizing import axis_resizes
 from opdock.ops.resizing import Coordinates

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import apply, cast, constant, like, reshape
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import apply, cast, constant, like, reshape
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.reductions import Axes, euclidean_norm, reduce_keepdims
 from opdock.onnx.lowering.shapes import tensor_dtype, with_attributes
 from opdock.onnx.reader.nodes import Node, Rule

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import onnx
 
-from opdock.graph.building import cast
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import cast
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.reader.nodes import Node
 
 WIDE_FUNCTION_BODIES = frozenset(

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import apply, cast, constant, like, reshape
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import apply, cast, constant, like, reshape
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.windows import conv
 from opdock.onnx.reader.nodes import Node, Rule
 from opdock.onnx.reader.quantisation import division_dtype, parameter_axis, result_dtype

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import apply, call, cast, indices_below, like, reshape, widen
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import apply, call, cast, indices_below, like, reshape, widen
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.shapes import as_matrix, padded
 from opdock.onnx.reader.nodes import Node, Rule
 from opdock.operators.operator import Operator

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.run_values import RunValue, to_host
+from opdock.graph.running.values import RunValue, to_host
 from opdock.onnx.lowering import control
 from opdock.onnx.reader.nodes import Deferred, Executor, Node, Rule
 from opdock.operators.definition import Array

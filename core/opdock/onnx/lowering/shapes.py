@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from opdock import ops
-from opdock.graph.building import (
+from opdock.graph.ir.building import (
     apply,
     cast,
     constant,
@@ -20,8 +20,8 @@ from opdock.graph.building import (
     reshape,
     widen,
 )
-from opdock.graph.dims import is_symbolic
-from opdock.graph.ir import Value
+from opdock.graph.ir.nodes import Value
+from opdock.graph.sizes.dims import is_symbolic
 from opdock.onnx.reader.files import numpy_dtype
 from opdock.onnx.reader.nodes import Node, Rule, deferred_operator, numbers, require_known
 from opdock.operators.operator import Operator

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opdock.graph.building import constant
-from opdock.graph.host_memory import require_room
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import constant
+from opdock.graph.ir.host_memory import require_room
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.reader.files import numpy_dtype
 from opdock.onnx.reader.nodes import Node, Rule, numbers, require_known
 from opdock.operators.definition import Array

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import apply, like, reshape
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import apply, like, reshape
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.shapes import expanded, padded
 from opdock.onnx.reader.nodes import Node, Rule
 from opdock.plugin import UnsupportedError

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import apply, cast, constant, reshape, widen
-from opdock.graph.ir import Value
+from opdock.graph.ir.building import apply, cast, constant, reshape, widen
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.shapes import padded
 from opdock.onnx.reader.nodes import Node, Rule
 from opdock.onnx.reader.windows import full_extents, sliding_window, transposed_window

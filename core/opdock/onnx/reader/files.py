@@ -13,8 +13,8 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
-from opdock.graph.host_memory import require_room
-from opdock.graph.mapped_files import MappedArray, MappedFile
+from opdock.graph.ir.host_memory import require_room
+from opdock.graph.ir.mapped_files import MappedArray, MappedFile
 from opdock.onnx.reader import wire
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opdock.graph.building import weights
-from opdock.graph.ir import Value
-from opdock.graph.mapped_files import MappedArray
+from opdock.graph.ir.building import weights
+from opdock.graph.ir.mapped_files import MappedArray
+from opdock.graph.ir.nodes import Value
 from opdock.onnx.reader.files import (
     REDO,
     MappedFiles,

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 import onnx
 
-from opdock.graph.building import elements_of
-from opdock.graph.dims import Dim
-from opdock.graph.ir import Value
-from opdock.graph.run_values import SEQUENCE, RunValue
-from opdock.graph.runs import Run
+from opdock.graph.ir.building import elements_of
+from opdock.graph.ir.nodes import Value
+from opdock.graph.running.runs import Run
+from opdock.graph.running.values import SEQUENCE, RunValue
+from opdock.graph.sizes.dims import Dim
 from opdock.operators.operator import Operator
 from opdock.plugin import TensorSpec, UnsupportedError, kind_of
 from opdock.plugin.errors import ModelError

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from opdock.graph.dims import derived
+from opdock.graph.sizes.dims import derived
 from opdock.onnx.reader.nodes import Node
 from opdock.ops.resizing import Coordinates, Rounding
 from opdock.ops.rules import checked_axes

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from opdock.graph.mapped_files import MappedArray, MappedFile
+from opdock.graph.ir.mapped_files import MappedArray, MappedFile
 from opdock.operators.definition import Array
 from opdock.plugin import HostMemory, TensorSpec
 from opdock.runtime.memory.conversion import with_canonical_bools

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from opdock.graph.building import constant, from_sizes, transposed
-from opdock.graph.dims import SizeScope
-from opdock.graph.ir import CacheInput, Value
+from opdock.graph.ir.building import constant, from_sizes, transposed
+from opdock.graph.ir.nodes import CacheInput, Value
+from opdock.graph.ir.printing import quoted
+from opdock.graph.ir.shape_arithmetic import MAX_ELEMENTS
 from opdock.graph.passes.caches import from_stored_order
-from opdock.graph.printing import quoted
-from opdock.graph.run_values import SEQUENCE, Cache, Known, RunValue
-from opdock.graph.shape_arithmetic import MAX_ELEMENTS
+from opdock.graph.running.values import SEQUENCE, Cache, HostConstant, RunValue
+from opdock.graph.sizes.dims import SizeScope
 from opdock.operators.definition import spec_of
 from opdock.plugin import TensorSpec
 from opdock.runtime.tensors.tensor import Tensor
@@ -72,9 +72,9 @@ def describe(values: Iterable[Any]) -> tuple[Description, ...]:
             )
         elif isinstance(value, Value):
             descriptions.append(((Value, value.key), ()))
-        elif isinstance(value, Known) and _may_be_sizes(array := value.array):
-            descriptions.append(((Known, spec_of(array)), tuple(array.ravel().tolist())))
-        elif isinstance(value, Known):
+        elif isinstance(value, HostConstant) and _may_be_sizes(array := value.array):
+            descriptions.append(((HostConstant, spec_of(array)), tuple(array.ravel().tolist())))
+        elif isinstance(value, HostConstant):
             descriptions.append(((Value, constant(value.array).key), ()))
         else:
             descriptions.append((None if value is None else Sequence, ()))
@@ -113,7 +113,7 @@ class SegmentInputs:
         given = self._values[name]
         if given is None or isinstance(given, Value):
             return given
-        if isinstance(given, Known):
+        if isinstance(given, HostConstant):
             if not _may_be_sizes(array := given.array):
                 return constant(array)
             return from_sizes(self._sizes(name, array.ravel().tolist(), None), array.shape, array.dtype)

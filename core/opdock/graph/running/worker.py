@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph import memory
-from opdock.graph.program import Port, Program, Specialization
-from opdock.graph.run_values import Cache, Known, RunValue, past_capacity
-from opdock.graph.sharing import shared_with_device
+from opdock.graph.programs.arena import aligned, bucket, plan_offsets
+from opdock.graph.programs.program import Port, Program, Specialization
+from opdock.graph.programs.sharing import shared_with_device
+from opdock.graph.running.values import Cache, HostConstant, RunValue, past_capacity
 from opdock.operators.definition import Array
 from opdock.plugin import ALIGNMENT, Binding, OutOfMemoryError, ParameterKind, TensorSpec
 from opdock.plugin.errors import TimeoutError
@@ -29,7 +29,7 @@ class _Layout:
 
     def __init__(self, program: Program, rooms: list[int]) -> None:
         self.rooms = rooms
-        self.offsets, self.nbytes = memory.place(program.events, rooms)
+        self.offsets, self.nbytes = plan_offsets(program.events, rooms)
         self.bindings: list[Any] = []
         """The binding of each slot, once the layout has an arena."""
         self.specialization: Specialization | None = None
@@ -111,27 +111,27 @@ class Worker:
         self.stream.synchronize()
 
     def run(
-        self, program: Program, at: Specialization, values: Mapping[str, RunValue], on_host: Set[str]
+        self, program: Program, sized: Specialization, values: Mapping[str, RunValue], on_host: Set[str]
     ) -> dict[str, RunValue]:
         """Run a program on these values, and return its outputs. Those not in `on_host` may be tensors."""
-        layout = self._layout_of(program, at)
+        layout = self._layout_of(program, sized)
         self.is_oversized &= layout.is_oversized
-        given: list[Any] = [*map(values.__getitem__, program.input_names), *at.feeds]
-        own_bindings: dict[int, Binding] = {}
+        given: list[Any] = [*map(values.__getitem__, program.input_names), *sized.feeds]
+        run_bindings: dict[int, Binding] = {}
         results: dict[str, RunValue] = {}
-        lengths = self._add_cache_rows(program, at, given, own_bindings, results) if program.growths else ()
+        lengths = self._add_cache_rows(program, sized, given, run_bindings, results)
         is_profiled = self.device._context.profiler  # then copies go the long way, which records them
         for port, place, value in zip(program.inputs, layout.inputs, given, strict=True):
             if type(place) is np.ndarray is type(value) and not is_profiled:
                 place[...] = value
             elif port:
-                self._bind_input(port, place, value, layout, own_bindings)
+                self._bind_input(port, place, value, layout, run_bindings)
         copies_all_out = layout.has_mapped_outputs and not is_profiled and program.output_set <= on_host
-        targets = {} if copies_all_out else self._bind_outputs(program, at, layout, on_host, own_bindings)
+        targets = {} if copies_all_out else self._bind_outputs(program, sized, layout, on_host, run_bindings)
 
         for cache, length in lengths:
             cache.memory.length = length
-        self._submit(program, at, layout, own_bindings)
+        self._submit(program, sized, layout, run_bindings)
         self.synchronize()
 
         if copies_all_out:
@@ -140,72 +140,72 @@ class Worker:
         for (name, port, number, is_sizes), place in zip(program.outputs, layout.outputs, strict=True):
             result: Any = targets.get(port.slot)
             if number is not None:
-                result = _reshaped(given[number], port.shape_in(at.sizes))
+                result = _reshaped(given[number], port.shape_in(sized.sizes))
             elif result is None:
                 is_array = type(place) is np.ndarray and not is_profiled
-                result = place.copy() if is_array else self._in_arena(port, at, layout).numpy()
-            elif result.shape != (shape := port.shape_in(at.sizes)):
+                result = place.copy() if is_array else self._in_arena(port, sized, layout).numpy()
+            elif result.shape != (shape := port.shape_in(sized.sizes)):
                 result = result.reshape(shape)
-            results[name] = Known(result) if is_sizes else result
+            results[name] = HostConstant(result) if is_sizes else result
         return results
 
     def _submit(
-        self, program: Program, at: Specialization, layout: _Layout, own_bindings: dict[int, Binding]
+        self, program: Program, sized: Specialization, layout: _Layout, run_bindings: dict[int, Binding]
     ) -> None:
         """Queue the program. If it uses nothing but the arena and its constants, it is bound only once."""
         timeline = self.stream._timeline
-        if own_bindings:
+        if run_bindings:
             self._has_borrowed = True
             by_slot = layout.bindings.copy()
-            for slot, binding in own_bindings.items():
+            for slot, binding in run_bindings.items():
                 by_slot[slot] = binding
-            timeline.submit(at.executable, [*map(by_slot.__getitem__, program.table_slots)])
+            timeline.submit(sized.executable, [*map(by_slot.__getitem__, program.table_slots)])
             return
         if not (bound := layout.bound):
             table = [*map(layout.bindings.__getitem__, program.table_slots)]
-            bound = layout.bound = BoundExecutable(at.executable, table)
+            bound = layout.bound = BoundExecutable(sized.executable, table)
         timeline.submit(bound.executable, bound.bindings, b"", bound)
 
     # The arena
 
-    def _layout_of(self, program: Program, at: Specialization) -> _Layout:
+    def _layout_of(self, program: Program, sized: Specialization) -> _Layout:
         layout = self._layouts.get(program)
-        if layout and layout.specialization is at:
+        if layout and layout.specialization is sized:
             return layout
-        if not layout or not all(map(operator.le, at.needs, layout.rooms)):
-            earlier, layout = layout.rooms if layout else [0] * len(at.needs), None
-            layout = self._new_layout(program, at, earlier)
+        if not layout or not all(map(operator.le, sized.needs, layout.rooms)):
+            earlier, layout = layout.rooms if layout else [0] * len(sized.needs), None
+            layout = self._new_layout(program, sized, earlier)
         layout.specialization = layout.bound = None
 
         def place_of(port: Port | None) -> Any:
             if port is None or port.slot not in layout.offsets:
                 return None
-            shape = port.shape_in(at.sizes)
+            shape = port.shape_in(sized.sizes)
             if math.prod(shape) * port.dtype.itemsize >= program.shared_bytes:
                 return None
             if self._mapped is None:
-                return self._in_arena(port, at, layout)
+                return self._in_arena(port, sized, layout)
             return np.ndarray(shape, port.dtype, self._mapped, layout.offsets[port.slot])
 
         layout.inputs = [*map(place_of, program.inputs)]
         layout.outputs = [place_of(x.port if x.given is None else None) for x in program.outputs]
         layout.has_mapped_outputs = all(type(place) is np.ndarray for place in layout.outputs)
         # A bucket is less than twice the size that it was made for.
-        is_loose = sum(layout.rooms) > 2 * (sum(at.needs) + ALIGNMENT * len(at.needs))
+        is_loose = sum(layout.rooms) > 2 * (sum(sized.needs) + ALIGNMENT * len(sized.needs))
         layout.is_oversized = is_loose or self.nbytes > 2 * layout.nbytes
-        layout.specialization = at
+        layout.specialization = sized
         return layout
 
-    def _new_layout(self, program: Program, at: Specialization, earlier: list[int]) -> _Layout:
+    def _new_layout(self, program: Program, sized: Specialization, earlier: list[int]) -> _Layout:
         """Plan for a bucket with these sizes and all earlier ones, or if memory is short, for these."""
         rooms = [
-            max(room, memory.bucket(need) if varies else memory.aligned(need))
-            for room, need, varies in zip(earlier, at.needs, program.varies, strict=True)
+            max(room, bucket(need) if varies else aligned(need))
+            for room, need, varies in zip(earlier, sized.needs, program.varies, strict=True)
         ]
         try:
             layout = self._with_arena(_Layout(program, rooms))
         except OutOfMemoryError:
-            layout = self._with_arena(_Layout(program, [*map(memory.aligned, at.needs)]))
+            layout = self._with_arena(_Layout(program, [*map(aligned, sized.needs)]))
         assert self._arena is not None
         base, _, lease = self._arena._binding(ParameterKind.INOUT)
         layout.bindings = program.fixed_bindings.copy()
@@ -227,67 +227,69 @@ class Worker:
             self._arena, self._mapped = arena, mapped
         return layout
 
-    def _in_arena(self, port: Port, at: Specialization | None, layout: _Layout) -> Tensor:
+    def _in_arena(self, port: Port, sized: Specialization | None, layout: _Layout) -> Tensor:
         assert self._arena is not None
-        assert at
-        return self._arena._view(layout.offsets[port.slot], TensorSpec(port.shape_in(at.sizes), port.dtype))
+        assert sized
+        return self._arena._view(
+            layout.offsets[port.slot], TensorSpec(port.shape_in(sized.sizes), port.dtype)
+        )
 
     # Memory that a run brings
 
     def _bind_input(
-        self, port: Port, place: Any, value: Any, layout: _Layout, own_bindings: dict[int, Binding]
+        self, port: Port, place: Any, value: Any, layout: _Layout, run_bindings: dict[int, Binding]
     ) -> None:
         if isinstance(value, Cache):
-            own_bindings[port.slot] = value.memory.tensor._binding(ParameterKind.IN)
+            run_bindings[port.slot] = value.memory.tensor._binding(ParameterKind.IN)
         elif isinstance(value, Tensor):
-            own_bindings[port.slot] = value._binding(ParameterKind.IN)
+            run_bindings[port.slot] = value._binding(ParameterKind.IN)
         elif place is not None:
             self.device.copy(self._in_arena(port, layout.specialization, layout), value)
         else:
             shared = shared_with_device(self.device, value)
             tensor = self.device.tensor(value) if shared is None else shared
-            own_bindings[port.slot] = tensor._binding(ParameterKind.IN)
+            run_bindings[port.slot] = tensor._binding(ParameterKind.IN)
 
     def _bind_outputs(
         self,
         program: Program,
-        at: Specialization,
+        sized: Specialization,
         layout: _Layout,
         on_host: Set[str],
-        own_bindings: dict[int, Binding],
+        run_bindings: dict[int, Binding],
     ) -> dict[int, Array | Tensor]:
         """Give their own memory to outputs that are large or stay on the device, and return it by slot."""
         targets: dict[int, Array | Tensor] = {}
         for (name, port, number, _), place in zip(program.outputs, layout.outputs, strict=True):
             if (place is not None and name in on_host) or number is not None or port.slot in targets:
                 continue
-            spec, tensor = TensorSpec(port.shape_in(at.sizes), port.dtype), None
+            spec, tensor = TensorSpec(port.shape_in(sized.sizes), port.dtype), None
             if name in on_host:
                 targets[port.slot] = array = transfers.empty_on_host(spec)
                 tensor = shared_with_device(self.device, array)
             if tensor is None:
                 targets[port.slot] = tensor = self.device.empty(spec.shape, spec.dtype)
-            own_bindings[port.slot] = tensor._binding(ParameterKind.OUT)
+            run_bindings[port.slot] = tensor._binding(ParameterKind.OUT)
         return targets
 
     def _add_cache_rows(
         self,
         program: Program,
-        at: Specialization,
+        sized: Specialization,
         given: list[Any],
-        own_bindings: dict[int, Binding],
+        run_bindings: dict[int, Binding],
         results: dict[str, RunValue],
     ) -> list[tuple[Cache, int]]:
         """Bind each cache's new rows behind its old ones, and return each cache with its new length."""
         lengths = []
-        for number, rows_slot, new_length, outputs in program.growths:
-            cache, length = given[number], at.sizes[new_length]
+        for number, rows_slot, new_length, outputs in program.cache_appends:
+            cache, length = given[number], sized.sizes[new_length]
             whole = cache.memory.tensor
             capacity = whole.shape[0]
             if length > capacity:
                 raise past_capacity(program.input_names[number], length, capacity)
             base, _, lease = whole._binding(ParameterKind.INOUT)
-            own_bindings[rows_slot] = base, whole.nbytes // capacity * cache.length, lease
+            run_bindings[rows_slot] = base, whole.nbytes // capacity * cache.length, lease
             results.update(dict.fromkeys(outputs, Cache(cache.memory, length)))
             lengths.append((cache, length))
         return lengths

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.evaluation import evaluate
-from opdock.graph.ir import Graph, Value
+from opdock.graph.ir.evaluation import evaluate
+from opdock.graph.ir.nodes import Graph, Value
+from opdock.graph.ir.printing import graph_text, verify
 from opdock.graph.passes import FORMULA_PASSES, PASSES, Pass
 from opdock.graph.passes.target import Target
-from opdock.graph.printing import graph_text, verify
-from opdock.graph.program import Program
-from opdock.graph.run_values import RunValue, to_host
-from opdock.graph.size_table import Sizes, SizeTable
-from opdock.graph.weights import Weights
+from opdock.graph.programs.program import Program
+from opdock.graph.programs.weights import Weights
+from opdock.graph.running.values import RunValue, to_host
+from opdock.graph.sizes.table import Sizes, SizeTable
 from opdock.operators.operator import Operator
 from opdock.operators.planner import Planner
 from opdock.plugin import OpImplMode

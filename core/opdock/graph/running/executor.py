@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from opdock.graph.compile import DeviceCompiler
-from opdock.graph.run_values import RunValue
-from opdock.graph.runs import DeviceRun
-from opdock.graph.segments import EntryPoint
-from opdock.graph.variants import Variant, VariantCache
-from opdock.graph.worker import Worker
+from opdock.graph.running.compile import DeviceCompiler
+from opdock.graph.running.runs import DeviceRun
+from opdock.graph.running.segments import EntryPoint
+from opdock.graph.running.values import RunValue
+from opdock.graph.running.variants import Variant, VariantCache
+from opdock.graph.running.worker import Worker
 from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError
 from opdock.runtime.support.weak import WeakValues

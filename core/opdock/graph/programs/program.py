@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdock.graph.dims import is_symbolic, simplest
-from opdock.graph.evaluation import evaluate, sizes_in
-from opdock.graph.ir import Graph, Node, Value, in_order
-from opdock.graph.memory import Event
-from opdock.graph.own_operators import append, base_of, iota, view
-from opdock.graph.passes.duplicates import attributes_key
+from opdock.graph.ir.evaluation import attributes_key, evaluate, sizes_in
+from opdock.graph.ir.nodes import Graph, Node, Value, in_order
+from opdock.graph.ir.own_operators import append, base_of, iota, view
 from opdock.graph.passes.target import Target
-from opdock.graph.sharing import may_share
-from opdock.graph.size_table import Getter, Sizes, SizeTable
-from opdock.graph.templates import CallTemplate, TiledCall, template_key
-from opdock.graph.weights import Weights
+from opdock.graph.programs.arena import LifetimeEvent
+from opdock.graph.programs.sharing import may_share
+from opdock.graph.programs.templates import CallTemplate, TiledCall, template_key
+from opdock.graph.programs.weights import Weights
+from opdock.graph.sizes.dims import is_symbolic, simplest
+from opdock.graph.sizes.table import Getter, Sizes, SizeTable
 from opdock.operators.definition import Array
 from opdock.operators.planner import Planner
 from opdock.plugin import ND, Binding, Format, ParameterKind, TensorSpec
@@ -54,7 +53,7 @@ class Output(NamedTuple):
     is_sizes: bool
 
 
-class Growth(NamedTuple):
+class CacheAppend(NamedTuple):
     """A cache that a run appends to."""
 
     given: int
@@ -95,7 +94,7 @@ class Program:
         self.tensors: list[Tensor] = []
         self.table_slots: list[int] = []
         """The slot of each entry of the executable's binding table."""
-        self.events: list[Event] = []
+        self.events: list[LifetimeEvent] = []
         self.varies: list[bool] = []
         """Whether each size class may differ from run to run. Class 0 is the workspace's."""
         self._classes: list[tuple[int, bool]] = []
@@ -126,8 +125,8 @@ class Program:
             self._slots[value] = self._new_slot()
         self._add_steps(nodes, self._constants_of(nodes, weights))
 
-        self.growths = [
-            Growth(
+        self.cache_appends = [
+            CacheAppend(
                 given[cache],
                 self._slot_of(longer.inputs[1]),
                 table.position_of(longer.shape[0]),
@@ -227,14 +226,14 @@ class Program:
         """List when each buffer of the arena is first written and last read, and sort them by size."""
         entering = {port.slot for port in self.inputs if port}
         leaving = {output.port.slot for output in self.outputs if output.given is None}
-        in_caches = {growth.rows_slot for growth in self.growths}
+        in_caches = {each.rows_slot for each in self.cache_appends}
         last_steps = {
             slot: step for step, link in enumerate(self._links) for slot in self.table_slots[link.bindings]
         }
         numbers: dict[tuple[int, bool], int] = {}
         alive: dict[int, int] = {}
 
-        def add_birth(slot: int, spec: TensorSpec) -> None:
+        def begin_lifetime(slot: int, spec: TensorSpec) -> None:
             nbytes = simplest(spec.nbytes)
             key = self._table.position_of(nbytes), slot in entering or slot in leaving
             if key not in numbers:
@@ -242,21 +241,21 @@ class Program:
                 self._classes.append(key)
                 self.varies.append(is_symbolic([nbytes]))
             alive[slot] = numbers[key]
-            self.events.append(Event(slot, numbers[key], True))
+            self.events.append(LifetimeEvent(slot, numbers[key], True))
 
-        self.events.append(Event(0, 0, True))
+        self.events.append(LifetimeEvent(0, 0, True))
         self.varies.append(False)
-        caches = {growth.given for growth in self.growths}
+        caches = {each.given for each in self.cache_appends}
         for (value, number), port in zip(given.items(), self.inputs, strict=True):
             if port and number not in caches:
-                add_birth(port.slot, value.spec)
+                begin_lifetime(port.slot, value.spec)
         for step, (node, link) in enumerate(zip(nodes, self._links, strict=True)):
             for index, spec in enumerate(node.specs):
                 if (slot := self._slots[node, index]) not in in_caches:
-                    add_birth(slot, spec)
+                    begin_lifetime(slot, spec)
             for slot in self.table_slots[link.bindings]:
                 if last_steps[slot] == step and slot in alive and slot not in leaving:
-                    self.events.append(Event(slot, alive.pop(slot), False))
+                    self.events.append(LifetimeEvent(slot, alive.pop(slot), False))
         self.varies[0] = any(self.varies)
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from opdock.graph.run_values import RunValue, to_host
-from opdock.graph.segments import EntryPoint, Environment
-from opdock.graph.variants import Variant, VariantCache
-from opdock.graph.worker import Worker
+from opdock.graph.running.segments import EntryPoint, Environment
+from opdock.graph.running.values import RunValue, to_host
+from opdock.graph.running.variants import Variant, VariantCache
+from opdock.graph.running.worker import Worker
 from opdock.operators.dispatch import input_bindings
 from opdock.operators.operator import Operator
 from opdock.operators.planner import Planner

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opdock.graph.dims import SMALLEST_SYMBOL, Dim, derived, hint_of, is_symbolic, simplest
-from opdock.graph.evaluation import evaluate, with_sizes
-from opdock.graph.ir import Value
+from opdock.graph.ir.evaluation import evaluate, with_sizes
+from opdock.graph.ir.nodes import Value
+from opdock.graph.sizes.dims import SMALLEST_SYMBOL, Dim, derived, hint_of, is_symbolic, simplest
 from opdock.kernels import ShapeKind
 from opdock.operators.definition import Definition
 from opdock.plugin import TensorSpec

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph import inference
-from opdock.graph.building import WEIGHTS_PREFIX
-from opdock.graph.dims import Dim, hint_of
-from opdock.graph.evaluation import with_sizes
-from opdock.graph.ir import Graph, Node, Value
-from opdock.graph.own_operators import iota
+from opdock.graph.ir import inference
+from opdock.graph.ir.building import WEIGHTS_PREFIX
+from opdock.graph.ir.evaluation import with_sizes
+from opdock.graph.ir.nodes import Graph, Node, Value
+from opdock.graph.ir.own_operators import iota
+from opdock.graph.sizes.dims import Dim, hint_of
 from opdock.plugin import TensorSpec
 
 MAX_SHOWN_ELEMENTS = 8

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.evaluation import evaluate
-from opdock.graph.host_memory import require_room
-from opdock.graph.ir import Value
+from opdock.graph.ir.evaluation import evaluate
+from opdock.graph.ir.host_memory import require_room
+from opdock.graph.ir.nodes import Value
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError, TensorSpec
 from opdock.runtime.tensors.tensor import Tensor
@@ -18,7 +18,7 @@ SEQUENCE = TensorSpec((), np.dtype(object))
 
 
 @dataclass(eq=False, slots=True)
-class Known:
+class HostConstant:
     """A small array on the host, whose elements a trace may read, since they decide a shape or an axis."""
 
     array: Array
@@ -54,7 +54,7 @@ class Cache:
         return self.memory.tensor._view(0, TensorSpec(self.stored_shape, self.memory.tensor.dtype))
 
 
-RunValue = Value | Array | Tensor | Known | Cache | Sequence[Any] | None
+RunValue = Value | Array | Tensor | HostConstant | Cache | Sequence[Any] | None
 """A constant, a tensor on the host or on the device, a sequence of arrays, or nothing."""
 
 
@@ -72,7 +72,7 @@ def spec_of_value(value: RunValue) -> TensorSpec | None:
         length, *others = value.stored_shape
         others.insert(value.memory.axis, length)
         return TensorSpec(tuple(others), value.memory.tensor.dtype)
-    value = value.array if isinstance(value, Known) else value
+    value = value.array if isinstance(value, HostConstant) else value
     if isinstance(value, np.ndarray | Tensor | Value):
         return TensorSpec(value.shape, value.dtype)
     return None if value is None else SEQUENCE
@@ -82,7 +82,7 @@ def to_host(value: RunValue) -> Any:
     """Return a tensor as an array, which may be read-only and shared. A sequence or None stays as it is."""
     if isinstance(value, Tensor):
         return value.numpy()
-    if isinstance(value, Known):
+    if isinstance(value, HostConstant):
         return value.array.view()
     if isinstance(value, Cache):
         return np.moveaxis(value.rows().numpy(), 0, value.memory.axis)

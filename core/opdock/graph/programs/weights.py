@@ -3,11 +3,11 @@
 import numpy as np
 
 from opdock import ops
-from opdock.graph.building import WEIGHTS_PREFIX
-from opdock.graph.evaluation import evaluate
-from opdock.graph.ir import Value, in_order
-from opdock.graph.own_operators import view
-from opdock.graph.sharing import shared_with_device
+from opdock.graph.ir.building import WEIGHTS_PREFIX
+from opdock.graph.ir.evaluation import evaluate
+from opdock.graph.ir.nodes import Value, in_order
+from opdock.graph.ir.own_operators import view
+from opdock.graph.programs.sharing import shared_with_device
 from opdock.operators.definition import Array
 from opdock.operators.operator import converted
 from opdock.operators.planner import Planner

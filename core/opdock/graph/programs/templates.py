@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opdock.graph.dims import SMALLEST_SYMBOL, Dim, key_of, simplest
-from opdock.graph.evaluation import sizes_in_attributes, with_sizes
-from opdock.graph.ir import Node
-from opdock.graph.passes.duplicates import attributes_key
-from opdock.graph.size_table import Sizes, SizeTable
-from opdock.graph.traced_tilings import TracedTiling, traced
+from opdock.graph.ir.evaluation import attributes_key, sizes_in_attributes, with_sizes
+from opdock.graph.ir.nodes import Node
+from opdock.graph.programs.traced_tilings import TracedTiling, traced
+from opdock.graph.sizes.dims import SMALLEST_SYMBOL, Dim, key_of, simplest
+from opdock.graph.sizes.table import Sizes, SizeTable
 from opdock.operators import commands
 from opdock.operators.calls import Call
 from opdock.operators.dispatch import PreparedCall

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdock.graph.dims import SizeScope
-from opdock.graph.mapped_files import MappedArray
+from opdock.graph.ir.mapped_files import MappedArray
+from opdock.graph.sizes.dims import SizeScope
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
 from opdock.plugin import TensorSpec

@@ -9,8 +9,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from opdock.graph.dims import SizeScope, hint_of, is_symbolic, simplest
-from opdock.graph.size_table import Getter, SizeTable
+from opdock.graph.sizes.dims import SizeScope, hint_of, is_symbolic, simplest
+from opdock.graph.sizes.table import Getter, SizeTable
 from opdock.operators.calls import Call
 from opdock.operators.dispatch import PreparedCall
 from opdock.operators.tiling import tiling_input

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from opdock import ops
-from opdock.graph.dims import is_symbolic
-from opdock.graph.evaluation import sizes_in_attributes
-from opdock.graph.ir import Node, Value
-from opdock.graph.own_operators import view
+from opdock.graph.ir.evaluation import sizes_in_attributes
+from opdock.graph.ir.nodes import Node, Value
+from opdock.graph.ir.own_operators import view
+from opdock.graph.sizes.dims import is_symbolic
 from opdock.operators.operator import Operator
 
 MAX_ELEMENTS = 32

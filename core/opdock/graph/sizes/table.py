@@ -6,9 +6,9 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from opdock.graph import polynomials
-from opdock.graph.dims import SMALLEST_SYMBOL, SizeScope, polynomial_of
-from opdock.graph.polynomials import Polynomial
+from opdock.graph.sizes import polynomials
+from opdock.graph.sizes.dims import SMALLEST_SYMBOL, SizeScope, polynomial_of
+from opdock.graph.sizes.polynomials import Polynomial
 from opdock.plugin.errors import is_interrupt
 
 Sizes = tuple[int, ...]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.ir import Value
+from opdock.graph.ir.nodes import Value
 from opdock.kernels import ShapeKind
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator

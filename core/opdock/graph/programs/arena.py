@@ -10,13 +10,13 @@ SMALL_BYTES = 2**20
 """Up to here a bucket ends at a power of two. Above, it wastes at most a quarter."""
 
 
-class Event(NamedTuple):
+class LifetimeEvent(NamedTuple):
     """A buffer's life begins or ends."""
 
     slot: int
     size_class: int
     """Buffers of one class have the same size in every run."""
-    is_birth: bool
+    is_start: bool
 
 
 def aligned(nbytes: int) -> int:
@@ -31,12 +31,12 @@ def bucket(nbytes: int) -> int:
     return aligned(-(-nbytes // step) * step)
 
 
-def place(events: Iterable[Event], rooms: Sequence[int]) -> tuple[dict[int, int], int]:
+def plan_offsets(events: Iterable[LifetimeEvent], rooms: Sequence[int]) -> tuple[dict[int, int], int]:
     """Return the offset of each slot and the arena's size, given the room of each size class."""
     offsets: dict[int, int] = {}
     space = _Space()
-    for slot, size_class, is_birth in events:
-        if is_birth:
+    for slot, size_class, is_start in events:
+        if is_start:
             offsets[slot] = space.take(rooms[size_class])
         else:
             space.give_back(offsets[slot], offsets[slot] + rooms[size_class])

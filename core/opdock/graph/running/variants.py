@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from opdock.graph.compile import DeviceCompiler, Dump, FormulaCompiler, optimized
-from opdock.graph.ir import Graph, Value
-from opdock.graph.run_values import RunValue
-from opdock.graph.segments import Description, EntryPoint, SegmentInputs, describe
-from opdock.graph.size_table import SizeTable
+from opdock.graph.ir.nodes import Graph, Value
+from opdock.graph.running.compile import DeviceCompiler, Dump, FormulaCompiler, optimized
+from opdock.graph.running.segments import Description, EntryPoint, SegmentInputs, describe
+from opdock.graph.running.values import RunValue
+from opdock.graph.sizes.table import SizeTable
 
 MAX_VARIANTS = 256
 """An entry point keeps this many graphs, and drops the one that was used longest ago for another."""

@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
-from opdock.graph import polynomials
-from opdock.graph.polynomials import Polynomial
+from opdock.graph.sizes import polynomials
+from opdock.graph.sizes.polynomials import Polynomial
 
 SMALLEST_SYMBOL = 2
 """A size of 0 or 1 is never symbolic, since it broadcasts or is empty. It gets a graph of its own."""

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.dims import Dim, is_symbolic
-from opdock.graph.host_memory import require_room
-from opdock.graph.ir import Node, Value, count_uses, in_order
+from opdock.graph.ir.host_memory import require_room
+from opdock.graph.ir.nodes import Node, Value, count_uses, in_order
+from opdock.graph.sizes.dims import Dim, is_symbolic, key_of
 from opdock.operators.definition import Array
+from opdock.operators.keys import NoExactKeyError, exact_key
 from opdock.plugin import OpImplMode, OutOfMemoryError, TensorSpec
 
 SizeOf = Callable[[Any], int]
@@ -75,6 +76,14 @@ def with_sizes(attribute: Any, size_of: SizeOf) -> Any:
     if type(attribute) is tuple and is_symbolic(attribute):
         return tuple(size_of(item) if type(item) is Dim else item for item in attribute)
     return size_of(attribute) if type(attribute) is Dim else attribute
+
+
+def attributes_key(attrs: Mapping[str, Any]) -> object:
+    """Return what is equal only for attributes that are identical in every run."""
+    try:
+        return tuple(exact_key(with_sizes(value, key_of)) for value in attrs.values())  # type: ignore[arg-type]
+    except NoExactKeyError:
+        return object()
 
 
 def _stored_elements(value: Value, size_of: SizeOf) -> Array:

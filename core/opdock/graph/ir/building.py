@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from opdock import ops
-from opdock.graph import inference
-from opdock.graph.dims import are_always_equal, derived, is_symbolic, simplest
-from opdock.graph.evaluation import evaluate, sizes_in, sizes_in_attributes
-from opdock.graph.ir import Node, Value
-from opdock.graph.mapped_files import MappedArray
-from opdock.graph.own_operators import iota, view
-from opdock.graph.shape_arithmetic import is_small, symbolic_elements
+from opdock.graph.ir import inference
+from opdock.graph.ir.evaluation import evaluate, sizes_in, sizes_in_attributes
+from opdock.graph.ir.mapped_files import MappedArray
+from opdock.graph.ir.nodes import Node, Value
+from opdock.graph.ir.own_operators import iota, view
+from opdock.graph.ir.shape_arithmetic import is_small, symbolic_elements
+from opdock.graph.sizes.dims import are_always_equal, derived, is_symbolic, simplest
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.keys import NoExactKeyError, exact_key
 from opdock.operators.operator import Operator

@@ -1,0 +1,1 @@
+"""Symbolic sizes, the guards on them, and the function that computes them for a run."""
