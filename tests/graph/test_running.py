@@ -200,6 +200,15 @@ def test_wrong_ranges_are_refused(dims, said):
         opdock.onnx.load(graphs.model_from(TWO_OUTPUTS), od.open("cpu_ref")).compile(dims)
 
 
+def test_a_decoders_seeded_mask_fits_its_cache_and_its_tokens(real):
+    model = opdock.onnx.load(decoder(), real)
+    for dims in ({}, {"total": 10}):
+        inputs = model.seeded_inputs(dims={"sequence": 4, "past": 6} | dims)
+        assert inputs["attention_mask"].tolist() == [[1] * 10]
+    with pytest.raises(od.ArgumentError, match="input_ids"):
+        model.run(model.seeded_inputs(shapes={"input_ids": [4]}))
+
+
 def test_open_takes_the_number_of_threads(real):
     with od.open(real.backend, threads=3) as device:
         assert device.info.cores == 3

@@ -100,7 +100,9 @@ def test_a_step_that_fails_leaves_the_cache_as_it_was(dev):
             session.run(step(old, 9 - old))
         with pytest.raises(od.LaunchError, match="index 99 is out of range"):
             session.run(step(old, 2) | {"input_ids": [[1, 99]]})
-        with pytest.raises(od.ArgumentError, match=f"a column for each of the {old} old and 2 new"):
+        with pytest.raises(
+            od.ArgumentError, match=f"(?s)do not broadcast.*a column for each of the {old} old and 2 new"
+        ):
             session.run(step(old, 2) | {"attention_mask": np.ones((1, old + 4), int)})
         assert session.length == old
         assert_close(session.run(step(old, new))["logits"], oracle(step(old, new))["logits"], 2e-5)
@@ -207,6 +209,10 @@ def test_a_state_shares_no_memory_with_the_callers_values(real, as_tensor):
         ("all = Concat<axis=1>(x, seen)", [3, 2, 1]),
         ("c = Concat<axis=1>(seen, x)  all = Slice(c, last_two, end, one)", [2, 3]),
         (
+            "c = Concat<axis=1>(seen, x) k = NonZero(c) z = Cast<to=1>(k) all = Slice(c, last_two, end, one)",
+            [2, 3],
+        ),
+        (
             "n = Neg(x)  other = Concat<axis=1>(seen, n)  all = Concat<axis=1>(seen, x)  z = Abs(other)",
             [1, 2, 3],
         ),
@@ -215,13 +221,20 @@ def test_a_state_shares_no_memory_with_the_callers_values(real, as_tensor):
             [1, 2, 3],
         ),
     ],
-    ids=["appended", "prepended", "a sliding window", "extended twice", "extended after a break too"],
+    ids=[
+        "appended",
+        "prepended",
+        "a sliding window",
+        "a window after a break",
+        "extended twice",
+        "extended after a break too",
+    ],
 )
 def test_a_growing_state_in_any_form(real, nodes, wanted):
     outputs = "float[1,m] all, float[] y" + ", float[] z" * ("z =" in nodes)
     text = f"(float[1,1] x, float[1,n] seen) => ({outputs}) {{ {nodes}  y = Abs(all) }}"
     model = opdock.onnx.load(graphs.model_from(text, last_two=[-2], end=[99], one=[1]), real)
-    session = model.session(capacity=3, carry={"all": "seen"})
+    session = model.session(capacity=len(wanted), carry={"all": "seen"})
     *_, last = (session.run({"x": [[value]]})["y"] for value in (1, 2, 3))
     assert last.tolist() == [wanted]
     if len(wanted) == 3:
@@ -267,6 +280,21 @@ def test_an_axis_whose_size_another_input_tells_does_not_start_empty(real):
         growing.run({"x": [1, 2]})
     growing.run({"x": [1, 2], "h": []})
     assert growing.run({"x": [3]})["next"].tolist() == [1, 2, 3]
+    assert (adding.length, growing.length) == (0, 3)
+    with pytest.raises(od.ArgumentError, match="capacity of 9"):
+        growing.run({"x": [0] * 7})
+
+
+def test_a_state_of_a_size_that_the_output_keeps_is_not_held_to_the_capacity(real):
+    text = """(float[1] x, float[n] seen, float[frames] memory) => (float[m] all, float[frames] kept) {
+        all = Concat<axis=0>(seen, x)  kept = Neg(memory) }"""
+    session = opdock.onnx.load(graphs.model_from(text), real).session(
+        3, carry={"all": "seen", "kept": "memory"}
+    )
+    with pytest.raises(od.ArgumentError, match="no other input tells its size"):
+        session.run({"x": [1]})
+    session.run({"x": [1], "memory": normal(50)})
+    assert session.length == 1
 
 
 MERGED = """(float[b,n] input_ids, float[b,e] encoded, bool[1] use_cache_branch,
@@ -285,6 +313,8 @@ def test_a_merged_decoder_keeps_the_encoders_keys_of_its_first_step(real):
     model = opdock.onnx.load(graphs.model_from(MERGED, nothing=normal(0, 1), one=[1]), real)
     session = model.session(capacity=4)
     session.compile({"b": 1, "n": 1, "e": 5, "e_out": 5})
+    with pytest.raises(od.ArgumentError, match="use_cache_branch is true, but the session has no"):
+        session.run({"input_ids": [[1]], "encoded": [[10] * 5], "use_cache_branch": [True]})
     for turn in range(4):
         inputs = {"input_ids": [[1]], "encoded": [[10] * 5], "use_cache_branch": [turn > 0]}
         assert (session.run(inputs)["y"].item(), session.length) == (501 + turn, 1 + turn)

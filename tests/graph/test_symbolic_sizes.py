@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import opdock as od
@@ -50,6 +50,24 @@ def test_where_its_guards_hold_arithmetic_on_symbols_gives_what_integers_do(prog
     for sizes in [*others, tuple(hint + 1 for hint in hints), tuple(2 * hint for hint in hints)]:
         if (found := sizes_for(sizes)) is not None:
             assert pick(found) == computed(sizes)
+
+
+@settings(max_examples=10 * settings().max_examples)
+@given(st.lists(st.tuples(*[st.integers(0, 11)] * 4), max_size=8))
+@example([(5, 2, 4, 3), (0, 2, 1, 2)])
+def test_equalities_among_quotients_never_lead_in_a_circle(comparisons):
+    def computed(a, b, c, d):
+        values = [a, b, c, d, *reversed([b // 2, a // 2]), c // 2, (a + c) // 3, (b + d) // 3, b // 2 // 2]
+        values += [a // 2 // 2, d // 2]
+        return (*(int(values[i] + values[j] == values[k] + values[m]) for i, j, k, m in comparisons), *values)
+
+    table = SizeTable(scope := SizeScope())
+    pick = table.getter(computed(*[scope.add_parameter(hint, "size") for hint in (8, 8, 4, 4)]))
+    sizes_for = table.finish()
+    assert pick(sizes_for((8, 8, 4, 4))) == computed(8, 8, 4, 4)
+    for sizes in itertools.product((8, 9), (8, 10), (4, 5), (3, 4)):
+        if (found := sizes_for(sizes)) is not None:
+            assert pick(found) == computed(*sizes)
 
 
 def traces_of(model):
@@ -233,7 +251,7 @@ def test_compiling_ahead_keeps_every_graph_or_says_that_it_cannot(real):
     for length in range(2, 42):
         model.run({"x": normal(length)})
     assert len(traces) == 40
-    with pytest.raises(od.ArgumentError, match="which the model cannot keep; give narrower ranges"):
+    with pytest.raises(od.ArgumentError, match="do not fit the model's cache_bytes"):
         opdock.onnx.load(proto, real, cache_bytes=2**14).compile({"n": (2, 41)})
 
 

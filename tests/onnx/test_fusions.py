@@ -75,6 +75,10 @@ CASES = {
         attention("bias = Where(sees, zero, lowest) m = Add(p, bias)"),
         {"Attention": 1},
     ),
+    "attention with a bias for the positions and a mask": (
+        attention("bias = Where(sees, zero, lowest) d = Add(p, w) m = Add(d, bias)"),
+        {"Attention": 1},
+    ),
     "attention whose masked rows are cleared": (
         """t = Transpose<perm=[0,1,3,2]>(x) a = Mul(x, half) b = Mul(t, half) p = MatMul(a, b)
         bias = Where(sees_little, zero, minus_infinity) m = Add(p, bias) s = Softmax(m)

@@ -31,7 +31,7 @@ def is_encoder_cache(name: str) -> bool:
 
 
 def length_axis(interface: Interface, name: str) -> int | None:
-    """Return the axis along which a decoder's cache grows, or None if the input is none that grows."""
+    """Return the axis along which a decoder's cache grows, or None for any other input."""
     declared = interface.inputs[name]
     if not name.startswith(PAST) or is_encoder_cache(name) or declared.containers:
         return None
@@ -51,7 +51,9 @@ def implied_inputs(interface: Interface) -> list[str]:
 
 def implied_values(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     """Return a read-only array for each of the `implied_inputs`, given the shapes of the others."""
-    values = {}
+    values: dict[str, Any] = {}
+    if any(len(shape) != len(interface.inputs[name].shape or shape) for name, shape in shapes.items()):
+        return values  # a run will refuse that rank
     for name in implied_inputs(interface):
         old = next(shapes[x][axis] for x in interface.required if (axis := length_axis(interface, x)))
         dtype = interface.inputs[name].dtype

@@ -101,9 +101,14 @@ class LoadedModel:
         self,
         ranges: SizeRanges,
         outputs: tuple[str, ...],
-        as_input: Callable[[str, Any], RunValue] = lambda _, x: x,
+        as_input: Callable[[str, Any, bool], RunValue] = lambda name, array, is_run: array,
     ) -> set[str]:
         """Trace, tile and load all that the sizes need. Only a model with a graph break is run for that.
+
+        Args:
+            ranges: The sizes.
+            outputs: The names of the outputs that runs will ask for.
+            as_input: Gives a named array the form that it has in a run. It is told if a run will read it.
 
         Returns:
             The names of the caches that grow in place.
@@ -115,13 +120,15 @@ class LoadedModel:
         began, needed = variants.now(), set()
         for shapes in ranges.points():
             blanks = {name: np.broadcast_to(np.empty((), types[name].dtype), x) for name, x in shapes.items()}
-            given = {name: as_input(name, blank) for name, blank in blanks.items()}
+            given = {name: as_input(name, blank, False) for name, blank in blanks.items()}
             needed.add(variants.find(entry, {**source.saved_inputs, **given})[0])
             executor.trim(began)
             if not needed <= {*variants.by_entry.get(entry, ())}:
                 raise ArgumentError(
-                    f"these sizes need {len(needed)} graphs or more, which the model cannot keep; give "
-                    f"narrower ranges, or if {MAX_VARIANTS} graphs will do, load it with larger cache_bytes"
+                    f"these sizes need over {MAX_VARIANTS} graphs, which no model keeps; give fewer"
+                    if len(needed) > MAX_VARIANTS
+                    else "the graphs for these sizes do not fit the model's cache_bytes; "
+                    "load it with a larger limit, or give narrower ranges"
                 )
         if self.is_split:
             from opdock.graph.programs.other_sizes import load_kernels_for_other_sizes  # slow to import
@@ -130,7 +137,8 @@ class LoadedModel:
                 drawn = seeded(self.interface.required, {}, shapes, 0) | implied_values(
                     self.interface, shapes
                 )
-                executor.run(entry, {**source.saved_inputs, **drawn}, ())
+                given = {name: as_input(name, array, True) for name, array in drawn.items()}
+                executor.run(entry, {**source.saved_inputs, **given}, ())
             load_kernels_for_other_sizes(executor.planner, self.handle)
         programs = [each.program for each in needed if each.program]
         return {program.input_names[x.given] for program in programs for x in program.cache_appends}

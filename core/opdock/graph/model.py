@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.decoders import implied_inputs, implied_values
+from opdock.graph.decoders import implied_values
 from opdock.graph.ir.host_memory import host_memory_errors
 from opdock.graph.loaded import LoadedModel
 from opdock.graph.running.executor import DEFAULT_CACHE_BYTES
@@ -175,11 +175,13 @@ class Model:
         wanted = interface.required | {name: interface.inputs[name] for name in chosen}
         with host_memory_errors("draw the inputs"):
             values = seeded(wanted, dims or {}, chosen, seed)
-            if implied_inputs(interface):
-                implied = implied_values(interface, {name: np.shape(x) for name, x in values.items()})
-                for name in implied.keys() - chosen.keys():
-                    if (wanted[name].shape or [None])[-1] not in (dims or {}):
-                        values[name] = implied[name].copy()
+            drawn = {name: x.shape for name, x in values.items() if isinstance(x, np.ndarray)}
+            implied = implied_values(interface, drawn)
+            for name, value in implied.items():
+                size = (wanted[name].shape or ())[-1:]
+                is_shared = sum(any(x in size for x in each.shape or ()) for each in wanted.values()) > 1
+                is_stated = name in chosen or (not is_shared and any(x in (dims or {}) for x in size))
+                values[name] = np.full_like(values[name] if is_stated else value, value.all())
             return values
 
     def save_kernels(self, path: FilePath) -> None:

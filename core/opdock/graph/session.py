@@ -13,6 +13,7 @@ from opdock.graph.loaded import LoadedModel
 from opdock.graph.running.values import (
     Cache,
     CacheMemory,
+    PastCapacityError,
     RunValue,
     as_arrays,
     owned,
@@ -39,7 +40,7 @@ class Session:
         is_count = isinstance(capacity, int | np.integer) and not isinstance(capacity, bool)
         if capacity is not None and not (is_count and capacity > 0):
             raise ArgumentError(f"capacity is {capacity!r}; give the most positions that the state may have")
-        self._carried = carried_values(model.interface, carry, capacity is not None)
+        self._carried = self._carried_at_first = carried_values(model.interface, carry, capacity is not None)
         if capacity is None and (growing := [x.input for x in self._carried if x.growing_axis is not None]):
             raise ArgumentError(
                 f"the state {growing[0]!r} grows with each step; give the most positions, as in capacity=2048"
@@ -89,30 +90,28 @@ class Session:
             self._check_open()
             values = {**given, **{x.input: self._state_before(x, given) for x in self._carried}}
             names = tuple(dict.fromkeys((*wanted, *self._carried_outputs)))
-            try:
-                in_order = model.run(values, names, wanted, timeout)
-            except (ArgumentError, LaunchError) as error:
-                first = self._carried[0]
-                state = spec_of_value(values[first.input])
-                if state and (mistake := likely_mistake(first, state, model.interface, given)):
-                    raise ArgumentError(mistake) from error
-                raise
+            in_order = self._step(values, names, wanted, timeout)
             arrays, results = as_arrays(wanted, in_order), dict(zip(names, in_order, strict=True))
             if not self._state:
                 self._check_first_step(given, values, results)
             # All are moved out of harm's way first, since keeping one may write over a cache.
             detached = [_detached(results[x.output], values[x.input], values) for x in self._carried]
-            self._state = {
-                x.input: self._state_after(x, result, values[x.input])
+            carried = [
+                x if x.possible_axis is None else x.after_step(*map(spec_of_value, (values[x.input], result)))
                 for x, result in zip(self._carried, detached, strict=True)
+            ]
+            state = {
+                x.input: self._state_after(x, result, values[x.input])
+                for x, result in zip(carried, detached, strict=True)
             }
+            self._carried, self._state = carried, state
             return arrays
 
     def reset(self) -> None:
         """Forget the state, so that the next step starts afresh, at any batch size. Its memory is kept."""
         self._model.device._context.check_open()
         with self._lock:
-            self._state = {}
+            self._state, self._carried = {}, self._carried_at_first
 
     def compile(self, dims: Mapping[str, int | range | tuple[int, int]] | None = None) -> None:
         """Compile for these sizes at every length up to the capacity, so that no step waits for that.
@@ -143,6 +142,7 @@ class Session:
         with host_memory_errors("copy the session"), self._lock:
             self._check_open()
             other = Session(self._model, self._capacity or None, {x.output: x.input for x in self._carried})
+            other._carried = self._carried
             other._state = {
                 x.input: other._kept(x, state, may_be_a_cache=isinstance(state, Cache))
                 for x in (self._carried if self._state else ())
@@ -181,6 +181,28 @@ class Session:
         assert carried.type.dtype is not None
         zeros = np.full(shape, "" if carried.type.dtype == object else 0, carried.type.dtype)
         return self._kept(carried, zeros, may_be_a_cache=True)
+
+    def _step(
+        self,
+        values: Mapping[str, Any],
+        names: tuple[str, ...],
+        wanted: tuple[str, ...],
+        timeout: float | None,
+    ) -> list[RunValue]:
+        model = self._model
+        try:
+            return model.run(values, names, wanted, timeout)
+        except PastCapacityError:
+            if not model.is_split:
+                raise
+        except (ArgumentError, LaunchError) as error:
+            state = spec_of_value(values[self._carried[0].input])
+            if state and (mistake := likely_mistake(self._carried[0], state, model.interface, values)):
+                error.add_note(f"Perhaps because {mistake}.")
+            raise
+        # What was too long to append before a graph break may be cut to fit after it, as a sliding window is.
+        copies = {name: to_host(value) for name, value in values.items() if isinstance(value, Cache)}
+        return model.run({**values, **copies}, names, wanted, timeout)
 
     def _check_first_step(
         self, given: Mapping[str, Any], before: Mapping[str, RunValue], results: Mapping[str, RunValue]
@@ -247,16 +269,20 @@ class Session:
             region.lease.set_damage(())
             memory.length = cache.length
 
-    def _as_cache(self, axes: Mapping[str, int]) -> Callable[[str, Any], RunValue]:
+    def _as_cache(self, axes: Mapping[str, int]) -> Callable[[str, Any, bool], RunValue]:
         """Return a function that makes an input of `compile` look as it would in a step."""
         outputs = {each.input: each.output for each in self._carried}
 
-        def as_cache(name: str, array: Any) -> RunValue:
+        def as_cache(name: str, array: Any, is_run: bool) -> RunValue:
             if (axis := axes.get(name)) is None:
                 return array  # type: ignore[no-any-return]
             rows = np.moveaxis(array, axis, 0)
-            no_room = self._model.device.empty((0, *rows.shape[1:]), rows.dtype)
-            return Cache(CacheMemory(no_room, axis, outputs[name], len(rows)), len(rows))
+            room = len(rows) + self._capacity if is_run else 0
+            tensor = self._model.device.empty((room, *rows.shape[1:]), rows.dtype)
+            cache = Cache(CacheMemory(tensor, axis, outputs[name], len(rows)), len(rows))
+            if is_run:
+                self._model.device.copy(cache.rows(), rows)
+            return cache
 
         return as_cache
 

@@ -35,14 +35,14 @@ class SizeRanges:
             growing_axes = {name: axis for name in interface.inputs if (axis := length_axis(interface, name))}
         self._interface = interface
         self._capacity = capacity
-        self._outlines: dict[str, list[int | str]] = {}
+        self._declared: dict[str, list[int | str]] = {}
         for name, wanted in interface.required.items():
             if wanted.shape is None or wanted.containers:
                 raise ArgumentError(
                     f"input {name!r} is {wanted}, which no range describes; run it once instead"
                 )
-            self._outlines[name] = [*wanted.shape]
-        names = {size for outline in self._outlines.values() for size in outline if isinstance(size, str)}
+            self._declared[name] = [*wanted.shape]
+        names = {size for declared in self._declared.values() for size in declared if isinstance(size, str)}
         if unknown := [name for name in dims if name not in names]:
             raise ArgumentError(
                 f"the model has no dimension {unknown[0]!r}; it has: {', '.join(sorted(names)) or 'none'}"
@@ -50,8 +50,8 @@ class SizeRanges:
         self._ranges = {name: _checked_range(name, sizes) for name, sizes in dims.items()}
         self._tie_caches(growing_axes)
         if MASK in implied_inputs(interface):
-            self._outlines[MASK][-1] = 0  # until the other shapes are known
-        used = {size: name for name, outline in self._outlines.items() for size in outline}
+            self._declared[MASK][-1] = 0  # until the other shapes are known
+        used = {size: name for name, declared in self._declared.items() for size in declared}
         for size, name in used.items():
             if isinstance(size, str) and size not in self._ranges:
                 raise ArgumentError(
@@ -62,12 +62,12 @@ class SizeRanges:
 
     def _tie_caches(self, growing_axes: Mapping[str, int]) -> None:
         """Give all caches one length, whose range is the first that is stated, or else the capacity."""
-        growing = {name: axis for name, axis in growing_axes.items() if name in self._outlines}
-        lengths = (str(self._outlines[name][axis]) for name, axis in growing.items())
+        growing = {name: axis for name, axis in growing_axes.items() if name in self._declared}
+        lengths = (str(self._declared[name][axis]) for name, axis in growing.items())
         if sizes := next(filter(None, map(self._ranges.get, lengths)), range(self._capacity or 0)):
             self._ranges[STATE_LENGTH] = sizes
             for name, axis in growing.items():
-                self._outlines[name][axis] = STATE_LENGTH
+                self._declared[name][axis] = STATE_LENGTH
 
     def corners(self) -> Iterator[Shapes]:
         """Yield the input shapes at which each dimension is 0, 1, 2 or at an end of its range."""
@@ -98,8 +98,8 @@ class SizeRanges:
         for point in points:
             sizes: dict[object, int] = dict(zip(self._ranges, point, strict=True))
             shapes = {
-                name: tuple(size if isinstance(size, int) else sizes.get(size, 0) for size in outline)
-                for name, outline in self._outlines.items()
+                name: tuple(size if isinstance(size, int) else sizes.get(size, 0) for size in declared)
+                for name, declared in self._declared.items()
             }
             shapes |= {name: x.shape for name, x in implied_values(self._interface, shapes).items()}
             if self._capacity and MASK in shapes and shapes[MASK][-1] > self._capacity:

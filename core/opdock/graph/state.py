@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opdock.graph.decoders import (
     MASK,
     PAST,
@@ -14,6 +16,7 @@ from opdock.graph.decoders import (
     length_axis,
 )
 from opdock.graph.interface import Interface
+from opdock.graph.running.values import to_host
 from opdock.graph.signature import ValueType
 from opdock.plugin import ArgumentError, TensorSpec
 
@@ -25,6 +28,15 @@ class Carried(NamedTuple):
     input: str
     type: ValueType
     growing_axis: int | None
+    possible_axis: int | None = None
+    """An axis that could be a batch or a length. It counts as growing once a step has made it longer."""
+
+    def after_step(self, before: TensorSpec | None, after: TensorSpec | None) -> "Carried":
+        """Return itself, with a `growing_axis` if the state has grown along its `possible_axis`."""
+        if (axis := self.possible_axis) is None or not before or not after:
+            return self
+        has_grown = after.shape[axis : axis + 1] > before.shape[axis : axis + 1]
+        return self._replace(growing_axis=axis, possible_axis=None) if has_grown else self
 
 
 def carried_values(interface: Interface, carry: Any, has_capacity: bool) -> list[Carried]:
@@ -54,22 +66,30 @@ def carried_values(interface: Interface, carry: Any, has_capacity: bool) -> list
         size for name, each in interface.inputs.items() if name not in carried for size in each.shape or ()
     }
     return [
-        x if x.input.startswith(PAST) else x._replace(growing_axis=_growing_axis(x, interface, told - {"?"}))
-        for x in carried.values()
+        x if x.input.startswith(PAST) else _with_axis(x, interface, told - {"?"}) for x in carried.values()
     ]
 
 
-def _growing_axis(carried: Carried, interface: Interface, told: Collection[int | str]) -> int | None:
-    """Return the last dynamic axis whose size no other input tells, or rather one that the output renames."""
+def _with_axis(carried: Carried, interface: Interface, told: Collection[int | str]) -> Carried:
+    """Choose the last dynamic axis that the output names differently. Other inputs tell the `told` sizes."""
     shape = () if carried.type.containers else carried.type.shape or ()
-    untold = [axis for axis, size in enumerate(shape) if isinstance(size, str) and size not in told]
     after = interface.outputs[carried.output].shape or ()
-    renamed = [axis for axis in untold if shape[axis] == "?" or after[axis : axis + 1] != (shape[axis],)]
-    return (renamed or untold)[-1] if untold else None
+    renamed = [
+        axis
+        for axis, size in enumerate(shape)
+        if isinstance(size, str) and (size == "?" or after[axis : axis + 1] != (size,))
+    ]
+    if untold := [axis for axis in renamed if shape[axis] not in told]:
+        return carried._replace(growing_axis=untold[-1])
+    return carried._replace(possible_axis=renamed[-1] if renamed else None)
 
 
 def initial_shape(carried: Carried, interface: Interface, given: Mapping[str, Any]) -> tuple[int, ...]:
     """Return the shape of a state before the first step, from the sizes of that step's other inputs."""
+    if is_encoder_cache(carried.input) and np.any(to_host(given.get(USES_CACHE))):
+        raise ArgumentError(
+            f"{USES_CACHE} is true, but the session has no {carried.input!r} yet; make it false at first"
+        )
     shapes = {name: value.shape for name, value in given.items() if hasattr(value, "shape")}
     sizes = {
         size_name: size
@@ -88,16 +108,19 @@ def initial_shape(carried: Carried, interface: Interface, given: Mapping[str, An
 
     shape = [size_of(*each) for each in enumerate(carried.type.shape or ())]
     if None in shape or carried.type.shape is None or carried.type.containers:
+        advice = (
+            ". If it starts empty and grows, that takes a capacity and another name for the output's size"
+        )
         may_grow = carried.growing_axis is None and not carried.input.startswith(PAST)
         raise ArgumentError(
             f"the state {carried.input!r} is {carried.type}, and no other input tells its size; give it "
-            "among the first step's inputs" + ", or give the session a capacity if it starts empty" * may_grow
+            "among the first step's inputs" + advice * may_grow
         )
     return tuple(size or 0 for size in shape)
 
 
 def check_first_step(carried: Carried, zeros: TensorSpec, after: TensorSpec | None) -> None:
-    """Raise `ArgumentError` if a state has grown from zeros that another input's size had only suggested."""
+    """Raise `ArgumentError` if a state started as zeros of another input's size, and then grew."""
     for axis, (before, later) in enumerate(zip(zeros.shape, after.shape if after else (), strict=False)):
         if 0 < before < later and isinstance((carried.type.shape or ())[axis], str):
             raise ArgumentError(
@@ -115,12 +138,13 @@ def likely_mistake(
     )
     if not tokens or (axis := length_axis(interface, carried.input)) is None:
         return ""
+    declared_batch = next((interface.inputs[x].shape or ("?",))[0] for x in TOKENS if x in given)
     batch, old, new = state.shape[0], state.shape[axis], tokens[1]
-    if old and batch != tokens[0]:
+    if old and batch != tokens[0] and carried.type.shape and carried.type.shape[0] == declared_batch:
         return (
             f"this step has a batch of {tokens[0]}, and the cache one of {batch}; call reset() to change it"
         )
-    if MASK in given and given[MASK].shape[1:2] != (old + new,):
+    if MASK in given and given[MASK].ndim == 2 and given[MASK].shape[1] != old + new:
         return (
             f"{MASK} has the shape {[*given[MASK].shape]}; "
             f"give it a column for each of the {old} old and {new} new positions"

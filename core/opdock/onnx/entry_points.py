@@ -10,7 +10,7 @@ import onnx
 from opdock.graph.ir.nodes import Value
 from opdock.graph.running.runs import Run
 from opdock.graph.running.segments import Environment, GraphBreak, Segment, SegmentInputs
-from opdock.graph.running.values import HostConstant, RunValue, to_host
+from opdock.graph.running.values import HostConstant, PastCapacityError, RunValue, to_host
 from opdock.onnx import inference
 from opdock.onnx.reader.graphs import Reader
 from opdock.onnx.reader.nodes import Deferred, Graph, Node
@@ -77,7 +77,8 @@ class GraphEntry(NamedTuple):
             if any(name and name in graph.last_uses for name in node.outputs[len(results) :]):
                 raise ValueError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            if isinstance(error, Error) and not isinstance(error, ArgumentError):
+            is_bad_input = isinstance(error, ArgumentError) and not isinstance(error, PastCapacityError)
+            if isinstance(error, Error) and not is_bad_input:
                 raise
             raise ArgumentError(f"{node} fails: {error}") from error
         return {name: result for name, result in zip(node.outputs, results, strict=False) if name}

@@ -8,6 +8,9 @@ import pytest
 
 import opdock as od
 from opdock import ops
+from opdock.operators.operator import converted
+from opdock.operators.planner import Planner
+from opdock.operators.registry import registry_of
 from opdock.ops import activations, elementwise, functions
 from opdock.plugin import dtype_of
 from opdock_numba_fast import tuned
@@ -121,7 +124,10 @@ def plans(dev, op, arrays, attrs, modes):
     tensors = [dev.tensor(array) for array in arrays]
     variants = [tensors]
     if name := PACKED_INPUTS.get(op):
-        variants.append([tensors[0], op.prepack(name, tensors[1], **attrs), *tensors[2:]])
+        _, all_attrs = op._definition.bind(tensors, attrs)
+        # Unlike `prepack`, this also reaches the formats that only a model's weights get.
+        for format in registry_of(dev).preferred_formats(op._definition, name, tensors[1].dtype, all_attrs):
+            variants.append([tensors[0], converted(Planner(dev), tensors[1], format), *tensors[2:]])
     for mode, inputs in itertools.product(modes, variants):
         yield mode, op.plan(*inputs, impl_mode=mode, **attrs)
 
@@ -143,6 +149,8 @@ def test_every_tiling_key(width, monkeypatch):
                 arrays = [
                     s if isinstance(s, np.ndarray) else random.uniform(1, 3, s).astype(dtype) for s in shapes
                 ]
+                if op in PACKED_INPUTS and dtype == np.float32:
+                    arrays[1] = arrays[1].astype(dtype_of("bfloat16")).astype(dtype)
                 try:
                     op.formula(*arrays, **attrs)
                 except od.ArgumentError:  # the operator lacks this dtype

@@ -28,7 +28,7 @@ WEIGHTS_PREFIX = "@"
 FOLD_AT_ONCE = 1024
 """Constants up to this many elements are computed on sight. Larger ones wait until a device lacks them."""
 MAX_FLOAT_STEPS = 32
-"""Floats that take more values than this to compute are no arithmetic on a shape."""
+"""A cast of floats becomes a symbol only if they take at most this many steps to compute from sizes."""
 
 
 def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
@@ -165,7 +165,7 @@ def folded(node: Node) -> list[Value]:
     for value in outputs:
         value.follows_from_sizes = True
     if not all(source.is_constant for source in node.sources) or sizes_in_attributes(node.attrs):
-        # Runs evaluate a twin of the output, since the output itself is about to stand for the result.
+        # The symbols are computed from a second value, since evaluating this one will only look them up.
         is_rounded = _rounds_sizes(outputs[0])
         elements = _derived_elements(node.new_outputs()[0]) if is_rounded else symbolic_elements(node)
         if elements is not None:
@@ -185,7 +185,7 @@ def folded(node: Node) -> list[Value]:
 def _rounds_sizes(value: Value) -> bool:
     """Return whether a value is a few integers, cast from floats that a short computation makes of sizes.
 
-    Exporters spell a size that is rounded up so. As symbols, such integers leave those beside them known.
+    Exporters spell `ceil(size / n)` so. If that is a symbol, numbers that are joined to it stay constant.
     """
     if value.op is not ops.cast or value.dtype.kind != "i" or value.sources[0].dtype.kind != "f":
         return False

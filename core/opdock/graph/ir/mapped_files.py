@@ -16,6 +16,7 @@ from opdock.plugin.errors import ModelError
 
 PIECE_BYTES = 2**22
 SAMPLES, SAMPLE_BYTES = 1024, 256
+"""A file's checksum covers so many evenly spread pieces, of this size."""
 
 
 class MappedFile:

@@ -14,6 +14,9 @@ SWAP_HEADS_AND_ROWS = 0, 2, 1, 3
 """This turns BHSD into BSHD, and back."""
 FROM_CACHE_ORDER, TO_CACHE_ORDER = (1, 2, 0, 3), (2, 0, 1, 3)
 """A session stores keys and values with the sequence first, as SBHD."""
+HIDING = -1e30
+"""Adding a number at or below this to a score leaves nothing of the score."""
+MAX_MASKS = 2
 
 
 def match_attention(graph: Graph, target: Target) -> Graph:
@@ -27,11 +30,11 @@ def choose_attention_layouts(graph: Graph, target: Target) -> Graph:
 
 
 class _Scores(NamedTuple):
-    """Scores, as a product of queries and keys that is scaled and may then have a mask added."""
+    """Scores, as a product of queries and keys that is scaled and then has masks added."""
 
     product: Value
     scale: float
-    mask: Value | None
+    masks: list[Value]
 
 
 def _attention(value: Value, uses: Uses) -> Value | None:
@@ -43,7 +46,7 @@ def _attention(value: Value, uses: Uses) -> Value | None:
         weights, masked_out, readers = unguarded, 0.0, 2
     if weights.op is not ops.softmax or weights.attrs["axis"] not in (-1, 3) or uses[weights] > readers:
         return None
-    if not (scores := _parsed_scores(weights.inputs[0], uses)):
+    if not (scores := _parsed_scores(weights.inputs[0], uses, MAX_MASKS)):
         return None
     (q, q_scale), (keys, k_scale) = map(_without_scale, scores.product.inputs[:2])
     if any(x.rank != 4 or 0 in x.shape or x.shape[0] != value.shape[0] for x in (q, keys, v)):
@@ -52,7 +55,8 @@ def _attention(value: Value, uses: Uses) -> Value | None:
     scale = scores.scale * q_scale * k_scale * late_scale
     if q.shape[1] != value.shape[1] or k.shape[1] != v.shape[1] or not 2.0**-126 <= abs(scale) < 2.0**126:
         return None
-    if (mask := scores.mask) and mask.shape[-1:] != k.shape[2:3]:
+    mask = apply(ops.add, *scores.masks) if len(scores.masks) > 1 else next(iter(scores.masks), None)
+    if mask and mask.shape[-1:] != k.shape[2:3]:
         return None
     return apply(ops.attention, q, k, v, mask, scale=scale, masked_out=masked_out)
 
@@ -66,17 +70,24 @@ def _without_nan_guard(weights: Value) -> Value | None:
     return unguarded if is_guard and weights.rank == unguarded.rank else None
 
 
-def _parsed_scores(masked: Value, uses: Uses) -> _Scores | None:
-    """Read scores with at most one added mask.
-
-    Two masks would be summed in another order, and a Where on the scores also hides NaNs and infinities.
-    """
-    for scores, mask in [(masked, None), *either_way(masked, ops.add)]:
-        product, scale = _without_scale(scores)
-        is_private = all(uses[each] == 1 for each in (masked, scores, product))
-        if _is_plain_product(product) and is_private and scores.shape == masked.shape:
-            return _Scores(product, scale, mask)
+def _parsed_scores(scores: Value, uses: Uses, masks_left: int) -> _Scores | None:
+    """Read scores as a product with added masks. A Where on them is none, since it also hides NaNs."""
+    if uses[scores] > 1:
+        return None
+    product, scale = _without_scale(scores)
+    if _is_plain_product(product):
+        return _Scores(product, scale, []) if uses[product] == 1 else None
+    for inner, mask in either_way(scores, ops.add) if masks_left else ():
+        if (parsed := _parsed_scores(inner, uses, masks_left - 1)) and inner.shape == scores.shape:
+            # Two masks are added to each other first, which is the same only if one of them merely hides.
+            if parsed.masks and not any(map(_only_hides, (*parsed.masks, mask))):
+                return None
+            return parsed._replace(masks=[*parsed.masks, mask])
     return None
+
+
+def _only_hides(mask: Value) -> bool:
+    return mask.op is ops.where and all(scalar(x) == 0 or scalar(x) <= HIDING for x in mask.inputs[1:])
 
 
 def _is_plain_product(value: Value) -> bool:

@@ -19,7 +19,9 @@ LARGE_BYTES = 2**16
 """From this size on, a constant is worth using where it lies, or storing in half the room."""
 CHECKED_AT_ONCE = 2**16
 """So many elements are tested for bfloat16 at a time. Other weights then fail in the first piece."""
-MAX_STEPS_FROM_WEIGHTS = 8
+MAX_STEPS_FROM_WEIGHTS, MAX_FORMS = 8, 4
+"""A constant counts as weights if it is folded from some in this many steps, and is at most `MAX_FORMS` times
+as large. No more forms of them than that are kept, since a model may fold a new one for each size."""
 
 
 class Weights:
@@ -32,8 +34,8 @@ class Weights:
         self._planner = planner
         self._device = planner.device
         self._tensors: WeakValues[tuple[str | None, Format], Tensor] = WeakValues()
-        self.kept: dict[tuple[str, Format], Tensor] = {}
-        """The latest tensor that each of the model's weights has become, in each format."""
+        self.kept: dict[str, list[Tensor]] = {}
+        """The tensors that each of the model's weights has become, such as its transpose or its parts."""
         self._is_exact: dict[str | None, bool] = {}
 
     def tensor(self, constant: Value, formats: list[Format]) -> Tensor:
@@ -49,7 +51,7 @@ class Weights:
             tensor = self._tensors[constant.key, format] = converted(self._planner, plain, format)
             del plain
             if name := _weights_behind(constant):
-                self.kept[name, format] = tensor
+                self.kept[name] = [*self.kept.get(name, ()), tensor][-MAX_FORMS:]
             if is_large:
                 self._device._context.pool.trim()
         return tensor
@@ -97,15 +99,14 @@ class Weights:
 
 
 def _weights_behind(constant: Value) -> str | None:
-    """Return the key of the model's weights that a constant is, if only transposed, cast or scaled."""
-    size = constant.spec.size
+    """Follow the largest input of each node of a constant, and return the key of the weights behind it."""
+    source = constant
     for _ in range(MAX_STEPS_FROM_WEIGHTS):
-        if constant.key and constant.key.startswith(WEIGHTS_PREFIX):
-            return constant.key
-        if (source := next((x for x in constant.sources if x.spec.size == size), None)) is None:
+        if not source.sources:
             break
-        constant = source
-    return None
+        source = max(source.sources, key=lambda each: each.spec.size)
+    is_weights = bool(source.key and source.key.startswith(WEIGHTS_PREFIX))
+    return source.key if is_weights and constant.spec.size <= MAX_FORMS * source.spec.size else None
 
 
 def _is_exact_in_bfloat16(array: Array) -> bool:

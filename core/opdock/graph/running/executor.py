@@ -33,6 +33,8 @@ class Executor:
         self._cache_bytes = cache_bytes
         self._kept_bytes = 0
         """What the variants took when they were last counted."""
+        self._uncounted = 0, 0
+        """The `id` of the variant that was the latest then, and the bytes of the constants that it spared."""
         self._idle: list[Worker] = []
         """The workers that no run has, with the one that was used last at the end."""
         self._workers: WeakValues[int, Worker] = WeakValues()
@@ -105,6 +107,8 @@ class Executor:
         The weights stay, and do not count. The graphs that were used since the last run `began` stay too, and
         so does its arena, unless that is far larger than it needed.
         """
+        if self._uncounted[1] and self._uncounted[0] != self.variants.last_found:
+            self._kept_bytes, self._uncounted = self._kept_bytes + self._uncounted[1], (0, 0)
         bound = self._kept_bytes + self.variants.added_bytes
         for worker in self._idle:
             bound += worker.nbytes
@@ -135,6 +139,7 @@ class Executor:
                     variant.keep_specializations(1)
                 break
             self.variants.drop(*older.pop(0))
+        self._uncounted = self.variants.last_found, self._bytes_beside_weights([], [*latest.values()])
         self.planner.device._context.pool.trim()
 
     def _bytes_beside_weights(self, latest: list[Variant], older: list[Variant]) -> int:
@@ -143,7 +148,8 @@ class Executor:
         def tensors(variants: list[Variant]) -> dict[int, int]:
             return {id(x): x.nbytes for each in variants if each.program for x in each.program.tensors}
 
-        staying = {*tensors(latest), *map(id, self._compiler.weights.kept.copy().values())} if older else ()
+        weights = self._compiler.weights.kept.copy().values()
+        staying = {*tensors(latest), *(id(tensor) for forms in weights for tensor in forms)}
         others = sum(nbytes for identity, nbytes in tensors(older).items() if identity not in staying)
         return others + sum(variant.nbytes for variant in (*latest, *older))
 

@@ -58,9 +58,13 @@ RunValue = Value | Array | Tensor | HostConstant | Cache | Sequence[Any] | None
 """A constant, a tensor on the host or on the device, a sequence of arrays, or nothing."""
 
 
-def past_capacity(name: str, length: int, capacity: int) -> ArgumentError:
+class PastCapacityError(ArgumentError):
+    """A step would make a session's state longer than its capacity."""
+
+
+def past_capacity(name: str, length: int, capacity: int) -> PastCapacityError:
     """Return the error for a step that would make a session's state too long."""
-    return ArgumentError(
+    return PastCapacityError(
         f"this step would make {name!r} {length:,} long, past the session's capacity of {capacity:,}, so the "
         "session is as it was; reset it, or open one with a larger capacity"
     )

@@ -90,6 +90,8 @@ class VariantCache:
         """Each list starts with the newest, and is replaced but never changed."""
         self.added_bytes = 0
         """An upper bound on how much it has grown since its owner last set this to 0."""
+        self.last_found = 0
+        """The `id` of the variant that was found last."""
         self.has_traced = False
         self.has_graph_break = False
         """Whether a graph has ever ended at a break, after which shapes depend on the data."""
@@ -117,7 +119,7 @@ class VariantCache:
                     assert found, "a graph's guards must hold for the sizes that it was traced at"
                     break
                 variants = current
-        found[0].last_used = next(self._clock)
+        found[0].last_used, self.last_found = next(self._clock), id(found[0])
         return found
 
     def _first_fitting(

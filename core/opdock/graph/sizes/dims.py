@@ -186,10 +186,7 @@ class SizeScope:
         return (least := self._least_value(polynomial)) is not None and least >= bound
 
     def _solve(self, zero: Polynomial) -> bool:
-        """Solve `zero == 0` for its newest variable and replace that everywhere, or return False.
-
-        An older variable is never replaced by a newer one, so no replacement leads back to itself.
-        """
+        """Solve `zero == 0` for its newest variable and replace that everywhere, or return False."""
         newest = max(polynomials.variables_of(zero))
         (monomial, sign), *others = (term for term in zero if newest in term[0])
         if others or len(monomial) > 1 or abs(sign) != 1:
@@ -204,23 +201,31 @@ class SizeScope:
         """Replace a variable, and then each function of it by that function of the replacement."""
         self._replacements[first] = replacement
         self._note_dependence(first, replacement)
-        pending = sorted(self._dependents.pop(first, ()))
+        pending, count = sorted(self._dependents.pop(first, ())), len(self.variables)
         while pending:
             number = heapq.heappop(pending)
-            old, variable = self._replacements[number], self.variables[number]
-            if old != polynomials.of_variable(number):
-                new = self.simplified(old)
-            elif (arguments := tuple(map(self.simplified, variable.arguments))) == variable.arguments:
-                continue
-            elif variable.function is operator.floordiv:
-                new = self._nonzero_quotient(*arguments)
+            if self._is_replaced(number):
+                new = self.simplified(self._replacements[number])
+            elif number >= count:
+                continue  # this call has made it, and replacing those too might never end
             else:
-                assert variable.function
-                new = self.derive(variable.function, arguments)
+                new = self._with_simplified_arguments(self.variables[number])
+                if any(x == number or self._is_replaced(x) for x in polynomials.variables_of(new)):
+                    continue  # that could lead back to it, so each run computes it as before
             self._replacements[number] = new
             self._note_dependence(number, new)
             for dependent in self._dependents.pop(number, ()):
                 heapq.heappush(pending, dependent)
+
+    def _is_replaced(self, number: int) -> bool:
+        return self._replacements[number] != polynomials.of_variable(number)
+
+    def _with_simplified_arguments(self, variable: Variable) -> Polynomial:
+        assert variable.function
+        arguments = tuple(map(self.simplified, variable.arguments))
+        if variable.function is operator.floordiv:
+            return self._nonzero_quotient(*arguments)
+        return self.derive(variable.function, arguments)
 
 
 def _arithmetic(
