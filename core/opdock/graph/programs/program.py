@@ -25,7 +25,7 @@ from opdock.runtime.tensors.tensor import Tensor
 
 SHARED_BYTES = 2**15
 """An input or output of this size is used where it lies on the host. Copying a smaller one is quicker."""
-SHARED_BYTES_PER_STEP = 64
+SHARED_BYTES_PER_STEP = 256
 """Sharing makes a run bind every step anew, so a long program copies larger ones too."""
 MAX_TRACED_AT_ONCE = 256
 """A program with more distinct calls of open sizes traces their tilings only if it meets a second size."""
