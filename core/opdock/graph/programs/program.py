@@ -1,6 +1,5 @@
 """A graph, compiled for a device: its calls in order, its buffers and its weights, for any sizes."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from opdock.graph.ir.nodes import Graph, Node, Value, in_order
 from opdock.graph.ir.own_operators import append, base_of, iota, view
 from opdock.graph.passes.target import Target
 from opdock.graph.programs.arena import LifetimeEvent
-from opdock.graph.programs.sharing import may_share
+from opdock.graph.programs.sharing import least_shared_bytes
 from opdock.graph.programs.templates import CallTemplate, TiledCall, template_key
 from opdock.graph.programs.weights import Weights
 from opdock.graph.sizes.dims import is_symbolic, simplest
@@ -23,10 +22,6 @@ from opdock.runtime.execution.chain import Link, chained
 from opdock.runtime.execution.executable import Executable
 from opdock.runtime.tensors.tensor import Tensor
 
-SHARED_BYTES = 2**15
-"""An input or output of this size is used where it lies on the host. Copying a smaller one is quicker."""
-SHARED_BYTES_PER_STEP = 256
-"""Sharing makes a run bind every step anew, so a long program copies larger ones too."""
 MAX_TRACED_AT_ONCE = 256
 """A program with more distinct calls of open sizes traces their tilings only if it meets a second size."""
 CALL_BYTES = 512
@@ -145,8 +140,8 @@ class Program:
         self.inputs = [self._port(value) if self._slots[value] in bound_slots else None for value in given]
         """The port of each input and then each feed, or None for one that no kernel reads."""
         self._plan_lifetimes(given, nodes)
-        shares = may_share(planner.device)
-        self.shared_bytes = max(SHARED_BYTES, SHARED_BYTES_PER_STEP * len(nodes)) if shares else math.inf
+        self.shared_bytes = least_shared_bytes(planner.device, len(nodes), len(given) + len(self.outputs))
+        """An input or output of this size is used where it lies on the host, and a smaller one is copied."""
         self.nbytes = STEP_BYTES * (len(nodes) + len(graph.outputs))
         self._traces_at_once = sum(each.is_open for each in self._templates) <= MAX_TRACED_AT_ONCE
         del self._slots, self._table  # these would keep the graph, and the constants that were folded in it

@@ -1,15 +1,27 @@
 """Let a device use an array where it lies, for as long as one run or one model needs it."""
 
+import math
+
 from opdock.operators.definition import Array, spec_of
 from opdock.runtime.device import Device
 from opdock.runtime.memory.leases import Allocation, Chunk
 from opdock.runtime.tensors.interchange import WRAP_ALIGNMENT
 from opdock.runtime.tensors.tensor import Tensor, tensor_on
 
+BYTES_PER_SHARED_ARRAY = 2**15
+"""Sharing one array takes about as long as copying this many bytes."""
+BYTES_PER_BOUND_STEP = 2**15
+"""A run that shares any array binds each step anew, which takes about as long as copying this many bytes."""
+ALWAYS_SHARED_BYTES = 2**21
+"""An array of this size is shared however long the program is, since a copy would also cost memory."""
 
-def may_share(device: Device) -> bool:
-    """Return whether the backend may use the host's memory, and has no checker that must see each copy."""
-    return device._context.backend.has("opdock_wrap") and not device._context.observer
+
+def least_shared_bytes(device: Device, steps: int, arrays: int) -> float:
+    """Return the size from which to share, for a program with so many steps, and inputs and outputs."""
+    context = device._context
+    if context.observer or not context.backend.has("opdock_wrap"):  # a checker must see each copy
+        return math.inf
+    return min(BYTES_PER_SHARED_ARRAY + BYTES_PER_BOUND_STEP * steps // max(arrays, 1), ALWAYS_SHARED_BYTES)
 
 
 def shared_with_device(device: Device, array: Array) -> Tensor | None:
