@@ -18,7 +18,7 @@ FORMS = "chain", "fan", "split"
 
 
 def graph(form: str, count: int) -> onnx.ModelProto:
-    """In a chain each value dies at once, in a fan all live to the end, and a split one has many stages."""
+    """In a chain each value dies at once, in a fan all live to the end, and a split one has graph breaks."""
     nodes, weights = [], []
     for i in range(count):
         if form == "split" and i % 20 == 0:
