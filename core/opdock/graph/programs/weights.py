@@ -84,7 +84,8 @@ class Weights:
             for first, piece in constant.mapped.pieces():
                 self._device.copy(flat[first : first + piece.size], piece)
         else:
-            self._device.copy(tensor, self._folded(constant))
+            # A transpose is a view of the file's pages. Ordering it here unmaps them before the upload.
+            self._device.copy(tensor, np.asarray(self._folded(constant), order="C"))
         return tensor
 
     def _folded(self, constant: Value) -> Array:
