@@ -39,6 +39,11 @@ def length_axis(interface: Interface, name: str) -> int | None:
     return dynamic[-1] if dynamic else None
 
 
+def tokens_shape(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """Return the shape of the input that has a decoder's new positions, or an empty one if none has."""
+    return next((shapes[name] for name in TOKENS if len(shapes.get(name, ())) > 1), ())
+
+
 def implied_inputs(interface: Interface) -> list[str]:
     """Return the inputs of a decoder that follow from the shapes of its tokens and its cache."""
     required = interface.required
@@ -50,7 +55,7 @@ def implied_inputs(interface: Interface) -> list[str]:
 
 
 def implied_values(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
-    """Return a read-only array for each of the `implied_inputs`, given the shapes of the others."""
+    """Return an array, which may be read-only, for each of the `implied_inputs`, given all inputs' shapes."""
     values: dict[str, Any] = {}
     if any(len(shape) != len(interface.inputs[name].shape or shape) for name, shape in shapes.items()):
         return values  # a run will refuse that rank
@@ -58,7 +63,7 @@ def implied_values(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) 
         old = next(shapes[x][axis] for x in interface.required if (axis := length_axis(interface, x)))
         dtype = interface.inputs[name].dtype
         if name == MASK:
-            batch, new = next(shapes[x] for x in TOKENS if len(shapes.get(x, ())) > 1)[:2]
+            batch, new = tokens_shape(shapes)[:2]
             values[name] = np.broadcast_to(np.ones((), dtype), (batch, old + new))
         else:
             values[name] = np.full(shapes[name], old > 0, dtype)

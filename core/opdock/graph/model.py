@@ -176,8 +176,8 @@ class Model:
         with host_memory_errors("draw the inputs"):
             values = seeded(wanted, dims or {}, chosen, seed)
             drawn = {name: x.shape for name, x in values.items() if isinstance(x, np.ndarray)}
-            implied = implied_values(interface, drawn)
-            for name, value in implied.items():
+            for name, value in implied_values(interface, drawn).items():
+                # A decoder's mask keeps its drawn length only if the caller asked for that length itself.
                 size = (wanted[name].shape or ())[-1:]
                 is_shared = sum(any(x in size for x in each.shape or ()) for each in wanted.values()) > 1
                 is_stated = name in chosen or (not is_shared and any(x in (dims or {}) for x in size))

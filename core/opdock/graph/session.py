@@ -143,11 +143,9 @@ class Session:
             self._check_open()
             other = Session(self._model, self._capacity or None, {x.output: x.input for x in self._carried})
             other._carried = self._carried
-            other._state = {
-                x.input: other._kept(x, state, may_be_a_cache=isinstance(state, Cache))
-                for x in (self._carried if self._state else ())
-                for state in [self._state[x.input]]
-            }
+            for each in self._carried if self._state else ():
+                state = self._state[each.input]
+                other._state[each.input] = other._kept(each, state, may_be_a_cache=isinstance(state, Cache))
             return other
 
     def __deepcopy__(self, memo: object) -> "Session":

@@ -14,6 +14,7 @@ from opdock.graph.decoders import (
     decoder_caches,
     is_encoder_cache,
     length_axis,
+    tokens_shape,
 )
 from opdock.graph.interface import Interface
 from opdock.graph.running.values import to_host
@@ -62,16 +63,21 @@ def carried_values(interface: Interface, carry: Any, has_capacity: bool) -> list
         carried[name] = Carried(output, name, wanted, length_axis(interface, name))
     if not has_capacity:
         return [*carried.values()]
-    told = {
+    other_sizes = {
         size for name, each in interface.inputs.items() if name not in carried for size in each.shape or ()
-    }
+    } - {"?"}
     return [
-        x if x.input.startswith(PAST) else _with_axis(x, interface, told - {"?"}) for x in carried.values()
+        x if x.input.startswith(PAST) else _with_growing_axis(x, interface, other_sizes)
+        for x in carried.values()
     ]
 
 
-def _with_axis(carried: Carried, interface: Interface, told: Collection[int | str]) -> Carried:
-    """Choose the last dynamic axis that the output names differently. Other inputs tell the `told` sizes."""
+def _with_growing_axis(carried: Carried, interface: Interface, other_sizes: Collection[int | str]) -> Carried:
+    """Let a state grow along the last dynamic axis that its output names differently.
+
+    An axis that is named in `other_sizes`, which are those of the inputs that are not carried, could also be
+    a batch. It is chosen only if there is no other, and then as the `possible_axis`.
+    """
     shape = () if carried.type.containers else carried.type.shape or ()
     after = interface.outputs[carried.output].shape or ()
     renamed = [
@@ -79,8 +85,8 @@ def _with_axis(carried: Carried, interface: Interface, told: Collection[int | st
         for axis, size in enumerate(shape)
         if isinstance(size, str) and (size == "?" or after[axis : axis + 1] != (size,))
     ]
-    if untold := [axis for axis in renamed if shape[axis] not in told]:
-        return carried._replace(growing_axis=untold[-1])
+    if own := [axis for axis in renamed if shape[axis] not in other_sizes]:
+        return carried._replace(growing_axis=own[-1])
     return carried._replace(possible_axis=renamed[-1] if renamed else None)
 
 
@@ -90,7 +96,7 @@ def initial_shape(carried: Carried, interface: Interface, given: Mapping[str, An
         raise ArgumentError(
             f"{USES_CACHE} is true, but the session has no {carried.input!r} yet; make it false at first"
         )
-    shapes = {name: value.shape for name, value in given.items() if hasattr(value, "shape")}
+    shapes = _shapes_of(given)
     sizes = {
         size_name: size
         for name, shape in shapes.items()
@@ -119,6 +125,10 @@ def initial_shape(carried: Carried, interface: Interface, given: Mapping[str, An
     return tuple(size or 0 for size in shape)
 
 
+def _shapes_of(given: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: value.shape for name, value in given.items() if hasattr(value, "shape")}
+
+
 def check_first_step(carried: Carried, zeros: TensorSpec, after: TensorSpec | None) -> None:
     """Raise `ArgumentError` if a state started as zeros of another input's size, and then grew."""
     for axis, (before, later) in enumerate(zip(zeros.shape, after.shape if after else (), strict=False)):
@@ -133,9 +143,7 @@ def likely_mistake(
     carried: Carried, state: TensorSpec, interface: Interface, given: Mapping[str, Any]
 ) -> str:
     """Return how a failed step's inputs disagree with a decoder's cache, or else an empty string."""
-    tokens = next(
-        (given[name].shape for name in TOKENS if len(getattr(given.get(name), "shape", ())) > 1), None
-    )
+    tokens = tokens_shape(_shapes_of(given))
     if not tokens or (axis := length_axis(interface, carried.input)) is None:
         return ""
     declared_batch = next((interface.inputs[x].shape or ("?",))[0] for x in TOKENS if x in given)

@@ -31,8 +31,11 @@ def evaluate(
         size_of: Gives each symbolic size. By default that is its hint, which the trace then assumes.
     """
     arrays = dict(given or {})
-    ordered = in_order(outputs, lambda value: value.is_lazy and value not in arrays)
-    ordered = [value for value in ordered if value.is_lazy and value not in arrays]
+
+    def needs_computing(value: Value) -> bool:
+        return value.is_lazy and value not in arrays
+
+    ordered = [*filter(needs_computing, in_order(outputs, needs_computing))]
     uses = count_uses(ordered, outputs)
     results: dict[Node, list[Array]] = {}
 

@@ -17,7 +17,13 @@ ALWAYS_SHARED_BYTES = 2**21
 
 
 def least_shared_bytes(device: Device, steps: int, arrays: int) -> float:
-    """Return the size from which to share, for a program with so many steps, and inputs and outputs."""
+    """Return the size in bytes from which sharing an array with a device is quicker than copying it.
+
+    Args:
+        device: The device that runs the program.
+        steps: How many steps the program has.
+        arrays: How many inputs and outputs it has. Binding its steps anew is paid once for all of them.
+    """
     context = device._context
     if context.observer or not context.backend.has("opdock_wrap"):  # a checker must see each copy
         return math.inf

@@ -1,7 +1,7 @@
 """All that a model keeps on one device between its runs, within one limit of bytes."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from opdock.graph.running.compile import DeviceCompiler
 from opdock.graph.running.runs import DeviceRun
@@ -21,6 +21,13 @@ def closed_model() -> ArgumentError:
     return ArgumentError("the model is closed; load it again")
 
 
+class _Uncounted(NamedTuple):
+    """The constants of the graph that ran last, which count towards the limit once another graph has run."""
+
+    variant_id: int = 0
+    nbytes: int = 0
+
+
 class Executor:
     """Runs a model's entry points for any number of threads at once, on one copy of its weights."""
 
@@ -33,8 +40,7 @@ class Executor:
         self._cache_bytes = cache_bytes
         self._kept_bytes = 0
         """What the variants took when they were last counted."""
-        self._uncounted = 0, 0
-        """The `id` of the variant that was the latest then, and the bytes of the constants that it spared."""
+        self._uncounted = _Uncounted()
         self._idle: list[Worker] = []
         """The workers that no run has, with the one that was used last at the end."""
         self._workers: WeakValues[int, Worker] = WeakValues()
@@ -107,8 +113,8 @@ class Executor:
         The weights stay, and do not count. The graphs that were used since the last run `began` stay too, and
         so does its arena, unless that is far larger than it needed.
         """
-        if self._uncounted[1] and self._uncounted[0] != self.variants.last_found:
-            self._kept_bytes, self._uncounted = self._kept_bytes + self._uncounted[1], (0, 0)
+        if self._uncounted.nbytes and self._uncounted.variant_id != self.variants.last_found:
+            self._kept_bytes, self._uncounted = self._kept_bytes + self._uncounted.nbytes, _Uncounted()
         bound = self._kept_bytes + self.variants.added_bytes
         for worker in self._idle:
             bound += worker.nbytes
@@ -139,7 +145,9 @@ class Executor:
                     variant.keep_specializations(1)
                 break
             self.variants.drop(*older.pop(0))
-        self._uncounted = self.variants.last_found, self._bytes_beside_weights([], [*latest.values()])
+        self._uncounted = _Uncounted(
+            self.variants.last_found, self._bytes_beside_weights([], [*latest.values()])
+        )
         self.planner.device._context.pool.trim()
 
     def _bytes_beside_weights(self, latest: list[Variant], older: list[Variant]) -> int:
