@@ -20,6 +20,7 @@ from opdock.plugin import (
     BackendInfo,
     DeviceInfo,
     Error,
+    LanguagePart,
     Observer,
     OutOfMemoryError,
     Primitives,
@@ -203,7 +204,7 @@ class Backend:
         return info
 
     def _check_fields(self, info: BackendInfo) -> None:
-        for name, kind in [("devices", DeviceInfo), ("kernel_forms", str)]:
+        for name, kind in [("devices", DeviceInfo), ("kernel_forms", str), ("language_parts", LanguagePart)]:
             items = getattr(info, name)
             is_list = isinstance(items, Sequence) and not isinstance(items, str)
             if not is_list or not all(isinstance(item, kind) for item in items):

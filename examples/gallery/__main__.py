@@ -19,8 +19,8 @@ def outcome(program: Callable[[od.Device], od.Tensor]) -> str:
             result = program(dev)
             dev.synchronize()
             return f"gives {result.numpy().tolist()}"
-    except od.CheckError as finding:
-        return f"raises CheckError: {finding}"
+    except (od.CheckError, od.CompileError) as finding:
+        return f"raises {type(finding).__name__}: {finding}"
 
 
 for path in sorted(Path(__file__).parent.glob("[a-z]*.py")):

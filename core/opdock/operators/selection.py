@@ -132,7 +132,9 @@ def is_deterministic(implementation: Implementation) -> bool:
 
 def _may_use_atomics(code: KernelCode) -> bool:
     return bool(
-        code.body.uses_atomics if code.form == PYTHON_FORM else code.form == BINARY_FORM or code.atomic_clean
+        code.body.summary().uses_atomics
+        if code.form == PYTHON_FORM
+        else code.form == BINARY_FORM or code.atomic_clean
     )
 
 

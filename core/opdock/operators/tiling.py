@@ -83,26 +83,39 @@ def _launch(
     if not isinstance(tiling.args, tuple | list):
         raise _tiling_error(call, "gave args that are no tuple; write a single one as (x,)")
     checked_block_dim(device, code, tiling.block_dim)
-    arguments = pack(code, tiling.args, Operand)
-    constants = Constants(arguments.data, arguments.placeholders) if tiling.static else None
-    sources = {tiling.key: FunctionSource(code, arguments.dtypes, constants)}
-
-    def source_of(key: int) -> FunctionSource:
-        other = _code_of(call, implementation, key)
-        if [kind for _, kind in other.parameters] != [kind for _, kind in code.parameters]:
+    shares_binary = implementation.one_binary and not tiling.static
+    keys = [tiling.tail_key] if tiling.tail_key is not None else [*implementation.kernels] * shares_binary
+    others = {key: _code_of(call, implementation, key) for key in keys}
+    for other in others.values():
+        if _own_kinds(other) != _own_kinds(code):
             raise _tiling_error(
                 call,
                 f"gives the arguments of kernel {code.name} to {other.name} too; "
                 "give both the same parameters",
             )
-        return FunctionSource(other, arguments.dtypes, constants)
+    # Shapes come last, so a kernel that reads none can take the arguments of one that does.
+    arguments = pack(
+        max([code, *others.values()], key=lambda each: len(each.parameters)), tiling.args, Operand
+    )
+    constants = Constants(arguments.data, arguments.placeholders) if tiling.static else None
 
+    def source_of(each: KernelCode) -> FunctionSource:
+        return FunctionSource(each, arguments.dtypes[: len(each.parameters)], constants)
+
+    sources = {tiling.key: source_of(code)}
     if tiling.tail_key is not None:
         checked_block_dim(device, code, tiling.tail_block_dim)
-        return tiling, arguments, Request(sources, tiling.key, (tiling.tail_key, source_of(tiling.tail_key)))
-    if implementation.one_binary and not tiling.static:
-        sources = {key: source_of(key) for key in implementation.kernels}
+        return (
+            tiling,
+            arguments,
+            Request(sources, tiling.key, (tiling.tail_key, source_of(others[tiling.tail_key]))),
+        )
+    sources |= {key: source_of(other) for key, other in others.items()}
     return tiling, arguments, Request(sources, tiling.key)
+
+
+def _own_kinds(code: KernelCode) -> list[ParameterKind]:
+    return [parameter.kind for parameter in code.parameters if not parameter.shape_of]
 
 
 def _code_of(call: Call, implementation: Implementation, key: int) -> KernelCode:

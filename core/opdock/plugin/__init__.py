@@ -23,7 +23,14 @@ from opdock.plugin.errors import (
     UnsupportedError,
 )
 from opdock.plugin.hookspecs import hookimpl
-from opdock.plugin.host import HostMemory, HostSdma, processes_on_host, requested_vector_width
+from opdock.plugin.host import (
+    HostMemory,
+    HostSdma,
+    processes_on_host,
+    requested_checks,
+    requested_vector_width,
+)
+from opdock.plugin.language_parts import LanguagePart
 from opdock.plugin.launches import (
     FORMULA_FORM,
     PYTHON_FORM,
@@ -115,6 +122,7 @@ __all__ = [
     "Implementation",
     "InlineQueue",
     "KernelCode",
+    "LanguagePart",
     "Launch",
     "LaunchConfig",
     "LaunchError",
@@ -164,6 +172,7 @@ __all__ = [
     "kind_of",
     "native_vector_width",
     "processes_on_host",
+    "requested_checks",
     "requested_vector_width",
     "resize_taps",
     "sdma",

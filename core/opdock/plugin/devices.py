@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opdock.plugin.language_parts import LanguagePart
+
 API_VERSION = 1
 MAX_DEVICES = 64
 
@@ -35,4 +37,6 @@ class BackendInfo:
     devices: Sequence[DeviceInfo]
     kernel_forms: Sequence[str] = ()
     """The values of `KernelCode.form` that `opdock_load_kernel` takes."""
+    language_parts: Sequence[LanguagePart] = ()
+    """The optional parts of the kernel language that it runs. A kernel that needs another is refused."""
     summary: str = ""

@@ -12,6 +12,7 @@ from opdock.plugin.hookspecs import hookimpl
 from opdock.plugin.operators import ALIGNMENT
 from opdock.plugin.sdma import Rings
 
+_CHECKS = "nan", "leaks", "bounds"
 _PAGE = 4096
 """Large buffers start on one. From the heap, an output would often lie just after its input within a page;
 the processor then takes loads for reads of the latest stores, and a kernel runs at half its speed."""
@@ -74,3 +75,17 @@ def requested_vector_width() -> int | None:
     if value not in ("", "4", "8", "16"):
         raise ArgumentError(f"OPDOCK_VECTOR_WIDTH is {value!r}; set it to 4, 8 or 16, or unset it")
     return int(value) if value else None
+
+
+def requested_checks() -> list[str]:
+    """Return the checks that `OPDOCK_CHECK` lists. Each backend makes those that it has.
+
+    Raises:
+        ArgumentError: If it lists a check that no backend has.
+    """
+    names = [name.strip() for name in os.environ.get("OPDOCK_CHECK", "").lower().split(",") if name.strip()]
+    if unknown := [name for name in names if name not in _CHECKS]:
+        raise ArgumentError(
+            f"OPDOCK_CHECK has {unknown[0]!r}; choose from {', '.join(_CHECKS)}, with commas between"
+        )
+    return names

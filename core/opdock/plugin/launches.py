@@ -29,21 +29,30 @@ class ParameterKind(enum.Enum):
     INOUT = "InOut"
     INT = "int"
     FLOAT = "float"
+    BOOL = "bool"
+    """It is packed as an `int` that is 0 or 1."""
 
     __hash__ = object.__hash__  # an enum's own runs Python, and these are hashed for each new launch
 
     def __init__(self, spelling: str) -> None:
-        self.is_buffer = spelling not in ("int", "float")
+        self.is_buffer = spelling not in ("int", "float", "bool")
 
 
 class Parameter(NamedTuple):
+    """One parameter of a kernel."""
+
     name: str
     kind: ParameterKind
+
+    @property
+    def shape_of(self) -> str | None:
+        """The buffer whose shape the core passes here as tiling data, if this is named like `x.shape`."""
+        return self.name.removesuffix(".shape") if self.name.endswith(".shape") else None
 
 
 @lru_cache(maxsize=1024)
 def _layout_of(parameters: tuple[Parameter, ...]) -> struct.Struct:
-    scalars = {ParameterKind.INT: "q", ParameterKind.FLOAT: "d"}
+    scalars = {ParameterKind.INT: "q", ParameterKind.FLOAT: "d", ParameterKind.BOOL: "q"}
     return struct.Struct("<" + "".join(scalars.get(kind, "Qq") for _, kind in parameters))
 
 
@@ -58,6 +67,8 @@ class KernelCode:
     _: KW_ONLY
     atomic_clean: Mapping[str, float] = field(default_factory=dict)
     """The `Out` parameters that the core fills before every launch, with the value for each."""
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    """The value of each scalar parameter that a launch may leave out."""
     digest: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Equal for bodies of equal meaning. Give one, so that other processes find the kernel's binaries."""
     place: str = ""

@@ -76,7 +76,17 @@ class Module(Protocol):
 
 @runtime_checkable
 class Toolchain(Protocol):
-    """A device's compiler and loader."""
+    """A device's compiler and loader.
+
+    The core lowers each `@od.kernel` before `compile`, to refuse one that is invalid. A toolchain that calls
+    `Program.lower` for whatever its cache lacks may set `lowers_kernels = True`, which spares a warm start
+    that work if the backend runs the whole language. Two methods are optional too:
+
+    - `compile_ahead(binaries)` gets what a model will soon pass to `compile`, and returns a context manager.
+      The core packs the model's weights inside that, so other cores can fill the backend's cache meanwhile.
+    - `listings()` returns a dict for `Device.inspect`, from the name of a stage to a function that takes
+      what `compile` takes, and returns text.
+    """
 
     @property
     def target(self) -> Target: ...

@@ -30,7 +30,7 @@ from opdock.plugin.modes import checked_deterministic, checked_mode
 from opdock.runtime import process
 from opdock.runtime.context import Context, DeviceBase, FallbackPolicy
 from opdock.runtime.launching.binary import Binary, Kernels
-from opdock.runtime.launching.kernel_launches import launch_kernel
+from opdock.runtime.launching.kernel_launches import kernel_listing, launch_kernel
 from opdock.runtime.loading.binary_store import Registration
 from opdock.runtime.memory import transfers
 from opdock.runtime.memory.pool import MemoryStats
@@ -280,6 +280,7 @@ class Device(DeviceBase):
         block_dim: int = 1,
         stream: Stream | None = None,
         config: LaunchConfig | None = None,
+        **keywords: Tensor | float | tuple[int, ...],
     ) -> None:
         """Queue a kernel, and return without waiting.
 
@@ -289,13 +290,39 @@ class Device(DeviceBase):
             block_dim: The number of blocks.
             stream: Where it goes, by default the device's default stream.
             config: The launch's options.
+            **keywords: The kernel's arguments that are given by name.
 
         Raises:
             ArgumentError: If an argument does not fit its parameter.
             CompileError: If the kernel is outside the kernel language.
+            UnsupportedError: If it needs a part of the language that the backend lacks.
         """
         self._context.check_open()
-        launch_kernel(self, timeline_of(self, stream), kernel, args, block_dim, config)
+        launch_kernel(self, timeline_of(self, stream), kernel, args, keywords, block_dim, config)
+
+    def inspect(
+        self,
+        kernel: Launchable,
+        /,
+        *args: Tensor | float | tuple[int, ...],
+        stage: str = "ir",
+        **keywords: Tensor | float | tuple[int, ...],
+    ) -> str:
+        """Return the text of what a kernel is compiled to. Nothing is launched.
+
+        Args:
+            kernel: An `@od.kernel`.
+            *args: Its arguments, as for `launch`. Only their dtypes count.
+            stage: "ir", or one that the backend's compiler has. `numba_fast` has "llvm" and "asm".
+            **keywords: Its arguments that are given by name.
+
+        Raises:
+            ArgumentError: If an argument does not fit its parameter.
+            CompileError: If the kernel is outside the kernel language.
+            UnsupportedError: If the backend has no such stage, or the kernel is in another language.
+        """
+        self._context.check_open()
+        return kernel_listing(self, kernel, args, keywords, stage)
 
     def load(self, kernels: Kernels) -> Binary:
         """Return a binary of these kernels, by tiling key or else numbered from 0, as they are now.

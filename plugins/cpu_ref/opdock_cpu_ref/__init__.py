@@ -31,11 +31,12 @@ class CpuRef(plugin.HostMemory, plugin.HostSdma):
             summary="interprets kernels, with checks",
             devices=[profiles.device_info()] * plugin.MAX_DEVICES,
             kernel_forms=[plugin.PYTHON_FORM, plugin.FORMULA_FORM],
+            language_parts=[*plugin.LanguagePart],
         )
 
     @plugin.hookimpl
     def opdock_open(self) -> _Device:
-        info, checks = profiles.device_info(), profiles.optional_checks()
+        info, checks = profiles.device_info(), plugin.requested_checks()
         return _Device(info, Cores(info.cores), Checker("leaks" in checks), "nan" in checks)
 
     @plugin.hookimpl

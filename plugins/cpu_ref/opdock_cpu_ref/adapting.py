@@ -1,25 +1,56 @@
 """Swap a kernel's constants and built-in functions for those that check their integers."""
 
+import dis
 import math
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from opdock import lang
 from opdock.kernels import STAND_INS
 from opdock_cpu_ref.integers import Range, checked, plain, progress
+from opdock_cpu_ref.powers import Power
 from opdock_cpu_ref.unsigned import LargeUnsigned
 
 
 def with_checked_integers(function: FunctionType) -> FunctionType:
     """Adapt a function of a `Program`. It is a private copy, so its names and constants can be changed."""
-    function.__code__ = function.__code__.replace(co_consts=checked(function.__code__.co_consts))
+    code = _rewritten(function.__code__)
+    function.__code__ = code.replace(co_consts=checked(code.co_consts))
     function.__defaults__ = checked(function.__defaults__)
     for names in (function.__globals__, function.__kwdefaults__ or {}):
         _adapt_names(names)
     for cell in function.__closure__ or ():
         cell.cell_contents = _adapted(cell.cell_contents)
     return function
+
+
+def _rewritten(code: CodeType) -> CodeType:
+    """Return code whose integers are all among its constants, and whose `**` goes through `Power`."""
+    if not any(
+        each.opname == "LOAD_SMALL_INT" or (each.opname == "BINARY_OP" and each.argrepr.startswith("**"))
+        for each in dis.get_instructions(code)
+    ):
+        return code
+    from bytecode import BinaryOp, Bytecode, Instr  # slow to import
+
+    instructions = Bytecode.from_code(code)
+    rewritten: list[Any] = []
+    for each in instructions:
+        if isinstance(each, Instr) and each.name == "LOAD_SMALL_INT":
+            each.set("LOAD_CONST", each.arg)
+        elif (
+            isinstance(each, Instr)
+            and each.name == "BINARY_OP"
+            and each.arg in (BinaryOp.POWER, BinaryOp.INPLACE_POWER)
+        ):
+            rewritten += [
+                Instr("BUILD_TUPLE", 2, location=each.location),
+                Instr("LOAD_CONST", Power(), location=each.location),
+            ]
+        rewritten.append(each)
+    instructions[:] = rewritten
+    return instructions.to_code()
 
 
 def _adapt_names(names: dict[str, Any]) -> None:
@@ -29,6 +60,8 @@ def _adapt_names(names: dict[str, Any]) -> None:
 def _adapted(value: Any) -> Any:
     if isinstance(value, ModuleType):
         _adapt_names(vars(value))
+    if isinstance(value, type) and issubclass(value, tuple):  # a named tuple's defaults are plain numbers
+        return lambda *items, **named: checked(value(*items, **named))
     return _FUNCTIONS.get(value, value) if callable(value) else checked(value)
 
 
@@ -62,6 +95,10 @@ def _print(*values: object, **options: Any) -> None:
 _FUNCTIONS: dict[object, object] = {
     range: Range,
     print: _print,
+    divmod: lambda a, b: (a // b, a % b),
+    len: lambda items: checked(len(items)),
+    reversed: lambda items: items[::-1],  # unlike Python's iterator, this can be looped over again
+    **{each: _on_plain_values(each) for each in (lang.sum_lanes, lang.max_lanes)},
     **{function: _on_plain_values(function) for function in STAND_INS.values()},
     **{STAND_INS[each]: _rounding(STAND_INS[each]) for each in (int, round, math.floor, math.ceil)},
     **{each: _wrapping(each) for each in (lang.wrapping_add, lang.wrapping_sub, lang.wrapping_mul)},

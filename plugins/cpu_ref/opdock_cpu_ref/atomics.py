@@ -1,9 +1,7 @@
 """How atomics order the blocks of a batch launch."""
 
-import dis
 from array import array
 from collections.abc import Iterator
-from types import CodeType
 
 from opdock_cpu_ref.findings import Place, next_instruction
 from opdock_cpu_ref.states import Access
@@ -11,22 +9,6 @@ from opdock_cpu_ref.states import Access
 
 def uses_result(call: Place) -> bool:
     return next_instruction(call).opname != "POP_TOP"
-
-
-def uses_any_result(code: CodeType) -> bool:
-    """Whether a function looks at what an `atomic_add` returns. If none does, no block can wait."""
-    if "atomic_add" not in code.co_names:
-        return False
-    starts = set()
-    for instruction in dis.get_instructions(code):
-        start = instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and instruction.argval == "atomic_add":
-            starts.add(start)
-        elif instruction.opname == "CALL" and start in starts:
-            starts.remove(start)
-            if uses_result(Place(code, instruction.offset)):
-                return True
-    return bool(starts)
 
 
 class Ledger:

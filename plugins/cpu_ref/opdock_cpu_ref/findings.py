@@ -17,7 +17,7 @@ class Kind(enum.Enum):
 
     READ = "reads"
     WRITE = "writes"
-    ATOMIC = "adds atomically to"
+    ATOMIC = "atomically updates"
 
     def conflicts_with(self, other: "Kind") -> bool:
         return self is not other or self is Kind.WRITE
@@ -97,6 +97,15 @@ def race_between_blocks(earlier: Side, kind: Kind, element: str, block: int) -> 
     )
 
 
+def race_between_iterations(earlier: Side, first: int, kind: Kind, element: str, second: int) -> CheckError:
+    return CheckError(
+        f"{race_of(earlier.kind, kind)} between iterations {first} and {second} of block.parallel "
+        f"on {element}; they run in any order, so give each element to one iteration, use atomics, "
+        "or use a second loop\n"
+        f"  iteration {first} {earlier}\n  and iteration {second} {kind.value} {element}"
+    )
+
+
 def overwritten_input(write: Side, element: str) -> CheckError:
     return CheckError(
         f"read of {element}, which this launch has overwritten as {write.element}; the arguments overlap, "
@@ -105,18 +114,18 @@ def overwritten_input(write: Side, element: str) -> CheckError:
     )
 
 
-def stale_output(kind: Kind, element: str, value: object) -> CheckError:
-    use = "atomic_add to" if kind is Kind.ATOMIC else "read of"
+def stale_output(kind: Kind, atomic: str, element: str, value: object) -> CheckError:
+    use = f"{atomic} to" if kind is Kind.ATOMIC else "read of"
     return CheckError(
         f"{use} {element}, which is declared od.Out and still holds {value} from before the launch; "
         "name it in the kernel's atomic_clean to start afresh, or declare it od.InOut to go on from there"
     )
 
 
-def uninitialised(kind: Kind, element: str, history: str) -> CheckError:
+def uninitialised(kind: Kind, element: str, history: str, atomic: str = "") -> CheckError:
     if kind is Kind.ATOMIC:
         return CheckError(
-            f"atomic_add to uninitialised {element}; "
+            f"{atomic} to uninitialised {element}; "
             f"an accumulator must start from a value, so name it in the kernel's atomic_clean\n  {history}"
         )
     return CheckError(f"read of uninitialised {element}; write it first\n  {history}")

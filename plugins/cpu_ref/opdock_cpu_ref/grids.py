@@ -9,6 +9,7 @@ from opdock import lang
 from opdock.plugin import CheckError, Launch, LaunchError, ScheduleMode
 from opdock_cpu_ref.atomics import Knowledge, Ledger
 from opdock_cpu_ref.integers import plain, progress
+from opdock_cpu_ref.parallel_loops import ParallelLoop
 from opdock_cpu_ref.rota import Rota
 from opdock_cpu_ref.unsigned import LargeUnsigned
 
@@ -76,6 +77,8 @@ class Course:
         self.transitions: dict[tuple[int, int, int], Any] = {}
         self.reads_left = READS_PER_PROBE
         self.has_read_nan = False
+        self.parallel_loop: ParallelLoop | None = None
+        """The loop over `block.parallel` that the block is in."""
         self._seen: Counter[Hashable] = Counter()
         self._turn_left = LONGEST_TURN
         self._polled: dict[int, tuple[int, int]] = {}
@@ -146,7 +149,7 @@ def is_kernel_frame(frame: FrameType) -> bool:
 
 
 def _identity(value: Any) -> Hashable:
-    if isinstance(value, lang.Vector | lang.Mask):
+    if isinstance(value, lang.Vector | lang.IntVector | lang.Mask):
         return value.lanes.tobytes()
     if isinstance(value, tuple):
         return tuple(map(_identity, value))

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opdock import lang
 from opdock.plugin import CheckError
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -48,6 +47,14 @@ def _divide(a: Any, b: Any) -> Any:
         _require_exact(a, "in a division with /")
         _require_exact(b, "in a division with /")
     return a / b
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if exponent < 0:
+        raise ValueError("an integer is raised to a negative power; convert it with float() first")
+    if abs(base) > 1 and exponent > 63:  # Python might fill the memory with the result
+        raise _overflow(f"{base} ** {exponent}")
+    return base**exponent
 
 
 def _shift(operation: Operation) -> Operation:
@@ -105,6 +112,7 @@ class Int64:
     __floordiv__, __rfloordiv__ = _arithmetic("//", operator.floordiv)
     __mod__, __rmod__ = _arithmetic("%", operator.mod)
     __truediv__, __rtruediv__ = _arithmetic("/", _divide)
+    __pow__, __rpow__ = _arithmetic("**", _power)
     __lshift__, __rlshift__ = _arithmetic("<<", _shift(operator.lshift))
     __rshift__, __rrshift__ = _arithmetic(">>", _shift(operator.rshift))
     __and__, __rand__ = _arithmetic("&", operator.and_)
@@ -163,6 +171,13 @@ class Range:
         finally:
             ranges.pop(id(values), None)
 
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def __getitem__(self, part: slice) -> "Range":
+        indices = self._range[part]
+        return Range(*map(checked, (indices.start, indices.stop, indices.step)))
+
     def __contains__(self, value: Any) -> bool:
         return plain(value) in self._range
 
@@ -180,15 +195,4 @@ def checked(value: Any) -> Any:
         if not LOWEST <= value <= HIGHEST:
             raise _overflow(f"the result {value}")
         return Int64(value)
-    return tuple(map(checked, value)) if type(value) is tuple else value
-
-
-def required_integer(value: Any, role: str) -> int:
-    """Return the plain value of an argument that must be an integer. `role` names it in the error."""
-    if type(value) is Int64:
-        return value.value
-    if isinstance(value, lang.Mask):
-        raise TypeError(f"{role} is a mask; give an integer, and choose single lanes with lang.where")
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{role} is {value!r}; give an integer")
-    return int(operator.index(value))
+    return tuple.__new__(type(value), map(checked, value)) if isinstance(value, tuple) else value

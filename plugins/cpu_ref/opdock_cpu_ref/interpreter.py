@@ -4,16 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from types import FunctionType
 from typing import Any, Protocol
 
 import numpy as np
 
 from opdock import plugin
+from opdock_cpu_ref.accesses import Memory
 from opdock_cpu_ref.adapting import with_checked_integers
-from opdock_cpu_ref.atomics import uses_any_result
 from opdock_cpu_ref.blocks import CheckedBlock
-from opdock_cpu_ref.buffers import CheckedBuffer, Memory
+from opdock_cpu_ref.buffers import CheckedBuffer
 from opdock_cpu_ref.cells import Cells
 from opdock_cpu_ref.findings import Place, located
 from opdock_cpu_ref.grids import Course, Grid, is_kernel_frame
@@ -26,7 +25,6 @@ from opdock_cpu_ref.states import Argument, OrderedStates, SerialStates, States
 from opdock_cpu_ref.turns import CheckedTurn, current
 
 Unpacked = list[tuple[Any, int | None]]
-_KINDS = {CheckedBuffer: "a buffer", CheckedBlock: "the block"}
 
 
 class Run(Protocol):
@@ -53,19 +51,17 @@ class Function:
         self.device = device
         self.watches_nan = watches_nan
         self._is_formula = kernel.form == plugin.FORMULA_FORM
-        self.may_wait = False
+        self.may_wait = (
+            not self._is_formula and kernel.body.summary(dtypes, device.vector_width).uses_atomic_results
+        )
         """Whether its blocks have a means to wait for each other."""
-        self.body = kernel.body if self._is_formula else kernel.body.build(self._adapted)
+        self.body = kernel.body if self._is_formula else kernel.body.build(with_checked_integers)
         self.filenames = set() if self._is_formula else kernel.body.filenames
         self._signature = kernel.signature(dtypes)
 
     def start(self, launch: plugin.Launch) -> Run:
         """For blocks that run one by one."""
         return _FormulaRun(self, launch) if self._is_formula else KernelRun(self, launch)
-
-    def _adapted(self, function: FunctionType) -> FunctionType:
-        self.may_wait |= uses_any_result(function.__code__)
-        return with_checked_integers(function)
 
     def unpack(self, launch: plugin.Launch) -> Unpacked:
         """For each parameter a scalar or a flat array, with its number among the launch's buffers."""
@@ -101,7 +97,7 @@ class _FormulaRun:
 
     def _first_nan(self, wanted: plugin.ParameterKind) -> str | None:
         for (name, kind), array in zip(self._function.parameters, self._arrays, strict=True):
-            if kind is wanted and (found := np.isnan(array)).any():
+            if kind in (wanted, plugin.ParameterKind.INOUT) and (found := np.isnan(array)).any():
                 return f"element {found.argmax()} of {name}"
         return None
 
@@ -134,7 +130,9 @@ class KernelRun:
                 sizes[id(buffer.memory)] = math.gcd(sizes[id(buffer.memory)], value.itemsize, buffer.offset)
         self._cells: dict[int, tuple[Cells, Shadow | None]] = {}
         self._arguments: list[Any] = []
-        for (name, kind), (value, number) in zip(function.parameters, unpacked, strict=True):
+        given = [*zip(function.parameters, unpacked, strict=True)]
+        shapes = {each.shape_of: tuple(value.tolist()) for each, (value, _) in given if each.shape_of}
+        for (name, kind), (value, number) in given[: len(given) - len(shapes)]:
             if number is not None:
                 buffer = launch.buffers[number]
                 cells = self._cells_of(id(buffer.memory), sizes[id(buffer.memory)], shadows[number])
@@ -146,6 +144,7 @@ class KernelRun:
                     partial(_why_undefined, turn, shadows[number]),
                     # An operator's outputs start uninitialised, so what they hold is its own launches' work.
                     discards_contents=is_uncleaned_output and turn is not None and not turn.is_in_operator,
+                    shape=shapes.get(name),
                 )
             elif kind.is_buffer:
                 value = Memory(
@@ -153,7 +152,10 @@ class KernelRun:
                     value,
                     Cells(value.itemsize, lambda runs: [], SerialStates(self._blocks)),
                     str,
+                    shape=shapes.get(name),
                 )
+            elif kind is plugin.ParameterKind.BOOL:
+                value = bool(value)
             self._arguments.append(value)
 
     def block(self, index: int) -> None:
@@ -223,13 +225,6 @@ def _located(error: Exception, block: int, filenames: set[str]) -> plugin.Error:
     where = located(block, places[::-1])
     if isinstance(error, plugin.Error):
         return type(error)(f"{error}\n{where}")
-    if isinstance(error, AttributeError):
-        error = AttributeError(
-            f"{_KINDS.get(type(error.obj), 'this value')} has no attribute {error.name}; "
-            "check that it is taken from the right value"
-        )
-    if isinstance(error, TypeError) and str(error).endswith("DType' object is not callable"):
-        error = TypeError("a dtype cannot be called; use float() or int(), and let the store round the value")
     if isinstance(error, UnboundLocalError):
         return plugin.CheckError(f"undefined value: {error}; assign it on every path\n{where}")
     return plugin.LaunchError(f"{type(error).__name__}: {error}\n{where}")

@@ -1,4 +1,4 @@
-"""The device that is simulated, and the checks that are optional. Both come from the environment."""
+"""Describe the simulated device, as the environment sets it."""
 
 import os
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Any
 
 from opdock import plugin
 
-OPTIONAL_CHECKS = "nan", "leaks"
 PROFILES: dict[str, dict[str, Any]] = {
     # Blocks mostly run one by one, but a tiling that splits by cores should still be put to the test.
     "default": {"name": "interpreter", "cores": 4},
@@ -52,15 +51,6 @@ def device_info() -> plugin.DeviceInfo:
         else:
             info = replace(info, **dict[str, Any]({name: int(value)}))
     return replace(info, vector_width=plugin.requested_vector_width() or info.vector_width)
-
-
-def optional_checks() -> list[str]:
-    checks = _items("OPDOCK_CHECK")
-    if unknown := [name for name in checks if name not in OPTIONAL_CHECKS]:
-        raise plugin.ArgumentError(
-            f"OPDOCK_CHECK has {unknown[0]!r}; choose from {', '.join(OPTIONAL_CHECKS)}, with commas between"
-        )
-    return checks
 
 
 def _items(variable: str) -> list[str]:

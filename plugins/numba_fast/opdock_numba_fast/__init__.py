@@ -8,12 +8,14 @@ from opdock_numba_fast.requirements import require_llvmlite
 require_llvmlite()
 
 from opdock_numba_fast import abi, machine, queues, shmem, toolchain, tuned  # noqa: E402
+from opdock_numba_fast.codegen.options import Options  # noqa: E402
 
 
 @dataclass
 class _Device:
     info: plugin.DeviceInfo
     scheduler: queues.NativeScheduler
+    checks_bounds: bool
 
 
 class NumbaFast(plugin.HostMemory, plugin.HostSdma):
@@ -24,12 +26,13 @@ class NumbaFast(plugin.HostMemory, plugin.HostSdma):
             summary="compiles kernels to native code",
             devices=[self._device_info()] * plugin.MAX_DEVICES,
             kernel_forms=[plugin.PYTHON_FORM],
+            language_parts=[*plugin.LanguagePart],
         )
 
     @plugin.hookimpl
     def opdock_open(self) -> _Device:
         info = self._device_info()
-        return _Device(info, queues.NativeScheduler(info.cores))
+        return _Device(info, queues.NativeScheduler(info.cores), "bounds" in plugin.requested_checks())
 
     @plugin.hookimpl
     def opdock_set_threads(self, device: _Device, threads: int) -> None:
@@ -41,7 +44,8 @@ class NumbaFast(plugin.HostMemory, plugin.HostSdma):
 
     @plugin.hookimpl
     def opdock_toolchain(self, device: _Device) -> plugin.Toolchain:
-        return toolchain.NativeToolchain(device.info.vector_width, device.scheduler.start)
+        options = Options(machine.processor(), device.info.vector_width, device.checks_bounds)
+        return toolchain.NativeToolchain(options, device.info.cores, device.scheduler.start)
 
     @plugin.hookimpl
     def opdock_scheduler(self, device: _Device) -> plugin.Scheduler:
@@ -63,7 +67,7 @@ class NumbaFast(plugin.HostMemory, plugin.HostSdma):
 
     def _device_info(self) -> plugin.DeviceInfo:
         return plugin.DeviceInfo(
-            name=machine.cpu_name(),
+            name=machine.processor().name,
             memory_bytes=self.memory_bytes(),
             cores=machine.thread_count(),
             vector_width=plugin.requested_vector_width() or plugin.native_vector_width(),

@@ -13,6 +13,11 @@ KERNEL_ABI = 1
 LOCAL_MEMORY_BYTES = 2**20
 VALUE_MARK = "\x01"
 MAX_FAULT_VALUES = 4
+NAME_MARK = "\x02"
+"""In a message, this stands for a word that is the address of a C string."""
+CHECK_MARK = "\x03"
+"""A message that starts with this is a finding of `OPDOCK_CHECK=bounds`."""
+MARKS = VALUE_MARK, NAME_MARK, CHECK_MARK
 OVERRUN = 1  # in place of a message: the launch passed its deadline
 
 RUNTIME_ABI = 1

@@ -55,6 +55,15 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     return image
 
 
+def is_cached(key: str) -> bool:
+    """Return whether there is an object for a key, which may yet turn out to be damaged."""
+    setting = os.environ.get("OPDOCK_CACHE_DIR", "").strip()
+    try:
+        return (setting, key) in _in_memory or (_private_folder(setting) / f"{key}.o").exists()
+    except (OSError, RuntimeError):
+        return False
+
+
 def _private_folder(setting: str) -> Path:
     """Return the folder of the objects, which is made if it is missing, and closed if others can write it."""
     folder = Path(setting or platformdirs.user_cache_dir("opdock")).expanduser() / "numba_fast"

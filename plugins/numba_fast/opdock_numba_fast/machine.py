@@ -5,6 +5,7 @@ import os
 import platform
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -18,31 +19,37 @@ _X86_64_V3 = "avx,avx2,bmi,bmi2,cx16,f16c,fma,lzcnt,movbe,popcnt,sahf,sse3,sse4.
 _LEVELS = {"x86-64-v3": _X86_64_V3, "x86-64-v4": f"{_X86_64_V3},avx512bw,avx512cd,avx512dq,avx512f,avx512vl"}
 
 
-def cpu_name() -> str:
-    return _cpu()[0]
+class Processor(NamedTuple):
+    """A processor to compile for."""
 
+    triple: str
+    name: str
+    feature_text: str
+    """Its features as LLVM writes them: each with + or -, and commas between."""
 
-def cpu_features() -> str:
-    """As LLVM writes them: each with + or -, and commas between."""
-    return _cpu()[1]
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def has(self, *features: str) -> bool:
+        """Return whether it has all of these features."""
+        return {f"+{name}" for name in features} <= {*self.feature_text.split(",")}
 
 
 @cache
-def _cpu() -> tuple[str, str]:
-    """The processor to compile for: this one, or the level that `OPDOCK_CPU` names."""
-    level, features = (
-        os.environ.get("OPDOCK_CPU", "").strip().lower().replace("_", "-"),
-        llvm.get_host_cpu_features(),
-    )
+def processor() -> Processor:
+    """Return the processor to compile for: this one, or the level that `OPDOCK_CPU` names."""
+    level = os.environ.get("OPDOCK_CPU", "").strip().lower().replace("_", "-")
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if not level:
-        return str(llvm.get_host_cpu_name()), str(features.flatten())
+        return Processor(triple, llvm.get_host_cpu_name(), features.flatten())
     possible = [name for name, needed in _LEVELS.items() if all(map(features.get, needed.split(",")))]
     if level not in possible:
         raise ArgumentError(
             f"OPDOCK_CPU is {level!r}; unset it, or choose a level that this processor has: "
             f"{', '.join(possible) or 'none'}"
         )
-    return level, ",".join(f"+{name}" for name in _LEVELS[level].split(","))
+    return Processor(triple, level, ",".join(f"+{name}" for name in _LEVELS[level].split(",")))
 
 
 def tile_vectors(width: int) -> int:

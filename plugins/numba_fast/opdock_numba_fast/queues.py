@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import struct
 import threading
 import time
@@ -144,16 +145,25 @@ class NativeQueue:
         if state[abi.FAULT_MESSAGE] == abi.OVERRUN:
             return plugin.LaunchConfig(timeout=state[abi.FAULT_VALUES] / 1e9).overrun()
         message = self._fault_message()
-        for position in range(abi.MAX_FAULT_VALUES):
-            message = message.replace(abi.VALUE_MARK, str(state[abi.FAULT_VALUES + position * abi.WORD]), 1)
-        reason, _, place = message.rpartition("\n")
-        return plugin.LaunchError(f"{reason}\n  in block {state[abi.FAULT_BLOCK]}{place}")
+        kind = plugin.CheckError if message.startswith(abi.CHECK_MARK) else plugin.LaunchError
+        reason, _, place = message.removeprefix(abi.CHECK_MARK).rpartition("\n")
+        return kind(f"{reason}\n  in block {state[abi.FAULT_BLOCK]}{place}")
 
     def _fault_message(self) -> str:
         """Return the fault's text, and keep it, since its binary may be unloaded once the queue is closed."""
+        state = self._state
+        words = (state[abi.FAULT_VALUES + position * abi.WORD] for position in range(abi.MAX_FAULT_VALUES))
+
+        def shown(mark: re.Match[str]) -> str:
+            if (word := next(words, None)) is None:
+                return " "
+            return str(word) if mark[0] == abi.VALUE_MARK else ctypes.string_at(word).decode()
+
         with self._reading:
             if self._message is None:
-                self._message = ctypes.string_at(self._state[abi.FAULT_MESSAGE]).decode()
+                text = ctypes.string_at(state[abi.FAULT_MESSAGE]).decode()
+                marks = abi.VALUE_MARK + abi.NAME_MARK * text.startswith(abi.CHECK_MARK)
+                self._message = re.sub(f"[{marks}]", shown, text)
             return self._message
 
 

@@ -1,4 +1,4 @@
-"""Loading binaries needs llvmlite. Only compiling them needs Numba."""
+"""Require llvmlite, which compiles and loads kernels, and Numba, which compiles the native runtime."""
 
 import importlib.util
 
@@ -21,7 +21,7 @@ def has_numba() -> bool:
 
 
 def require_numba(what: str) -> None:
-    """Raise `BackendError` unless `what`, such as "kernel relu", can be compiled."""
+    """Raise `BackendError` unless `what`, such as "the thread pool", can be compiled."""
     if not has_numba():
         raise plugin.BackendError(
             f"backend 'numba_fast' needs Numba to compile {what}, and numba is not installed; "

@@ -20,7 +20,7 @@ TABLE = np.zeros(3)
 def again(n):
     return again(n)  # again
 def partly(n):
-    if n: return 1.0
+    if n: return 1.0  # partly
 def starred(*items):  # starred
     return items[0]
 def helper(x):
@@ -51,7 +51,7 @@ def run(tmp_path):
             line for line in str(refusal.value).splitlines() if not line.startswith(("    ", "  called from"))
         ]
         assert len(own_words) <= 3
-        assert "numba" not in str(refusal.value).replace(str(tmp_path), "").lower()
+        assert "numba" not in str(refusal.value).replace(str(tmp_path), "").replace("numba_fast", "").lower()
         assert od.ops.relu(dev.tensor([-1.0])).numpy() == [0]
 
     return run
@@ -62,7 +62,9 @@ def run(tmp_path):
     [
         ("items = [i, i]", "a list"),
         ("items = {i: i}", "a dict"),
-        ("y[0] = x[0] ** 2", r"\*\*"),
+        ("y[0] = x[0] @ 2", "operator @"),
+        ("y[0] = sum((j for j in range(3)))", "nested function"),
+        ("y[0] = [j for j in range(3)][0]", "comprehension"),
         ("y[i:4] = 0", "a slice"),
         ("f = lambda: i", "nested function"),
         ("import sys", "an import"),
@@ -76,13 +78,13 @@ def run(tmp_path):
         ("y[0] = x is x", "`is`"),
         ("y[0] = i ^ 0x9E3779B97F4A7C15", "0x9e3779b97f4a7c15, but integers are int64"),
         ("y[0] = i in {1, 3}", "frozenset"),
-        ("y.store(0, lang.log(x.load(0)))", r"od\.lang has no log; its functions are erf, .* call math\.log"),
+        ("y.store(0, lang.tan(x.load(0)))", r"od\.lang has no tan; its functions are cos, .* call math\.tan"),
         ("y[0] = math.sqroot(x[0])", "math has no sqroot; did you mean sqrt"),
-        ("y.atomic_max(0, x[0])", "atomic_max: the only atomic is atomic_add"),
-        ("y[0] = x.shape[0]", "shape: a buffer is flat"),
-        ("y[0] = x.load(0).sum()", r"sum: .* For vectors, call the functions of od\.lang"),
-        ("y[0] = block.idx", "idx: .* the block has count, fail, index"),
-        ("y[0] = np.float32.itemsize", "no value in a kernel has the attribute itemsize"),
+        ("y.atomic_or(0, 1)", "no attribute atomic_or; it has atomic_add, atomic_cas"),
+        ("y[0] = x.strides[0]", "no attribute strides; it has .* shape"),
+        ("y[0] = x.load(0).sum()", r"sum; for vectors, call the functions of od\.lang"),
+        ("y[0] = block.idx", "the block has no attribute idx; it has count, fail, index"),
+        ("y[0] = np.float32.itemsize", "a dtype has no attribute itemsize"),
     ],
 )
 def test_a_construct_outside_the_language_is_refused_everywhere(real, run, body, message):
@@ -110,8 +112,8 @@ def test_recursive_and_variadic_helpers_are_refused(real, run):
         ("y[0] = lang.sqrt(x[0])", "needs a vector", "# here"),
         ("y[0] = math.exp(x.load(0))", "scalars|Vector", "# here"),
         ("y[0] = np.float32(x[0])", r"a dtype cannot be called; use float\(\) or int\(\)", "# here"),
-        ("y[0] = x.width", "has no attribute width; check that it is taken from the right value", "# here"),
-        ("x.load(0, block.mask(3))", "the count of lanes is a mask; give an integer", "# here"),
+        ("y[0] = x.width", "has no attribute width; it has .* size", "# here"),
+        ("x.load_strided(0, 1, block.mask(3))", "the count of lanes is a mask; give an integer", "# here"),
         ("y.store(0, x.load(0), 2.0)", "integer", "# here"),
         ("block.mask(x.size / 2)", "count of block.mask .* integer", "# here"),
         ("block.registers(2.0, 1)", "size of block.registers .* integer", "# here"),
@@ -122,34 +124,83 @@ def test_recursive_and_variadic_helpers_are_refused(real, run):
         ("y[0] = helper(x)", "integer", "# helper"),
     ],
 )
-def test_a_misuse_of_types_names_its_line(real, run, body, message, marker):
-    run(real, body, od.Error, message, marker)
+def test_a_misuse_of_types_is_refused_everywhere_with_its_line(real, run, body, message, marker):
+    run(real, body, od.CompileError, message, marker)
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("held = x\nfor j in range(i):\n    held = 1.0\ny[0] = held[0]  # here", "held holds both"),
-        ("m = block.mask(1) if i else False  # here\ny.store(0, lang.where(m, 1, 0))", "a bool or a mask"),
+        (
+            "held = x\nfor j in range(i):\n    held = 1.0\ny[0] = held[0]  # here",
+            "held holds either a buffer.* or a float",
+        ),
+        (
+            "m = block.mask(1) if i else False  # here\ny.store(0, lang.where(m, 1, 0))",
+            "start a mask from block.mask",
+        ),
         ("y[0] = ~(x[0] > 0)", "use `not`"),
         ("y[0] = (x, 2.5)[i][0]", "values of one kind"),
-        ("y[0] = partly(i)", "on every path"),
         (
-            "p = block.registers(1, 1)\nfor j in range(x.size):\n    r = block.registers(1, 1)\n"
-            "    r[0, 0] = p[0, 0] + 1\n    p = r  # here\ny.store(0, p[0, 0])",
-            "second name",
+            "p = block.registers(1, 1)\nfor j in range(x.size):\n    r = block.registers(1, 1)  # here\n"
+            "    r[0, 0] = p[0, 0] + 1\n    p = r\ny.store(0, p[0, 0])",
+            "while p still holds those of an earlier turn",
         ),
-        ("p = r = block.registers(1, 1)  # here\nr[0, 0] += 1\ny.store(0, p[0, 0])", "second name"),
-        ("r = block.registers(1, 1)\ny.store(0, (p := r)[0, 0])  # here\np[0, 0] += 1", "second name"),
-        ("last = None\nfor j in range(i): last = x[j]\ny[0] = last  # here", "None on some path"),
+        (
+            "last = None\nfor j in range(i): last = x[j]\ny[0] = last  # here",
+            "last holds either None or a float",
+        ),
         ("y[0] = (partly if i else math.exp)(1)", "either a function or a function; give"),
-        ("print(i)", "only on cpu_ref"),
-        ("raise ValueError(f'{i}')", "outside the kernel language"),
+        ("raise ValueError(f'{i}')", "message must be a constant"),
+        ("if i < 0: y[0] = x[0.5]", "the index is a float"),
+        ("y[0] = later  # here\nlater = 1", "later is read before any path has assigned it"),
+        ("a, b = 1, 2, i", "a tuple of 3 is unpacked into 2"),
+        ("whole.store(0, x.load(0))", "lang.to_ints"),
+        ("y.store(0, whole.load_int(0))", "lang.to_floats"),
+        ("x.load(0) + whole.load_int(0)", "got an integer vector and a vector"),
+        ("whole.load_int(0) * 0.5", "got an integer vector and a float"),
+        ("whole.load_int(0) // 2", "an integer vector has no operator //"),
+        ("x.load(0) & 1", "a vector has no operator &"),
+        ("x.load(0) ** 0.5", "constant integer from 1 to 16"),
+        ("block.mask(1) & True", "combine a mask with another"),
+        ("x.load(0)[0] = 1.0", "change a lane with lang.where"),
+        ("x.gather(0, i)", "the offsets are an integer"),
+        ("x.load_quads(0)", "quads need a buffer of int8 or uint8"),
+        ("x.load(0, count=3)", r"by position; write load\(index, \[lanes\], \[fill\]\)"),
+        ("lang.dot_u8(0, block.splat_int(1), block.splat_int(1))", "block.splat_int"),
+        ("lang.log(block.splat_int(1))", "lang.log got an integer vector"),
+        ("block.registers(1, 1)[0, 0] = block.splat_int(1)", r"np\.int32"),
+        ("block.local((2, 3), np.int8)[0, 1, 2] = 0", "with 2 axes got 3 indices"),
+        ("block.local(2, np.int8).atomic_max(0, 1)", "atomic_max needs 32 or 64 bits"),
+        ("t = 0\nfor j in block.parallel(range(4)):  # here\n    t += j\ny[0] = t", "t carries a value"),
+        ("for j in block.parallel(range(4)):\n    y.store(j, block.splat(1))  # here", "uses a vector"),
+        (
+            "for j in block.parallel(range(4)):\n    if x[j]: break  # here",
+            "leaves a loop over block.parallel",
+        ),
+        (
+            "for j in block.parallel(range(4)):\n    if x[j]: return  # here",
+            "leaves a loop over block.parallel",
+        ),
+        ("for j in block.parallel(range(4)):\n    block.local(1, np.int8)  # here", "call it before"),
+        (
+            "for j in block.parallel(range(4)):\n    for k in block.parallel(range(4)): pass  # here",
+            "inside another",
+        ),
+        ("for j in block.parallel(4): pass", "give it a range"),
     ],
 )
-def test_what_only_the_compiler_refuses(run, body, message):
+def test_what_python_alone_would_run_is_refused_everywhere(real, run, body, message):
+    run(real, body, od.CompileError, message)
+
+
+def test_a_function_must_return_a_value_on_every_path_or_on_none(real, run):
+    run(real, "y[0] = partly(i)", od.CompileError, "partly returns either .* on every path", "# partly")
+
+
+def test_a_compiler_says_that_it_cannot_print(run):
     with od.open("numba_fast") as dev:
-        run(dev, body, od.CompileError, message)
+        run(dev, "print(i)", od.UnsupportedError, "remove the call, or run the kernel on cpu_ref")
 
 
 @pytest.mark.parametrize(
@@ -189,9 +240,10 @@ def test_a_kernel_fails_alike_on_both_backends(real, run, body, message):
 def test_signatures_are_checked_at_the_definition():
     def no_block(x: od.In): ...
     def unannotated(block: od.Block, x): ...
-    def defaulted(block: od.Block, n: int = 1): ...
+    def defaulted(block: od.Block, n: int = 1.5): ...
+    def optional(block: od.Block, x: od.In = None): ...
 
-    for function in (no_block, unannotated, defaulted):
+    for function in (no_block, unannotated, defaulted, optional):
         with pytest.raises(od.CompileError, match=re.escape(support.line_with(function, "def"))):
             od.kernel(function)
 

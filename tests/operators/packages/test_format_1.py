@@ -23,14 +23,16 @@ from support import graphs
 STORED = Path(__file__).parent / "format_1"
 RELEASED = Path(__file__).parent / "first_release"
 runs_here = pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64") or "+avx2" not in machine.cpu_features(),
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or not machine.processor().has("avx2"),
     reason="the stored binaries are for x86-64-v3 on Linux",
 )
 same_python = pytest.mark.skipif(
     sys.implementation.cache_tag != "cpython-311", reason="a kernel's source id depends on Python's bytecode"
 )
 
-WITHOUT_NUMBA = "import sys; sys.modules['numba'] = None"
+WITHOUT_COMPILERS = (
+    "import sys; sys.modules['numba'] = sys.modules['opdock_numba_fast.codegen.entries'] = None"
+)
 RUN_PACKAGE = """
 import opdock as od
 print(od.find_operator("StoredScale")(od.open("numba_fast").tensor([1, 2], "float32")).numpy())
@@ -130,7 +132,7 @@ def test_what_the_first_release_built_runs_without_numba(program, tmp_path):
     source = (RELEASED / "scaling.py").read_text()
     (tmp_path / "scaling.py").write_text(source.replace("StoredScale", "ImportedScale"))
     printed = support.output_of(
-        *("-W", "error", "-c", WITHOUT_NUMBA + program, RELEASED / "scale.kernels"),
+        *("-W", "error", "-c", WITHOUT_COMPILERS + program, RELEASED / "scale.kernels"),
         cwd=tmp_path,
         OPDOCK_OPP_PATH=RELEASED / "package" if program == RUN_PACKAGE else "",
         OPDOCK_VECTOR_WIDTH=8,
@@ -141,7 +143,7 @@ def test_what_the_first_release_built_runs_without_numba(program, tmp_path):
 @runs_here
 def test_a_thread_pool_with_another_layout_is_never_started():
     program = "\nimport opdock as od; od.ops.relu(od.open('numba_fast').tensor([1, 2], 'float32'))"
-    done = support.python("-c", WITHOUT_NUMBA + program, OPDOCK_OPP_PATH=STORED / "package")
+    done = support.python("-c", WITHOUT_COMPILERS + program, OPDOCK_OPP_PATH=STORED / "package")
     assert "needs Numba to compile the thread pool" in done.stderr
 
 

@@ -19,7 +19,7 @@ MANIFEST = ".manifest.json"
 GRAPH = graphs.model_from("(float[n,3] x) => (float[] y) { t = Relu(x) y = Softmax<axis=0>(t) }")
 RUN = """
 import sys, numpy as np, opdock.onnx
-sys.modules["numba"] = None  # so that importing it fails
+sys.modules["numba"] = sys.modules["opdock_numba_fast.codegen.entries"] = None  # so that compiling fails
 model = opdock.onnx.load(sys.argv[1], opdock.open(fallback="error"), kernels=sys.argv[2])
 np.savez("outputs.npz", **model.run(dict(np.load("inputs.npz"))))
 """

@@ -30,7 +30,7 @@ def tile(call):
 def run_elsewhere(start, folder, **variables):
     program = f"""import sys, opdock as od; {start}; dev = od.open(fallback="error")
 root, counted = od.ops.sqrt(dev.tensor([4, 4], "f4")), count(dev.tensor([0, 0]))
-print(root.numpy()[0], counted.numpy()[0], "numba" in sys.modules)"""
+print(root.numpy()[0], counted.numpy()[0], not {{"numba", "opdock.kernels.ir"}}.isdisjoint(sys.modules))"""
     return support.output_of(
         "-c", program, cwd=folder, OPDOCK_CACHE_DIR=folder / "empty", **variables
     ).strip()

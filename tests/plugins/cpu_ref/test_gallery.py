@@ -40,7 +40,7 @@ WANTED = {
     "unwritten_tail": ("uninitialised element 4 .*last written by kernel faulty_kernel", [0, 1, 2, 3, 4]),
     "use_after_free": ("use after free", [3, 3]),
     "vector_tail": (r"out-of-bounds vector read of x\[\d+\], the last of \d+ lanes", [0, 2, 4]),
-    "write_to_input": (r"write to x\[0\], which is declared od.In", [1, 4, 9, 16]),
+    "write_to_input": (r"write_to_input.py:11: this writes to .* declared od.In", [1, 4, 9, 16]),
 }  # fmt: skip
 
 
@@ -64,7 +64,10 @@ def test_each_fault_is_found_on_every_run_and_no_twin_is_accused(entry, switch_t
     names, finding, result = entry
     switch_threads_every(switch_seconds)
     for _ in range(3):
-        with pytest.raises(od.CheckError, match=re.compile(finding, re.DOTALL)):
+        with pytest.raises(
+            od.CompileError if "declared od.In" in finding else od.CheckError,
+            match=re.compile(finding, re.DOTALL),
+        ):
             result_of(names["faulty"], "cpu_ref")
         assert result_of(names["mended"], "cpu_ref") == result
 
@@ -78,4 +81,5 @@ def test_the_twins_give_the_same_when_compiled(entry):
 def test_the_gallery_prints_them_all():
     printed = support.output_of(GALLERY)
     assert re.findall(r"^== (\w+):", printed, re.MULTILINE) == list(WANTED)
-    assert printed.count("\nfaulty raises CheckError") == printed.count("\nmended gives") == len(WANTED)
+    assert printed.count("\nfaulty raises CompileError") == 1
+    assert printed.count("\nfaulty raises CheckError") + 1 == printed.count("\nmended gives") == len(WANTED)

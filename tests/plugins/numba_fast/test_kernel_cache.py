@@ -32,7 +32,7 @@ def result(closed_over):
         return y.numpy()[0]
 
 if __name__ == "__main__":
-    print(result(1), "compiled" if "numba" in sys.modules else "cached")
+    print(result(1), "compiled" if "numba" in sys.modules or "opdock.kernels.ir" in sys.modules else "cached")
 """
 HELPERS = "BASE = 10\ndef value(): return BASE"
 KERNEL, RUNTIME = "compiling kernel write", "compiling the thread pool"

@@ -10,6 +10,7 @@ from opdock.graph.ir.nodes import Graph, Node, Value, in_order
 from opdock.graph.ir.own_operators import append, base_of, iota, view
 from opdock.graph.passes.target import Target
 from opdock.graph.programs.arena import LifetimeEvent
+from opdock.graph.programs.compile_ahead import compiling_ahead
 from opdock.graph.programs.sharing import least_shared_bytes
 from opdock.graph.programs.templates import CallTemplate, TiledCall, template_key
 from opdock.graph.programs.weights import Weights
@@ -180,19 +181,21 @@ class Program:
     def _constants_of(self, nodes: Sequence[Node], weights: Weights) -> dict[tuple[Node, int], Tensor]:
         """Return the tensor of each constant input, in the format that its node's kernels read fastest."""
         uses = [(node, at, x) for node in nodes for at, x in enumerate(node.inputs) if x and x.is_constant]
-        formats: dict[object, list[Format]] = {}
-        tensors = {}
-        # The largest come first, so that the copies which packing needs do not add to all the others.
-        for node, position, constant in sorted(uses, key=lambda use: -use[2].spec.size):
+        preferred: dict[object, list[Format]] = {}
+        formats = {}
+        for node, position, constant in uses:
             definition = node.op._definition
-            if (key := (definition, position, constant.dtype, attributes_key(node.attrs))) not in formats:
+            if (key := (definition, position, constant.dtype, attributes_key(node.attrs))) not in preferred:
                 names, ask = definition.input_names, self._planner.registry.preferred_formats
                 is_named = position < len(names)
-                formats[key] = (
+                preferred[key] = (
                     ask(definition, names[position], constant.dtype, node.attrs) if is_named else [ND]
                 )
-            tensors[node, position] = weights.tensor(constant, formats[key])
-        return tensors
+            formats[node, position] = weights.lossless_format(constant, preferred[key])
+        # The largest come first, so that the copies which packing needs do not add to all the others.
+        uses.sort(key=lambda use: -use[2].spec.size)
+        with compiling_ahead(self._planner, nodes, formats):
+            return {(node, at): weights.tensor(constant, formats[node, at]) for node, at, constant in uses}
 
     def _add_steps(self, nodes: Sequence[Node], constants: dict[tuple[Node, int], Tensor]) -> None:
         numbers: dict[object, int] = {}

@@ -17,7 +17,7 @@ from opdock.operators.tiling import tiling_input
 from opdock.plugin import Binder, Operand, Tiling
 from opdock.runtime.execution.chain import Piece, ResizedLaunch
 from opdock.runtime.execution.commands import KernelLaunch
-from opdock.runtime.launching.arguments import WORD
+from opdock.runtime.launching.arguments import WORD, completed
 
 MAX_ARGUMENT_BYTES = 4096
 """Longer arguments are tables that a tiling has computed for one size."""
@@ -83,7 +83,8 @@ def traced(
         return None  # it has atomic cleans or tails, or its sizes are compiled in
     table, launches = SizeTable(scope), []
     for tiling, command in zip(tilings, commands, strict=True):
-        words = [*_argument_words(tiling.args, command.arguments), tiling.block_dim]
+        args = completed(prepared.implementation.kernels[tiling.key].code(), tiling.args)
+        words = [*_argument_words(args, command.arguments), tiling.block_dim]
         packing = struct.Struct(f"<{len(words)}q")
         is_alike = packing.pack(*map(hint_of, words)) == command.arguments + struct.pack(
             "<q", command.block_dim

@@ -38,12 +38,15 @@ class Weights:
         """The tensors that each of the model's weights has become, such as its transpose or its parts."""
         self._is_exact: dict[str | None, bool] = {}
 
-    def tensor(self, constant: Value, formats: list[Format]) -> Tensor:
-        """Return a constant on the device, in the first of these formats that loses nothing of it."""
+    def lossless_format(self, constant: Value, formats: list[Format]) -> Format:
+        """Return the first of these formats that loses nothing of a constant."""
         is_large = constant.spec.nbytes >= LARGE_BYTES
-        format = next(
+        return next(
             x for x in formats if not x.holds_bfloat16 or (is_large and self.is_exact_in_bfloat16(constant))
         )
+
+    def tensor(self, constant: Value, format: Format) -> Tensor:
+        """Return a constant on the device."""
         if (tensor := self._tensors.get((constant.key, format))) is None:
             plain = self._tensors.get((constant.key, ND))
             if plain is None:
@@ -52,7 +55,7 @@ class Weights:
             del plain
             if name := _weights_behind(constant):
                 self.kept[name] = [*self.kept.get(name, ()), tensor][-MAX_FORMS:]
-            if is_large:
+            if constant.spec.nbytes >= LARGE_BYTES:
                 self._device._context.pool.trim()
         return tensor
 

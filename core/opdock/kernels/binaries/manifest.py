@@ -13,7 +13,7 @@ from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
 from opdock.kernels.binaries.records import Record
 from opdock.kernels.binaries.store import ITEM_MAGIC, KernelStore
 from opdock.kernels.binaries.values import BinaryFunction, KernelBinary, sha256
-from opdock.kernels.language.kernel import checked_atomic_clean
+from opdock.kernels.kernel import checked_atomic_clean
 from opdock.plugin import (
     DTYPES,
     ArgumentError,
@@ -55,6 +55,8 @@ class ArgumentRecord(Record):
     name: str
     kind: ParameterKind
     dtype: str
+    default: int | float | None = None
+    """The value of a scalar that a launch may leave out. That of a bool is 0 or 1."""
 
     @pydantic.field_validator("dtype")
     @classmethod
@@ -80,6 +82,9 @@ class FunctionRecord(Record):
             ArgumentRecord(name=name, kind=kind, dtype=dtype.name)
             for (name, kind), dtype in zip(function.parameters, function.dtypes, strict=True)
         ]
+        for argument in arguments:
+            if argument.name in function.defaults:
+                argument.default = +function.defaults[argument.name]
         return cls(
             name=function.name,
             symbol=function.symbol,
@@ -102,6 +107,11 @@ class FunctionRecord(Record):
             parameters=parameters,
             dtypes=tuple(dtype_of(argument.dtype) for argument in self.arguments),
             atomic_clean=fills,
+            defaults={
+                each.name: bool(each.default) if each.kind is ParameterKind.BOOL else each.default
+                for each in self.arguments
+                if each.default is not None
+            },
             source_id=self.source_id,
         )
 

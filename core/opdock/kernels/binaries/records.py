@@ -13,7 +13,9 @@ SHOWN_CHARACTERS = 60
 class Record(pydantic.BaseModel):
     """A JSON object with keys in camel case. Unknown keys are ignored."""
 
-    model_config = pydantic.ConfigDict(alias_generator=to_camel, populate_by_name=True, defer_build=True)
+    model_config = pydantic.ConfigDict(
+        alias_generator=to_camel, populate_by_name=True, defer_build=True, ser_json_inf_nan="strings"
+    )
 
     @pydantic.model_validator(mode="before")
     @classmethod

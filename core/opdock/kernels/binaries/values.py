@@ -39,6 +39,8 @@ class BinaryFunction:
     dtypes: tuple[np.dtype[Any], ...]
     atomic_clean: Mapping[str, float] = field(default_factory=dict)
     """The value that each accumulating output is filled with before a launch, by its name."""
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    """The value of each scalar parameter that a launch may leave out."""
     source_id: str = ""
     """A hash that is equal for functions compiled from equal source, dtypes and constants."""
 
@@ -107,6 +109,7 @@ class KernelBinary:
             function.parameters,
             (self, function),
             atomic_clean=function.atomic_clean,
+            defaults=function.defaults,
         )
 
 

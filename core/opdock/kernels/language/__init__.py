@@ -1,1 +1,1 @@
-"""Define the kernel language: what a kernel is given, what it may call, and how it is checked."""
+"""Define the kernel language: what a kernel is given, what it may call, and how its code is read."""

@@ -1,31 +1,50 @@
-"""Word the errors for a kernel that uses a name which the language lacks."""
+"""Word the errors for a kernel that uses a name or a construct which the language lacks."""
 
 import difflib
 import math
+from collections.abc import Sequence
 from types import ModuleType
 
 from opdock.kernels.language import lang
-from opdock.kernels.language.blocks import Block, Out
+from opdock.plugin import CompileError
 
-_ATTRIBUTES = {
-    "a buffer": [name for name in dir(Out) if not name.startswith("_")],
-    "the block": [name for name in dir(Block) if not name.startswith("_")],
-    "a range": ["start", "stop", "step"],
+STARRED_PARAMETER, REWRITTEN_ASSERT = "STARRED_PARAMETER", "REWRITTEN_ASSERT"
+"""These stand beside the names of opcodes, for constructs that have no opcode of their own."""
+
+_CONSTRUCTS = {
+    ("a list", "use a tuple, or block.local for one that changes"): ("BUILD_LIST",),
+    ("a dict", "use a named tuple"): ("BUILD_MAP", "BUILD_CONST_KEY_MAP"),
+    ("a set", "use a tuple"): ("BUILD_SET",),
+    ("a slice", "loop over a range, or use load and store"): ("BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"),
+    ("a nested function, lambda or comprehension", "define a function outside, or write a loop"): (
+        "MAKE_FUNCTION",
+        "LOAD_FAST_AND_CLEAR",
+    ),
+    ("an import", "import at the top of the file"): ("IMPORT_NAME",),
+    ("a generator", "write a loop"): ("RETURN_GENERATOR",),
+    ("try or with", "test the condition with `if`"): ("PUSH_EXC_INFO", "BEFORE_WITH"),
+    ("assigning to a global, a closure variable or an attribute", "store the value in a buffer"): (
+        "STORE_GLOBAL",
+        "STORE_DEREF",
+        "STORE_ATTR",
+    ),
+    ("del", "leave it out"): ("DELETE_SUBSCR", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_FAST"),
+    ("unpacking with *", "name each item"): ("CALL_FUNCTION_EX", "UNPACK_EX"),
+    ("a raise with `from`, or with no exception", "raise one with a constant message"): ("RAISE_VARARGS",),
+    ("a parameter with * or **", "pass a tuple"): (STARRED_PARAMETER,),
+    ("an assert that pytest has rewritten", "call block.fail, or move the kernel out of the test"): (
+        REWRITTEN_ASSERT,
+    ),
 }
-ATTRIBUTES = frozenset({"lanes"}).union(*_ATTRIBUTES.values())
-"""The attributes and methods of all of the language's values. A vector's `lanes` are there for `print`."""
+_CONSTRUCT_OF_OPCODE = {opcode: construct for construct, opcodes in _CONSTRUCTS.items() for opcode in opcodes}
+_ANY_OTHER = "this construct", "write it with assignments, `if`, `while` and `for`"
 
 
-def missing_attribute(name: str) -> str:
-    """Return the message for an attribute or method that is not in `ATTRIBUTES`, with what to write."""
-    if name in ("shape", "ndim", "strides", "stride", "reshape"):
-        advice = "a buffer is flat, and has a size; pass its extents as integers or tiling data"
-    elif name.startswith("atomic"):
-        advice = "the only atomic is atomic_add; let each block write its own result, and combine those later"
-    else:
-        listed = "; ".join(f"{owner} has {', '.join(names)}" for owner, names in _ATTRIBUTES.items())
-        advice = f"{listed}. For vectors, call the functions of od.lang"
-    return f"no value in a kernel has the attribute {name}: {advice}"
+def foreign_construct(filename: str, opcodes: Sequence[tuple[int, str]]) -> CompileError:
+    """Return the error for code with these lines and opcodes. It names the first that says something."""
+    line, opcode = next((each for each in opcodes if each[1] in _CONSTRUCT_OF_OPCODE), opcodes[0])
+    construct, remedy = _CONSTRUCT_OF_OPCODE.get(opcode, _ANY_OTHER)
+    return CompileError(f"{filename}:{line}: {construct} is outside the kernel language; {remedy}")
 
 
 def missing_from_module(module: ModuleType, name: str) -> str:

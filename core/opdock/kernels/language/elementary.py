@@ -1,6 +1,11 @@
-"""Elementary functions on vectors. They are written in the kernel language, so all backends agree."""
+"""Define `exp` and `erf` on vectors. They are written in the kernel language, so all backends agree.
 
-from opdock.kernels.language.vectors import Vector, fma, minimum, power_of_two, where
+A kernel's digest covers their code and their docstrings. After any change to either, the stored binaries
+of the kernels that call them are no longer found.
+"""
+
+from opdock.kernels.language.vector_types import Vector
+from opdock.kernels.language.vectors import fma, minimum, power_of_two, where
 
 LOG2_E = 1.4426950408889634
 LN2_HIGH = 0.693359375  # 9 bits, so its product with an exponent is exact

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+NEGATIVE_EXPONENT = "an integer is raised to a negative power; convert it with float() first"
 
 
 def to_int(x: float, /) -> int:
@@ -100,6 +101,7 @@ STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     math.sqrt: _never_raising(math.sqrt, np.sqrt),
     math.exp: _never_raising(math.exp, np.exp),
     math.log: _never_raising(math.log, np.log),
+    math.log2: _never_raising(math.log2, np.log2),
     math.expm1: _never_raising(math.expm1, np.expm1),
     math.log1p: _never_raising(math.log1p, np.log1p),
     math.fmod: _never_raising(math.fmod, np.fmod),

@@ -1,98 +1,38 @@
-"""Implement the kernel language's vectors in NumPy. This is the meaning that a compiler must match."""
+"""Implement the kernel language's functions of vectors in NumPy. A compiler must match this meaning."""
 
+import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, TypeVar, overload
 
 import numpy as np
-import numpy.typing as npt
 
-Lanes = npt.NDArray[np.float32]
+from opdock.kernels.language.vector_types import (
+    IntVector,
+    Mask,
+    Vector,
+    exact_lanes,
+    float_lanes,
+    wrapped_lanes,
+)
 
-
-class Mask:
-    """The lane-by-lane result of comparing vectors. Combine masks with `&`, `|` and `~`, for `where`."""
-
-    __slots__ = ("lanes",)
-
-    def __init__(self, lanes: npt.NDArray[np.bool_]) -> None:
-        self.lanes = lanes
-
-    def __and__(self, other: "Mask") -> "Mask":
-        return Mask(self.lanes & other.lanes)
-
-    def __or__(self, other: "Mask") -> "Mask":
-        return Mask(self.lanes | other.lanes)
-
-    def __invert__(self) -> "Mask":
-        return Mask(~self.lanes)
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError("a comparison of vectors is neither true nor false; choose lanes with lang.where")
-
-    def __repr__(self) -> str:
-        return f"Mask({self.lanes.tolist()})"
+AnyVector = TypeVar("AnyVector", Vector, IntVector)
+STILL_A_SCALAR = "this needs a vector, but got a scalar; start the variable from block.splat"
 
 
-def lanes_of(value: "Vector | float") -> Any:
-    """Return a vector's lanes, or a scalar rounded to float32."""
-    return value.lanes if isinstance(value, Vector) else np.float32(float(value))
-
-
-def _arithmetic(
-    operation: np.ufunc, reflected: bool = False
-) -> Callable[["Vector", "Vector | float"], "Vector"]:
-    if reflected:
-        return lambda self, other: Vector(operation(lanes_of(other), self.lanes))
-    return lambda self, other: Vector(operation(self.lanes, lanes_of(other)))
-
-
-def _comparison(operation: np.ufunc) -> Callable[["Vector", Any], Any]:
-    return lambda self, other: Mask(operation(self.lanes, lanes_of(other)))
-
-
-class Vector:
-    """A SIMD value of `block.width` float32 lanes. A scalar operand is rounded to float32 first."""
-
-    __slots__ = ("lanes",)
-
-    def __init__(self, lanes: Lanes) -> None:
-        self.lanes = lanes
-
-    __add__ = _arithmetic(np.add)
-    __sub__ = _arithmetic(np.subtract)
-    __mul__ = _arithmetic(np.multiply)
-    __truediv__ = _arithmetic(np.divide)
-    __radd__ = _arithmetic(np.add, reflected=True)
-    __rsub__ = _arithmetic(np.subtract, reflected=True)
-    __rmul__ = _arithmetic(np.multiply, reflected=True)
-    __rtruediv__ = _arithmetic(np.divide, reflected=True)
-    __lt__ = _comparison(np.less)
-    __le__ = _comparison(np.less_equal)
-    __gt__ = _comparison(np.greater)
-    __ge__ = _comparison(np.greater_equal)
-    __eq__ = _comparison(np.equal)
-    __ne__ = _comparison(np.not_equal)
-
-    def __neg__(self) -> "Vector":
-        return Vector(-self.lanes)
-
-    def __abs__(self) -> "Vector":
-        return Vector(np.abs(self.lanes))
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError("a vector is neither true nor false; choose lanes with lang.where")
-
-    def __repr__(self) -> str:
-        return f"Vector({self.lanes.tolist()})"
-
-
-def _operands(*values: Vector | float) -> list[Any]:
+def _operands(*values: object) -> list[Any]:
+    # The IR refuses a scalar beforehand, unless it is in a variable that holds a vector on other paths.
     if not any(isinstance(value, Vector) for value in values):
-        raise TypeError(
-            "this function of lang needs a vector; make one with block.splat, "
-            "or for scalars use Python's operators and math"
-        )
-    return [lanes_of(value) for value in values]
+        raise TypeError(STILL_A_SCALAR)
+    return [float_lanes(value) for value in values]
+
+
+def vector_lanes(value: object) -> Any:
+    """Return the lanes of a vector of either kind, or raise `TypeError` for a scalar."""
+    return value.lanes if isinstance(value, IntVector) else _operands(value)[0]
+
+
+def _are_integers(*values: object) -> bool:
+    return any(isinstance(value, IntVector) for value in values)
 
 
 def fma(a: Vector | float, b: Vector | float, c: Vector | float, /) -> Vector:
@@ -127,7 +67,13 @@ def _larger(a: Any, b: Any) -> Any:
     return np.where((a > b) | (a != a), a, b)
 
 
-def maximum(a: Vector | float, b: Vector | float, /) -> Vector:
+@overload
+def maximum(a: IntVector, b: IntVector | int, /) -> IntVector: ...
+@overload
+def maximum(a: int, b: IntVector, /) -> IntVector: ...
+@overload
+def maximum(a: Vector | float, b: Vector | float, /) -> Vector: ...
+def maximum(a: Any, b: Any, /) -> Any:
     """Take the larger value in each lane.
 
     Args:
@@ -140,10 +86,18 @@ def maximum(a: Vector | float, b: Vector | float, /) -> Vector:
     Raises:
         TypeError: If neither is a vector.
     """
+    if _are_integers(a, b):
+        return IntVector(np.maximum(exact_lanes(a), exact_lanes(b)))
     return Vector(_larger(*_operands(a, b)))
 
 
-def minimum(a: Vector | float, b: Vector | float, /) -> Vector:
+@overload
+def minimum(a: IntVector, b: IntVector | int, /) -> IntVector: ...
+@overload
+def minimum(a: int, b: IntVector, /) -> IntVector: ...
+@overload
+def minimum(a: Vector | float, b: Vector | float, /) -> Vector: ...
+def minimum(a: Any, b: Any, /) -> Any:
     """Take the smaller value in each lane.
 
     Args:
@@ -156,11 +110,19 @@ def minimum(a: Vector | float, b: Vector | float, /) -> Vector:
     Raises:
         TypeError: If neither is a vector.
     """
+    if _are_integers(a, b):
+        return IntVector(np.minimum(exact_lanes(a), exact_lanes(b)))
     left, right = _operands(a, b)
     return Vector(np.where((left < right) | (left != left), left, right))
 
 
-def where(mask: Mask, a: Vector | float, b: Vector | float, /) -> Vector:
+@overload
+def where(mask: Mask, a: IntVector, b: IntVector | int, /) -> IntVector: ...
+@overload
+def where(mask: Mask, a: int, b: IntVector, /) -> IntVector: ...
+@overload
+def where(mask: Mask, a: Vector | float, b: Vector | float, /) -> Vector: ...
+def where(mask: Mask, a: Any, b: Any, /) -> Any:
     """Choose between two values in each lane.
 
     Args:
@@ -169,14 +131,17 @@ def where(mask: Mask, a: Vector | float, b: Vector | float, /) -> Vector:
         b: A vector or a scalar.
 
     Returns:
-        A vector with `a` in the lanes where the mask is true, and `b` in the others.
+        A vector with `a` in the lanes where the mask is true, and `b` in the others. It is an integer
+        vector only if one of the two is.
 
     Raises:
         TypeError: If `mask` is no `Mask`.
     """
     if not isinstance(mask, Mask):
         raise TypeError("lang.where takes a comparison of vectors first; for scalars use `if`")
-    return Vector(np.where(mask.lanes, lanes_of(a), lanes_of(b)))
+    if _are_integers(a, b):
+        return IntVector(np.where(mask.lanes, wrapped_lanes(a), wrapped_lanes(b)))
+    return Vector(np.where(mask.lanes, float_lanes(a), float_lanes(b)))
 
 
 def sqrt(x: Vector, /) -> Vector:
@@ -192,6 +157,36 @@ def sqrt(x: Vector, /) -> Vector:
         TypeError: If the argument is no vector.
     """
     return Vector(np.sqrt(*_operands(x)))
+
+
+def floor(x: Vector, /) -> Vector:
+    """Round each lane down to a whole number.
+
+    Args:
+        x: A vector.
+
+    Returns:
+        The exact results, as floats.
+
+    Raises:
+        TypeError: If the argument is no vector.
+    """
+    return Vector(np.floor(*_operands(x)))
+
+
+def round(x: Vector, /) -> Vector:
+    """Round each lane to the nearest whole number, and a half to the even one.
+
+    Args:
+        x: A vector.
+
+    Returns:
+        The exact results, as floats.
+
+    Raises:
+        TypeError: If the argument is no vector.
+    """
+    return Vector(np.rint(*_operands(x)))
 
 
 def power_of_two(n: Vector, /) -> Vector:
@@ -212,7 +207,7 @@ def power_of_two(n: Vector, /) -> Vector:
     return Vector(((exponent + np.float32(12583039.0)).view(np.uint32) << 23).view(np.float32))
 
 
-def interleave(a: Vector, b: Vector, /) -> tuple[Vector, Vector]:
+def interleave(a: AnyVector, b: AnyVector, /) -> tuple[AnyVector, AnyVector]:
     """Alternate the lanes of two vectors, as `a[0], b[0], a[1], b[1]` and so on.
 
     Args:
@@ -225,10 +220,48 @@ def interleave(a: Vector, b: Vector, /) -> tuple[Vector, Vector]:
     Raises:
         TypeError: If either is no vector.
     """
-    if not isinstance(a, Vector) or not isinstance(b, Vector):
-        raise TypeError("lang.interleave takes two vectors; make one of a scalar with block.splat")
-    low, high = np.stack([a.lanes, b.lanes], axis=1).reshape(2, -1)
-    return Vector(low), Vector(high)
+    low, high = np.stack([vector_lanes(a), vector_lanes(b)], axis=1).reshape(2, -1)
+    return type(a)(low), type(a)(high)
+
+
+def shift_lanes(x: AnyVector, distance: int, fill: float = 0, /) -> AnyVector:
+    """Move each lane to a higher number, or to a lower one. Any scan across lanes can be built from this.
+
+    Args:
+        x: A vector.
+        distance: How far each lane moves up. It may be negative, and as large as you like.
+        fill: The value of the lanes that nothing moves into.
+
+    Returns:
+        The vector whose lane `i` is `x[i - distance]`, or else `fill`.
+
+    Raises:
+        TypeError: If `x` is no vector.
+    """
+    lanes = vector_lanes(x)
+    width = len(lanes)
+    padding = np.full(width, wrapped_lanes(fill) if _are_integers(x) else float_lanes(fill))
+    start = width - max(-width, min(operator.index(distance), width))
+    return type(x)(np.concatenate([padding, lanes, padding])[start : start + width])
+
+
+def cumsum_lanes(x: AnyVector, /) -> AnyVector:
+    """Add up the lanes so far, by adding to each the lane 1 before it, then 2 before it, then 4 and so on.
+
+    Args:
+        x: A vector.
+
+    Returns:
+        The vector whose lane `i` is the sum of lanes 0 to `i`.
+
+    Raises:
+        TypeError: If the argument is no vector.
+    """
+    sums, distance = vector_lanes(x).copy(), 1
+    while distance < len(sums):
+        sums[distance:] = sums[distance:] + sums[:-distance]
+        distance *= 2
+    return type(x)(sums)
 
 
 def _reduce_pairwise(lanes: Any, combine: Callable[[Any, Any], Any]) -> float:
@@ -238,22 +271,32 @@ def _reduce_pairwise(lanes: Any, combine: Callable[[Any, Any], Any]) -> float:
     return float(lanes[0])
 
 
-def sum_lanes(x: Vector, /) -> float:
+@overload
+def sum_lanes(x: Vector, /) -> float: ...
+@overload
+def sum_lanes(x: IntVector, /) -> int: ...
+def sum_lanes(x: Vector | IntVector, /) -> float:
     """Add up a vector's lanes in float32, by adding the upper half to the lower until one is left.
 
     Args:
         x: A vector.
 
     Returns:
-        The sum.
+        The sum. That of an integer vector is an exact integer.
 
     Raises:
         TypeError: If the argument is no vector.
     """
-    return _reduce_pairwise(_operands(x)[0], np.add)
+    if isinstance(x, IntVector):
+        return int(x.lanes.sum(dtype=np.int64))
+    return _reduce_pairwise(vector_lanes(x), np.add)
 
 
-def max_lanes(x: Vector, /) -> float:
+@overload
+def max_lanes(x: Vector, /) -> float: ...
+@overload
+def max_lanes(x: IntVector, /) -> int: ...
+def max_lanes(x: Vector | IntVector, /) -> float:
     """Find the largest of a vector's lanes.
 
     Args:
@@ -265,4 +308,4 @@ def max_lanes(x: Vector, /) -> float:
     Raises:
         TypeError: If the argument is no vector.
     """
-    return _reduce_pairwise(_operands(x)[0], _larger)
+    return int(x.lanes.max()) if isinstance(x, IntVector) else _reduce_pairwise(vector_lanes(x), _larger)

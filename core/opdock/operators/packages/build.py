@@ -12,7 +12,7 @@ from opdock.kernels.binaries.files import BIN_SUFFIX, JSON_SUFFIX, WRITABLE_BY_O
 from opdock.kernels.binaries.manifest import FunctionRecord, Manifest, SourceRecord, TargetRecord
 from opdock.kernels.binaries.values import KernelBinary, plain_name, sha256
 from opdock.kernels.host.ext_info import DTYPE_CODES
-from opdock.kernels.language.memset import fill_pattern, memset_source
+from opdock.kernels.memset import fill_pattern, memset_source
 from opdock.operators.calls import Call
 from opdock.operators.host_code import Offer, load_host_code, read_source
 from opdock.operators.op_types import OP_TYPES
@@ -159,7 +159,7 @@ class _PackageWriter:
                     "parameters": [
                         {
                             "dtype": written_dtype(argument.dtype),
-                            "init_value": function.atomic_clean[argument.name],
+                            "init_value": json.loads(function.to_json())["atomicClean"][argument.name],
                         }
                         if argument.name in function.atomic_clean
                         else None
@@ -167,7 +167,7 @@ class _PackageWriter:
                     ],
                     "sourceName": function.name,
                     "sourceId": function.source_id,
-                    "arguments": [argument.model_dump(mode="json") for argument in function.arguments],
+                    "arguments": [json.loads(argument.to_json()) for argument in function.arguments],
                 }
                 for function in functions
             ],

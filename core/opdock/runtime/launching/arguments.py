@@ -2,7 +2,7 @@
 
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
@@ -64,12 +64,37 @@ def checked_config(config: LaunchConfig | None) -> LaunchConfig:
     return config or DEFAULT_CONFIG
 
 
-def pack(kernel: KernelCode, args: Sequence[Any], buffer_type: type[Buffer]) -> Arguments:
-    if len(args) != len(kernel.parameters):
-        names = ", ".join(name for name, _ in kernel.parameters)
+def by_position(kernel: KernelCode, args: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
+    """Return a launch's arguments with those that were given by name, and the defaults before them."""
+    names = [parameter.name for parameter in kernel.parameters if not parameter.shape_of]
+    if wrong := [name for name in keywords if name not in names[len(args) :]]:
+        problem = "twice" if wrong[0] in names else "which it does not have"
         raise ArgumentError(
-            f"kernel {kernel.name} got {len(args)} arguments; it takes {len(kernel.parameters)}: {names}"
+            f"kernel {kernel.name} got the argument {wrong[0]}, {problem}; it takes {', '.join(names)}"
         )
+    given = {**kernel.defaults, **keywords}
+    if len(args) > len(names) or any(name not in given for name in names[len(args) :]):
+        raise ArgumentError(
+            f"kernel {kernel.name} got {len(args) + len(keywords)} arguments; "
+            f"it takes {len(names)}: {', '.join(names)}"
+        )
+    return *args, *(given[name] for name in names[len(args) :])
+
+
+def completed(kernel: KernelCode, args: Sequence[Any]) -> Sequence[Any]:
+    """Return a value for every parameter: the arguments, the defaults, and any shapes."""
+    parameters = kernel.parameters
+    if len(args) == len(parameters) and not (parameters and parameters[-1].shape_of):
+        return args
+    args = by_position(kernel, args, {})
+    by_name = dict(zip((parameter.name for parameter in parameters), args, strict=False))
+    buffers = (by_name[parameter.shape_of or ""] for parameter in parameters[len(args) :])
+    return *args, *((len(x),) if isinstance(x, tuple) else getattr(x, "shape", ()) for x in buffers)
+
+
+def pack(kernel: KernelCode, args: Sequence[Any], buffer_type: type[Buffer]) -> Arguments:
+    """Check and pack a launch's arguments, which are by position."""
+    args = completed(kernel, args)
     # A model packs a few launches for each new size, so plain integers and tuples take the shortest way.
     layout = kernel.layout
     words: list[float] = []
@@ -99,6 +124,9 @@ def pack(kernel: KernelCode, args: Sequence[Any], buffer_type: type[Buffer]) -> 
                 float(value if isinstance(value, float | np.floating) else _integer(kernel, parameter, value))
             )
             dtypes.append(FLOAT64)
+        elif kind is ParameterKind.BOOL and isinstance(value, bool | np.bool_):
+            words.append(int(value))
+            dtypes.append(INT64)
         else:
             raise _mismatch(kernel, parameter, value)
     return Arguments(
@@ -137,7 +165,11 @@ def _integer(kernel: KernelCode, parameter: Parameter, value: Any) -> int:
 
 
 def _mismatch(kernel: KernelCode, parameter: Parameter, value: object) -> ArgumentError:
-    wanted = {ParameterKind.INT: "an integer that fits 64 bits", ParameterKind.FLOAT: "a number"}
+    wanted = {
+        ParameterKind.INT: "an integer that fits 64 bits",
+        ParameterKind.FLOAT: "a number",
+        ParameterKind.BOOL: "True or False",
+    }
     shown = repr(value) if isinstance(value, Real) else f"of type {type_name(value)}"
     return ArgumentError(
         f"argument {parameter.name} of kernel {kernel.name} is {shown}; its kind is {parameter.kind.value}, "

@@ -133,7 +133,7 @@ class Function:
         by_slot = {slot: tensor.dtype for slot, tensor in given.items()}
         by_slot |= {slot: np.dtype(dtype) for slot, _, dtype in inline}
         dtypes: list[np.dtype[Any]] = [
-            INT64 if kind is ParameterKind.INT else FLOAT64 for _, kind in self._code.parameters
+            FLOAT64 if kind is ParameterKind.FLOAT else INT64 for _, kind in self._code.parameters
         ]
         for slot in self._slots():
             dtypes[slot.position] = by_slot[slot.offset]

@@ -1,7 +1,7 @@
 """The one road from a loaded kernel and its packed arguments to the commands of an executable."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -28,6 +28,7 @@ from opdock.runtime.launching.arguments import (
     WORD,
     Arguments,
     Slot,
+    by_position,
     checked_block_dim,
     checked_config,
     pack,
@@ -173,16 +174,8 @@ def executable_of(
     return Executable(context, commands, launches.cleans)
 
 
-def launch_kernel(
-    device: DeviceBase,
-    timeline: Timeline,
-    kernel: Launchable,
-    args: Sequence[Any],
-    block_dim: int,
-    config: LaunchConfig | None,
-) -> None:
-    """Do what `Device.launch` says. The kernel's numbers are run-time scalars, and so may vary freely."""
-    context, config = device._context, checked_config(config)
+def code_of(kernel: Launchable) -> KernelCode:
+    """Return the code of what a user has given as a kernel with blocks."""
     if isinstance(kernel, HostKernel):
         raise ArgumentError(
             f"{kernel!r} has no blocks; give it to an operator's implement_on_host, "
@@ -190,8 +183,32 @@ def launch_kernel(
         )
     if not hasattr(kernel, "code"):
         raise ArgumentError(f"{kernel!r} is not a kernel; put @od.kernel on its definition")
-    code = kernel.code()
+    return kernel.code()
+
+
+def kernel_listing(
+    device: DeviceBase, kernel: Launchable, args: Sequence[Any], keywords: Mapping[str, Any], stage: str
+) -> str:
+    """Do what `Device.inspect` says."""
+    code = code_of(kernel)
+    dtypes = pack(code, by_position(code, args, keywords), Tensor).dtypes
+    return device._context.binaries.resolver.listing(FunctionSource(code, dtypes), stage)
+
+
+def launch_kernel(
+    device: DeviceBase,
+    timeline: Timeline,
+    kernel: Launchable,
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    block_dim: int,
+    config: LaunchConfig | None,
+) -> None:
+    """Do what `Device.launch` says. The kernel's numbers are run-time scalars, and so may vary freely."""
+    context, config = device._context, checked_config(config)
+    code = code_of(kernel)
     block_dim = checked_block_dim(context.info, code, block_dim)
+    args = by_position(code, args, keywords) if keywords else args
     arguments = pack(code, args, Tensor)
     tensors = [
         owned(device, args[at], f"argument {code.parameters[at].name}") for at, _, _ in arguments.slots

@@ -199,6 +199,16 @@ class BinaryStore:
             )
         return loaded
 
+    def start(self) -> None:
+        """Start the backend's own code now, and not as the first binary is loaded."""
+        if self.toolchain and not self._is_started:
+            shielded(self._start_in_turn, self.toolchain)
+
+    def _start_in_turn(self, toolchain: Toolchain) -> None:
+        with self.lock:
+            if not self._is_closed:
+                self._start(toolchain)
+
     def _start(self, toolchain: Toolchain) -> None:
         if not self._is_started:
             for name, image in self.runtime().items():

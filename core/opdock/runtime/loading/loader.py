@@ -8,7 +8,7 @@ import numpy as np
 
 from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
 from opdock.kernels.binaries.values import KernelTask
-from opdock.kernels.language.memset import fill_pattern, memset_source
+from opdock.kernels.memset import fill_pattern, memset_source
 from opdock.plugin import CoreType, FunctionSource
 from opdock.runtime.loading.binary_store import LoadedBinary
 from opdock.runtime.loading.handles import KernelHandle

@@ -1,6 +1,8 @@
 """Where the binary of a kernel comes from: a package, a kernel store, or the backend's compiler."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 from opdock.kernels.binaries.prebuilt import PrebuiltBinaries
 from opdock.kernels.binaries.values import (
@@ -11,7 +13,14 @@ from opdock.kernels.binaries.values import (
     sha256,
     source_id,
 )
-from opdock.plugin import ArgumentError, FunctionSource, KernelCode, UnsupportedError
+from opdock.plugin import (
+    PYTHON_FORM,
+    ArgumentError,
+    FunctionSource,
+    KernelCode,
+    LanguagePart,
+    UnsupportedError,
+)
 from opdock.runtime.driver.connection import Connection
 from opdock.runtime.support.interrupts import shielded
 from opdock.runtime.support.weak import WeakValues
@@ -27,6 +36,9 @@ class BinaryResolver:
         self._backend = connection.backend
         self._toolchain = connection.toolchain
         self._kernel_forms = connection.backend.load().kernel_forms
+        self._language_parts = frozenset(connection.backend.load().language_parts)
+        is_whole = self._language_parts >= {*LanguagePart}
+        self._leaves_lowering_to_toolchain = is_whole and getattr(self._toolchain, "lowers_kernels", False)
         self._vector_width = connection.info.vector_width
         self._built: WeakValues[str, KernelBinary] = WeakValues()
 
@@ -77,6 +89,8 @@ class BinaryResolver:
         digest = sha256(repr(content).encode())
         if binary := self._built.get(digest):
             return binary
+        for source in sources.values():
+            self._require_runnable(source)
         name, toolchain = plain_name(name), self._toolchain
         if toolchain:
             # An interrupt inside a compiler, or inside its imports, can break it for good.
@@ -98,17 +112,67 @@ class BinaryResolver:
         self._built[digest] = binary = self._built.get(digest) or binary  # another thread's may be first
         return binary
 
+    @property
+    def compiles_ahead(self) -> bool:
+        """Whether the toolchain has the optional method `compile_ahead`."""
+        return hasattr(self._toolchain, "compile_ahead")
+
+    def compile_ahead(self, binaries: Iterable[Mapping[int, FunctionSource]]) -> AbstractContextManager[None]:
+        """Return a context in which the toolchain works on binaries that `build` will soon be asked for."""
+        toolchain: Any = self._toolchain
+        by_symbol = [{_symbol(key, source): source for key, source in sorted(x.items())} for x in binaries]
+        context: AbstractContextManager[None] = shielded(
+            self._backend.guarded, "toolchain", toolchain.compile_ahead, by_symbol
+        )
+        return context
+
+    def listing(self, source: FunctionSource, stage: str) -> str:
+        """Return a kernel's IR as text, or what the toolchain makes of the kernel at a stage of its own."""
+        kernel = source.kernel
+        stages: Mapping[str, Callable[..., str]] = getattr(self._toolchain, "listings", dict)()
+        if kernel.form != PYTHON_FORM:
+            raise UnsupportedError(
+                f"kernel {kernel.name} has the form {kernel.form!r}; inspect an @od.kernel"
+            )
+        if stage == "ir":
+            return str(kernel.body.lower(source.dtypes, self._vector_width))
+        if stage not in [*stages]:
+            raise UnsupportedError(
+                f"backend {self._backend.name!r} has no stage {stage!r}; "
+                f"choose from {['ir', *stages]}, or open a backend that compiles kernels"
+            )
+        self._require_runnable(source)
+        return str(shielded(self._backend.guarded, "toolchain", stages[stage], {_symbol(0, source): source}))
+
+    def _require_runnable(self, source: FunctionSource) -> None:
+        """Refuse an `@od.kernel` that is invalid, or that needs a part of the language which is lacking."""
+        kernel = source.kernel
+        if kernel.form != PYTHON_FORM or self._leaves_lowering_to_toolchain:
+            return
+        for part, location in kernel.body.summary(source.dtypes, self._vector_width).parts.items():
+            if part not in self._language_parts:
+                raise UnsupportedError(
+                    f"{location}: kernel {kernel.name} needs the part {part.value!r} of the kernel language, "
+                    f"which backend {self._backend.name!r} does not run; "
+                    "write the kernel without it, or choose another backend"
+                )
+
     def _described(self, key: int, source: FunctionSource) -> BinaryFunction:
         kernel = source.kernel
         return BinaryFunction(
             name=kernel.name,
-            symbol=f"opdock_{plain_name(kernel.name)}_{int(key)}",
+            symbol=_symbol(key, source),
             tiling_key=int(key),
             parameters=kernel.parameters,
             dtypes=source.dtypes,
             atomic_clean=kernel.atomic_clean,
+            defaults=kernel.defaults,
             source_id=source_id(source, self._vector_width),
         )
+
+
+def _symbol(key: int, source: FunctionSource) -> str:
+    return f"opdock_{plain_name(source.kernel.name)}_{int(key)}"
 
 
 def _compiled_already(source: FunctionSource) -> Found:

@@ -1,0 +1,1 @@
+"""Turn a kernel's IR into LLVM assembly, and that into an object file. None of this needs Numba."""
