@@ -88,7 +88,7 @@ def _signature(entry: Entry) -> str:
     inputs, outputs = (", ".join(map(slot, slots)) for slots in (entry.inputs, entry.outputs))
     attrs = "".join(f", {attr.name}={attr.value!r}" for attr in entry.attrs or () if attr.value is not None)
     modes = ",".join(mode.text for mode in entry_modes(entry))
-    return f"({inputs}) -> {outputs}; {modes}, deterministic {entry.deterministic}{attrs}"
+    return f"({inputs}) -> {outputs or 'none'}; {modes}, deterministic {entry.deterministic}{attrs}"
 
 
 def _describe_index(path: Path, document: Any) -> Lines:

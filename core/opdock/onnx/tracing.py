@@ -119,6 +119,7 @@ class Trace:
     def lowered(self, node: Node, values: list[Value | None]) -> Lowered:
         """Lower a node by the user's operator, its function, our rule, ONNX's function or a fallback."""
         if op := node.operator:
+            op = op._on_copies or op  # weights, inputs and values that other nodes read must not change
             if op._definition.shape_kind == ShapeKind.INPUT_SHAPES:
                 return call(op, *values, **node.attrs)
             return deferred_operator(node, op, **node.attrs)

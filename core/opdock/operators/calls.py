@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opdock.operators.definition import Definition
-from opdock.plugin import ArgumentError, OpImplMode, Status, TensorSpec
+from opdock.plugin import ArgumentError, OpImplMode, ParameterKind, Status, TensorSpec
 
 NEAREST_SHOWN = 3
 
@@ -43,6 +43,16 @@ class Call(NamedTuple):
         """A mode for which no other may stand in."""
         mode = self.preference.mode
         return self.formula_mode or (mode if mode == OpImplMode.HIGH_PRECISION else None)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether any output, or any input that it updates, has an element."""
+        written = *self.outputs, *self.definition.updated(self.inputs).values()
+        return not all(0 in spec.shape for spec in written)
+
+    def access_to(self, position: int) -> ParameterKind:
+        """Return how the call as a whole uses one of its inputs."""
+        return ParameterKind.INOUT if position in self.definition.updates else ParameterKind.IN
 
     def __str__(self) -> str:
         return self.definition.describe(self.inputs)

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from opdock.kernels import HostKernel, HostTask, KernelTask
 from opdock.operators.calls import Call
 from opdock.operators.definition import Array
@@ -103,7 +101,7 @@ def formula_as_kernel(context: Context, call: Call, config: LaunchConfig) -> Pre
     inputs = [operand(OpIOType.INPUT, i, spec) for i, spec in enumerate(call.inputs) if spec]
     outputs = [operand(OpIOType.OUTPUT, i, spec) for i, spec in enumerate(call.outputs)]
     parameters = (
-        *(Parameter(f"input {operand.position}", ParameterKind.IN) for operand in inputs),
+        *(Parameter(f"input {operand.position}", call.access_to(operand.position)) for operand in inputs),
         *(Parameter(f"output {operand.position}", ParameterKind.OUT) for operand in outputs),
     )
     op_type = call.definition.op_type
@@ -138,7 +136,14 @@ def on_host(
 
     kernel = kernel or HostKernel(op_type, formula)
     host = HostLaunch(
-        op_type, kernel, call.inputs, call.outputs, call.attrs, definition.shape_kind, is_fallback
+        op_type,
+        kernel,
+        call.inputs,
+        call.outputs,
+        call.attrs,
+        definition.shape_kind,
+        is_fallback,
+        updates=definition.updates,
     )
     task = KernelTask(op_type, core_type=CoreType.AI_CPU)
     return PreparedCall(context, call, config, host=host, core_type=CoreType.AI_CPU, tasks=(task,))
@@ -157,6 +162,8 @@ def _buffers(call: Call, operands: Sequence[tuple[Any, ParameterKind]]) -> list[
         spec: Any
         if given.io_type is _INPUT:
             number, spec = given.position - inputs[: given.position].count(None), inputs[given.position]
+            if access is ParameterKind.OUT:  # an update keeps the elements that it does not write
+                access = ParameterKind.INOUT
         elif given.io_type is _OUTPUT:
             number, spec = first_output + given.position, call.outputs[given.position]
         else:
@@ -184,7 +191,10 @@ def _executable(
         workspace = [BufferRef(len(read) + len(written), 0, workspace_size, ParameterKind.OUT, 1)]
         commands[0].begins_operator = (*read, *written, *(workspace if workspace_size else []))
         commands[-1].completes = tuple(written) if call.definition.knows_shapes_beforehand else ()
+        if workspace_size and not written:  # an empty span still tells the observer where the operator ends
+            commands[-1].completes = (workspace[0]._replace(nbytes=0),)
     if config.dump:
+        outputs = dump.with_updated(inputs, outputs, call.definition.updates)
         commands = dump.with_dump(context, call.definition.op_type, commands, inputs, outputs)
     return Executable(context, commands, launches.cleans)
 
@@ -194,10 +204,10 @@ def _flat_formula(call: Call) -> Callable[..., None]:
 
     def formula(*buffers: Array) -> None:
         remaining = iter(buffers)
-        # broadcast_to gives a read-only view, so a formula cannot change its inputs.
-        inputs = [
-            spec and np.broadcast_to(next(remaining).reshape(spec.shape), spec.shape) for spec in call.inputs
-        ]
+        inputs = [spec and next(remaining).reshape(spec.shape) for spec in call.inputs]
+        for position, array in enumerate(inputs):
+            if array is not None and position not in call.definition.updates:
+                array.flags.writeable = False  # of this view alone
         results = call.definition.compute(inputs, call.attrs, call.outputs, call.preference.mode)
         if len(results) > 1:  # a result may be a view of an input that an earlier output overwrites
             results = [result.copy() for result in results]

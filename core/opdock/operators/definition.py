@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from opdock.plugin.errors import is_interrupt
 from opdock.runtime.memory.transfers import Array as Array
 from opdock.runtime.tensors.specs import checked_dtype, checked_shape
 
-ShapeRule = Callable[..., TensorSpec | Sequence[TensorSpec]]
+ShapeRule = Callable[..., TensorSpec | Sequence[TensorSpec] | None]
+T = TypeVar("T")
 _CALL_OPTIONS = ("out", "stream", "impl_mode", "deterministic", "workspace", "config")
 
 
@@ -30,6 +31,7 @@ class Definition:
         shape_rule: ShapeRule,
         in_place: bool,
         shape_kind: ShapeKind,
+        updates: Sequence[str] = (),
     ) -> None:
         self.op_type = op_type
         self.type_id = OP_TYPES.add(op_type)
@@ -56,6 +58,13 @@ class Definition:
             raise ArgumentError(
                 f"{op_type} has a parameter named {clashes[0]}, as every call does; rename it"
             )
+        self.updates = self._positions_of_updates(updates)
+        """The positions of the inputs that a call changes in place, in rising order."""
+
+    def updated(self, inputs: Sequence[T | None]) -> dict[int, T]:
+        """Return those of a call's inputs that it changes, by position. An optional one may be absent."""
+        given = {position: inputs[position] for position in self.updates if position < len(inputs)}
+        return {position: value for position, value in given.items() if value is not None}
 
     def bind(
         self, inputs: Sequence[Any], keywords: Mapping[str, Any]
@@ -94,9 +103,12 @@ class Definition:
         return self.shape_kind <= ShapeKind.INPUT_VALUES
 
     def has_formula_of(self, other: "Definition") -> bool:
-        """Return whether two definitions have the same code, wherever each lies."""
-        ours, theirs = (inspect.unwrap(each.formulas[OpImplMode.DEFAULT]) for each in (self, other))
-        return _meaning(getattr(ours, "__code__", None)) == _meaning(getattr(theirs, "__code__", None))
+        """Return whether two definitions have the same code and updates, wherever each lies."""
+        return self.formula_code() == other.formula_code() and self.updates == other.updates
+
+    def formula_code(self, mode: OpImplMode | None = None) -> object:
+        """Return the parts of a formula's code that decide what it computes. None is the default mode."""
+        return _meaning(getattr(inspect.unwrap(self.formulas[mode or OpImplMode.DEFAULT]), "__code__", None))
 
     def formula_mode(self, modes: OpImplMode) -> OpImplMode | None:
         """Return the highest of these modes that has a formula of its own."""
@@ -116,7 +128,7 @@ class Definition:
         try:
             result = self._shape_rule(*given, **attrs)
             outputs = [result] if isinstance(result, TensorSpec) else list(result or ())
-            if not outputs or not all(isinstance(output, TensorSpec) for output in outputs):
+            if not (outputs or self.updates) or not all(isinstance(output, TensorSpec) for output in outputs):
                 raise ValueError(
                     f"its shape rule gave {result!r}; return an od.TensorSpec, or a list of them"
                 )
@@ -141,9 +153,24 @@ class Definition:
         outputs: Sequence[TensorSpec],
         mode: OpImplMode = OpImplMode.DEFAULT,
     ) -> list[Array]:
-        """Run the formula, and hold it to the shape rule."""
+        """Run the formula, and hold it to the shape rule. It changes the arrays of the updated inputs."""
         with np.errstate(all="ignore"):
-            result = self.formulas[self.formula_mode(mode) or OpImplMode.DEFAULT](*inputs, **attrs)
+            try:
+                result = self.formulas[self.formula_mode(mode) or OpImplMode.DEFAULT](*inputs, **attrs)
+            except ValueError as error:
+                if type(error) is not ValueError or "read-only" not in str(error):
+                    raise
+                raise ValueError(
+                    f"{error}; the formula of {self.op_type} may change only the inputs that it names in "
+                    "od.operator(..., updates=[...])"
+                ) from error
+            if not outputs:
+                if result is None or (isinstance(result, tuple) and not result):
+                    return []
+                raise ArgumentError(
+                    f"the formula of {self.op_type} returned a value, but its shape rule gave no output; "
+                    "change the updated inputs in place, as in cache[slots] = rows, and return nothing"
+                )
             arrays = [np.asarray(item) for item in (result if isinstance(result, tuple) else [result])]
             fits = [array.shape for array in arrays] == [output.shape for output in outputs]
             if len(arrays) != len(outputs) or (self.knows_shapes_beforehand and not fits):
@@ -160,6 +187,19 @@ class Definition:
 
     def describe(self, inputs: Iterable[TensorSpec | None]) -> str:
         return f"{self.op_type}({_listed(spec for spec in inputs if spec)})"
+
+    def _positions_of_updates(self, names: Sequence[str]) -> tuple[int, ...]:
+        if not isinstance(names, list | tuple) or not all(name in self.input_names for name in names):
+            raise ArgumentError(
+                f"updates of {self.op_type} is {names!r}; give a list of names of its formula's inputs, "
+                f"which are: {', '.join(self.input_names) or 'none'}"
+            )
+        if names and not self.knows_shapes_beforehand:
+            raise ArgumentError(
+                f"{self.op_type} has updates and the shape kind {self.shape_kind.name}, but an operator that "
+                "updates an input must know its shapes beforehand; split it into two operators"
+            )
+        return tuple(position for position, name in enumerate(self.input_names) if name in names)
 
     def _validated(self, attrs: dict[str, Any]) -> dict[str, Any]:
         # Not a cached_property: before Python 3.12 that has a lock, which a forked child may inherit held.

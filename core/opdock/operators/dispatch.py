@@ -39,7 +39,8 @@ def input_bindings(inputs: Sequence[Tensor | None]) -> list[Binding]:
 
 
 def unpacked(outputs: Sequence[Tensor]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    """Return the only output, a tuple of several, or None if there is none."""
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
 @dataclass(eq=False, slots=True)
@@ -70,20 +71,25 @@ class PreparedCall(CacheEntry):
     """The spec of each binding but the workspace."""
     sizes: list[int] = field(init=False)
     _input_count: int = field(init=False)
+    updated_bindings: dict[int, int] = field(init=False)
+    """The position of each input that it updates, by the number of that input's binding."""
     may_overwrite_any_input: bool = field(init=False)
     only_output_signature: str | None = field(init=False)
     """The signature of its output, if that one tensor is all that it needs beside its inputs."""
 
     def __post_init__(self) -> None:
-        definition, first = self.call.definition, self.call.outputs[0]
+        definition, inputs = self.call.definition, self.call.inputs
         self.specs = [spec for spec in (*self.call.inputs, *self.call.outputs) if spec]
         self.sizes = [spec.nbytes for spec in self.specs]
         self._input_count = len(self.specs) - len(self.call.outputs)
+        self.updated_bindings = {at - inputs[:at].count(None): at for at in definition.updated(inputs)}
         self.may_overwrite_any_input = definition.in_place and len(set(self.specs)) == 1
-        is_simple = self.executable and not (self.executable.cleans or self.workspace_size)
+        is_simple = self.executable and not (
+            self.executable.cleans or self.workspace_size or self.updated_bindings
+        )
         is_simple = is_simple and len(self.call.outputs) == 1 and definition.knows_shapes_beforehand
         self.only_output_signature = (
-            signature_of(self.context.session_id, first, False) if is_simple else None
+            signature_of(self.context.session_id, self.call.outputs[0], False) if is_simple else None
         )
         self.nbytes = self.executable.nbytes if self.executable else self.nbytes
 
@@ -178,7 +184,21 @@ class PreparedCall(CacheEntry):
         given = [None if x is None else owned(device, x, f"{role} {i}")._spec for i, x in enumerate(tensors)]
         if given != [*specs]:
             got, wanted = (", ".join(map(str, each)) for each in (given, specs))
-            raise self.call.refusal(f"got {got} as its {role}s; give {wanted}, or plan again")
+            raise self.call.refusal(f"got {got} as its {role}s; give {wanted or 'none'}, or plan again")
+
+    def check_updated(self, inputs: Sequence[Tensor | None]) -> None:
+        """Refuse an input that the call updates, if it is read-only or overlaps another input."""
+        definition = self.call.definition
+        for position, tensor in definition.updated(inputs).items():
+            name = definition.input_names[position]
+            if reason := tensor._allocation.read_only_because:
+                raise self.call.refusal(f"updates its input {name}, which {reason}")
+            written = tensor._region(ParameterKind.INOUT)
+            others = (x for at, x in enumerate(inputs) if x is not None and at != position and x.size)
+            if tensor.size and any(written.overlaps(other._region(ParameterKind.IN)) for other in others):
+                raise self.call.refusal(
+                    f"updates its input {name}, which overlaps another input; give a copy() of that one"
+                )
 
     def check_overlap(self, bindings: Sequence[Binding]) -> None:
         """Refuse an output that overlaps another tensor, unless it may be, and is, that very input."""
@@ -192,7 +212,8 @@ class PreparedCall(CacheEntry):
                 is_that_input = (
                     number < self._input_count and start == other_start and specs[number] == specs[written]
                 )
-                if sizes[number] and sizes[written] and not (is_that_input and self.call.definition.in_place):
+                may_share = self.call.definition.in_place and number not in self.updated_bindings
+                if sizes[number] and sizes[written] and not (is_that_input and may_share):
                     raise self.call.refusal(
                         "has an output that overlaps another of its tensors; give out= memory of its own"
                     )

@@ -13,6 +13,7 @@ from opdock.operators.definition import Definition, ShapeRule, spec_of
 from opdock.operators.dispatch import Outputs, input_bindings
 from opdock.operators.examples import Example
 from opdock.operators.keys import NoExactKeyError, exact_key
+from opdock.operators.on_copies import OnCopies
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.plan import Plan
 from opdock.operators.planner import Planner, call_on, device_of, require_inputs
@@ -46,6 +47,8 @@ class Operator:
     def __init__(self, definition: Definition, doc: str | None) -> None:
         self._definition = definition
         self.__doc__ = doc
+        self._on_copies = Operator(OnCopies(definition), doc) if definition.updates else None
+        """If it updates inputs, the operator that leaves them alone, and outputs their new values too."""
 
     @property
     def op_type(self) -> str:
@@ -109,6 +112,8 @@ class Operator:
                     prepared.check_overlap(bindings)
                 timeline.submit(executable, bindings)
                 return out
+        if prepared.updated_bindings:
+            prepared.check_updated(inputs)
         return prepared.submit(device, bindings, out, timeline)
 
     def plan(
@@ -172,16 +177,18 @@ class Operator:
             **attrs: The operator's attributes.
 
         Returns:
-            The output array, or a tuple of them.
+            The output array, or a tuple of them. If the operator updates inputs, it works on copies of those,
+            which follow the outputs. The given arrays then stay as they are.
 
         Raises:
             ArgumentError: If the operator does not take these inputs or attributes.
         """
-        given, attrs = self._definition.bind(inputs, attrs)
+        definition = (self._on_copies or self)._definition
+        given, attrs = definition.bind(inputs, attrs)
         arrays = [None if value is None else host_array(value) for value in given]
         specs = [None if array is None else spec_of(array) for array in arrays]
-        outputs = self._definition.infer(specs, attrs, lambda: arrays)
-        results = self._definition.compute(arrays, attrs, outputs, checked_mode(impl_mode))
+        outputs = definition.infer(specs, attrs, lambda: arrays)
+        results = definition.compute(arrays, attrs, outputs, checked_mode(impl_mode))
         return results[0] if len(results) == 1 else tuple(results)
 
     def prepack(self, name: str, weights: Tensor, **attrs: Any) -> Tensor:
@@ -309,7 +316,12 @@ def _is_entry(key: object, kernel: object) -> bool:
 
 
 def operator(
-    op_type: str, *, shape: ShapeRule, shape_kind: ShapeKind = ShapeKind.INPUT_SHAPES, in_place: bool = False
+    op_type: str,
+    *,
+    shape: ShapeRule,
+    shape_kind: ShapeKind = ShapeKind.INPUT_SHAPES,
+    in_place: bool = False,
+    updates: Sequence[str] = (),
 ) -> Callable[[Callable[..., Any]], Operator]:
     """Define an operator from its NumPy formula.
 
@@ -322,12 +334,15 @@ def operator(
         shape_kind: With INPUT_VALUES, `shape` takes the arrays themselves. With BOUNDED it returns upper
             bounds, and with COMPUTED only its dtypes count.
         in_place: Whether an output may be the very tensor that an input is.
+        updates: The names of the inputs that a call changes in place. The formula assigns to their elements,
+            and kernels may write them. If that is all it does, `shape` returns an empty list.
 
     Returns:
         A decorator that turns the formula into an `Operator`.
 
     Raises:
-        ArgumentError: If another module has defined the op type, or a parameter has a reserved name.
+        ArgumentError: If another module has defined the op type, a parameter has a reserved name, or
+            `updates` names no input or comes with a shape kind of BOUNDED or COMPUTED.
     """
     if shape_kind not in list(ShapeKind):
         raise ArgumentError(f"shape_kind is {shape_kind!r}; give an od.ShapeKind")
@@ -335,7 +350,7 @@ def operator(
 
     def define(formula: Callable[..., Any]) -> Operator:
         defined = Operator(
-            Definition(op_type, formula, shape, in_place, ShapeKind(shape_kind)), formula.__doc__
+            Definition(op_type, formula, shape, in_place, ShapeKind(shape_kind), updates), formula.__doc__
         )
         package = host_code.collector()
         owner, _ = _defined.get(op_type, (formula.__module__, None))

@@ -18,6 +18,7 @@ class Plan:
     def __init__(
         self, device: Device, prepared: PreparedCall, inputs: tuple[Tensor | None, ...], out: Outputs | None
     ) -> None:
+        prepared.check_updated(inputs)
         if prepared.host:  # all runs of one plan have one kernel id
             prepared = replace(prepared, host=prepared.host.planned(device._context))
         self._device = device
@@ -72,10 +73,11 @@ class Plan:
             stream: Where it goes, by default the device's default stream.
 
         Returns:
-            The output tensor, or a tuple of them.
+            The output tensor, a tuple of several, or None if the operator only updates its inputs.
 
         Raises:
-            ArgumentError: If a tensor does not fit the plan, or an output overlaps another tensor.
+            ArgumentError: If a tensor does not fit the plan, or one that is written is read-only or
+                overlaps another.
             CheckError: If a tensor was freed, or the workspace is too short.
         """
         device, prepared = self._device, self._prepared
@@ -87,6 +89,8 @@ class Plan:
             if inputs:
                 specs = prepared.call.inputs
                 prepared.require_specs(device, "input", inputs + (None,) * (len(specs) - len(inputs)), specs)
+                if prepared.updated_bindings:
+                    prepared.check_updated(inputs)
             uses_own_outputs = (
                 out is None and not (inputs and self._owns_outputs) and self._result is not None
             )

@@ -10,6 +10,7 @@ from opdock.operators.calls import Call, Preference, Verdict, in_short
 from opdock.operators.definition import Definition
 from opdock.operators.dispatch import PreparedCall
 from opdock.operators.keys import NoExactKeyError, exact_key, key_bytes
+from opdock.operators.on_copies import OnCopies, after_copies, original_call
 from opdock.operators.registry import registry_of, uses_host_kernel
 from opdock.plugin import ND, ArgumentError, LaunchConfig, OpImplMode, Status, UnsupportedError
 from opdock.plugin.modes import checked_deterministic, checked_mode
@@ -122,6 +123,8 @@ class Planner:
             raise call.refusal(
                 "got a block_offset or total_blocks; its tiling chooses the blocks, so leave those out"
             )
+        if isinstance(definition, OnCopies):
+            return after_copies(call, self._make(original_call(call), config))
         if _has_no_work(call):
             return commands.without_work(context, call, config)
         if choice := self.registry.select(call):
@@ -225,7 +228,7 @@ def preference_of(
 
 
 def _has_no_work(call: Call) -> bool:
-    return call.definition.knows_shapes_beforehand and all(0 in output.shape for output in call.outputs)
+    return call.definition.knows_shapes_beforehand and not call.has_work
 
 
 def _is_packed(call: Call) -> bool:

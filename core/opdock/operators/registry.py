@@ -9,6 +9,7 @@ import numpy as np
 from opdock.kernels import ShapeKind
 from opdock.operators.calls import Call, Mismatch, Verdict
 from opdock.operators.definition import Definition
+from opdock.operators.on_copies import OnCopies
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.selection import Candidates, Choice
 from opdock.plugin import ND, Format, Implementation, KernelCode, Launchable
@@ -145,6 +146,8 @@ class Registry:
         """Return the formats that are worth converting an input to if it never changes, the best first."""
         if self.is_overridden(definition, dtype):
             return [ND]  # packing would steer the call away from those kernels
+        if isinstance(definition, OnCopies):
+            return [ND]  # a copy that is updated becomes an output, and those are plain
         candidates = self._backends(definition).serving(dtype, attrs)
         return [*(i.formats[name] for i in candidates if list(i.formats) == [name]), ND]
 

@@ -54,9 +54,9 @@ def tile(
                 written.add(used.position)
             elif used.io_type is not _INPUT:
                 uses_workspace = True
-            elif access is not _IN:
+            elif access is not _IN and used.position not in call.definition.updates:
                 name = request.sources[request.key].kernel.name
-                raise _tiling_error(call, f"lets kernel {name} write an input; declare that parameter od.In")
+                raise _undeclared_write(call, name, used.position)
     for output in given.outputs:
         if output.position not in written and output.size:
             raise _tiling_error(
@@ -130,6 +130,16 @@ def operand(io_type: OpIOType, position: int, spec: TensorSpec) -> Operand:
     """Return what stands for a tensor of this spec in a tiling function."""
     shape, dtype, format = spec
     return Operand(io_type, position, shape, dtype, format, format.stored_size(shape) * dtype.itemsize)
+
+
+def _undeclared_write(call: Call, kernel_name: str, position: int) -> ArgumentError:
+    names = call.definition.input_names
+    name = names[position] if position < len(names) else f"number {position}"
+    return _tiling_error(
+        call,
+        f"lets kernel {kernel_name} write an input, {name}; declare that parameter od.In, "
+        "or name the input in od.operator(..., updates=[...])",
+    )
 
 
 def _tiling_error(call: Call, problem: str) -> ArgumentError:

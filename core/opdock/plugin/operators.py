@@ -144,7 +144,7 @@ class Implementation:
     kernels: Mapping[int, Launchable]
     """By tiling key. Each is loaded when a call first needs it."""
     tiling: TilingFunction
-    """Returns the launches, in order. Not called when every output is empty."""
+    """Returns the launches, in order. Not called when every output and updated input is empty."""
     dtypes: Collection[npt.DTypeLike] | None = None
     """The dtypes of the first input that it serves; None serves all."""
     formats: Mapping[str, Format] = field(default_factory=dict)

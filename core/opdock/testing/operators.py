@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
 from opdock import backends as installed
+from opdock.operators.agreement import as_tuple, require_agreement, result_names, results_of
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.operator import Operator
 from opdock.operators.plan import Plan
@@ -22,7 +23,6 @@ from opdock.plugin import (
     OpImplMode,
     Status,
     dtype_of,
-    kind_of,
 )
 from opdock.plugin.errors import is_interrupt
 from opdock.plugin.modes import checked_mode, each_mode
@@ -31,9 +31,6 @@ from opdock.runtime.memory.conversion import checked_array
 from opdock.testing.search import smallest_failure
 from opdock.testing.strategies import arrays, shapes
 
-TOLERANCES = {"bfloat16": 8e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
-"""The default rtol and atol, by dtype."""
-POISON = 0xFF  # NaN in every float dtype
 SHOWN_ELEMENTS = 20
 
 
@@ -214,11 +211,12 @@ class _Trial:
                 f"its formula raised {type(error).__name__}: {error}; mend the formula, refuse such calls "
                 "in the shape rule, or give strategies that draw none"
             ) from error
-        references = wanted if isinstance(wanted, tuple) else (wanted,)
-        self._compare(self._results(device, case), references)
-        if self._op._definition.in_place and len(references) == 1:
+        references, definition = as_tuple(wanted), self._op._definition
+        self._compare(case, self._results(device, case), references)
+        updated = definition.updated(case.inputs)
+        if definition.in_place and len(references) - len(updated) == 1:
             for number, array in enumerate(case.inputs):
-                if array is not None and spec_of(array) == spec_of(references[0]):
+                if array is not None and number not in updated and spec_of(array) == spec_of(references[0]):
                     self._compare_in_place(device, case, number, references)
 
     def _compare_in_place(
@@ -227,7 +225,8 @@ class _Trial:
         tensors = [None if array is None else device.tensor(array) for array in case.inputs]
         try:
             result = self._op(*tensors, out=tensors[number], impl_mode=case.mode, **case.attrs)
-            self._compare([result.numpy()], references)
+            written = result, *self._op._definition.updated(tensors).values()
+            self._compare(case, [tensor.numpy() for tensor in written], references)
         except CheckError as error:
             raise CheckError(f"with input {number} as out=, {error}") from None
 
@@ -235,13 +234,7 @@ class _Trial:
         tensors = [None if array is None else device.tensor(array) for array in case.inputs]
         plan = self._op.plan(*tensors, impl_mode=case.mode, **case.attrs)
         self._count(plan)
-        # Else recycled memory might hold the right answer.
-        workspace = device.empty(plan.workspace_size, np.uint8)
-        for tensor in (*plan._outputs, workspace):
-            device.memset(tensor, POISON)
-        results = plan.run(workspace=workspace)
-        device.synchronize()
-        return [tensor.numpy() for tensor in (results if isinstance(results, tuple) else [results])]
+        return results_of(plan)
 
     def _count(self, plan: Plan) -> None:
         prepared = plan._prepared
@@ -252,29 +245,9 @@ class _Trial:
             or (prepared.host and prepared.host.kernel is self._op._definition.host_kernel)
         )
 
-    def _compare(self, results: Sequence[Array], references: Sequence[Array]) -> None:
-        for number, (got, wanted) in enumerate(zip(results, references, strict=True)):
-            if spec_of(got) != spec_of(wanted):
-                raise CheckError(
-                    f"output {number} is {spec_of(got)}, but the formula gives {spec_of(wanted)}"
-                )
-            agrees = got == wanted
-            if kind_of(got.dtype) == "f":
-                rtol, atol = (
-                    TOLERANCES[got.dtype.name] if given is None else given
-                    for given in (self._rtol, self._atol)
-                )
-                if self._atol is None and got.itemsize == 2:  # else zeros would pass for a long softmax
-                    atol *= float(np.clip(np.abs(wanted[np.isfinite(wanted)]).max(initial=0), 1e-5, 1))
-                agrees = np.isclose(
-                    got.astype(np.float64), wanted.astype(np.float64), rtol, atol, equal_nan=True
-                )
-            if wrong := np.argwhere(~np.asarray(agrees)).tolist():
-                first = tuple(wrong[0])
-                raise CheckError(
-                    f"output {number} differs from the formula in {len(wrong)} of {got.size} elements; "
-                    f"at {list(first)} it is {got[first]}, not {wanted[first]}"
-                )
+    def _compare(self, case: _Case, results: Sequence[Array], references: Sequence[Array]) -> None:
+        names = result_names(self._op._definition, case.inputs, len(references))
+        require_agreement(names, results, references, self._rtol, self._atol)
 
 
 def _shown(array: Array) -> str:

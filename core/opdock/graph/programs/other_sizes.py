@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from opdock.kernels import ShapeKind
 from opdock.operators.calls import Call
+from opdock.operators.on_copies import original_call
 from opdock.operators.planner import Planner
 from opdock.operators.selection import Choice
 from opdock.operators.tiling import tile
@@ -35,7 +36,7 @@ def load_kernels_for_other_sizes(planner: Planner, handle: KernelHandle) -> None
     They are taken from the model's own store or packages if those have them, and else compiled.
     """
     assert planner._loader
-    calls = [prepared.call for _, prepared in planner.prepared_calls.items() if prepared.implementation]
+    calls = [original_call(each.call) for _, each in planner.prepared_calls.items() if each.implementation]
     loader = planner._loader._replace(handle=handle, on_miss=None, loaded=None)
     seen: set[object] = set()
 
@@ -83,7 +84,7 @@ def _identity(request: Request) -> object:
 
 def _is_worth_tiling(call: Call) -> bool:
     fits = all(spec.size <= MAX_ELEMENTS for spec in (*call.inputs, *call.outputs) if spec)
-    return fits and any(output.size for output in call.outputs)
+    return fits and call.has_work
 
 
 def _resized_inputs(inputs: Inputs) -> Iterator[Inputs]:

@@ -13,6 +13,7 @@ from opdock.graph.sizes.dims import SizeScope, hint_of, is_symbolic, simplest
 from opdock.graph.sizes.table import Getter, SizeTable
 from opdock.operators.calls import Call
 from opdock.operators.dispatch import PreparedCall
+from opdock.operators.on_copies import OnCopies
 from opdock.operators.tiling import tiling_input
 from opdock.plugin import Binder, Operand, Tiling
 from opdock.runtime.execution.chain import Piece, ResizedLaunch
@@ -70,6 +71,8 @@ def traced(
     assert prepared.implementation
     assert prepared.executable
     assert context.scheduler
+    if isinstance(prepared.call.definition, OnCopies):
+        return None  # its commands begin with copies, which its tiling knows nothing of
     symbols = [scope.add_parameter(size, f"size{number}") for number, size in enumerate(own_sizes)]
     given = tiling_input(call_at(symbols), context.info)
     commands: Sequence[Any] = prepared.executable.commands

@@ -114,10 +114,11 @@ def _example_calls(offer: Offer) -> Iterator[Call]:
             is_served = (
                 implementation.dtypes is None or next(spec for spec in call.inputs if spec).dtype in dtypes
             )
-            if not is_served or not any(output.size for output in call.outputs):
+            if not is_served or not call.has_work:
                 raise ArgumentError(
                     f"the example {call} would never reach its implementation; "
-                    "give it a first input of one of its dtypes, and an output that is not empty"
+                    "give it a first input of one of its dtypes, "
+                    "and an output or updated input that is not empty"
                 )
             yield call
 

@@ -35,6 +35,18 @@ def copy_command(
     return launch or HostCall(action=copy, **fields)
 
 
+def device_copy_command(
+    connection: Connection, source: BufferRef, target: BufferRef, **fields: Any
+) -> Command:
+    """Return a copy of bytes between two buffers in device memory that do not overlap."""
+    fields |= {"buffers": (source, target), "kind": StepKind.COPY}
+
+    def copy(task: object, source: Region, target: Region) -> None:
+        transfers.copy(connection, target, connection, source, np.dtype(np.uint8))
+
+    return _launch(connection, "copy_function", (), fields) or HostCall(action=copy, **fields)
+
+
 def fill_command(
     connection: Connection,
     target: BufferRef,

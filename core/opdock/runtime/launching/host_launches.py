@@ -68,6 +68,8 @@ class HostLaunch:
     ext_info: bytes = b""
     """Once it is planned, what each run's ext info starts from. It has the kernel id."""
     workspace_size: int = 0
+    updates: tuple[int, ...] = ()
+    """The positions of the inputs that the kernel may change, and that are written back after it."""
 
     def planned(self, connection: Connection) -> "HostLaunch":
         """Return the launch with a kernel id of its own, and with its workspace's size."""
@@ -84,14 +86,19 @@ class HostLaunch:
         outputs = () if self.shape_kind == ShapeKind.COMPUTED else self.outputs
         planned = self if self.ext_info else self.planned(connection)
         blob, workspace_size = planned.ext_info, planned.workspace_size
+        positions = [position for position, spec in enumerate(self.inputs) if spec]
 
         def run(task: Task, *regions: Region) -> None:
             info = ExtInfo.parse(
                 blob, inputs=len(inputs), outputs=len(self.outputs), shape_kind=self.shape_kind
             )
-            results = self._call(task, info, self._read(connection, info, regions), workspace_size, config)
+            arrays = self._read(connection, info, regions)
+            results = self._call(task, info, arrays, workspace_size, config)
             if not task.is_over():
                 self._deliver(connection, info, results, regions[len(inputs) :], outcome)
+                for region, position in zip(regions, positions, strict=False):
+                    if position in self.updates and (updated := arrays[position]) is not None:
+                        transfers.write(connection, region, updated)
 
         def results(targets: Sequence[Region]) -> dump.Arrays:
             assert outcome
@@ -104,7 +111,8 @@ class HostLaunch:
             }
 
         is_formula = self.kernel.name == self.op_type
-        accesses = [ParameterKind.IN] * len(inputs) + [ParameterKind.OUT] * len(outputs)
+        accesses = [ParameterKind.INOUT if at in self.updates else ParameterKind.IN for at in positions]
+        accesses += [ParameterKind.OUT] * len(outputs)
         call = HostCall(
             name=f"operator {self.op_type}" + ("" if is_formula else f" (host kernel {self.kernel.name})"),
             action=run,
@@ -119,8 +127,9 @@ class HostLaunch:
         )
         if not config.dump:
             return [call]
-        operands = dump.numbered(self.inputs, outputs)
-        return dump.with_dump(connection, self.op_type, [call], *operands, results if outcome else None)
+        before, after = dump.numbered(self.inputs, outputs)
+        after = dump.with_updated(before, after, self.updates)
+        return dump.with_dump(connection, self.op_type, [call], before, after, results if outcome else None)
 
     def _blob(self, connection: Connection) -> bytes:
         extra = [RecordType.ASYNCWAIT] * self.kernel.blocking + [
@@ -156,13 +165,13 @@ class HostLaunch:
     def _read(self, connection: Connection, info: ExtInfo, sources: Sequence[Region]) -> list[Array | None]:
         regions = iter(enumerate(sources))
         arrays: list[Array | None] = []
-        for spec in self.inputs:
+        for position, spec in enumerate(self.inputs):
             if spec is None:
                 arrays.append(None)
                 continue
             index, region = next(regions)
             array = transfers.read(connection, region, _spec_in(info.input(index), spec))
-            array.flags.writeable = False
+            array.flags.writeable = position in self.updates
             arrays.append(array)
         return arrays
 

@@ -175,5 +175,11 @@ def numbered(inputs: Sequence[TensorSpec | None], outputs: Sequence[TensorSpec])
     return before, after
 
 
+def with_updated(inputs: Operands, outputs: Operands, updates: Sequence[int]) -> Operands:
+    """Return an operator's outputs, followed by the inputs at these positions, which it changes."""
+    updated = [inputs[str(position)] for position in updates if str(position) in inputs]
+    return {str(number): operand for number, operand in enumerate([*outputs.values(), *updated])}
+
+
 def _as_stored(spec: TensorSpec) -> TensorSpec:
     return spec if spec.format is ND else TensorSpec((spec.format.stored_size(spec.shape),), spec.dtype)
