@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from opdock.cli.terminal import Deterministic, Dims, Inputs, Mode, Seed, Shapes, show
+from opdock.cli.local_imports import imported_source
+from opdock.cli.terminal import Deterministic, Dims, Inputs, Mode, Seed, Shapes, Source, show
 from opdock.plugin import ArgumentError
 from opdock.runtime import device as devices
 from opdock.runtime.support.text import file_stem
@@ -32,6 +33,7 @@ def compare(
         Path | None,
         typer.Option(help="Where the reproducer goes; by default MODEL.NODE.onnx, here.", metavar="FILE"),
     ] = None,
+    source: Source = None,
     mode: Mode = "default",
     deterministic: Deterministic = False,
 ) -> None:
@@ -43,13 +45,11 @@ def compare(
     names = re.findall(r"[^,\s]+", backends)
     if len(names) != 2:
         raise ArgumentError(f"--backends is {backends!r}; give two names, as in cpu_ref,numba_fast")
-    first, second = (
-        devices.open(name, fallback="allow", impl_mode=mode, deterministic=deterministic) for name in names
-    )
-    with first, second:
+    opened = partial(devices.open, fallback="allow", impl_mode=mode, deterministic=deterministic)
+    with imported_source(source), opened(names[0]) as first, opened(names[1]) as second:
         show("backends", f"{second.backend} against {first.backend}")
         loaded = opdock.onnx.load(model, first)
-        sources = partial(sources_of_run, loaded, model, inputs)
+        sources = partial(sources_of_run, loaded, model, inputs, source=source)
         checked_targets({"--save": save}, sources)
         values = gathered(loaded, inputs, dims, shapes, seed)
         loaded.close()  # the comparison reads the weights again

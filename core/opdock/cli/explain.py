@@ -11,13 +11,12 @@ import numpy as np
 import typer
 
 from opdock import ops
-from opdock.cli.local_imports import local_imports
-from opdock.cli.terminal import Backend, Deterministic, Mode, by_name
+from opdock.cli.local_imports import imported_source
+from opdock.cli.terminal import Backend, Deterministic, Mode, Source, by_name
 from opdock.kernels.binaries.files import JSON_SUFFIX, checked_path
 from opdock.operators.calls import Call, Preference, Verdict, in_full
 from opdock.operators.definition import Definition
 from opdock.operators.examples import DEFAULT_SHAPE, Example
-from opdock.operators.host_code import import_as_user
 from opdock.operators.operator import Operator, find_operator
 from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, Status, TensorSpec
@@ -85,9 +84,7 @@ def explain(
     key_text: Annotated[
         str | None, typer.Option(help="For a config in key mode 2, the operator's own part of the key.")
     ] = None,
-    source: Annotated[
-        Path | None, typer.Option(help="Import these operators first.", metavar="FILE.py")
-    ] = None,
+    source: Source = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say which binary a call gets, and why it gets no other."""
@@ -106,11 +103,7 @@ def explain(
             f"--output and --key-text are for a config; leave them out, since {target} works out its own"
         )
     else:
-        if source:
-            source = checked_path(source, "--source")
-            with local_imports(source):
-                import_as_user(source)
-        with devices.open(backend) as device:
+        with imported_source(source), devices.open(backend) as device:
             verdicts, outcome = Planner(device).explain(
                 _call(_operator_named(target)._definition, slots, values, preference)
             )

@@ -1,9 +1,24 @@
-"""Let a user's Python file import the modules that lie near it."""
+"""Run a user's Python file, and let it import the modules that lie near it."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from opdock.kernels.binaries.files import checked_path
+from opdock.operators.host_code import import_as_user
+
+
+@contextmanager
+def imported_source(source: Path | None) -> Iterator[None]:
+    """Import the file of `--source`, if any. Its functions may import nearby modules until the block ends."""
+    if source is None:
+        yield
+        return
+    source = checked_path(source, "--source")
+    with local_imports(source):
+        import_as_user(source)
+        yield
 
 
 @contextmanager

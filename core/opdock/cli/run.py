@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from opdock.cli.terminal import Backend, Deterministic, Dims, Inputs, Mode, Seed, Shapes, show
+from opdock.cli.local_imports import imported_source
+from opdock.cli.terminal import Backend, Deterministic, Dims, Inputs, Mode, Seed, Shapes, Source, show
 from opdock.operators.definition import spec_of
 from opdock.runtime import device as devices
 
@@ -40,6 +41,7 @@ def run(
     kernels: Annotated[
         Path | None, typer.Option(help="A kernel store from `opdock build`.", metavar="STORE")
     ] = None,
+    source: Source = None,
     mode: Mode = "default",
     deterministic: Deterministic = False,
 ) -> None:
@@ -52,12 +54,16 @@ def run(
 
     # Fallbacks are reported below, in place of a Python warning.
     policy: Any = "allow" if fallback else "error"
-    with devices.open(backend, fallback=policy, impl_mode=mode, deterministic=deterministic) as device:
+    with (
+        imported_source(source),
+        devices.open(backend, fallback=policy, impl_mode=mode, deterministic=deterministic) as device,
+    ):
         show("backend", f"{device.backend} ({device.info.name})")
         loaded = opdock.onnx.load(model or sample.sample_model(), device, kernels=kernels, progress=True)
         show("model", str(model or "built-in residual network, seeded weights"))
         output, trace = checked_targets(
-            {"--output": output, "--trace": trace}, lambda: sources_of_run(loaded, model, inputs, kernels)
+            {"--output": output, "--trace": trace},
+            lambda: sources_of_run(loaded, model, inputs, kernels, source),
         )
         if output:
             files.member_names(dict.fromkeys(loaded.output_names))  # refuses a name before the run

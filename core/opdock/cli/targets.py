@@ -52,9 +52,15 @@ def checked_targets(
 
 
 def sources_of_run(
-    model: Model, model_path: Path | None, inputs: Sequence[str] | None, kernels: Path | None = None
+    model: Model,
+    model_path: Path | None,
+    inputs: Sequence[str] | None,
+    kernels: Path | None = None,
+    source: Path | None = None,
 ) -> Iterator[Source]:
     """Yield every file that running a model with these options reads."""
+    if source:
+        yield "the source", checked_path(source, "--source")
     if kernels:
         yield "the kernel store", checked_path(kernels, "--kernels")
     for path in input_paths(model, inputs or ()):

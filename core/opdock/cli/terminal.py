@@ -1,6 +1,7 @@
 """What the commands print, and the options that they share."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,6 +28,9 @@ Seed = Annotated[int, typer.Option("--seed", help="For the inputs that are made 
 Mode = Annotated[str, typer.Option("--mode", help="Impl modes, with commas between.", metavar="MODE")]
 Deterministic = Annotated[
     bool, typer.Option("--deterministic", help="Take only kernels whose every run gives the same bits.")
+]
+Source = Annotated[
+    Path | None, typer.Option("--source", help="Import these operators and kernels first.", metavar="FILE.py")
 ]
 
 

@@ -57,7 +57,8 @@ class Reader:
             raise UnsupportedError(
                 f"the model uses operators that neither its opsets of ONNX nor you define: {listed}; "
                 "export the model without them, or make each with od.operator under an op type of your own "
-                f"and give it to load, as in operators={{{next(iter(self._unknown))!r}: yours}}"
+                f"and give it to load, as in operators={{{next(iter(self._unknown))!r}: yours}}. "
+                "On the command line, --source imports the file that defines them"
             )
         _require_wired(self.main)
 
