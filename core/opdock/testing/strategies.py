@@ -14,6 +14,7 @@ from opdock.plugin import DTYPES, ArgumentError, dtype_of, kind_of
 from opdock.runtime.device import Device
 from opdock.runtime.tensors.specs import MAX_RANK, checked_dtype, checked_shape
 from opdock.runtime.tensors.tensor import Tensor
+from opdock.testing.bounds import Bounds
 
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int] | st.SearchStrategy[Shape]
@@ -80,41 +81,79 @@ def dtypes(kinds: str = "fiub") -> st.SearchStrategy[np.dtype[Any]]:
 
 
 def arrays(
-    shape: ShapeLike | None = None, dtype: DtypeLike = np.float32, *, special: bool = False
+    shape: ShapeLike | None = None,
+    dtype: DtypeLike = np.float32,
+    *,
+    special: bool = False,
+    min_value: float | None = None,
+    max_value: float | None = None,
 ) -> st.SearchStrategy[Array]:
-    """Seeded values of ordinary size. With `special`, a few are NaN, infinite, 0 or at the limits."""
+    """Return a strategy for arrays of seeded values, which are of ordinary size unless bounds say otherwise.
+
+    Args:
+        shape: A shape or a strategy for one, by default `shapes()`.
+        dtype: A dtype or a strategy for one.
+        special: Whether a few values are NaN, infinite, 0, or at the dtype's limits or the bounds.
+            With a bound, none is NaN or outside it.
+        min_value: The least value that may be drawn. It holds exactly, after rounding to the dtype.
+        max_value: The greatest one. With both bounds, the values are spread evenly between them.
+
+    Returns:
+        The strategy.
+
+    Raises:
+        ArgumentError: If an argument is wrong, or the dtype has no finite value within the bounds. For a
+            dtype that is drawn, the draw raises that.
+    """
     shape = shapes() if shape is None else shape
     each_shape = shape if isinstance(shape, st.SearchStrategy) else st.just(checked_shape(shape))
     each_dtype = dtype if isinstance(dtype, st.SearchStrategy) else st.just(checked_dtype(dtype))
-    return _arrays(each_shape, each_dtype, special)
+    bounds = Bounds.checked(min_value, max_value)
+    if bounds and not isinstance(dtype, st.SearchStrategy):
+        bounds.within(checked_dtype(dtype))  # this refuses impossible bounds before any draw
+    return _arrays(each_shape, each_dtype, special, bounds)
 
 
 @st.composite
 def _arrays(
-    draw: st.DrawFn, each_shape: st.SearchStrategy[Shape], each_dtype: st.SearchStrategy[Any], special: bool
+    draw: st.DrawFn,
+    each_shape: st.SearchStrategy[Shape],
+    each_dtype: st.SearchStrategy[Any],
+    special: bool,
+    bounds: Bounds | None,
 ) -> Array:
     shape, dtype = checked_shape(draw(each_shape)), checked_dtype(draw(each_dtype))
-    values = _values(shape, dtype, draw(st.integers(0, 2**16)))
+    seed = draw(st.integers(0, 2**16))
+    values = _bounded_values(shape, dtype, seed, bounds) if bounds else _values(shape, dtype, seed)
     if special and values.size:
-        for place, value in draw(_special_values(values.size, dtype)):
+        for place, value in draw(_special_values(values.size, dtype, bounds)):
             values.flat[place] = value
     return values
 
 
 @functools.lru_cache(maxsize=4096)
-def _special_values(size: int, dtype: np.dtype[Any]) -> st.SearchStrategy[list[tuple[int, float]]]:
+def _special_values(
+    size: int, dtype: np.dtype[Any], bounds: Bounds | None
+) -> st.SearchStrategy[list[tuple[int, float]]]:
     """Return a strategy for a few flat indices, each with the special value to put there."""
     places = st.sampled_from([0, size - 1]) | st.integers(0, size - 1)
-    return st.lists(st.tuples(places, st.sampled_from(_extremes(dtype))), max_size=MOST_SPECIAL)
+    extremes = _bounded_extremes(dtype, bounds) if bounds else _extremes(dtype)
+    return st.lists(st.tuples(places, st.sampled_from(extremes)), max_size=MOST_SPECIAL)
 
 
 def tensors(
-    device: Device, shape: ShapeLike | None = None, dtype: DtypeLike = np.float32, *, special: bool = False
+    device: Device,
+    shape: ShapeLike | None = None,
+    dtype: DtypeLike = np.float32,
+    *,
+    special: bool = False,
+    min_value: float | None = None,
+    max_value: float | None = None,
 ) -> st.SearchStrategy[Tensor]:
-    """As `arrays`, on a device."""
+    """Return a strategy for tensors on a device. It takes the other arguments, and raises, as `arrays`."""
     if not isinstance(device, Device):
         raise ArgumentError(f"device is {device!r}; give one from od.open(), and then the shape")
-    return arrays(shape, dtype, special=special).map(device.tensor)
+    return arrays(shape, dtype, special=special, min_value=min_value, max_value=max_value).map(device.tensor)
 
 
 def _values(shape: Shape, dtype: np.dtype[Any], seed: int) -> Array:
@@ -131,6 +170,51 @@ def _extremes(dtype: np.dtype[Any]) -> Sequence[float]:
     if kind_of(dtype) == "f":
         return SPECIAL_FLOATS
     return (0, 1) if dtype.kind == "b" else (0, 1, np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def _bounded_values(shape: Shape, dtype: np.dtype[Any], seed: int, bounds: Bounds) -> Array:
+    draw = _bounded_floats if kind_of(dtype) == "f" else _bounded_integers
+    return draw(math.prod(shape), dtype, seed, bounds).astype(dtype).reshape(shape)
+
+
+def _bounded_floats(size: int, dtype: np.dtype[Any], seed: int, bounds: Bounds) -> Array:
+    """Return float64 values between two that the dtype holds, so that rounding cannot leave the bounds."""
+    low, high = bounds.within(dtype)
+    has_low, has_high = bounds.low > -math.inf, bounds.high < math.inf
+    values = _values((size,), np.dtype(np.float64), seed)
+    with np.errstate(over="ignore"):
+        if has_low and has_high:
+            share = np.random.default_rng(seed).random(size) if seed else (values - 1) / INTEGER_SPREAD
+            values = low * (1 - share) + high * share  # high - low might overflow
+        elif has_low or has_high:
+            # A value beyond the bound goes inside it, by a step that a large bound does not round away.
+            bound, inwards = (low, 1) if has_low else (high, -1)
+            moved = bound + inwards * np.abs(values) * max(1.0, abs(bound) / 8)
+            values = np.where((low <= values) & (values <= high), values, moved)
+    return np.clip(values, low, high)
+
+
+def _bounded_integers(size: int, dtype: np.dtype[Any], seed: int, bounds: Bounds) -> Array:
+    low, high = map(int, bounds.within(dtype))
+    if bounds.low == -math.inf:
+        low = max(low, min(high, 0) - INTEGER_SPREAD)
+    if bounds.high == math.inf:
+        high = min(high, max(low, 0) + INTEGER_SPREAD)
+    wide: Any = np.uint64 if dtype.kind == "u" else np.int64
+    if not seed:  # these count up from as near to 1 as the bounds allow
+        count = min(high - low + 1, INTEGER_SPREAD)
+        first = min(max(low, 1), high - count + 1)
+        return np.array(np.arange(size, dtype=wide) % wide(count) + wide(first))
+    return np.random.default_rng(seed).integers(low, high, size, wide, endpoint=True)
+
+
+def _bounded_extremes(dtype: np.dtype[Any], bounds: Bounds) -> Sequence[float]:
+    """Return the dtype's special values that lie within the bounds, and its nearest value to each bound."""
+    inside = [value for value in _extremes(dtype) if bounds.low <= value <= bounds.high]
+    if bounds.low == 0:  # -0.0 equals the bound, but acts as a negative number in a division
+        inside = [value for value in inside if math.copysign(1, value) > 0]
+    edges = zip(bounds.within(dtype), bounds, strict=True)
+    return [*inside, *(edge for edge, bound in edges if abs(bound) < math.inf)]
 
 
 def _require_range(what: str, least: int, most: int) -> None:
