@@ -16,6 +16,7 @@ from opdock.kernels import (
     kernel,
     lang,
 )
+from opdock.operators.autotuning import TuningReport, TuningTrial, autotune
 from opdock.operators.examples import Example
 from opdock.operators.operator import Operator, find_operator, operator
 from opdock.operators.plan import Plan
@@ -107,7 +108,10 @@ __all__ = [
     "TensorSpec",
     "Tiling",
     "TimeoutError",
+    "TuningReport",
+    "TuningTrial",
     "UnsupportedError",
+    "autotune",
     "find_operator",
     "host_kernel",
     "kernel",

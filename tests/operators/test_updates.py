@@ -388,6 +388,45 @@ def test_a_session_carries_an_updated_cache(dev):
         assert session.run({"at": [1], "rows": [[3, 4]]})["z"].tolist() == [[2, 4], [3, 4]]
 
 
+def test_a_loop_updates_its_state_and_a_cleaned_output_comes_beside_it(dev):
+    @od.operator(next(names), shape=lambda total: od.TensorSpec((1,), total.dtype), updates=["total"])
+    def sum_and_double(total):
+        old_sum = total.sum(keepdims=True)
+        total *= 2
+        return old_sum
+
+    @od.kernel(atomic_clean={"old_sum": 0})
+    def kernel(block: od.Block, total: od.InOut, old_sum: od.Out) -> None:
+        for i in block.range(total.size):
+            old_sum.atomic_add(0, total[i])
+            total[i] *= 2
+
+    sum_and_double.implement({0: kernel})(
+        lambda call: [od.Tiling(block_dim=2, args=(*call.inputs, *call.outputs))]
+    )
+    graph = """(int64 n, float[2] x) => (float[2] y, float[N, 1] sums) {
+        y, sums = Loop(n, , x) <body = step (int64 i, bool go, float[2] old)
+        => (bool again, float[2] new, float[1] sum) {
+            again = Identity(go)
+            sum, new = my.Op(old)
+        }>
+    }"""
+    x = np.float32([1, 2])
+    with load(graph, dev, sum_and_double) as model:
+        got = model.run({"n": 3, "x": x})
+    assert (got["y"].tolist(), got["sums"].tolist(), x.tolist()) == ([8, 16], [[3], [6], [12]], [1, 2])
+
+
+def test_a_kernel_store_serves_a_model_with_an_update(tmp_path):
+    graph, inputs = "(float[N] x) => (float[N] y, float[N] z) { y, z = my.Op(x, , x) }", {"x": [1, 2]}
+    with od.open("numba_fast") as dev, load(graph, dev, ACCUMULATORS["kernel"]) as model:
+        model.run(inputs)
+        model.save_kernels(tmp_path / "store")
+    with od.open("numba_fast") as dev:
+        model = load(graph, dev, ACCUMULATORS["kernel"], kernels=tmp_path / "store")
+        assert model.run({"x": [1, 2, 3]})["z"].tolist() == [2, 4, 6]
+
+
 PACKAGE = """
 import opdock as od
 

@@ -18,7 +18,7 @@ def results_of(plan: Plan) -> list[Array]:
     """Run a plan once, and return what `Operator.formula` gives: the outputs, then the updated inputs."""
     device = plan._device
     workspace = device.empty(plan.workspace_size, np.uint8)
-    for tensor in (*plan._outputs, workspace):
+    for tensor in (*(plan._outputs if plan._owns_outputs else ()), workspace):
         device.memset(tensor, POISON)  # else recycled memory might hold the right answer
     outputs = plan.run(workspace=workspace)
     device.synchronize()

@@ -32,6 +32,8 @@ class Call(NamedTuple):
     outputs: tuple[TensorSpec, ...]
     attrs: Mapping[str, Any]
     preference: Preference
+    choice: int | None = None
+    """The number of one of its implementation's choices. None leaves that open."""
 
     @property
     def formula_mode(self) -> OpImplMode | None:

@@ -11,6 +11,7 @@ from opdock.operators.dependencies import FollowedFunction
 from opdock.operators.dispatch import PreparedCall
 from opdock.operators.selection import Choice
 from opdock.operators.tiling import operand, tile
+from opdock.operators.winners import with_winner
 from opdock.plugin import (
     FORMULA_FORM,
     CoreType,
@@ -42,6 +43,8 @@ def tiled(context: Context, call: Call, config: LaunchConfig, choice: Choice, lo
     """Return the call as an implementation's tiling has it, with its binaries registered."""
     op_type, implementation = call.definition.op_type, choice.implementation
     user_functions = versions_of(choice.user_tiling)
+    if implementation.choices:
+        call = with_winner(context, call, choice)
     info = replace(context.info, vector_width=choice.vector_width) if choice.vector_width else context.info
     tilings, workspace_size = tile(call, implementation, info)
     if choice.prebuilt:

@@ -1,6 +1,8 @@
 """Operators, as their users and authors see them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import numpy.typing as npt
@@ -220,6 +222,7 @@ class Operator:
         impl_mode: OpImplMode | str = OpImplMode.HIGH_PRECISION,
         deterministic: bool | None = None,
         examples: Sequence[Example] = (),
+        choices: Sequence[Mapping[str, Any]] = (),
     ) -> Callable[[TilingFunction], TilingFunction]:
         """Decorate a tiling function, to serve the operator with these kernels, given by tiling key.
 
@@ -229,6 +232,11 @@ class Operator:
             impl_mode: The modes that they serve.
             deterministic: Whether every run gives the same bits. By default it does if none uses atomics.
             examples: The calls that `opdock build` compiles them for.
+            choices: Dicts of settings, such as tile sizes, of which the tiling gets one as `call.choice`.
+                That is the first, until `od.autotune` has found a faster one for the kind of call.
+
+        Returns:
+            A decorator that registers the tiling function, and returns it.
 
         Raises:
             ArgumentError: If an argument is malformed, or the operator's shapes are known only afterwards.
@@ -252,6 +260,7 @@ class Operator:
             modes = modes ^ OpImplMode.DEFAULT | OpImplMode.HIGH_PRECISION
         served = None if dtypes is None else [checked_dtype(dtype) for dtype in dtypes]
         repeats = None if deterministic is None else checked_deterministic(deterministic)
+        settings = _checked_choices(choices)
 
         def register(tiling: TilingFunction) -> TilingFunction:
             implementation = Implementation(
@@ -261,6 +270,7 @@ class Operator:
                 dtypes=served,
                 impl_mode=modes,
                 deterministic=repeats,
+                choices=settings,
             )
             if package := host_code.collector():
                 package.offers.append(host_code.Offer(self._definition, implementation, tuple(examples)))
@@ -309,6 +319,19 @@ def converted(planner: Planner, weights: Tensor, format: Format) -> Tensor:
     packed: Tensor = prepared.submit(weights.device, input_bindings([weights]), None, stream._timeline)
     stream.synchronize()
     return packed
+
+
+def _checked_choices(choices: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return a copy of an implementation's choices, if each is a dict that has an exact key."""
+    if isinstance(choices, list | tuple) and all(isinstance(choice, Mapping) for choice in choices):
+        plain = [dict(choice) for choice in choices]
+        with suppress(NoExactKeyError):
+            exact_key(plain)
+            return deepcopy(plain)
+    raise ArgumentError(
+        f"choices is {choices!r}; give a list of dicts of plain values, "
+        "such as [{'rows': 4}, {'rows': 8}]"
+    )
 
 
 def _is_entry(key: object, kernel: object) -> bool:

@@ -47,6 +47,12 @@ class Plan:
         return self._prepared.tiling_keys
 
     @property
+    def choice(self) -> dict[str, Any]:
+        """The one of its implementation's `choices` that it was tiled with. It is empty if there are none."""
+        implementation, number = self._prepared.implementation, self._prepared.call.choice or 0
+        return dict(implementation.choices[number]) if implementation and implementation.choices else {}
+
+    @property
     def core_type(self) -> CoreType:
         """The kind of core that does the work."""
         return self._prepared.core_type

@@ -1,5 +1,6 @@
 """Run an implementation's tiling function, check what it gives, and pack the arguments."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ def tile(
 ) -> tuple[list[tuple[Tiling, Arguments, Request]], int]:
     """Return each launch's tiling, packed arguments and needed kernels, and the workspace's size."""
     given = tiling_input(call, device)
+    if implementation.choices:
+        given.choice = deepcopy(implementation.choices[call.choice or 0])
     if not call.definition.knows_shapes_beforehand:
         given.shapes = given.workspace(sum(spec.ndim for spec in call.outputs), np.int64)
     try:
@@ -64,6 +67,11 @@ def tile(
             )
     # Even an empty piece of workspace needs memory to lie in.
     return launches, max(given.workspace_size, int(uses_workspace))
+
+
+def each_choice(call: Call, implementation: Implementation) -> list[Call]:
+    """Return the call with each of an implementation's choices in turn, or alone if that has none."""
+    return [call._replace(choice=number) for number in range(len(implementation.choices))] or [call]
 
 
 def tiling_input(call: Call, device: DeviceInfo) -> OpCall:

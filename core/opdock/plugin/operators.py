@@ -102,6 +102,8 @@ class OpCall:
     workspace_size: int = 0
     shapes: Any = None
     """Where the outputs are only bounded: an int64 operand, for the kernels to write their true sizes to."""
+    choice: Mapping[str, Any] = field(default_factory=dict)
+    """The one of the implementation's `choices` that serves this call. It is empty if there are none."""
 
     def workspace(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> Operand:
         """Reserve uninitialised scratch memory that all launches of this call share."""
@@ -164,6 +166,8 @@ class Implementation:
     The model then computes the launches for other sizes by itself, so the tiling must depend only on
     its call.
     """
+    choices: Sequence[Mapping[str, Any]] = ()
+    """The settings that its tiling may get as `call.choice`: the first, until `autotune` finds a faster."""
 
 
 class OpRegistry(Protocol):

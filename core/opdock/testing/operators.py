@@ -1,7 +1,8 @@
 """Hold an operator's kernels to its formula."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ from hypothesis.errors import Unsatisfiable
 from opdock import backends as installed
 from opdock.operators.agreement import as_tuple, require_agreement, result_names, results_of
 from opdock.operators.definition import Array, spec_of
+from opdock.operators.dispatch import PreparedCall
 from opdock.operators.operator import Operator
 from opdock.operators.plan import Plan
+from opdock.operators.planner import Planner
 from opdock.plugin import (
     ArgumentError,
     CheckError,
@@ -28,6 +31,7 @@ from opdock.plugin.errors import is_interrupt
 from opdock.plugin.modes import checked_mode, each_mode
 from opdock.runtime import device as devices
 from opdock.runtime.memory.conversion import checked_array
+from opdock.runtime.tensors.tensor import Tensor
 from opdock.testing.search import smallest_failure
 from opdock.testing.strategies import arrays, shapes
 
@@ -212,42 +216,63 @@ class _Trial:
                 "in the shape rule, or give strategies that draw none"
             ) from error
         references, definition = as_tuple(wanted), self._op._definition
-        self._compare(case, self._results(device, case), references)
         updated = definition.updated(case.inputs)
-        if definition.in_place and len(references) - len(updated) == 1:
-            for number, array in enumerate(case.inputs):
-                if array is not None and number not in updated and spec_of(array) == spec_of(references[0]):
-                    self._compare_in_place(device, case, number, references)
+        may_be_out = [
+            number
+            for number, array in enumerate(case.inputs)
+            if definition.in_place and len(references) - len(updated) == 1
+            if array is not None and number not in updated and spec_of(array) == spec_of(references[0])
+        ]
+        for prepared in self._prepared_calls(device, case):
+            for out in (None, *may_be_out):
+                self._compare(device, case, prepared, out, references)
 
-    def _compare_in_place(
-        self, device: devices.Device, case: _Case, number: int, references: Sequence[Array]
+    def _prepared_calls(self, device: devices.Device, case: _Case) -> Iterator[PreparedCall]:
+        """Yield the call with each of its implementation's choices, since any may win an `autotune`."""
+        usual = self._op.plan(*_tensors(device, case), impl_mode=case.mode, **case.attrs)._prepared
+        implementation, host = usual.implementation, usual.host
+        self.calls += bool(implementation or (host and host.kernel is self._op._definition.host_kernel))
+        if not implementation:
+            yield usual
+            return
+        for number, choice in enumerate(implementation.choices or [{}]):
+            prepared = usual
+            if number != (usual.call.choice or 0):
+                with _saying(choice):
+                    prepared = Planner(device).prepare_checked(usual.call._replace(choice=number), ())
+            self._reached.setdefault(implementation, set()).update(prepared.tiling_keys)
+            yield prepared
+
+    def _compare(
+        self,
+        device: devices.Device,
+        case: _Case,
+        prepared: PreparedCall,
+        out: int | None,
+        references: Sequence[Array],
     ) -> None:
-        tensors = [None if array is None else device.tensor(array) for array in case.inputs]
-        try:
-            result = self._op(*tensors, out=tensors[number], impl_mode=case.mode, **case.attrs)
-            written = result, *self._op._definition.updated(tensors).values()
-            self._compare(case, [tensor.numpy() for tensor in written], references)
-        except CheckError as error:
-            raise CheckError(f"with input {number} as out=, {error}") from None
-
-    def _results(self, device: devices.Device, case: _Case) -> list[Array]:
-        tensors = [None if array is None else device.tensor(array) for array in case.inputs]
-        plan = self._op.plan(*tensors, impl_mode=case.mode, **case.attrs)
-        self._count(plan)
-        return results_of(plan)
-
-    def _count(self, plan: Plan) -> None:
-        prepared = plan._prepared
-        if prepared.implementation:
-            self._reached.setdefault(prepared.implementation, set()).update(plan.tiling_keys)
-        self.calls += bool(
-            prepared.implementation
-            or (prepared.host and prepared.host.kernel is self._op._definition.host_kernel)
-        )
-
-    def _compare(self, case: _Case, results: Sequence[Array], references: Sequence[Array]) -> None:
+        """Run a call on new tensors, with the input of this number as its output if one is given."""
+        tensors = _tensors(device, case)
+        plan = Plan(device, prepared, tensors, None if out is None else tensors[out])
         names = result_names(self._op._definition, case.inputs, len(references))
-        require_agreement(names, results, references, self._rtol, self._atol)
+        with _saying(plan.choice, out):
+            require_agreement(names, results_of(plan), references, self._rtol, self._atol)
+
+
+@contextmanager
+def _saying(choice: Mapping[str, Any], out: int | None = None) -> Iterator[None]:
+    """Let a failure inside the block say which choice it had, and which input was the output, if any."""
+    conditions = [f"the choice {choice}"] * bool(choice) + [f"input {out} as out="] * (out is not None)
+    try:
+        yield
+    except Error as error:
+        if not conditions:
+            raise
+        raise type(error)(f"with {' and '.join(conditions)}, {error}", code=error.code) from error.__cause__
+
+
+def _tensors(device: devices.Device, case: _Case) -> tuple[Tensor | None, ...]:
+    return tuple(None if array is None else device.tensor(array) for array in case.inputs)
 
 
 def _shown(array: Array) -> str:

@@ -16,7 +16,7 @@ from opdock.operators.calls import Call
 from opdock.operators.on_copies import original_call
 from opdock.operators.planner import Planner
 from opdock.operators.selection import Choice
-from opdock.operators.tiling import tile
+from opdock.operators.tiling import each_choice, tile
 from opdock.plugin import ND, ArgumentError, CompileError, DeviceInfo, Error, TensorSpec
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Request
@@ -44,7 +44,9 @@ def load_kernels_for_other_sizes(planner: Planner, handle: KernelHandle) -> None
         """Load the kernels that the call needs and no call before it did. Return whether there were any."""
         if not (choice := planner.registry.select(call)):
             return False
-        requests = _requests_of(call, choice, planner.device.info)
+        # Where the model runs, another of the implementation's choices may have won.
+        variants = each_choice(call, choice.implementation)
+        requests = [each for x in variants for each in _requests_of(x, choice, planner.device.info)]
         # A static kernel serves one shape alone.
         wanted = {_identity(each): each for each in requests if not each.sources[each.key].constants}
         new = [request for identity, request in wanted.items() if identity not in seen]

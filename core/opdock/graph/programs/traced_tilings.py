@@ -73,6 +73,8 @@ def traced(
     assert context.scheduler
     if isinstance(prepared.call.definition, OnCopies):
         return None  # its commands begin with copies, which its tiling knows nothing of
+    if prepared.implementation.choices:
+        return None  # other sizes may have another winner
     symbols = [scope.add_parameter(size, f"size{number}") for number, size in enumerate(own_sizes)]
     given = tiling_input(call_at(symbols), context.info)
     commands: Sequence[Any] = prepared.executable.commands

@@ -146,7 +146,7 @@ class Package:
             return launches
 
         return Choice(
-            Implementation(op_type=op_type, kernels=kernels, tiling=tile),
+            Implementation(op_type=op_type, kernels=kernels, tiling=tile, choices=source.choices),
             user_kernels=user_kernels,
             user_tiling=tiling,
             vector_width=vector_width,

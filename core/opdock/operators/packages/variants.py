@@ -1,5 +1,6 @@
 """Work out which binaries a package needs: one for each implementation and set of dtypes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,7 @@ from opdock.operators.calls import Call
 from opdock.operators.examples import DEFAULT_SHAPE, default_example
 from opdock.operators.host_code import Offer
 from opdock.operators.selection import by_mode, is_deterministic, preferred_modes
-from opdock.operators.tiling import tile
+from opdock.operators.tiling import each_choice, tile
 from opdock.plugin import ArgumentError, DeviceInfo, FunctionSource, Implementation, OpImplMode, dtype_of
 from opdock.plugin.modes import each_mode
 
@@ -68,8 +69,10 @@ def _variants_reached(offer: Offer, number: int, device: DeviceInfo) -> list[Var
         variant = variants.setdefault(
             _signature(call), Variant(implementation, number, call, implementation.impl_mode)
         )
-        for cores in {device.cores, *CORE_COUNTS}:
-            for _, _, (sources, key, tail) in tile(call, implementation, replace(device, cores=cores))[0]:
+        for chosen, cores in itertools.product(
+            each_choice(call, implementation), {device.cores, *CORE_COUNTS}
+        ):
+            for _, _, (sources, key, tail) in tile(chosen, implementation, replace(device, cores=cores))[0]:
                 for reached, source in [(key, sources[key]), *filter(None, [tail])]:
                     known = variant.sources.setdefault(reached, source._replace(constants=None))
                     if known.dtypes != source.dtypes:
