@@ -102,7 +102,12 @@ class Opaque:
 
     @plugin.hookimpl
     def opdock_describe(self):
-        return plugin.BackendInfo(api_version=1, devices=[self.info] * 2, kernel_forms=[plugin.PYTHON_FORM])
+        return plugin.BackendInfo(
+            api_version=1,
+            devices=[self.info] * 2,
+            kernel_forms=[plugin.PYTHON_FORM],
+            language_parts=[*plugin.LanguagePart],
+        )
 
     @plugin.hookimpl
     def opdock_open(self):

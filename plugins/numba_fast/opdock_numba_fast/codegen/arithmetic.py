@@ -81,6 +81,25 @@ def _divide_integers(out: Writer, instruction: Instruction, dividend: Term, divi
             if is_quotient
             else out.binary("and", dividend, known.value - 1)
         )
+    if isinstance(known, Constant):
+        return _divide_signed(out, dividend, divisor, is_quotient)
+    # Kernels mostly divide indices by sizes, for which one unsigned division gives both results.
+    signed, unsigned, done = (out.new_label() for _ in range(3))
+    out.branch_seldom(out.compare("icmp slt", out.binary("or", dividend, divisor), 0), signed, unsigned)
+    incoming = []
+    for label in (unsigned, signed):
+        out.start(label)
+        if label == signed:
+            result = _divide_signed(out, dividend, divisor, is_quotient)
+        else:
+            result = out.binary("udiv" if is_quotient else "urem", dividend, divisor)
+        incoming.append(f"[{result.name}, %{label}]")
+        out.write(f"br label %{done}")
+    out.start(done)
+    return out.emit("i64", f"phi i64 {', '.join(incoming)}")
+
+
+def _divide_signed(out: Writer, dividend: Term, divisor: Term, is_quotient: bool) -> Term:
     # Dividing the lowest integer by -1 would end the process.
     is_minus_one = out.compare("icmp eq", divisor, -1)
     safe = out.select(is_minus_one, int64(1), divisor)

@@ -67,6 +67,8 @@ class _FunctionWriter:
         self._callee = Callee(f'@"{word}.{next(module.numbers)}"', ["ptr"] * may_fail + types, may_fail)
         self._out = Writer(module, self._callee.return_type)
         self._labels = {block: f"block{number}" for number, block in enumerate(function.blocks)}
+        self._has_vectors = any(x.type.has_lanes for each in function.instructions() for x in each.results)
+        self._written: set[ir.BasicBlock] = set()
         self._incoming: dict[Term, list[str]] = defaultdict(list)
         """For each parameter of a block, its value and the label at each jump to that block."""
 
@@ -77,6 +79,7 @@ class _FunctionWriter:
                 out.bind(parameter, [*map(out.new_term, out.llvm_types(parameter.type))])
         bodies = []
         for block in blocks:
+            self._written.add(block)
             out.label, out.lines = self._labels[block], []
             for instruction in block.instructions:
                 self._write_instruction(instruction)
@@ -140,7 +143,7 @@ class _FunctionWriter:
                     self._terms(target.parameters), self._terms(operands), strict=True
                 ):
                     self._incoming[parameter].append(f"[{term.name}, %{out.label}]")
-                out.write(f"br label %{labels[target]}")
+                out.write(f"br label %{labels[target]}{self._loop_hint() if target in self._written else ''}")
             case ir.Branch(condition, if_true, if_false):
                 out.write(f"br {out.term(condition)}, label %{labels[if_true]}, label %{labels[if_false]}")
             case ir.Fail(message, operands, out_location):
@@ -148,6 +151,18 @@ class _FunctionWriter:
                 out.fail(_message(message), self._terms(operands))
             case ir.Return(operands):
                 self._write_return([NO_MESSAGE] * self._callee.may_fail + self._terms(operands))
+
+    def _loop_hint(self) -> str:
+        """Return the metadata for a jump that closes a loop.
+
+        Loops over vectors are short, and their authors have unrolled them as far as pays. LLVM would add
+        copies for counts that it does not know, which cost compile time and registers.
+        """
+        if not self._has_vectors:
+            return ""
+        node = f"!{next(self._out.module.numbers)}"
+        self._out.module.declare(f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.runtime.disable"}}}}')
+        return f", !llvm.loop {node}"
 
     def _write_return(self, terms: list[Term]) -> None:
         out = self._out

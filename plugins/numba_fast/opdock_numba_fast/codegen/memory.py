@@ -175,7 +175,7 @@ def _stream(out: Writer, instruction: Instruction, address: Term, index: Term, v
     stored, nbytes = narrowed(out, value, at.buffer), out.width * at.buffer.dtype.itemsize
     misalignment = out.binary("and", out.cast("ptrtoint", at.address, "i64"), nbytes - 1)
     aligned, otherwise, done = (out.new_label() for _ in range(3))
-    out.write(f"br {out.compare('icmp eq', misalignment, 0)}, label %{aligned}, label %{otherwise}")
+    out.branch_seldom(out.compare("icmp ne", misalignment, 0), otherwise, aligned)
     out.start(aligned)
     out.write(f"store {stored}, {at.address}, align {nbytes}, !nontemporal !{{i32 1}}")
     out.write('call void asm sideeffect "", ""()')  # or else LLVM merges the two stores into a plain one

@@ -197,13 +197,16 @@ class Writer:
         self.label = label
         self.lines.append(f"{label}:")
 
+    def branch_seldom(self, condition: Term, seldom: str, usual: str) -> None:
+        """Branch to one label where a condition holds, which is seldom, and otherwise to another."""
+        weights = '!prof !{!"branch_weights", i32 1, i32 2000}'
+        self.write(f"br {condition}, label %{seldom}, label %{usual}, {weights}")
+
     @contextmanager
     def failing_if(self, condition: Term) -> Iterator[None]:
-        """Write, in the `with` block, the code that fails where a condition holds, which is seldom."""
+        """Write, in the `with` block, the code that fails where a condition holds."""
         failed, passed = self.new_label(), self.new_label()
-        self.write(
-            f'br {condition}, label %{failed}, label %{passed}, !prof !{{!"branch_weights", i32 1, i32 2000}}'
-        )
+        self.branch_seldom(condition, failed, passed)
         self.start(failed)
         yield
         self.start(passed)

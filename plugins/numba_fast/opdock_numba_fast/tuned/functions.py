@@ -70,20 +70,6 @@ def _clip(x: lang.Vector, low: float, high: float) -> lang.Vector:
     return lang.minimum(high, lang.maximum(low, x))
 
 
-def _sigmoid(x: lang.Vector) -> lang.Vector:
-    small = lang.exp(-abs(x))
-    return lang.where(x < 0.0, small, 1.0) / (1.0 + small)
-
-
-def _tanh(x: lang.Vector) -> lang.Vector:
-    square, small = x * x, lang.exp(-2.0 * abs(x))
-    # Near 0 the quotient would cancel, so a fitted polynomial takes over.
-    series = lang.fma(lang.fma(square, -0.00571889155, 0.0206530639), square, -0.0537446403)
-    series = lang.fma(lang.fma(series, square, 0.133315125), square, -0.333332852)
-    far = lang.where(x < 0.0, small - 1.0, 1.0 - small) / (1.0 + small)
-    return lang.where(abs(x) < 0.625, lang.fma(x * square, series, x), far)
-
-
 def _elu(x: lang.Vector, alpha: float) -> lang.Vector:
     series = lang.fma(lang.fma(lang.fma(x, 1 / 40320, 1 / 5040), x, 1 / 720), x, 1 / 120)
     series = lang.fma(lang.fma(lang.fma(series, x, 1 / 24), x, 1 / 6), x, 0.5)
@@ -111,13 +97,15 @@ def _rounding(to_integer: Function) -> Function:
 
 _VECTOR_AND_SCALAR: dict[str, tuple[Function, Function]] = {
     "Abs": (abs, abs),
+    "Ceil": (lambda x: -lang.floor(-x), _rounding(math.ceil)),
     "Clip": (_clip, _scalar_clip),
     "Elu": (_elu, lambda x, alpha: alpha * math.expm1(x) if x < 0.0 else x),
     "Erf": (lang.erf, math.erf),
     "Exp": (lang.exp, math.exp),
+    "Floor": (lang.floor, _rounding(math.floor)),
     "Gelu": (gelu, scalar_gelu),
     "GeluTanh": (
-        lambda x: x * _sigmoid(x * lang.fma(x * x, 0.044715 * GELU_SLOPE, GELU_SLOPE)),
+        lambda x: x * lang.sigmoid(x * lang.fma(x * x, 0.044715 * GELU_SLOPE, GELU_SLOPE)),
         lambda x: x * _scalar_sigmoid(GELU_SLOPE * (x + 0.044715 * x * x * x)),
     ),
     "HardSigmoid": (
@@ -135,10 +123,11 @@ _VECTOR_AND_SCALAR: dict[str, tuple[Function, Function]] = {
     "Neg": (lambda x: -x, lambda x: -x),
     "Reciprocal": (lambda x: 1.0 / x, lambda x: 1.0 / x if x != 0.0 else math.copysign(math.inf, x)),
     "Relu": (relu, lambda x: 0.0 if x < 0.0 else x),
-    "Sigmoid": (_sigmoid, _scalar_sigmoid),
+    "Round": (lang.round, _rounding(round)),
+    "Sigmoid": (lang.sigmoid, _scalar_sigmoid),
     "Sqrt": (lang.sqrt, math.sqrt),
-    "Swish": (lambda x, alpha: x * _sigmoid(alpha * x), lambda x, alpha: x * _scalar_sigmoid(alpha * x)),
-    "Tanh": (_tanh, math.tanh),
+    "Swish": (lambda x, alpha: x * lang.sigmoid(alpha * x), lambda x, alpha: x * _scalar_sigmoid(alpha * x)),
+    "Tanh": (lang.tanh, math.tanh),
 }
 
 _SCALAR: list[tuple[str, Dtypes, Function]] = [
@@ -146,10 +135,8 @@ _SCALAR: list[tuple[str, Dtypes, Function]] = [
     ("Abs", UINT64, int),
     ("BitwiseNot", INTEGERS, lambda x: ~x),
     ("BitwiseNot", BOOL, lambda x: x == 0),
-    ("Ceil", FLOATS, _rounding(math.ceil)),
     ("Cos", FLOATS, math.cos),
     ("Expm1", FLOATS, math.expm1),
-    ("Floor", FLOATS, _rounding(math.floor)),
     ("IsInf", FLOATS, math.isinf),
     ("IsNaN", FLOATS, math.isnan),
     ("Log", FLOATS, math.log),
@@ -157,7 +144,6 @@ _SCALAR: list[tuple[str, Dtypes, Function]] = [
     ("Neg", INTEGERS, lambda x: lang.wrapping_sub(0, x)),
     ("Relu", ORDERED_INTEGERS, lambda x: max(x, 0)),
     ("Relu", UINT64, int),
-    ("Round", FLOATS, _rounding(round)),
     ("Sign", (*FLOATS, *ORDERED_INTEGERS), lambda x: 1 if x > 0 else -1 if x < 0 else x),
     ("Sign", UINT64, lambda x: x != 0),
     ("Sin", FLOATS, math.sin),

@@ -168,6 +168,10 @@ def _short_row_kernel(fold: Fold) -> od.Kernel:
             if length <= width:
                 for i in range(width):
                     runs[i, 0] = x.load((top + i) * length, length, identity)
+            elif length <= 2 * width:
+                for i in range(width):
+                    at = (top + i) * length
+                    runs[i, 0] = on_vectors(x.load(at + width, length - width, identity), x.load(at))
             else:  # row by row, since memory is slow to give its lines out of order
                 for i in range(width):
                     at = (top + i) * length

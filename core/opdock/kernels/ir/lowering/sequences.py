@@ -132,4 +132,4 @@ def advance(builder: Builder, iterator: Iterator) -> tuple[Operand, Callable[[],
         following = builder.emit(Op.WRAPPING_ADD, Type.INT, position, step)
         return replace(iterator, position=following, limit=binary(builder, "-", limit, ONE)), position
 
-    return binary(builder, ">", limit, ZERO), by_step
+    return binary(builder, "!=", limit, ZERO), by_step
