@@ -11,7 +11,7 @@ INTERPRETED = {"strict": True, "max_elements": 400, "only": ["operators"]}
 # The slow tier has every operator, in every dtype.
 QUICK = [
     *("device", "memory", "launch", "order", "lifetimes", "failures", "op_types", "sdma", "shmem"),
-    *("binding", "transfers", "wrapping", "waits"),
+    *("language", "binding", "transfers", "wrapping", "waits"),
     *(f"operators/{name}" for name in ("Add", "MatMul", "Conv2D", "Softmax", "ReduceSum", "Transpose")),
 ]
 
@@ -32,7 +32,7 @@ def numba_fast_at(lanes, *dtypes):
     """The full run is at this processor's own width, so that one is not repeated."""
     if lanes == native_vector_width():
         return None
-    return at_width(lanes, "numba_fast", *dtypes, only=["launch", "operators"], **COMPILED)
+    return at_width(lanes, "numba_fast", *dtypes, only=["launch", "language", "operators"], **COMPILED)
 
 
 # The operators of cpu_ref are the kit's own oracle, so its runs check the path to them, which takes few
@@ -41,8 +41,10 @@ test_numba_fast = suite("numba_fast", dtypes=["float32"], only=QUICK, **COMPILED
 test_cpu_ref = suite("cpu_ref", dtypes=["float32"], only=QUICK, strict=True, examples=6)
 
 test_cpu_ref_in_full = slow(suite("cpu_ref", strict=True, seed=1, examples=6, only=["operators"]))
-test_cpu_ref_launches = slow(suite("cpu_ref", strict=True, seed=1, only=["launch"]))
-test_numba_fast_in_full = slow(suite("numba_fast", seed=1, only=["launch", "operators"], **COMPILED))
+test_cpu_ref_launches = slow(suite("cpu_ref", strict=True, seed=1, only=["launch", "language"]))
+test_numba_fast_in_full = slow(
+    suite("numba_fast", seed=1, only=["launch", "language", "operators"], **COMPILED)
+)
 test_numba_fast_at_4 = numba_fast_at(4)
 test_numba_fast_at_8 = numba_fast_at(8, "float16")
 test_numba_fast_at_16 = numba_fast_at(16)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
 from opdock.operators.registry import registry_of
-from opdock.plugin import DTYPES, PYTHON_FORM, CheckError, Implementation, dtype_of
+from opdock.plugin import DTYPES, PYTHON_FORM, CheckError, Implementation, LanguagePart, dtype_of
 from opdock.runtime import device as devices
 from opdock.testing.search import smallest_failure
 
@@ -62,6 +62,13 @@ class Trial:
     def need_kernels(self) -> None:
         if not self.compiles_kernels:
             raise NotProvidedError("it cannot run @od.kernel")
+
+    def need_language_parts(self, *parts: LanguagePart) -> None:
+        """Raise `NotProvidedError` unless the backend runs kernels and states all these parts."""
+        for part in parts:
+            if part not in self.dev._context.backend.load().language_parts:
+                raise NotProvidedError(f"it does not state the part {part.value!r} of the kernel language")
+        self.need_kernels()
 
     @property
     def implementations(self) -> list[Implementation]:

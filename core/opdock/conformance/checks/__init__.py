@@ -10,6 +10,7 @@ AREAS = (
     "binding",
     "transfers",
     "launch",
+    "language",
     "resizing",
     "op_types",
     "operators",
