@@ -89,7 +89,8 @@ def cross_entropy(
         raise ValueError(f"logits of shape {logits.shape} need a label per row, and a gradient of that shape")
     losses, with_gradient = dev.empty(labels.shape), gradient is not None
     target = dev.empty((0, 0)) if gradient is None else gradient
-    dev.launch(cross_entropy_rows, logits, labels, losses, target, with_gradient, block_dim=dev.info.cores)
+    blocks = 8 * dev.info.cores  # with blocks to spare, a core that starts late delays no other
+    dev.launch(cross_entropy_rows, logits, labels, losses, target, with_gradient, block_dim=blocks)
     return losses
 
 
