@@ -47,7 +47,7 @@ class Program:
         """A hash that changes whenever one of the program's lines moves."""
         self.parameters = parameters
         """What a launch passes: the kernel's parameters, and then each buffer's shape if it reads any."""
-        if any(may_read_shapes(frozen.steps) for frozen in snapshot.functions):
+        if may_read_shapes(snapshot):
             shapes = [
                 Parameter(f"{name}.shape", ParameterKind.IN) for name, kind in parameters if kind.is_buffer
             ]

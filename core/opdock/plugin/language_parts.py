@@ -9,7 +9,7 @@ class LanguagePart(enum.StrEnum):
     SHAPES = "shapes"
     """`x.shape`, `x.ndim`, `x[i, j]`, and local buffers with several axes."""
     EXTENDED_SYNTAX = "extended_syntax"
-    """Bool parameters, named tuples, `**`, `divmod`, `len`, `reversed` and `math.log2`."""
+    """Bool parameters, named tuples, `**`, `divmod`, `len`, `reversed`, `math.log2`, and `^` on masks."""
     PARALLEL_LOOPS = "parallel_loops"
     """`block.parallel`."""
     MORE_ATOMICS = "more_atomics"

@@ -156,7 +156,7 @@ class Implementation:
     impl_mode: OpImplMode = OpImplMode.HIGH_PRECISION
     """The modes that it serves, joined with `|`."""
     deterministic: bool | None = None
-    """Whether every run gives the same bits. None says so unless a kernel calls `atomic_add`."""
+    """Whether every run gives the same bits. None says so unless a kernel uses atomics."""
     core_type: CoreType = CoreType.AI_CORE
     one_binary: bool = False
     """Whether to compile all of its kernels together. They must have the same parameters."""

@@ -62,7 +62,9 @@ class CheckedBlock:
         self._local_used += -(-nbytes // ALIGNMENT) * ALIGNMENT
         frame = sys._getframe(1)
         stored = next_instruction(Place(frame.f_code, frame.f_lasti))
-        name = stored.argval if stored.opname == "STORE_FAST" else "local"
+        # From Python 3.13 on, one instruction may store this variable and go on to another.
+        names = stored.argval if isinstance(stored.argval, tuple) else [stored.argval]
+        name = names[0] if stored.opname.startswith("STORE_FAST") else "local"
         why = f"nothing has written it since block.local gave it, on line {frame.f_lineno}"
         index = self.index.value
         memory = Memory(

@@ -220,14 +220,14 @@ class CheckedBuffer(AccessChecker):
         if not isinstance(lanes, lang.Mask):
             return self._span(kind, frame, index, lanes, width)
         if lanes.lanes.any():
-            self._require_aligned(f"vector {kind.name.lower()}", self._position(index))
+            self._require_aligned(f"vector {kind.name.lower()}", self._position(index, lanes))
         return self._scattered(kind, frame, index, np.arange(width), lanes)
 
     def _span(
         self, kind: Kind, frame: FrameType, index: Any, count: Any, most: int, is_vector: bool = True
     ) -> tuple[slice, slice]:
         first, count = (
-            self._position(index),
+            self._position(index, count),
             most if count is None else max(0, min(operator.index(count), most)),
         )
         if not count:
@@ -253,7 +253,7 @@ class CheckedBuffer(AccessChecker):
             chosen = np.flatnonzero(lanes.lanes)
         else:
             chosen = np.arange(len(offsets))[: None if lanes is None else max(operator.index(lanes), 0)]
-        first = self._position(index)
+        first = self._position(index, lanes)
         elements = [first + offset for offset in offsets[chosen].tolist()]
         for lane, element in zip(chosen, elements, strict=True):
             if not 0 <= element < self._size:

@@ -12,7 +12,9 @@ STARRED_PARAMETER, REWRITTEN_ASSERT = "STARRED_PARAMETER", "REWRITTEN_ASSERT"
 """These stand beside the names of opcodes, for constructs that have no opcode of their own."""
 
 _CONSTRUCTS = {
-    ("a list", "use a tuple, or block.local for one that changes"): ("BUILD_LIST",),
+    ("a list, or a * in a tuple,", "use tuples, which + joins, or block.local for items that change"): (
+        "BUILD_LIST",
+    ),
     ("a dict", "use a named tuple"): ("BUILD_MAP", "BUILD_CONST_KEY_MAP"),
     ("a set", "use a tuple"): ("BUILD_SET",),
     ("a slice", "loop over a range, or use load and store"): ("BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"),

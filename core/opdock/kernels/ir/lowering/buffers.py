@@ -10,6 +10,7 @@ from opdock.kernels.ir.lowering.symbolic import (
     FLAT,
     NONE,
     NOT_PASSED,
+    ONE,
     ZERO,
     Buffer,
     Conflict,
@@ -35,7 +36,7 @@ def shape_of(builder: Builder, buffer: Buffer) -> Items | Shape:
     if buffer.shape is FLAT:
         return Items((builder.emit(Op.SIZE, Type.INT, buffer.data),))
     if buffer.shape is NOT_PASSED:
-        raise RefusalError("this index is a tuple from elsewhere; write out its items, as in x[i, j]")
+        raise RefusalError("this index is a tuple that comes out of another; unpack it, and write x[i, j]")
     if isinstance(buffer.shape, Conflict):
         raise RefusalError(
             "this needs the shape of a buffer that is local on some paths only, or differs in its axes; "
@@ -44,8 +45,13 @@ def shape_of(builder: Builder, buffer: Buffer) -> Items | Shape:
     return buffer.shape  # type: ignore[no-any-return]
 
 
-def _position(builder: Builder, buffer: Buffer, index: Symbolic, is_hint: bool = False) -> Operand:
-    """Return the position in C order of an index, or of one index for each axis."""
+def _position(
+    builder: Builder, buffer: Buffer, index: Symbolic, lanes: Symbolic | None = None, is_hint: bool = False
+) -> Operand:
+    """Return the position in C order of an index, or of one index for each axis.
+
+    With `lanes`, the access may be an empty tail, which starts just past the end of its row.
+    """
     if not isinstance(index, Items):
         return builder.as_integer(index, "the index")
     shape, count = shape_of(builder, buffer), len(index.values)
@@ -59,7 +65,13 @@ def _position(builder: Builder, buffer: Buffer, index: Symbolic, is_hint: bool =
         along = builder.as_integer(each, "an index")
         extent = sequences.item_in_range(builder, shape, integer(axis))
         if not is_hint:
-            builder.emit_effect(Op.ASSUME_IN_RANGE, along, extent, buffer.data, attribute=f"axis {axis}")
+            checked, limit = along, extent
+            if lanes is not None and axis == count - 1:
+                is_at_the_end = binary(builder, "==", along, extent)
+                checked, limit = builder.select(
+                    is_at_the_end, Items((ZERO, ONE)), Items((along, extent))
+                ).values
+            builder.emit_effect(Op.ASSUME_IN_RANGE, checked, limit, buffer.data, attribute=f"axis {axis}")
         position = binary(builder, "+", binary(builder, "*", position, extent), along) if axis else along
     return position
 
@@ -163,7 +175,7 @@ def _load(vector_type: Type) -> Callable[..., Symbolic]:
         builder: Builder, buffer: Buffer, index: Symbolic, lanes: Any = None, fill: Any = None
     ) -> Symbolic:
         _require_lanes_of(buffer, vector_type)
-        place = [buffer.data, _position(builder, buffer, index)]
+        place = [buffer.data, _position(builder, buffer, index, lanes)]
         return _loaded(builder, Op.LOAD_VECTOR, vector_type, place, lanes, fill)
 
     return lower
@@ -189,7 +201,7 @@ def _gather(vector_type: Type) -> Callable[..., Symbolic]:
     ) -> Symbolic:
         _require_lanes_of(buffer, vector_type)
         steps = _offsets(builder, offsets)
-        place = [buffer.data, _position(builder, buffer, index), steps]
+        place = [buffer.data, _position(builder, buffer, index, lanes), steps]
         return _loaded(builder, Op.GATHER, vector_type, place, lanes, fill)
 
     return lower
@@ -199,7 +211,7 @@ def _load_strided(
     builder: Builder, buffer: Buffer, index: Symbolic, stride: Symbolic, count: Symbolic
 ) -> Symbolic:
     _require_lanes_of(buffer, Type.VECTOR)
-    position, step = _position(builder, buffer, index), builder.as_integer(stride, "the stride")
+    position, step = _position(builder, buffer, index, count), builder.as_integer(stride, "the stride")
     mask = builder.emit(Op.FIRST_LANES, Type.MASK, builder.as_integer(count, "the count of lanes"))
     return builder.emit(Op.LOAD_STRIDED, Type.VECTOR, buffer.data, position, step, mask)
 
@@ -214,7 +226,7 @@ def _stored(builder: Builder, buffer: Buffer, value: Symbolic) -> Operand:
 
 
 def _store(builder: Builder, buffer: Buffer, index: Symbolic, value: Symbolic, lanes: Any = None) -> Symbolic:
-    stored, position = _stored(builder, buffer, value), _position(builder, buffer, index)
+    stored, position = _stored(builder, buffer, value), _position(builder, buffer, index, lanes)
     builder.emit_effect(Op.STORE_VECTOR, buffer.data, position, stored, *_masks(builder, lanes))
     return NONE
 
@@ -229,7 +241,7 @@ def _scatter(
     builder: Builder, buffer: Buffer, index: Symbolic, offsets: Symbolic, value: Symbolic, lanes: Any = None
 ) -> Symbolic:
     steps, stored = _offsets(builder, offsets), _stored(builder, buffer, value)
-    position = _position(builder, buffer, index)
+    position = _position(builder, buffer, index, lanes)
     builder.emit_effect(Op.SCATTER, buffer.data, position, steps, stored, *_masks(builder, lanes))
     return NONE
 
@@ -237,12 +249,14 @@ def _scatter(
 # Quads
 
 
-def _first_byte(builder: Builder, buffer: Buffer, index: Symbolic) -> list[Operand]:
+def _first_byte(
+    builder: Builder, buffer: Buffer, index: Symbolic, count: Symbolic | None = None
+) -> list[Operand]:
     if (kind := buffer.data.type) not in BYTE_BUFFERS:
         raise RefusalError(
             f"quads need a buffer of int8 or uint8, but this one is {kind.dtype}; use load_int"
         )
-    return [buffer.data, _position(builder, buffer, index)]
+    return [buffer.data, _position(builder, buffer, index, count)]
 
 
 def _byte_counts(builder: Builder, count: Symbolic | None) -> list[Operand]:
@@ -250,7 +264,7 @@ def _byte_counts(builder: Builder, count: Symbolic | None) -> list[Operand]:
 
 
 def _load_quads(builder: Builder, buffer: Buffer, index: Symbolic, count: Any = None) -> Symbolic:
-    place = _first_byte(builder, buffer, index)
+    place = _first_byte(builder, buffer, index, count)
     return builder.emit(Op.LOAD_QUADS, Type.INT_VECTOR, *place, *_byte_counts(builder, count))
 
 
@@ -262,10 +276,8 @@ def _store_quads(
     builder: Builder, buffer: Buffer, index: Symbolic, value: Symbolic, count: Any = None
 ) -> Symbolic:
     _require_writable(buffer)
-    place, quads = (
-        _first_byte(builder, buffer, index),
-        vectors.vector(builder, "store_quads", value, Type.INT_VECTOR),
-    )
+    place = _first_byte(builder, buffer, index, count)
+    quads = vectors.vector(builder, "store_quads", value, Type.INT_VECTOR)
     builder.emit_effect(Op.STORE_QUADS, *place, quads, *_byte_counts(builder, count))
     return NONE
 

@@ -23,6 +23,8 @@ from opdock.plugin import CompileError, LanguagePart, Parameter, ParameterKind
 
 MAX_INSTRUCTIONS = 200_000
 """A kernel has at most this many, if each call counts as the function that it calls."""
+MAX_FUNCTIONS = 4096
+"""A kernel has at most this many, if each counts once for every set of argument types and constants."""
 _SCALAR_TYPES = {ParameterKind.INT: Type.INT, ParameterKind.FLOAT: Type.FLOAT, ParameterKind.BOOL: Type.BOOL}
 
 
@@ -88,6 +90,7 @@ class _Kernel:
             source = request.source
             flow = self._flows[source] = self._flows.get(source) or Flow(source.steps)
             try:
+                self._require_room_for(source)
                 outcome = lower_function(self, request, flow)
                 self._require_size(outcome.function, source)
             except CompileError as error:
@@ -125,6 +128,14 @@ class _Kernel:
         if result is None:
             builder.fail("this cannot be reached, since the call before it always fails")
         return filled(result, iter(results))
+
+    def _require_room_for(self, source: FrozenFunction) -> None:
+        if len(self._outcomes) >= MAX_FUNCTIONS:
+            raise CompileError(
+                f"{source.code.co_filename}:{source.code.co_firstlineno}: the kernel calls functions such as "
+                f"{source.code.co_name} with too many different constants, and the most is "
+                f"{MAX_FUNCTIONS:,}; make repeated calls in a loop"
+            )
 
     def _require_size(self, function: Function, source: FrozenFunction) -> None:
         size = sum(self._sizes[x.attribute] if x.op is Op.CALL else 1 for x in function.instructions())
