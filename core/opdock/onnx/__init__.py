@@ -1,7 +1,5 @@
 """Run ONNX models."""
 
-import pydantic.main  # noqa: F401 - every model needs it, so its first run need not wait for it
-
 from opdock.graph.model import Model
 from opdock.onnx.backend import Backend
 from opdock.onnx.compare.search import Difference, compare

@@ -9,6 +9,7 @@ import numpy as np
 
 from opdock.kernels import HostKernel, ShapeKind
 from opdock.kernels.language import bytecode
+from opdock.operators.attributes import AttributeRules
 from opdock.operators.dependencies import FollowedFunction, is_built_in
 from opdock.operators.op_types import OP_TYPES
 from opdock.plugin import ArgumentError, Implementation, OpImplMode, Status, TensorSpec
@@ -46,9 +47,9 @@ class Definition:
         """The shape rule, unless the operator is built in and so never changes."""
         self._shape_rule = self.user_shape_rule or shape_rule
         self._followed_tilings: dict[int, FollowedFunction] = {}
-        self._validate: Callable[[dict[str, Any]], dict[str, Any]] | None = None
         parameters = inspect.signature(formula, eval_str=True).parameters.values()
         self._attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+        self._attribute_rules = AttributeRules(op_type, self._attributes, is_built_in=is_built_in(formula))
         self._inputs = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         self.input_names = [p.name for p in self._inputs]
@@ -84,7 +85,7 @@ class Definition:
                 "Attributes go by keyword",
                 code=Status.INVALID_OPERATOR_CALL,
             )
-        return bound, self._validated(attrs) if attrs or self._attributes else attrs
+        return bound, self._attribute_rules.validated(attrs) if attrs or self._attributes else attrs
 
     def by_position(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         """Return the inputs with those that were given by name, which are taken out of `keywords`."""
@@ -200,40 +201,6 @@ class Definition:
                 "updates an input must know its shapes beforehand; split it into two operators"
             )
         return tuple(position for position, name in enumerate(self.input_names) if name in names)
-
-    def _validated(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        # Not a cached_property: before Python 3.12 that has a lock, which a forked child may inherit held.
-        self._validate = self._validate or self._validator()
-        return self._validate(attrs)
-
-    def _validator(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
-        import pydantic  # slow to import, and many programs use no attribute
-
-        fields: dict[str, Any] = {
-            p.name: (
-                Any if p.annotation is p.empty else p.annotation,
-                ... if p.default is p.empty else p.default,
-            )
-            for p in self._attributes
-        }
-        config = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
-        model = pydantic.create_model("Attributes", __config__=config, **fields)
-
-        def validate(attrs: dict[str, Any]) -> dict[str, Any]:
-            try:
-                return dict(vars(model.model_validate(attrs)))
-            except pydantic.ValidationError as error:
-                first = error.errors()[0]
-                name = str(first["loc"][0])
-                given = f"is {attrs[name]!r}" if name in attrs else "is missing"
-                rule = "there is no such attribute" if name not in fields else first["msg"]
-                raise ArgumentError(
-                    f"attribute {name} of {self.op_type} {given}: {rule}. It takes: "
-                    f"{', '.join(fields) or 'none'}",
-                    code=Status.INVALID_OPERATOR_CALL,
-                ) from None
-
-        return validate
 
 
 def spec_of(array: Array) -> TensorSpec:

@@ -309,12 +309,13 @@ class Operator:
         return self._definition
 
 
-def converted(planner: Planner, weights: Tensor, format: Format) -> Tensor:
+def converted(planner: Planner, weights: Tensor, format: Format, stream: Stream | None = None) -> Tensor:
+    """Return a tensor in another format. It is made on a stream that is idle, by default a new one."""
     if format is ND:
         return weights
     # On a stream of its own, so that the result is complete on return, as dev.tensor's is.
     weights._ready(ParameterKind.IN)
-    stream = weights.device.stream()
+    stream = stream or weights.device.stream()
     prepared = planner.prepare(trans_data._definition, [weights], {"format": format})
     packed: Tensor = prepared.submit(weights.device, input_bindings([weights]), None, stream._timeline)
     stream.synchronize()

@@ -194,8 +194,12 @@ class Program:
             formats[node, position] = weights.lossless_format(constant, preferred[key])
         # The largest come first, so that the copies which packing needs do not add to all the others.
         uses.sort(key=lambda use: -use[2].spec.size)
+        # A stream and its thread cost more than packing a small matrix does, so all share one.
+        stream = self._planner.device.stream() if {*formats.values()} - {ND} else None
         with compiling_ahead(self._planner, nodes, formats):
-            return {(node, at): weights.tensor(constant, formats[node, at]) for node, at, constant in uses}
+            return {
+                (node, at): weights.tensor(constant, formats[node, at], stream) for node, at, constant in uses
+            }
 
     def _add_steps(self, nodes: Sequence[Node], constants: dict[tuple[Node, int], Tensor]) -> None:
         numbers: dict[object, int] = {}

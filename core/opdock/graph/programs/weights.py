@@ -12,6 +12,7 @@ from opdock.operators.definition import Array
 from opdock.operators.operator import converted
 from opdock.operators.planner import Planner
 from opdock.plugin import ALIGNMENT, ND, Format
+from opdock.runtime.streams.stream import Stream
 from opdock.runtime.support.weak import WeakValues
 from opdock.runtime.tensors.tensor import Tensor
 
@@ -45,13 +46,13 @@ class Weights:
             x for x in formats if not x.holds_bfloat16 or (is_large and self.is_exact_in_bfloat16(constant))
         )
 
-    def tensor(self, constant: Value, format: Format) -> Tensor:
-        """Return a constant on the device."""
+    def tensor(self, constant: Value, format: Format, stream: Stream | None) -> Tensor:
+        """Return a constant on the device. Any packing runs on the stream, which is idle again afterwards."""
         if (tensor := self._tensors.get((constant.key, format))) is None:
             plain = self._tensors.get((constant.key, ND))
             if plain is None:
                 plain = self._uploaded(constant, is_kept=format is ND)
-            tensor = self._tensors[constant.key, format] = converted(self._planner, plain, format)
+            tensor = self._tensors[constant.key, format] = converted(self._planner, plain, format, stream)
             del plain
             if name := _weights_behind(constant):
                 self.kept[name] = [*self.kept.get(name, ()), tensor][-MAX_FORMS:]

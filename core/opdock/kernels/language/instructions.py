@@ -49,6 +49,8 @@ class Action(enum.Enum):
     RETURN = enum.auto()
     RAISE = enum.auto()
 
+    __hash__ = object.__hash__  # an enum's own runs Python
+
 
 class Step(NamedTuple):
     """One operation of the stack machine."""

@@ -16,11 +16,13 @@ _TUPLE, _REGISTERS, _BUFFER_METHOD, _MAKES_REGISTERS = (object() for _ in range(
 _POPS_AND_PUSHES = {
     **dict.fromkeys([Action.POP, Action.JUMP_IF, Action.RAISE], (1, 0)),
     **dict.fromkeys([Action.UNARY, Action.ITERATE], (1, 1)),
-    **dict.fromkeys([Action.LOAD_ITEM, Action.BINARY], (2, 1)),
+    Action.LOAD_ITEM: (2, 1),
     Action.STORE_ITEM: (3, 0),
     Action.NEXT_ITEM: (0, 1),
     Action.JUMP: (0, 0),
 }
+_LOAD_LOCAL, _STORE_LOCAL, _BINARY = Action.LOAD_LOCAL, Action.STORE_LOCAL, Action.BINARY
+"""Most steps are one of these, and reading a member from its enum is slow."""
 
 
 class _Outcome(NamedTuple):
@@ -31,17 +33,20 @@ class _Outcome(NamedTuple):
 def may_read_shapes(kernel: Snapshot) -> bool:
     """Return whether a kernel names `shape` or `ndim`, or has a tuple where a buffer's index goes."""
     scan = _Scan()
-    # A function may be called in a way that the scan does not follow, so each is scanned by itself too.
-    return any(scan.outcome(function, {}).may_read_shapes for function in kernel.functions)
+    # The kernel comes first. A function that it calls in a way which the scan does not follow is left over.
+    unscanned = (function for function in reversed(kernel.functions) if function not in scan.functions)
+    return any(scan.outcome(function, {}).may_read_shapes for function in unscanned)
 
 
 class _Scan:
     def __init__(self) -> None:
+        self.functions: set[FrozenFunction] = set()
         self._outcomes: dict[object, _Outcome] = {}
 
     def outcome(self, function: FrozenFunction, variables: dict[str, Any]) -> _Outcome:
         """Return what comes of a call in which some parameters are known to hold these."""
         if (key := (function, *variables.items())) not in self._outcomes:
+            self.functions.add(function)
             self._outcomes[key] = self._run(function, variables)
         return self._outcomes[key]
 
@@ -52,9 +57,11 @@ class _Scan:
         for number, step in enumerate(function.steps):
             stack = stacks_at_targets.pop(number, stack)
             action, argument = step.action, step.argument
-            if action is Action.LOAD_LOCAL:
+            if action is _LOAD_LOCAL:
                 stack.append(variables.get(argument))
-            elif action is Action.STORE_LOCAL:
+            elif action is _BINARY:
+                stack[-2:] = [_TUPLE if argument == "+" and _TUPLE in stack[-2:] else None]
+            elif action is _STORE_LOCAL:
                 variables[argument] = stack.pop() or variables.get(argument)
             elif action is Action.LOAD_GLOBAL or action is Action.LOAD_CONSTANT:
                 stack.append(_known(function.names[argument] if action is Action.LOAD_GLOBAL else argument))
