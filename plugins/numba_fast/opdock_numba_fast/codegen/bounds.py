@@ -2,7 +2,7 @@
 
 from opdock.kernels.ir import Instruction, Op
 from opdock_numba_fast import abi
-from opdock_numba_fast.codegen.writer import Term, Writer, constant_lanes, lane_count, rule
+from opdock_numba_fast.codegen.writer import Term, Writer, constant_lanes, int64, lane_count, rule
 
 _READS = Op.LOAD, Op.LOAD_VECTOR, Op.LOAD_STRIDED, Op.GATHER, Op.LOAD_QUADS, Op.SPLAT_QUAD
 _WRITES = Op.STORE, Op.STORE_VECTOR, Op.STREAM, Op.SCATTER, Op.STORE_QUADS
@@ -20,12 +20,26 @@ def check_span(out: Writer, instruction: Instruction, count: Term) -> None:
         _report(out, instruction, out.select(out.compare("icmp uge", index, size), index, size))
 
 
-def check_lanes(out: Writer, instruction: Instruction, offsets: Term | None, mask: Term) -> None:
-    """Check the lanes of a mask, which lie at these int64 offsets from the index, or else in a row."""
+def check_row(out: Writer, instruction: Instruction, mask: Term) -> None:
+    """Check the consecutive lanes of a mask. They are looked at only if a whole vector would not fit."""
     if not out.options.checks_bounds:
         return
     size, index = out.terms(instruction.operands[0])[1], out.term(instruction.operands[1])
-    indices = out.binary("add", out.splat(index), offsets or constant_lanes("i64", range(out.width)))
+    limit = out.intrinsic("usub.sat", "i64", size, int64(out.width - 1))
+    near_an_end, done = out.new_label(), out.new_label()
+    out.branch_seldom(out.compare("icmp uge", index, limit), near_an_end, done)
+    out.start(near_an_end)
+    check_lanes(out, instruction, constant_lanes("i64", range(out.width)), mask)
+    out.write(f"br label %{done}")
+    out.start(done)
+
+
+def check_lanes(out: Writer, instruction: Instruction, offsets: Term, mask: Term) -> None:
+    """Check the lanes of a mask, which lie at these int64 offsets from the index."""
+    if not out.options.checks_bounds:
+        return
+    size, index = out.terms(instruction.operands[0])[1], out.term(instruction.operands[1])
+    indices = out.binary("add", out.splat(index), offsets)
     outside = out.binary("and", mask, out.compare("icmp uge", indices, out.splat(size)))
     bits = out.cast("bitcast", outside, f"i{lane_count(outside)}")
     with out.failing_if(out.compare("icmp ne", bits, 0)):

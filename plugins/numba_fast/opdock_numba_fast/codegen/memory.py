@@ -149,7 +149,7 @@ def _checked_row(out: Writer, instruction: Instruction, mask: Term | None) -> _A
     if mask is None:
         bounds.check_span(out, instruction, int64(out.width))
     else:
-        bounds.check_lanes(out, instruction, None, mask)
+        bounds.check_row(out, instruction, mask)
     return _Access(out, instruction)
 
 
