@@ -264,3 +264,24 @@ def test_a_package_has_every_choice_and_shares_winners_with_its_source(tmp_path)
     assert support.output_of("-c", without_numba + TUNE, **variables) == FOUND
     del variables["OPDOCK_OPP_PATH"]
     assert support.output_of("-c", SOURCE + TUNE, **variables) == FOUND
+
+
+@od.kernel
+def set_some(block: od.Block, y: od.Out, count: int) -> None:
+    for i in range(count):
+        y[i] = -1
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int32])
+def test_a_choice_that_leaves_integers_unwritten_is_rejected(real, dtype):
+    @od.operator(next(names), shape=lambda x: x)
+    def all_set(x):
+        return np.full(x.shape, -1).astype(x.dtype)
+
+    @all_set.implement({0: set_some}, choices=[{"count": 1}, {"count": 40}])
+    def tile(call):
+        return [od.Tiling(block_dim=1, args=(*call.outputs, call.choice["count"]))]
+
+    with pytest.warns(RuntimeWarning, match="rejected"):
+        report = od.autotune(all_set, real.zeros(40, dtype))
+    assert [bool(trial.failure) for trial in report.trials] == [True, False]

@@ -35,6 +35,8 @@ class Kernel(CallableKernel):
             `float` or `bool`. The last three may have defaults.
         atomic_clean: The `Out` buffers that blocks accumulate into, each with the value that it is filled
             with before every launch.
+        flat: A promise that the kernel reads no shape, and gives each buffer a single index. A process that
+            finds its binary in a cache or a package then need not lower it to learn that.
 
     Raises:
         ArgumentError: If `function` is no Python function, or `atomic_clean` is wrong.
@@ -42,7 +44,10 @@ class Kernel(CallableKernel):
     """
 
     def __init__(
-        self, function: Callable[..., None], atomic_clean: Mapping[str, float] | None = None
+        self,
+        function: Callable[..., None],
+        atomic_clean: Mapping[str, float] | None = None,
+        flat: bool = False,
     ) -> None:
         if not isinstance(function, FunctionType):
             raise ArgumentError(f"@od.kernel got {function!r}; put it on a function made with def")
@@ -53,6 +58,7 @@ class Kernel(CallableKernel):
         self._atomic_clean = checked_atomic_clean(
             self.name, self._parameters, {} if atomic_clean is None else atomic_clean
         )
+        self._is_flat = flat
         self._code: KernelCode | None = None
 
     def code(self) -> KernelCode:
@@ -65,7 +71,7 @@ class Kernel(CallableKernel):
             CompileError: If the kernel uses something outside the kernel language.
         """
         if self._code is None or not self._code.body.is_current():
-            program = Program(self._function, self._parameters)
+            program = Program(self._function, self._parameters, self._is_flat)
             self._code = KernelCode(
                 PYTHON_FORM,
                 self.name,
@@ -90,9 +96,15 @@ class Kernel(CallableKernel):
 @overload
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
-def kernel(*, atomic_clean: Mapping[str, float]) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
-    function: Callable[..., None] | None = None, /, *, atomic_clean: Mapping[str, float] | None = None
+    *, atomic_clean: Mapping[str, float] | None = None, flat: bool = False
+) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None,
+    /,
+    *,
+    atomic_clean: Mapping[str, float] | None = None,
+    flat: bool = False,
 ) -> Any:
     """Mark a function as a kernel.
 
@@ -101,15 +113,18 @@ def kernel(
             `float` or `bool`. The last three may have defaults.
         atomic_clean: The `Out` buffers that blocks accumulate into, each with the value that it is filled
             with before every launch.
+        flat: A promise that the kernel reads no shape, and gives each buffer a single index. A process that
+            finds its binary in a cache or a package then need not lower it to learn that.
 
     Returns:
-        The `Kernel`, or a decorator that makes one if only `atomic_clean` is given.
+        The `Kernel`, or a decorator that makes one if no function is given.
 
     Raises:
         ArgumentError: If `function` is no Python function, or `atomic_clean` is wrong.
         CompileError: If a kernel may not have this signature.
     """
-    return partial(Kernel, atomic_clean=atomic_clean) if function is None else Kernel(function, atomic_clean)
+    decorator = partial(Kernel, atomic_clean=atomic_clean, flat=flat)
+    return decorator if function is None else decorator(function)
 
 
 def checked_atomic_clean(

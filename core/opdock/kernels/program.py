@@ -3,7 +3,8 @@
 import builtins
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, reduce
 from pathlib import Path
 from types import CellType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -11,14 +12,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opdock.kernels.language import bytecode, scalars
-from opdock.kernels.language.freezing import LIBRARY_FILES, FrozenFunction, FrozenModule, Snapshot
-from opdock.kernels.language.shape_hints import may_read_shapes
-from opdock.plugin import LanguagePart, Parameter, ParameterKind
+from opdock.kernels.language.freezing import (
+    LIBRARY_FILES,
+    FrozenFunction,
+    FrozenModule,
+    Snapshot,
+    is_named_tuple_class,
+)
+from opdock.kernels.language.instructions import Action
+from opdock.plugin import CompileError, LanguagePart, Parameter, ParameterKind
 
 if TYPE_CHECKING:
     from opdock.kernels import ir
 
 Dtypes = Sequence[np.dtype[Any]]
+_VECTOR_WIDTHS = 4, 8, 16, 32, 64, 128, 256
 
 
 class Program:
@@ -27,12 +35,15 @@ class Program:
     Args:
         function: The kernel's Python function.
         parameters: Its parameters after the block.
+        is_flat: Whether the kernel promises to read no shape.
 
     Raises:
         CompileError: If it, or a function that it calls, names something outside the kernel language.
     """
 
-    def __init__(self, function: FunctionType, parameters: tuple[Parameter, ...]) -> None:
+    def __init__(
+        self, function: FunctionType, parameters: tuple[Parameter, ...], is_flat: bool = False
+    ) -> None:
         self._snapshot = snapshot = Snapshot(function)
         self._name = function.__name__
         self._summaries: dict[object, ir.Summary] = {}
@@ -47,13 +58,14 @@ class Program:
         """A hash that changes whenever one of the program's lines moves."""
         self.parameters = parameters
         """What a launch passes: the kernel's parameters, and then each buffer's shape if it reads any."""
-        if may_read_shapes(snapshot):
+        if not is_flat and any(map(_may_read_shapes, snapshot.functions)):
             shapes = [
                 Parameter(f"{name}.shape", ParameterKind.IN) for name, kind in parameters if kind.is_buffer
             ]
             self.parameters = (*parameters, *shapes)
-            if LanguagePart.SHAPES not in self.summary().parts:
-                self.parameters = parameters
+            with suppress(CompileError):  # it is raised once the kernel is loaded, and its dtypes are known
+                if LanguagePart.SHAPES not in self.summary().parts:
+                    self.parameters = parameters
 
     def lower(self, dtypes: Dtypes | None, vector_width: int | None) -> "ir.Module":
         """Translate the kernel to the typed IR, and verify that.
@@ -78,8 +90,21 @@ class Program:
         """Return what the kernel's IR uses. It takes what `lower` takes, and raises what that raises."""
         key = None if dtypes is None else tuple(dtypes), vector_width
         if key not in self._summaries:
-            self._summaries[key] = self.lower(dtypes, vector_width).summary()
+            try:
+                self._summaries[key] = self.lower(dtypes, vector_width).summary()
+            except CompileError:
+                # A kernel may need the width as a constant, or be valid only at some.
+                if vector_width or not (summaries := self._summaries_by_width(dtypes)):
+                    raise
+                self._summaries[key] = reduce(type(summaries[0]).joined, summaries)
         return self._summaries[key]
+
+    def _summaries_by_width(self, dtypes: Dtypes | None) -> list["ir.Summary"]:
+        summaries = []
+        for width in _VECTOR_WIDTHS:
+            with suppress(CompileError):
+                summaries.append(self.lower(dtypes, width).summary())
+        return summaries
 
     def build(self, wrap: Callable[[FunctionType], Any] | None = None) -> Any:
         """Make a private copy of the kernel's function, which sees only the frozen values.
@@ -109,6 +134,23 @@ class Program:
             return scalars.STAND_INS.get(value, value) if callable(value) else value
 
         return thaw(entry)
+
+
+def _may_read_shapes(function: FrozenFunction) -> bool:
+    """Return False only if a function has no shape and no tuple, which an index of several axes would be."""
+
+    def gives_a_tuple(value: object) -> bool:
+        if isinstance(value, FrozenModule):
+            return any(map(gives_a_tuple, value.names.values()))
+        return isinstance(value, tuple) or value is divmod or is_named_tuple_class(value)
+
+    values = *function.names.values(), *function.defaults, *function.keyword_defaults.values()
+    return any(map(gives_a_tuple, values)) or any(
+        action is Action.MAKE_TUPLE
+        or (action is Action.LOAD_CONSTANT and isinstance(argument, tuple))
+        or (action is Action.LOAD_ATTRIBUTE and argument in ("shape", "ndim"))
+        for action, argument, _, _ in function.steps
+    )
 
 
 @cache

@@ -11,19 +11,29 @@ from opdock.plugin import CheckError, kind_of
 
 TOLERANCES = {"bfloat16": 8e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
 """The default rtol and atol, by dtype."""
-POISON = 0xFF  # NaN in every float dtype
+POISONS = 0xFF, 0x00
+"""The first is NaN in every float dtype. It is also a likely integer or bool, so those need a second run."""
 
 
-def results_of(plan: Plan) -> list[Array]:
-    """Run a plan once, and return what `Operator.formula` gives: the outputs, then the updated inputs."""
+def results_of(plan: Plan, poison: int = POISONS[0]) -> list[Array]:
+    """Run a plan once, and return what `Operator.formula` gives: the outputs, then the updated inputs.
+
+    The outputs and the workspace start filled with `poison`, or recycled memory might hold the right answer.
+    """
     device = plan._device
     workspace = device.empty(plan.workspace_size, np.uint8)
     for tensor in (*(plan._outputs if plan._owns_outputs else ()), workspace):
-        device.memset(tensor, POISON)  # else recycled memory might hold the right answer
-    outputs = plan.run(workspace=workspace)
-    device.synchronize()
+        device.memset(tensor, poison)
+    stream = device.stream()  # a failure of another thread's work is no verdict on this plan
+    outputs = plan.run(workspace=workspace, stream=stream)
+    stream.synchronize()
     updated = plan._prepared.call.definition.updated(plan._inputs).values()
     return [tensor.numpy() for tensor in (*as_tuple(outputs), *updated)]
+
+
+def poisons_for(references: Sequence[Array]) -> Sequence[int]:
+    """Return the poisons of the runs that together show any element of these results that is not written."""
+    return POISONS[:1] if all(kind_of(each.dtype) == "f" for each in references) else POISONS
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

@@ -1,13 +1,13 @@
 """Check and time each of an implementation's choices on one call, and keep the fastest."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 
-from opdock.operators.agreement import as_tuple, require_agreement, result_names, results_of
+from opdock.operators.agreement import as_tuple, poisons_for, require_agreement, result_names, results_of
 from opdock.operators.calls import Call
 from opdock.operators.definition import Array
 from opdock.operators.keys import NoExactKeyError
@@ -156,7 +156,8 @@ def _trials(
     names = result_names(call.definition, inputs, len(references))
     originals: dict[int, Array] = call.definition.updated(arrays)
 
-    def checked_timing(number: int) -> Timing:
+    def checked(number: int) -> tuple[Plan, Callable[[], None] | None]:
+        """Return a choice's plan if it agrees, with the function that prepares a run of it, if any."""
         copies = {position: device.tensor(array) for position, array in originals.items()}
 
         def restore() -> None:
@@ -166,18 +167,23 @@ def _trials(
 
         prepared = Planner(device).prepare_checked(call._replace(choice=number), ())
         plan = Plan(device, prepared, tuple(copies.get(at, x) for at, x in enumerate(inputs)), None)
-        require_agreement(names, results_of(plan), references, rtol, atol)
-        return benchmark(plan.run, device, seconds=SECONDS_PER_CHOICE, setup=restore if copies else None)
+        for poison in poisons_for(references):
+            restore()
+            require_agreement(names, results_of(plan, poison), references, rtol, atol)
+        return plan, restore if copies else None
 
     trials = []
     for number, choice in enumerate(choices):
         try:
-            trials.append(TuningTrial(dict(choice), checked_timing(number), None))
+            plan, setup = checked(number)
         except Error as error:
             # A lack of memory is no verdict on the choice, and must not be remembered as one.
             if is_interrupt(error) or isinstance(error, MemoryError):
                 raise
             trials.append(TuningTrial(dict(choice), None, str(error).partition("\n")[0]))
+        else:  # timing waits for all streams, so a failure there may be another thread's, and is passed on
+            timing = benchmark(plan.run, device, seconds=SECONDS_PER_CHOICE, setup=setup)
+            trials.append(TuningTrial(dict(choice), timing, None))
     return trials
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
 from opdock import backends as installed
-from opdock.operators.agreement import as_tuple, require_agreement, result_names, results_of
+from opdock.operators.agreement import as_tuple, poisons_for, require_agreement, result_names, results_of
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.dispatch import PreparedCall
 from opdock.operators.operator import Operator
@@ -252,11 +252,12 @@ class _Trial:
         references: Sequence[Array],
     ) -> None:
         """Run a call on new tensors, with the input of this number as its output if one is given."""
-        tensors = _tensors(device, case)
-        plan = Plan(device, prepared, tensors, None if out is None else tensors[out])
         names = result_names(self._op._definition, case.inputs, len(references))
-        with _saying(plan.choice, out):
-            require_agreement(names, results_of(plan), references, self._rtol, self._atol)
+        for poison in poisons_for(references):
+            tensors = _tensors(device, case)
+            plan = Plan(device, prepared, tensors, None if out is None else tensors[out])
+            with _saying(plan.choice, out):
+                require_agreement(names, results_of(plan, poison), references, self._rtol, self._atol)
 
 
 @contextmanager

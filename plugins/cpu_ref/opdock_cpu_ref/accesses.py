@@ -143,7 +143,7 @@ class AccessChecker:
                 raise overwritten_input(overlap.write.side_at(byte), self._element_at(byte)) from None
 
     def _require_no_old_value(self, kind: Kind, first: int, count: int) -> None:
-        """Zeros pass, since a caller may clear an accumulator by hand."""
+        """Refuse to use what an `Out` held before. Zeros pass, since a caller may clear it by hand."""
         for index in range(first, first + count):
             value = self._memory.array[index]
             if value and self._cells.holds_old_value(self._first_cell + index * self._cells_each):

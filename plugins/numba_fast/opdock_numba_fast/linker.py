@@ -39,7 +39,7 @@ class _Library:
     """Linked code, which goes when this object does."""
 
     def __init__(self, image: bytes, symbols: Sequence[str]) -> None:
-        _require_object_file(image)
+        require_object_file(image)
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
@@ -93,8 +93,8 @@ def runtime_address(name: str) -> int:
     return _runtime[0].addresses[f"opdock_{name}"]
 
 
-def _require_object_file(image: bytes) -> None:
-    """LLVM would link another processor's code, or end the process over it."""
+def require_object_file(image: bytes) -> None:
+    """Raise `ValueError` for bytes that are no object for this processor. LLVM might end the process."""
     wanted = _ELF_MACHINES.get(platform.machine())
     if sys.platform != "linux" or not wanted:
         return

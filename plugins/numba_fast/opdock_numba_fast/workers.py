@@ -12,7 +12,7 @@ from pathlib import Path
 
 import llvmlite
 
-from opdock_numba_fast import cache
+from opdock_numba_fast import cache, linker
 from opdock_numba_fast.codegen import objects
 from opdock_numba_fast.machine import Processor
 
@@ -47,7 +47,7 @@ def can_start_workers() -> bool:
 def _compile_into_cache(key: str, text: str, processor: Processor) -> None:
     try:
         cache.cached(key, partial(_run_worker, text, processor))
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         _log.info("a worker failed, so its kernel is compiled in this process (%s)", error)
 
 
@@ -55,6 +55,6 @@ def _run_worker(text: str, processor: Processor) -> bytes:
     # The worker sees the standard library and this process's llvmlite, whatever the current folder holds.
     environment = os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parents[1])}
     command = [sys.executable, "-P", "-S", objects.__file__, *processor]
-    return subprocess.run(
-        command, input=text.encode(), capture_output=True, check=True, env=environment
-    ).stdout
+    done = subprocess.run(command, input=text.encode(), capture_output=True, check=True, env=environment)
+    linker.require_object_file(done.stdout)  # a wrapper around Python may have printed something first
+    return done.stdout

@@ -1,5 +1,6 @@
 """What the interpreter runs, the compiler runs too, with the same result or the same failure."""
 
+import collections
 import math
 import textwrap
 
@@ -188,3 +189,75 @@ def test_any_byte_but_0_loads_as_true(real):
     np.from_dlpack(flags).view(np.uint8)[:] = [0, 1, 2, 128, 255]
     real.launch(kernel_with("for i in range(n): y[i] = x[i] + 2 * (x[i] == 1)"), flags, y, 5)
     assert y.numpy().tolist() == [0, 3, 3, 3, 3]
+
+
+def differences(x, count):
+    if count > 1:
+        first = x[0]
+    total = 0.0
+    for i in range(1, count):
+        total += x[i] - first
+    return total
+
+
+def llvm(value):
+    return value + 1
+
+
+@pytest.mark.parametrize(
+    ("body", "wanted"),
+    [
+        ("y[0] = n in range(-10, LARGEST)", 1),
+        ("y[0] = n in range(LARGEST, -10, -2)", 1),
+        ("y[0] = n in range(LARGEST - 1, -10, -2)", 0),
+        ("y[0] = (x[0] in range(5)) + 2 * (x[0] / 2 in range(5))", 1),
+        ("y[0] = 0\nfor i in block.range(LARGEST, 8):\n    y[0] = 1\n    break", 1),
+        ("y[0] = differences(x, 1) + differences(x, 2)", 4),
+        ("y[0] = llvm(n)", 4),
+        ("y[0] = len((1.0,) * block.width) - block.width + x[(1,)]", 5),
+        ("y[0] = Renamed(1, n)[1]", 3),
+        (
+            "t, big = 0.0, block.mask(0)\nfor i in range(n):\n"
+            "    if i > 0: big = t > 1.5\n    t += x.load(0, 1)\n"
+            "y[0] = lang.sum_lanes(lang.where(big, 1.0, 0.0))",
+            1,
+        ),
+        ("t = n\n" + "t = (t,)\n" * 24 + "y[0] = t == t", 1),
+    ],
+)
+def test_corners_of_the_language(real, body, wanted):
+    renamed = collections.namedtuple("Renamed", ["class", "b"], rename=True)
+    kernel = kernel_with(body, LARGEST=2**63 - 1, differences=differences, llvm=llvm, Renamed=renamed)
+    assert result_of(real, kernel, np.float32([1, 5]), 3, 1).tolist() == [wanted]
+
+
+def test_local_memory_whose_size_overflows_is_refused(real):
+    with pytest.raises(od.Error, match=r"block\.local asks for"):
+        result_of(real, kernel_with("y[0] = block.local((n, n), np.int8).size", np=np), [0.0], 2**32, 1)
+
+
+def test_registers_that_would_overflow_the_stack_are_refused(real):
+    tables = "".join(f"t{number} = block.registers(n, n)\n" for number in range(9))
+    with pytest.raises(od.CompileError, match=r":10: .* 36,864 vectors by now, and the most is 32,768"):
+        result_of(real, kernel_with(tables), [0.0], 1, 1)
+
+
+def test_calls_are_too_deep_whichever_function_is_met_first(real):
+    helpers = {}
+    exec(
+        "def f0(a): return a\n" + "".join(f"def f{n}(a): return f{n - 1}(a)\n" for n in range(1, 40)), helpers
+    )
+    with pytest.raises(od.CompileError, match="more than 32 calls deep"):
+        result_of(real, kernel_with("y[0] = f20(n) + f39(n)", **helpers), [0.0], 1, 1)
+
+
+def test_helpers_that_differ_only_in_whose_defaults_they_are_differ(real):
+    for parameters, wanted in [("a=1, b=2, c", 20), ("a, b=1, c=2", 10)]:
+        helpers = {}
+        exec(f"def g(*, {parameters}): return a + 10 * b + c", helpers)
+        assert result_of(real, kernel_with("y[0] = g(a=0, c=0)", g=helpers["g"]), [0.0], 0, 1) == [wanted]
+
+
+def test_a_compiler_never_drops_what_only_an_interpreter_can_do():
+    with od.open("numba_fast") as dev, pytest.raises(od.UnsupportedError, match="need an interpreter"):
+        result_of(dev, kernel_with("block.splat(1).lanes.sort()"), [0.0], 0, 1)

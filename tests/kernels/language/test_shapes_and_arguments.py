@@ -70,6 +70,15 @@ def test_arguments_that_do_not_fit_are_refused(real, extra, keywords, message):
         real.launch(transposed_power, real.ones((2, 2)), real.empty((2, 2)), *extra, **keywords)
 
 
+def test_a_kernel_that_is_declared_flat_may_not_read_a_shape(real):
+    @od.kernel(flat=True)
+    def corner(block: od.Block, y: od.Out) -> None:
+        y[0, 0] = 1
+
+    with pytest.raises(od.CompileError, match="leave out flat=True"):
+        real.launch(corner, real.empty((1, 1)))
+
+
 def test_a_kernel_that_reads_no_shape_is_given_none():
     @od.kernel
     def only_registers(block: od.Block, y: od.Out) -> None:
@@ -191,6 +200,8 @@ def corner():
     [
         "at = (1, y.size + 1); y[0] = x[at]",
         "y[0] = x[CORNER]",
+        "a, b = (0, 1), (1, 2); y[0] = x[b]",
+        "y[0] = x[(1,) * 2] + 1",
         "y[0] = x[divmod(5, 3)]",
         "y[0] = x[Window(1)]",
         "y[0] = element(x, corner())",

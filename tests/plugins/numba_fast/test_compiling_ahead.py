@@ -46,7 +46,9 @@ def test_workers_compile_the_large_kernels_once(compiled_here, caplog, tmp_path,
     assert caplog.messages.count("compiling kernel gemm") == 1
 
 
-@pytest.mark.parametrize("python", ["", "/no/such/python", shutil.which("false") or ""])
+@pytest.mark.parametrize(
+    "python", ["", "/no/such/python", shutil.which("false") or "", shutil.which("echo") or ""]
+)
 def test_without_workers_this_process_compiles_them(compiled_here, monkeypatch, python):
     monkeypatch.setattr(sys, "executable", python)
     assert compiled_here() == ["gemm", "layer_norm"]

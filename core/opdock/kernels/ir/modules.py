@@ -19,6 +19,14 @@ class Summary(NamedTuple):
     uses_atomic_results: bool
     """Whether it looks at what an atomic returns, without which no block can wait for another."""
 
+    def joined(self, other: "Summary") -> "Summary":
+        """Return what either of two kernels uses."""
+        return Summary(
+            {**other.parts, **self.parts},
+            self.uses_atomics or other.uses_atomics,
+            self.uses_atomic_results or other.uses_atomic_results,
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Module:

@@ -144,7 +144,7 @@ class Op(enum.Enum):
     Only a backend that checks bounds has anything to do. The attribute says what the index is of.
     """
     DEBUG = enum.auto()
-    """A call of `print` or `breakpoint`, which only an interpreter can make."""
+    """A call of `print` or `breakpoint`, or the making of what is printed. These need an interpreter."""
 
     __hash__ = object.__hash__  # an enum's own runs Python
 

@@ -20,7 +20,7 @@ def instructions(code: CodeType) -> list[tuple[int, dis.Instruction]]:
 
 @lru_cache(maxsize=256)
 def _instructions(code: CodeType, location: object) -> list[tuple[int, dis.Instruction]]:
-    """In the cache, `location` tells apart equal code from different places."""
+    """Return the instructions. `location` makes the cache tell apart equal code from different places."""
     line, found = code.co_firstlineno, []
     for instruction in dis.get_instructions(code):
         line = (instruction.positions and instruction.positions.lineno) or line

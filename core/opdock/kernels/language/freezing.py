@@ -77,6 +77,8 @@ class Snapshot:
     def __init__(self, function: FunctionType) -> None:
         self._frozen: dict[FunctionType, FrozenFunction] = {}
         self._call_stack: list[FunctionType] = []
+        self._depths: dict[FunctionType, int] = {}
+        """How deep the calls go from each function that makes any, counting itself."""
         self._bindings: list[tuple[Callable[[], object], object]] = []
         self._hash = hashlib.sha256(f"{sys.implementation.cache_tag}".encode())
         self.entry = self._freeze_function(function)
@@ -116,6 +118,8 @@ class Snapshot:
         for reference in bytecode.references(code):
             self._freeze_reference(function, reference, frozen.names)
         self._call_stack.pop()
+        if 0 < len(keyword_defaults) < code.co_kwonlyargcount:  # their values alone do not say whose they are
+            self._add_to_digest(*keyword_defaults)
         self._add_to_digest(*bytecode.meaning(code))
         self._frozen[function] = frozen
         return frozen
@@ -148,11 +152,15 @@ class Snapshot:
         if isinstance(value, CallableKernel):
             value = value._function
         if _is_helper(value):
-            if value in self._call_stack or len(self._call_stack) >= MAX_CALL_DEPTH:
+            if (
+                value in self._call_stack
+                or len(self._call_stack) + self._depths.get(value, 1) > MAX_CALL_DEPTH
+            ):
                 raise _unsupported(
                     filename, line, f"{name} is recursive, or more than {MAX_CALL_DEPTH} calls deep"
                 )
-            frozen = self._freeze_function(value)
+            frozen, caller = self._freeze_function(value), self._call_stack[-1]
+            self._depths[caller] = max(self._depths.get(caller, 1), self._depths.get(value, 1) + 1)
             self._add_to_digest(name, list(self._frozen).index(value))
             return frozen
         constant = _checked_constant(filename, line, name, value)
@@ -252,7 +260,7 @@ def _constant(value: Any) -> Any:
 
 def is_named_tuple_class(value: object) -> bool:
     """Return whether a value is a class that `typing.NamedTuple` or `collections.namedtuple` has made."""
-    return isinstance(value, type) and issubclass(value, tuple) and hasattr(value, "_fields")
+    return isinstance(value, type) and issubclass(value, tuple) and hasattr(value, "_field_defaults")
 
 
 def _plain_class(named: Any) -> Any:
@@ -267,5 +275,5 @@ def _plain_class(named: Any) -> Any:
 def _named_tuple_class(
     name: str, fields: tuple[str, ...], defaults: tuple[object, ...], spelling: str
 ) -> Any:
-    """In the cache, the defaults' `spelling` tells apart 1 from 1.0."""
-    return collections.namedtuple(name, fields, defaults=defaults)
+    """Return the one class with these fields. The defaults' `spelling` makes the cache tell 1 from 1.0."""
+    return collections.namedtuple(name, fields, rename=True, defaults=defaults)

@@ -112,7 +112,7 @@ def decode(code: CodeType) -> tuple[Step, ...]:
 
 @lru_cache(maxsize=512)
 def _decode(code: CodeType, location: object) -> tuple[Step, ...]:
-    """In the cache, `location` tells apart equal code from different places."""
+    """Return the steps. `location` makes the cache tell apart equal code from different places."""
     if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
         raise advice.foreign_construct(code.co_filename, [(code.co_firstlineno, advice.STARRED_PARAMETER)])
     decoder, foreign = _Decoder(code), []

@@ -189,7 +189,7 @@ def code_of(kernel: Launchable) -> KernelCode:
 def kernel_listing(
     device: DeviceBase, kernel: Launchable, args: Sequence[Any], keywords: Mapping[str, Any], stage: str
 ) -> str:
-    """Do what `Device.inspect` says."""
+    """Return the text of a kernel at a stage of its compilation, for these arguments' dtypes."""
     code = code_of(kernel)
     dtypes = pack(code, by_position(code, args, keywords), Tensor).dtypes
     return device._context.binaries.resolver.listing(FunctionSource(code, dtypes), stage)

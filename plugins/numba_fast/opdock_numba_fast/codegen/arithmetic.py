@@ -1,7 +1,15 @@
 """Translate arithmetic, comparisons, choices and conversions, on scalars and on vectors alike."""
 
 from opdock.kernels.ir import Constant, Instruction, Op, Type
-from opdock_numba_fast.codegen.writer import Term, Writer, int64, is_real, like, rule, same_in_all
+from opdock_numba_fast.codegen.writer import (
+    Term,
+    Writer,
+    int64,
+    is_float,
+    rule,
+    splat_constant,
+    with_elements,
+)
 
 LONGEST_CHAIN = 16
 """A choice among more constants than this is a load from a table."""
@@ -37,7 +45,7 @@ _C_FUNCTIONS = Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.LOG2, Op.SIN, Op.COS, Op.T
 @rule(*_ARITHMETIC)
 def _arithmetic(out: Writer, instruction: Instruction, left: Term, right: Term) -> Term:
     name = _ARITHMETIC[instruction.op]
-    if is_real(instruction):
+    if is_float(instruction):
         return out.binary(f"f{name}", left, right)
     return out.binary(f"{name} nsw" if left.type == "i64" else name, left, right)
 
@@ -59,14 +67,14 @@ def _shift(out: Writer, instruction: Instruction, value: Term, count: Term) -> T
 
 @rule(Op.NEGATE)
 def _negate(out: Writer, instruction: Instruction, value: Term) -> Term:
-    if is_real(instruction):
+    if is_float(instruction):
         return out.emit(value.type, f"fneg {value}")
-    return out.binary("sub", same_in_all(value.type, 0), value)
+    return out.binary("sub", splat_constant(value.type, 0), value)
 
 
 @rule(Op.ABSOLUTE)
 def _absolute(out: Writer, instruction: Instruction, value: Term) -> Term:
-    if is_real(instruction):
+    if is_float(instruction):
         return out.intrinsic("fabs", value.type, value)
     return out.intrinsic("abs", value.type, value, "i1 false")
 
@@ -124,7 +132,7 @@ def _range_length(out: Writer, instruction: Instruction, start: Term, stop: Term
 
 @rule(*_PREDICATES)
 def _compare(out: Writer, instruction: Instruction, left: Term, right: Term) -> Term:
-    return out.compare(_PREDICATES[instruction.op][is_real(instruction)], left, right)
+    return out.compare(_PREDICATES[instruction.op][is_float(instruction)], left, right)
 
 
 @rule(Op.SELECT)
@@ -162,13 +170,13 @@ def _convert(out: Writer, instruction: Instruction, value: Term) -> Term:
         ("uno", 0.0, 0),
     ):
         is_beyond = out.compare(f"fcmp {predicate}", value, limit)
-        converted = out.select(is_beyond, same_in_all(result_type, result), converted)
+        converted = out.select(is_beyond, splat_constant(result_type, result), converted)
     return converted
 
 
 @rule(Op.BIT_CAST)
 def _bit_cast(out: Writer, instruction: Instruction, value: Term) -> Term:
-    return out.cast("bitcast", value, like(value, "i32" if is_real(instruction) else "float"))
+    return out.cast("bitcast", value, with_elements(value, "i32" if is_float(instruction) else "float"))
 
 
 @rule(*_EXACT_FUNCTIONS)

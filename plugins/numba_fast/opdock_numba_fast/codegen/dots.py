@@ -6,7 +6,7 @@ LLVM does not find those by itself. Every form is exact, so all give the same bi
 from collections.abc import Callable
 
 from opdock.kernels.ir import Instruction, Op
-from opdock_numba_fast.codegen.writer import Term, Writer, lane_count, rule, same_in_all, vector_type
+from opdock_numba_fast.codegen.writer import Term, Writer, lane_count, rule, splat_constant, vector_type
 from opdock_numba_fast.machine import Processor
 
 Form = Callable[[Writer, Op, Term, Term, Term], Term]
@@ -62,7 +62,7 @@ def _with_other_sign(out: Writer, name: str, sums: Term, a: Term, b: Term, *, is
 
     if is_native:
         return dot(sums, a)
-    excess = dot(same_in_all(sums.type, 0), same_in_all(a.type, TOP_BITS))
+    excess = dot(splat_constant(sums.type, 0), splat_constant(a.type, TOP_BITS))
     return out.binary("sub", dot(sums, out.binary("xor", a, TOP_BITS)), excess)
 
 
@@ -86,7 +86,7 @@ def _with_words(out: Writer, op: Op, sums: Term, a: Term, b: Term) -> Term:
     if op is Op.DOT_SMALL:  # this instruction saturates each pair's sum, so only that promise makes it exact
         words = vector_type(2 * lanes, "i16")
         pairs = out.intrinsic(_MULTIPLY_BYTES[lanes], words, _split(out, a, 8), _split(out, b, 8))
-        return add_products(sums, pairs, same_in_all(words, 1))
+        return add_products(sums, pairs, splat_constant(words, 1))
     extend = "ashr" if op is Op.DOT_S8 else "lshr"
     for up in (8, 0):  # the even bytes, and then the odd ones
         first, second = (out.binary("shl", _split(out, each, 16), up) for each in (a, b))

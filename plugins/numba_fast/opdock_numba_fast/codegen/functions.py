@@ -64,7 +64,9 @@ class _FunctionWriter:
         )
         types = [each for kind in function.result_types for each in Writer(module).llvm_types(kind)]
         word = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in function.name)
-        self._callee = Callee(f'@"{word}.{next(module.numbers)}"', ["ptr"] * may_fail + types, may_fail)
+        self._callee = Callee(
+            f'@"kernel.{word}.{next(module.numbers)}"', ["ptr"] * may_fail + types, may_fail
+        )
         self._out = Writer(module, self._callee.return_type)
         self._labels = {block: f"block{number}" for number, block in enumerate(function.blocks)}
         self._has_vectors = any(x.type.has_lanes for each in function.instructions() for x in each.results)
@@ -108,7 +110,7 @@ class _FunctionWriter:
         out.location = instruction.location
         if op is ir.Op.DEBUG:
             raise UnsupportedError(
-                f"{instruction.location}: print and breakpoint need an interpreter, and numba_fast compiles; "
+                f"{instruction.location}: print, breakpoint, f-strings and `lanes` need an interpreter; "
                 "remove the call, or run the kernel on cpu_ref"
             )
         if op is ir.Op.FAIL_IF:

@@ -8,12 +8,12 @@ from opdock_numba_fast.codegen.writer import (
     Writer,
     constant_lanes,
     int64,
-    is_real,
+    is_float,
     lane_count,
-    like,
     rule,
-    same_in_all,
+    splat_constant,
     vector_type,
+    with_elements,
 )
 
 LANE_BYTES = 4
@@ -22,12 +22,12 @@ LANE_BYTES = 4
 @rule(Op.SPLAT)
 def _splat(out: Writer, instruction: Instruction, scalar: Term) -> Term:
     known = instruction.operands[0]
-    if not is_real(instruction):
+    if not is_float(instruction):
         return out.splat(out.cast("trunc", scalar, "i32"))
     if not isinstance(known, Constant):
         return out.splat(out.cast("fptrunc", scalar, "float"))
     with np.errstate(all="ignore"):
-        return same_in_all(vector_type(out.width, "float"), float(np.float32(known.value)))
+        return splat_constant(vector_type(out.width, "float"), float(np.float32(known.value)))
 
 
 def first_lanes(out: Writer, count: Term, width: int) -> Term:
@@ -47,8 +47,8 @@ def _lane_numbers(out: Writer, instruction: Instruction) -> Term:
 
 
 def _as_scalar(out: Writer, instruction: Instruction, vector: Term, lane: Term) -> Term:
-    element = out.emit("float" if is_real(instruction) else "i32", f"extractelement {vector}, {lane}")
-    return out.cast("fpext", element, "double") if is_real(instruction) else out.cast("sext", element, "i64")
+    element = out.emit("float" if is_float(instruction) else "i32", f"extractelement {vector}, {lane}")
+    return out.cast("fpext", element, "double") if is_float(instruction) else out.cast("sext", element, "i64")
 
 
 rule(Op.LANE)(_as_scalar)
@@ -57,7 +57,7 @@ rule(Op.LANE)(_as_scalar)
 @rule(Op.MAXIMUM, Op.MINIMUM)
 def _extreme(out: Writer, instruction: Instruction, a: Term, b: Term) -> Term:
     is_least = instruction.op is Op.MINIMUM
-    if not is_real(instruction):
+    if not is_float(instruction):
         return out.intrinsic("smin" if is_least else "smax", a.type, a, b)
     ordinary = out.select(out.compare("fcmp olt" if is_least else "fcmp ogt", a, b), a, b)
     return out.select(out.compare("fcmp uno", a, a), a, ordinary)
@@ -66,8 +66,10 @@ def _extreme(out: Writer, instruction: Instruction, a: Term, b: Term) -> Term:
 @rule(Op.SUM_LANES, Op.MAX_LANES)
 def _reduce(out: Writer, instruction: Instruction, vector: Term) -> Term:
     is_sum = instruction.op is Op.SUM_LANES
-    if is_sum and not is_real(instruction):
-        return out.intrinsic("vector.reduce.add", "i64", out.cast("sext", vector, like(vector, "i64")))
+    if is_sum and not is_float(instruction):
+        return out.intrinsic(
+            "vector.reduce.add", "i64", out.cast("sext", vector, with_elements(vector, "i64"))
+        )
     while half := lane_count(vector) // 2:
         low, high = (out.shuffle(vector, vector, range(start, start + half)) for start in (0, half))
         combined = out.binary("fadd", low, high) if is_sum else _extreme(out, instruction, low, high)
@@ -96,10 +98,10 @@ def _shift_lanes(out: Writer, instruction: Instruction, vector: Term, distance: 
 
 @rule(Op.CUMSUM_LANES)
 def _cumsum_lanes(out: Writer, instruction: Instruction, vector: Term) -> Term:
-    name, neutral = ("fadd", -0.0) if is_real(instruction) else ("add", 0)  # adding 0.0 would change -0.0
+    name, neutral = ("fadd", -0.0) if is_float(instruction) else ("add", 0)  # adding 0.0 would change -0.0
     for doublings in range(out.width.bit_length() - 1):
         vector = out.binary(
-            name, vector, _shifted(out, vector, 2**doublings, same_in_all(vector.type, neutral))
+            name, vector, _shifted(out, vector, 2**doublings, splat_constant(vector.type, neutral))
         )
     return vector
 
@@ -113,7 +115,7 @@ def _interleave(out: Writer, instruction: Instruction, a: Term, b: Term) -> list
 @rule(Op.POWER_OF_TWO)
 def _power_of_two(out: Writer, instruction: Instruction, exponents: Term) -> Term:
     # Adding 1.5 * 2**23 + 127 leaves the biased exponent in the low bits.
-    bits = out.cast("bitcast", out.binary("fadd", exponents, 12583039.0), like(exponents, "i32"))
+    bits = out.cast("bitcast", out.binary("fadd", exponents, 12583039.0), with_elements(exponents, "i32"))
     return out.cast("bitcast", out.binary("shl", bits, 23), exponents.type)
 
 

@@ -15,10 +15,10 @@ from opdock_numba_fast.codegen.writer import (
     Writer,
     constant_lanes,
     int64,
-    like,
     rule,
-    same_in_all,
+    splat_constant,
     vector_type,
+    with_elements,
 )
 
 QUAD = 4
@@ -193,8 +193,8 @@ def _scattered(
     out: Writer, instruction: Instruction, offsets: Term, mask: Term | None
 ) -> tuple[_Access, str]:
     """Return the access, and the arguments that give LLVM each lane's address and the mask."""
-    mask = mask or same_in_all(like(offsets, "i1"), 1)
-    offsets = out.cast("sext", offsets, like(offsets, "i64"))
+    mask = mask or splat_constant(with_elements(offsets, "i1"), 1)
+    offsets = out.cast("sext", offsets, with_elements(offsets, "i64"))
     bounds.check_lanes(out, instruction, offsets, mask)
     at = _Access(out, instruction)
     addresses = out.offset(at.address, at.element, offsets)

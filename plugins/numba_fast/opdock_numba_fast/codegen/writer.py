@@ -33,12 +33,12 @@ def lane_count(vector: Term) -> int:
     return int(vector.type[1 : vector.type.index(" ")])
 
 
-def like(term: Term, element: str) -> str:
+def with_elements(term: Term, element: str) -> str:
     """Return the type of a scalar or vector like `term`, with other elements."""
     return vector_type(lane_count(term), element) if term.type[0] == "<" else element
 
 
-def same_in_all(term_type: str, number: float) -> Term:
+def splat_constant(term_type: str, number: float) -> Term:
     """Return a constant of a scalar type, or of a vector type with one number in every lane."""
     text = _float_text(number) if isinstance(number, float) else str(number)
     if term_type[0] != "<":
@@ -119,7 +119,7 @@ class Writer:
             return self._terms[operand]
         if operand.type.is_scalar:
             number = operand.value if operand.type is Type.FLOAT else int(operand.value)
-            return [same_in_all(_ELEMENTS[operand.type], number)]
+            return [splat_constant(_ELEMENTS[operand.type], number)]
         return [Term(each, "zeroinitializer") for each in self.llvm_types(operand.type)]
 
     def term(self, operand: Operand) -> Term:
@@ -144,13 +144,13 @@ class Writer:
         self.lines.append(f"  {text}")
 
     def binary(self, name: str, left: Term, right: Term | float) -> Term:
-        second = right if isinstance(right, Term) else same_in_all(left.type, right)
+        second = right if isinstance(right, Term) else splat_constant(left.type, right)
         return self.emit(left.type, f"{name} {left}, {second.name}")
 
     def compare(self, name: str, left: Term, right: Term | float) -> Term:
         """Write a comparison, whose name is like "icmp slt"."""
-        second = right if isinstance(right, Term) else same_in_all(left.type, right)
-        return self.emit(like(left, "i1"), f"{name} {left}, {second.name}")
+        second = right if isinstance(right, Term) else splat_constant(left.type, right)
+        return self.emit(with_elements(left, "i1"), f"{name} {left}, {second.name}")
 
     def select(self, condition: Term, if_true: Term, if_false: Term) -> Term:
         return self.emit(if_true.type, f"select {condition}, {if_true}, {if_false}")
@@ -170,7 +170,7 @@ class Writer:
         """Return a vector with a scalar in `count` lanes, by default as many as the width."""
         result_type = vector_type(count or self.width, scalar.type)
         first = self.emit(result_type, f"insertelement {result_type} poison, {scalar}, i64 0")
-        zeros = f"{like(first, 'i32')} zeroinitializer"
+        zeros = f"{with_elements(first, 'i32')} zeroinitializer"
         return self.emit(result_type, f"shufflevector {first}, {result_type} poison, {zeros}")
 
     def shuffle(self, first: Term, second: Term, lanes: Sequence[int]) -> Term:
@@ -180,7 +180,7 @@ class Writer:
 
     def offset(self, address: Term, element: str, index: Term) -> Term:
         """Return the address that lies `index` elements on, or a vector of them for a vector of indices."""
-        return self.emit(like(index, "ptr"), f"getelementptr {element}, {address}, {index}")
+        return self.emit(with_elements(index, "ptr"), f"getelementptr {element}, {address}, {index}")
 
     def allocate(self, allocated_type: str) -> Term:
         """Return the address of stack memory. It is taken on entry, so that LLVM can keep it in registers."""
@@ -266,6 +266,6 @@ def rule(*ops: Op) -> Callable[[Rule], Rule]:
     return register
 
 
-def is_real(instruction: Instruction) -> bool:
+def is_float(instruction: Instruction) -> bool:
     """Return whether an instruction's first operand is a float, or a vector of floats."""
     return instruction.operands[0].type in (Type.FLOAT, Type.VECTOR)

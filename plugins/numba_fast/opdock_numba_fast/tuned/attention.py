@@ -142,7 +142,7 @@ def _attention_kernel(vectors: int) -> od.Kernel:
                 target = sums, sums_at + top * vectors * block.width, is_first and k == 0
                 multiply_tile(block, rows - top, width, (left, starts, 0, right, taps, right, target))
 
-    @od.kernel
+    @od.kernel(flat=True)
     def attend(
         block: od.Block,
         q: od.In,
@@ -251,7 +251,7 @@ def _attention_kernel(vectors: int) -> od.Kernel:
     return attend
 
 
-@od.kernel
+@od.kernel(flat=True)
 def attend_scalars(
     block: od.Block,
     q: od.In,

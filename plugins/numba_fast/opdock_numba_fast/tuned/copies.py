@@ -48,7 +48,7 @@ def copy_vectors(block: od.Block, x: od.In, x_at: int, y: od.Out, y_at: int, len
         y.store(y_at + whole, x.load(x_at + whole, length - whole), length - whole)
 
 
-@od.kernel
+@od.kernel(flat=True)
 def copy_rows(
     block: od.Block,
     x: od.In,
@@ -71,7 +71,7 @@ def copy_rows(
         at += count * length
 
 
-@od.kernel
+@od.kernel(flat=True)
 def copy_strips(
     block: od.Block,
     x: od.In,
@@ -115,7 +115,7 @@ def copy_strips(
                     y.store(y_at, x.load_strided(x_at, x_column_step, columns - column), columns - column)
 
 
-@od.kernel
+@od.kernel(flat=True)
 def copy_scalars(
     block: od.Block,
     x: od.In,
@@ -140,7 +140,7 @@ def copy_scalars(
         at += count * length
 
 
-@od.kernel
+@od.kernel(flat=True)
 def fill(block: od.Block, y: od.Out, pattern: int) -> None:
     for i in block.range(y.size):
         y[i] = pattern

@@ -42,7 +42,7 @@ class Key(enum.IntEnum):
 
 def named(name: str, function: Callable[..., None]) -> od.Kernel:
     function.__name__ = name
-    return od.kernel(function)
+    return od.kernel(flat=True)(function)
 
 
 # One input
@@ -248,7 +248,7 @@ def binary(op_type: str, dtypes: Dtypes, make_row: Function, compute: Function) 
 
 
 def _where_kernel(a_step: int, b_step: int) -> od.Kernel:
-    @od.kernel
+    @od.kernel(flat=True)
     def where(
         block: od.Block,
         condition: od.In,

@@ -110,7 +110,7 @@ _mix_wide_strip, _mix_narrow_strip = (
 )
 
 
-@od.kernel
+@od.kernel(flat=True)
 def attend_one_by_one(
     block: od.Block,
     q: od.In,

@@ -29,7 +29,7 @@ RELU, GELU = 1, 2
 
 
 def pack_kernel(vectors: int) -> od.Kernel:
-    @od.kernel
+    @od.kernel(flat=True)
     def pack_panels(
         block: od.Block,
         b: od.In,

@@ -11,7 +11,7 @@ FRAME = 110
 """The tiling key of `clear_frame`."""
 
 
-@od.kernel
+@od.kernel(flat=True)
 def clear_frame(
     block: od.Block, image: od.Out, height: int, length: int, top: int, bottom: int, before: int, after: int
 ) -> None:

@@ -19,12 +19,12 @@ def _count(x: od.In, places: range) -> int:
     return count
 
 
-@od.kernel
+@od.kernel(flat=True)
 def count_nonzero(block: od.Block, x: od.In, counts: od.Out) -> None:
     counts[block.index] = _count(x, block.range(x.size))
 
 
-@od.kernel
+@od.kernel(flat=True)
 def list_nonzero(block: od.Block, x: od.In, counts: od.In, y: od.Out, y_shape: od.Out, shape: od.In) -> None:
     at = total = 0
     for other in range(block.count):

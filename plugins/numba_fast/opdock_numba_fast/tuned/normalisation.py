@@ -153,7 +153,7 @@ def _tile_norm(call: od.OpCall) -> list[od.Tiling]:
     return [od.Tiling(block_dim=block_count(call.device, x.size, x.size // scale.size), args=args)]
 
 
-@od.kernel
+@od.kernel(flat=True)
 def channel_gains(block: od.Block, scale: od.In, variance: od.In, gains: od.Out, epsilon: float) -> None:
     for i in block.range(gains.size):
         gains[i] = divide_floats(scale[i], math.sqrt(variance[i] + epsilon))
@@ -162,7 +162,7 @@ def channel_gains(block: od.Block, scale: od.In, variance: od.In, gains: od.Out,
 def _batch_norm_kernel(channels_last: bool) -> od.Kernel:
     """A row is the channels of one pixel, or else the pixels of one channel."""
 
-    @od.kernel
+    @od.kernel(flat=True)
     def batch_norm(
         block: od.Block, x: od.In, gains: od.In, bias: od.In, mean: od.In, y: od.Out, length: int, low: float
     ) -> None:
@@ -203,7 +203,7 @@ def _rescaled_lrn(x: od.In, at: int, near: range, unit: float, attrs: tuple[floa
 def _lrn_kernel(is_float64: bool) -> od.Kernel:
     """Return a kernel of LRN. It sums squares in float64, so only float64 inputs ever need rescaling."""
 
-    @od.kernel
+    @od.kernel(flat=True)
     def lrn(
         block: od.Block,
         x: od.In,

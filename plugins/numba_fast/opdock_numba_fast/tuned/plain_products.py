@@ -16,7 +16,7 @@ ROW_STRIP = 4096
 """The same for a product with one row."""
 
 
-@od.kernel
+@od.kernel(flat=True)
 def dot_rows(
     block: od.Block,
     a: od.In,
@@ -50,7 +50,7 @@ def _add_scaled_rows(
             sums.store(j, lang.fma(block.splat(factors[first + k]), row, sums.load(j)))
 
 
-@od.kernel
+@od.kernel(flat=True)
 def scale_rows(
     block: od.Block,
     a: od.In,
@@ -100,7 +100,7 @@ def scalar_gemm_kernel(is_float: bool) -> od.Kernel:
     multiply = (lambda a, b: a * b) if is_float else lang.wrapping_mul
     last_activation = scalar_gelu if is_float else int
 
-    @od.kernel
+    @od.kernel(flat=True)
     def gemm_scalars(
         block: od.Block,
         a: od.In,

@@ -118,7 +118,7 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
     def combine(a: lang.Vector, b: lang.Vector) -> lang.Vector:
         return lang.maximum(a, b) if is_max else a + b
 
-    @od.kernel
+    @od.kernel(flat=True)
     def pool(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
         notes, is_long_sum = block.splat(0.0), not is_max and _is_long(down, across)
         for pixel in block.range(y.size // channels):
@@ -162,7 +162,7 @@ def _average_again(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od
 def _scalar_pool_kernel(is_max: bool) -> od.Kernel:
     pooled = _scalar_maximum if is_max else _scalar_average
 
-    @od.kernel
+    @od.kernel(flat=True)
     def pool_scalars(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
         for pixel in block.range(y.size // channels):
             top, row, column, rows, columns = _window_of(pixel, down, across)
@@ -174,7 +174,7 @@ def _scalar_pool_kernel(is_max: bool) -> od.Kernel:
     return pool_scalars
 
 
-@od.kernel
+@od.kernel(flat=True)
 def depthwise(
     block: od.Block,
     x: od.In,

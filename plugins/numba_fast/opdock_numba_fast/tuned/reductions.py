@@ -100,7 +100,7 @@ def _accumulate(y: od.Out, unit: int, value: Any) -> None:
 
 def _kernel(name: str, function: Callable[..., None], is_atomic: bool) -> od.Kernel:
     function.__name__ = f"{name}_atomically" if is_atomic else name
-    return od.kernel(atomic_clean={"y": 0} if is_atomic else {})(function)
+    return od.kernel(atomic_clean={"y": 0} if is_atomic else {}, flat=True)(function)
 
 
 def _over_terms(identity: Any, combine: Function) -> Function:

@@ -19,7 +19,7 @@ ONE = 2.0**60
 
 
 def _interpolation_kernel(taps: int) -> od.Kernel:
-    @od.kernel
+    @od.kernel(flat=True)
     def interpolate(
         block: od.Block, x: od.In, y: od.Out, sources: od.In, weights: od.In, extent: int, columns: int
     ) -> None:

@@ -9,7 +9,7 @@ from opdock_numba_fast.tuned.strides import block_count, broadcast, offset_of, w
 
 
 def _rotary_kernel(step: int) -> od.Kernel:
-    @od.kernel
+    @od.kernel(flat=True)
     def rotate(
         block: od.Block,
         x: od.In,

@@ -36,7 +36,7 @@ def _place_of(block: od.Block, row: int, indices: od.In, origins: od.In, axes: o
     return place
 
 
-@od.kernel
+@od.kernel(flat=True)
 def take(
     block: od.Block, x: od.In, indices: od.In, y: od.Out, origins: od.In, axes: od.In, row_length: int
 ) -> None:
@@ -47,7 +47,7 @@ def take(
 
 
 def _scatter_kernel(combine: Function) -> od.Kernel:
-    @od.kernel
+    @od.kernel(flat=True)
     def scatter(
         block: od.Block,
         updates: od.In,

@@ -23,7 +23,7 @@ def _reversed(is_less: Function) -> Function:
 
 
 def _search_kernel(comes_before: Function) -> od.Kernel:
-    @od.kernel
+    @od.kernel(flat=True)
     def find_extreme(block: od.Block, x: od.In, y: od.Out, length: int, columns: int, last: int) -> None:
         for lane in block.range(y.size):
             start, step = (length - 1, -1) if last else (0, 1)
@@ -65,7 +65,7 @@ def _top_kernel(is_less: Function, largest: bool) -> od.Kernel:
             heap[root + node * step], node = heap[root + child * step], child
         heap[root + node * step] = index
 
-    @od.kernel
+    @od.kernel(flat=True)
     def top_k(
         block: od.Block, x: od.In, values: od.Out, indices: od.Out, length: int, columns: int, k: int
     ) -> None:
@@ -95,7 +95,7 @@ def _tile_top(call: od.OpCall) -> list[od.Tiling]:
 
 
 def _cumsum_kernel(wide: type, add: Function) -> od.Kernel:
-    @od.kernel
+    @od.kernel(flat=True)
     def cumsum(
         block: od.Block, x: od.In, y: od.Out, length: int, columns: int, exclusive: int, reverse: int
     ) -> None:

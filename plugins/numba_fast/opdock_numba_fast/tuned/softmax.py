@@ -200,7 +200,7 @@ def _tile_softmax(call: od.OpCall) -> list[od.Tiling]:
     ]
 
 
-@od.kernel
+@od.kernel(flat=True)
 def softmax_scalars(block: od.Block, x: od.In, y: od.Out, length: int, columns: int) -> None:
     for lane in block.range(y.size // length):
         first = lane // columns * length * columns + lane % columns

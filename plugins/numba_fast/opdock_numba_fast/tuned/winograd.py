@@ -77,7 +77,7 @@ def _place(tile: int, image: od.In) -> tuple[int, int, int]:
     return line // image[DOWN] * image[HEIGHT], line % image[DOWN] * OUTPUTS - image[TOP], column
 
 
-@od.kernel
+@od.kernel(flat=True)
 def winograd_spread(
     block: od.Block, x: od.In, points: od.Out, image: od.In, skipped: int, tiles: int
 ) -> None:
@@ -130,7 +130,7 @@ def _spread_filters(
 def multiply_kernel(vectors: int) -> od.Kernel:
     multiply = any_tile_function(vectors)
 
-    @od.kernel
+    @od.kernel(flat=True)
     def winograd_multiply(
         block: od.Block,
         points: od.In,

@@ -36,7 +36,9 @@ def shape_of(builder: Builder, buffer: Buffer) -> Items | Shape:
     if buffer.shape is FLAT:
         return Items((builder.emit(Op.SIZE, Type.INT, buffer.data),))
     if buffer.shape is NOT_PASSED:
-        raise RefusalError("this index is a tuple that comes out of another; unpack it, and write x[i, j]")
+        raise RefusalError(
+            "this needs a shape, but the kernel is declared flat; give a single index, or leave out flat=True"
+        )
     if isinstance(buffer.shape, Conflict):
         raise RefusalError(
             "this needs the shape of a buffer that is local on some paths only, or differs in its axes; "

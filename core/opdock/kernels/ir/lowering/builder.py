@@ -5,6 +5,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from opdock.kernels.ir.lowering.symbolic import (
     FALSE,
+    PRINTABLE,
     TRUE,
     UNASSIGNED,
     Conflict,
@@ -40,6 +41,8 @@ from opdock.kernels.language.freezing import FrozenFunction
 from opdock.plugin import LanguagePart
 
 Key = TypeVar("Key")
+MAX_INSTRUCTIONS = 200_000
+"""A kernel has at most this many, if each call counts as the function that it calls."""
 _NOT_IN_PARALLEL = {Op.LOCAL: "block.local", Op.REGISTERS: "block.registers"}
 
 
@@ -71,6 +74,7 @@ class Builder:
         self.function = function
         self.location = location
         self.is_in_parallel_loop = False
+        self._instruction_count = 0
         self.block = self.start(BasicBlock())
 
     def start(self, block: BasicBlock) -> BasicBlock:
@@ -96,6 +100,9 @@ class Builder:
     def emit_many(
         self, op: Op, result_types: Sequence[Type], *operands: Operand, attribute: object = None
     ) -> tuple[Value, ...]:
+        self._instruction_count += 1
+        if self._instruction_count > MAX_INSTRUCTIONS:
+            raise RefusalError(f"the function passes {MAX_INSTRUCTIONS:,} instructions here; write a loop")
         results = tuple([Value(each) for each in result_types])
         if Type.INT_VECTOR in result_types and op is not Op.CALL:
             self.need(LanguagePart.INTEGER_VECTORS)
@@ -114,6 +121,11 @@ class Builder:
         pieces = tuple(message.split("{}", len(shown)))
         self.block.terminator = Fail(pieces, shown[: len(pieces) - 1], self.location)
         raise PathEndedError
+
+    def printable(self) -> Symbolic:
+        """Return a value that only `print` takes. Only an interpreter can compute it."""
+        self.emit_effect(Op.DEBUG)
+        return PRINTABLE
 
     def width(self) -> Operand:
         """Return the number of lanes in a vector."""

@@ -63,7 +63,7 @@ def call(
         case Static(function) if callable(function):
             return _call_known(builder, function, arguments, keywords)
         case _ if callee is PRINTABLE:
-            return PRINTABLE
+            return builder.printable()
     raise RefusalError(f"{describe(callee)} cannot be called; leave out the parentheses")
 
 

@@ -1,4 +1,4 @@
-"""Cut a function's steps into straight runs, and find its loops and where each variable is still needed."""
+"""Cut a function's steps into code blocks, and find its loops and where each variable is still needed."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ _NEVER_FALLS_THROUGH = Action.JUMP, Action.RETURN, Action.RAISE
 
 
 @dataclass(eq=False)
-class Run:
+class CodeBlock:
     """Steps that are entered only at the first, and left only after the last."""
 
     start: int
     stop: int
-    successors: list["Run"] = field(default_factory=list)
-    predecessors: list["Run"] = field(default_factory=list)
+    successors: list["CodeBlock"] = field(default_factory=list)
+    predecessors: list["CodeBlock"] = field(default_factory=list)
     live: set[str] = field(default_factory=set)
     """The variables whose values on entry may yet be read."""
     assigned_in_loop: set[str] | None = None
@@ -24,7 +24,7 @@ class Run:
 
 
 class Flow:
-    """The runs of one function."""
+    """The code blocks of one function."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = steps
@@ -34,55 +34,71 @@ class Flow:
             for number, step in enumerate(steps)
             if step.target is not None or step.action in _NEVER_FALLS_THROUGH
         )
-        self.run_at = {start: Run(start, stop) for start, stop in itertools.pairwise(sorted(starts))}
-        for run in self.run_at.values():
-            last = steps[run.stop - 1]
-            following = None if last.action in _NEVER_FALLS_THROUGH else run.stop
-            # The search visits these in order, so the run that follows in the source comes out first.
-            run.successors = [self.run_at[start] for start in (last.target, following) if start is not None]
-        self.runs = _reverse_postorder(self.run_at[0])
+        self.code_block_at = {
+            start: CodeBlock(start, stop) for start, stop in itertools.pairwise(sorted(starts))
+        }
+        for code_block in self.code_block_at.values():
+            last = steps[code_block.stop - 1]
+            following = None if last.action in _NEVER_FALLS_THROUGH else code_block.stop
+            # The search visits these in order, so the code block that follows in the source comes out first.
+            code_block.successors = [
+                self.code_block_at[start] for start in (last.target, following) if start is not None
+            ]
+        self.code_blocks = _reverse_postorder(self.code_block_at[0])
         """Those that can be reached. Each comes before its successors, but for the jumps that close loops."""
         self._find_loops()
         self._find_live_variables()
 
-    def live_before(self, run: Run, number: int) -> set[str]:
-        """Return the variables whose values before one of a run's steps may yet be read."""
-        live = {name for successor in run.successors for name in successor.live}
-        for step in reversed(self._steps[number : run.stop]):
+    def live_before(self, code_block: CodeBlock, number: int) -> set[str]:
+        """Return the variables whose values before one of a code block's steps may yet be read."""
+        live = {name for successor in code_block.successors for name in successor.live}
+        for step in reversed(self._steps[number : code_block.stop]):
             if step.action is Action.STORE_LOCAL:
                 live.discard(step.argument)
             elif step.action is Action.LOAD_LOCAL:
                 live.add(step.argument)
         return live
 
+    def may_be_assigned(self, name: str, code_block: CodeBlock, number: int) -> bool:
+        """Return whether any path to a step assigns a variable, whatever its conditions."""
+        earlier, pending = set(), [*code_block.predecessors]
+        while pending:
+            if (each := pending.pop()) not in earlier:
+                earlier.add(each)
+                pending += each.predecessors
+        numbers = itertools.chain(
+            range(code_block.start, number), *(range(each.start, each.stop) for each in earlier)
+        )
+        return any(self._steps[at][:2] == (Action.STORE_LOCAL, name) for at in numbers)
+
     def _find_live_variables(self) -> None:
         has_changed = True
         while has_changed:
             has_changed = False
-            for run in reversed(self.runs):
-                live = self.live_before(run, run.start)
-                has_changed |= live != run.live
-                run.live = live
+            for code_block in reversed(self.code_blocks):
+                live = self.live_before(code_block, code_block.start)
+                has_changed |= live != code_block.live
+                code_block.live = live
 
     def _find_loops(self) -> None:
-        order = {run: number for number, run in enumerate(self.runs)}
-        for run in self.runs:
-            for successor in run.successors:
-                successor.predecessors.append(run)
-        for header in self.runs:
-            pending = [run for run in header.predecessors if order[run] >= order[header]]
+        order = {code_block: number for number, code_block in enumerate(self.code_blocks)}
+        for code_block in self.code_blocks:
+            for successor in code_block.successors:
+                successor.predecessors.append(code_block)
+        for header in self.code_blocks:
+            pending = [code_block for code_block in header.predecessors if order[code_block] >= order[header]]
             if not pending:
                 continue
             body = {header}
             while pending:
-                if (run := pending.pop()) not in body:
-                    body.add(run)
-                    pending += run.predecessors
-            steps = (step for run in body for step in self._steps[run.start : run.stop])
+                if (code_block := pending.pop()) not in body:
+                    body.add(code_block)
+                    pending += code_block.predecessors
+            steps = (step for code_block in body for step in self._steps[code_block.start : code_block.stop])
             header.assigned_in_loop = {step.argument for step in steps if step.action is Action.STORE_LOCAL}
 
 
-def _reverse_postorder(entry: Run) -> list[Run]:
+def _reverse_postorder(entry: CodeBlock) -> list[CodeBlock]:
     finished, seen, path = [], {entry}, [(entry, iter(entry.successors))]
     while path:
         _, successors = path[-1]

@@ -1,4 +1,4 @@
-"""Lower one function, by following its runs in order and joining their paths."""
+"""Lower one function, by following its code blocks in order and joining their paths."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from opdock.kernels.ir.lowering import calls, operators, sequences
 from opdock.kernels.ir.lowering.builder import Builder, KernelContext, PathEndedError, require_one_kind
-from opdock.kernels.ir.lowering.flow import Flow, Run
+from opdock.kernels.ir.lowering.flow import CodeBlock, Flow
 from opdock.kernels.ir.lowering.steps import Frame, Slots, is_parallel_iterator
 from opdock.kernels.ir.lowering.symbolic import (
     NONE,
     UNASSIGNED,
+    Conflict,
     Failure,
     RefusalError,
     Registers,
@@ -59,23 +60,28 @@ def lower_function(kernel: KernelContext, request: Request, flow: Flow) -> Lower
     What a variable holds at the top of a loop is guessed from what it holds before the loop. If a turn of the
     loop leaves something wider in it, such as a vector for a scalar, the whole function is lowered again.
     """
-    widened: dict[Run, Slots] = defaultdict(dict)
+    widened: dict[CodeBlock, Slots] = defaultdict(dict)
     while True:
         attempt = _Attempt(kernel, request, flow, widened)
         lowered = attempt.lower()
-        if not attempt.has_widened:
+        if not attempt.misfits:
             if attempt.refusal:
                 raise attempt.refusal
             return lowered
+        # A conflict may be gone once the others are wider, as when a comparison then gives a mask.
+        joinable = [misfit for misfit in attempt.misfits if not isinstance(misfit[-1], Conflict)]
+        for code_block, key, wider in joinable or attempt.misfits:
+            widened[code_block][key] = template_of(joined(widened[code_block].get(key, wider), wider))
 
 
 class _Attempt:
     """One pass through a function. A refusal ends only its path, since wider variables may yet lift it."""
 
     def __init__(
-        self, kernel: KernelContext, request: Request, flow: Flow, widened: dict[Run, Slots]
+        self, kernel: KernelContext, request: Request, flow: Flow, widened: dict[CodeBlock, Slots]
     ) -> None:
-        self.has_widened = False
+        self.misfits: list[tuple[CodeBlock, str | int, Symbolic]] = []
+        """Each loop and variable whose template is too narrow for what a turn leaves, with a wider one."""
         self.refusal: CompileError | None = None
         self._request = request
         self._code = code = request.source.code
@@ -85,8 +91,8 @@ class _Attempt:
         self._builder = Builder(
             kernel, Function(code.co_name), Location(code.co_filename, code.co_firstlineno)
         )
-        self._waiting: dict[Run, list[Path]] = defaultdict(list)
-        self._loops: dict[Run, tuple[BasicBlock, Slots]] = {}
+        self._waiting: dict[CodeBlock, list[Path]] = defaultdict(list)
+        self._loops: dict[CodeBlock, tuple[BasicBlock, Slots]] = {}
         """For each loop that was entered, its first block and the templates of that block's variables."""
         self._returns: list[tuple[BasicBlock, Symbolic]] = []
         self._result: Symbolic | None = None
@@ -97,14 +103,14 @@ class _Attempt:
             parameters = new_values(template, name)
             slots[name] = filled(template, iter(parameters))
             builder.block.parameters += parameters
-        entry = self._flow.runs[0]
+        entry = self._flow.code_blocks[0]
         self._waiting[entry].append(
             (builder.block, {key: x for key, x in slots.items() if key in entry.live})
         )
-        for run in self._flow.runs:
+        for code_block in self._flow.code_blocks:
             try:
-                if paths := self._waiting.pop(run, None):
-                    self._lower_run(run, paths)
+                if paths := self._waiting.pop(code_block, None):
+                    self._lower_code_block(code_block, paths)
             except PathEndedError:
                 pass
             except RefusalError as refusal:
@@ -115,51 +121,51 @@ class _Attempt:
             self._finish_returns(self._result)
         return Lowered(builder.function, self._result)
 
-    def _lower_run(self, run: Run, paths: Sequence[Path]) -> None:
+    def _lower_code_block(self, code_block: CodeBlock, paths: Sequence[Path]) -> None:
         builder = self._builder
-        self._locate(run.start)
-        frame = Frame(builder, self._request.source, self._flow, run, self._enter(run, paths))
+        self._locate(code_block.start)
+        frame = Frame(builder, self._request.source, self._flow, code_block, self._enter(code_block, paths))
         builder.is_in_parallel_loop = self._request.is_in_parallel_loop or any(
             map(is_parallel_iterator, frame.stack)
         )
-        for number in range(run.start, run.stop - 1):
+        for number in range(code_block.start, code_block.stop - 1):
             self._locate(number)
             frame.execute(number)
-        self._locate(run.stop - 1)
-        self._leave(run, frame)
+        self._locate(code_block.stop - 1)
+        self._leave(code_block, frame)
 
     def _locate(self, number: int) -> None:
         if (line := self._steps[number].line) != self._builder.location.line:
             self._builder.location = Location(self._code.co_filename, line)
 
-    # Entering a run
+    # Entering a code block
 
-    def _enter(self, run: Run, paths: Sequence[Path]) -> Slots:
+    def _enter(self, code_block: CodeBlock, paths: Sequence[Path]) -> Slots:
         """Go on where some paths meet, and return what the frame holds there."""
         builder = self._builder
-        if len(paths) == 1 and run.assigned_in_loop is None:
+        if len(paths) == 1 and code_block.assigned_in_loop is None:
             builder.block, slots = paths[0]
             return slots
         keys = dict.fromkeys(key for _, slots in paths for key in slots)
         templates = {key: reduce(joined, [slots.get(key, UNASSIGNED) for _, slots in paths]) for key in keys}
-        is_parallel = run.assigned_in_loop is not None and self._widen_for_loop(run, templates)
+        is_parallel = code_block.assigned_in_loop is not None and self._widen_for_loop(code_block, templates)
         for key, template in templates.items():
             if isinstance(key, int):  # a variable's conflict matters only once that is read
                 require_one_kind(template)
         builder.is_in_parallel_loop = False
         slots = builder.meet(paths, templates)
-        if run.assigned_in_loop is not None:
+        if code_block.assigned_in_loop is not None:
             builder.block.is_parallel_loop = is_parallel
-            self._loops[run] = builder.block, templates
+            self._loops[code_block] = builder.block, templates
         return slots
 
-    def _widen_for_loop(self, run: Run, templates: Slots) -> bool:
+    def _widen_for_loop(self, code_block: CodeBlock, templates: Slots) -> bool:
         """Make the templates fit every turn of a loop, as far as is known. Return whether it is parallel."""
-        carried = sorted(run.live.intersection(run.assigned_in_loop or ()))
+        carried = sorted(code_block.live.intersection(code_block.assigned_in_loop or ()))
         for name in carried:
             templates[name] = without_constants(templates.get(name, UNASSIGNED))
         is_parallel = False
-        if self._steps[run.start].action is Action.NEXT_ITEM:
+        if self._steps[code_block.start].action is Action.NEXT_ITEM:
             top = max(key for key in templates if isinstance(key, int))
             templates[top] = sequences.iterator_template(templates[top])
             is_parallel = is_parallel_iterator(templates[top])
@@ -168,33 +174,33 @@ class _Attempt:
                 f"the variable {carried[0]} carries a value out of an iteration of block.parallel; "
                 "assign and use it within each iteration, and pass results on in a buffer or by an atomic"
             )
-        for key, template in self._widened[run].items():
+        for key, template in self._widened[code_block].items():
             templates[key] = joined(template, templates.get(key, UNASSIGNED))
         return is_parallel
 
-    # Leaving a run
+    # Leaving a code block
 
-    def _leave(self, run: Run, frame: Frame) -> None:
-        builder, (action, argument, _, target) = self._builder, self._steps[run.stop - 1]
+    def _leave(self, code_block: CodeBlock, frame: Frame) -> None:
+        builder, (action, argument, _, target) = self._builder, self._steps[code_block.stop - 1]
         if action is Action.RETURN:
             self._add_return(NONE if self._request.is_kernel else frame.stack.pop())
         elif action is Action.RAISE:
             builder.fail(_message_of(frame.stack.pop()))
         elif target is None:
-            frame.execute(run.stop - 1)
-            self._go_to(run.stop, frame)
+            frame.execute(code_block.stop - 1)
+            self._go_to(code_block.stop, frame)
         elif action is Action.JUMP:
             self._go_to(target, frame)
         elif action is Action.JUMP_IF:
             for truth, block in self._outcomes(operators.truth(builder, frame.stack.pop())):
                 builder.block = block
-                self._go_to(target if truth == argument else run.stop, frame)
+                self._go_to(target if truth == argument else code_block.stop, frame)
         else:
             has_item, take_item = sequences.advance(builder, frame.stack.pop())
             for truth, block in self._outcomes(has_item):
                 builder.block = block
                 frame.stack += take_item() if truth else ()
-                self._go_to(run.stop if truth else target, frame)
+                self._go_to(code_block.stop if truth else target, frame)
 
     def _outcomes(self, condition: Operand) -> list[tuple[bool, BasicBlock]]:
         """Return the values that a condition may have, false first, each with the block that goes on."""
@@ -204,18 +210,17 @@ class _Attempt:
         return [(False, if_false), (True, if_true)]
 
     def _go_to(self, start: int, frame: Frame) -> None:
-        run = self._flow.run_at[start]
-        slots = frame.slots_for(run)
-        if run not in self._loops:
-            self._waiting[run].append((self._builder.block, slots))
+        code_block = self._flow.code_block_at[start]
+        slots = frame.slots_for(code_block)
+        if code_block not in self._loops:
+            self._waiting[code_block].append((self._builder.block, slots))
             return
-        header, templates = self._loops[run]
+        header, templates = self._loops[code_block]
         for key, value in slots.items():
             template = templates.get(key, UNASSIGNED)
             if (wider := joined(template, value)) != template:
-                self._widened[run][key] = template_of(joined(self._widened[run].get(key, wider), wider))
-                self.has_widened = True
-        if not self.has_widened:
+                self.misfits.append((code_block, key, wider))
+        if not self.misfits:
             self._builder.jump(header, templates, slots)
 
     def _add_return(self, value: Symbolic) -> None:

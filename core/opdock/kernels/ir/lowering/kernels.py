@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opdock.kernels.ir.lowering import calls, helpers, vectors
-from opdock.kernels.ir.lowering.builder import Builder
+from opdock.kernels.ir.lowering.builder import MAX_INSTRUCTIONS, Builder
 from opdock.kernels.ir.lowering.flow import Flow
 from opdock.kernels.ir.lowering.functions import Lowered, Request, lower_function
 from opdock.kernels.ir.lowering.symbolic import BLOCK, NOT_PASSED, Buffer, Hole, Shape, Symbolic
@@ -18,11 +18,12 @@ from opdock.kernels.ir.operations import Op
 from opdock.kernels.ir.types import Type
 from opdock.kernels.ir.verification import verify
 from opdock.kernels.language import vector_math
+from opdock.kernels.language.blocks import MAX_REGISTERS
 from opdock.kernels.language.freezing import LIBRARY_FILES, FrozenFunction
 from opdock.plugin import CompileError, LanguagePart, Parameter, ParameterKind
 
-MAX_INSTRUCTIONS = 200_000
-"""A kernel has at most this many, if each call counts as the function that it calls."""
+MAX_LARGEST_TABLES = 8
+"""Registers may lie on the stack, so a kernel's take at most the room of this many of the largest table."""
 MAX_FUNCTIONS = 4096
 """A kernel has at most this many, if each counts once for every set of argument types and constants."""
 _SCALAR_TYPES = {ParameterKind.INT: Type.INT, ParameterKind.FLOAT: Type.FLOAT, ParameterKind.BOOL: Type.BOOL}
@@ -34,7 +35,7 @@ def lower_kernel(
     dtypes: Sequence[np.dtype[Any]] | None,
     vector_width: int | None,
 ) -> Module:
-    """Do what `Program.lower` says."""
+    """Return a kernel's verified IR for these dtypes and this width, of which None leaves either open."""
     has_shapes = any(parameter.shape_of for parameter in parameters)
     shape = Shape(Hole(Type.INT64_BUFFER)) if has_shapes else NOT_PASSED
     arguments: list[Symbolic] = [BLOCK]
@@ -57,7 +58,7 @@ def lower_kernel(
 
 
 def _move_shapes_last(entry: Function) -> None:
-    """Each buffer is followed by its shape so far, but a launch passes the shapes after all else."""
+    """Move each buffer's shape from right behind it to after all other parameters, where a launch has it."""
     own, shapes, values = [], [], iter(entry.parameters)
     for value in values:
         own.append(value)
@@ -83,6 +84,7 @@ class _Kernel:
         self.has_open_dtypes = has_open_dtypes
         self._flows: dict[FrozenFunction, Flow] = {}
         self._outcomes: dict[Request, Lowered | CompileError] = {}
+        self._register_counts: dict[Function, int] = {}
         self._sizes: dict[Function, int] = {}
 
     def lowered(self, request: Request) -> Lowered:
@@ -93,6 +95,7 @@ class _Kernel:
                 self._require_room_for(source)
                 outcome = lower_function(self, request, flow)
                 self._require_size(outcome.function, source)
+                self._require_room_for_registers(outcome.function)
             except CompileError as error:
                 outcome = error
             self._outcomes[request] = outcome
@@ -136,6 +139,18 @@ class _Kernel:
                 f"{source.code.co_name} with too many different constants, and the most is "
                 f"{MAX_FUNCTIONS:,}; make repeated calls in a loop"
             )
+
+    def _require_room_for_registers(self, function: Function) -> None:
+        most = MAX_LARGEST_TABLES * max(MAX_REGISTERS, self.vector_width or 0) ** 2
+        callees = [self._register_counts[x.attribute] for x in function.instructions() if x.op is Op.CALL]
+        count = max(callees, default=0)
+        for instruction in function.instructions() if self.vector_width else ():
+            if instruction.op is Op.REGISTERS and (count := count + instruction.attribute) > most:
+                raise CompileError(
+                    f"{instruction.location}: the tables of registers hold {count:,} vectors by now, and the "
+                    f"most is {most:,}; give them constant sizes, or use block.local"
+                )
+        self._register_counts[function] = count
 
     def _require_size(self, function: Function, source: FrozenFunction) -> None:
         size = sum(self._sizes[x.attribute] if x.op is Op.CALL else 1 for x in function.instructions())

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opdock.kernels.ir.lowering import blocks, buffers, sequences, vectors
+from opdock.kernels.ir.lowering import blocks, buffers, registers, sequences, vectors
 from opdock.kernels.ir.lowering.builder import Builder
 from opdock.kernels.ir.lowering.symbolic import (
     BLOCK,
@@ -44,9 +44,9 @@ def attribute(builder: Builder, owner: Symbolic, name: str) -> Any:
         case _ if owner is BLOCK and name in (names := BLOCK_ATTRIBUTES):
             return blocks.ATTRIBUTES[name](builder) if name in blocks.ATTRIBUTES else Method(owner, name)
         case _ if owner is PRINTABLE or (vectors.has_lanes(owner) and name == "lanes"):
-            return PRINTABLE
+            return builder.printable()
         case Static(str()) if name == "format":
-            return PRINTABLE
+            return builder.printable()
     remedy = f"it has {', '.join(names)}" if names else "check that it is taken from the right value"
     if vectors.has_lanes(owner):
         remedy = "for vectors, call the functions of od.lang"
@@ -57,13 +57,13 @@ def read_item(builder: Builder, container: Symbolic, index: Symbolic) -> Any:
     if isinstance(container, Buffer):
         return buffers.read(builder, container, index)
     if isinstance(container, Registers):
-        return blocks.read_register(builder, container, index)
+        return registers.read(builder, container, index)
     if isinstance(container, Items | Shape):
         return sequences.item(builder, container, index)
     if vectors.has_lanes(container):
         return vectors.lane(builder, container, index)
     if container is PRINTABLE:
-        return PRINTABLE
+        return builder.printable()
     raise RefusalError(
         f"{describe(container)} has no items; index a buffer, as in x[i] or x[i, j], or a tuple"
     )
@@ -73,7 +73,7 @@ def write_item(builder: Builder, container: Symbolic, index: Symbolic, value: Sy
     if isinstance(container, Buffer):
         buffers.write(builder, container, index, value)
     elif isinstance(container, Registers):
-        blocks.write_register(builder, container, index, value)
+        registers.write(builder, container, index, value)
     else:
         remedy = "store in a buffer, as in y[i] or y[i, j], which may be one from block.local"
         if vectors.has_lanes(container):

@@ -1,5 +1,6 @@
 """Lower Python's operators, by the kinds of their operands."""
 
+from functools import partial
 from typing import Any
 
 from opdock.kernels.ir.lowering import helpers, scalars, sequences, vectors
@@ -23,6 +24,7 @@ from opdock.kernels.ir.lowering.symbolic import (
     type_of,
 )
 from opdock.kernels.ir.nodes import Constant, Operand
+from opdock.kernels.ir.operations import Op
 from opdock.kernels.ir.types import Type
 from opdock.plugin import LanguagePart
 
@@ -50,7 +52,7 @@ def unary(builder: Builder, symbol: str, value: Symbolic) -> Any:
         condition = truth(builder, value)
         return condition if symbol == "bool" else scalars.negation(builder, condition)
     if value is PRINTABLE:
-        return value
+        return builder.printable()
     if not (is_scalar(value) or vectors.has_lanes(value)):
         raise RefusalError(f"{describe(value)} has no operator {symbol}; apply it to a scalar or a vector")
     return (scalars.unary if is_scalar(value) else vectors.unary)(builder, symbol, value)
@@ -71,7 +73,7 @@ def binary(builder: Builder, symbol: str, left: Any, right: Any) -> Any:
     if is_scalar(left) and is_scalar(right):
         return scalars.binary(builder, symbol, left, right)
     if PRINTABLE in (left, right) or (symbol in ("%", "*") and _is_text(left)):
-        return PRINTABLE
+        return builder.printable()
     if vectors.has_lanes(left) or vectors.has_lanes(right):
         return vectors.binary(builder, symbol, left, right)
     if (result := _on_constants(symbol, left, right) or _on_sequences(builder, symbol, left, right)) is None:
@@ -89,6 +91,8 @@ def _is_text(value: Symbolic) -> bool:
 def _on_constants(symbol: str, left: Symbolic, right: Symbolic) -> Symbolic | None:
     """Compare texts, dtypes or None, and join texts."""
     if not isinstance(left, Static | Constant) or not isinstance(right, Static | Constant):
+        return None
+    if any(callable(each.value) for each in (left, right)):  # the interpreter has stand-ins for functions
         return None
     if symbol in ("==", "!=") or (symbol == "+" and _is_text(left) and _is_text(right)):
         return constant(scalars.PYTHON_OPERATORS[symbol](left.value, right.value))
@@ -110,7 +114,8 @@ def _on_sequences(builder: Builder, symbol: str, left: Any, right: Any) -> Symbo
         return (
             _compared(builder, symbol, left.values, right.values) if symbol in scalars.COMPARISONS else None
         )
-    if symbol not in ("==", "!="):
+    items = (item for each in (left, right) if isinstance(each, Items) for item in each.values)
+    if symbol not in ("==", "!=") or not all(map(is_integer, items)):
         return None
     are_equal = builder.kernel.call(builder, helpers.frozen(helpers.have_equal_extents), (left, right), {})
     return are_equal if symbol == "==" else scalars.negation(builder, are_equal)
@@ -128,7 +133,8 @@ def _compared(builder: Builder, symbol: str, left: tuple[Any, ...], right: tuple
     result = constant(scalars.PYTHON_OPERATORS[symbol](len(left), len(right)))
     for a, b in reversed([*zip(left, right, strict=False)]):
         are_equal = truth(builder, binary(builder, "==", a, b))
-        result = builder.select(are_equal, result, binary(builder, symbol, a, b))
+        otherwise = constant(symbol == "!=") if symbol in ("==", "!=") else binary(builder, symbol, a, b)
+        result = builder.select(are_equal, result, otherwise)
     return result
 
 
@@ -140,11 +146,16 @@ def _contains(builder: Builder, container: Symbolic, value: Symbolic) -> Any:
         return found
     if not isinstance(container, Range):
         raise RefusalError(f"the operator `in` got {describe(container)}; search a tuple or a range")
-    distance = scalars.binary(
-        builder, "-", builder.as_integer(value, "what is sought in a range"), container.start
+    if not is_integer(value):  # a float is there only if it equals a whole number that is
+        number = builder.as_float(value, "what is sought in a range")
+        whole = builder.emit(Op.CONVERT, Type.INT, number)
+        return scalars.binary(
+            builder, "&", binary(builder, "==", whole, number), _contains(builder, container, whole)
+        )
+    apply, (start, stop, step) = partial(scalars.binary, builder), container.parts()
+    is_between = builder.select(
+        apply(">", step, ZERO),
+        apply("&", apply("<=", start, value), apply("<", value, stop)),
+        apply("&", apply(">=", start, value), apply(">", value, stop)),
     )
-    position, remainder = (
-        scalars.binary(builder, symbol, distance, container.step) for symbol in ("//", "%")
-    )
-    is_outside = scalars.is_outside(builder, position, ZERO, sequences.length(builder, container))
-    return scalars.negation(builder, scalars.binary(builder, "|", is_outside, truth(builder, remainder)))
+    return apply("&", is_between, apply("==", apply("%", value, step), apply("%", start, step)))

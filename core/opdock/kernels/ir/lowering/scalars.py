@@ -115,7 +115,7 @@ def unary(builder: Builder, symbol: str, value: Any) -> Any:
     """Apply `+`, `-`, `~` or "abs" to a scalar."""
     if isinstance(value, Either):
         return on_each_kind(builder, value, lambda each: unary(builder, symbol, each))
-    if symbol == "~" and value.type is Type.BOOL:
+    if symbol == "~" and value.type is Type.BOOL and type(value) is not Constant:
         raise RefusalError("~ on a comparison of scalars gives -1 or -2; use `not`")
     if symbol == "~" or value.type is Type.BOOL:
         value = builder.as_integer(value, f"the operand of {symbol}")

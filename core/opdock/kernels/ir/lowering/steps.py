@@ -5,10 +5,9 @@ from typing import Any
 
 from opdock.kernels.ir.lowering import calls, members, operators, sequences
 from opdock.kernels.ir.lowering.builder import Builder, require_one_kind
-from opdock.kernels.ir.lowering.flow import Flow, Run
+from opdock.kernels.ir.lowering.flow import CodeBlock, Flow
 from opdock.kernels.ir.lowering.symbolic import (
     BLOCK,
-    PRINTABLE,
     UNASSIGNED,
     Buffer,
     Items,
@@ -33,19 +32,21 @@ def is_parallel_iterator(value: Symbolic) -> bool:
 
 
 class Frame:
-    """The variables and the stack of a function, on the way through one run."""
+    """The variables and the stack of a function, on the way through one code block."""
 
-    def __init__(self, builder: Builder, source: FrozenFunction, flow: Flow, run: Run, slots: Slots) -> None:
+    def __init__(
+        self, builder: Builder, source: FrozenFunction, flow: Flow, code_block: CodeBlock, slots: Slots
+    ) -> None:
         self.variables = {key: value for key, value in slots.items() if isinstance(key, str)}
         self.stack: list[Any] = [slots[position] for position in range(len(slots) - len(self.variables))]
         self._builder = builder
         self._source = source
         self._flow = flow
-        self._run = run
+        self._code_block = code_block
 
-    def slots_for(self, run: Run) -> Slots:
-        """Return what the frame holds that a following run may need."""
-        slots: Slots = {name: value for name, value in self.variables.items() if name in run.live}
+    def slots_for(self, code_block: CodeBlock) -> Slots:
+        """Return what the frame holds that a following code block may need."""
+        slots: Slots = {name: value for name, value in self.variables.items() if name in code_block.live}
         return slots | dict(enumerate(self.stack))
 
     def execute(self, number: int) -> None:
@@ -54,7 +55,7 @@ class Frame:
         builder, stack = self._builder, self.stack
         match action:
             case Action.LOAD_LOCAL:
-                stack.append(self._variable(argument))
+                stack.append(self._variable(argument, number))
             case Action.STORE_LOCAL:
                 self._assign(argument, stack.pop())
             case Action.LOAD_GLOBAL:
@@ -78,7 +79,7 @@ class Frame:
                 stack.append(Items(tuple(self._take(argument))))
             case Action.MAKE_TEXT:
                 self._take(argument)
-                stack.append(PRINTABLE)
+                stack.append(builder.printable())
             case Action.UNPACK:
                 stack += reversed(sequences.unpacked(builder, stack.pop(), argument))
             case Action.COPY:
@@ -104,8 +105,11 @@ class Frame:
         taken, self.stack[start:] = self.stack[start:], []
         return taken
 
-    def _variable(self, name: str) -> Symbolic:
+    def _variable(self, name: str, number: int) -> Symbolic:
         value = self.variables.get(name, UNASSIGNED)
+        if value is UNASSIGNED and self._flow.may_be_assigned(name, self._code_block, number):
+            # Constants have ruled the assignment out, and may well keep the kernel from coming here too.
+            self._builder.fail(f"undefined value: the variable {name} is read, but was not assigned")
         if value is UNASSIGNED:
             raise RefusalError(
                 f"the variable {name} is read before any path has assigned it; assign it first"
@@ -136,7 +140,7 @@ class Frame:
 
     def _require_no_earlier_table(self, number: int) -> None:
         """In compiled code, all tables from one call of `block.registers` are the same memory."""
-        live = self._flow.live_before(self._run, number)
+        live = self._flow.live_before(self._code_block, number)
         for holder, value in [*self.variables.items(), *(("an expression", each) for each in self.stack)]:
             is_needed = holder in live or holder not in self.variables
             tables = (each for each in walk(value) if isinstance(each, Registers))

@@ -275,3 +275,10 @@ def describe(value: Symbolic) -> str:
         case ParallelRange():
             return "a parallel range"
     return "a range"
+
+
+def required_dtype(value: Symbolic, name: str) -> np.dtype[Any]:
+    """Return the dtype that is an argument of the function `name`."""
+    if not isinstance(value, Static) or not isinstance(value.value, np.dtype):
+        raise RefusalError(f"{name} takes a NumPy dtype, such as np.float32, but got {describe(value)}")
+    return value.value
