@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from opdock.cli.local_imports import local_imports
+from opdock.cli.local_imports import imported_source, local_imports
 from opdock.cli.terminal import Backend, Deterministic, Dims, Inputs, Mode, Shapes, show
 from opdock.kernels.binaries.files import checked_path
 from opdock.operators.calls import Call
@@ -26,6 +26,10 @@ def build(
     inputs: Inputs = None,
     mode: Mode = "default",
     deterministic: Deterministic = False,
+    operators: Annotated[
+        Path | None,
+        typer.Option("--source", help="For a model, a Python file to import first.", metavar="FILE.py"),
+    ] = None,
 ) -> None:
     """Compile operators into a package, or a model's kernels into a kernel store."""
     from opdock.runtime.loading.kernel_stores import target_of  # slow to import, as are those below
@@ -35,8 +39,9 @@ def build(
         target = target_of(device._context.binaries)
         show("backend", f"{device.backend} ({target.cpu}, vectors of {target.vector_width})")
         if source.suffix.lower() != ".py":
-            _build_store(device, source, output, inputs, dims, shapes)
-        elif shapes or dims or inputs or deterministic or device.impl_mode != OpImplMode.DEFAULT:
+            with imported_source(operators):
+                _build_store(device, source, output, inputs, dims, shapes, operators)
+        elif operators or shapes or dims or inputs or deterministic or device.impl_mode != OpImplMode.DEFAULT:
             raise ArgumentError(
                 f"{source} holds operators, and only a model takes options other than --output; "
                 "say the rest in implement()"
@@ -85,6 +90,7 @@ def _build_store(
     inputs: Sequence[str] | None,
     dims: Sequence[str] | None,
     shapes: Sequence[str] | None,
+    operators: Path | None,
 ) -> None:
     import opdock.onnx
     from opdock.cli.inputs import gathered, shapes_by_name, sizes_by_name
@@ -92,7 +98,7 @@ def _build_store(
     from opdock.graph.decoders import implied_inputs
 
     model = opdock.onnx.load(source, device)
-    checked_targets({"--output": output}, lambda: sources_of_run(model, source, inputs))
+    checked_targets({"--output": output}, lambda: sources_of_run(model, source, inputs, source=operators))
     # The shapes decide which operators run, and so what the store holds. None is guessed.
     shaped, sized = {*map(model._interface.input_name, shapes_by_name(shapes))}, sizes_by_name(dims)
     shaped.update(implied_inputs(model._interface))

@@ -162,10 +162,11 @@ def _signature(function: FunctionType) -> tuple[tuple[Parameter, ...], dict[str,
             )
         parameters.append(Parameter(parameter.name, kind))
         if parameter.default is not parameter.empty:
-            if not isinstance(parameter.default, _DEFAULT_TYPES.get(kind, ())):
+            is_too_large = isinstance(parameter.default, int) and not -(2**63) <= parameter.default < 2**63
+            if is_too_large or not isinstance(parameter.default, _DEFAULT_TYPES.get(kind, ())):
                 raise CompileError(
                     f"{place} has the parameter `{parameter}`; only an int, a float or a bool may have "
-                    "a default, which must be of that type"
+                    "a default, which must be of that type, and fit 64 bits"
                 )
             defaults[parameter.name] = parameter.annotation(parameter.default)
     return tuple(parameters), defaults

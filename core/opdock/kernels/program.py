@@ -127,8 +127,7 @@ class Program:
                 return module
             if isinstance(value, FrozenFunction):
                 if value not in built:
-                    names = {name: thaw(item) for name, item in value.names.items()}
-                    copy = _rebuild_function(value, names, is_entry=value is entry)
+                    copy = _rebuild_function(value, thaw, is_entry=value is entry)
                     built[value] = wrap(copy) if wrap else copy
                 return built[value]
             return scalars.STAND_INS.get(value, value) if callable(value) else value
@@ -161,14 +160,15 @@ def lowering_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
 
 
-def _rebuild_function(function: FrozenFunction, names: dict[str, object], *, is_entry: bool) -> FunctionType:
-    code = function.code
+def _rebuild_function(
+    function: FrozenFunction, thaw: Callable[[object], object], *, is_entry: bool
+) -> FunctionType:
+    code, names = function.code, {name: thaw(item) for name, item in function.names.items()}
     cells = tuple(CellType(names[name]) for name in code.co_freevars)
     namespace = {"__name__": "opdock_kernel", "__builtins__": builtins, **names}
     if is_entry:  # a launch has filled in the defaults already
         code = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
         return FunctionType(code, namespace, None, None, cells)
-    defaults: Any = function.defaults or None
-    copy = FunctionType(code, namespace, None, defaults, cells)
-    copy.__kwdefaults__ = function.keyword_defaults or None
+    copy = FunctionType(code, namespace, None, tuple(map(thaw, function.defaults)) or None, cells)
+    copy.__kwdefaults__ = {name: thaw(item) for name, item in function.keyword_defaults.items()} or None
     return copy

@@ -97,7 +97,7 @@ def _run(path: Path, source: bytes, code: HostCode | None) -> None:
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
         ]
         step = (
-            "a package carries only this file, so install what it imports"
+            "install what it imports, since a package, too, would carry only this file"
             if isinstance(error, ImportError)
             else "mend it"
         )

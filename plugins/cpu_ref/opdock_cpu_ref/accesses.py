@@ -62,13 +62,13 @@ class AccessChecker:
     def _position(self, index: Any, lanes: object = None) -> int:
         """Return the position in C order of an index, or of one index for each axis.
 
-        With `lanes`, the access may be an empty tail, which starts just past the end of its row.
+        With `lanes`, the last index may lie outside its axis, since lanes that are left out may.
         """
         if not isinstance(index, tuple):
             return int(operator.index(index))
         shape, position = self._shape_for(index), 0
         for axis, (along, extent) in enumerate(zip(map(operator.index, index), shape, strict=True)):
-            if not 0 <= along < extent + (lanes is not None and axis == len(shape) - 1):
+            if not 0 <= along < extent and (lanes is None or axis < len(shape) - 1):
                 raise CheckError(
                     f"out-of-bounds index {along} into axis {axis} of {self._name}; "
                     f"its shape is {list(shape)}, and indices do not wrap around"

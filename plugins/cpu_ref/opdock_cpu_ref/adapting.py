@@ -9,7 +9,7 @@ from typing import Any
 from opdock import lang
 from opdock.kernels import STAND_INS
 from opdock_cpu_ref.integers import Range, checked, plain, progress
-from opdock_cpu_ref.powers import Power
+from opdock_cpu_ref.operators import Operators
 from opdock_cpu_ref.unsigned import LargeUnsigned
 
 
@@ -17,7 +17,7 @@ def with_checked_integers(function: FunctionType) -> FunctionType:
     """Adapt a function of a `Program`. It is a private copy, so its names and constants can be changed."""
     code = _rewritten(function.__code__)
     function.__code__ = code.replace(co_consts=checked(code.co_consts))
-    function.__defaults__ = checked(function.__defaults__)
+    function.__defaults__ = tuple(map(_adapted, function.__defaults__ or ())) or None
     for names in (function.__globals__, function.__kwdefaults__ or {}):
         _adapt_names(names)
     for cell in function.__closure__ or ():
@@ -26,9 +26,9 @@ def with_checked_integers(function: FunctionType) -> FunctionType:
 
 
 def _rewritten(code: CodeType) -> CodeType:
-    """Return code whose integers are all among its constants, and whose `**` goes through `Power`."""
+    """Return code whose integers are all among its constants, and whose `**` and `in` are the language's."""
     if not any(
-        each.opname == "LOAD_SMALL_INT" or (each.opname == "BINARY_OP" and each.argrepr.startswith("**"))
+        each.opname in ("LOAD_SMALL_INT", "CONTAINS_OP") or each.argrepr in ("**", "**=")
         for each in dis.get_instructions(code)
     ):
         return code
@@ -37,17 +37,13 @@ def _rewritten(code: CodeType) -> CodeType:
     instructions = Bytecode.from_code(code)
     rewritten: list[Any] = []
     for each in instructions:
-        if isinstance(each, Instr) and each.name == "LOAD_SMALL_INT":
-            each.set("LOAD_CONST", each.arg)
-        elif (
-            isinstance(each, Instr)
-            and each.name == "BINARY_OP"
-            and each.arg in (BinaryOp.POWER, BinaryOp.INPLACE_POWER)
-        ):
-            rewritten += [
-                Instr("BUILD_TUPLE", 2, location=each.location),
-                Instr("LOAD_CONST", Power(), location=each.location),
-            ]
+        if isinstance(each, Instr):
+            is_power = each.name == "BINARY_OP" and each.arg in (BinaryOp.POWER, BinaryOp.INPLACE_POWER)
+            if each.name == "LOAD_SMALL_INT":
+                each.set("LOAD_CONST", each.arg)
+            elif is_power or each.name == "CONTAINS_OP":
+                rewritten.append(Instr("BUILD_TUPLE", 2, location=each.location))
+                rewritten.append(Instr("LOAD_CONST", Operators(), location=each.location))
         rewritten.append(each)
     instructions[:] = rewritten
     return instructions.to_code()

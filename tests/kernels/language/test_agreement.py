@@ -214,6 +214,8 @@ def llvm(value):
         ("y[0] = 0\nfor i in block.range(LARGEST, 8):\n    y[0] = 1\n    break", 1),
         ("y[0] = differences(x, 1) + differences(x, 2)", 4),
         ("y[0] = llvm(n)", 4),
+        ("q = math.nan * n; y[0] = (q in (q,)) + 2 * (q not in (1, q)) + 4 * (q in range(LARGEST))", 2),
+        ("y[0] = len(reversed(range(-(2**62) - n, LARGEST, 2**61)))", 7),
         ("y[0] = len((1.0,) * block.width) - block.width + x[(1,)]", 5),
         ("y[0] = Renamed(1, n)[1]", 3),
         (
@@ -261,3 +263,26 @@ def test_helpers_that_differ_only_in_whose_defaults_they_are_differ(real):
 def test_a_compiler_never_drops_what_only_an_interpreter_can_do():
     with od.open("numba_fast") as dev, pytest.raises(od.UnsupportedError, match="need an interpreter"):
         result_of(dev, kernel_with("block.splat(1).lanes.sort()"), [0.0], 0, 1)
+
+
+def with_defaults(value, root=math.sqrt, *, squash=lang.sigmoid, factor=2, pair=(1, 2), helper=llvm):
+    return math.isnan(root(-value)) + helper(value) * factor + pair[1], squash
+
+
+def test_a_default_may_be_any_constant_whichever_backend_has_run_first():
+    kernel = kernel_with(
+        "a, squash = with_defaults(n); y[0] = a + squash(block.splat(0))[0]", with_defaults=with_defaults
+    )
+    for backend in ("cpu_ref", "numba_fast"):
+        with od.open(backend) as dev:
+            assert result_of(dev, kernel, [0.0], 3, 1).tolist() == [11.5]
+
+
+class Summed(collections.namedtuple("Summed", "a")):
+    def __add__(self, other):
+        return Summed(self.a + other.a)
+
+
+def test_a_named_tuple_with_operators_of_its_own_is_refused(real):
+    with pytest.raises(od.CompileError, match="may not override its operators"):
+        result_of(real, kernel_with("y[0] = (Summed(n) + Summed(1))[0]", Summed=Summed), [0.0], 3, 1)

@@ -206,7 +206,7 @@ def corner():
         "y[0] = x[Window(1)]",
         "y[0] = element(x, corner())",
         "y[0] = element(at=CORNER, x=x)",
-        "y[0] = od.lang.sum_lanes(x.load(CORNER, 1) + x.load((1, 3), 0))",
+        "y[0] = od.lang.sum_lanes(x.load(CORNER, 1) + x.load((1, 11), 0))",
     ],
 )
 def test_a_tuple_is_an_index_wherever_it_was_made(real, body):

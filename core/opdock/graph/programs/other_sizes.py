@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from opdock.kernels import ShapeKind
+from opdock.kernels.binaries.values import BINARY_FORM
 from opdock.operators.calls import Call
 from opdock.operators.on_copies import original_call
 from opdock.operators.planner import Planner
@@ -81,7 +82,9 @@ def _requests_of(call: Call, choice: Choice, info: DeviceInfo) -> list[Request]:
 def _identity(request: Request) -> object:
     """Return what tells the request's compiled code apart from that of others."""
     source = request.sources[request.key]
-    return source.kernel, source.dtypes, request.tail and request.tail[1].kernel
+    kernels = [source.kernel, request.tail[1].kernel] if request.tail else [source.kernel]
+    # A package gives a new object for its compiled kernel each time.
+    return source.dtypes, *((x.body[0].id, x.body[1].symbol) if x.form == BINARY_FORM else x for x in kernels)
 
 
 def _is_worth_tiling(call: Call) -> bool:

@@ -17,7 +17,11 @@ _CONSTRUCTS = {
     ),
     ("a dict", "use a named tuple"): ("BUILD_MAP", "BUILD_CONST_KEY_MAP"),
     ("a set", "use a tuple"): ("BUILD_SET",),
-    ("a slice", "loop over a range, or use load and store"): ("BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"),
+    ("a slice", "loop over a range of indices, or load a buffer's elements as a vector"): (
+        "BUILD_SLICE",
+        "BINARY_SLICE",
+        "STORE_SLICE",
+    ),
     ("a nested function, lambda or comprehension", "define a function outside, or write a loop"): (
         "MAKE_FUNCTION",
         "LOAD_FAST_AND_CLEAR",
@@ -30,6 +34,7 @@ _CONSTRUCTS = {
         "STORE_DEREF",
         "STORE_ATTR",
     ),
+    ("a pattern other than a constant", "unpack the value, and use `if`"): ("MATCH_SEQUENCE", "MATCH_CLASS"),
     ("del", "leave it out"): ("DELETE_SUBSCR", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_FAST"),
     ("unpacking with *", "name each item"): ("CALL_FUNCTION_EX", "UNPACK_EX"),
     ("a raise with `from`, or with no exception", "raise one with a constant message"): ("RAISE_VARARGS",),
@@ -39,6 +44,12 @@ _CONSTRUCTS = {
     ),
 }
 _CONSTRUCT_OF_OPCODE = {opcode: construct for construct, opcodes in _CONSTRUCTS.items() for opcode in opcodes}
+_SUBSTITUTES = {
+    **dict.fromkeys(["enumerate", "zip"], "loop over range(len(items)), and index them"),
+    **dict.fromkeys(["sum", "prod", "any", "all"], "write a loop, or call lang.sum_lanes on a vector"),
+    "pow": "write a ** b",
+    "a literal": "write a number, or a tuple of them",
+}
 _ANY_OTHER = "this construct", "write it with assignments, `if`, `while` and `for`"
 
 
@@ -47,6 +58,21 @@ def foreign_construct(filename: str, opcodes: Sequence[tuple[int, str]]) -> Comp
     line, opcode = next((each for each in opcodes if each[1] in _CONSTRUCT_OF_OPCODE), opcodes[0])
     construct, remedy = _CONSTRUCT_OF_OPCODE.get(opcode, _ANY_OTHER)
     return CompileError(f"{filename}:{line}: {construct} is outside the kernel language; {remedy}")
+
+
+def substitute_for(name: str, value: object) -> str:
+    """Return what to write in place of a global or an attribute that a kernel may not use."""
+    last = name.rpartition(".")[2]
+    if isinstance(value, ModuleType):
+        return f"Name the module where it is used, as in {value.__name__}.something. "
+    if isinstance(value, type) and issubclass(value, tuple):
+        return "A named tuple may not override its operators or fields, and its defaults must be numbers. "
+    if last in _SUBSTITUTES:
+        return f"Instead, {_SUBSTITUTES[last]}. "
+    others = [f"{module}.{last}" for module, has in (("math", math), ("lang", lang)) if hasattr(has, last)]
+    if others := [each for each in others if each != name]:
+        return f"Try {' or '.join(others)}. "
+    return "Compute it outside the kernel, and use the number from a global or a parameter. "
 
 
 def missing_from_module(module: ModuleType, name: str) -> str:

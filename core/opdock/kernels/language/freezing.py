@@ -34,6 +34,14 @@ PRIMITIVES: frozenset[Any] = frozenset({
 
 MAX_CALL_DEPTH = 32
 _UNDEFINED = object()
+_HARMLESS_METHODS = (
+    "__repr__",
+    "__str__",
+    "__getnewargs__",
+    "__replace__",
+    "__annotate__",
+    "__annotate_func__",
+)
 _USUAL_NAN = struct.pack("<d", math.nan)
 _RULE = (
     "A kernel may use numbers, plain and named tuples of numbers, dtypes, its block and buffers, math, "
@@ -218,7 +226,7 @@ def _is_helper(value: object) -> bool:
 
 def _checked_constant(filename: str, line: int, name: str, value: object) -> Any:
     constant = _constant(value)
-    if constant is _UNDEFINED and isinstance(value, int):
+    if constant is _UNDEFINED and isinstance(value, int | np.integer):
         raise CompileError(
             f"{filename}:{line}: {name} is {value:#x}, but integers are int64; "
             "for a bit pattern from 2**63 on, subtract 2**64"
@@ -226,7 +234,8 @@ def _checked_constant(filename: str, line: int, name: str, value: object) -> Any
     if isinstance(value, slice):
         raise advice.foreign_construct(filename, [(line, "BUILD_SLICE")])
     if constant is _UNDEFINED:
-        raise _unsupported(filename, line, f"{name} ({type(value).__name__}) is outside the kernel language")
+        problem = f"{name} ({type(value).__name__}) is outside the kernel language"
+        raise CompileError(f"{filename}:{line}: {problem}. {advice.substitute_for(name, value)}{_RULE}")
     return constant
 
 
@@ -266,9 +275,22 @@ def is_named_tuple_class(value: object) -> bool:
 def _plain_class(named: Any) -> Any:
     """Return a class with a named tuple's fields and defaults, and none of its methods."""
     defaults = _constant(tuple(named._field_defaults.values()))
-    if defaults is _UNDEFINED:
+    if defaults is _UNDEFINED or _overrides_anything(named):
         return _UNDEFINED
     return _named_tuple_class(named.__name__, named._fields, defaults, repr(defaults))
+
+
+def _overrides_anything(named: Any) -> bool:
+    """Return whether a named tuple computes otherwise than a plain one with its fields does."""
+    for owner in named.__mro__[: named.__mro__.index(tuple)]:
+        is_subclass = "_fields" not in vars(owner)
+        for name, member in vars(owner).items():
+            is_operator = (
+                isinstance(member, FunctionType) and name[:2] == "__" and name not in _HARMLESS_METHODS
+            )
+            if is_operator or (is_subclass and name in ("__new__", *named._fields)):
+                return True
+    return False
 
 
 @cache

@@ -174,4 +174,5 @@ def _mismatch(kernel: KernelCode, parameter: Parameter, value: object) -> Argume
     return ArgumentError(
         f"argument {parameter.name} of kernel {kernel.name} is {shown}; its kind is {parameter.kind.value}, "
         f"so give {wanted.get(parameter.kind, 'an od.Tensor, such as dev.tensor(array)')}"
+        + (", or a tuple of integers that fit 64 bits" if parameter.kind is ParameterKind.IN else "")
     )

@@ -10,7 +10,6 @@ from opdock.kernels.ir.lowering.symbolic import (
     FLAT,
     NONE,
     NOT_PASSED,
-    ONE,
     ZERO,
     Buffer,
     Conflict,
@@ -52,8 +51,10 @@ def _position(
 ) -> Operand:
     """Return the position in C order of an index, or of one index for each axis.
 
-    With `lanes`, the access may be an empty tail, which starts just past the end of its row.
+    With `lanes`, the last index may lie outside its axis, since lanes that are left out may.
     """
+    if type_of(index) is Type.INT_VECTOR:
+        raise RefusalError("the index is an integer vector; write x.gather(0, indices), or scatter to store")
     if not isinstance(index, Items):
         return builder.as_integer(index, "the index")
     shape, count = shape_of(builder, buffer), len(index.values)
@@ -66,14 +67,8 @@ def _position(
     for axis, each in enumerate(index.values):
         along = builder.as_integer(each, "an index")
         extent = sequences.item_in_range(builder, shape, integer(axis))
-        if not is_hint:
-            checked, limit = along, extent
-            if lanes is not None and axis == count - 1:
-                is_at_the_end = binary(builder, "==", along, extent)
-                checked, limit = builder.select(
-                    is_at_the_end, Items((ZERO, ONE)), Items((along, extent))
-                ).values
-            builder.emit_effect(Op.ASSUME_IN_RANGE, checked, limit, buffer.data, attribute=f"axis {axis}")
+        if not is_hint and (lanes is None or axis < count - 1):
+            builder.emit_effect(Op.ASSUME_IN_RANGE, along, extent, buffer.data, attribute=f"axis {axis}")
         position = binary(builder, "+", binary(builder, "*", position, extent), along) if axis else along
     return position
 
@@ -108,7 +103,10 @@ def _element(builder: Builder, buffer: Buffer, value: Symbolic) -> Operand:
         return builder.as_integer(value, "an element")
     if kind is Type.OPEN_BUFFER:
         return builder.emit(Op.CONVERT, Type.INT, builder.as_float(value, "an element"))
-    raise RefusalError(f"cannot store a float in a buffer of {kind.dtype}; convert it with int()")
+    raise RefusalError(
+        f"cannot store a float in a buffer of {kind.dtype}; convert it with int(), "
+        "or count lanes in integers, as in lang.where(mask, block.splat_int(1), 0)"
+    )
 
 
 def _atomic(op: Op) -> Callable[..., Symbolic]:

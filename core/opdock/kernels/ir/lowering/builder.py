@@ -256,6 +256,8 @@ def require_one_kind(template: Symbolic, subject: str = "this gives either") -> 
         remedy = "give it a value on every path"
     elif {*kinds} == {"a bool", "a mask"}:
         remedy = "start a mask from block.mask"
+    elif all(kind.startswith("the function") for kind in kinds):
+        remedy = "call each in a branch of its own"
     elif "an integer vector" in kinds:
         remedy = "start an integer vector from block.splat_int"
     raise RefusalError(f"{subject} {kinds[0]} or {kinds[1]}; {remedy}")

@@ -42,7 +42,7 @@ def length(builder: Builder, sequence: Items | Shape | Range) -> Operand:
 
 def item(builder: Builder, sequence: Items | Shape, index: Symbolic) -> Any:
     """Return the item at an index, which counts from the end if it is negative."""
-    position = builder.as_integer(index, f"the index into {describe(sequence)}")
+    position = builder.as_integer(index, "the index into a tuple or a shape")
     count = length(builder, sequence)
     position = builder.select(
         binary(builder, "<", position, ZERO), binary(builder, "+", position, count), position
@@ -87,7 +87,9 @@ def unpacked(builder: Builder, value: Symbolic, count: int) -> tuple[Any, ...]:
 def reversed_range(builder: Builder, indices: Range) -> Range:
     """Return a range with the same items, the last first."""
     steps = binary(builder, "-", length(builder, indices), ONE)
-    last = binary(builder, "+", indices.start, binary(builder, "*", steps, indices.step))
+    # The distance may not fit int64, though the last item does.
+    distance = builder.emit(Op.WRAPPING_MULTIPLY, Type.INT, steps, indices.step)
+    last = builder.emit(Op.WRAPPING_ADD, Type.INT, indices.start, distance)
     stop, step = (binary(builder, "-", each, indices.step) for each in (indices.start, ZERO))
     return Range(last, stop, step)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from opdock.kernels.ir.nodes import Constant, Operand, Value
 from opdock.kernels.ir.types import Type
-from opdock.kernels.language.freezing import FrozenModule
+from opdock.kernels.language.freezing import FrozenFunction, FrozenModule
 
 Symbolic = Union[Value, Constant, "Record"]
 
@@ -266,12 +266,16 @@ def describe(value: Symbolic) -> str:
             return "a dtype"
         case Static(FrozenModule()):
             return "a module"
-        case Static() | Method():
-            return "a function"
+        case Static(FrozenFunction(code)):
+            return f"the function {code.co_name}"
+        case Static(function):
+            return f"the function {function.__name__}"
+        case Method(_, name):
+            return f"the method {name}"
         case Failure():
             return "an exception"
         case Shape():
-            return "a shape"
+            return "a shape, whose length is known only at run time (unpack it, or index it)"
         case ParallelRange():
             return "a parallel range"
     return "a range"

@@ -60,7 +60,7 @@ def binary(builder: Builder, symbol: str, left: Any, right: Any) -> Any:
             lambda: binary(builder, symbol, *wide),
             lambda: scalars.binary(builder, symbol, *narrow),
         )
-    if symbol == "**" and types[0] is Type.VECTOR:
+    if symbol == "**" and Type.VECTOR in types:
         return _power(builder, left, right)
     return _emit(builder, symbol, _OPS.get(symbol), *operands(builder, f"the operator {symbol}", left, right))
 
@@ -93,7 +93,7 @@ def _power(builder: Builder, base: Operand, exponent: Symbolic) -> Operand:
         or not 1 <= exponent.value <= MAX_VECTOR_EXPONENT
     ):
         raise RefusalError(
-            f"a vector's exponent must be a constant integer from 1 to {MAX_VECTOR_EXPONENT}; "
+            f"with a vector, the exponent must be a constant integer from 1 to {MAX_VECTOR_EXPONENT}; "
             "for any other, write lang.sqrt(x) or lang.exp(power * lang.log(x))"
         )
     power = base
@@ -105,7 +105,8 @@ def _power(builder: Builder, base: Operand, exponent: Symbolic) -> Operand:
 def _require_numbers(name: str, *values: Symbolic) -> None:
     for value in values:
         if not (is_scalar(value) or may_be_vector(value) or type_of(value) is Type.INT_VECTOR):
-            raise RefusalError(f"{name} got {describe(value)}; give it vectors and scalars")
+            remedy = "turn it into numbers with lang.where" if type_of(value) is Type.MASK else "give numbers"
+            raise RefusalError(f"{name} got {describe(value)}; {remedy}")
 
 
 def _type_among(name: str, *values: Symbolic) -> Type:

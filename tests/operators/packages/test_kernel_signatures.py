@@ -2,6 +2,10 @@
 
 import json
 
+import onnx
+import pytest
+from onnx import parser
+
 import support
 from support.packages import build
 
@@ -31,7 +35,7 @@ print(od.find_operator("RowPeaks")(dev.tensor([[9, 7], [30, 50], [4, 6]], "f4"))
 """
 
 
-def test_they_run_from_a_package_with_no_compiler(tmp_path, monkeypatch):
+def test_they_run_from_a_package_with_no_compiler(tmp_path):
     package = build(tmp_path, SOURCE)
     printed = support.output_of("-c", RUN, OPDOCK_OPP_PATH=package, OPDOCK_CACHE_DIR=tmp_path / "empty")
     assert printed == "[-5.0, -28.0, -2.0]\n"
@@ -39,3 +43,32 @@ def test_they_run_from_a_package_with_no_compiler(tmp_path, monkeypatch):
     for path in package.rglob("*.json"):
         json.loads(path.read_text(), parse_constant=constants.append)
     assert constants == []  # strict JSON has no Infinity
+
+
+@pytest.mark.parametrize("is_from_a_package", [True, False])
+def test_a_store_is_built_for_a_model_with_a_custom_node_and_an_open_size(tmp_path, is_from_a_package):
+    package = build(tmp_path, SOURCE)
+    graph = "graph (float[n,3] x) => (float[n] y) { y = com.example.RowPeaks(x) }"
+    onnx.save(
+        parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "com.example": 1]> {graph}'),
+        tmp_path / "m.onnx",
+    )
+    options = [] if is_from_a_package else ["--source", "source.py"]
+    support.output_of(
+        *(
+            "-m",
+            "opdock",
+            "build",
+            "m.onnx",
+            "--dim",
+            "n=2",
+            "-o",
+            "m.kernels",
+            "--backend",
+            "numba_fast",
+            *options,
+        ),
+        cwd=tmp_path,
+        OPDOCK_OPP_PATH=package if is_from_a_package else "",
+    )
+    assert b"peaks" in (tmp_path / "m.kernels").read_bytes()
