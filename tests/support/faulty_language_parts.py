@@ -11,7 +11,7 @@ from opdock_cpu_ref import adapting, blocks
 from opdock_cpu_ref.blocks import CheckedBlock
 from opdock_cpu_ref.buffers import CheckedBuffer
 from opdock_cpu_ref.integers import Int64, Range, checked, plain
-from opdock_cpu_ref.powers import Power
+from opdock_cpu_ref.operators import Operators
 from support.faulty_language import dunders, function, functions, inverted, lacking, method, off_by_one
 
 Ints, Floats = lang.IntVector, lang.Vector
@@ -50,7 +50,7 @@ def power(applies, spoil):
     def compute(real, self, operands):
         return spoil(*operands) if applies(*map(plain, operands)) else real(self, operands)
 
-    return method(Power, "__rpow__", compute)
+    return method(Operators, "__rpow__", compute)
 
 
 def on(kind, spoil):
