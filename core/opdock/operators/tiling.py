@@ -91,9 +91,13 @@ def _launch(
     if not isinstance(tiling.args, tuple | list):
         raise _tiling_error(call, "gave args that are no tuple; write a single one as (x,)")
     checked_block_dim(device, code, tiling.block_dim)
-    shares_binary = implementation.one_binary and not tiling.static
-    keys = [tiling.tail_key] if tiling.tail_key is not None else [*implementation.kernels] * shares_binary
-    others = {key: _code_of(call, implementation, key) for key in keys}
+    if tiling.tail_key is not None:
+        keys_in_binary = [tiling.tail_key]
+    elif implementation.one_binary and not tiling.static:
+        keys_in_binary = list(implementation.kernels)
+    else:
+        keys_in_binary = []
+    others = {key: _code_of(call, implementation, key) for key in keys_in_binary}
     for other in others.values():
         if _own_kinds(other) != _own_kinds(code):
             raise _tiling_error(

@@ -33,7 +33,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
     If the cache cannot be used, a warning says why, and the object is kept in memory.
     """
-    setting = os.environ.get("OPDOCK_CACHE_DIR", "").strip()
+    setting = _folder_setting()
     if image := _in_memory.get((setting, key)):
         return image
     try:
@@ -57,11 +57,15 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 def is_cached(key: str) -> bool:
     """Return whether there is an object for a key, which may yet turn out to be damaged."""
-    setting = os.environ.get("OPDOCK_CACHE_DIR", "").strip()
+    setting = _folder_setting()
     try:
         return (setting, key) in _in_memory or (_private_folder(setting) / f"{key}.o").exists()
     except (OSError, RuntimeError):
         return False
+
+
+def _folder_setting() -> str:
+    return os.environ.get("OPDOCK_CACHE_DIR", "").strip()
 
 
 def _private_folder(setting: str) -> Path:

@@ -49,12 +49,12 @@ def _binaries(
         seen.add((definition, inputs))
         if len(seen) > MAX_CALLS:
             return
-        outputs = tuple(_at_traced_sizes(spec, spec.format) for spec in node.specs)
-        attrs = {name: with_sizes(value, hint_of) for name, value in node.attrs.items()}
-        call = Call(definition, inputs, outputs, attrs, preference)
         # A user's tiling may count on being called once. Any error comes again when the call is prepared.
         if planner.registry.is_overridden(definition, next(filter(None, inputs)).dtype):
             continue
+        outputs = tuple(_at_traced_sizes(spec, spec.format) for spec in node.specs)
+        attrs = {name: with_sizes(value, hint_of) for name, value in node.attrs.items()}
+        call = Call(definition, inputs, outputs, attrs, preference)
         with suppress(Error):
             choice = all(spec.size for spec in outputs) and planner.registry.select(call)
             if choice and choice.is_backends:

@@ -75,10 +75,6 @@ class FrozenModule:
     names: dict[str, object]
 
 
-def _unsupported(filename: str, line: int, problem: str) -> CompileError:
-    return CompileError(f"{filename}:{line}: {problem}. {_RULE}")
-
-
 class Snapshot:
     """A function and all that it calls, frozen. It raises `CompileError` for what a kernel may not name."""
 
@@ -164,9 +160,8 @@ class Snapshot:
                 value in self._call_stack
                 or len(self._call_stack) + self._depths.get(value, 1) > MAX_CALL_DEPTH
             ):
-                raise _unsupported(
-                    filename, line, f"{name} is recursive, or more than {MAX_CALL_DEPTH} calls deep"
-                )
+                problem = f"{name} is recursive, or more than {MAX_CALL_DEPTH} calls deep"
+                raise CompileError(f"{filename}:{line}: {problem}. {_RULE}")
             frozen, caller = self._freeze_function(value), self._call_stack[-1]
             self._depths[caller] = max(self._depths.get(caller, 1), self._depths.get(value, 1) + 1)
             self._add_to_digest(name, list(self._frozen).index(value))
