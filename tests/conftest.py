@@ -61,6 +61,8 @@ def environment(request, tmp_path_factory):
                 "sigmoid_only",
                 "checked_tuned",
                 "small_tuned",
+                "checked_library",
+                "small_library",
                 "watched",
                 "scripted",
                 "planted",

@@ -5,9 +5,10 @@ import pytest
 from opdock.conformance import suite
 from opdock.plugin import native_vector_width
 
-slow, width = pytest.mark.slow, pytest.mark.vector_width
+slow, width, profile = pytest.mark.slow, pytest.mark.vector_width, pytest.mark.device_profile
 COMPILED = {"strict": True, "max_elements": 200_000}
 INTERPRETED = {"strict": True, "max_elements": 400, "only": ["operators"]}
+ON_A_PROFILE = INTERPRETED | {"dtypes": ["float32"], "examples": 10}
 # The slow tier has every operator, in every dtype.
 QUICK = [
     *("device", "memory", "launch", "order", "lifetimes", "failures", "op_types", "sdma", "shmem"),
@@ -20,6 +21,8 @@ QUICK = [
 def machine(request, monkeypatch):
     marker = request.node.get_closest_marker("vector_width")
     monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", str(marker.args[0]) if marker else "")
+    marker = request.node.get_closest_marker("device_profile")
+    monkeypatch.setenv("OPDOCK_DEVICE_PROFILE", marker.args[0] if marker else "")
     monkeypatch.setenv("OPDOCK_THREADS", "3")
 
 
@@ -50,5 +53,8 @@ test_numba_fast_at_8 = numba_fast_at(8, "float16")
 test_numba_fast_at_16 = numba_fast_at(16)
 test_tuned_under_the_checker_at_4 = at_width(4, "small_tuned", "float64", "int32", **INTERPRETED)
 test_tuned_under_the_checker_at_16 = at_width(16, "small_tuned", "bfloat16", **INTERPRETED)
+test_library_under_the_checker = at_width(4, "small_library", "float64", "int32", "float16", **INTERPRETED)
+test_library_on_ascend_vector = slow(profile("ascend_vector")(suite("small_library", **ON_A_PROFILE)))
+test_library_on_a_gpu = slow(profile("gpu,local_memory_bytes=2048")(suite("small_library", **ON_A_PROFILE)))
 test_opaque = slow(suite("opaque", dtypes=["float32"], examples=12, max_elements=100))
 test_bare = slow(suite("bare"))

@@ -20,9 +20,12 @@ FLOATS = [name for name in DTYPES if kind_of(dtype_of(name)) == "f"]
 SLOW = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["cpu_ref", "checked_tuned", pytest.param("numba_fast", marks=SLOW)])
+@pytest.fixture(
+    scope="module",
+    params=["cpu_ref", "checked_library", "checked_tuned", pytest.param("numba_fast", marks=SLOW)],
+)
 def dev(request):
-    """The formulas, and the tuned kernels. The quick tier interprets those, to spare the compiler."""
+    """The formulas, the library and the tuned kernels. The quick tier spares the compiler."""
     with od.open(request.param, fallback="error") as device:
         yield device
 

@@ -7,28 +7,14 @@ import threading
 from collections import deque
 
 import numpy as np
+import pytest
 
 import opdock as od
 import opdock_cpu_ref
 import opdock_numba_fast
 from opdock import plugin
-from opdock_numba_fast.tuned import (
-    attention,
-    carries,
-    copies,
-    elementwise,
-    folds,
-    gemm,
-    moves,
-    nonzero,
-    normalisation,
-    plain_products,
-    pooling,
-    reductions,
-    softmax,
-    strides,
-    winograd,
-)
+from opdock.library import catalogue
+from opdock.library.access import DIRECT
 
 OPAQUE_MEMORY_BYTES = 2**28
 
@@ -155,35 +141,65 @@ class BareChannelsLast(Bare):
         registry.prefer_channels_last()
 
 
+class CheckedLibrary(opdock_cpu_ref.CpuRef):
+    """The portable library, interpreted under the checker."""
+
+    @plugin.hookimpl
+    def opdock_register_ops(self, registry):
+        registry.add_library()
+
+
 class CheckedTuned(opdock_cpu_ref.CpuRef):
     """The tuned kernels of numba_fast, interpreted under the checker."""
 
     @plugin.hookimpl
     def opdock_register_ops(self, device, registry):
+        registry.add_library()
         registry.prefer_channels_last()
         for implementation in opdock_numba_fast.tuned.implementations(device.info.vector_width):
             registry.add(implementation)
 
 
-SMALL_CONSTANTS = [
-    (strides, "ELEMENTS_PER_BLOCK", 16), (moves, "MAX_USEFUL_CACHE", 256), (attention, "KEY_RUN", 6),
-    (gemm, "MAX_ROWS", 12), (gemm, "MAX_DEPTH", 5), (nonzero, "RUN", 3), (copies, "STRIP_LENGTH", 16),
-    (reductions, "RUN", 2), (reductions, "STRIP", 16), (reductions, "SHORT_ROW", 5),
-    (reductions, "SMALL_MATRIX", 64), (folds, "RUN", 2), (folds, "FAR", 12), (normalisation, "LRN_STRIP", 4),
-    (softmax, "COLUMN_RUN", 3), (softmax, "SHORT_ROW", 5), (softmax, "KEPT_WEIGHTS", 16),
-    (plain_products, "ROW_STRIP", 16), (elementwise, "LEAST_CYCLE", 4), (elementwise, "CYCLES_PER_BLOCK", 1),
-    (winograd, "LEAST_CHANNELS", 1), (winograd, "LEAST_TILES", 1), (winograd, "MAX_CHANNELS", 2),
-    (carries, "PASSES_PER_CARRY", 2), (pooling, "RUN", 2), (attention, "MAX_DEPTH", 16),
-]  # fmt: skip
+SMALL_CONSTANTS = {
+    "opdock.library": {
+        "access.MAX_USEFUL_CACHE": 256, "attention.RUN": 2, "channel_norms.LRN_STRIP": 4,
+        "elementwise.broadcasting.CYCLES_PER_BLOCK": 1, "elementwise.broadcasting.LEAST_CYCLE": 4,
+        "gemm.MAX_DEPTH": 5, "launches.ELEMENTS_PER_BLOCK": 16, "nonzero.RUN": 3,
+        "scatter.COLUMNS_PER_BLOCK": 16, "sums.RUN": 2,
+    },
+    "opdock_numba_fast.tuned": {
+        "attention.KEY_RUN": 6, "attention.MAX_DEPTH": 16, "carries.PASSES_PER_CARRY": 2,
+        "copies.STRIP_LENGTH": 16, "folds.FAR": 12, "folds.RUN": 2, "gemm.MAX_DEPTH": 5, "gemm.MAX_ROWS": 12,
+        "plain_products.ROW_STRIP": 16, "pooling.RUN": 2, "reductions.RUN": 2, "reductions.SHORT_ROW": 5,
+        "reductions.SMALL_MATRIX": 64, "reductions.STRIP": 16, "softmax.COLUMN_RUN": 3,
+        "softmax.KEPT_WEIGHTS": 16, "softmax.SHORT_ROW": 5, "winograd.LEAST_CHANNELS": 1,
+        "winograd.LEAST_TILES": 1, "winograd.MAX_CHANNELS": 2,
+    },
+}  # fmt: skip
 """The interpreter is slow, so small tensors must reach every path."""
+
+
+def shrink_constants(monkeypatch):
+    for package, constants in SMALL_CONSTANTS.items():
+        for name, value in constants.items():
+            monkeypatch.setattr(f"{package}.{name}", value)
 
 
 class SigmoidOnly(opdock_cpu_ref.CpuRef):
     @plugin.hookimpl
     def opdock_register_ops(self, device, registry):
-        for implementation in opdock_numba_fast.tuned.implementations(device.info.vector_width):
+        for implementation in catalogue.implementations(DIRECT):
             if implementation.op_type == "Sigmoid":
                 registry.add(implementation)
+
+
+class SmallLibrary(CheckedLibrary):
+    """Only for a process of its own."""
+
+    @plugin.hookimpl
+    def opdock_register_ops(self, registry):
+        shrink_constants(pytest.MonkeyPatch())
+        super().opdock_register_ops(registry)
 
 
 class SmallTuned(CheckedTuned):
@@ -191,8 +207,7 @@ class SmallTuned(CheckedTuned):
 
     @plugin.hookimpl
     def opdock_register_ops(self, device, registry):
-        for module, name, value in SMALL_CONSTANTS:
-            setattr(module, name, value)
+        shrink_constants(pytest.MonkeyPatch())
         super().opdock_register_ops(device, registry)
 
 
@@ -275,3 +290,4 @@ class Planted(opdock_cpu_ref.CpuRef):
 opaque, bare, checked_tuned, watched, scripted = Opaque(), Bare(), CheckedTuned(), Watched(), Scripted()
 small_tuned, planted, bare_nhwc = SmallTuned(), Planted(), BareChannelsLast()
 sigmoid_only = SigmoidOnly()
+checked_library, small_library = CheckedLibrary(), SmallLibrary()

@@ -38,32 +38,48 @@ class Registry:
     def __init__(self, device: Device) -> None:
         context = device._context
         self.has_formulas = False
-        self.prefers_channels_last = False
         self.warned_of: set[str] = set()
         self._backend = device.backend
+        self._info = device.info
+        self._asks_for_channels_last = False
+        self._library: Collection[Implementation] = ()
+        self._own: list[Implementation] = []
         self._takes = context.binaries.resolver.takes
-        self._implementations: dict[int, Candidates] = {}
         self._backends_choices: dict[Implementation, Choice] = {}
         self._packages = _packages_for(device)
         context.call("opdock_register_ops", registry=self)
+        by_type: dict[int, list[Implementation]] = {}
+        for each in self.implementations:
+            by_type.setdefault(OP_TYPES.add(each.op_type), []).append(each)
+        self._candidates = {key: Candidates(f"{self._backend}'s", each) for key, each in by_type.items()}
 
     def add(self, implementation: Implementation) -> None:
         if not isinstance(implementation, Implementation):
             raise TypeError(f"registry.add takes a plugin.Implementation, not {implementation!r}")
-        type_id = OP_TYPES.add(implementation.op_type)
-        earlier = self._implementations[type_id].implementations if type_id in self._implementations else ()
-        self._implementations[type_id] = Candidates(f"{self._backend}'s", [*earlier, implementation])
+        self._own.append(implementation)
+
+    def add_library(self) -> None:
+        from opdock.library import access, catalogue  # slow to import
+
+        self._library = dict.fromkeys(catalogue.implementations(access.access_for(self._info)))
 
     @property
     def implementations(self) -> list[Implementation]:
-        """The backend's own implementations."""
-        return [each for same_op in self._implementations.values() for each in same_op.implementations]
+        """The backend's implementations, with its own before the library's."""
+        return [*self._own, *self._library]
 
     def add_formulas(self) -> None:
         self.has_formulas = True
 
     def prefer_channels_last(self) -> None:
-        self.prefers_channels_last = True
+        self._asks_for_channels_last = True
+
+    @property
+    def prefers_channels_last(self) -> bool:
+        """Whether the backend has asked for NHWC images, or has its convolutions from the library."""
+        return self._asks_for_channels_last or (
+            bool(self._library) and all(each.op_type != "Conv2D" for each in self._own)
+        )
 
     def select(self, call: Call) -> Choice | None:
         """Return what serves the call, or None to leave it to the operator's host kernel or formula."""
@@ -148,14 +164,16 @@ class Registry:
             return [ND]  # packing would steer the call away from those kernels
         if isinstance(definition, OnCopies):
             return [ND]  # a copy that is updated becomes an output, and those are plain
-        candidates = self._backends(definition).serving(dtype, attrs)
+        serving = self._backends(definition).serving(dtype, attrs)
+        # Packing for the library's kernel would steer the call away from the backend's own.
+        candidates = [each for each in serving if each not in self._library] or serving
         return [*(i.formats[name] for i in candidates if list(i.formats) == [name]), ND]
 
     def _users(self, definition: Definition) -> Candidates:
         return Candidates("your", definition.implementations[::-1], self._takes)
 
     def _backends(self, definition: Definition) -> Candidates:
-        return self._implementations.get(definition.type_id) or Candidates(f"{self._backend}'s", ())
+        return self._candidates.get(definition.type_id) or Candidates(f"{self._backend}'s", ())
 
 
 def _may_have_kernels(call: Call) -> bool:

@@ -176,6 +176,13 @@ class OpRegistry(Protocol):
     def add(self, implementation: Implementation) -> None:
         """Register an implementation. Of those that serve a call, the first one added is chosen."""
 
+    def add_library(self) -> None:
+        """Add the portable library, which has an `@od.kernel` for every built-in operator.
+
+        An implementation from `add` comes before the library's, whichever call is made first. Models then
+        also get their chains of elementwise operators fused, and unless Conv2D is your own, NHWC images.
+        """
+
     def add_formulas(self) -> None:
         """Make every operator's NumPy formula a kernel of this backend, in `FORMULA_FORM`."""
 

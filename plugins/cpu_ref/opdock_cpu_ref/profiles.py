@@ -17,6 +17,12 @@ PROFILES: dict[str, dict[str, Any]] = {
         "local_memory_bytes": 192 * 1024,
         "vector_alignment": 32,
     },
+    "gpu": {
+        "name": "interpreter like a GPU",
+        "cores": 128,
+        "vector_width": 128,
+        "local_memory_bytes": 32 * 1024,
+    },
 }
 _SETTINGS: dict[str, tuple[str, Sequence[int]]] = {
     "cores": ("from 1 to 256", range(1, 257)),

@@ -53,6 +53,7 @@ class NumbaFast(plugin.HostMemory, plugin.HostSdma):
 
     @plugin.hookimpl
     def opdock_register_ops(self, device: _Device, registry: plugin.OpRegistry) -> None:
+        registry.add_library()
         registry.prefer_channels_last()
         for implementation in tuned.implementations(device.info.vector_width):
             registry.add(implementation)

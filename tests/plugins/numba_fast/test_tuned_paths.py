@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import opdock as od
 from opdock import ops
-from opdock_numba_fast.tuned import moves
+from opdock.library import access
 from support import assert_close
 from support.graphs import normal
 
@@ -94,7 +94,7 @@ def test_outputs_that_bypass_the_cache_have_the_same_bits(monkeypatch, offset, c
             return [op(*inputs, out=out).numpy() for op, *inputs in calls]
 
     cached = results()
-    monkeypatch.setattr(moves, "MAX_USEFUL_CACHE", 1024)
+    monkeypatch.setattr(access, "MAX_USEFUL_CACHE", 1024)
     np.testing.assert_array_equal(results(), cached)
 
 

@@ -104,7 +104,10 @@ class BasicBlock:
     instructions: list[Instruction] = field(default_factory=list)
     terminator: Jump | Branch | Return | Fail | None = None
     is_parallel_loop: bool = False
-    """Whether it heads a loop whose iterations are independent. Its parameters then only count them."""
+    """Whether it heads a loop whose iterations are independent.
+
+    Its one parameter then counts them from 0, and it branches into the loop while that is below their number.
+    """
 
     @property
     def successors(self) -> tuple["BasicBlock", ...]:

@@ -13,38 +13,31 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
-from opdock.plugin import Implementation, Operand
-from opdock_numba_fast import machine
-from opdock_numba_fast.tuned.arithmetic import divide_floats
-from opdock_numba_fast.tuned.attention_operands import (
+from opdock.library.attention import (
     DEPTH,
     FIRST_SEES,
-    KEY_RUN,
-    KEYS,
     PER_ROW,
     QUERIES,
     SHARING,
     VALUE_DEPTH,
-    VALUE_STRIP,
-    mix_in_float64,
+    attention_launch,
+    attention_sizes,
     row_start,
     visible_keys,
 )
+from opdock.library.dtypes import VECTOR_DTYPES
+from opdock.library.launches import block_count
+from opdock.library.strides import ceil_div
+from opdock.plugin import Implementation
+from opdock_numba_fast import machine
+from opdock_numba_fast.tuned.attention_operands import KEY_RUN, VALUE_STRIP, mix_in_float64
 from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carries
-from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, add_carefully
+from opdock_numba_fast.tuned.exponentials import attention_weight
 from opdock_numba_fast.tuned.few_queries import attend_one_by_one
 from opdock_numba_fast.tuned.folds import has_overflowed, note_overflow
-from opdock_numba_fast.tuned.functions import attention_weight
 from opdock_numba_fast.tuned.gemm import MAX_DEPTH, TILE_ROWS, any_tile_function
 from opdock_numba_fast.tuned.moves import Matrix, transpose_tile
 from opdock_numba_fast.tuned.softmax import higher
-from opdock_numba_fast.tuned.strides import (
-    block_count,
-    broadcast,
-    ceil_div,
-    contiguous,
-    nothing,
-)
 
 PEAK_SLACK = 1.0
 """How far a score may exceed the peak that is subtracted from it, before that peak is raised.
@@ -251,92 +244,24 @@ def _attention_kernel(vectors: int) -> od.Kernel:
     return attend
 
 
-@od.kernel(flat=True)
-def attend_scalars(
-    block: od.Block,
-    q: od.In,
-    k: od.In,
-    v: od.In,
-    mask: od.In,
-    y: od.Out,
-    scores: od.Out,
-    q_steps: od.In,
-    k_steps: od.In,
-    v_steps: od.In,
-    mask_steps: od.In,
-    y_steps: od.In,
-    sizes: od.In,
-    scale: float,
-    masked_out: float,
-) -> None:
-    at = block.index * sizes[KEYS]
-    for unit in block.range(y.size // sizes[VALUE_DEPTH]):
-        head, query = unit // sizes[QUERIES], unit % sizes[QUERIES]
-        q_at, mask_at = (
-            row_start(q_steps, sizes, head, 1, query),
-            row_start(mask_steps, sizes, head, 1, query),
-        )
-        k_at, v_at = (
-            row_start(k_steps, sizes, head, sizes[SHARING], 0),
-            row_start(v_steps, sizes, head, sizes[SHARING], 0),
-        )
-        keys, peak, total = visible_keys(sizes, query), -math.inf, (0.0, 0.0)
-        for key in range(keys):
-            score = 0.0
-            for i in range(sizes[DEPTH]):
-                score += q[q_at + i] * k[k_at + key * k_steps[PER_ROW] + i]
-            scores[at + key] = score = score * scale + (mask[mask_at + key] if mask.size else 0.0)
-            peak = score if score > peak or score != score else peak
-        for key in range(keys):
-            scores[at + key] = math.exp(scores[at + key] - peak)
-            total = add_carefully(total, scores[at + key])
-        for key in range(keys):  # first, so that large values cannot overflow on the way to their mean
-            scores[at + key] = divide_floats(scores[at + key], total[0])
-        for i in range(sizes[VALUE_DEPTH]):
-            value = 0.0, 0.0
-            for key in range(keys):
-                value = add_carefully(value, scores[at + key] * v[v_at + key * v_steps[PER_ROW] + i])
-            result = masked_out if peak == -math.inf else value[0]
-            y[row_start(y_steps, sizes, head, 1, query) + i] = result
-
-
-def _by_heads(call: od.OpCall, x: Operand) -> tuple[list[int], list[int]]:
-    """Its sizes and strides, in the order BHSD."""
-    order, strides = [call.attrs["layout"].index(axis) for axis in "BHSD"], contiguous(x.shape)
-    return [x.shape[axis] for axis in order], [strides[axis] for axis in order]
-
-
-def _tile_attention(call: od.OpCall, panel_width: int | None = None) -> list[od.Tiling]:
-    (q, k, v, mask), (y,), attrs = call.inputs, call.outputs, call.attrs
-    ((batch, heads, queries, depth), q_strides), ((_, shared, keys, value_depth), v_strides) = (
-        _by_heads(call, x) for x in (q, v)
-    )
-    if 2 * queries <= call.device.vector_width:
-        panel_width = None
-    units = batch * heads * ceil_div(queries, panel_width or 1)
-    blocks = block_count(call.device, y.size * max(keys, 1), units)
-    if not panel_width:
-        blocks = min(blocks, call.device.cores)  # so that heads which share their keys stay on one core
-    carried_rows = value_depth if needs_carries(ceil_div(keys, KEY_RUN)) else 0
-    rows = depth + ceil_div(value_depth, TILE_ROWS) * TILE_ROWS + carried_rows
-    each = rows * panel_width if panel_width else keys
-    scratch = call.workspace(blocks * each, np.promote_types(q.dtype, np.float32))
-    mask_strides = broadcast(mask.shape if mask else (), 4)
-    strides = q_strides, _by_heads(call, k)[1], v_strides, mask_strides, _by_heads(call, y)[1]
-    first_sees = max(min(attrs["offset"] + 1, keys), -queries) if attrs["causal"] else keys
-    sizes = heads, heads // shared, queries, keys, depth, value_depth, first_sees
-    scale = depth**-0.5 if attrs["scale"] is None else attrs["scale"]
-    buffers = q, k, v, mask or nothing(q), y, scratch
-    args = *buffers, *(tuple(steps[:3]) for steps in strides), sizes, scale, attrs["masked_out"]
-    return [od.Tiling(key=Key.PANELS if panel_width else Key.ONE_BY_ONE, block_dim=blocks, args=args)]
+def _tile_attention(panel_width: int, call: od.OpCall) -> list[od.Tiling]:
+    sizes, (y,) = attention_sizes(call), call.outputs
+    heads, work = y.size // (sizes.queries * sizes.value_depth), y.size * max(sizes.keys, 1)
+    if 2 * sizes.queries <= call.device.vector_width:
+        # With one block for each core, the heads that share their keys stay on one.
+        blocks = min(block_count(call.device, work, heads * sizes.queries), call.device.cores)
+        return [attention_launch(call, sizes, Key.ONE_BY_ONE, blocks, sizes.keys)]
+    blocks = block_count(call.device, work, heads * ceil_div(sizes.queries, panel_width))
+    carried_rows = sizes.value_depth if needs_carries(ceil_div(sizes.keys, KEY_RUN)) else 0
+    rows = sizes.depth + ceil_div(sizes.value_depth, TILE_ROWS) * TILE_ROWS + carried_rows
+    return [attention_launch(call, sizes, Key.PANELS, blocks, rows * panel_width)]
 
 
 def implementations(vector_width: int) -> Iterator[Implementation]:
-    vectors, attention = machine.tile_vectors(vector_width), partial(Implementation, op_type="Attention")
-    by_panels = partial(_tile_attention, panel_width=vectors * vector_width)
-    kernels: dict[int, od.Kernel] = {
-        Key.ONE_BY_ONE: attend_one_by_one,
-        Key.PANELS: _attention_kernel(vectors),
-    }
-    yield attention(dtypes=VECTOR_DTYPES, kernels=kernels, tiling=by_panels)
-    yield attention(dtypes=FLOAT64, kernels={Key.ONE_BY_ONE: attend_scalars}, tiling=_tile_attention)
+    vectors = machine.tile_vectors(vector_width)
+    yield Implementation(
+        op_type="Attention",
+        dtypes=VECTOR_DTYPES,
+        kernels={Key.ONE_BY_ONE: attend_one_by_one, Key.PANELS: _attention_kernel(vectors)},
+        tiling=partial(_tile_attention, vectors * vector_width),
+    )

@@ -1,15 +1,18 @@
-"""What the attention kernels share: where their operands lie, and the slow path for results that overflow."""
+"""Hold what the tuned attention kernels share: their run of keys, and the slow path for overflows."""
 
 import math
 
 import opdock as od
 from opdock import lang
+from opdock.library.attention import (
+    DEPTH,
+    SHARING,
+    VALUE_DEPTH,
+    row_start,
+    visible_keys,
+)
 from opdock_numba_fast.tuned.gemm import TILE_ROWS
 
-# The tiling data of an operand: how far apart its batches, heads and rows lie.
-PER_BATCH, PER_HEAD, PER_ROW = range(3)
-# And the sizes. Query `i` sees the keys before `i + FIRST_SEES`, and `SHARING` heads share theirs.
-HEADS, SHARING, QUERIES, KEYS, DEPTH, VALUE_DEPTH, FIRST_SEES = range(7)
 KEY_RUN = 22 * TILE_ROWS
 VALUE_STRIP = 128
 """How many elements of a result the slow path sums side by side."""
@@ -18,17 +21,6 @@ Strided = tuple[od.In, od.In]
 """A buffer, and its tiling data."""
 Operands = tuple[Strided, Strided, Strided, Strided, tuple[od.InOut, od.In], od.In, float]
 """The queries, keys, values, mask and results, then the sizes and the scale."""
-
-
-def row_start(steps: od.In, sizes: od.In, head: int, sharing: int, row: int) -> int:
-    """Return where a row of a head lies. Heads count through all batches, and `sharing` of them have one."""
-    in_batch = head % sizes[HEADS] // sharing * steps[PER_HEAD] + row * steps[PER_ROW]
-    return int(head // sizes[HEADS] * steps[PER_BATCH] + in_batch)
-
-
-def visible_keys(sizes: od.In, query: int) -> int:
-    """Return how many keys a query sees."""
-    return int(max(min(query + sizes[FIRST_SEES], sizes[KEYS]), 0))
 
 
 def _score(operands: Operands, head: int, query: int, key: int) -> float:

@@ -1,29 +1,16 @@
-"""Long float32 sums in vector lanes, whose error does not grow with their length.
-
-Each addition to a float32 total is rounded to that total's precision, so a million small terms can leave
-it a percent off. These kernels add only a short run at a time, and then carry the run's sum into the
-total. Whatever that addition rounds away starts the next run. This is Kahan's summation, applied to runs.
+"""Carry the sums of a kernel that works in passes, so that their error does not grow with their length.
 
 A pass is one call of a kernel's inner loop, which adds a few hundred terms at most to sums in memory.
-For a kernel that works in passes, a run is `PASSES_PER_CARRY` of them.
+A run, which the library's `carry` adds to a total, is `PASSES_PER_CARRY` of them.
 """
-
-import math
 
 import opdock as od
 from opdock import lang
+from opdock.library.sums import carry
 from opdock_numba_fast.tuned.moves import Matrix
 
 PASSES_PER_CARRY = 16
 """How many passes a kernel adds to its sums in memory before it carries them."""
-
-
-def carry(total: lang.Vector, run: lang.Vector) -> tuple[lang.Vector, lang.Vector]:
-    """Add a run's sum to a total, and return the new total and the remainder that it could not hold."""
-    new_total = total + run
-    remainder = run - (new_total - total)
-    # An infinite total leaves a remainder of NaN, which would turn the infinity into NaN.
-    return new_total, lang.where(abs(remainder) < math.inf, remainder, 0.0)
 
 
 def needs_carries(passes: int) -> bool:

@@ -12,22 +12,20 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
-from opdock_numba_fast.tuned.attention_operands import (
+from opdock.library.attention import (
     DEPTH,
-    KEY_RUN,
     KEYS,
     PER_ROW,
     QUERIES,
     SHARING,
     VALUE_DEPTH,
-    VALUE_STRIP,
-    mix_in_float64,
     row_start,
     visible_keys,
 )
-from opdock_numba_fast.tuned.carries import carry
-from opdock_numba_fast.tuned.folds import dot, has_overflowed, note_overflow, over_row
-from opdock_numba_fast.tuned.functions import attention_weight
+from opdock.library.sums import carry, over_row
+from opdock_numba_fast.tuned.attention_operands import KEY_RUN, VALUE_STRIP, mix_in_float64
+from opdock_numba_fast.tuned.exponentials import attention_weight
+from opdock_numba_fast.tuned.folds import dot, has_overflowed, note_overflow
 from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
 from opdock_numba_fast.tuned.softmax import row_peak
 

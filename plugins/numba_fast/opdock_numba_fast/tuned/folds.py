@@ -1,33 +1,15 @@
-"""Combining the terms of a row. Float32 adds only short runs, whose totals go into float64."""
+"""Combine the terms of long rows at the speed of memory, and notice sums that overflow float32."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import opdock as od
 from opdock import lang
-from opdock_numba_fast.tuned.dtypes import Function, is_less, larger, smaller
-
-RUN = 32
-"""How many terms a float32 lane adds up."""
+from opdock.library.sums import RUN, SUM, Fold, over_row
 
 FAR = 16384
 """Memory gives four places this far apart at once sooner than one after another; nearer ones, later."""
-
-
-class Fold(NamedTuple):
-    """How float32 terms are combined."""
-
-    name: str
-    identity: float
-    on_vectors: Function
-    on_lanes: Function
-    on_scalars: Function
-
-
-SUM = Fold("sum", 0.0, lambda a, b: a + b, lang.sum_lanes, lambda a, b: a + b)
-MAX = Fold("max", -math.inf, lang.maximum, lang.max_lanes, larger(is_less))
-MIN = Fold("min", math.inf, lang.minimum, lambda x: -lang.max_lanes(-x), smaller(is_less))
 
 
 def note_overflow(notes: lang.Vector, sums: lang.Vector) -> lang.Vector:
@@ -49,26 +31,6 @@ def sum_in_float64(x: od.In, at: int, step: int, count: int) -> float:
     total = 0.0
     for i in range(count):
         total += x[at + i * step]
-    return total
-
-
-def over_row(term: Callable[..., lang.Vector], fold: Fold = SUM) -> Callable[..., Any]:
-    """A kernel function that combines `term(operands, i, count)` over the vectors of a row."""
-    _, identity, on_vectors, on_lanes, on_scalars = fold
-
-    def total(block: od.Block, operands: Any, length: int) -> Any:
-        result = identity
-        whole = length - length % block.width
-        for start in range(0, length, RUN * block.width):
-            run, stop = block.splat(identity), min(start + RUN * block.width, length)
-            for i in range(start, min(stop, whole), block.width):
-                run = on_vectors(term(operands, i, block.width), run)
-            if whole < stop:
-                last = term(operands, whole, stop - whole)
-                run = on_vectors(lang.where(block.mask(stop - whole), last, identity), run)
-            result = on_scalars(result, on_lanes(run))
-        return result
-
     return total
 
 

@@ -11,11 +11,12 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
+from opdock.library.access import DIRECT
+from opdock.library.gemm import Epilogue, epilogue_function
+from opdock.library.launches import named
+from opdock.library.strides import ceil_div, offset_of
 from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carries
-from opdock_numba_fast.tuned.elementwise import named
-from opdock_numba_fast.tuned.functions import gelu, relu
 from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
-from opdock_numba_fast.tuned.strides import ceil_div, offset_of
 
 TILE_ROWS = 6
 MAX_ROWS = 40 * TILE_ROWS
@@ -24,8 +25,8 @@ MAX_DEPTH = 192
 """The most rows of a panel in one pass: more would be a little faster, but less accurate."""
 ROWS_AHEAD = 8
 """Of B, which are fetched while it is packed."""
-ACTIVATIONS = "none", "relu", "gelu"
-RELU, GELU = 1, 2
+
+finish_vector = epilogue_function(DIRECT)
 
 
 def pack_kernel(vectors: int) -> od.Kernel:
@@ -176,35 +177,18 @@ def _origins(starts: od.In, top: int) -> tuple[int, ...]:
     return starts[top], starts[top + 1], starts[top + 2], starts[top + 3], starts[top + 4], starts[top + 5]
 
 
-Ending = tuple[od.In, od.In, od.Out, int]
-"""What becomes of a sum: the bias, the residual, C and the activation."""
-
-
-def finish_vector(value: lang.Vector, ending: Ending, bias_at: int, c_at: int, count: int) -> None:
-    bias, residual, c, activation = ending
-    if bias.size:
-        value += bias.load(bias_at, count)
-    if residual.size:
-        value += residual.load(c_at, count)
-    if activation == RELU:
-        value = relu(value)
-    elif activation == GELU:
-        value = gelu(value)
-    c.store(c_at, value, count)
-
-
 def _finish_row(
-    block: od.Block, sums: od.In, at: int, length: int, ending: Ending, bias_at: int, c_at: int
+    block: od.Block, sums: od.In, at: int, length: int, epilogue: Epilogue, bias_at: int, c_at: int
 ) -> None:
     whole = length - length % block.width
     for j in range(0, whole, block.width):
-        finish_vector(sums.load(at + j), ending, bias_at + j, c_at + j, block.width)
+        finish_vector(block, sums.load(at + j), epilogue, bias_at + j, c_at + j, block.width)
     if whole < length:
-        finish_vector(sums.load(at + whole), ending, bias_at + whole, c_at + whole, length - whole)
+        finish_vector(block, sums.load(at + whole), epilogue, bias_at + whole, c_at + whole, length - whole)
 
 
-def _fetch_row(ending: Ending, at: int, length: int) -> None:
-    residual, c = ending[1], ending[2]
+def _fetch_row(epilogue: Epilogue, at: int, length: int) -> None:
+    residual, c = epilogue[1], epilogue[2]
     for i in range(0, length, FLOATS_PER_LINE):
         c.prefetch(at + i)
         if residual.size:
@@ -276,7 +260,7 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
         together = taps if a_taps.size == 2 and taps * run <= MAX_DEPTH else 1
         steps = taps // together * passes
         totals = block.local(sums.size if needs_carries(steps) else 0, np.float32)
-        ending, known_chunk = (bias, residual, c, activation), -1
+        epilogue, known_chunk = (bias, residual, c, activation), -1
         for unit in block.range(batches * chunks * panels):
             batch, place = unit // (chunks * panels), unit % (chunks * panels)
             first_row = (place % chunks if by_panel else place // panels) * chunk_rows
@@ -308,7 +292,7 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
                     finished = range(top, min(top + TILE_ROWS, height) if step == steps - 1 else top)
                     if c_row_step > 2 * panel_width:  # the processor foresees rows that lie closer
                         for i in finished:
-                            _fetch_row(ending, c_first + i * c_row_step, panel_width)
+                            _fetch_row(epilogue, c_first + i * c_row_step, panel_width)
                     operands = (
                         (a, a_at, 1),
                         starts,
@@ -325,8 +309,8 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
                     for i in finished:
                         c_at = c_first + i * c_row_step
                         if width == panel_width:  # a length that the compiler knows
-                            _finish_row(block, sums, i * panel_width, panel_width, ending, bias_at, c_at)
+                            _finish_row(block, sums, i * panel_width, panel_width, epilogue, bias_at, c_at)
                         else:
-                            _finish_row(block, sums, i * panel_width, width, ending, bias_at, c_at)
+                            _finish_row(block, sums, i * panel_width, width, epilogue, bias_at, c_at)
 
     return named("gemm_packing" if packs else "gemm", gemm)

@@ -1,12 +1,17 @@
 """What the faster impl modes do: shorter polynomials, and kernels that are compiled for one shape."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import opdock as od
 from opdock import lang
+from opdock.library import catalogue
+from opdock.library.access import DIRECT
+from opdock.library.dtypes import VECTOR_DTYPES
+from opdock.library.elementwise.functions import ElementFunction
+from opdock.library.elementwise.maps import mapping
 from opdock.plugin import Implementation
 
-PRECISE = od.OpImplMode.HIGH_PRECISION
 FAST = od.OpImplMode.HIGH_PERFORMANCE
 
 LOG2_E = 1.4426950408889634
@@ -44,3 +49,13 @@ def static(implementation: Implementation) -> Implementation:
         return [replace(tiling, static=True) for tiling in implementation.tiling(call)]
 
     return replace(implementation, tiling=tile, impl_mode=od.OpImplMode.SUPER_PERFORMANCE)
+
+
+def implementations() -> Iterator[Implementation]:
+    """Yield those that differ from the library's only in their mode."""
+    for op_type, rough in {"Exp": rough_exp, "Gelu": rough_gelu}.items():
+        function = ElementFunction(op_type, VECTOR_DTYPES, rough, is_on_vectors=True)
+        yield replace(mapping(DIRECT, function, rough.__name__), impl_mode=FAST)
+    for each in catalogue.implementations(DIRECT):
+        if each.op_type in ("LayerNorm", "RMSNorm") and each.dtypes == VECTOR_DTYPES:
+            yield static(each)

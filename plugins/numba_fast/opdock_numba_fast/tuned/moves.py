@@ -1,27 +1,11 @@
-"""Ways to move vectors that many kernels share."""
+"""Transpose a square of vectors in registers."""
 
 import opdock as od
 from opdock import lang
-from opdock.plugin import DeviceInfo, Operand
 
 FLOATS_PER_LINE = 16
 WIDTH_BITS = 8
 """No vector has more than 2 to this power lanes. Shuffles loop up to it, so that LLVM can unroll them."""
-MAX_USEFUL_CACHE = 2**26
-"""A larger one is shared by so many cores that no program gets more of it."""
-
-
-def should_stream(device: DeviceInfo, y: Operand) -> bool:
-    """Whether an output would leave the cache, pushed out by the inputs and itself, before it is read."""
-    return y.nbytes >= min(device.cache_bytes, MAX_USEFUL_CACHE) // 4
-
-
-def put(y: od.Out, at: int, value: lang.Vector, streams: int) -> None:
-    if streams:
-        y.stream(at, value)
-    else:
-        y.store(at, value)
-
 
 Matrix = tuple[od.InOut, int, int]
 """A buffer, where the matrix starts, and the step between its rows."""

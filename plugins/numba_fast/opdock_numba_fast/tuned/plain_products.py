@@ -1,19 +1,16 @@
-"""Products that use no panels: those with one column or row, and those of float64 and the integers."""
+"""Multiply matrices that have one column or one row, which packing into panels would not repay."""
 
 import numpy as np
 
 import opdock as od
 from opdock import lang
+from opdock.library.strides import ceil_div, offset_of
 from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carries
 from opdock_numba_fast.tuned.folds import dot
-from opdock_numba_fast.tuned.functions import scalar_gelu
-from opdock_numba_fast.tuned.gemm import GELU, RELU, cut_depth, finish_vector, four_factors, four_terms
-from opdock_numba_fast.tuned.strides import ceil_div, offset_of
+from opdock_numba_fast.tuned.gemm import cut_depth, finish_vector, four_factors, four_terms
 
-STRIP = 128
-"""How many columns the scalar kernel sums side by side."""
 ROW_STRIP = 4096
-"""The same for a product with one row."""
+"""How many columns of a product with one row are summed side by side."""
 
 
 @od.kernel(flat=True)
@@ -33,7 +30,7 @@ def dot_rows(
     for unit in block.range(c.size):
         a_at = offset_of(unit // rows, a_batches) + unit % rows * depth
         total = dot(block, (a, a_at, b, offset_of(unit // rows, b_batches)), depth)
-        finish_vector(block.splat(total), (bias, residual, c, activation), 0, unit, 1)
+        finish_vector(block, block.splat(total), (bias, residual, c, activation), 0, unit, 1)
 
 
 def _add_scaled_rows(
@@ -90,60 +87,4 @@ def scale_rows(
                 sums.store(j, sums.load(j) + of_pass.load(j))
         for j in range(0, length, block.width):
             at = batch * columns + left + j
-            finish_vector(sums.load(j), (bias, residual, c, activation), left + j, at, length - j)
-
-
-def scalar_gemm_kernel(is_float: bool) -> od.Kernel:
-    """For float64 and the integers. B is plain rows, and LLVM vectorises the loop along them."""
-    wide = np.dtype(np.float64 if is_float else np.int64)
-    add = (lambda a, b: a + b) if is_float else lang.wrapping_add
-    multiply = (lambda a, b: a * b) if is_float else lang.wrapping_mul
-    last_activation = scalar_gelu if is_float else int
-
-    @od.kernel(flat=True)
-    def gemm_scalars(
-        block: od.Block,
-        a: od.In,
-        b: od.In,
-        bias: od.In,
-        residual: od.In,
-        c: od.Out,
-        batches: int,
-        a_batches: od.In,
-        b_batches: od.In,
-        c_batch_step: int,
-        bias_batch_step: int,
-        rows: int,
-        a_rows: od.In,
-        c_row_step: int,
-        taps: int,
-        a_taps: od.In,
-        run: int,
-        columns: int,
-        activation: int,
-    ) -> None:
-        sums, strips = block.local(STRIP, wide), ceil_div(columns, STRIP)
-        for unit in block.range(batches * strips * rows):
-            batch, left, row = unit // rows // strips, unit // rows % strips * STRIP, unit % rows
-            a_first, b_at = (
-                offset_of(batch, a_batches) + offset_of(row, a_rows),
-                offset_of(batch, b_batches) + left,
-            )
-            c_at, width = batch * c_batch_step + row * c_row_step + left, min(STRIP, columns - left)
-            for j in range(width):
-                sums[j] = bias[batch * bias_batch_step + left + j] if bias.size else 0
-            for tap in range(taps):
-                a_at = a_first + offset_of(tap, a_taps)
-                for k in range(run):
-                    element = a[a_at + k]
-                    for j in range(width):
-                        sums[j] = add(sums[j], multiply(element, b[b_at + j]))
-                    b_at += columns
-            for j in range(width):
-                c[c_at + j] = add(sums[j], residual[c_at + j]) if residual.size else sums[j]
-                if activation == RELU and c[c_at + j] < 0:
-                    c[c_at + j] = 0
-                elif activation == GELU:
-                    c[c_at + j] = last_activation(c[c_at + j])
-
-    return gemm_scalars
+            finish_vector(block, sums.load(j), (bias, residual, c, activation), left + j, at, length - j)

@@ -1,75 +1,35 @@
 """Windows over each channel by itself: pooling, and depthwise convolution."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import opdock as od
 from opdock import lang
-from opdock.plugin import Implementation, Operand
-from opdock_numba_fast.tuned import copies
-from opdock_numba_fast.tuned.arithmetic import divide_floats
-from opdock_numba_fast.tuned.carries import carry
-from opdock_numba_fast.tuned.dtypes import FLOAT64, HEADROOM, VECTOR_DTYPES, is_less, larger
-from opdock_numba_fast.tuned.folds import RUN, has_overflowed, note_overflow
-from opdock_numba_fast.tuned.gemm import ACTIVATIONS, finish_vector
-from opdock_numba_fast.tuned.images import ChannelsLast
+from opdock.library.copies import permuted, whole
+from opdock.library.dtypes import VECTOR_DTYPES
+from opdock.library.gemm import ACTIVATIONS
+from opdock.library.images import ChannelsLast
+from opdock.library.launches import block_count, nothing
+from opdock.library.pooling import (
+    DILATION,
+    EXTENT,
+    PADDING,
+    STRIDE,
+    TAPS,
+    Window,
+    counted_taps,
+    tile_pool,
+    window_average,
+    window_axes,
+    window_of,
+)
+from opdock.library.sums import RUN, carry
+from opdock.plugin import Implementation
+from opdock_numba_fast.tuned.copies import COPIER
+from opdock_numba_fast.tuned.folds import has_overflowed, note_overflow
+from opdock_numba_fast.tuned.gemm import finish_vector
 from opdock_numba_fast.tuned.modes import static
-from opdock_numba_fast.tuned.strides import block_count, ceil_div, nothing
-
-# The tiling data of one axis of the image. An average divides by the window's taps in the counted span.
-EXTENT, POSITIONS, TAPS, STRIDE, DILATION, PADDING, COUNTED_START, COUNTED_STOP = range(8)
-
-
-def _taps_within(axis: od.In, position: int, start: int, stop: int) -> range:
-    """The coordinates from `start` to `stop` that the window covers at this position."""
-    first = position * axis[STRIDE] - axis[PADDING]
-    skipped = max(ceil_div(start - first, axis[DILATION]), 0)
-    return range(
-        first + skipped * axis[DILATION], min(first + axis[TAPS] * axis[DILATION], stop), axis[DILATION]
-    )
-
-
-def _counted(axis: od.In, position: int) -> int:
-    taps = _taps_within(axis, position, axis[COUNTED_START], axis[COUNTED_STOP])
-    return max(ceil_div(taps.stop - taps.start, taps.step), 0)
-
-
-def _window_of(pixel: int, down: od.In, across: od.In) -> tuple[int, int, int, range, range]:
-    """The first line of its image, its row and column, and the lines and columns that it covers."""
-    line, column = pixel // across[POSITIONS], pixel % across[POSITIONS]
-    image, row = line // down[POSITIONS], line % down[POSITIONS]
-    rows, columns = _taps_within(down, row, 0, down[EXTENT]), _taps_within(across, column, 0, across[EXTENT])
-    return image * down[EXTENT], row, column, rows, columns
-
-
-Window = tuple[int, range, range, int, int]
-"""The first line of its image, the lines and columns that it covers, and the image's width and channels."""
-
-_larger = larger(is_less)
-
-
-def _scalar_maximum(x: od.In, window: Window, channel: int, divisor: int) -> float:
-    (top, rows, columns, width, channels), result = window, -math.inf
-    for i in rows:
-        for j in columns:
-            result = _larger(x[((top + i) * width + j) * channels + channel], result)
-    return result
-
-
-def _scalar_sum(x: od.In, window: Window, channel: int, unit: float) -> float:
-    (top, rows, columns, width, channels), total = window, 0.0
-    for i in rows:
-        for j in columns:
-            total += x[((top + i) * width + j) * channels + channel] * unit
-    return total
-
-
-def _scalar_average(x: od.In, window: Window, channel: int, divisor: int) -> float:
-    """Return the average of one channel in float64, even if the sum of float64 terms would overflow."""
-    total = _scalar_sum(x, window, channel, 1.0)
-    if math.isfinite(total):
-        return divide_floats(total, float(divisor))
-    return divide_floats(_scalar_sum(x, window, channel, 1.0 / HEADROOM), float(divisor)) * HEADROOM
 
 
 def _is_long(down: od.In, across: od.In) -> bool:
@@ -122,8 +82,8 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
     def pool(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
         notes, is_long_sum = block.splat(0.0), not is_max and _is_long(down, across)
         for pixel in block.range(y.size // channels):
-            top, row, column, rows, columns = _window_of(pixel, down, across)
-            divisor = 1 if is_max else _counted(down, row) * _counted(across, column)
+            top, row, column, rows, columns = window_of(pixel, down, across)
+            divisor = 1 if is_max else counted_taps(down, row) * counted_taps(across, column)
             for channel in range(0, channels, block.width):
                 result = block.splat(identity)
                 if is_long_sum:
@@ -151,27 +111,12 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
 def _average_again(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
     """Compute in float64 those of a block's averages that are not finite."""
     for pixel in block.range(y.size // channels):
-        top, row, column, rows, columns = _window_of(pixel, down, across)
+        top, row, column, rows, columns = window_of(pixel, down, across)
         window = top, rows, columns, across[EXTENT], channels
-        divisor = _counted(down, row) * _counted(across, column)
+        divisor = counted_taps(down, row) * counted_taps(across, column)
         for channel in range(channels):
             if not math.isfinite(y[pixel * channels + channel]):
-                y[pixel * channels + channel] = _scalar_average(x, window, channel, divisor)
-
-
-def _scalar_pool_kernel(is_max: bool) -> od.Kernel:
-    pooled = _scalar_maximum if is_max else _scalar_average
-
-    @od.kernel(flat=True)
-    def pool_scalars(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
-        for pixel in block.range(y.size // channels):
-            top, row, column, rows, columns = _window_of(pixel, down, across)
-            divisor = 1 if is_max else _counted(down, row) * _counted(across, column)
-            window = top, rows, columns, across[EXTENT], channels
-            for channel in range(channels):
-                y[pixel * channels + channel] = pooled(x, window, channel, divisor)
-
-    return pool_scalars
+                y[pixel * channels + channel] = window_average(x, window, channel, divisor)
 
 
 @od.kernel(flat=True)
@@ -188,9 +133,9 @@ def depthwise(
     activation: int,
 ) -> None:
     """The weights are [height, width, channels]."""
-    ending, is_long = (bias, residual, y, activation), _is_long(down, across)
+    epilogue, is_long = (bias, residual, y, activation), _is_long(down, across)
     for pixel in block.range(y.size // channels):
-        top, row, column, rows, columns = _window_of(pixel, down, across)
+        top, row, column, rows, columns = window_of(pixel, down, across)
         first_tap = _tap_at(down, row, rows.start) * across[TAPS] + _tap_at(across, column, columns.start)
         for channel in range(0, channels, block.width):
             total, count, line_tap = block.splat(0.0), channels - channel, first_tap
@@ -205,7 +150,7 @@ def depthwise(
                         of_row = lang.fma(value, w.load(tap * channels + channel, count), of_row)
                         tap += 1
                     total, line_tap = total + of_row, line_tap + across[TAPS]
-            finish_vector(total, ending, channel, pixel * channels + channel, count)
+            finish_vector(block, total, epilogue, channel, pixel * channels + channel, count)
     notes = block.splat(0.0)
     for i in range(0, w.size, block.width):
         notes = note_overflow(notes, w.load(i, w.size - i))
@@ -218,7 +163,7 @@ def _multiply_padding(
 ) -> None:
     """Write NaN wherever a weight that is not finite lies over the padding, whose zeros were skipped."""
     for pixel in block.range(y.size // channels):
-        _, row, column, _, _ = _window_of(pixel, down, across)
+        _, row, column, _, _ = window_of(pixel, down, across)
         for tap in range(down[TAPS] * across[TAPS]):
             if _is_padding(down, row, tap // across[TAPS]) or _is_padding(across, column, tap % across[TAPS]):
                 for channel in range(channels):
@@ -234,43 +179,22 @@ def _tap_at(axis: od.In, position: int, coordinate: int) -> int:
     return int((coordinate - position * axis[STRIDE] + axis[PADDING]) // axis[DILATION])
 
 
-def _axes(call: od.OpCall, x: Operand, y: Operand, window: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    attrs = call.attrs
-    for i, taps in enumerate(window):
-        extent, before, after = x.shape[1 + i], attrs["pads"][i], attrs["pads"][2 + i]
-        counted = (-before, extent + after) if attrs.get("count_pads") else (0, extent)
-        yield extent, y.shape[1 + i], taps, attrs["strides"][i], attrs["dilations"][i], before, *counted
-
-
-def _blocks(call: od.OpCall, y: Operand, window: Sequence[int]) -> int:
-    return block_count(call.device, y.size * math.prod(window), y.size // y.shape[3])
-
-
-def _tile(call: od.OpCall) -> list[od.Tiling]:
-    images, window = ChannelsLast(call), call.attrs["window"]
-    x, y = images.input(call.inputs[0]), images.output
-    down, across = _axes(call, x, y, window)
-    args = x, y, down, across, y.shape[3]
-    return images.around([od.Tiling(block_dim=_blocks(call, y, window), args=args)])
-
-
 def tile_depthwise(call: od.OpCall, key: int) -> list[od.Tiling]:
-    (x, w, bias, residual), images = call.inputs, ChannelsLast(call)
+    (x, w, bias, residual), images = call.inputs, ChannelsLast(call, COPIER)
     x, y, residual = images.input(x), images.output, residual and images.input(residual)
     channels, _, *window = w.shape
     by_tap = call.workspace((*window, 1, channels), w.dtype)
-    transposing = copies.copy(
-        call.device, by_tap.shape, copies.permuted(w, (2, 3, 1, 0)), copies.whole(by_tap)
-    )
+    transposing = COPIER.copy(call.device, by_tap.shape, permuted(w, (2, 3, 1, 0)), whole(by_tap))
     buffers = x, by_tap, bias or nothing(x), residual or nothing(x), y
-    args = *buffers, *_axes(call, x, y, window), channels, ACTIVATIONS.index(call.attrs["activation"])
-    return images.around([*transposing, od.Tiling(key=key, block_dim=_blocks(call, y, window), args=args)])
+    args = *buffers, *window_axes(call, x, y, window), channels, ACTIVATIONS.index(call.attrs["activation"])
+    blocks = block_count(call.device, y.size * math.prod(window), y.size // channels)
+    return images.around([*transposing, od.Tiling(key=key, block_dim=blocks, args=args)])
 
 
 def implementations() -> Iterator[Implementation]:
     for op_type, is_max in {"MaxPool2D": True, "AvgPool2D": False}.items():
-        kernels = {0: _pool_kernel(is_max), **copies.KERNELS}
-        pool = Implementation(op_type=op_type, dtypes=VECTOR_DTYPES, kernels=kernels, tiling=_tile)
+        kernels = {0: _pool_kernel(is_max), **COPIER.kernels}
+        pool = Implementation(
+            op_type=op_type, dtypes=VECTOR_DTYPES, kernels=kernels, tiling=partial(tile_pool, COPIER)
+        )
         yield from (pool, static(pool))
-        kernels = {0: _scalar_pool_kernel(is_max), **copies.ROW_KERNELS}
-        yield Implementation(op_type=op_type, dtypes=FLOAT64, kernels=kernels, tiling=_tile)

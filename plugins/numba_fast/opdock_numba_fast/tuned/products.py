@@ -8,21 +8,17 @@ from functools import partial
 from typing import NamedTuple
 
 import opdock as od
+from opdock.library.dtypes import VECTOR_DTYPES
+from opdock.library.gemm import ACTIVATIONS
+from opdock.library.images import FRAME, ChannelsLast, clear_frame, nhwc_shape
+from opdock.library.launches import BLOCKS_PER_CORE, block_count, nothing
+from opdock.library.products import Product, conv_product, filter_shape, matmul_product
+from opdock.library.strides import ceil_div, walk
 from opdock.plugin import ND, Format, Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned import copies, gemm, plain_products, pooling, winograd
-from opdock_numba_fast.tuned.dtypes import FLOAT64, INTEGERS, VECTOR_DTYPES
-from opdock_numba_fast.tuned.images import FRAME, ChannelsLast, clear_frame, nhwc_shape
+from opdock_numba_fast.tuned import gemm, plain_products, pooling, winograd
+from opdock_numba_fast.tuned.copies import COPIER
 from opdock_numba_fast.tuned.modes import FAST
-from opdock_numba_fast.tuned.strides import (
-    BLOCKS_PER_CORE,
-    block_count,
-    broadcast,
-    ceil_div,
-    contiguous,
-    nothing,
-    walk,
-)
 
 MULTIPLIES_PER_ELEMENT = 8
 """About this many multiplications take as long as one element of an elementwise operator."""
@@ -55,30 +51,11 @@ def _right_factor(shape: Sequence[int]) -> _Matrices:
 
 
 def _filters(shape: Sequence[int], groups: int = 1) -> _Matrices:
-    if len(shape) != 4:
-        raise od.ArgumentError(f"convolution weights have shape {list(shape)}; give them rank 4")
-    filters, channels, height, width = shape
+    filters, channels, height, width = filter_shape(shape)
     depth = height * width * channels
     return _Matrices(
         groups, depth, filters // groups, walk((height * width, channels), (1, height * width)), depth
     )
-
-
-class _Product(NamedTuple):
-    """The arguments of the GEMM kernel that say where A's and C's elements lie."""
-
-    batches: int
-    a_batches: tuple[int, ...]
-    b_batches: tuple[int, ...]
-    c_batch_step: int
-    bias_batch_step: int
-    rows: int
-    a_rows: tuple[int, ...]
-    c_row_step: int
-    taps: int
-    a_taps: tuple[int, ...]
-    run: int
-    columns: int
 
 
 class Products:
@@ -117,7 +94,7 @@ class Products:
         yield matmul(kernels=self._multiplying, formats={"b": self._narrow_panels}, dtypes=["float32"])
         yield matmul(kernels=self._multiplying, formats={"b": self._panels})
         conv = partial(implement, op_type="Conv2D", tiling=self._tile_conv)
-        conv_kernels = self._multiplying | copies.KERNELS | {FRAME: clear_frame}
+        conv_kernels = self._multiplying | COPIER.kernels | {FRAME: clear_frame}
         yield conv(kernels=conv_kernels | self._packing | {Key.DEPTHWISE: pooling.depthwise})
         yield conv(kernels=conv_kernels, formats={"w": self._filter_panels}, attrs={"groups": 1})
         fast = partial(
@@ -154,7 +131,7 @@ class Products:
         return packed, [self._pack(call, b, matrices, packed)]
 
     def _multiply(
-        self, call: od.OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: _Product
+        self, call: od.OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: Product
     ) -> od.Tiling:
         panels = product.batches * ceil_div(product.columns, self._panel_width)
         blocks = block_count(
@@ -172,7 +149,7 @@ class Products:
         units = panels * ceil_div(product.rows, chunk_rows)
         # Neighbouring units go to one core, so let them share the larger of the two factors.
         by_panel = not keeps_rows and product.columns > product.rows
-        activation = gemm.ACTIVATIONS.index(call.attrs["activation"])
+        activation = ACTIVATIONS.index(call.attrs["activation"])
         buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
         args = *buffers, *product, chunk_rows, by_panel, activation
         return od.Tiling(
@@ -188,7 +165,7 @@ class Products:
         (a, b, _, residual), (c,) = call.inputs, call.outputs
         matrices = _right_factor(b.shape)
         if b.format is ND:
-            plain = _matmul_product(call, matrices.depth * matrices.columns)
+            plain = matmul_product(call, matrices.depth * matrices.columns)
             if plain.columns == 1 and plain.run >= call.device.vector_width:
                 return [_dot_rows(call, plain)]
             if plain.rows == 1:
@@ -196,30 +173,30 @@ class Products:
             if plain.rows <= gemm.MAX_ROWS:
                 return [replace(self._multiply(call, a, b, residual, c, plain), key=Key.GEMM_PACKING)]
         packed, packing = self._packed(call, b, matrices)
-        product = _matmul_product(call, self._matrix_size(matrices))
+        product = matmul_product(call, self._matrix_size(matrices))
         return [*packing, self._multiply(call, a, packed, residual, c, product)]
 
     def _tile_conv(self, call: od.OpCall) -> list[od.Tiling]:
         (x, w, _, residual), groups = call.inputs, call.attrs["groups"]
         if groups > 1 and w.shape[:2] == (groups, 1):
             return pooling.tile_depthwise(call, Key.DEPTHWISE)
-        images, matrices = ChannelsLast(call), _filters(w.shape, groups)
+        images, matrices = ChannelsLast(call, COPIER), _filters(w.shape, groups)
         x, residual = images.input(x, call.attrs["pads"]), residual and images.input(residual)
-        product = _conv_product(call, x, images.output, self._matrix_size(matrices))
+        product = conv_product(call, x, images.output, self._matrix_size(matrices))
         packed, packing = self._packed(call, w, matrices)
         return images.around([*packing, self._multiply(call, x, packed, residual, images.output, product)])
 
     def _tile_fast_conv(self, call: od.OpCall) -> list[od.Tiling]:
         if not winograd.pays(call, nhwc_shape(call, call.outputs[0])):
             return self._tile_conv(call)
-        (x, w, _, residual), images = call.inputs, ChannelsLast(call)
+        (x, w, _, residual), images = call.inputs, ChannelsLast(call, COPIER)
         x, residual = images.input(x), residual and images.input(residual)
         packed, packing = self._packed(call, w, _filters(w.shape))
         launches = winograd.launches(call, x, packed, residual, images.output, self._panel_width)
         return images.around([*packing, *launches])
 
 
-def _keeps_rows(call: od.OpCall, b: Operand, product: _Product) -> bool:
+def _keeps_rows(call: od.OpCall, b: Operand, product: Product) -> bool:
     """Return whether each core should keep some rows of A in its own cache, and go through all of B.
 
     That suits a dense layer on many rows, whose weights stay in the shared cache. A core then also reads
@@ -235,69 +212,15 @@ def _as_stored(packed: Operand) -> Operand:
     return packed.view("bfloat16") if packed.format.holds_bfloat16 else packed
 
 
-def _matmul_product(call: od.OpCall, matrix_size: int) -> _Product:
-    """`matrix_size` is how many elements each of B's matrices takes."""
-    (a, b, *_), (c,) = call.inputs, call.outputs
-    matrices = _right_factor(b.shape)
-    depth, columns = matrices.depth, matrices.columns
-    a_batches: tuple[int, ...]
-    b_batches: tuple[int, ...]
-    if matrices.batches == 1:  # then all rows of all of A's matrices are one tall matrix
-        rows, a_batches, b_batches = c.size // columns, (1, 0), (1, 0)
-    else:
-        rows = math.prod(a.shape[-2:-1])
-        batch = c.shape[: max(len(a.shape), len(b.shape)) - 2]
-        a_batches = walk(batch, [step * rows * depth for step in broadcast(a.shape[:-2], len(batch))])
-        b_batches = walk(batch, [step * matrix_size for step in broadcast(b.shape[:-2], len(batch))])
-    return _Product(
-        batches=c.size // (rows * columns),
-        a_batches=a_batches,
-        b_batches=b_batches,
-        c_batch_step=rows * columns,
-        bias_batch_step=0,
-        rows=rows,
-        a_rows=(rows, depth),
-        c_row_step=columns,
-        taps=1,
-        a_taps=(1, 0),
-        run=depth,
-        columns=columns,
-    )
-
-
-def _conv_product(call: od.OpCall, x: Operand, y: Operand, matrix_size: int) -> _Product:
-    """The images are NHWC, and padded."""
-    attrs, groups = call.attrs, call.attrs["groups"]
-    filters, channels, height, width = call.inputs[1].shape
-    per_image, per_line, per_pixel, _ = contiguous(x.shape)
-    (down, across), (tap_down, tap_across) = attrs["strides"], attrs["dilations"]
-    if groups == 1 and tap_across == 1:  # then each line of the window is one run
-        width, channels = 1, width * channels
-    return _Product(
-        batches=groups,
-        a_batches=(groups, channels),
-        b_batches=(groups, matrix_size),
-        c_batch_step=filters // groups,
-        bias_batch_step=filters // groups,
-        rows=y.size // filters,
-        a_rows=walk(y.shape[:3], (per_image, down * per_line, across * per_pixel)),
-        c_row_step=filters,
-        taps=height * width,
-        a_taps=walk((height, width), (tap_down * per_line, tap_across * per_pixel)),
-        run=channels,
-        columns=filters // groups,
-    )
-
-
-def _dot_rows(call: od.OpCall, product: _Product) -> od.Tiling:
+def _dot_rows(call: od.OpCall, product: Product) -> od.Tiling:
     (a, b, bias, residual), (c,) = call.inputs, call.outputs
     buffers = a, b, bias or nothing(a), residual or nothing(a), c
-    activation = gemm.ACTIVATIONS.index(call.attrs["activation"])
+    activation = ACTIVATIONS.index(call.attrs["activation"])
     args = *buffers, product.a_batches, product.b_batches, product.rows, product.run, activation
     return od.Tiling(key=Key.DOT, block_dim=block_count(call.device, c.size * product.run, c.size), args=args)
 
 
-def _scale_rows(call: od.OpCall, product: _Product) -> od.Tiling:
+def _scale_rows(call: od.OpCall, product: Product) -> od.Tiling:
     (a, b, bias, residual), (c,), width = call.inputs, call.outputs, call.device.vector_width
     buffers = a, b, bias or nothing(a), residual or nothing(a), c
     blocks = block_count(call.device, c.size * product.run)
@@ -305,43 +228,7 @@ def _scale_rows(call: od.OpCall, product: _Product) -> od.Tiling:
     cuts = ceil_div(min(blocks, call.device.cores), product.batches)
     cuts *= ceil_div(product.columns, cuts * plain_products.ROW_STRIP)
     strip = ceil_div(product.columns, cuts * width) * width
-    activation = gemm.ACTIVATIONS.index(call.attrs["activation"])
+    activation = ACTIVATIONS.index(call.attrs["activation"])
     args = *buffers, product.a_batches, product.b_batches, product.run, product.columns, strip, activation
     units = product.batches * ceil_div(product.columns, strip)
     return od.Tiling(key=Key.ONE_ROW, block_dim=min(blocks, units), args=args)
-
-
-def _multiply_scalars(
-    call: od.OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: _Product
-) -> od.Tiling:
-    activation = "none" if c.dtype.kind == "u" else call.attrs["activation"]
-    buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
-    blocks = block_count(call.device, c.size * product.taps * product.run)
-    return od.Tiling(block_dim=blocks, args=(*buffers, *product, gemm.ACTIVATIONS.index(activation)))
-
-
-def _tile_scalar_matmul(call: od.OpCall) -> list[od.Tiling]:
-    (a, b, _, residual), (c,) = call.inputs, call.outputs
-    return [_multiply_scalars(call, a, b, residual, c, _matmul_product(call, math.prod(b.shape[-2:])))]
-
-
-def _tile_scalar_conv(call: od.OpCall) -> list[od.Tiling]:
-    (x, w, _, residual), images, groups = call.inputs, ChannelsLast(call), call.attrs["groups"]
-    x, residual = images.input(x, call.attrs["pads"]), residual and images.input(residual)
-    filters, channels, height, width = w.shape
-    grouped = replace(w, shape=(groups, filters // groups, channels, height * width))
-    rows = call.workspace((groups, height * width, channels, filters // groups), w.dtype)
-    transposing = copies.copy(
-        call.device, rows.shape, copies.permuted(grouped, (0, 3, 2, 1)), copies.whole(rows)
-    )
-    product = _conv_product(call, x, images.output, w.size // groups)
-    return images.around([*transposing, _multiply_scalars(call, x, rows, residual, images.output, product)])
-
-
-def implementations() -> Iterator[Implementation]:
-    """Those that use no vectors."""
-    floats, integers = ({0: plain_products.scalar_gemm_kernel(is_float)} for is_float in (True, False))
-    for dtypes, kernels in [(FLOAT64, floats), (INTEGERS, integers)]:
-        yield Implementation(op_type="MatMul", dtypes=dtypes, kernels=kernels, tiling=_tile_scalar_matmul)
-    kernels = floats | copies.ROW_KERNELS | {FRAME: clear_frame}
-    yield Implementation(op_type="Conv2D", dtypes=FLOAT64, kernels=kernels, tiling=_tile_scalar_conv)

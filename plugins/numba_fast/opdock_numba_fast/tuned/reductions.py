@@ -1,8 +1,8 @@
-"""Sums, means, products and extremes."""
+"""Reduce floats by vectors, along rows or down columns. The library says how terms are split into parts."""
 
 import enum
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,44 +10,16 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
-from opdock.plugin import Implementation, kind_of
-from opdock_numba_fast.tuned.dtypes import (
-    BOOL,
-    FLOATS,
-    HEADROOM,
-    INTEGERS,
-    ORDERED_INTEGERS,
-    UINT64,
-    VECTOR_DTYPES,
-    Function,
-    is_less_unsigned,
-    larger,
-    smaller,
-)
-from opdock_numba_fast.tuned.elementwise import named
-from opdock_numba_fast.tuned.folds import (
-    MAX,
-    MIN,
-    RUN,
-    SUM,
-    Fold,
-    element,
-    has_overflowed,
-    note_overflow,
-    over_any_row,
-    over_row,
-    sum_in_float64,
-)
+from opdock.library import reductions
+from opdock.library.dtypes import VECTOR_DTYPES, Function
+from opdock.library.launches import block_count, named
+from opdock.library.reductions import in_parts, over_terms, reduction_kernel, reduction_of, scalar_kernel
+from opdock.library.strides import ceil_div, offset_of
+from opdock.library.sums import MAX, MIN, RUN, SUM, Fold, over_row
+from opdock.plugin import Implementation
+from opdock_numba_fast.tuned.folds import element, has_overflowed, note_overflow, over_any_row, sum_in_float64
 from opdock_numba_fast.tuned.modes import FAST
 from opdock_numba_fast.tuned.moves import WIDTH_BITS
-from opdock_numba_fast.tuned.strides import (
-    BLOCKS_PER_CORE,
-    block_count,
-    ceil_div,
-    contiguous,
-    offset_of,
-    walk,
-)
 
 SHORT_ROW = 512
 SMALL_MATRIX = 2**14
@@ -57,15 +29,12 @@ STRIP = 4096
 SPAN = 512
 """Up to this many elements of short rows that lie one after another are taken as one long row."""
 
-Buffers = tuple[od.In, od.InOut, od.In, od.In]
-"""The input, the output, and the walks over the outputs and over the terms."""
-
 
 class Key(enum.IntEnum):
     ROWS = 0
     COLUMNS = 1
-    SCALARS = 2
-    ATOMIC = 3
+    SCALARS = reductions.Key.SCALARS
+    ATOMIC = reductions.Key.ATOMIC
     SHORT_ROWS = 4
     SHORT_COLUMNS = 5
 
@@ -85,8 +54,6 @@ def _of_four(fold: Fold) -> Function:
     return of_four
 
 
-# Each kernel splits the `terms` of a sum into `parts`, and writes part p of output o to y[p * outputs + o].
-# An atomic one adds it to y[o] instead, which needs neither a workspace nor a second pass.
 # `kept` walks the outputs and `summed` the terms, both without the axis that the kernel runs along.
 
 
@@ -96,23 +63,6 @@ def _write(y: od.Out, unit: int, value: Any) -> None:
 
 def _accumulate(y: od.Out, unit: int, value: Any) -> None:
     y.atomic_add(unit % y.size, value)
-
-
-def _kernel(name: str, function: Callable[..., None], is_atomic: bool) -> od.Kernel:
-    function.__name__ = f"{name}_atomically" if is_atomic else name
-    return od.kernel(atomic_clean={"y": 0} if is_atomic else {}, flat=True)(function)
-
-
-def _over_terms(identity: Any, combine: Function) -> Function:
-    """Return a kernel function that combines some terms of one output, a scalar at a time."""
-
-    def total_of(x: od.In, first: int, summed: od.In, terms: range) -> Any:
-        total = identity
-        for term in range(terms.start, terms.stop):  # so that the compiler knows the step
-            total = combine(total, x[first + offset_of(term, summed)])
-        return total
-
-    return total_of
 
 
 def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
@@ -147,7 +97,7 @@ def _row_kernel(fold: Fold, is_atomic: bool = False) -> od.Kernel:
                 at += length
             deliver(y, unit, total * scale)
 
-    return _kernel(f"{fold.name}_rows", rows, is_atomic)
+    return reduction_kernel(f"{fold.name}_rows", rows, is_atomic)
 
 
 def _short_row_kernel(fold: Fold) -> od.Kernel:
@@ -223,7 +173,7 @@ def _short_column_kernel(fold: Fold) -> od.Kernel:
 
 def _column_kernel(fold: Fold) -> od.Kernel:
     (name, identity, on_vectors, _, on_scalars), of_four = fold, _of_four(fold)
-    is_sum, sum_terms = fold is SUM, _over_terms(0.0, SUM.on_scalars)
+    is_sum, sum_terms = fold is SUM, over_terms(0.0, SUM.on_scalars)
 
     def add_run(
         block: od.Block, source: tuple[od.In, int, od.In], terms: range, runs: od.InOut, length: int
@@ -288,159 +238,49 @@ def _column_kernel(fold: Fold) -> od.Kernel:
     return named(f"{name}_columns", columns)
 
 
-_shrunk_sum = _over_terms(0.0, lambda total, term: total + term / HEADROOM)
-
-
-def _scalar_kernel(name: str, identity: Any, combine: Function, is_atomic: bool = False) -> od.Kernel:
-    deliver, total_of = _accumulate if is_atomic else _write, _over_terms(identity, combine)
-    finish: Function = (
-        (lambda total, scale: total * scale) if isinstance(identity, float) else (lambda total, _: total)
-    )
-    mend_overflows = _sum_overflows_again if combine is SUM.on_scalars else _leave_alone
-
-    def scalars(
-        block: od.Block, x: od.In, y: od.Out, kept: od.In, summed: od.In, terms: int, parts: int, scale: float
-    ) -> None:
-        outputs = y.size if is_atomic else y.size // parts
-        for unit in block.range(parts * outputs):
-            part, first = unit // outputs, offset_of(unit % outputs, kept)
-            share = range(terms * part // parts, terms * (part + 1) // parts)
-            deliver(y, unit, finish(total_of(x, first, summed, share), scale))
-        mend_overflows(block, (x, y, kept, summed), terms, parts, scale)
-
-    return _kernel(f"{name}_scalars", scalars, is_atomic)
-
-
-def _sum_overflows_again(block: od.Block, buffers: Buffers, terms: int, parts: int, scale: float) -> None:
-    """Add up again, with room to spare, those of a block's float sums that are not finite."""
-    x, y, kept, summed = buffers
-    outputs = y.size // parts
-    for unit in block.range(y.size):
-        if not math.isfinite(y[unit]):
-            part, first = unit // outputs, offset_of(unit % outputs, kept)
-            share = range(terms * part // parts, terms * (part + 1) // parts)
-            y[unit] = _shrunk_sum(x, first, summed, share) * scale * HEADROOM
-
-
-def _leave_alone(block: od.Block, buffers: Buffers, terms: int, parts: int, scale: float) -> None:
-    """Do nothing, since only a sum of floats can overflow on the way to a finite result."""
-
-
-def _tile(
-    call: od.OpCall, is_mean: bool = False, has_vectors: bool = True, atomic_for: Key | None = None
-) -> list[od.Tiling]:
-    """`atomic_for` is the key whose kernel has an atomic twin."""
-    (x,), (y,), rank = call.inputs, call.outputs, len(call.inputs[0].shape)
-    reduced = range(rank) if call.attrs["axes"] is None else [axis % rank for axis in call.attrs["axes"]]
-    strides = contiguous(x.shape)
-
-    def walk_over(axes: list[int]) -> tuple[int, ...]:
-        return walk([x.shape[axis] for axis in axes], [strides[axis] for axis in axes])
-
-    kept, summed = (
-        walk_over([axis for axis in range(rank) if axis not in reduced]),
-        walk_over(sorted(reduced)),
-    )
-    terms, units, along_row = x.size // y.size, y.size, []
-    if not has_vectors or x.dtype.name not in VECTOR_DTYPES or x.size < 2:
-        key = Key.SCALARS
-    elif summed[1] == 1:
-        key, along_row, summed = Key.ROWS, [summed[0]], summed[2:] or (1, 0)
-    else:
-        units = y.size // kept[0] * ceil_div(kept[0], STRIP)
-        together = max(min(min(SPAN, STRIP) // kept[0], terms // RUN), 1) if summed == (terms, kept[0]) else 1
-        key, along_row, kept = Key.COLUMNS, [kept[0], together], kept[2:] or (1, 0)
-    blocks = block_count(call.device, x.size)
-    scale = 1.0 if not is_mean else 1 / terms if terms else math.nan
-    if key is Key.ROWS and along_row == [terms] and terms <= SHORT_ROW and y.size >= call.device.vector_width:
-        return [od.Tiling(key=Key.SHORT_ROWS, block_dim=blocks, args=(x, y, terms, scale))]
-    is_matrix = key is Key.COLUMNS and summed == (terms, along_row[0])
+def _tile(call: od.OpCall, is_mean: bool = False, has_atomic_rows: bool = False) -> list[od.Tiling]:
+    (x,), (y,), reduction = call.inputs, call.outputs, reduction_of(call, is_mean)
+    (kept, summed, terms, _), blocks = reduction, block_count(call.device, x.size)
+    if x.size < 2:
+        return in_parts(call, reduction, Key.SCALARS, y.size)
+    if summed[1] == 1:
+        if summed[0] == terms and terms <= SHORT_ROW and y.size >= call.device.vector_width:
+            return [od.Tiling(key=Key.SHORT_ROWS, block_dim=blocks, args=(x, y, terms, reduction.scale))]
+        by_rows = reduction._replace(summed=summed[2:] or (1, 0))
+        return in_parts(call, by_rows, Key.ROWS, y.size, summed[0], has_atomic_twin=has_atomic_rows)
+    row_length = kept[0]
+    units, is_matrix = y.size // row_length * ceil_div(row_length, STRIP), summed == (terms, row_length)
     if is_matrix and terms <= 2 * RUN and math.prod(summed) <= SMALL_MATRIX:
-        args = x, y, *summed, scale
+        args = x, y, *summed, reduction.scale
         return [od.Tiling(key=Key.SHORT_COLUMNS, block_dim=min(blocks, units), args=args)]
-    parts = 1 if units >= call.device.cores * BLOCKS_PER_CORE else ceil_div(blocks, units)
-    if parts == 1:
-        return [
-            od.Tiling(
-                key=key, block_dim=min(blocks, units), args=(x, y, kept, summed, terms, 1, scale, *along_row)
-            )
-        ]
-    if key is atomic_for:
-        return [
-            od.Tiling(
-                key=Key.ATOMIC, block_dim=blocks, args=(x, y, kept, summed, terms, parts, scale, *along_row)
-            )
-        ]
-    subtotals = call.workspace((parts, y.size), np.float64 if kind_of(x.dtype) == "f" else np.int64)
-    # The parts of a float64 mean must not overflow. A power of two shrinks them, and changes no digit.
-    shrink = 2.0 ** -terms.bit_length() if is_mean else 1.0
-    return [
-        od.Tiling(
-            key=key, block_dim=blocks, args=(x, subtotals, kept, summed, terms, parts, shrink, *along_row)
-        ),
-        od.Tiling(
-            key=Key.SCALARS,
-            block_dim=block_count(call.device, subtotals.size, y.size),
-            args=(subtotals, y, (y.size, 1), (parts, y.size), parts, 1, scale / shrink),
-        ),
-    ]
+    together = max(min(min(SPAN, STRIP) // row_length, terms // RUN), 1) if is_matrix else 1
+    return in_parts(
+        call, reduction._replace(kept=kept[2:] or (1, 0)), Key.COLUMNS, units, row_length, together
+    )
 
 
-def _float_kernels(fold: Fold) -> dict[int, od.Kernel]:
+def _kernels(fold: Fold) -> dict[int, od.Kernel]:
     return {
         Key.ROWS: _row_kernel(fold),
         Key.SHORT_ROWS: _short_row_kernel(fold),
         Key.SHORT_COLUMNS: _short_column_kernel(fold),
         Key.COLUMNS: _column_kernel(fold),
-        Key.SCALARS: _scalar_kernel(fold.name, fold.identity, fold.on_scalars),
+        Key.SCALARS: scalar_kernel(fold.name, fold.identity, fold.on_scalars),
     }
-
-
-def _on_scalars(op_type: str, dtypes: tuple[str, ...], identity: Any, combine: Function) -> Implementation:
-    kernels: dict[int, od.Kernel] = {
-        Key.SCALARS: _scalar_kernel(op_type.removeprefix("Reduce").lower(), identity, combine)
-    }
-    return Implementation(
-        op_type=op_type, dtypes=dtypes, kernels=kernels, tiling=partial(_tile, has_vectors=False)
-    )
-
-
-def _sums() -> Iterator[Implementation]:
-    on_integers = partial(_scalar_kernel, "sum", 0, lang.wrapping_add)
-    wide = tuple(dtype for dtype in INTEGERS if np.dtype(dtype).itemsize >= 4)
-    yield Implementation(
-        op_type="ReduceSum",
-        dtypes=wide,
-        kernels={Key.SCALARS: on_integers(), Key.ATOMIC: on_integers(is_atomic=True)},
-        tiling=partial(_tile, atomic_for=Key.SCALARS),
-        deterministic=True,  # integers add up alike in any order
-    )
-    yield _on_scalars(
-        "ReduceSum", tuple(dtype for dtype in INTEGERS if dtype not in wide), 0, lang.wrapping_add
-    )
-    floats = _float_kernels(SUM)
-    atomic_floats = floats | {Key.ATOMIC: _row_kernel(SUM, is_atomic=True)}
-    for op_type, is_mean in {"ReduceSum": False, "ReduceMean": True}.items():
-        tile = partial(_tile, is_mean=is_mean)
-        yield Implementation(op_type=op_type, dtypes=FLOATS, kernels=floats, tiling=tile)
-        yield Implementation(
-            op_type=op_type,
-            dtypes=["float32"],
-            kernels=atomic_floats,
-            tiling=partial(tile, atomic_for=Key.ROWS),
-            impl_mode=FAST,
-        )
 
 
 def implementations() -> Iterator[Implementation]:
-    yield from _sums()
-    yield _on_scalars("ReduceProd", FLOATS, 1.0, lambda a, b: a * b)
-    yield _on_scalars("ReduceProd", INTEGERS, 1, lang.wrapping_mul)
-    for op_type, fold, choose, end in [("ReduceMax", MAX, larger, 0), ("ReduceMin", MIN, smaller, 1)]:
-        yield Implementation(op_type=op_type, dtypes=FLOATS, kernels=_float_kernels(fold), tiling=_tile)
-        yield _on_scalars(op_type, BOOL, end, fold.on_scalars)
-        yield _on_scalars(op_type, UINT64, -end, choose(is_less_unsigned))
-        for dtype in ORDERED_INTEGERS:
-            yield _on_scalars(
-                op_type, (dtype,), (np.iinfo(dtype).min, np.iinfo(dtype).max)[end], fold.on_scalars
-            )
+    sums = _kernels(SUM)
+    atomic_sums = sums | {Key.ATOMIC: _row_kernel(SUM, is_atomic=True)}
+    for op_type, is_mean in {"ReduceSum": False, "ReduceMean": True}.items():
+        tile = partial(_tile, is_mean=is_mean)
+        yield Implementation(op_type=op_type, dtypes=VECTOR_DTYPES, kernels=sums, tiling=tile)
+        yield Implementation(
+            op_type=op_type,
+            dtypes=["float32"],
+            kernels=atomic_sums,
+            tiling=partial(tile, has_atomic_rows=True),
+            impl_mode=FAST,
+        )
+    for op_type, fold in {"ReduceMax": MAX, "ReduceMin": MIN}.items():
+        yield Implementation(op_type=op_type, dtypes=VECTOR_DTYPES, kernels=_kernels(fold), tiling=_tile)

@@ -9,14 +9,15 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
+from opdock.library.access import should_stream
+from opdock.library.dtypes import VECTOR_DTYPES
+from opdock.library.launches import block_count, named
+from opdock.library.strides import around_axis, ceil_div
+from opdock.library.sums import over_row
 from opdock.plugin import Implementation
-from opdock_numba_fast.tuned.dtypes import FLOAT64, VECTOR_DTYPES, add_carefully
-from opdock_numba_fast.tuned.elementwise import named
-from opdock_numba_fast.tuned.folds import over_row
-from opdock_numba_fast.tuned.functions import softmax_weight
+from opdock_numba_fast.tuned.exponentials import softmax_weight
 from opdock_numba_fast.tuned.modes import FAST, rough_exp, static
-from opdock_numba_fast.tuned.moves import put, should_stream, transpose_tile
-from opdock_numba_fast.tuned.strides import around_axis, block_count, ceil_div
+from opdock_numba_fast.tuned.moves import transpose_tile
 
 COLUMN_RUN = 32
 SHORT_ROW = 48
@@ -47,8 +48,10 @@ def _rows_kernel(exp: Exp) -> Callable[..., None]:
     def store(buffers: Buffers, row: WeighedRow, i: int, count: int) -> None:
         (x, y, weights, width, streams), (at, peak, scale) = buffers, row
         weight = weights.load(i) if i < weights.size else exp(x.load(at + i, count, peak) - peak)
-        if count == width:
-            put(y, at + i, weight * scale, streams)
+        if count == width and streams:
+            y.stream(at + i, weight * scale)
+        elif count == width:
+            y.store(at + i, weight * scale)
         else:
             y.store(at + i, weight * scale, count)
 
@@ -200,29 +203,6 @@ def _tile_softmax(call: od.OpCall) -> list[od.Tiling]:
     ]
 
 
-@od.kernel(flat=True)
-def softmax_scalars(block: od.Block, x: od.In, y: od.Out, length: int, columns: int) -> None:
-    for lane in block.range(y.size // length):
-        first = lane // columns * length * columns + lane % columns
-        places = range(first, first + length * columns, columns)
-        peak, total = -math.inf, (0.0, 0.0)
-        for at in places:
-            peak = max(peak, x[at])
-        for at in places:
-            y[at] = math.exp(x[at] - peak)
-            total = add_carefully(total, y[at])
-        for at in places:
-            y[at] = y[at] / total[0]
-
-
-def _tile_scalars(call: od.OpCall) -> list[od.Tiling]:
-    (x,), (y,) = call.inputs, call.outputs
-    _, length, columns = around_axis(x.shape, call.attrs["axis"])
-    return [
-        od.Tiling(block_dim=block_count(call.device, x.size, x.size // length), args=(x, y, length, columns))
-    ]
-
-
 def implementations() -> Iterator[Implementation]:
     softmax = partial(Implementation, op_type="Softmax", dtypes=["float32"], tiling=_tile_softmax)
     rough = softmax(kernels=_softmax_kernels(rough_exp, "rough_softmax"), impl_mode=FAST)
@@ -230,4 +210,3 @@ def implementations() -> Iterator[Implementation]:
     yield softmax(
         kernels=_softmax_kernels(softmax_weight, "softmax", keeps_weights=False), dtypes=VECTOR_DTYPES[1:]
     )
-    yield softmax(kernels={0: softmax_scalars}, dtypes=FLOAT64, tiling=_tile_scalars)

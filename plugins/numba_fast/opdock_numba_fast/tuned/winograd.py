@@ -11,9 +11,11 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
+from opdock.library.gemm import ACTIVATIONS
+from opdock.library.launches import block_count, nothing
+from opdock.library.strides import ceil_div
 from opdock.plugin import Operand
-from opdock_numba_fast.tuned.gemm import ACTIVATIONS, TILE_ROWS, any_tile_function, finish_vector
-from opdock_numba_fast.tuned.strides import block_count, ceil_div, nothing
+from opdock_numba_fast.tuned.gemm import TILE_ROWS, any_tile_function, finish_vector
 
 SPREAD, MULTIPLY = 10, 11
 """Tiling keys."""
@@ -194,7 +196,9 @@ def multiply_kernel(vectors: int) -> od.Kernel:
                         across = _of_points(_six(halves, i * SIDE * width, width))
                         y_at = ((line + top + i) * image[WIDTH] + start) * columns + column
                         for j in range(min(OUTPUTS, image[WIDTH] - start)):
-                            finish_vector(across[j], ending, column, y_at + j * columns, columns - column)
+                            finish_vector(
+                                block, across[j], ending, column, y_at + j * columns, columns - column
+                            )
 
     return winograd_multiply
 

@@ -14,6 +14,7 @@ from opdock.kernels.ir.lowering.symbolic import (
     Buffer,
     Hole,
     Items,
+    ParallelIterator,
     ParallelRange,
     Range,
     RangeIterator,
@@ -29,7 +30,7 @@ from opdock.kernels.ir.nodes import Constant, Operand
 from opdock.kernels.ir.operations import Op
 from opdock.kernels.ir.types import Type
 
-Iterator = RangeIterator | SequenceIterator
+Iterator = RangeIterator | ParallelIterator | SequenceIterator
 
 
 def length(builder: Builder, sequence: Items | Shape | Range) -> Operand:
@@ -97,15 +98,15 @@ def reversed_range(builder: Builder, indices: Range) -> Range:
 def iterator_over(builder: Builder, value: Symbolic) -> Iterator:
     if isinstance(value, Items | Shape):
         return SequenceIterator(ZERO, value)
-    is_parallel = isinstance(value, ParallelRange)
-    indices = value.range if isinstance(value, ParallelRange) else value
-    if not isinstance(indices, Range):
+    if isinstance(value, ParallelRange):
+        return ParallelIterator(ZERO, length(builder, value.range), value.range)
+    if not isinstance(value, Range):
         remedy = "range(x.size)" if isinstance(value, Buffer) else "a range or a tuple"
         raise RefusalError(f"{describe(value)} cannot be iterated; loop over {remedy}")
     # With any other step, the position after the last might overflow, so the items are counted.
-    has_unit_step = indices.step == ONE
-    limit = indices.stop if has_unit_step else length(builder, indices)
-    return RangeIterator(indices.start, limit, indices.step, has_unit_step, is_parallel)
+    has_unit_step = value.step == ONE
+    limit = value.stop if has_unit_step else length(builder, value)
+    return RangeIterator(value.start, limit, value.step, has_unit_step)
 
 
 def iterator_template(iterator: Iterator) -> Iterator:
@@ -126,6 +127,16 @@ def advance(builder: Builder, iterator: Iterator) -> tuple[Operand, Callable[[],
         count, sequence = length(builder, iterator.sequence), iterator.sequence
         has_item = FALSE if count == ZERO else binary(builder, "<", position, count)
         return has_item, lambda: (by_one(), item_in_range(builder, sequence, position))
+    if isinstance(iterator, ParallelIterator):
+        start, step = iterator.range.start, iterator.range.step
+
+        def index() -> Any:
+            if step == ONE:
+                return binary(builder, "+", start, position)
+            distance = builder.emit(Op.WRAPPING_MULTIPLY, Type.INT, position, step)
+            return builder.emit(Op.WRAPPING_ADD, Type.INT, start, distance)
+
+        return binary(builder, "<", position, iterator.count), lambda: (by_one(), index())
     limit, step = iterator.limit, iterator.step
     if iterator.has_unit_step:
         return binary(builder, "<", position, limit), lambda: (by_one(), position)

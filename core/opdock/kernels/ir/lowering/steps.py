@@ -12,7 +12,7 @@ from opdock.kernels.ir.lowering.symbolic import (
     Buffer,
     Items,
     Method,
-    RangeIterator,
+    ParallelIterator,
     RefusalError,
     Registers,
     Symbolic,
@@ -28,7 +28,7 @@ Slots = dict[str | int, Any]
 
 
 def is_parallel_iterator(value: Symbolic) -> bool:
-    return isinstance(value, RangeIterator) and value.is_parallel
+    return isinstance(value, ParallelIterator)
 
 
 class Frame:

@@ -153,7 +153,16 @@ class RangeIterator(Record):
     """Where it stops, if it `has_unit_step`, and otherwise how many items are left."""
     step: Any
     has_unit_step: bool
-    is_parallel: bool
+
+
+@dataclass(frozen=True)
+class ParallelIterator(Record):
+    """It counts its iterations from 0, so that a backend can deal them out to threads."""
+
+    PARTS = "position", "count", "range"
+    position: Any
+    count: Any
+    range: Any
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,32 @@
-"""NonZero in two passes: each block counts its share, and then writes from where the earlier ones end."""
+"""Find non-zero elements. Each block counts its share, and then writes after the earlier ones."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-import opdock as od
-from opdock.plugin import Implementation
-from opdock_numba_fast.tuned.strides import block_count, ceil_div
+from opdock.kernels import Block, In, Out, kernel
+from opdock.library.launches import block_count
+from opdock.library.strides import ceil_div
+from opdock.plugin import Implementation, OpCall, Tiling
 
 RUN = 256
-"""Elements that are passed over together if all are zero."""
+"""So many elements are passed over together if all are zero."""
 
 
-def _count(x: od.In, places: range) -> int:
+def _count(x: In, places: range) -> int:
     count = 0
     for i in range(places.start, places.stop):
         count += int(x[i] != 0)
     return count
 
 
-@od.kernel(flat=True)
-def count_nonzero(block: od.Block, x: od.In, counts: od.Out) -> None:
+@kernel(flat=True)
+def count_nonzero(block: Block, x: In, counts: Out) -> None:
     counts[block.index] = _count(x, block.range(x.size))
 
 
-@od.kernel(flat=True)
-def list_nonzero(block: od.Block, x: od.In, counts: od.In, y: od.Out, y_shape: od.Out, shape: od.In) -> None:
+@kernel(flat=True)
+def list_nonzero(block: Block, x: In, counts: In, y: Out, y_shape: Out, shape: In) -> None:
     at = total = 0
     for other in range(block.count):
         at, total = total if other == block.index else at, total + counts[other]
@@ -54,13 +55,13 @@ def list_nonzero(block: od.Block, x: od.In, counts: od.In, y: od.Out, y_shape: o
             leading //= shape[axis]
 
 
-def _tile(call: od.OpCall) -> list[od.Tiling]:
+def _tile(call: OpCall) -> list[Tiling]:
     (x,), (y,) = call.inputs, call.outputs
     blocks = block_count(call.device, x.size)
     counts = call.workspace(blocks, np.int64)
     return [
-        od.Tiling(key=0, block_dim=blocks, args=(x, counts)),
-        od.Tiling(key=1, block_dim=blocks, args=(x, counts, y, call.shapes, x.shape)),
+        Tiling(key=0, block_dim=blocks, args=(x, counts)),
+        Tiling(key=1, block_dim=blocks, args=(x, counts, y, call.shapes, x.shape)),
     ]
 
 

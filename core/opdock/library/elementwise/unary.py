@@ -1,11 +1,9 @@
-"""Functions of one element. Each takes the operator's attributes, at most two, after the element."""
+"""Define the elementwise operators that have one input."""
 
 import math
-from collections.abc import Iterator
 
-from opdock import lang
-from opdock.plugin import Implementation
-from opdock_numba_fast.tuned.dtypes import (
+from opdock.kernels import lang
+from opdock.library.dtypes import (
     BOOL,
     FLOAT64,
     FLOATS,
@@ -16,27 +14,27 @@ from opdock_numba_fast.tuned.dtypes import (
     Dtypes,
     Function,
 )
-from opdock_numba_fast.tuned.elementwise import on_scalars, on_vectors, unary
-from opdock_numba_fast.tuned.modes import FAST, LOG2_E, ROUNDER, rough_exp, rough_gelu
+from opdock.library.elementwise.functions import ElementFunction
 
 SQRT_HALF = math.sqrt(0.5)
 GELU_SLOPE = math.sqrt(8 / math.pi)
 GELU_EDGE = 6.0
-LN2_HIGH = 0.693359375  # 9 bits, so its product with an exponent is exact
-LN2_LOW = math.log(2) - LN2_HIGH
+WHOLE_IN_FLOAT32 = 1.5 * 2**23
+"""Near this, a float32 has no fraction, so adding it rounds to a whole number."""
 WHOLE = 2.0**52
 """From here on, a float64 has no fraction."""
 
 
 def gelu(x: lang.Vector) -> lang.Vector:
-    """The tail of the normal distribution is 2 to the power of a polynomial. Both are minimax fits."""
+    """Return the GELU of each lane."""
+    # The tail of the normal distribution is 2 to the power of a polynomial. Both are minimax fits.
     size = lang.minimum(GELU_EDGE, abs(x))
     power = lang.fma(
         lang.fma(lang.fma(size, 8.85185273e-06, -5.76448874e-05), size, -0.0004071359), size, 0.00736334361
     )
     power = lang.fma(lang.fma(lang.fma(power, size, -0.0526667535), size, -0.459164292), size, -1.15110886)
     power = lang.fma(power, size, -1.0)
-    whole = power + ROUNDER - ROUNDER
+    whole = power + WHOLE_IN_FLOAT32 - WHOLE_IN_FLOAT32
     r = power - whole
     series = lang.fma(lang.fma(lang.fma(r, 0.00132647273, 0.00967151299), r, 0.0555073358), r, 0.240222424)
     tail = lang.fma(lang.fma(series, r, 0.693147004), r, 1.0) * lang.power_of_two(whole)
@@ -44,25 +42,8 @@ def gelu(x: lang.Vector) -> lang.Vector:
     return x * lang.where(x < 0.0, tail, 1.0 - tail)
 
 
-def _exp_of_negative(x: lang.Vector, least: float, doublings: float) -> lang.Vector:
-    n = lang.fma(x, LOG2_E, ROUNDER) - ROUNDER
-    r = lang.fma(n, -LN2_LOW, lang.fma(n, -LN2_HIGH, x))
-    series = lang.fma(lang.fma(lang.fma(r, 0.00138145604, 0.0083687352), r, 0.041668389), r, 0.166665211)
-    series = lang.fma(lang.fma(lang.fma(series, r, 0.49999994), r, 1.0), r, 1.0)
-    return lang.where(x < least, 0.0, series * lang.power_of_two(lang.maximum(-126.0, n + doublings)))
-
-
-def softmax_weight(x: lang.Vector) -> lang.Vector:
-    """`exp(x) * 2**32`, for x up to 0. The factor cancels, and keeps every weight a normal number."""
-    return _exp_of_negative(x, -104.0, 32.0)
-
-
-def attention_weight(x: lang.Vector) -> lang.Vector:
-    """`exp(x)` for x up to 1, or 0 where that is too small to count, and would be slow to multiply."""
-    return _exp_of_negative(x, -87.0, 0.0)
-
-
 def relu(x: lang.Vector) -> lang.Vector:
+    """Return each lane, or 0 where it is negative. NaN stays NaN."""
     return lang.maximum(0.0, x)
 
 
@@ -151,11 +132,8 @@ _SCALAR: list[tuple[str, Dtypes, Function]] = [
 ]
 
 
-def implementations() -> Iterator[Implementation]:
-    for op_type, (vector, scalar) in _VECTOR_AND_SCALAR.items():
-        yield unary(op_type, VECTOR_DTYPES, on_vectors(op_type.lower(), vector))
-        yield unary(op_type, FLOAT64, on_scalars(op_type.lower(), scalar))
-    for op_type, rough in {"Exp": rough_exp, "Gelu": rough_gelu}.items():
-        yield unary(op_type, VECTOR_DTYPES, on_vectors(rough.__name__, rough), FAST)
-    for op_type, dtypes, scalar in _SCALAR:
-        yield unary(op_type, dtypes, on_scalars(op_type.lower(), scalar))
+UNARY_FUNCTIONS = [
+    *(ElementFunction(name, VECTOR_DTYPES, vector, True) for name, (vector, _) in _VECTOR_AND_SCALAR.items()),
+    *(ElementFunction(name, FLOAT64, scalar) for name, (_, scalar) in _VECTOR_AND_SCALAR.items()),
+    *(ElementFunction(*each) for each in _SCALAR),
+]

@@ -1,20 +1,17 @@
-"""Strided indexing. A walk is tiling data: (extent, stride) pairs, the fastest axis first."""
+"""Index strided tensors.
+
+A walk is tiling data that visits the elements of a tensor in some order. It is a flat tuple of
+(extent, stride) pairs, with the fastest axis first.
+"""
 
 import math
 from collections.abc import Sequence
 
-import opdock as od
-from opdock.plugin import DeviceInfo, Operand
-
-ELEMENTS_PER_BLOCK = 8192
-"""Less work than this is done sooner than another thread joins in."""
-
-BLOCKS_PER_CORE = 4
-"""More than one, so that a core which starts late or runs slowly can be helped."""
+from opdock.kernels import In
 
 
-def offset_of(index: int, walk: od.In) -> int:
-    """In a kernel: where element number `index` of a walk lies."""
+def offset_of(index: int, walk: In) -> int:
+    """Return, in a kernel, where element number `index` of a walk lies."""
     offset = 0
     last = walk.size - 2
     for axis in range(0, last, 2):
@@ -23,8 +20,8 @@ def offset_of(index: int, walk: od.In) -> int:
     return offset + index * int(walk[last + 1])
 
 
-def next_rows(at: int, stop: int, row_length: int, first: od.In, second: od.In) -> tuple[int, int, int, int]:
-    """In a kernel: the row and column of element `at`, and the length and count of the rows to take there.
+def next_rows(at: int, stop: int, row_length: int, first: In, second: In) -> tuple[int, int, int, int]:
+    """Return, in a kernel, the row and column of element `at`, and the length and count of the rows to take.
 
     They are part of one row, or whole rows that lie evenly in both walks, and so need no `offset_of` each.
     """
@@ -38,6 +35,7 @@ def next_rows(at: int, stop: int, row_length: int, first: od.In, second: od.In) 
 
 
 def ceil_div(a: int, b: int) -> int:
+    """Return `a / b`, rounded up."""
     return (a + b - 1) // b
 
 
@@ -78,30 +76,12 @@ def walk(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
 
 
 def walk_of(axes: Sequence[tuple[int, ...]], tensor: int) -> tuple[int, ...]:
-    """The walk of one tensor over merged axes."""
+    """Return the walk of tensor number `tensor` over axes that `merged` has given."""
     return walk([axis[0] for axis in axes], [axis[1 + tensor] for axis in axes]) if axes else (1, 0)
 
 
-def block_count(device: DeviceInfo, elements: int, units: int | None = None) -> int:
-    """How many blocks should share this much work, which splits into at most `units` parts."""
-    count = min(
-        elements // ELEMENTS_PER_BLOCK, device.cores * BLOCKS_PER_CORE, elements if units is None else units
-    )
-    return max(count, 1)
-
-
-def nothing(like: Operand) -> Operand:
-    """An empty buffer, to stand for an absent input."""
-    return Operand(like.io_type, like.position, (0,), like.dtype, like.format, 0, like.offset)
-
-
-def as_integers(operand: Operand) -> Operand:
-    """Scalars move as integers, which keeps every bit of a NaN."""
-    return operand.view(f"i{operand.dtype.itemsize}")
-
-
 def around_axis(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
-    """The shape as three extents: all before the axis, its own, and all after it. Rank 0 counts as 1."""
+    """Return a shape as three extents: all before the axis, its own, and all after it. Rank 0 counts as 1."""
     shape = shape or (1,)
     axis %= len(shape)
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])

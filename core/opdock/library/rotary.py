@@ -1,39 +1,42 @@
-"""The rotary embedding."""
+"""Turn pairs of elements by their angles, as the rotary embedding does."""
 
 from collections.abc import Iterator
 
-import opdock as od
-from opdock.plugin import Implementation
-from opdock_numba_fast.tuned.dtypes import FLOATS
-from opdock_numba_fast.tuned.strides import block_count, broadcast, offset_of, walk
+from opdock.kernels import Block, In, Kernel, Out, kernel
+from opdock.library.dtypes import (
+    FLOATS,
+)
+from opdock.library.launches import block_count
+from opdock.library.strides import broadcast, offset_of, walk
+from opdock.plugin import Implementation, OpCall, Tiling
 
 
-def _rotary_kernel(step: int) -> od.Kernel:
-    @od.kernel(flat=True)
+def _rotary_kernel(step: int) -> Kernel:
+    @kernel(flat=True)
     def rotate(
-        block: od.Block,
-        x: od.In,
-        cos: od.In,
-        sin: od.In,
-        y: od.Out,
-        angle_rows: od.In,
+        block: Block,
+        x: In,
+        cos: In,
+        sin: In,
+        y: Out,
+        angle_rows: In,
         length: int,
         pairs: int,
     ) -> None:
         apart = pairs if step == 1 else 1
         for row in block.range(y.size // length):
             at, angle = row * length, offset_of(row, angle_rows)
-            for i in range(pairs):
+            for i in block.parallel(range(pairs)):
                 a, b = x[at + i * step], x[at + i * step + apart]
                 y[at + i * step] = a * cos[angle + i] - b * sin[angle + i]
                 y[at + i * step + apart] = a * sin[angle + i] + b * cos[angle + i]
-            for i in range(at + 2 * pairs, at + length):
+            for i in block.parallel(range(at + 2 * pairs, at + length)):
                 y[i] = x[i]
 
     return rotate
 
 
-def _tile_rotary(call: od.OpCall) -> list[od.Tiling]:
+def _tile_rotary(call: OpCall) -> list[Tiling]:
     (x, cos, sin), (y,) = call.inputs, call.outputs
     args = (
         x,
@@ -45,7 +48,7 @@ def _tile_rotary(call: od.OpCall) -> list[od.Tiling]:
         cos.shape[-1],
     )
     blocks = block_count(call.device, y.size, y.size // x.shape[-1])
-    return [od.Tiling(key=int(call.attrs["interleaved"]), block_dim=blocks, args=args)]
+    return [Tiling(key=int(call.attrs["interleaved"]), block_dim=blocks, args=args)]
 
 
 def implementations() -> Iterator[Implementation]:

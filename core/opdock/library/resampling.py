@@ -1,4 +1,4 @@
-"""Resize, and padding with a tensor's own elements. Each axis is one pass, by a table in the tiling data."""
+"""Resize, and pad with a tensor's own elements. Each axis is one pass, by a table in the tiling data."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,25 +6,28 @@ from typing import Any
 
 import numpy as np
 
-import opdock as od
-from opdock.plugin import Implementation, Operand, resize_taps
-from opdock_numba_fast.tuned import copies, gather
-from opdock_numba_fast.tuned.dtypes import FLOATS
-from opdock_numba_fast.tuned.strides import around_axis, block_count
+from opdock.kernels import Block, In, Kernel, Out, kernel
+from opdock.library import gather
+from opdock.library.access import Access
+from opdock.library.copies import Copier, whole
+from opdock.library.dtypes import (
+    FLOATS,
+)
+from opdock.library.launches import block_count
+from opdock.library.strides import around_axis
+from opdock.plugin import Implementation, OpCall, Operand, Tiling, resize_taps
 
 Array = np.ndarray[Any, Any]
-Pass = Callable[[Operand, Operand, int], od.Tiling]
+Pass = Callable[[Operand, Operand, int], Tiling]
 ONE = 2.0**60
 """Tiling data are integers, so weights are multiples of this one's reciprocal."""
 
 
-def _interpolation_kernel(taps: int) -> od.Kernel:
-    @od.kernel(flat=True)
-    def interpolate(
-        block: od.Block, x: od.In, y: od.Out, sources: od.In, weights: od.In, extent: int, columns: int
-    ) -> None:
+def _interpolation_kernel(taps: int) -> Kernel:
+    @kernel(flat=True)
+    def interpolate(block: Block, x: In, y: Out, sources: In, weights: In, extent: int, columns: int) -> None:
         length = sources.size // taps
-        for row in block.range(y.size // columns):
+        for row in block.parallel(block.range(y.size // columns)):
             first, table = row // length * extent, row % length * taps
             for i in range(columns):
                 total = 0.0
@@ -39,11 +42,11 @@ def _interpolation_kernel(taps: int) -> od.Kernel:
     return interpolate
 
 
-def _passes(call: od.OpCall, axes: list[int], along: Pass, between: Any) -> list[od.Tiling]:
-    """The last axes go first if they grow, since their passes are the slowest for each element."""
+def _passes(copier: Copier, call: OpCall, axes: list[int], along: Pass, between: Any) -> list[Tiling]:
+    """Return a launch for each axis. The last go first if they grow, since their passes are the slowest."""
     (x,), (y,) = call.inputs, call.outputs
     axes = sorted(axes, key=lambda axis: (y.shape[axis] > x.shape[axis], -axis))
-    launches = [] if axes else copies.copy(call.device, x.shape, copies.whole(x), copies.whole(y))
+    launches = [] if axes else copier.copy(call.device, x.shape, whole(x), whole(y))
     for axis in axes:
         shape = (*x.shape[:axis], y.shape[axis], *x.shape[axis + 1 :])
         target = y if axis == axes[-1] else call.workspace(shape, between)
@@ -56,39 +59,39 @@ def _table(numbers: Array) -> tuple[int, ...]:
     return tuple(numbers.astype(np.int64).ravel().tolist())
 
 
-def _tile_pad(call: od.OpCall) -> list[od.Tiling]:
+def _tile_pad(copier: Copier, call: OpCall) -> list[Tiling]:
     (x,), widths = call.inputs, list(zip(call.attrs["before"], call.attrs["after"], strict=True))
 
-    def along(source: Operand, target: Operand, axis: int) -> od.Tiling:
+    def along(source: Operand, target: Operand, axis: int) -> Tiling:
         sources = np.pad(np.arange(x.shape[axis]), widths[axis], call.attrs["mode"])
         return gather.along(call.device, source, _table(sources), target, axis)
 
-    return _passes(call, [axis for axis, width in enumerate(widths) if any(width)], along, x.dtype)
+    return _passes(copier, call, [axis for axis, width in enumerate(widths) if any(width)], along, x.dtype)
 
 
-def _tile_resize(call: od.OpCall) -> list[od.Tiling]:
+def _tile_resize(copier: Copier, call: OpCall) -> list[Tiling]:
     (x,) = call.inputs
     taps = resize_taps(x.shape, x.dtype, call.attrs)
 
-    def nearest(source: Operand, target: Operand, axis: int) -> od.Tiling:
+    def nearest(source: Operand, target: Operand, axis: int) -> Tiling:
         return gather.along(call.device, source, _table(taps[axis].sources), target, axis)
 
-    def interpolated(source: Operand, target: Operand, axis: int) -> od.Tiling:
+    def interpolated(source: Operand, target: Operand, axis: int) -> Tiling:
         (sources, weights), (_, extent, columns) = taps[axis], around_axis(source.shape, axis)
         blocks = block_count(call.device, target.size * sources.shape[1], target.size // columns)
         args = source, target, _table(sources), _table(weights * ONE), extent, columns
-        return od.Tiling(block_dim=blocks, args=args)
+        return Tiling(block_dim=blocks, args=args)
 
     if call.attrs["mode"] == "nearest":
-        return _passes(call, list(taps), nearest, x.dtype)
-    return _passes(call, list(taps), interpolated, np.promote_types(x.dtype, np.float32))
+        return _passes(copier, call, list(taps), nearest, x.dtype)
+    return _passes(copier, call, list(taps), interpolated, np.promote_types(x.dtype, np.float32))
 
 
-def implementations() -> Iterator[Implementation]:
-    moving = gather.KERNELS | copies.ROW_KERNELS
-    yield Implementation(op_type="Pad", kernels=moving, tiling=_tile_pad)
-    resize = partial(Implementation, op_type="Resize", tiling=_tile_resize)
+def implementations(access: Access, copier: Copier) -> Iterator[Implementation]:
+    moving = gather.kernels(access) | copier.kernels
+    yield Implementation(op_type="Pad", kernels=moving, tiling=partial(_tile_pad, copier))
+    resize = partial(Implementation, op_type="Resize", tiling=partial(_tile_resize, copier))
     yield resize(kernels=moving, attrs={"mode": "nearest"})
     for mode, taps in {"linear": 2, "cubic": 4}.items():
-        kernels = {0: _interpolation_kernel(taps), **copies.ROW_KERNELS}
+        kernels = {0: _interpolation_kernel(taps), **copier.kernels}
         yield resize(kernels=kernels, dtypes=FLOATS, attrs={"mode": mode})

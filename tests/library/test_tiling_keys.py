@@ -1,4 +1,4 @@
-"""Every kernel of numba_fast, under every tiling key that it has, runs clean under the checker."""
+"""Every kernel of the library and numba_fast, under each of its tiling keys, runs clean under the checker."""
 
 import itertools
 from collections import defaultdict
@@ -16,7 +16,7 @@ from opdock.plugin import dtype_of
 from opdock_numba_fast import tuned
 from opdock_numba_fast.tuned import copies
 from support import assert_close
-from support.backends import SMALL_CONSTANTS
+from support.backends import shrink_constants
 
 ELEMENTWISE = [
     op
@@ -108,6 +108,7 @@ def calls(width):
         for rows, each in [(26, "gelu"), (7, "relu"), (1, "relu")]
     )
     yield from ((ops.conv2d, [(1, channels, 3, 3), (2, channels, 3, 3)], {}) for channels in (2, 5))
+    yield ops.conv2d, [(1, 3, 2, 2), (1, 3, 1, 1)], {}  # weights that packing leaves in their order
     yield from ((op, [(1, 5, 3, 3)], WINDOW) for op in (ops.max_pool2d, ops.avg_pool2d))
     for layout, shape in [("NCHW", (1, 3, 5, 4)), ("NCHW", (1, 3, 1, 1)), ("NHWC", (1, 5, 4, 3))]:
         yield ops.conv2d, [shape, (5, 3, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1)}
@@ -133,17 +134,25 @@ def plans(dev, op, arrays, attrs, modes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [4, 8, 16])
-def test_every_tiling_key(width, monkeypatch):
-    monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", str(width))
-    for module, name, value in SMALL_CONSTANTS:
-        monkeypatch.setattr(module, name, value)
+@pytest.mark.parametrize(
+    ("backend", "profile"),
+    [
+        *(("checked_tuned", f"vector_width={width}") for width in (4, 8, 16)),
+        *(("checked_library", profile) for profile in ("vector_width=4", "ascend_vector", "gpu")),
+    ],
+)
+def test_every_tiling_key(backend, profile, monkeypatch):
+    monkeypatch.setenv("OPDOCK_DEVICE_PROFILE", profile)
+    shrink_constants(monkeypatch)
+    with od.open(backend) as dev:
+        width, is_tuned = dev.info.vector_width, backend == "checked_tuned"
+        implementations = tuned.implementations(width) if is_tuned else registry_of(dev).implementations
     monkeypatch.setattr(copies, "THIN", width // 2)  # so that two rows are thin at every width
     random, ran = np.random.default_rng(width), set()
     modes = defaultdict(dict)  # any other mode would plan the default's kernels again
-    for each in tuned.implementations(width):
+    for each in implementations:
         modes[each.op_type][each.impl_mode] = None
-    with od.open("checked_tuned", fallback="error") as dev:
+    with od.open(backend, fallback="error") as dev:
         for dtype in map(dtype_of, DTYPES):
             for op, shapes, attrs in calls(width):
                 arrays = [
@@ -173,8 +182,9 @@ def test_every_tiling_key(width, monkeypatch):
                     }
     unreached = [
         (each.op_type, each.impl_mode.text, kernel.name, int(key))
-        for each in tuned.implementations(width)
+        for each in implementations
         for key, kernel in each.kernels.items()
-        if (each, key) not in ran
+        # Whole tensors of 8-byte elements are always copied by vectors.
+        if (each, key) not in ran and (kernel.name, each.dtypes) != ("copy_scalars", ("uint64",))
     ]
     assert not unreached, "\n".join(map(str, unreached))

@@ -1,58 +1,61 @@
-"""Arg-max, top-k and the running sum. A lane is the elements along the axis, which lie `columns` apart."""
+"""Find extremes and running sums. A line is the elements along the axis, which lie `columns` apart."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-import opdock as od
-from opdock import lang
-from opdock.plugin import Implementation
-from opdock_numba_fast.tuned.dtypes import FLOATS, INTEGERS, ORDERS, Function
-from opdock_numba_fast.tuned.strides import around_axis, block_count, ceil_div
+from opdock.kernels import Block, In, InOut, Kernel, Out, kernel, lang
+from opdock.library.dtypes import (
+    FLOATS,
+    INTEGERS,
+    ORDERS,
+    Function,
+)
+from opdock.library.launches import block_count
+from opdock.library.strides import around_axis, ceil_div
+from opdock.plugin import Implementation, OpCall, Tiling
 
 STRIP = 256
-"""How many lanes are summed side by side."""
+"""How many lines are summed side by side."""
 
 
-def _first_of(lane: int, length: int, columns: int) -> int:
-    return lane // columns * length * columns + lane % columns
+def _first_of(line: int, length: int, columns: int) -> int:
+    return line // columns * length * columns + line % columns
 
 
 def _reversed(is_less: Function) -> Function:
     return lambda a, b: is_less(b, a)
 
 
-def _search_kernel(comes_before: Function) -> od.Kernel:
-    @od.kernel(flat=True)
-    def find_extreme(block: od.Block, x: od.In, y: od.Out, length: int, columns: int, last: int) -> None:
-        for lane in block.range(y.size):
+def _search_kernel(comes_before: Function) -> Kernel:
+    @kernel(flat=True)
+    def find_extreme(block: Block, x: In, y: Out, length: int, columns: int, last: int) -> None:
+        for line in block.parallel(block.range(y.size)):
             start, step = (length - 1, -1) if last else (0, 1)
-            at = _first_of(lane, length, columns) + start * columns
+            at = _first_of(line, length, columns) + start * columns
             best, found = x[at], 0
             for i in range(1, length):
                 value = x[at + i * step * columns]
                 if (comes_before(value, best) | (value != value)) and best == best:
                     best, found = value, i
-            y[lane] = start + found * step
+            y[line] = start + found * step
 
     return find_extreme
 
 
-def _tile_search(call: od.OpCall) -> list[od.Tiling]:
+def _tile_search(call: OpCall) -> list[Tiling]:
     (x,), (y,) = call.inputs, call.outputs
     args = x, y, *around_axis(x.shape, call.attrs["axis"])[1:], call.attrs["last"]
-    return [od.Tiling(block_dim=block_count(call.device, x.size, y.size), args=args)]
+    return [Tiling(block_dim=block_count(call.device, x.size, y.size), args=args)]
 
 
-def _top_kernel(is_less: Function, largest: bool) -> od.Kernel:
-    def is_worse(x: od.In, at: int, step: int, i: int, j: int) -> bool:
+def _top_kernel(is_less: Function, largest: bool) -> Kernel:
+    def is_worse(x: In, at: int, step: int, i: int, j: int) -> bool:
         a, b = x[at + i * step], x[at + j * step]
         is_below, is_above = is_less(a, b) or (b != b and a == a), is_less(b, a) or (a != a and b == b)
         return (is_below if largest else is_above) if is_below or is_above else i > j
 
-    def sift(
-        x: od.In, at: int, step: int, heap: od.InOut, root: int, size: int, node: int, index: int
-    ) -> None:
+    def sift(x: In, at: int, step: int, heap: InOut, root: int, size: int, node: int, index: int) -> None:
         """Put `index` at or below `node`, in a heap that has its worst on top."""
         while 2 * node + 1 < size:
             child = 2 * node + 1
@@ -65,12 +68,10 @@ def _top_kernel(is_less: Function, largest: bool) -> od.Kernel:
             heap[root + node * step], node = heap[root + child * step], child
         heap[root + node * step] = index
 
-    @od.kernel(flat=True)
-    def top_k(
-        block: od.Block, x: od.In, values: od.Out, indices: od.Out, length: int, columns: int, k: int
-    ) -> None:
-        for lane in block.range(values.size // k):
-            at, root = _first_of(lane, length, columns), _first_of(lane, k, columns)
+    @kernel(flat=True)
+    def top_k(block: Block, x: In, values: Out, indices: Out, length: int, columns: int, k: int) -> None:
+        for line in block.parallel(block.range(values.size // k)):
+            at, root = _first_of(line, length, columns), _first_of(line, k, columns)
             for i in range(k - 1, -1, -1):
                 sift(x, at, columns, indices, root, k, i, i)
             for i in range(k, length):
@@ -84,21 +85,19 @@ def _top_kernel(is_less: Function, largest: bool) -> od.Kernel:
     return top_k
 
 
-def _tile_top(call: od.OpCall) -> list[od.Tiling]:
+def _tile_top(call: OpCall) -> list[Tiling]:
     (x,), attrs = call.inputs, call.attrs
     _, length, columns = around_axis(x.shape, attrs["axis"])
     blocks, args = (
         block_count(call.device, x.size, x.size // length),
         (x, *call.outputs, length, columns, attrs["k"]),
     )
-    return [od.Tiling(key=int(attrs["largest"]), block_dim=blocks, args=args)]
+    return [Tiling(key=int(attrs["largest"]), block_dim=blocks, args=args)]
 
 
-def _cumsum_kernel(wide: type, add: Function) -> od.Kernel:
-    @od.kernel(flat=True)
-    def cumsum(
-        block: od.Block, x: od.In, y: od.Out, length: int, columns: int, exclusive: int, reverse: int
-    ) -> None:
+def _cumsum_kernel(wide: type, add: Function) -> Kernel:
+    @kernel(flat=True)
+    def cumsum(block: Block, x: In, y: Out, length: int, columns: int, exclusive: int, reverse: int) -> None:
         totals, strips = block.local(STRIP, wide), ceil_div(columns, STRIP)
         for unit in block.range(y.size // (length * columns) * strips):
             left = unit % strips * STRIP
@@ -114,11 +113,11 @@ def _cumsum_kernel(wide: type, add: Function) -> od.Kernel:
     return cumsum
 
 
-def _tile_cumsum(call: od.OpCall) -> list[od.Tiling]:
+def _tile_cumsum(call: OpCall) -> list[Tiling]:
     (x,), (y,), attrs = call.inputs, call.outputs, call.attrs
-    planes, length, columns = around_axis(x.shape, attrs["axis"])
-    blocks = block_count(call.device, x.size, planes * ceil_div(columns, STRIP))
-    return [od.Tiling(block_dim=blocks, args=(x, y, length, columns, attrs["exclusive"], attrs["reverse"]))]
+    plines, length, columns = around_axis(x.shape, attrs["axis"])
+    blocks = block_count(call.device, x.size, plines * ceil_div(columns, STRIP))
+    return [Tiling(block_dim=blocks, args=(x, y, length, columns, attrs["exclusive"], attrs["reverse"]))]
 
 
 def implementations() -> Iterator[Implementation]:
@@ -128,8 +127,8 @@ def implementations() -> Iterator[Implementation]:
             yield Implementation(op_type=op_type, dtypes=dtypes, kernels=kernels, tiling=_tile_search)
         kernels = {largest: _top_kernel(is_less, bool(largest)) for largest in (0, 1)}
         yield Implementation(op_type="TopK", dtypes=dtypes, kernels=kernels, tiling=_tile_top)
-    for dtypes, kernel in [
+    for dtypes, cumsum in [
         (FLOATS, _cumsum_kernel(np.float64, lambda a, b: a + b)),
         (INTEGERS, _cumsum_kernel(np.int64, lang.wrapping_add)),
     ]:
-        yield Implementation(op_type="CumSum", dtypes=dtypes, kernels={0: kernel}, tiling=_tile_cumsum)
+        yield Implementation(op_type="CumSum", dtypes=dtypes, kernels={0: cumsum}, tiling=_tile_cumsum)

@@ -1,15 +1,17 @@
-"""The groups of dtypes that share kernels, and the order of each."""
+"""Name the groups of dtypes that share kernels, and say how each is ordered."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from opdock import lang
+from opdock.kernels import lang
 
 Function = Callable[..., Any]
+"""A function that kernels call."""
 Dtypes = tuple[str, ...]
 
 VECTOR_DTYPES = "float32", "float16", "bfloat16"
+"""The dtypes that load as vectors of floats."""
 FLOAT64 = ("float64",)
 FLOATS = (*VECTOR_DTYPES, *FLOAT64)
 # Kernels load uint64 as signed, so it shares them only where the sign makes no difference.
@@ -18,8 +20,6 @@ UINT64 = ("uint64",)
 INTEGERS = (*ORDERED_INTEGERS, *UINT64)
 BOOL = ("bool",)
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
-HEADROOM = 2.0**64
-"""No sum of finite float64 terms overflows once they are divided by this."""
 
 
 def is_less(a: Any, b: Any) -> Any:
@@ -34,17 +34,15 @@ ORDERS: dict[Dtypes, Function] = {(*FLOATS, *ORDERED_INTEGERS, *BOOL): is_less, 
 
 
 def larger(is_less: Function) -> Function:
-    """Of two scalars, or NaN if either is."""
+    """Return a kernel function that gives the larger of two scalars, or NaN if either is."""
     return lambda a, b: a if is_less(b, a) | (a != a) else b
 
 
 def smaller(is_less: Function) -> Function:
+    """Return a kernel function that gives the smaller of two scalars, or NaN if either is."""
     return lambda a, b: a if is_less(a, b) | (a != a) else b
 
 
-def add_carefully(running: tuple[float, float], term: float) -> tuple[float, float]:
-    """Kahan's sum, for float64, which has no wider type. It is a total and what rounding has added to it."""
-    total, excess = running
-    addend = term - excess
-    result = total + addend
-    return result, result - total - addend if math.isfinite(result) else 0.0
+def divide_floats(a: float, b: float) -> float:
+    """Divide as IEEE 754 does. The language's own `/` fails the launch if `b` is zero."""
+    return a / b if b != 0.0 else a * math.copysign(math.inf, b)

@@ -1,0 +1,50 @@
+"""Gather the implementations of all built-in operators."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import chain
+
+from opdock.library import (
+    attention,
+    channel_norms,
+    copies,
+    gather,
+    nonzero,
+    normalisation,
+    pooling,
+    products,
+    reductions,
+    resampling,
+    rotary,
+    scatter,
+    searches,
+    softmax,
+)
+from opdock.library.access import Access
+from opdock.library.elementwise import broadcasting, maps
+from opdock.plugin import Implementation
+
+
+@cache
+def implementations(access: Access) -> tuple[Implementation, ...]:
+    """Return the library's implementations for the devices that move vectors in this way."""
+    copier = copies.Copier(access)
+    found = chain(
+        maps.implementations(access),
+        broadcasting.implementations(access),
+        copies.implementations(copier),
+        gather.implementations(access),
+        scatter.implementations(copier),
+        resampling.implementations(access, copier),
+        reductions.implementations(),
+        searches.implementations(),
+        nonzero.implementations(),
+        softmax.implementations(access),
+        normalisation.implementations(access),
+        channel_norms.implementations(),
+        pooling.implementations(copier),
+        rotary.implementations(),
+        products.implementations(access, copier),
+        attention.implementations(access),
+    )
+    return tuple(replace(each, traceable=True) for each in found)

@@ -1,0 +1,154 @@
+"""Tile MatMul and Conv2D, which are both one matrix product."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from opdock.library import gemm
+from opdock.library.access import Access
+from opdock.library.copies import Copier, permuted, whole
+from opdock.library.dtypes import FLOAT64, INTEGERS, VECTOR_DTYPES
+from opdock.library.images import FRAME, ChannelsLast, clear_frame
+from opdock.library.launches import block_count, nothing
+from opdock.library.strides import broadcast, contiguous, walk
+from opdock.plugin import ND, ArgumentError, Format, Implementation, OpCall, Operand, Tiling
+
+
+class Product(NamedTuple):
+    """The arguments of a product's kernel that say where the elements of A, B and C lie."""
+
+    batches: int
+    a_batches: tuple[int, ...]
+    """The walk over the first element of each matrix of A."""
+    b_batches: tuple[int, ...]
+    c_batch_step: int
+    bias_batch_step: int
+    rows: int
+    a_rows: tuple[int, ...]
+    """The walk over the first element of each row in a matrix of A."""
+    c_row_step: int
+    taps: int
+    a_taps: tuple[int, ...]
+    """The walk over the first element of each run in a row of A."""
+    run: int
+    """How many contiguous elements each run has. The depth of the product is `taps * run`."""
+    columns: int
+
+
+def filter_shape(shape: Sequence[int]) -> Sequence[int]:
+    """Return the shape of convolution weights, or raise `ArgumentError` if its rank is not 4."""
+    if len(shape) != 4:
+        raise ArgumentError(f"convolution weights have shape {list(shape)}; give them rank 4")
+    return shape
+
+
+FILTERS_LAST = Format("HWCF", lambda shape: math.prod(filter_shape(shape)))
+"""Convolution weights as the rows of B: by height, width and channel, with a column for each filter."""
+
+
+def matmul_product(call: OpCall, matrix_size: int) -> Product:
+    """Return a call of MatMul as a product. `matrix_size` is how many elements each matrix of B takes."""
+    (a, b, *_), (c,) = call.inputs, call.outputs
+    *b_batch, depth, columns = b.shape if len(b.shape) > 1 else (b.size, 1)
+    a_batches: tuple[int, ...]
+    b_batches: tuple[int, ...]
+    if math.prod(b_batch) == 1:  # then all rows of all of A's matrices are one tall matrix
+        rows, a_batches, b_batches = c.size // columns, (1, 0), (1, 0)
+    else:
+        rows = math.prod(a.shape[-2:-1])
+        batch = c.shape[: max(len(a.shape), len(b.shape)) - 2]
+        a_batches = walk(batch, [step * rows * depth for step in broadcast(a.shape[:-2], len(batch))])
+        b_batches = walk(batch, [step * matrix_size for step in broadcast(b.shape[:-2], len(batch))])
+    return Product(
+        batches=c.size // (rows * columns),
+        a_batches=a_batches,
+        b_batches=b_batches,
+        c_batch_step=rows * columns,
+        bias_batch_step=0,
+        rows=rows,
+        a_rows=(rows, depth),
+        c_row_step=columns,
+        taps=1,
+        a_taps=(1, 0),
+        run=depth,
+        columns=columns,
+    )
+
+
+def conv_product(call: OpCall, x: Operand, y: Operand, matrix_size: int) -> Product:
+    """Return a call of Conv2D as a product, from padded NHWC `x` to NHWC `y`. Each group is one batch."""
+    attrs, groups = call.attrs, call.attrs["groups"]
+    filters, channels, height, width = call.inputs[1].shape
+    per_image, per_line, per_pixel, _ = contiguous(x.shape)
+    (down, across), (tap_down, tap_across) = attrs["strides"], attrs["dilations"]
+    if groups == 1 and tap_across == 1:  # then each line of the window is one run
+        width, channels = 1, width * channels
+    return Product(
+        batches=groups,
+        a_batches=(groups, channels),
+        b_batches=(groups, matrix_size),
+        c_batch_step=filters // groups,
+        bias_batch_step=filters // groups,
+        rows=y.size // filters,
+        a_rows=walk(y.shape[:3], (per_image, down * per_line, across * per_pixel)),
+        c_row_step=filters,
+        taps=height * width,
+        a_taps=walk((height, width), (tap_down * per_line, tap_across * per_pixel)),
+        run=channels,
+        columns=filters // groups,
+    )
+
+
+def _multiply(
+    call: OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: Product
+) -> Tiling:
+    # ReLU leaves unsigned integers as they are, and a kernel would take a large uint64 for negative.
+    activation = "none" if c.dtype.kind == "u" else call.attrs["activation"]
+    buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
+    blocks = block_count(call.device, c.size * product.taps * product.run)
+    return Tiling(block_dim=blocks, args=(*buffers, *product, gemm.ACTIVATIONS.index(activation)))
+
+
+def _tile_matmul(call: OpCall) -> list[Tiling]:
+    (a, b, _, residual), (c,) = call.inputs, call.outputs
+    return [_multiply(call, a, b, residual, c, matmul_product(call, math.prod(b.shape[-2:])))]
+
+
+def _put_filters_last(copier: Copier, call: OpCall, w: Operand, rows: Operand, groups: int) -> list[Tiling]:
+    filters, channels, height, width = w.shape
+    source = replace(w, shape=(groups, filters // groups, channels, height * width))
+    target = replace(rows, shape=(groups, height * width, channels, filters // groups))
+    return copier.copy(call.device, target.shape, permuted(source, (0, 3, 2, 1)), whole(target))
+
+
+def _tile_trans_data(copier: Copier, call: OpCall) -> list[Tiling]:
+    return _put_filters_last(copier, call, call.inputs[0], call.outputs[0], 1)
+
+
+def _tile_conv(copier: Copier, call: OpCall) -> list[Tiling]:
+    (x, w, _, residual), images, groups = call.inputs, ChannelsLast(call, copier), call.attrs["groups"]
+    x, residual = images.input(x, call.attrs["pads"]), residual and images.input(residual)
+    rows = call.workspace(w.size, w.dtype) if w.format is ND else w
+    packing = _put_filters_last(copier, call, w, rows, groups) if w.format is ND else []
+    product = conv_product(call, x, images.output, w.size // groups)
+    return images.around([*packing, _multiply(call, x, rows, residual, images.output, product)])
+
+
+def implementations(access: Access, copier: Copier) -> Iterator[Implementation]:
+    on_floats = {VECTOR_DTYPES: gemm.vector_kernel(access), FLOAT64: gemm.scalar_kernel(is_float=True)}
+    for dtypes, kernel in [*on_floats.items(), (INTEGERS, gemm.scalar_kernel(is_float=False))]:
+        yield Implementation(op_type="MatMul", dtypes=dtypes, kernels={0: kernel}, tiling=_tile_matmul)
+    for dtypes, kernel in on_floats.items():
+        kernels = {0: kernel, FRAME: clear_frame, **copier.kernels}
+        conv = Implementation(
+            op_type="Conv2D", dtypes=dtypes, kernels=kernels, tiling=partial(_tile_conv, copier)
+        )
+        yield from (conv, replace(conv, formats={"w": FILTERS_LAST}, attrs={"groups": 1}))
+    yield Implementation(
+        op_type="TransData",
+        kernels=copier.kernels,
+        tiling=partial(_tile_trans_data, copier),
+        attrs={"format": FILTERS_LAST},
+    )
