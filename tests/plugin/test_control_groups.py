@@ -7,7 +7,6 @@ import pytest
 
 import opdock as od
 from opdock.plugin import cgroups
-from opdock_numba_fast import machine
 
 PHYSICAL_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 NO_V1_LIMIT = "9223372036854771712"
@@ -34,7 +33,6 @@ def live_in(tmp_path, monkeypatch):
             lambda path: proc[str(path)].encode() if str(path) in proc else read_bytes(path),
         )
 
-    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
     monkeypatch.setattr(cgroups, "CGROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     return live_in

@@ -6,7 +6,6 @@ shapes again gives the same launches, so it follows all that a kernel or a tilin
 """
 
 import json
-import os
 import stat
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +20,7 @@ from opdock.operators.keys import NoExactKeyError, exact_key
 from opdock.operators.selection import Choice
 from opdock.operators.tiling import each_choice, tile
 from opdock.plugin import DeviceInfo, Error, FunctionSource, Implementation, TensorSpec
+from opdock.plugin.cache import cache_folder
 from opdock.runtime.context import Context
 
 FORMAT_VERSION = 1
@@ -128,10 +128,7 @@ def _launches_of(call: Call, implementation: Implementation, info: DeviceInfo) -
 
 
 def _path_of(key: str) -> Path:
-    import platformdirs  # only programs whose implementations have choices need it
-
-    folder = os.environ.get("OPDOCK_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("opdock")
-    return Path(folder).expanduser() / "autotune" / f"{key}.txt"
+    return cache_folder() / "autotune" / f"{key}.txt"
 
 
 def _checksum(key: str, body: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """The backend contract: the hook marker, the values that hooks exchange, and the errors."""
 
 from opdock.plugin import sdma
-from opdock.plugin.cgroups import cpu_quota
+from opdock.plugin.cache import KernelCache
 from opdock.plugin.config import Engine, LaunchConfig, ScheduleMode
 from opdock.plugin.devices import (
     API_VERSION,
@@ -26,10 +26,12 @@ from opdock.plugin.hookspecs import hookimpl
 from opdock.plugin.host import (
     HostMemory,
     HostSdma,
+    host_thread_count,
     processes_on_host,
     requested_checks,
     requested_vector_width,
 )
+from opdock.plugin.host_threads import HostThreads
 from opdock.plugin.language_parts import LanguagePart
 from opdock.plugin.launches import (
     FORMULA_FORM,
@@ -60,7 +62,7 @@ from opdock.plugin.operators import (
     Tiling,
 )
 from opdock.plugin.primitives import Arrival, AtomicOp, Primitives, Shortcuts
-from opdock.plugin.processor import native_vector_width
+from opdock.plugin.processor import host_target, native_vector_width
 from opdock.plugin.queues import (
     QUEUE_DEPTH,
     Binder,
@@ -119,8 +121,10 @@ __all__ = [
     "FunctionSource",
     "HostMemory",
     "HostSdma",
+    "HostThreads",
     "Implementation",
     "InlineQueue",
+    "KernelCache",
     "KernelCode",
     "LanguagePart",
     "Launch",
@@ -166,9 +170,10 @@ __all__ = [
     "UnboundLaunch",
     "UnsupportedError",
     "WaitingQueue",
-    "cpu_quota",
     "dtype_of",
     "hookimpl",
+    "host_target",
+    "host_thread_count",
     "kind_of",
     "native_vector_width",
     "processes_on_host",

@@ -1,5 +1,6 @@
 """Ready-made parts for a backend whose device is the host itself."""
 
+import math
 import os
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from opdock.plugin.hookspecs import hookimpl
 from opdock.plugin.operators import ALIGNMENT
 from opdock.plugin.sdma import Rings
 
+MAX_THREADS = 1024
 _CHECKS = "nan", "leaks", "bounds"
 _PAGE = 4096
 """Large buffers start on one. From the heap, an output would often lie just after its input within a page;
@@ -67,6 +69,25 @@ def processes_on_host() -> int:
     """How many processes `opdock spawn` or MPICH started to share this one's cores."""
     value = os.environ.get("OPDOCK_SPAWNED_PES") or os.environ.get("MPI_LOCALNRANKS", "")
     return max(int(value), 1) if value.isdecimal() else 1
+
+
+def host_thread_count() -> int:
+    """Return `OPDOCK_THREADS`, or else this process's share of what its affinity and CPU quota allow.
+
+    Raises:
+        ArgumentError: If the variable is no number in range.
+    """
+    value = os.environ.get("OPDOCK_THREADS", "").strip()
+    if not value:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return max(
+            math.ceil(min(cores, cgroups.cpu_quota(cgroups.CGROUPS), MAX_THREADS)) // processes_on_host(), 1
+        )
+    if not value.isdecimal() or not 1 <= int(value) <= MAX_THREADS:
+        raise ArgumentError(
+            f"OPDOCK_THREADS is {value!r}; set it to a number from 1 to {MAX_THREADS}, or unset it"
+        )
+    return int(value)
 
 
 def requested_vector_width() -> int | None:

@@ -26,6 +26,7 @@ from opdock.plugin import (
     TensorSpec,
 )
 from opdock.plugin.errors import is_interrupt
+from opdock.plugin.host import MAX_THREADS
 from opdock.plugin.modes import checked_deterministic, checked_mode
 from opdock.runtime import process
 from opdock.runtime.context import Context, DeviceBase, FallbackPolicy
@@ -47,8 +48,6 @@ from opdock.runtime.tracing.profiler import Profiler
 from opdock.runtime.tracing.profiles import Profile
 
 T = TypeVar("T")
-
-MAX_THREADS = 1024
 
 
 def open(

@@ -70,7 +70,7 @@ class NumbaFast(plugin.HostMemory, plugin.HostSdma):
         return plugin.DeviceInfo(
             name=machine.processor().name,
             memory_bytes=self.memory_bytes(),
-            cores=machine.thread_count(),
+            cores=plugin.host_thread_count(),
             vector_width=plugin.requested_vector_width() or plugin.native_vector_width(),
             local_memory_bytes=abi.LOCAL_MEMORY_BYTES,
             cache_bytes=machine.cache_bytes() or plugin.DeviceInfo.cache_bytes,

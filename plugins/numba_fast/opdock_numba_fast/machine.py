@@ -1,6 +1,5 @@
 """What this machine has."""
 
-import math
 import os
 import platform
 from functools import cache
@@ -9,10 +8,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from opdock.plugin import ArgumentError, cpu_quota, native_vector_width, processes_on_host
+from opdock.plugin import ArgumentError, native_vector_width
 
-MAX_THREADS = 1024
-CGROUPS = Path("/sys/fs/cgroup")
 IS_LINUX = platform.system() == "Linux"
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _X86_64_V3 = "avx,avx2,bmi,bmi2,cx16,f16c,fma,lzcnt,movbe,popcnt,sahf,sse3,sse4.1,sse4.2,ssse3,xsave"
@@ -64,16 +61,3 @@ def cache_bytes() -> int:
     """Of the last level, or 0 if the system does not say."""
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     return max((int(path.read_text().strip().removesuffix("K")) * 1024 for path in sizes), default=0)
-
-
-def thread_count() -> int:
-    """`OPDOCK_THREADS`, or else this process's share of what the affinity mask and the CPU quota allow."""
-    value = os.environ.get("OPDOCK_THREADS", "").strip()
-    if not value:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return max(math.ceil(min(cores, cpu_quota(CGROUPS), MAX_THREADS)) // processes_on_host(), 1)
-    if not value.isdecimal() or not 1 <= int(value) <= MAX_THREADS:
-        raise ArgumentError(
-            f"OPDOCK_THREADS is {value!r}; set it to a number from 1 to {MAX_THREADS}, or unset it"
-        )
-    return int(value)

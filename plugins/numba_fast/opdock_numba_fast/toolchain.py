@@ -15,7 +15,6 @@ import llvmlite
 
 from opdock import kernels, plugin
 from opdock_numba_fast import abi, linker, machine
-from opdock_numba_fast.cache import cached, is_cached
 from opdock_numba_fast.codegen import objects
 from opdock_numba_fast.codegen.options import Options
 from opdock_numba_fast.requirements import has_numba, require_numba
@@ -26,6 +25,7 @@ LEAST_TEXT_FOR_A_WORKER = 2**14
 """Less assembly than this compiles in about the time that a worker process takes to start."""
 
 _log = logging.getLogger("opdock.compile")
+_CACHE = plugin.KernelCache("numba_fast")
 
 _RUNTIME_PREFIX = f"runtime_abi{abi.RUNTIME_ABI}_"
 _FIRST_RELEASE_RUNTIME = "runtime_3ccfa75c631e8a26"
@@ -69,11 +69,11 @@ class NativeToolchain:
             return objects.object_of(self._llvm_text(functions), self._options.processor)
 
         with linker.lock:
-            return cached(self._key(functions), compile_now)
+            return _CACHE.get(self._key(functions), compile_now)
 
     def compile_ahead(self, binaries: Sequence[Functions]) -> AbstractContextManager[None]:
         """Return a context in which other cores compile the larger of these binaries into the cache."""
-        missing = {key: functions for functions in binaries if not is_cached(key := self._key(functions))}
+        missing = {key: functions for functions in binaries if (key := self._key(functions)) not in _CACHE}
         if not missing or self._cores == 1:
             return nullcontext()
         from opdock_numba_fast import workers
@@ -84,7 +84,7 @@ class NativeToolchain:
                 if len(text := self._llvm_text(functions)) >= LEAST_TEXT_FOR_A_WORKER:
                     _log_compiling(functions)
                     texts[key] = text
-        return workers.compiling(texts, self._options.processor, self._cores)
+        return workers.compiling(_CACHE, texts, self._options.processor, self._cores)
 
     def listings(self) -> Mapping[str, Callable[[Functions], str]]:
         """Return the ways to show a binary as text, by name."""
@@ -138,7 +138,7 @@ def _native_object(what: str, content: object, build: Callable[[Any], bytes]) ->
 
     require_numba(what)
     with linker.lock:
-        return cached(
+        return _CACHE.get(
             _key_of(_digest_of("runtime"), _numba_version(), machine.processor(), content), compile_now
         )
 

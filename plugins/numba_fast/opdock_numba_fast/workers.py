@@ -12,7 +12,8 @@ from pathlib import Path
 
 import llvmlite
 
-from opdock_numba_fast import cache, linker
+from opdock.plugin import KernelCache
+from opdock_numba_fast import linker
 from opdock_numba_fast.codegen import objects
 from opdock_numba_fast.machine import Processor
 
@@ -20,7 +21,9 @@ _log = logging.getLogger("opdock.compile")
 
 
 @contextmanager
-def compiling(texts: Mapping[str, str], processor: Processor, workers: int) -> Iterator[None]:
+def compiling(
+    cache: KernelCache, texts: Mapping[str, str], processor: Processor, workers: int
+) -> Iterator[None]:
     """Compile assembly into the kernel cache, by key, while the `with` block runs, and then wait for that.
 
     This only saves time. Whatever a worker fails to make is compiled in this process once it is needed.
@@ -29,7 +32,7 @@ def compiling(texts: Mapping[str, str], processor: Processor, workers: int) -> I
         try:
             # The longest comes first, so that no core is left with it at the end.
             for key in sorted(texts, key=lambda key: -len(texts[key])):
-                pool.submit(_compile_into_cache, key, texts[key], processor)
+                pool.submit(_compile_into_cache, cache, key, texts[key], processor)
         except RuntimeError as error:
             _log.info("kernels are compiled one by one, since no thread can start (%s)", error)
         try:
@@ -44,9 +47,9 @@ def can_start_workers() -> bool:
     return bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
-def _compile_into_cache(key: str, text: str, processor: Processor) -> None:
+def _compile_into_cache(cache: KernelCache, key: str, text: str, processor: Processor) -> None:
     try:
-        cache.cached(key, partial(_run_worker, text, processor))
+        cache.get(key, partial(_run_worker, text, processor))
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         _log.info("a worker failed, so its kernel is compiled in this process (%s)", error)
 

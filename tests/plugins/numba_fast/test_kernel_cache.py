@@ -14,7 +14,7 @@ import pytest
 import opdock as od
 import support
 from opdock import plugin
-from opdock_numba_fast import cache
+from opdock.plugin import KernelCache, cache
 
 PROGRAM = """
 import sys
@@ -123,7 +123,7 @@ def test_its_folders_are_private_whatever_the_umask(tmp_path, monkeypatch, umask
     tmp_path.chmod(0o755)
     before = os.umask(umask)
     try:
-        cache.cached("key", lambda: b"code")
+        KernelCache("numba_fast").get("key", lambda: b"code")
     finally:
         os.umask(before)
     modes = {path: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
@@ -133,9 +133,9 @@ def test_its_folders_are_private_whatever_the_umask(tmp_path, monkeypatch, umask
 
 
 def test_a_folder_that_others_could_write_is_closed_and_its_objects_are_not_used(project):
-    cache.cached("key", lambda: b"planted")
+    KernelCache("numba_fast").get("key", lambda: b"planted")
     (folder := project / "cache" / "numba_fast").chmod(0o775)
-    assert cache.cached("key", lambda: b"code") == b"code"
+    assert KernelCache("numba_fast").get("key", lambda: b"code") == b"code"
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
@@ -144,7 +144,7 @@ def test_a_process_that_never_finishes_an_entry_holds_up_no_other_for_ever(proje
     (folder := project / "cache" / "numba_fast").mkdir(parents=True)
     with (folder / "key.lock").open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        assert cache.cached("key", lambda: b"code") == b"code"
+        assert KernelCache("numba_fast").get("key", lambda: b"code") == b"code"
 
 
 def test_it_may_be_deleted_during_a_compilation(project):
@@ -152,8 +152,8 @@ def test_it_may_be_deleted_during_a_compilation(project):
         shutil.rmtree(project / "cache")
         return b"code"
 
-    assert cache.cached("key", build) == b"code"
-    assert cache.cached("key", lambda: b"other") == b"code"
+    assert KernelCache("numba_fast").get("key", build) == b"code"
+    assert KernelCache("numba_fast").get("key", lambda: b"other") == b"code"
 
 
 def test_without_numba_the_error_names_the_kernel_and_the_extra(run, monkeypatch):

@@ -1,20 +1,16 @@
-"""The kernel cache: an object file and its checksum for each key. It may be deleted at any time.
+"""Keep compiled kernels on disk: a file and its checksum for each key. They may be deleted at any time.
 
 Whoever can write to it can make this process run their code, so its folders are for their owner alone.
 """
 
 import fcntl
 import hashlib
-import logging
 import os
 import stat
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import platformdirs
 
 LONGEST_WAIT_SECONDS = 30.0
 """How long to wait for another process that is compiling the same object. It may have been suspended."""
@@ -22,55 +18,74 @@ _POLL_SECONDS = 0.01
 _FILE_MODE = 0o644
 """The folder decides who may read, so that its owner can share a cache by opening only that."""
 
-_log = logging.getLogger("opdock")
 _warned_of: set[str] = set()
-_in_memory: dict[tuple[str, str], bytes] = {}
-"""The objects that could not be stored, by the value of `OPDOCK_CACHE_DIR` and their key."""
+_in_memory: dict[tuple[str, str, str], bytes] = {}
+"""The objects that could not be stored, by the value of `OPDOCK_CACHE_DIR`, their backend and their key."""
 
 
-def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    """Return the object that is stored under `key`. One that is missing or damaged is built and stored.
+class KernelCache:
+    """One backend's folder in `OPDOCK_CACHE_DIR`. Several threads and processes may use it at once.
 
-    If the cache cannot be used, a warning says why, and the object is kept in memory.
+    Args:
+        backend: The backend's name, which the folder gets.
     """
-    setting = _folder_setting()
-    if image := _in_memory.get((setting, key)):
-        return image
-    try:
-        path = _private_folder(setting) / f"{key}.o"
-    except (OSError, RuntimeError) as error:  # pathlib raises the latter for the home of an unknown user
-        return _keep_in_memory(setting, key, build(), error)
-    if image := _read(path):
-        return image
-    with _turn_to_build(path):
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    def get(self, key: str, build: Callable[[], bytes]) -> bytes:
+        """Return the object that is stored under a key. One that is missing or damaged is built and stored.
+
+        If the cache cannot be used, a warning says why, and the object is kept in memory.
+
+        Args:
+            key: A hash of all that the object depends on, in letters and digits.
+            build: It makes the object. Whatever it raises is passed on.
+        """
+        setting = _folder_setting()
+        if image := _in_memory.get(place := (setting, self._backend, key)):
+            return image
+        try:
+            path = _private_folder(self._backend) / f"{key}.o"
+        except (OSError, RuntimeError) as error:  # pathlib raises the latter for the home of an unknown user
+            return _keep_in_memory(place, build(), error)
         if image := _read(path):
             return image
-        image = build()
+        with _turn_to_build(path):
+            if image := _read(path):
+                return image
+            image = build()
+            try:
+                _make_private_folders(path.parent)  # the cache may have been deleted meanwhile
+                _write_atomically(path, image)
+                _write_atomically(path.with_suffix(".sha256"), _checksum(key, image))
+            except OSError as error:
+                return _keep_in_memory(place, image, error)
+        return image
+
+    def __contains__(self, key: str) -> bool:
+        """Return whether there is an object for a key, which may yet turn out to be damaged."""
         try:
-            _make_private_folders(path.parent)  # the cache may have been deleted meanwhile
-            _write_atomically(path, image)
-            _write_atomically(path.with_suffix(".sha256"), _checksum(key, image))
-        except OSError as error:
-            return _keep_in_memory(setting, key, image, error)
-    return image
+            is_in_memory = (_folder_setting(), self._backend, key) in _in_memory
+            return is_in_memory or (_private_folder(self._backend) / f"{key}.o").exists()
+        except (OSError, RuntimeError):
+            return False
 
 
-def is_cached(key: str) -> bool:
-    """Return whether there is an object for a key, which may yet turn out to be damaged."""
-    setting = _folder_setting()
-    try:
-        return (setting, key) in _in_memory or (_private_folder(setting) / f"{key}.o").exists()
-    except (OSError, RuntimeError):
-        return False
+def cache_folder() -> Path:
+    """Return the folder that `OPDOCK_CACHE_DIR` names, or else the user's cache folder for opdock."""
+    import platformdirs  # slow to import
+
+    return Path(_folder_setting() or platformdirs.user_cache_dir("opdock")).expanduser()
 
 
 def _folder_setting() -> str:
     return os.environ.get("OPDOCK_CACHE_DIR", "").strip()
 
 
-def _private_folder(setting: str) -> Path:
+def _private_folder(backend: str) -> Path:
     """Return the folder of the objects, which is made if it is missing, and closed if others can write it."""
-    folder = Path(setting or platformdirs.user_cache_dir("opdock")).expanduser() / "numba_fast"
+    folder = cache_folder() / backend
     _make_private_folders(folder)
     if folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         try:
@@ -121,11 +136,13 @@ def _try_to_lock(descriptor: int) -> bool:
     return True
 
 
-def _keep_in_memory(setting: str, key: str, image: bytes, error: Exception) -> bytes:
-    _in_memory[setting, key] = image
-    if setting not in _warned_of:
+def _keep_in_memory(place: tuple[str, str, str], image: bytes, error: Exception) -> bytes:
+    _in_memory[place] = image
+    if (setting := place[0]) not in _warned_of:
+        import logging  # slow to import, and seldom needed
+
         _warned_of.add(setting)
-        _log.warning(
+        logging.getLogger("opdock").warning(
             "kernels will be compiled on every run, since the kernel cache %scannot be used (%s); "
             "set OPDOCK_CACHE_DIR to a writable folder",
             f"{setting!r} " if setting else "",
@@ -148,6 +165,8 @@ def _checksum(key: str, image: bytes) -> bytes:
 
 
 def _write_atomically(path: Path, content: bytes) -> None:
+    import tempfile  # slow to import
+
     descriptor, name = tempfile.mkstemp(".tmp", path.stem, path.parent)
     draft = Path(name)
     try:

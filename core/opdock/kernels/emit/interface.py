@@ -1,0 +1,42 @@
+"""Describe the entry points of a source to the backend that launches them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opdock.plugin import LaunchError
+
+SHOWN_INTEGERS = 4
+"""How many integers a failing block reports beside the number of its failure."""
+
+
+class Failure(NamedTuple):
+    """One way in which a kernel can fail. A source holds only its number, so its text is never code."""
+
+    message: Sequence[str]
+    """The pieces of its text. An integer is shown between each two."""
+    location: str
+
+
+class Entry(NamedTuple):
+    """What a launch of one entry point must know."""
+
+    threads: int
+    """How many threads must run each block."""
+    uses_local_memory: bool
+    failures: Sequence[Failure]
+    """The first has the number 1."""
+
+    def error(self, failure: int, block: int, shown: Sequence[int]) -> LaunchError:
+        """Return the error for what a block has reported.
+
+        Args:
+            failure: The number of the failure.
+            block: The block's index.
+            shown: The four integers that came with the number.
+
+        Returns:
+            The error, with the kernel's message and line.
+        """
+        (first, *others), location = self.failures[failure - 1]
+        text = first + "".join(f"{value}{piece}" for value, piece in zip(shown, others, strict=False))
+        return LaunchError(f"{text}\n  in block {block}, at {location}")
