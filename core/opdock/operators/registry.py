@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opdock.kernels import ShapeKind
+from opdock.library.elementwise import chains
 from opdock.operators.calls import Call, Mismatch, Verdict
 from opdock.operators.definition import Definition
 from opdock.operators.on_copies import OnCopies
 from opdock.operators.op_types import OP_TYPES
-from opdock.operators.selection import Candidates, Choice
-from opdock.plugin import ND, Format, Implementation, KernelCode, Launchable
+from opdock.operators.selection import Candidates, Choice, by_mode, preferred_modes
+from opdock.plugin import ND, Format, Implementation, KernelCode, Launchable, OpImplMode
 from opdock.runtime.device import Device
 from opdock.runtime.support.call_sites import warn_of_fallback
 
@@ -99,6 +100,8 @@ class Registry:
         for package in self._packages:
             if choice := package.choice_for(call):
                 return choice._replace(prebuilt=shared)
+        if fused := self._fused(call):
+            return Choice(fused, shared, source=fused, is_backends=True)
         implementation = self._backends(definition).choose(call)
         if not implementation:
             return None
@@ -109,6 +112,18 @@ class Registry:
                 frozen, shared, source=implementation, is_backends=True
             )
         return self._backends_choices[implementation]
+
+    def _fused(self, call: Call) -> Implementation | None:
+        """Return the library's implementation of a call of the fused operator, and None for any other."""
+        if not self._fuses(call.definition):
+            return None
+        from opdock.library.elementwise.fusion import fused_implementation  # slow to import
+
+        dtypes = tuple(spec.dtype.name for spec in call.inputs if spec)
+        return fused_implementation(call.attrs["chain"], dtypes, self._info)
+
+    def _fuses(self, definition: Definition) -> bool:
+        return definition.op_type == chains.OP_TYPE and bool(self._library)
 
     def _users_choice(self, call: Call, implementation: Implementation) -> Choice:
         """Return the user's implementation, with a package's binary if that was built from its kernels."""
@@ -134,7 +149,9 @@ class Registry:
         if definition.knows_shapes_beforehand:
             verdicts += (verdict for package in self._packages for verdict in package.verdicts(call))
         if definition.knows_shapes_beforehand or _may_have_kernels(call):
-            verdicts += self._backends(definition).verdicts(call)
+            fused = self._fused(call)
+            candidates = Candidates(f"{self._backend}'s", [fused]) if fused else self._backends(definition)
+            verdicts += candidates.verdicts(call)
         first = next((verdict for verdict in verdicts if verdict.is_chosen), None)
         return [verdict._replace(is_chosen=verdict is first) for verdict in verdicts]
 
@@ -153,8 +170,16 @@ class Registry:
 
     def has_kernel(self, definition: Definition, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
         """Return whether calls with this first input and these attributes can run with no fallback."""
-        is_served = self.has_formulas or self.is_overridden(definition, dtype)
+        is_served = self.has_formulas or self._fuses(definition) or self.is_overridden(definition, dtype)
         return is_served or bool(self._backends(definition).serving(dtype, attrs))
+
+    def is_served_by_library(
+        self, definition: Definition, dtype: np.dtype[Any], attrs: Mapping[str, Any], mode: OpImplMode
+    ) -> bool:
+        """Return whether, of the backend's implementations, the library's is chosen for such calls."""
+        return (
+            by_mode(self._backends(definition).serving(dtype, attrs), preferred_modes(mode)) in self._library
+        )
 
     def preferred_formats(
         self, definition: Definition, name: str, dtype: np.dtype[Any], attrs: Mapping[str, Any]

@@ -7,6 +7,7 @@ from opdock.graph.passes.activations import match_activations
 from opdock.graph.passes.attention import choose_attention_layouts, match_attention
 from opdock.graph.passes.caches import copy_appended_rows, update_caches_in_place
 from opdock.graph.passes.duplicates import drop_identities, merge_duplicates
+from opdock.graph.passes.elementwise import fuse_elementwise
 from opdock.graph.passes.epilogues import fuse_epilogues
 from opdock.graph.passes.layouts import assign_image_layouts, simplify_transposes
 from opdock.graph.passes.normalisations import match_normalisations
@@ -35,6 +36,7 @@ PASSES: tuple[Pass, ...] = (
     simplify_transposes,
     narrow_exact_tables,
     merge_duplicates,
+    fuse_elementwise,  # late, since no pattern looks inside a fused node
     copy_appended_rows,
 )
 FORMULA_PASSES: tuple[Pass, ...] = (protect_overrides, widen_attention, widen_sums_of_squares)

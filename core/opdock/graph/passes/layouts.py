@@ -8,19 +8,13 @@ from typing import Any
 
 from opdock import ops
 from opdock.graph.ir.building import reshape, transposed
+from opdock.graph.ir.fused import ELEMENTWISE
 from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.passes.rewriting import Rule, Uses, altered, rewritten
 from opdock.graph.passes.target import Target
 from opdock.operators.operator import Operator
-from opdock.ops import activations, elementwise, functions
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-_ELEMENTWISE = {
-    op
-    for module in (activations, elementwise, functions)
-    for op in vars(module).values()
-    if isinstance(op, Operator)
-}
 _SLIDING = ops.conv2d, ops.max_pool2d, ops.avg_pool2d
 _BY_AXES = ops.concat, ops.batch_norm, ops.reduce_mean, ops.reduce_sum, ops.reduce_max, ops.pad, ops.resize
 
@@ -38,7 +32,7 @@ def assign_image_layouts(graph: Graph, target: Target) -> Graph:
 
     if not any(value.op in _SLIDING for value in graph.computed):
         return graph
-    rules: dict[Operator, list[Rule]] = {op: [_sink] for op in (*_ELEMENTWISE, *_BY_AXES)}
+    rules: dict[Operator, list[Rule]] = {op: [_sink] for op in (*ELEMENTWISE, *_BY_AXES)}
     return rewritten(graph, rules | {op: [slide] for op in _SLIDING})
 
 
@@ -63,7 +57,7 @@ def _attributes_in_nhwc(value: Value) -> dict[str, Any] | None:
     if value.op in (ops.pad, ops.resize):
         by_axis = ("before", "after") if value.op is ops.pad else ("shape", "scales")
         return {name: attrs[name] and [attrs[name][axis] for axis in TO_NHWC] for name in by_axis}
-    return {} if value.op in _ELEMENTWISE else None
+    return {} if value.op in ELEMENTWISE else None
 
 
 def _sink(value: Value, uses: Uses) -> Value | None:

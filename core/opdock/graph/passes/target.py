@@ -22,5 +22,8 @@ class Target(Protocol):
     def has_kernel(self, op: Operator, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
         """Return whether a call with this first input and these attributes runs with no fallback."""
 
+    def is_served_by_library(self, op: Operator, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
+        """Return whether such a call runs the portable library's kernel, and not one of the backend's own."""
+
     def is_exact_in_bfloat16(self, constant: Value) -> bool:
         """Return whether a constant is float32, and bfloat16 holds each of its elements bit for bit."""

@@ -79,6 +79,11 @@ class DeviceCompiler:
         self._revisions.setdefault(op, op._definition.revision)
         return self._registry.has_kernel(op._definition, dtype, attrs)
 
+    def is_served_by_library(self, op: Operator, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
+        return self._registry.is_served_by_library(
+            op._definition, dtype, attrs, self.planner.device.impl_mode
+        )
+
     def is_exact_in_bfloat16(self, constant: Value) -> bool:
         return self.weights.is_exact_in_bfloat16(constant)
 
@@ -120,6 +125,9 @@ class FormulaCompiler:
 
     def has_kernel(self, op: Operator, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
         return True
+
+    def is_served_by_library(self, op: Operator, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
+        return False
 
     def is_exact_in_bfloat16(self, constant: Value) -> bool:
         return False

@@ -1,0 +1,225 @@
+"""Compose one kernel for a chain of elementwise operators, from the functions that their plain kernels use.
+
+A block takes its share of the output in strips, and each strip goes through stages. A stage is one loop.
+Neighbouring steps on float32 vectors share one, and keep their values in registers. Any other value passes
+through a strip of local memory in its own dtype, so it is rounded just as it would be between two kernels.
+An input that broadcasts is first laid out in such a strip.
+
+A kernel has a parameter for each input, so it is written as Python text, which holds only names made here.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from opdock.kernels import Block, In, InOut, Out
+from opdock.library.access import access_for, should_stream
+from opdock.library.dtypes import VECTOR_DTYPES, Function
+from opdock.library.elementwise.binary import BINARY_FUNCTIONS, root, square
+from opdock.library.elementwise.casts import CASTS, cast_key
+from opdock.library.elementwise.chains import BROADCAST, OP_TYPE, SCALAR, WHOLE, Step, steps_of
+from opdock.library.elementwise.maps import AHEAD, AT_ONCE
+from opdock.library.elementwise.unary import UNARY_FUNCTIONS
+from opdock.library.launches import block_count, named
+from opdock.library.strides import broadcast, merged, next_rows, offset_of, walk_of
+from opdock.plugin import ALIGNMENT, DeviceInfo, Implementation, OpCall, Tiling, dtype_of
+
+LONGEST_STRIP = 2048
+STRIP_BYTES = 2**14
+"""All strips together are at most this large, so that they stay in the first-level cache."""
+SHOWN_STEPS = 4
+"""A kernel is named after so many of its steps."""
+
+_POWERS: dict[tuple[float, ...], Function] = {(2.0,): square, (0.5,): root}
+
+
+class _Computation(NamedTuple):
+    step: Step
+    compute: Function
+    is_on_vectors: bool
+
+
+@lru_cache(maxsize=256)
+def fused_implementation(chain: str, input_dtypes: tuple[str, ...], device: DeviceInfo) -> Implementation:
+    """Return the implementation of a chain, for inputs of these dtypes."""
+    steps = steps_of(chain)
+    inputs = sorted(
+        {name for step in steps for name in step.operands} - {step.name for step in steps}, key=_number
+    )
+    dtypes = dict(zip(inputs, input_dtypes, strict=True)) | {step.name: step.dtype for step in steps}
+    stages = _stages([_computation(step, dtypes[step.operands[0]]) for step in steps])
+    writer = _KernelWriter(inputs, stages)
+
+    element_bytes = sum(dtype_of(dtypes[name]).itemsize for name in writer.in_strips)
+    room = min(STRIP_BYTES, device.local_memory_bytes - ALIGNMENT * len(writer.in_strips))
+    capacity = max(min(LONGEST_STRIP, room // max(element_bytes, 1)), 1)
+    capacity -= capacity % (AT_ONCE * device.vector_width) * (capacity > AT_ONCE * device.vector_width)
+
+    names: dict[str, Any] = {"Block": Block, "In": In, "Out": Out, "lay_out": _lay_out, "CAPACITY": capacity}
+    names |= access_for(device)._asdict() | {
+        f"{name}_dtype": dtype_of(dtypes[name]) for name in writer.in_strips
+    }
+    for step, compute, _ in (each for stage in stages for each in stage):
+        names[f"{step.name}_of"] = compute
+        names |= {f"{step.name}_attribute{number}": value for number, value in enumerate(step.attributes)}
+    exec(compile("\n".join(writer.lines()), "<fused elementwise operators>", "exec"), names)
+    kernel = named(
+        "_".join(["fused", *(step.op_type.lower() for step in steps[:SHOWN_STEPS])]), names["fused"]
+    )
+    tiling = partial(_tile, inputs, capacity)
+    return Implementation(op_type=OP_TYPE, kernels={0: kernel}, tiling=tiling, traceable=True)
+
+
+def _number(name: str) -> int:
+    return int(name[1:])
+
+
+def _computation(step: Step, dtype: str) -> _Computation:
+    """Return a step with its function, for a first operand of this dtype."""
+    if step.op_type == "Where":
+        return _Computation(step, lambda condition, a, b: a if condition else b, False)
+    if step.op_type == "Cast":
+        if dtype in VECTOR_DTYPES and step.dtype in VECTOR_DTYPES:
+            return _Computation(step, lambda x: x, True)  # its load widens, and its store rounds
+        conversions = next(each for dtypes, each in CASTS.items() if dtype in dtypes)
+        return _Computation(step, conversions[cast_key(dtype_of(dtype), dtype_of(step.dtype))], False)
+    if step.op_type == "Pow":
+        power, step = _POWERS.get(step.attributes), step._replace(attributes=())
+        if power and dtype in VECTOR_DTYPES:
+            return _Computation(step, power, True)
+    functions = (each for each in (*UNARY_FUNCTIONS, *BINARY_FUNCTIONS) if each.op_type == step.op_type)
+    function = next(each for each in functions if dtype in each.dtypes)
+    return _Computation(step, function.compute, function.is_on_vectors)
+
+
+def _stages(computations: Sequence[_Computation]) -> list[list[_Computation]]:
+    stages: list[list[_Computation]] = []
+    for each in computations:
+        last = stages[-1] if stages else []
+        unrounded = {step.name for step, _, _ in last if step.dtype != "float32"}
+        if last and last[0].is_on_vectors and each.is_on_vectors and unrounded.isdisjoint(each.step.operands):
+            last.append(each)
+        else:
+            stages.append([each])
+    return stages
+
+
+class _KernelWriter:
+    """Writes the function `fused`. Its `i` counts within the strip, which starts at element `at`."""
+
+    def __init__(self, inputs: Sequence[str], stages: Sequence[Sequence[_Computation]]) -> None:
+        self._inputs = inputs
+        self._stages = stages
+        self._output = stages[-1][-1].step.name
+        read = dict.fromkeys(name for stage in stages for name in _read_by(stage))
+        self.in_strips = [name for name in read if name[0] not in (WHOLE, SCALAR)]
+        """The inputs and steps that pass through local memory."""
+
+    def lines(self) -> Iterator[str]:
+        broadcasting = [name for name in self._inputs if name[0] == BROADCAST]
+        buffers = "".join(f"{name}: In, " for name in self._inputs)
+        layouts = "".join(
+            f", {name}_rows: In, {name}_length: int, {name}_step: int, {name}_varies: int"
+            for name in broadcasting
+        )
+        yield f"def fused(block: Block, {buffers}y: Out, strip: int, streams: int{layouts}) -> None:"
+        yield "    width = block.width"
+        yield "    share = block.range(y.size, width)"
+        yield from (f"    {name}_strip = block.local(CAPACITY, {name}_dtype)" for name in self.in_strips)
+        yield from (f"    {name}_value = {name}[0]" for name in self._inputs if name[0] == SCALAR)
+        yield "    for at in range(share.start, share.stop, strip):"
+        yield "        count = min(strip, share.stop - at)"
+        for name in broadcasting:
+            yield f"        if {name}_varies or at == share.start:"
+            layout = f"{name}_rows, {name}_length, {name}_step"
+            yield f"            lay_out(block, {name}, {layout}, at, count, {name}_strip)"
+        for stage in self._stages:
+            loops = self._on_vectors(stage) if stage[0].is_on_vectors else self._on_scalars(stage[0].step)
+            yield from (f"        {line}" for line in loops)
+
+    def _on_scalars(self, step: Step) -> Iterator[str]:
+        elements = {
+            name: f"{name}_value" if name[0] == SCALAR else "{}[{}]".format(*self._place(name))
+            for name in step.operands
+        }
+        yield "for i in block.parallel(range(count)):"
+        yield "    {}[{}] = {}".format(*self._place(step.name), _call(step, elements))
+
+    def _on_vectors(self, stage: Sequence[_Computation]) -> Iterator[str]:
+        yield f"whole = count - count % ({AT_ONCE} * width)"
+        yield f"for i in range(0, whole, {AT_ONCE} * width):"
+        yield from (f"    {name}.prefetch(at + i + {AHEAD})" for name in _read_by(stage) if name[0] == WHOLE)
+        yield from (f"    {line}" for line in self._vector_steps(stage, AT_ONCE, "width"))
+        yield "for i in range(whole, count, width):"
+        yield from (f"    {line}" for line in self._vector_steps(stage, 1, "count - i"))
+
+    def _vector_steps(self, stage: Sequence[_Computation], vectors: int, lanes: str) -> Iterator[str]:
+        """Do each step for several vectors before the next, so that the processor can overlap them."""
+        loaded: set[str] = set()
+        for step, _, _ in stage:
+            for name in sorted({*step.operands} & {*_read_by(stage)} - loaded):
+                loaded.add(name)
+                buffer, index = self._place(name)
+                for n in range(vectors):
+                    loading = f"load({buffer}, {index} + {n} * width, {lanes})"
+                    yield f"{name}_{n} = {f'block.splat({name}_value)' if name[0] == SCALAR else loading}"
+            for n in range(vectors):
+                yield f"{step.name}_{n} = {_call(step, {name: f'{name}_{n}' for name in step.operands})}"
+            buffer, index = self._place(step.name)
+            for n in range(vectors if step.name in (*self.in_strips, self._output) else 0):
+                arguments = f"block, {buffer}, {index} + {n} * width, {step.name}_{n}"
+                streams = step.name == self._output and lanes == "width"
+                yield f"put({arguments}, streams)" if streams else f"store({arguments}, {lanes})"
+
+    def _place(self, name: str) -> tuple[str, str]:
+        """Return the buffer that holds a value, and the index of its element `i`."""
+        if name in self.in_strips:
+            return f"{name}_strip", "i"
+        return "y" if name == self._output else name, "at + i"
+
+
+def _read_by(stage: Sequence[_Computation]) -> list[str]:
+    """Return the values that a stage takes from memory."""
+    own = {step.name for step, _, _ in stage}
+    return [*dict.fromkeys(name for step, _, _ in stage for name in step.operands if name not in own)]
+
+
+def _call(step: Step, spellings: Mapping[str, str]) -> str:
+    attributes = (f"{step.name}_attribute{number}" for number in range(len(step.attributes)))
+    return f"{step.name}_of({', '.join([*(spellings[name] for name in step.operands), *attributes])})"
+
+
+def _lay_out(
+    block: Block, x: In, rows: In, row_length: int, step: int, start: int, count: int, strip: InOut
+) -> None:
+    """Copy the elements of an input that `count` outputs from `start` on use. `step` is 0 or 1."""
+    done = 0
+    while done < count:
+        row, column, length, alike = next_rows(start + done, start + count, row_length, rows, rows)
+        at, row_step = offset_of(row, rows) + column * step, rows[1]
+        for _ in range(alike):
+            if step:
+                for i in block.parallel(range(length)):
+                    strip[done + i] = x[at + i]
+            else:
+                element = x[at]
+                for i in block.parallel(range(length)):
+                    strip[done + i] = element
+            at, done = at + row_step, done + length
+
+
+def _tile(inputs: Sequence[str], capacity: int, call: OpCall) -> list[Tiling]:
+    (y,), layouts, periods = call.outputs, [], []
+    for name, x in zip(inputs, call.inputs, strict=True):
+        if name[0] == BROADCAST:
+            axes = merged(y.shape, broadcast(x.shape, len(y.shape))) or [(1, 0)]
+            *rows, (length, step) = axes
+            layouts.append((walk_of(rows, 0), length, step))
+            periods.append(y.size if axes[0][1] else y.size // axes[0][0])
+    # If a strip holds whole periods of an input that repeats, such as a bias, that is laid out only once.
+    period = next((each for each in periods if each <= capacity), 1)
+    strip = capacity - capacity % period
+    args = [*call.inputs, y, strip, should_stream(call.device, y)]
+    for layout, each in zip(layouts, periods, strict=True):
+        args += *layout, strip % each
+    return [Tiling(block_dim=block_count(call.device, y.size), args=args)]
