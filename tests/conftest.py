@@ -69,6 +69,7 @@ def environment(request, tmp_path_factory):
             )
         },
         opencl="opdock_opencl",
+        my_backend="opdock.cli.scaffold.cc_backend:backend",
     )
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("OPDOCK_")]:
@@ -76,9 +77,7 @@ def environment(request, tmp_path_factory):
         patch.setenv("OPDOCK_CACHE_DIR", str(request.config.cache.mkdir("kernels")))
         patch.setenv(
             "PYTHONPATH",
-            os.pathsep.join(
-                [str(site), *(str(support.ROOT / each) for each in ("tests", "examples/opencl_backend"))]
-            ),
+            os.pathsep.join([str(site), *(str(support.ROOT / each) for each in ("tests", "plugins/opencl"))]),
         )
         patch.setattr(sys, "path", [*sys.path, str(site)])
         yield

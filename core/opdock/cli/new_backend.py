@@ -1,5 +1,6 @@
 """`opdock new-backend`."""
 
+import enum
 import os
 import re
 import tempfile
@@ -28,7 +29,7 @@ requires-python = ">=3.11"
 dependencies = ["numpy"]
 
 [project.entry-points."opdock.backends"]
-my_backend = "opdock_my_backend"
+my_backend = "opdock_my_backend{entry_point}"
 
 [tool.hatch.build.targets.wheel]
 packages = ["opdock_my_backend"]
@@ -48,7 +49,21 @@ _KNOWN = """\
 """
 
 
-def new_backend(name: Annotated[str, typer.Argument(help="Letters, digits and underscores.")]) -> None:
+class Compiler(enum.StrEnum):
+    """The compilers that a new backend can be written for."""
+
+    CC = "cc"
+
+
+def new_backend(
+    name: Annotated[str, typer.Argument(help="Letters, digits and underscores.")],
+    compiler: Annotated[
+        Compiler | None,
+        typer.Option(
+            help="With cc, it compiles kernels as C, and so has every operator. Otherwise it has one."
+        ),
+    ] = None,
+) -> None:
     """Write ./NAME, an installable backend that already works."""
     plain, folder = backends.normalised(name), Path(name.strip())
     if not re.fullmatch(r"[a-z]([a-z0-9_]{0,38}[a-z0-9])?", plain):
@@ -60,10 +75,11 @@ def new_backend(name: Annotated[str, typer.Argument(help="Letters, digits and un
         raise ArgumentError(f"the name {plain!r} is taken by an installed package; choose another")
     if os.path.lexists(folder):
         raise ArgumentError(f"{folder} exists already; choose another name, or work in another folder")
+    scaffold, entry_point = ("cc_backend.py", ":backend") if compiler else ("backend.py", "")
     files = {
-        "pyproject.toml": _PROJECT,
+        "pyproject.toml": _PROJECT.format(entry_point=entry_point),
         f"opdock_{plain}/__init__.py": resources.files("opdock.cli.scaffold")
-        .joinpath("backend.py")
+        .joinpath(scaffold)
         .read_text("utf-8"),
         "tests/test_conformance.py": _TEST,
         "tests/known_failures.txt": _KNOWN,
