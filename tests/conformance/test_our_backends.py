@@ -56,5 +56,6 @@ test_tuned_under_the_checker_at_16 = at_width(16, "small_tuned", "bfloat16", **I
 test_library_under_the_checker = at_width(4, "small_library", "float64", "int32", "float16", **INTERPRETED)
 test_library_on_ascend_vector = slow(profile("ascend_vector")(suite("small_library", **ON_A_PROFILE)))
 test_library_on_a_gpu = slow(profile("gpu,local_memory_bytes=2048")(suite("small_library", **ON_A_PROFILE)))
+test_the_c_scaffold = pytest.mark.extras(suite("my_backend", seed=2, examples=12, **COMPILED))
 test_opaque = slow(suite("opaque", dtypes=["float32"], examples=12, max_elements=100))
 test_bare = slow(suite("bare"))

@@ -11,19 +11,13 @@ from opdock import ops
 from opdock.operators.operator import converted
 from opdock.operators.planner import Planner
 from opdock.operators.registry import registry_of
-from opdock.ops import activations, elementwise, functions
 from opdock.plugin import dtype_of
 from opdock_numba_fast import tuned
 from opdock_numba_fast.tuned import copies
 from support import assert_close
 from support.backends import shrink_constants
+from support.operator_calls import arrays_for, calls
 
-ELEMENTWISE = [
-    op
-    for module in (activations, elementwise, functions)
-    for op in vars(module).values()
-    if isinstance(op, od.Operator)
-]
 DTYPES = (
     "float32",
     "bfloat16",
@@ -39,86 +33,6 @@ DTYPES = (
     "bool",
 )
 PACKED_INPUTS = {ops.matmul: "b", ops.conv2d: "w"}
-WINDOW = {"window": (2, 2), "strides": (2, 1), "pads": (1, 0, 1, 1)}
-
-
-def calls(width):
-    """Shapes stand for arrays of the dtype under test. They straddle vectors, tiles and blocks."""
-    odd, wide = width + 3, 4 * width + 1
-    for op in ELEMENTWISE:
-        if len(op._definition.input_names) == 2:
-            yield from (
-                (op, pair, {}) for pair in [((3, odd), (3, odd)), ((3, 1), (3, odd)), ((3, odd), (3, 1))]
-            )
-            yield from ((op, [(odd * 2, 3), (3,)][::step], {}) for step in (1, -1))
-        elif op not in (ops.cast, ops.where):
-            yield op, [(5, odd)], {}
-    yield from ((ops.cast, [(odd,)], {"dtype": dtype}) for dtype in ("f8", "f4", "f2", "i2", "u8", "?"))
-    for pair in itertools.product([(3, 1), (3, odd)], repeat=2):
-        yield ops.where, [np.arange(odd) % 3 == 0, *pair], {}
-    for op in (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min, ops.reduce_prod):
-        yield from (
-            (op, [shape], {"axes": axes})
-            for shape, axes in [
-                ((17, 5), [1]),
-                ((17, 6), [1]),
-                ((7, odd), [0]),
-                ((2, 3, odd), [1]),
-                ((wide + 32,), None),
-            ]
-        )
-    yield from ((ops.softmax, [shape], {"axis": 1}) for shape in [(3, wide), (odd, 5), (1, 4, wide)])
-    yield ops.nonzero, [(3, odd)], {}
-    yield ops.layer_norm, [(3, odd), (odd,), (odd,)], {}
-    yield ops.rms_norm, [(3, odd), (odd,)], {}
-    yield from ((ops.batch_norm, [(2, 3, pixels), *[(3,)] * 4], {}) for pixels in (1, odd))
-    yield ops.lrn, [(2, 3, odd)], {"size": 3}
-    for op, axis in itertools.product((ops.argmax, ops.argmin, ops.cumsum), (0, 1)):
-        yield op, [(3, odd)], {"axis": axis}
-    yield from ((op, [(3, odd)], {"last": True}) for op in (ops.argmax, ops.argmin))
-    yield from ((ops.top_k, [(3, odd)], {"k": 4, "largest": largest}) for largest in (True, False))
-    yield ops.split, [(odd, 4)], {"sizes": (1, 3), "axis": 1}
-    yield from ((ops.expand, [shape], {"shape": (5, odd)}) for shape in [(5, 1), (odd,)])
-    yield ops.pad, [(3, odd)], {"before": (1, 2), "after": (0, 1)}
-    for mode, before in itertools.product(("reflect", "edge", "wrap"), [(0, 2), (2, 0), (0, 0)]):
-        yield ops.pad, [(3, odd)], {"before": before, "after": (0, 0), "mode": mode}
-    for mode, shape in itertools.product(("nearest", "linear", "cubic"), [(3, 5), (5, odd), (3, odd)]):
-        yield ops.resize, [(3, odd)], {"shape": shape, "mode": mode}
-    places = np.array([[2, -1], [0, 1]])
-    yield ops.gather_elements, [(3, odd), places], {}
-    yield from ((ops.gather_nd, [shape, places], {}) for shape in [(3, odd), (3, 2, odd)])
-    for reduction in ("none", "add", "mul", "max", "min"):
-        yield ops.scatter_elements, [(3, odd), places, (2, 2)], {"reduction": reduction}
-        yield ops.scatter_nd, [(3, 2, odd), places, (2, odd)], {"reduction": reduction}
-    yield ops.matmul, [(3, odd), (odd,)], {}
-    for queries, depth, keys in [(odd, 5, odd), (1, odd, odd)]:
-        yield ops.attention, [(1, 2, queries, depth), *[(1, 1, keys, depth)] * 2, (keys,)], {"causal": True}
-    yield from (
-        (ops.rotary_embedding, [(3, 7), (3, 3), (3, 3)], {"interleaved": each}) for each in (False, True)
-    )
-    for op, attrs in [(ops.transpose, {"perm": (1, 0, 2)}), (ops.transpose, {"perm": (0, 2, 1)})]:
-        yield from ((op, [(2, rows, odd)], attrs) for rows in (3, 5))
-    yield from (
-        (ops.slice, [(3, odd)], {"starts": (1, 1), "stops": (3, odd), "steps": (1, step)}) for step in (1, 2)
-    )
-    yield from ((ops.concat, [(odd, columns), (odd, 1)], {"axis": 1}) for columns in (1, 3))
-    yield from ((ops.gather, [shape, np.array([2, -1, 0])], {}) for shape in [(3, odd), (3,)])
-    yield from (
-        (ops.matmul, [(rows, 7), (7, wide), (wide,)], {"activation": each})
-        for rows, each in [(26, "gelu"), (7, "relu"), (1, "relu")]
-    )
-    yield from ((ops.conv2d, [(1, channels, 3, 3), (2, channels, 3, 3)], {}) for channels in (2, 5))
-    yield ops.conv2d, [(1, 3, 2, 2), (1, 3, 1, 1)], {}  # weights that packing leaves in their order
-    yield from ((op, [(1, 5, 3, 3)], WINDOW) for op in (ops.max_pool2d, ops.avg_pool2d))
-    for layout, shape in [("NCHW", (1, 3, 5, 4)), ("NCHW", (1, 3, 1, 1)), ("NHWC", (1, 5, 4, 3))]:
-        yield ops.conv2d, [shape, (5, 3, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1)}
-        yield (
-            ops.conv2d,
-            [shape, (5, 3, 3, 3)],
-            {"layout": layout, "pads": (0, 1, 1, 1) if 4 in shape else (1,) * 4},
-        )
-        yield ops.conv2d, [shape, (3, 1, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1), "groups": 3}
-        yield from ((op, [shape], WINDOW | {"layout": layout}) for op in (ops.max_pool2d, ops.avg_pool2d))
 
 
 def plans(dev, op, arrays, attrs, modes):
@@ -155,9 +69,7 @@ def test_every_tiling_key(backend, profile, monkeypatch):
     with od.open(backend, fallback="error") as dev:
         for dtype in map(dtype_of, DTYPES):
             for op, shapes, attrs in calls(width):
-                arrays = [
-                    s if isinstance(s, np.ndarray) else random.uniform(1, 3, s).astype(dtype) for s in shapes
-                ]
+                arrays = arrays_for(shapes, dtype, random)
                 if op in PACKED_INPUTS and dtype == np.float32:
                     arrays[1] = arrays[1].astype(dtype_of("bfloat16")).astype(dtype)
                 try:

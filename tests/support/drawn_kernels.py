@@ -5,6 +5,7 @@ Nothing shows the sign or the payload of a NaN. Some kernels have one value of a
 """
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from opdock import lang
 
 SIZE = 96
 """The buffers have this many elements, as 8 rows of 12, so a vector fits at any index below 32."""
+SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, 0.5, 2.5, -1.0, 4e9, 1e6]
 
 
 class Pair(NamedTuple):
@@ -246,12 +248,16 @@ STATEMENTS = [
         "put(block, y, value={f}, at=5)",
     ),
     *("z.scatter(8, {w} & 7, {w} >> 20)", "assert {b} or {b} or {b}, 'drawn'"),
+    "for j in block.parallel(range(i0, 1, -2)): put(block, y, j + 20, y[j + 20] + f0)",
+    "for j in block.parallel(range({i} % 14)): z[j] += 60 // (j - i0)",
 ]
 HEADERS = [
     *("if {b}:", "if {n}:", "for i0 in range({i} % 4):", "for i1 in reversed(range({i} % 9, -2, -3)):"),
     *("for n0 in MIXED:", "for i0 in x.shape:", "for i1 in block.range({i} % 7, 2):"),
     "while (fuel := fuel - 1) > 0 and {b}:",
 ]
+LIBRARY_MATH = re.compile(r"math\.(exp|log|sin|cos|tanh|erf|pow)|\{f\} \*\* \{")
+"""These forms call the C library, whose last bits differ between devices."""
 START = """\
 def drawn(block: od.Block, x: od.In, h: od.In, k: od.In, q: od.In, y: od.InOut, z: od.InOut, out: od.Out,
           n: int, s: float = 0.25, *, flag: bool = True):
@@ -272,7 +278,11 @@ END = """
 
 
 class _Writer:
-    def __init__(self, random, has_a_mistake):
+    def __init__(self, random, has_a_mistake, has_library_math):
+        self._forms = {
+            kind: [form for form in forms if has_library_math or not LIBRARY_MATH.search(form)]
+            for kind, forms in FORMS.items()
+        }
         self._random = random
         self._mistakes_left = int(has_a_mistake)
 
@@ -288,7 +298,7 @@ class _Writer:
             return random.choice(["x", "None", "(1, 2)", "m0" if kind != "m" else "v0", "block"])
         if not depth or random.random() < 0.25:
             return f"({random.choice(LEAVES[kind])})"
-        return f"({self.filled(random.choice(FORMS[kind]), depth - 1)})"
+        return f"({self.filled(random.choice(self._forms[kind]), depth - 1)})"
 
     def lines(self, count, indent, is_in_loop=False):
         random = self._random
@@ -308,13 +318,44 @@ class _Writer:
 
 
 @st.composite
-def sources(draw):
+def sources(draw, has_library_math=True):
     """Draw a kernel's source. Hypothesis shrinks the number of its statements."""
     count, random = draw(st.integers(1, 10)), draw(st.randoms(use_true_random=True))
-    return START + "\n".join(_Writer(random, random.random() < 0.25).lines(count, 1)) + END
+    return START + "\n".join(_Writer(random, random.random() < 0.25, has_library_math).lines(count, 1)) + END
 
 
 def kernel_of(source):
     names = dict(NAMES)
     exec(compile(source, "drawn.py", "exec"), names)
     return od.kernel(names["drawn"])
+
+
+def inputs_from(seed):
+    random = np.random.default_rng(seed)
+    floats = (3 * random.standard_normal((2, SIZE))).astype(np.float32)
+    floats[0, random.integers(0, SIZE, 8)] = random.choice(SPECIAL, 8)
+    whole = random.integers(-99, 99, SIZE, np.int32), random.integers(-128, 128, SIZE, np.int8)
+    arrays = floats[0], floats[1].astype(np.float16), *whole, floats[1], whole[0][::-1], np.zeros(SIZE)
+    return [array.reshape(8, -1) for array in arrays]
+
+
+def outcome(dev, kernel, arrays, n):
+    tensors = [*map(dev.tensor, arrays)]
+    try:
+        dev.launch(kernel, *tensors, n, flag=n % 2 == 0)
+        dev.synchronize()
+    except od.CompileError as refusal:
+        return "refused", str(refusal)
+    except od.LaunchError as failure:
+        return "failed", re.search(r"failed: (\w+)", str(failure))[1], re.search(r"\.py:\d+", str(failure))[0]
+    results = [tensor.numpy().ravel() for tensor in tensors[4:]]
+    return "ran", [[repr(value) for value in result.tolist()] for result in results]
+
+
+def assert_agreement(devices, source, seed):
+    """Run a kernel on two devices with several arguments, and return how the last run ended."""
+    kernel = kernel_of(source)
+    for n in (-3, 0, 2, 11):
+        wanted, got = (outcome(dev, kernel, inputs_from([seed, n + 3]), n) for dev in devices)
+        assert got == wanted, f"with n = {n}, {got} is not {wanted}"
+    return wanted[0]

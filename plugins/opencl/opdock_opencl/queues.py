@@ -58,6 +58,7 @@ class _Gate:
 
 
 class _Submitted(NamedTuple):
+    number: int
     commands: Sequence[Command]
     events: Sequence[cl.Event]
     gate: _Gate | None
@@ -96,7 +97,7 @@ class Queue:
         ]
         record = np.zeros(1, FAULT_RECORD)
         end = cl.enqueue_copy(self._queue, record, self._fault_record, is_blocking=False)
-        self._unfinished.put(_Submitted(commands, events, gate, record, end))
+        self._unfinished.put(_Submitted(self._submitted, commands, events, gate, record, end))
         self._submitted += 1
         self._queue.flush()
 
@@ -174,20 +175,18 @@ class Queue:
 
     def _outcome_of(self, submitted: _Submitted) -> plugin.Fault | None:
         """Wait for a batch, and return its first failure, if any."""
-        commands, events, gate, (record,), end = submitted
+        batch, commands, events, gate, (record,), end = submitted
         try:
             end.wait()
         except cl.Error as error:
-            return plugin.Fault(self._finished, 0, plugin.LaunchError(f"the OpenCL driver reported {error}"))
+            return plugin.Fault(batch, 0, plugin.LaunchError(f"the OpenCL driver reported {error}"))
         if gate and gate.has_failed:
-            return plugin.Fault(
-                self._finished, 0, plugin.LaunchError("the work that it waited for has failed")
-            )
-        has_failed = record["failure"] and record["batch"] == self._finished
+            return plugin.Fault(batch, 0, plugin.LaunchError("the work that it waited for has failed"))
+        has_failed = record["failure"] and record["batch"] == batch
         for number, ((_, config, entry), event) in enumerate(zip(commands, events, strict=True)):
             if entry and has_failed and record["launch"] == number:
                 failure = entry.error(int(record["failure"]), int(record["block"]), record["shown"].tolist())
-                return plugin.Fault(self._finished, number, failure)
+                return plugin.Fault(batch, number, failure)
             if 0 < config.timeout < (event.profile.end - event.profile.start) * NANOSECOND:
-                return plugin.Fault(self._finished, number, config.overrun())
+                return plugin.Fault(batch, number, config.overrun())
         return None

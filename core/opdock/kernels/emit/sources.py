@@ -43,6 +43,8 @@ def source(modules: Mapping[str, Module], dialect: Dialect, threads: int = 1) ->
         UnsupportedError: If a kernel calls `print` or `breakpoint`.
     """
     width = _checked_width(modules, threads)
+    if threads > 1 and not dialect.has_threads:
+        raise ArgumentError(f"threads is {threads}, but the dialect {dialect.name!r} has no threads; give 1")
     threads = threads if any(map(has_work_for_threads, modules.values())) else 1
     function_names, failures = Names("f_"), dict[Failure, int]()
     definitions, uses_local_memory = [], {}
