@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,7 @@ def ratios_to_the_first(title: str, names: Sequence[str], times: list[list[float
         f"{name} {1e3 * x:.1f} ms ({ratio:.2f})"
         for name, x, ratio in zip(names, medians, ratios, strict=True)
     )
-    print(f"{title:28}", *cells, sep="   ", flush=True)
+    print(f"{title:32}", *cells, sep="   ", flush=True)
     return ratios[1:]
 
 
@@ -113,18 +114,21 @@ def chain_model(chain: str) -> Any:
         operands = filter(None, [f"v{number}" if number else "x", other])
         nodes.append(f"v{number + 1} = {op_type}({', '.join(operands)})")
     kind = f"float{list(CHAIN_SHAPE)}"
-    model = parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": 17]> chain ({kind} x) => ({kind} v{len(nodes)}) {{ {" ".join(nodes)} }}'
-    )
+    graph = f"chain ({kind} x) => ({kind} v{len(nodes)}) {{ {' '.join(nodes)} }}"
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}')
     model.graph.initializer.extend(weights)
     return model
+
+
+def first_output(session: Any, inputs: models.Arrays) -> Any:
+    return session.run(None, inputs)[0]
 
 
 def fused_gains(rounds: int) -> Iterator[float]:
     inputs = {"x": np.random.default_rng(0).standard_normal(CHAIN_SHAPE, np.float32)}
     for title, chain in CHAINS.items():
         peer = libraries.session((model := chain_model(chain)).SerializeToString())
-        runs = [running(model, "numba_fast", inputs), lambda peer=peer: peer.run(None, inputs)[0]]
+        runs = [running(model, "numba_fast", inputs), partial(first_output, peer, inputs)]
         yield from ratios_to_the_first(
             f"chain, {title}", ["numba_fast", libraries.ORT], in_turns(runs, rounds)
         )

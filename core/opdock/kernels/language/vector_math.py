@@ -2,10 +2,10 @@
 
 import math
 
-from opdock.kernels.language.elementary import LN2_HIGH, LN2_LOW, ROUNDER, exp
+from opdock.kernels.language.elementary import LN2_HIGH, LN2_LOW, ROUNDER, _split_exp
 from opdock.kernels.language.integer_vectors import from_bits, to_bits, to_floats
 from opdock.kernels.language.vector_types import Vector
-from opdock.kernels.language.vectors import fma, max_lanes, shift_lanes, sqrt, where
+from opdock.kernels.language.vectors import fma, max_lanes, minimum, power_of_two, shift_lanes, sqrt, where
 
 SMALLEST_NORMAL = 2.0**-126
 BITS_OF_SQRT_HALF = 0x3F3504F3
@@ -57,7 +57,10 @@ def tanh(x: Vector, /) -> Vector:
     # Near 0 the difference would cancel, so a minimax fit takes over.
     series = fma(fma(square, -0.00571889155, 0.0206530639), square, -0.0537446403)
     series = fma(fma(series, square, 0.133315125), square, -0.333332852)
-    magnitude = where(size < 0.625, fma(size * square, series, size), 1.0 - 2.0 / (exp(2.0 * size) + 1.0))
+    # From 10 on the result rounds to 1, so this needs none of the care that `exp` takes of its ends.
+    mantissa, n = _split_exp(2.0 * minimum(10.0, size))
+    far = 1.0 - 2.0 / fma(mantissa, power_of_two(n), 1.0)
+    magnitude = where(size < 0.625, fma(size * square, series, size), far)
     return from_bits(to_bits(magnitude) | (to_bits(x) & SIGN_BIT))
 
 
@@ -70,8 +73,10 @@ def sigmoid(x: Vector, /) -> Vector:
     Returns:
         The results, within 3 units in the last place.
     """
-    small = exp(-abs(x))
-    return where(x < 0.0, small, 1.0) / (1.0 + small)
+    # Both sides of the fraction are 2**64 times their size, which keeps exp(-|x|) a normal number.
+    mantissa, n = _split_exp(-minimum(104.0, abs(x)))
+    small = mantissa * power_of_two(n + 64.0)
+    return where(x < 0.0, where(x < -104.0, 0.0, small), 2.0**64) / (2.0**64 + small)
 
 
 def rsqrt(x: Vector, /) -> Vector:
