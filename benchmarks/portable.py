@@ -128,7 +128,10 @@ def fused_gains(rounds: int) -> Iterator[float]:
     inputs = {"x": np.random.default_rng(0).standard_normal(CHAIN_SHAPE, np.float32)}
     for title, chain in CHAINS.items():
         peer = libraries.session((model := chain_model(chain)).SerializeToString())
-        runs = [running(model, "numba_fast", inputs), partial(first_output, peer, inputs)]
+        runs: list[Callable[[], Any]] = [
+            running(model, "numba_fast", inputs),
+            partial(first_output, peer, inputs),
+        ]
         yield from ratios_to_the_first(
             f"chain, {title}", ["numba_fast", libraries.ORT], in_turns(runs, rounds)
         )

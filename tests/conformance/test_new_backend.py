@@ -19,11 +19,12 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", TUTORIAL, re.DOTALL | re.MULTILINE)
 
 
-def test_the_scaffold_is_short_and_has_its_name(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("options", "most_lines"), [([], 99), (["--compiler", "cc"], 150)])
+def test_the_scaffold_is_short_and_has_its_name(tmp_path, monkeypatch, options, most_lines):
     monkeypatch.chdir(tmp_path)
-    support.command("new-backend", "My-NPU")
+    support.command("new-backend", "My-NPU", *options)
     source = (tmp_path / "My-NPU/opdock_my_npu/__init__.py").read_text()
-    assert len(source.splitlines()) < 100
+    assert len(source.splitlines()) <= most_lines
     assert 'name="my_npu"' in source
 
 
@@ -37,7 +38,7 @@ def test_a_bad_name_writes_nothing(tmp_path, monkeypatch, name):
 
 
 def test_the_tutorial_shows_the_real_file():
-    assert blocks("py") == [(support.ROOT / "examples/tutorial/relu.py").read_text()]
+    assert blocks("py") == [(support.ROOT / "examples/tutorial/row_sums.py").read_text()]
 
 
 def shell(folder, script, **variables):
@@ -54,7 +55,7 @@ def tutorial(tmp_path_factory):
     return folder, shell(folder, "\n".join(blocks("sh")), OPDOCK=str(support.ROOT))
 
 
-@pytest.mark.slow
+@pytest.mark.extras
 def test_the_tutorial_ends_in_a_passing_kit(tutorial):
     _, done = tutorial
     assert done.returncode == 0, done.stdout + done.stderr
@@ -62,7 +63,15 @@ def test_the_tutorial_ends_in_a_passing_kit(tutorial):
         assert shown.strip() in done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.extras
+def test_the_scaffold_with_no_compiler_passes_its_own_tests(tutorial):
+    folder, _ = tutorial
+    steps = "opdock new-backend plain", "pip install ./plain", "pytest plain", "pip uninstall -y opdock-plain"
+    done = shell(folder, "\n".join(f".venv/bin/{step}" for step in steps))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.extras
 def test_bad_plugins_beside_a_healthy_one(tutorial):
     folder, _ = tutorial
     changes = {

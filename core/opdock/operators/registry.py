@@ -1,10 +1,11 @@
 """Choose what serves a call: the user's own kernels, then the packages', then the backend's."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from opdock.kernels import ShapeKind
 from opdock.library.elementwise import chains
@@ -13,7 +14,16 @@ from opdock.operators.definition import Definition
 from opdock.operators.on_copies import OnCopies
 from opdock.operators.op_types import OP_TYPES
 from opdock.operators.selection import Candidates, Choice, by_mode, preferred_modes
-from opdock.plugin import ND, Format, Implementation, KernelCode, Launchable, OpImplMode
+from opdock.plugin import (
+    ND,
+    ArgumentError,
+    Format,
+    Implementation,
+    KernelCode,
+    Launchable,
+    OpImplMode,
+    dtype_of,
+)
 from opdock.runtime.device import Device
 from opdock.runtime.support.call_sites import warn_of_fallback
 
@@ -60,9 +70,26 @@ class Registry:
         self._own.append(implementation)
 
     def add_library(self) -> None:
+        self._library = dict.fromkeys(self._portable_implementations())
+
+    def from_library(self, op_type: str, dtype: npt.DTypeLike, **attrs: Any) -> Implementation:
+        of_type = [each for each in self._portable_implementations() if each.op_type == op_type]
+        if not (serving := Candidates("the library's", of_type).serving(dtype_of(dtype), attrs)):
+            needed = sorted({name for each in of_type for name in each.attrs} - {*attrs})
+            raise ArgumentError(
+                f"the library has no {op_type!r} for {dtype_of(dtype)}{f' with {attrs}' if attrs else ''}; "
+                + (
+                    f"also give {needed[0]}="
+                    if needed
+                    else "give a built-in op type, and a dtype that it takes"
+                )
+            )
+        return replace(serving[0], dtypes=[dtype], traceable=False)
+
+    def _portable_implementations(self) -> Sequence[Implementation]:
         from opdock.library import access, catalogue  # slow to import
 
-        self._library = dict.fromkeys(catalogue.implementations(access.access_for(self._info)))
+        return catalogue.implementations(access.access_for(self._info))
 
     @property
     def implementations(self) -> list[Implementation]:

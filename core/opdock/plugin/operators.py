@@ -183,6 +183,21 @@ class OpRegistry(Protocol):
         also get their chains of elementwise operators fused, and unless Conv2D is your own, NHWC images.
         """
 
+    def from_library(self, op_type: str, dtype: npt.DTypeLike, **attrs: Any) -> Implementation:
+        """Return one of the library's implementations, so that yours can leave some shapes to its tiling.
+
+        Args:
+            op_type: The operator's.
+            dtype: That of the first input. The result is limited to it.
+            attrs: Any attributes by which the library has several, such as the `mode` of Resize.
+
+        Returns:
+            The implementation for the default mode and plain tensors. Its tiling keys are below 1000.
+
+        Raises:
+            ArgumentError: If the library has none.
+        """
+
     def add_formulas(self) -> None:
         """Make every operator's NumPy formula a kernel of this backend, in `FORMULA_FORM`."""
 

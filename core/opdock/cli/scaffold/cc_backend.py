@@ -132,10 +132,6 @@ class Backend(plugin.HostMemory):
     @plugin.hookimpl
     def opdock_register_ops(self, registry: plugin.OpRegistry) -> None:
         registry.add_library()
-        for implementation in IMPLEMENTATIONS:
-            registry.add(implementation)
 
 
-IMPLEMENTATIONS: list[plugin.Implementation] = []
-"""Your own kernels, which serve in place of the library's."""
 backend = Backend()
