@@ -84,11 +84,14 @@ def scalar_kernel(name: str, identity: Any, combine: Function, is_atomic: bool =
     ) -> None:
         outputs = y.size if is_atomic else y.size // parts
         for unit in block.parallel(block.range(parts * outputs)):
-            part, first = unit // outputs, offset_of(unit % outputs, kept)
-            share = range(terms * part // parts, terms * (part + 1) // parts)
+            output, share = unit, range(terms)
+            if parts > 1:  # otherwise these divisions would take longer than a short sum does
+                part, output = divmod(unit, outputs)
+                share = range(terms * part // parts, terms * (part + 1) // parts)
+            first = offset_of(output, kept)
             total = total_of(x, first, summed, share)
             if is_atomic:
-                y.atomic_add(unit % outputs, total)
+                y.atomic_add(output, total)
             elif is_float_sum and not math.isfinite(total):  # a sum can overflow on the way to its result
                 y[unit] = _shrunk_sum(x, first, summed, share) * scale * HEADROOM
             else:
