@@ -76,3 +76,13 @@ def test_asking_for_what_the_library_lacks(open_with, op_type, dtype, message):
     dev = open_with(lambda registry: registry.from_library(op_type, dtype))
     with dev, pytest.raises(od.ArgumentError, match=message):
         ops.relu(dev.ones(1))
+
+
+def test_one_mode_of_an_operator_is_overridden_alone(open_with):
+    with open_with(
+        lambda registry: registry.add(registry.from_library("Pad", "float32", mode="reflect"))
+    ) as dev:
+        x = np.float32([1, 2, 3])
+        for mode in ("constant", "edge", "reflect", "wrap"):
+            got = ops.pad(dev.tensor(x), before=[2], after=[1], mode=mode).numpy()
+            np.testing.assert_array_equal(got, np.pad(x, (2, 1), mode))

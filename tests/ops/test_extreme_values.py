@@ -252,3 +252,8 @@ def test_scatters_reduce_bools_logically(dev, reduction, combine):
 def test_pad_refuses_a_value_that_its_dtype_lacks(dtype, value):
     with pytest.raises(od.ArgumentError, match="value"):
         ops.pad.formula(np.zeros(1, dtype), before=[1], after=[0], value=value)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_sign_of_either_zero_is_the_positive_one(dev, dtype):
+    assert not np.signbit(run(dev, ops.sign, np.array([-0.0, 0.0], dtype_of(dtype)))).any()

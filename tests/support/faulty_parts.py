@@ -327,6 +327,13 @@ class OthersFaultCopied(Queue):
         return has_finished
 
 
+@fails("waits/a_failing_wait_leaves_the_batches_before_it_alone", "only in its turn")
+class WaitFailsEarly(Queue):
+    def run(self, batch):
+        is_doomed = any(isinstance(each, Wait) and each.other.fault for each in self.batches)
+        return (is_doomed and not isinstance(batch, Wait)) or super().run(batch)
+
+
 @fails("waits/a_wait_is_not_failed_by_a_later_batch", "whatever became of the queue")
 class AnyFailurePassedOn(Queue):
     def await_other(self, other, count):

@@ -17,7 +17,7 @@ from opdock.cli.inspect import inspect
 from opdock.cli.new_backend import new_backend
 from opdock.cli.run import run
 from opdock.cli.spawn import spawn
-from opdock.plugin import Error
+from opdock.plugin import CompileError, Error
 from opdock.runtime.support.text import printable
 
 app = typer.Typer(
@@ -59,6 +59,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="opdock")
+    except CompileError as error:  # it may hold all that a compiler has printed
+        sys.exit("error: " + "\n".join(map(printable, str(error).split("\n"))))
     except Error as error:
         # Where the launch was made is of no use to someone who wrote no program.
         sys.exit("error: " + printable(str(error).partition("\n  ")[0]))

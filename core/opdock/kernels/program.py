@@ -20,7 +20,7 @@ from opdock.kernels.language.freezing import (
     is_named_tuple_class,
 )
 from opdock.kernels.language.instructions import Action
-from opdock.plugin import CompileError, LanguagePart, Parameter, ParameterKind
+from opdock.plugin import ArgumentError, CompileError, LanguagePart, Parameter, ParameterKind, dtype_of
 
 if TYPE_CHECKING:
     from opdock.kernels import ir
@@ -79,9 +79,15 @@ class Program:
 
         Raises:
             CompileError: If the kernel is outside the kernel language, with its file and line.
+            ArgumentError: If there is not one dtype for each parameter.
         """
         from opdock.kernels.ir.lowering.kernels import lower_kernel  # a warm start needs none of this
 
+        if dtypes is not None and len(dtypes := [*map(dtype_of, dtypes)]) != len(self.parameters):
+            raise ArgumentError(
+                f"kernel {self._name} has the parameters {[name for name, _ in self.parameters]}, but got "
+                f"{len(dtypes)} dtypes; give one for each, with int64 for an int and float64 for a float"
+            )
         module = lower_kernel(self._snapshot.entry, self.parameters, dtypes, vector_width)
         module.entry.name = self._name
         return module

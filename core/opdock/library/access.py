@@ -21,8 +21,8 @@ class Access(NamedTuple):
     """`load(x, at, count)` is like `x.load(at, count)`."""
     store: Callable[[Block, Out, int, lang.Vector, int], None]
     """`store(block, y, at, values, count)` is like `y.store(at, values, count)`."""
-    put: Callable[[Block, Out, int, lang.Vector, int], None]
-    """`put(block, y, at, values, streams)` stores a whole vector, past the caches if it `streams`."""
+    store_whole: Callable[[Block, Out, int, lang.Vector, int], None]
+    """`store_whole(block, y, at, values, streams)` stores all lanes, past the caches if it `streams`."""
 
 
 def _load(x: In, at: int, count: int) -> lang.Vector:
@@ -33,7 +33,7 @@ def _store(block: Block, y: Out, at: int, values: lang.Vector, count: int) -> No
     y.store(at, values, count)
 
 
-def _put(block: Block, y: Out, at: int, values: lang.Vector, streams: int) -> None:
+def _store_whole(block: Block, y: Out, at: int, values: lang.Vector, streams: int) -> None:
     if streams:
         y.stream(at, values)
     else:
@@ -52,7 +52,7 @@ def _scatter_whole(block: Block, y: Out, at: int, values: lang.Vector, streams: 
     y.scatter(at, block.lane_numbers(), values)
 
 
-DIRECT = Access(_load, _store, _put)
+DIRECT = Access(_load, _store, _store_whole)
 """For a device that loads and stores a vector at any address."""
 LANE_BY_LANE = Access(_gather, _scatter, _scatter_whole)
 """For any other. Gathers and scatters need no alignment."""

@@ -22,8 +22,8 @@ class Key(enum.IntEnum):
     """These start at 100, since other operators use the kernels beside their own."""
 
     ROWS = 100
-    SCALARS = 102
-    FILL = 103
+    SCALARS = 101
+    FILL = 102
 
 
 class Strided(NamedTuple):

@@ -50,14 +50,14 @@ def _gather_kernel(name: str, copy_row: Function, out_of_range: Function) -> Ker
 
 
 def kernels(access: Access, name: str = "gather", out_of_range: Function = _refuse) -> dict[int, Kernel]:
-    """Return the kernels that the launches of `along` name."""
+    """Return the kernels that the launches of `tile_along_axis` name."""
     return {
         Key.VECTORS: _gather_kernel(name, row_copier(access), out_of_range),
         Key.SCALARS: _gather_kernel(name, _copy_scalars, out_of_range),
     }
 
 
-def along(
+def tile_along_axis(
     device: DeviceInfo, x: Operand, indices: Operand | tuple[int, ...], y: Operand, axis: int
 ) -> Tiling:
     """Return the launch that gathers along an axis, by an operand's indices or by those of a table."""
@@ -72,7 +72,7 @@ def along(
 
 def _tile(call: OpCall) -> list[Tiling]:
     (x, indices), (y,) = call.inputs, call.outputs
-    return [along(call.device, x, indices, y, call.attrs["axis"])]
+    return [tile_along_axis(call.device, x, indices, y, call.attrs["axis"])]
 
 
 def implementations(access: Access) -> Iterator[Implementation]:

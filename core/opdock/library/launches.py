@@ -9,7 +9,7 @@ ELEMENTS_PER_BLOCK = 8192
 """Less work than this is done sooner than another core joins in."""
 
 BLOCKS_PER_CORE = 4
-"""It is more than one, so that a core which starts late or runs slowly can be helped."""
+"""Each core gets several blocks, so that one which starts late or runs slowly can be helped."""
 
 
 def block_count(device: DeviceInfo, elements: int, units: int | None = None) -> int:

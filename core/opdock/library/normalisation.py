@@ -84,7 +84,7 @@ def _suits_float32(variance: float) -> bool:
 
 
 def _norm_kernel(access: Access, name: str, is_centred: bool) -> Kernel:
-    load, store, put = access
+    load, store, store_whole = access
 
     def centred(row: Row, i: int, count: int) -> lang.Vector:
         # Taking off the pivot first is exact, even if the mean dwarfs the spread.
@@ -107,7 +107,7 @@ def _norm_kernel(access: Access, name: str, is_centred: bool) -> Kernel:
             row, gain = (x, at, pivot, shift), 1.0 / block.splat(math.sqrt(variance + epsilon))
             for i in range(0, whole, block.width):
                 x.prefetch(at + length + i)
-                put(block, y, at + i, normalised(row, gain, scale, bias, i, block.width), streams)
+                store_whole(block, y, at + i, normalised(row, gain, scale, bias, i, block.width), streams)
             if whole < length:
                 tail = normalised(row, gain, scale, bias, whole, length - whole)
                 store(block, y, at + whole, tail, length - whole)

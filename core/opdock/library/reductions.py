@@ -33,6 +33,8 @@ from opdock.plugin import Implementation, OpCall, Tiling, kind_of
 
 
 class Key(enum.IntEnum):
+    """The lower keys are left to a backend's kernels on vectors, which use these beside their own."""
+
     SCALARS = 2
     ATOMIC = 3
 

@@ -19,8 +19,8 @@ from opdock.plugin import Implementation, OpCall, Operand, Tiling, resize_taps
 
 Array = np.ndarray[Any, Any]
 Pass = Callable[[Operand, Operand, int], Tiling]
-ONE = 2.0**60
-"""Tiling data are integers, so weights are multiples of this one's reciprocal."""
+WEIGHT_SCALE = 2.0**60
+"""Tiling data are integers, so each weight is multiplied by this first."""
 
 
 def _interpolation_kernel(taps: int) -> Kernel:
@@ -34,7 +34,7 @@ def _interpolation_kernel(taps: int) -> Kernel:
                 for tap in range(taps):
                     total += (
                         float(weights[table + tap])
-                        * (1 / ONE)
+                        * (1 / WEIGHT_SCALE)
                         * x[(first + sources[table + tap]) * columns + i]
                     )
                 y[row * columns + i] = total
@@ -64,7 +64,7 @@ def _tile_pad(copier: Copier, call: OpCall) -> list[Tiling]:
 
     def along(source: Operand, target: Operand, axis: int) -> Tiling:
         sources = np.pad(np.arange(x.shape[axis]), widths[axis], call.attrs["mode"])
-        return gather.along(call.device, source, _table(sources), target, axis)
+        return gather.tile_along_axis(call.device, source, _table(sources), target, axis)
 
     return _passes(copier, call, [axis for axis, width in enumerate(widths) if any(width)], along, x.dtype)
 
@@ -74,12 +74,12 @@ def _tile_resize(copier: Copier, call: OpCall) -> list[Tiling]:
     taps = resize_taps(x.shape, x.dtype, call.attrs)
 
     def nearest(source: Operand, target: Operand, axis: int) -> Tiling:
-        return gather.along(call.device, source, _table(taps[axis].sources), target, axis)
+        return gather.tile_along_axis(call.device, source, _table(taps[axis].sources), target, axis)
 
     def interpolated(source: Operand, target: Operand, axis: int) -> Tiling:
         (sources, weights), (_, extent, columns) = taps[axis], around_axis(source.shape, axis)
         blocks = block_count(call.device, target.size * sources.shape[1], target.size // columns)
-        args = source, target, _table(sources), _table(weights * ONE), extent, columns
+        args = source, target, _table(sources), _table(weights * WEIGHT_SCALE), extent, columns
         return Tiling(block_dim=blocks, args=args)
 
     if call.attrs["mode"] == "nearest":
@@ -89,7 +89,10 @@ def _tile_resize(copier: Copier, call: OpCall) -> list[Tiling]:
 
 def implementations(access: Access, copier: Copier) -> Iterator[Implementation]:
     moving = gather.kernels(access) | copier.kernels
-    yield Implementation(op_type="Pad", kernels=moving, tiling=partial(_tile_pad, copier))
+    for mode in ("edge", "reflect", "wrap"):
+        yield Implementation(
+            op_type="Pad", kernels=moving, tiling=partial(_tile_pad, copier), attrs={"mode": mode}
+        )
     resize = partial(Implementation, op_type="Resize", tiling=partial(_tile_resize, copier))
     yield resize(kernels=moving, attrs={"mode": "nearest"})
     for mode, taps in {"linear": 2, "cubic": 4}.items():

@@ -12,15 +12,11 @@ from opdock.library.dtypes import (
     Function,
 )
 from opdock.library.launches import block_count
-from opdock.library.strides import around_axis, ceil_div
+from opdock.library.strides import around_axis, ceil_div, start_of_line
 from opdock.plugin import Implementation, OpCall, Tiling
 
 STRIP = 256
 """How many lines are summed side by side."""
-
-
-def _first_of(line: int, length: int, columns: int) -> int:
-    return line // columns * length * columns + line % columns
 
 
 def _reversed(is_less: Function) -> Function:
@@ -32,7 +28,7 @@ def _search_kernel(comes_before: Function) -> Kernel:
     def find_extreme(block: Block, x: In, y: Out, length: int, columns: int, last: int) -> None:
         for line in block.parallel(block.range(y.size)):
             start, step = (length - 1, -1) if last else (0, 1)
-            at = _first_of(line, length, columns) + start * columns
+            at = start_of_line(line, length, columns) + start * columns
             best, found = x[at], 0
             for i in range(1, length):
                 value = x[at + i * step * columns]
@@ -71,7 +67,7 @@ def _top_kernel(is_less: Function, largest: bool) -> Kernel:
     @kernel(flat=True)
     def top_k(block: Block, x: In, values: Out, indices: Out, length: int, columns: int, k: int) -> None:
         for line in block.parallel(block.range(values.size // k)):
-            at, root = _first_of(line, length, columns), _first_of(line, k, columns)
+            at, root = start_of_line(line, length, columns), start_of_line(line, k, columns)
             for i in range(k - 1, -1, -1):
                 sift(x, at, columns, indices, root, k, i, i)
             for i in range(k, length):
@@ -115,8 +111,8 @@ def _cumsum_kernel(wide: type, add: Function) -> Kernel:
 
 def _tile_cumsum(call: OpCall) -> list[Tiling]:
     (x,), (y,), attrs = call.inputs, call.outputs, call.attrs
-    plines, length, columns = around_axis(x.shape, attrs["axis"])
-    blocks = block_count(call.device, x.size, plines * ceil_div(columns, STRIP))
+    planes, length, columns = around_axis(x.shape, attrs["axis"])
+    blocks = block_count(call.device, x.size, planes * ceil_div(columns, STRIP))
     return [Tiling(block_dim=blocks, args=(x, y, length, columns, attrs["exclusive"], attrs["reverse"]))]
 
 

@@ -8,7 +8,7 @@ from opdock.kernels import Block, In, Kernel, Out, kernel, lang
 from opdock.library.access import Access
 from opdock.library.dtypes import FLOAT64, VECTOR_DTYPES, Function
 from opdock.library.launches import block_count
-from opdock.library.strides import around_axis
+from opdock.library.strides import around_axis, start_of_line
 from opdock.library.sums import MAX, add_carefully, over_row
 from opdock.plugin import Implementation, OpCall, Tiling
 
@@ -57,7 +57,7 @@ def _scalar_kernel(keeps_weights: bool) -> Kernel:
     @kernel(flat=True)
     def softmax_scalars(block: Block, x: In, y: Out, length: int, columns: int) -> None:
         for line in block.parallel(block.range(y.size // length)):
-            first = line // columns * length * columns + line % columns
+            first = start_of_line(line, length, columns)
             places = range(first, first + length * columns, columns)
             line_max, total = -math.inf, (0.0, 0.0)
             for at in places:

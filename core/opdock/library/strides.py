@@ -85,3 +85,8 @@ def around_axis(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
     shape = shape or (1,)
     axis %= len(shape)
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def start_of_line(line: int, length: int, columns: int) -> int:
+    """Return, in a kernel, where a line along an axis starts, given the last two extents of `around_axis`."""
+    return line // columns * length * columns + line % columns

@@ -84,7 +84,7 @@ class Registry:
                     else "give a built-in op type, and a dtype that it takes"
                 )
             )
-        return replace(serving[0], dtypes=[dtype], traceable=False)
+        return replace(serving[0], dtypes=[dtype], attrs={**serving[0].attrs, **attrs}, traceable=False)
 
     def _portable_implementations(self) -> Sequence[Implementation]:
         from opdock.library import access, catalogue  # slow to import

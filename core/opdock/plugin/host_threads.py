@@ -38,8 +38,8 @@ class HostThreads:
         """Run a launch's blocks, and return once none is running. Several threads may call this at once.
 
         Args:
-            launch: What a function handle is given.
-            is_cancelled: Likewise. Once it gives True, no further block starts.
+            launch: The launch that the function handle was given.
+            is_cancelled: The function that came with it. Once that gives True, no further block starts.
             run_block: It takes a block's index and the address of its local memory, and runs the block.
 
         Raises:

@@ -187,9 +187,10 @@ class OpRegistry(Protocol):
         """Return one of the library's implementations, so that yours can leave some shapes to its tiling.
 
         Args:
-            op_type: The operator's.
-            dtype: That of the first input. The result is limited to it.
+            op_type: The op type of a built-in operator.
+            dtype: The dtype of the first input. The result is limited to it.
             attrs: Any attributes by which the library has several, such as the `mode` of Resize.
+                The result is limited to them too.
 
         Returns:
             The implementation for the default mode and plain tensors. Its tiling keys are below 1000.

@@ -9,7 +9,8 @@ try:
 except ModuleNotFoundError as error:
     raise plugin.BackendError(f"it needs pyopencl ({error}); install that with pip") from error
 
-from opdock_opencl.commands import Command, CopyFunction, FillFunction
+from opdock_opencl import transfers
+from opdock_opencl.commands import Command
 from opdock_opencl.hardware import Hardware, find_hardware
 from opdock_opencl.programs import Toolchain
 from opdock_opencl.queues import Queue
@@ -21,23 +22,26 @@ class Device:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         self.context = cl.Context([hardware.device])
-        self.transfers = cl.CommandQueue(self.context)  # so that a read waits for no stream
+        self.host_queue = cl.CommandQueue(self.context)  # so that a read or write waits for no stream
+        self.toolchain = Toolchain(hardware, self.context)
+        self._copy = transfers.TransferFunction(self.toolchain, transfers.copy)
+        self._fill = transfers.TransferFunction(self.toolchain, transfers.fill)
 
     def prepare(self, launches: Sequence[plugin.Launch]) -> list[Command]:
         """Return a batch, with the arguments of its launches on the device."""
-        return [launch.function.command(self.context, launch) for launch in launches]
+        return [launch.function.command(launch) for launch in launches]
 
     def create_queue(self) -> Queue:
         """Return an empty queue."""
-        return Queue(self.context, self.transfers)
+        return Queue(self.context, self.host_queue)
 
-    def copy_function(self) -> CopyFunction:
+    def copy_function(self) -> transfers.TransferFunction:
         """Return the function handle that copies on the device."""
-        return CopyFunction()
+        return self._copy
 
-    def fill_function(self) -> FillFunction:
+    def fill_function(self) -> transfers.TransferFunction:
         """Return the function handle that fills on the device."""
-        return FillFunction()
+        return self._fill
 
 
 @plugin.hookimpl
@@ -58,8 +62,10 @@ def opdock_open(index: int) -> Device:
 
 @plugin.hookimpl
 def opdock_alloc(device: Device, nbytes: int) -> cl.Buffer:
-    if nbytes > device.hardware.device.max_mem_alloc_size:
-        raise MemoryError
+    if nbytes > (most := device.hardware.device.max_mem_alloc_size):
+        raise plugin.UnsupportedError(
+            f"{nbytes:,} bytes were asked for, but the driver allows one buffer {most:,}; use smaller tensors"
+        )
     try:
         return cl.Buffer(device.context, cl.mem_flags.READ_WRITE, nbytes)
     except cl.MemoryError as error:
@@ -74,17 +80,17 @@ def opdock_free(memory: cl.Buffer) -> None:
 @plugin.hookimpl
 def opdock_write(device: Device, memory: cl.Buffer, offset: int, data: memoryview) -> None:
     # A blocking write returns once `data` has been taken, which may be before other queues can see it.
-    cl.enqueue_copy(device.transfers, memory, data, dst_offset=offset).wait()
+    cl.enqueue_copy(device.host_queue, memory, data, dst_offset=offset).wait()
 
 
 @plugin.hookimpl
 def opdock_read(device: Device, memory: cl.Buffer, offset: int, out: memoryview) -> None:
-    cl.enqueue_copy(device.transfers, out, memory, src_offset=offset)
+    cl.enqueue_copy(device.host_queue, out, memory, src_offset=offset)
 
 
 @plugin.hookimpl
 def opdock_toolchain(device: Device) -> plugin.Toolchain:
-    return Toolchain(device.hardware, device.context)
+    return device.toolchain
 
 
 @plugin.hookimpl

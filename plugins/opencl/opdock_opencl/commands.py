@@ -1,4 +1,4 @@
-"""Turn launches into commands that any queue can enqueue: kernels, copies and fills."""
+"""Turn launches of kernels into commands that any queue can enqueue."""
 
 import struct
 import threading
@@ -10,8 +10,8 @@ import pyopencl as cl
 
 from opdock import plugin
 from opdock.kernels import emit
-from opdock_opencl.hardware import WORD_BYTES, Hardware
 
+WORD_BYTES = 8
 _LONG, _INT = struct.Struct("q"), struct.Struct("i")
 
 
@@ -29,34 +29,35 @@ class Command(NamedTuple):
 
     enqueue: Callable[[Position], cl.Event]
     config: plugin.LaunchConfig
-    entry: emit.Entry | None = None
-    """That of a kernel, which explains its failures."""
+    entry: emit.Entry
+    """It explains the kernel's failures."""
 
 
 class KernelFunction:
     """The function handle of a kernel."""
 
-    def __init__(self, hardware: Hardware, kernel: cl.Kernel, entry: emit.Entry) -> None:
-        self._hardware = hardware
+    def __init__(self, context: cl.Context, kernel: cl.Kernel, entry: emit.Entry) -> None:
+        self._context = context
         self._kernel = kernel
         self._entry = entry
         self._lock = threading.Lock()  # an OpenCL kernel holds its arguments until it is enqueued
 
-    def command(self, context: cl.Context, launch: plugin.Launch) -> Command:
+    def command(self, launch: plugin.Launch) -> Command:
         """Return a launch as a command."""
         # A view may start at any element, and a sub-buffer may not, so each slot gets an offset.
         words = np.frombuffer(launch.arguments or bytes(WORD_BYTES), np.int64).copy()
-        offsets = [(x.slot, x.offset) for x in launch.buffers] + [
-            (x.slot, x.offset) for x in launch.placeholders
-        ]
-        for slot, offset in offsets:
-            words[slot // WORD_BYTES] = offset
-        arguments = cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
+        for buffer in launch.buffers:
+            words[buffer.slot // WORD_BYTES] = buffer.offset
+        for tiling_data in launch.placeholders:
+            words[tiling_data.slot // WORD_BYTES] = tiling_data.offset
+        arguments = cl.Buffer(
+            self._context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=words
+        )
         memories = {each.slot: each.memory for each in launch.buffers}
         memories |= {each.slot: arguments for each in launch.placeholders}
         config, entry = launch.config, self._entry
         # Local memory that a kernel never takes would still keep other blocks off a GPU's core.
-        local_bytes = self._hardware.exchange_bytes + config.local_memory_size * entry.uses_local_memory
+        local_bytes = entry.exchange_bytes + min(config.local_memory_size, entry.most_local_bytes)
         parameters = [
             *(arguments, _LONG.pack(config.block_offset), _LONG.pack(config.total_blocks)),
             *(cl.LocalMemory(local_bytes), _LONG.pack(config.local_memory_size)),
@@ -73,27 +74,3 @@ class KernelFunction:
                 return cl.enqueue_nd_range_kernel(at.queue, self._kernel, *sizes)
 
         return Command(enqueue, config, entry)
-
-
-class CopyFunction:
-    """The function handle of a copy on the device."""
-
-    def command(self, context: cl.Context, launch: plugin.Launch) -> Command:
-        """Return a launch as a command."""
-        source, target = launch.buffers
-        place = {"src_offset": source.offset, "dst_offset": target.offset, "byte_count": source.nbytes}
-        return Command(
-            lambda at: cl.enqueue_copy(at.queue, target.memory, source.memory, **place), launch.config
-        )
-
-
-class FillFunction:
-    """The function handle of a fill on the device."""
-
-    def command(self, context: cl.Context, launch: plugin.Launch) -> Command:
-        """Return a launch as a command."""
-        (target,), byte = launch.buffers, np.uint8(np.frombuffer(launch.arguments, np.int64)[2])
-        place = target.offset, target.nbytes
-        return Command(
-            lambda at: cl.enqueue_fill_buffer(at.queue, target.memory, byte, *place), launch.config
-        )

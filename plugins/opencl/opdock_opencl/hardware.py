@@ -8,9 +8,8 @@ import pyopencl as cl
 from opdock import plugin
 
 GPU_WORK_ITEMS, LANES_PER_WORK_ITEM = 32, 4
-WORD_BYTES = 8
-RESERVED_LOCAL_BYTES = 1024
-"""A driver may take a little local memory for itself."""
+RESERVED_LOCAL_BYTES = 3072
+"""The emitted code takes up to 2 KiB for itself, and a driver may take a little too."""
 MAX_LOCAL_BYTES = 2**20
 NEEDED_EXTENSIONS = "cl_khr_fp64", "cl_khr_int64_base_atomics"
 """The scalars of the kernel language have 64 bits."""
@@ -21,6 +20,10 @@ _GET_A_DRIVER = (
 )
 
 
+_first_user = os.getpid()
+"""The process that has imported this, and so may have started a driver."""
+
+
 class Hardware(NamedTuple):
     """An OpenCL device, and how kernels are mapped to it."""
 
@@ -29,11 +32,6 @@ class Hardware(NamedTuple):
     work_items: int
     """How many share the lanes and the parallel loops of a block."""
 
-    @property
-    def exchange_bytes(self) -> int:
-        """The local memory that the emitted code takes for itself, before the kernel's."""
-        return self.info.vector_width * WORD_BYTES
-
 
 def find_hardware() -> list[Hardware]:
     """Return the devices that can run kernels, with the GPUs first.
@@ -41,6 +39,11 @@ def find_hardware() -> list[Hardware]:
     Raises:
         BackendError: If there is none. The message says how to get one.
     """
+    if os.getpid() != _first_user:  # a driver's threads do not survive a fork, so its calls would hang
+        raise plugin.BackendError(
+            "this process was forked from one that has used OpenCL; "
+            'start it with multiprocessing.get_context("spawn"), or fork before opening the device'
+        )
     try:
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.LogicError:  # which is how the loader says that it has no driver
@@ -59,10 +62,11 @@ def find_hardware() -> list[Hardware]:
 
 def _described(device: cl.Device) -> Hardware:
     work_items = _work_items(device)
-    # A CPU runs a lone work-item's lanes in its vector registers, and pays dearly for barriers.
-    lanes = LANES_PER_WORK_ITEM * work_items if work_items > 1 else device.native_vector_width_float
-    width = min(max(lanes, 4), 16) if work_items == 1 else lanes
-    spare_bytes = device.local_mem_size - width * WORD_BYTES - RESERVED_LOCAL_BYTES
+    if work_items > 1:
+        width = LANES_PER_WORK_ITEM * work_items
+    else:
+        width = min(max(device.native_vector_width_float, 4), 16)
+    spare_bytes = device.local_mem_size - RESERVED_LOCAL_BYTES
     info = plugin.DeviceInfo(
         name=device.name.strip(),
         memory_bytes=device.global_mem_size,
@@ -77,7 +81,7 @@ def _described(device: cl.Device) -> Hardware:
 def _work_items(device: cl.Device) -> int:
     choices = [2**bits for bits in range(7) if 2**bits <= device.max_work_group_size]
     value = os.environ.get("OPDOCK_OPENCL_WORK_ITEMS", "").strip()
-    if not value:
+    if not value:  # a CPU runs a lone work-item's lanes in its vector registers, and pays dearly for barriers
         return min(GPU_WORK_ITEMS, choices[-1]) if device.type & cl.device_type.GPU else 1
     if value not in map(str, choices):
         raise plugin.ArgumentError(

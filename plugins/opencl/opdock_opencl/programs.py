@@ -1,5 +1,6 @@
 """Build the emitted OpenCL C for a device, and load the driver's binaries."""
 
+import ctypes
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -49,6 +50,7 @@ class Toolchain(emit.SourceToolchain):
             program = self._built(cl.Program(self._context, path.read_text("utf-8")))
         except cl.Error as error:
             raise plugin.CompileError(str(error)) from None
+        _finish_compiling(program)
         return bytes(program.binaries[0])
 
     def load_code(self, code: bytes, entries: Mapping[str, emit.Entry]) -> plugin.Module:
@@ -60,7 +62,7 @@ class Toolchain(emit.SourceToolchain):
             raise ValueError(error) from None
         return Program(
             {
-                symbol: plugin.LoadedFunction(KernelFunction(self._hardware, kernel, entries[symbol]))
+                symbol: plugin.LoadedFunction(KernelFunction(self._context, kernel, entries[symbol]))
                 for symbol, kernel in kernels.items()
             }
         )
@@ -69,3 +71,13 @@ class Toolchain(emit.SourceToolchain):
         return program.build(
             [*self.command], cache_dir=False
         )  # the kernel cache takes the place of pyopencl's
+
+
+def _finish_compiling(program: cl.Program) -> None:
+    """Ask for the size of a program's binary, which is when PoCL makes its machine code.
+
+    pyopencl would hold the GIL for those seconds, and so stop all threads and Ctrl-C. ctypes releases it.
+    """
+    size = ctypes.c_size_t()
+    arguments = cl.program_info.BINARY_SIZES, ctypes.c_size_t(ctypes.sizeof(size)), ctypes.byref(size), None
+    ctypes.CDLL(cl._cl.__file__).clGetProgramInfo(ctypes.c_void_p(program.int_ptr), *arguments)

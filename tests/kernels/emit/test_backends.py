@@ -96,6 +96,9 @@ def test_a_package_runs_with_an_empty_cache(backend, tmp_path):
     [
         ("no-such-compiler", "the compiler 'no-such-compiler' cannot be run: No such file"),
         ("cc -Dod_int=", "(?s)the compiler 'cc' ended with status 1:.*error:"),
+        ("cc -ffast-math", "leave out -ffast-math"),
+        ("cc -fvisibility=hidden", "no C library with the kernels.*undefined symbol"),
+        ("true", "No such file.*kernel.so"),
     ],
 )
 def test_a_missing_or_failing_compiler_gives_its_message_and_the_source(
@@ -109,5 +112,27 @@ def test_a_missing_or_failing_compiler_gives_its_message_and_the_source(
         assert dev.tensor([1, 2]).numpy().tolist() == [1, 2]
         with pytest.raises(od.CompileError, match=message):
             opdock.onnx.load(models.network("squeezenet"), dev).run({"data_0": graphs.normal(1, 3, 224, 224)})
-    assert "f_scale(" in Path(re.search(r"its source is (.*)", str(failure.value))[1]).read_text()
+    assert "f_scale(" in Path(re.search(r"built from (.*?): ", str(failure.value))[1]).read_text()
     assert len([*tmp_path.glob("opdock-*")]) == 2
+
+
+def test_a_store_of_a_model_with_chains_serves_a_batch_of_one(dev, backend, tmp_path, monkeypatch):
+    model = graphs.model_from(
+        "(float[n, m] x, float[1, m] b) => (float[n, m] y) { a = Add(x, b)  y = Tanh(a) }"
+    )
+    with opdock.onnx.load(model, dev) as loaded:
+        loaded.run({"x": graphs.normal(4, 32), "b": graphs.normal(1, 32)})
+        loaded.save_kernels(tmp_path / "store")
+    monkeypatch.setenv("OPDOCK_CACHE_DIR", str(tmp_path / "empty"))
+    with od.open(backend) as other:
+        loaded = opdock.onnx.load(model, other, kernels=tmp_path / "store")
+        for n, m in [(1, 32), (5, 1), (1, 1)]:
+            x, b = graphs.normal(n, m), graphs.normal(1, m)
+            assert_close(loaded.run({"x": x, "b": b})["y"], np.tanh(x + b), 1e-6)
+    assert not [*tmp_path.glob("empty/*/*")]
+
+
+def test_it_says_that_it_checks_no_bounds(backend, monkeypatch, caplog):
+    monkeypatch.setenv("OPDOCK_CHECK", "bounds")
+    od.open(backend).close()
+    assert "does not check bounds" in caplog.text

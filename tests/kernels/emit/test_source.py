@@ -1,6 +1,7 @@
 """The emitter's text and refusals, and kernels whose names or size would trouble a C compiler."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def test_a_loop_reads_as_a_loop_and_gets_only_the_prelude_that_it_needs():
     text = emit.source({"scale": scale_module()}, emit.C99).text
     assert "od_store_float32(v_y, v_i, v_factor * od_load_float32(v_x, v_i)); /* line 11 */" in text
     assert "for (;;) {" in text
-    assert not re.search(r"goto|od_floats|float16|__\w+__", text)
+    assert not re.search(r"goto|od_floats|float16|__attribute__|__builtin", text)
 
 
 def test_a_kernel_with_no_vector_and_no_parallel_loop_gets_one_thread():
@@ -54,14 +55,63 @@ def test_a_dialect_replaces_a_definition_and_may_use_the_others():
     assert text.index("od_int od_absolute(") < text.index(prelude)
 
 
+def test_a_prelude_may_be_written_as_c_programmers_do():
+    mine = emit.GNU_C.extended(
+        "mine",
+        """
+        // This helper is unlike od_nonesuch.
+        static od_int helper(od_int i) { return od_absolute(i); }
+
+        static inline SCALAR
+        od_load_DTYPE(od_buffer x, od_int i) { return helper(i); }
+
+        OD_INLINE od_VECTOR od_load_vector_DTYPE(od_buffer x, od_int i) { return my_load(x, i); }
+        """,
+    )
+    text = emit.source({"scale": scale_module()}, mine).text
+    assert (
+        text.index("od_int od_absolute(")
+        < text.index("helper(od_int")
+        < text.index("od_load_float32(od_buffer")
+    )
+    assert text.count("od_load_float32(od_buffer") == 1
+    loading = kernel_of("def drawn(block: od.Block, y: od.InOut): y.store(0, y.load(1))")
+    assert "my_load" in emit.source({"loading": loading.code().body.lower(["float32"], 8)}, mine).text
+
+
+def test_a_misspelt_definition_is_refused():
+    with pytest.raises(od.ArgumentError, match="defines od_fma_float, which the dialect 'c' lacks"):
+        emit.C99.extended("mine", "#define od_fma_float my_fma")
+
+
+@pytest.mark.parametrize(
+    ("body", "most"),
+    [
+        ("pass", 0),
+        ("block.local(3, np.float32); block.local(100, np.int8)", 192),
+        ("block.local(n, np.int8)", sys.maxsize),
+        ("for i in range(n): block.local(1, np.int8)", sys.maxsize),
+    ],
+)
+def test_the_most_local_memory_that_a_kernel_takes(body, most):
+    module = kernel_of(f"def drawn(block: od.Block, n: int):\n    {body}").code().body.lower(["int64"], 8)
+    assert emit.source({"drawn": module}, emit.C99).entries["drawn"].most_local_bytes == most
+
+
+def test_lowering_takes_a_dtype_for_each_parameter():
+    with pytest.raises(od.ArgumentError, match=r"\['x', 'y', 'factor'\], but got 2 dtypes"):
+        kernels.scale.code().body.lower([np.float32] * 2, 8)
+
+
 @pytest.mark.parametrize(
     ("modules", "dialect", "threads", "message"),
     [
         (lambda: {"a b": scale_module()}, emit.C99, 1, "C identifier"),
         (lambda: {"od_fail": scale_module()}, emit.C99, 1, "does not begin with od_"),
         (dict, emit.C99, 1, "one or more"),
-        (lambda: {"a": scale_module(4), "b": scale_module(8)}, emit.C99, 1, "at one width"),
-        (lambda: {"a": scale_module(None)}, emit.C99, 1, "at one width"),
+        (lambda: {"a": scale_module(4), "b": scale_module(8)}, emit.C99, 1, "at one power of two"),
+        (lambda: {"a": scale_module(12)}, emit.C99, 1, "at one power of two"),
+        (lambda: {"a": scale_module(None)}, emit.C99, 1, "at one power of two"),
         (lambda: {"a": kernels.scale.code().body.lower(None, 8)}, emit.C99, 1, "dtypes of a are open"),
         (lambda: {"a": scale_module()}, emit.OPENCL_C, 3, "divisor of the vector width, 8"),
         (lambda: {"a": scale_module()}, emit.GNU_C, 4, "has no threads"),

@@ -3,15 +3,19 @@
 import os
 import re
 import shutil
+import signal
+import threading
 
 import numpy as np
+import pyopencl
 import pytest
 from hypothesis import settings
 
 import opdock as od
+import opdock_opencl
 import support
 from opdock import conformance
-from support import kernels
+from support import kernels, simulated_opencl
 
 # These need Debian's pocl-opencl-icd and oclgrind, and conda-forge's pocl-cpu in POCL_PREFIX.
 # They fail without.
@@ -27,6 +31,7 @@ def test_it_imports_only_what_a_third_party_may():
     sources = "".join(path.read_text() for path in support.ROOT.glob("plugins/opencl/*/*.py"))
     assert set(re.findall(r"^(?:from|import) opdock\b.*", sources, re.MULTILINE)) == {
         "from opdock import plugin",
+        "from opdock import kernels, plugin",
         "from opdock.kernels import emit",
     }
 
@@ -58,6 +63,89 @@ def test_a_failure_names_its_line_and_later_launches_do_nothing():
         assert later.numpy().tolist() == [0]
 
 
+@od.kernel
+def read_slowly(block: od.Block, x: od.In, y: od.Out, turns: int) -> None:
+    growing = 1.0
+    for _ in range(turns):
+        growing = growing * 1.0000000001
+    y[0] = x[int(growing) % 2]
+
+
+@needs_driver
+def test_an_interrupted_stream_drops_the_copy_behind_its_wait():
+    with od.open("opencl") as dev:
+        reading, writing, x, seen = dev.stream(), dev.stream(), dev.tensor([7, 7]), dev.tensor([0])
+        writing.copy(dev.tensor([0, 0]), x)  # so that the copy is compiled beforehand
+        dev.launch(read_slowly, x, seen, 1, stream=writing)
+        dev.synchronize()
+        dev.launch(read_slowly, x, seen, 10**9, stream=reading)
+        writing.wait(reading.record())
+        writing.copy(x, dev.tensor([-1, -1]))
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            writing.synchronize()
+        reading.synchronize()
+        assert seen.numpy().tolist() == [7]
+
+
+@needs_driver
+def test_a_lost_device_fails_its_work_and_hangs_nothing(monkeypatch):
+    def lost(*arguments, **options):
+        raise pyopencl.RuntimeError("OUT_OF_RESOURCES")
+
+    class LostEvent:
+        wait = lost
+
+    with od.open("opencl") as dev:
+        y = dev.tensor([0])
+        with monkeypatch.context() as patch:
+            patch.setattr(pyopencl, "enqueue_copy", lambda *arguments, **options: LostEvent())
+            dev.launch(kernels.fill, y, 1)
+            with pytest.raises(od.LaunchError, match="the driver reported OUT_OF_RESOURCES"):
+                dev.synchronize()
+
+
+@needs_driver
+def test_a_forked_child_is_told_to_spawn():
+    program = """
+import os, opdock as od
+od.open("opencl").close()
+if not os.fork():
+    try: od.open("opencl")
+    except od.BackendError as error: print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert 'get_context("spawn")' in support.output_of("-c", program)
+
+
+@needs_driver
+def test_one_buffer_above_the_drivers_limit_is_refused_by_name():
+    with od.open("opencl") as dev:
+        most = opdock_opencl.find_hardware()[0].device.max_mem_alloc_size
+        with pytest.raises(od.UnsupportedError, match=f"allows one buffer {most:,}"):
+            dev.empty(most + 1, np.uint8)
+
+
+@needs_driver
+def test_random_kernels_give_the_interpreters_bits_when_the_driver_optimises(monkeypatch):
+    with od.open("opencl") as dev:
+        monkeypatch.setenv("OPDOCK_VECTOR_WIDTH", str(dev.info.vector_width))
+        simulated_opencl.run_random_kernels(dev, settings().max_examples // 2)
+
+
+@od.kernel
+def round_large_constants(block: od.Block, y: od.Out) -> None:
+    y[0], y[1] = od.lang.round(block.splat(2.0**100))[0], round(block.splat(2.0**100)[0]) // 2**60
+
+
+@needs_driver
+def test_large_constants_are_rounded():
+    with od.open("opencl") as dev:
+        dev.launch(round_large_constants, y := dev.empty(2, np.float64))
+        assert y.numpy().tolist() == [2.0**100, 7]
+
+
 @needs_driver
 def test_the_kit_with_the_work_items_of_a_gpu(tmp_path):
     """Debian 12's PoCL takes minutes over a kernel with many barriers."""
@@ -83,7 +171,7 @@ def under_oclgrind(folder, *arguments):
         *("-m", "support.simulated_opencl", *arguments),
         OCL_ICD_VENDORS=folder,
         # It does not know an intrinsic that LLVM leaves behind when it inlines a call.
-        OCLGRIND_BUILD_OPTIONS="-cl-opt-disable -Dalways_inline= -w",
+        OCLGRIND_BUILD_OPTIONS="-cl-opt-disable -Dalways_inline=",
         OCLGRIND_DATA_RACES=1,
         OCLGRIND_UNIFORM_WRITES=1,
         OPDOCK_OPENCL_WORK_ITEMS=4,

@@ -55,14 +55,15 @@ class SharedLibrary:
     """A loaded binary. Its function handles are callables, since the backend has no queues of its own."""
 
     def __init__(self, device: Device, code: bytes, entries: Mapping[str, emit.Entry]) -> None:
-        with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            Path(file.name).write_bytes(code)
-            try:
+        try:
+            with tempfile.NamedTemporaryFile(suffix=".so") as file:
+                Path(file.name).write_bytes(code)
                 self._library = ctypes.CDLL(file.name)
-            except OSError as error:
-                raise ValueError(error) from None
+            found = {symbol: ENTRY_POINT((symbol, self._library)) for symbol in entries}
+        except (OSError, AttributeError) as error:
+            raise ValueError(f"the compiler's output is no C library with the kernels: {error}") from None
         self.functions = {
-            symbol: plugin.LoadedFunction(partial(run, device, ENTRY_POINT((symbol, self._library)), entry))
+            symbol: plugin.LoadedFunction(partial(run, device, found[symbol], entry))
             for symbol, entry in entries.items()
         }
 
@@ -76,7 +77,10 @@ class Toolchain(emit.SourceToolchain):
 
     def __init__(self, device: Device) -> None:
         target = plugin.host_target("my_backend-1")
-        compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+        try:
+            compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+        except ValueError as error:
+            raise plugin.ArgumentError(f"CC is {os.environ['CC']!r}: {error}; give a command") from None
         command = [*compiler, *OPTIONS.split(), *([f"-march={target.cpu}"] if target.features else [])]
         super().__init__("my_backend", device.info, emit.GNU_C, target, command)
         self._device = device

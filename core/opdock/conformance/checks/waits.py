@@ -144,6 +144,27 @@ def a_wait_fails_if_the_other_queue_fails_first(trial: Trial) -> None:
 
 
 @check
+def a_failing_wait_leaves_the_batches_before_it_alone(trial: Trial) -> None:
+    tally = _waiting_tally(trial)
+    failing = tally.scheduler.prepare(_failing_launches(trial, Tally(trial, LARGE)))
+    with tally.queue() as other:
+        other.submit(failing)
+        other.outcome(1)
+        for amount in tally.growing_amounts(BUSY_SECONDS):
+            with tally.queue() as queue:
+                wanted = tally.value + amount + 1
+                for batch in [tally.batch(amount), tally.batch(1), queue.prepare_wait(other, 1)]:
+                    queue.submit(batch)
+                trial.announce("two batches and then a wait for a queue that has failed, which must end")
+                outcome = queue.outcome(3)
+            expect(
+                isinstance(outcome, Fault) and outcome.batch == 2 and tally.value == wanted,
+                f"two batches before a wait that fails gave {outcome!r}, and counted to {tally.value} of "
+                f"{wanted}; fail a wait only in its turn",
+            )
+
+
+@check
 def a_wait_is_not_failed_by_a_later_batch(trial: Trial) -> None:
     tally = _waiting_tally(trial)
     failing = tally.scheduler.prepare(_failing_launches(trial, tally))

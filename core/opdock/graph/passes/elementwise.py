@@ -79,7 +79,7 @@ def _fused(group: _Group, replaced: dict[Value, Value]) -> Value:
     for member in reversed(group.members):
         for source in member.sources:
             if source not in names:
-                names[source] = f"{_letter_of(source, output)}{len(inputs)}"
+                names[source] = f"{_letter_of(source)}{len(inputs)}"
                 inputs.append(replaced.get(source, source))
         names[member] = f"{chains.STEP}{len(steps)}"
         operands = tuple(names[source] for source in member.sources)
@@ -91,11 +91,10 @@ def _fused(group: _Group, replaced: dict[Value, Value]) -> Value:
     return folded(Node(fused_elementwise, tuple(inputs), attrs, (output.spec,), output.node.origin))[0]
 
 
-def _letter_of(source: Value, output: Value) -> str:
-    if are_always_equal(source.shape, (1,) * source.rank):
-        return chains.SCALAR
-    is_whole = are_always_equal((1,) * (output.rank - source.rank) + source.shape, output.shape)
-    return chains.WHOLE if is_whole else chains.BROADCAST
+def _letter_of(source: Value) -> str:
+    """Return how an input's name begins. No size decides that, so a stored kernel serves all of them."""
+    is_scalar = not source.rank or (source.is_constant and source.spec.size == 1)
+    return chains.SCALAR if is_scalar else chains.TENSOR
 
 
 def _attributes(value: Value) -> tuple[float, ...]:

@@ -1,11 +1,11 @@
 """Cut a prelude into definitions, and pick those that a source needs.
 
-A definition is a paragraph, and defines each name that follows `#define`, `OD_INLINE` or `OD_NOINLINE` in it,
-or that ends a `typedef`. Names begin with `od_` or `OD_`. A paragraph that defines none, such as an
-`#include`, is in every source, unless it is just a comment.
+A definition is a paragraph. It defines each name that begins with `od_` or `OD_`, and that it gives to a
+macro, a function or a type. A paragraph that defines none, such as an `#include`, is in every source, unless
+it is just a comment.
 
 A name that ends in `DTYPE` or `VECTOR` is a template. It serves each name that has a dtype's name there, or
-`floats` or `ints`, and that no definition has exactly. `_PLACEHOLDERS` says what is replaced in its text.
+`floats` or `ints`, and that no later definition has. `_PLACEHOLDERS` says what is replaced in its text.
 """
 
 import re
@@ -15,11 +15,10 @@ from opdock.plugin import DTYPES, ArgumentError
 
 _NAME = r"(?:od|OD)_\w+"
 _DEFINED = re.compile(
-    rf"^#define ({_NAME})|^OD_(?:NO)?INLINE \w+ ({_NAME})\("
-    rf"|\btypedef (?:struct \{{[^}}]*\}}|[\w ]+?) ({_NAME})",
+    rf"^#define ({_NAME})|^\w[\w\s*]*?[\s*]({_NAME})\(|\btypedef (?:struct \{{[^}}]*\}}|[\w ]+?) ({_NAME})",
     re.MULTILINE,
 )
-_COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
+_COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 
 _OF_FLOATS = {"VECTOR": "floats", "ELEMENT": "float32", "SCALAR": "double"}
 _OF_INTS = {"VECTOR": "ints", "ELEMENT": "int32", "SCALAR": "od_int"}
@@ -44,9 +43,19 @@ class Definitions:
         for paragraph in re.split(r"\n\s*\n(?=\S)", prelude.strip()):
             code = _COMMENT.sub("", paragraph)
             names = ["".join(groups) for groups in _DEFINED.findall(code)]
-            self._by_name |= dict.fromkeys(names, paragraph)
+            for name in names:
+                if name.endswith(("_DTYPE", "_VECTOR")):
+                    self._by_name = {x: text for x, text in self._by_name.items() if _template_of(x) != name}
+                self._by_name[name] = paragraph
             if not names and code.strip():
                 self._preamble.append(paragraph)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def covers(self, name: str) -> bool:
+        """Return whether it defines a name, its template, or a name of which it is the template."""
+        return any(name in (each, _template_of(each)) or _template_of(name) == each for each in self)
 
     def needed_by(self, code: str, given: tuple[str, ...]) -> list[str]:
         """Return the paragraphs that some code needs, each after those that it uses.
@@ -64,18 +73,26 @@ class Definitions:
                     add_what_is_used_by(paragraph)
                     ordered.append(paragraph)
 
+        for always in self._preamble:
+            add_what_is_used_by(always)
+            ordered.append(always)
         add_what_is_used_by(code)
-        return [*self._preamble, *ordered]
+        return ordered
 
     def _paragraph_of(self, name: str) -> str:
         if name in self._by_name:
             return self._by_name[name]
-        stem, _, last_word = name.rpartition("_")
-        placeholders = _PLACEHOLDERS.get(last_word, {})
-        template = self._by_name.get(f"{stem}_{'DTYPE' if 'DTYPE' in placeholders else 'VECTOR'}")
-        if not (template and placeholders):
+        if (template := self._by_name.get(_template_of(name))) is None:
             raise ArgumentError(f"the dialect does not define {name}; add a paragraph for it to its prelude")
+        placeholders = _PLACEHOLDERS[name.rpartition("_")[2]]
         return re.sub("|".join(placeholders), lambda match: placeholders[match[0]], template)
+
+
+def _template_of(name: str) -> str:
+    """Return the name of the template that could serve a name, or "" if none could."""
+    stem, _, last_word = name.rpartition("_")
+    placeholders = _PLACEHOLDERS.get(last_word)
+    return f"{stem}_{'DTYPE' if 'DTYPE' in placeholders else 'VECTOR'}" if placeholders else ""
 
 
 def _names_in(text: str) -> Iterator[str]:

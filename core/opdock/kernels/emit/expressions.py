@@ -37,7 +37,7 @@ _INFIX = {
     Op.GREATER_EQUAL: ">=",
 }
 _C_FUNCTIONS = {
-    Op.ROUND: "rint",
+    Op.ROUND: "od_round",
     Op.ABSOLUTE: "fabs",
     **{op: op.name.lower() for op in (Op.SQRT, Op.FLOOR, Op.CEIL, Op.POW, Op.FMOD, Op.COPYSIGN, Op.ERF)},
     **{op: op.name.lower() for op in (Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.LOG2, Op.SIN, Op.COS, Op.TANH)},

@@ -90,7 +90,7 @@ class _FunctionWriter:
         on_failure = self._goto(loop_end) if loop_end else RETURN_FAILED
         lines = self._statements.write(block, on_failure)
         if block in self._context.threads.barriers:
-            lines += *self._variables.read_memory_now(), BARRIER
+            lines += *self._variables.flush_pending_reads(), BARRIER
         assert block.terminator
         operands = [*map(self._variables.use, block.terminator.operands)]
         match block.terminator:

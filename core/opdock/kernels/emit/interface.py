@@ -22,9 +22,12 @@ class Entry(NamedTuple):
 
     threads: int
     """How many threads must run each block."""
-    uses_local_memory: bool
+    exchange_bytes: int
+    """The local memory that those threads need beside the kernel's own, to pass values to each other."""
+    most_local_bytes: int
+    """The most local memory that the kernel takes. It is `sys.maxsize` if that depends on the launch."""
     failures: Sequence[Failure]
-    """The first has the number 1."""
+    """The ways in which the source's kernels can fail, in the order of their numbers, which start at 1."""
 
     def error(self, failure: int, block: int, shown: Sequence[int]) -> LaunchError:
         """Return the error for what a block has reported.

@@ -1,6 +1,7 @@
 """Write a whole source: its prelude, each kernel's functions, and their entry points."""
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ from opdock.kernels.emit.functions import INDENT, function_text
 from opdock.kernels.emit.interface import Entry, Failure
 from opdock.kernels.emit.names import Names
 from opdock.kernels.emit.statements import Context
+from opdock.kernels.emit.structure import Structure
 from opdock.kernels.emit.threads import ThreadPlan, has_work_for_threads
-from opdock.kernels.ir import Module, Type
-from opdock.plugin import ArgumentError
+from opdock.kernels.ir import BasicBlock, Constant, Function, Module, Op, Type
+from opdock.plugin import ALIGNMENT, ArgumentError
 
+WORD_BYTES = 8
 _SYMBOL = re.compile(r"(?!od_|OD_|f_)[A-Za-z_]\w*", re.ASCII)
 
 
@@ -22,7 +25,7 @@ class Source(NamedTuple):
 
     text: str
     entries: Mapping[str, Entry]
-    """By symbol."""
+    """The description of each entry point, by its symbol."""
 
 
 def source(modules: Mapping[str, Module], dialect: Dialect, threads: int = 1) -> Source:
@@ -30,7 +33,7 @@ def source(modules: Mapping[str, Module], dialect: Dialect, threads: int = 1) ->
 
     Args:
         modules: The IR of each kernel, from `Program.lower`, by the symbol that its entry point is to have.
-            They must have their dtypes, and one vector width.
+            They must have their dtypes, and one vector width. No symbol may be a name that C defines.
         dialect: The language to write.
         threads: How many threads share the lanes and the parallel loops of a block. It must divide the vector
             width, and be 1 unless the dialect has threads. If no kernel has either, the source is for one.
@@ -47,7 +50,7 @@ def source(modules: Mapping[str, Module], dialect: Dialect, threads: int = 1) ->
         raise ArgumentError(f"threads is {threads}, but the dialect {dialect.name!r} has no threads; give 1")
     threads = threads if any(map(has_work_for_threads, modules.values())) else 1
     function_names, failures = Names("f_"), dict[Failure, int]()
-    definitions, uses_local_memory = [], {}
+    definitions, local_bytes = [], {}
     for symbol, module in modules.items():
         effects = Effects(module)
         context = Context(effects, ThreadPlan(module, effects, threads), failures)
@@ -55,12 +58,15 @@ def source(modules: Mapping[str, Module], dialect: Dialect, threads: int = 1) ->
             context.function_names[function] = function_names.new(function.name)
             definitions.append(function_text(function, context, is_entry=function is module.entry))
         definitions.append("\n".join(_entry_point(symbol, module, context.function_names[module.entry])))
-        uses_local_memory[symbol] = Effect.TAKES_LOCAL_MEMORY in effects.of_functions[module.entry]
+        local_bytes[symbol] = _most_local_bytes(module.entry, effects)
     code = "\n\n".join(definitions)
     prelude = dialect.definitions.needed_by(code, given=("OD_WIDTH", "OD_THREADS"))
     return Source(
         "\n\n".join([f"#define OD_WIDTH {width}\n#define OD_THREADS {threads}", *prelude, code]) + "\n",
-        {symbol: Entry(threads, uses, [*failures]) for symbol, uses in uses_local_memory.items()},
+        {
+            symbol: Entry(threads, WORD_BYTES * width, most, [*failures])
+            for symbol, most in local_bytes.items()
+        },
     )
 
 
@@ -73,11 +79,29 @@ def _checked_width(modules: Mapping[str, Module], threads: int) -> int:
         if any(each.type is Type.OPEN_BUFFER for each in module.entry.parameters):
             raise ArgumentError(f"the dtypes of {symbol} are open; give them to Program.lower")
     widths = [*{module.vector_width for module in modules.values()}]
-    if len(widths) != 1 or widths[0] is None:
-        raise ArgumentError(f"the kernels have the vector widths {widths}; lower one or more, at one width")
+    if len(widths) != 1 or not widths[0] or widths[0].bit_count() != 1:
+        raise ArgumentError(
+            f"the kernels have the vector widths {widths}; lower one or more, at one power of two"
+        )
     if not isinstance(threads, int) or threads < 1 or widths[0] % threads:
         raise ArgumentError(f"threads is {threads!r}; give a divisor of the vector width, {widths[0]}")
     return widths[0]
+
+
+def _most_local_bytes(entry: Function, effects: Effects) -> int:
+    in_loops, total = set[BasicBlock]().union(*Structure(entry).loops.values()), 0
+    for block in entry.blocks:
+        for each in block.instructions:
+            if Effect.TAKES_LOCAL_MEMORY not in effects.of(each):
+                continue
+            if (
+                each.op is not Op.LOCAL
+                or block in in_loops
+                or not isinstance(size := each.operands[0], Constant)
+            ):
+                return sys.maxsize
+            total += -(-max(size.value, 0) * each.results[0].type.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+    return total
 
 
 def _entry_point(symbol: str, module: Module, function_name: str) -> Iterator[str]:

@@ -50,11 +50,11 @@ class StatementWriter:
         """Return a block's statements. `on_failure` is the one that leaves once a failure is recorded."""
         lines: list[str] = []
         threads, line_number = self._context.threads, None
-        is_shared = threads.is_shared and block not in threads.alone
+        is_shared = threads.has_several_threads and block not in threads.per_thread_blocks
         needed = dict(self._variables.instructions_of(block))
         for original in block.instructions:
             if original in threads.barriers:  # later accesses count on it, even if this one is dropped
-                lines += *self._variables.read_memory_now(), BARRIER
+                lines += *self._variables.flush_pending_reads(), BARRIER
             if original not in needed:
                 continue
             statements = self._statements(needed[original], on_failure, is_shared)
@@ -77,7 +77,7 @@ class StatementWriter:
         operands = [*map(variables.use, instruction.operands)]
         if is_expression and not may_have_barrier:
             return variables.define(instruction, self._expression(instruction, operands), bool(effect))
-        reads = variables.read_memory_now()
+        reads = variables.flush_pending_reads()
         if op is Op.FAIL_IF:
             failing = self._context.failing(instruction.attribute, instruction.location, operands[1:])
             return [*reads, f"if ({operands[0].text}) {{ {failing}; {on_failure} }}"]

@@ -25,20 +25,20 @@ class ThreadPlan:
 
     def __init__(self, module: Module, effects: Effects, threads: int) -> None:
         self._effects = effects
-        self.is_shared = threads > 1
+        self.has_several_threads = threads > 1
         self.parallel_loops: dict[BasicBlock, set[BasicBlock]] = {}
         """The body of each parallel loop, by its header."""
-        self.alone: set[BasicBlock] = set()
+        self.per_thread_blocks: set[BasicBlock] = set()
         """The blocks of those bodies, and of the functions that they call."""
         self.barriers: set[Instruction | BasicBlock] = set()
         """A barrier comes before each of these instructions, and before the jump that ends each block."""
         self._accesses: dict[Function, Effect] = {}
         """What the threads may do to memory in each function."""
         self._unordered_at_return: dict[Function, Effect] = {}
-        if self.is_shared:
+        if self.has_several_threads:
             self._find_what_runs_alone(module)
             for function in module.functions:
-                if function.blocks[0] not in self.alone:
+                if function.blocks[0] not in self.per_thread_blocks:
                     self._place_barriers(function)
 
     def _find_what_runs_alone(self, module: Module) -> None:
@@ -46,10 +46,10 @@ class ThreadPlan:
             for block in function.blocks:
                 if block.is_parallel_loop and isinstance(block.terminator, Branch):
                     self.parallel_loops[block] = body = reachable_from(block.terminator.if_true, block)
-                    self.alone |= body
-            for block in self.alone.intersection(function.blocks):
+                    self.per_thread_blocks |= body
+            for block in self.per_thread_blocks.intersection(function.blocks):
                 for each in block.instructions:
-                    self.alone.update(each.attribute.blocks if each.op is Op.CALL else ())
+                    self.per_thread_blocks.update(each.attribute.blocks if each.op is Op.CALL else ())
 
     def _place_barriers(self, function: Function) -> None:
         """Follow what may have been done since the last barrier through the blocks, until nothing changes."""
@@ -62,7 +62,7 @@ class ThreadPlan:
                 self._unordered_at_return[function] |= unordered
             for successor in block.successors:
                 known = unordered_at.get(successor)
-                if successor not in self.alone and (known is None or unordered not in known):
+                if successor not in self.per_thread_blocks and (known is None or unordered not in known):
                     unordered_at[successor] = unordered | (known or Effect.NONE)
                     pending.append(successor)
 

@@ -28,6 +28,8 @@ from opdock.plugin import (
     Module,
     Target,
     UnsupportedError,
+    host_thread_count,
+    requested_checks,
 )
 
 Functions = Mapping[str, FunctionSource]
@@ -71,6 +73,8 @@ class SourceToolchain(abc.ABC):
         self._info = info
         self._dialect = dialect
         self._threads = threads
+        if "bounds" in requested_checks():
+            _log.warning("backend %r does not check bounds; for OPDOCK_CHECK=bounds, use numba_fast", name)
 
     @abc.abstractmethod
     def build(self, path: Path) -> bytes:
@@ -117,14 +121,13 @@ class SourceToolchain(abc.ABC):
                 f"{compiler} ended with status {error.returncode}:\n{error.stdout.strip()}"
             ) from None
 
-    # These are the methods of `plugin.Toolchain`.
-
     def compile(self, functions: Functions) -> bytes:
+        """Return one binary with these functions, from the cache or from `build`, or raise `CompileError`."""
         return self._cache.get(self._key(functions), lambda: self._binary(self._source(functions), functions))
 
     @contextmanager
     def _building(self, sources: Mapping[str, tuple[Source, Functions]]) -> Iterator[None]:
-        with ThreadPoolExecutor(thread_name_prefix="opdock-compile", max_workers=self._info.cores) as pool:
+        with ThreadPoolExecutor(thread_name_prefix="opdock-compile", max_workers=host_thread_count()) as pool:
             # Whatever is not built here, `compile` builds, and it raises any error for the call concerned.
             with suppress(RuntimeError):  # no thread can start
                 for key, each in sorted(sources.items(), key=lambda item: -len(item[1][0].text)):
@@ -136,6 +139,7 @@ class SourceToolchain(abc.ABC):
                 raise
 
     def compile_ahead(self, binaries: Sequence[Functions]) -> AbstractContextManager[None]:
+        """Return a context in which other threads build those of these binaries that the cache lacks."""
         sources = {}
         for key, functions in {self._key(each): each for each in binaries}.items():
             with suppress(Error):
@@ -144,21 +148,24 @@ class SourceToolchain(abc.ABC):
         return self._building(sources)
 
     def listings(self) -> Mapping[str, Callable[[Functions], str]]:
+        """Return the one stage that `Device.inspect` can show, which is the source."""
         return {self._dialect.name: lambda functions: self._source(functions).text}
 
     def compile_runtime(self) -> bytes:
+        """Return no code, since emitted kernels need no runtime."""
         return b""
 
-    def start(self, runtime: bytes) -> None:  # noqa: B027 - there is no code to start
-        pass
+    def start(self, runtime: bytes) -> None:  # noqa: B027
+        """Do nothing, since emitted kernels need no runtime."""
 
     def load(self, image: bytes, symbols: Sequence[str], magic: Magic, metadata: str) -> Module:
+        """Load what `compile` returned, or raise `ValueError` for any other bytes."""
         if magic is Magic.ELF_AICPU or not image.startswith(_SIGNATURE):
             raise ValueError("it was not made from an emitted source")
         header, _, code = image.removeprefix(_SIGNATURE).partition(b"\n")
         entries = {
-            symbol: Entry(threads, uses_local_memory, [Failure(*each) for each in failures])
-            for symbol, (threads, uses_local_memory, failures) in json.loads(header).items()
+            symbol: Entry(threads, exchange_bytes, local_bytes, [Failure(*each) for each in failures])
+            for symbol, (threads, exchange_bytes, local_bytes, failures) in json.loads(header).items()
         }
         if missing := [symbol for symbol in symbols if symbol not in entries]:
             raise ValueError(f"it has no function {missing[0]}")
@@ -183,10 +190,11 @@ class SourceToolchain(abc.ABC):
             path.write_text(emitted.text, "utf-8")
             try:
                 code = self.build(path)
-            except CompileError as error:
+                self.load_code(code, emitted.entries).unload()  # what cannot be loaded must not be cached
+            except (CompileError, OSError, ValueError) as error:
                 if keeps_source:
                     cleanup.pop_all()
-                raise CompileError(f"kernel {names} cannot be built: {error}\nits source is {path}") from None
+                raise CompileError(f"kernel {names} cannot be built from {path}: {error}") from None
         return _SIGNATURE + json.dumps(emitted.entries).encode() + b"\n" + code
 
     def _key(self, functions: Functions) -> str:

@@ -23,7 +23,7 @@ class Variables:
         self._temporaries = 0
         self._known: dict[Value, Expression] = {}
         self._declared: dict[str, list[str]] = defaultdict(list)
-        self._unread_memory: dict[Value, None] = {}
+        self._pending_reads: dict[Value, None] = {}
         """The inlined values whose expressions read memory, and that have not been used yet."""
         self._reading: set[Value] = set()
         self._makers = {result: each for each in function.instructions() for result in each.results}
@@ -47,7 +47,7 @@ class Variables:
         """Return the expression of an operand."""
         if isinstance(operand, Constant):
             return literal(operand)
-        self._unread_memory.pop(operand, None)
+        self._pending_reads.pop(operand, None)
         return self._known.get(operand) or Expression(self.variable_of(operand))
 
     def variable_of(self, value: Value) -> str:
@@ -70,17 +70,17 @@ class Variables:
         self._known[value] = expression
         if reads or not self._reading.isdisjoint(instruction.operands):
             self._reading.add(value)
-            self._unread_memory[value] = None
+            self._pending_reads[value] = None
         return []
 
-    def read_memory_now(self) -> list[str]:
+    def flush_pending_reads(self) -> list[str]:
         """Return statements for the reads that were put off, which a write or a barrier must follow."""
         statements = []
-        for value in self._unread_memory:
+        for value in self._pending_reads:
             text = self._known.pop(value).text
             statements.append(f"{self.variable_of(value)} = {text};")
             self._reading.remove(value)
-        self._unread_memory = {}
+        self._pending_reads = {}
         return statements
 
     def assign_at_once(self, targets: Sequence[Value], sources: Sequence[str]) -> list[str]:

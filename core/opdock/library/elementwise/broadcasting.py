@@ -45,7 +45,7 @@ def _steps(key: Key) -> tuple[int, int]:
 
 
 def _vector_row(access: Access, compute: Function, key: Key) -> Function:
-    (a_step, b_step), (load, store, put) = _steps(key), access
+    (a_step, b_step), (load, store, store_whole) = _steps(key), access
 
     def vector(block: Block, a: Row, b: Row, i: int, count: int) -> Any:
         left = load(a[0], a[1] + i, count) if a_step else block.splat(a[0][a[1]])
@@ -55,7 +55,7 @@ def _vector_row(access: Access, compute: Function, key: Key) -> Function:
     def row(block: Block, a: Row, b: Row, y: Out, y_at: int, length: int, streams: int) -> None:
         whole = length - length % block.width
         for i in range(0, whole, block.width):
-            put(block, y, y_at + i, vector(block, a, b, i, block.width), streams)
+            store_whole(block, y, y_at + i, vector(block, a, b, i, block.width), streams)
         if whole < length:
             store(block, y, y_at + whole, vector(block, a, b, whole, length - whole), length - whole)
 

@@ -2,7 +2,7 @@
 
 The text reads like `t0: float32 = Mul(x0, s1); t1: float32 = LeakyRelu(t0, 0.1)`. Its last step gives the
 output. A step's arguments are its operands, and then its attributes. An operand is an earlier step, or an
-input whose letter says how it broadcasts and whose number is its position.
+input, whose number is its position.
 """
 
 import re
@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 OP_TYPE = "FusedElementwise"
-WHOLE, SCALAR, BROADCAST, STEP = "x", "s", "b", "t"
-"""These mark an input of the output's shape, of one element and of any other shape, and a step."""
+TENSOR, SCALAR, STEP = "x", "s", "t"
+"""The names of an input of any shape, of one with a single element, and of a step begin with these."""
 MAX_STEPS, MAX_INPUTS = 64, 48
 """These bound a kernel's local memory, its parameters and the time that it takes to compile."""
 
 _STEP = re.compile(r"(t\d+): (\w+) = (\w+)\((.*)\)")
-_OPERAND = re.compile(rf"[{WHOLE}{SCALAR}{BROADCAST}{STEP}]\d+")
+_OPERAND = re.compile(rf"[{TENSOR}{SCALAR}{STEP}]\d+")
 
 
 class Step(NamedTuple):

@@ -3,7 +3,7 @@
 A block takes its share of the output in strips, and each strip goes through stages. A stage is one loop.
 Neighbouring steps on float32 vectors share one, and keep their values in registers. Any other value passes
 through a strip of local memory in its own dtype, so it is rounded just as it would be between two kernels.
-An input that broadcasts is first laid out in such a strip.
+An input that turns out to broadcast is first laid out in such a strip.
 
 A kernel has a parameter for each input, so it is written as Python text, which holds only names made here.
 """
@@ -17,12 +17,12 @@ from opdock.library.access import access_for, should_stream
 from opdock.library.dtypes import VECTOR_DTYPES, Function
 from opdock.library.elementwise.binary import BINARY_FUNCTIONS, root, square
 from opdock.library.elementwise.casts import CASTS, cast_key
-from opdock.library.elementwise.chains import BROADCAST, OP_TYPE, SCALAR, WHOLE, Step, steps_of
+from opdock.library.elementwise.chains import OP_TYPE, SCALAR, TENSOR, Step, steps_of
 from opdock.library.elementwise.maps import AHEAD, AT_ONCE
 from opdock.library.elementwise.unary import UNARY_FUNCTIONS
 from opdock.library.launches import block_count, named
 from opdock.library.strides import broadcast, merged, next_rows, offset_of, walk_of
-from opdock.plugin import ALIGNMENT, DeviceInfo, Implementation, OpCall, Tiling, dtype_of
+from opdock.plugin import ALIGNMENT, DeviceInfo, Implementation, OpCall, Operand, Tiling, dtype_of
 
 LONGEST_STRIP = 2048
 STRIP_BYTES = 2**14
@@ -48,7 +48,7 @@ def fused_implementation(chain: str, input_dtypes: tuple[str, ...], device: Devi
     )
     dtypes = dict(zip(inputs, input_dtypes, strict=True)) | {step.name: step.dtype for step in steps}
     stages = _stages([_computation(step, dtypes[step.operands[0]]) for step in steps])
-    writer = _KernelWriter(inputs, stages)
+    writer = _KernelWriter(inputs, dtypes, stages)
 
     element_bytes = sum(dtype_of(dtypes[name]).itemsize for name in writer.in_strips)
     room = min(STRIP_BYTES, device.local_memory_bytes - ALIGNMENT * len(writer.in_strips))
@@ -107,39 +107,53 @@ def _stages(computations: Sequence[_Computation]) -> list[list[_Computation]]:
 class _KernelWriter:
     """Writes the function `fused`. Its `i` counts within the strip, which starts at element `at`."""
 
-    def __init__(self, inputs: Sequence[str], stages: Sequence[Sequence[_Computation]]) -> None:
+    def __init__(
+        self, inputs: Sequence[str], dtypes: Mapping[str, str], stages: Sequence[Sequence[_Computation]]
+    ) -> None:
         self._inputs = inputs
+        self._dtypes = dtypes
         self._stages = stages
+        self._scalars = [name for name in inputs if name.startswith(SCALAR)]
+        self._tensors = [name for name in inputs if name.startswith(TENSOR)]
         self._output = stages[-1][-1].step.name
         read = dict.fromkeys(name for stage in stages for name in _read_by(stage))
-        self.in_strips = [name for name in read if name[0] not in (WHOLE, SCALAR)]
-        """The inputs and steps that pass through local memory."""
+        self.in_strips = [name for name in read if name not in self._scalars]
+        """The inputs and steps that have a strip of local memory."""
 
     def lines(self) -> Iterator[str]:
-        broadcasting = [name for name in self._inputs if name[0] == BROADCAST]
         buffers = "".join(f"{name}: In, " for name in self._inputs)
         layouts = "".join(
-            f", {name}_rows: In, {name}_length: int, {name}_step: int, {name}_varies: int"
-            for name in broadcasting
+            f", {x}_rows: In, {x}_length: int, {x}_step: int, {x}_varies: int" for x in self._tensors
         )
         yield f"def fused(block: Block, {buffers}y: Out, strip: int, streams: int{layouts}) -> None:"
         yield "    width = block.width"
         yield "    share = block.range(y.size, width)"
         yield from (f"    {name}_strip = block.local(CAPACITY, {name}_dtype)" for name in self.in_strips)
-        yield from (f"    {name}_value = {name}[0]" for name in self._inputs if name[0] == SCALAR)
+        yield from (f"    {name}_value = {name}[0]" for name in self._scalars)
         yield "    for at in range(share.start, share.stop, strip):"
         yield "        count = min(strip, share.stop - at)"
-        for name in broadcasting:
-            yield f"        if {name}_varies or at == share.start:"
-            layout = f"{name}_rows, {name}_length, {name}_step"
-            yield f"            lay_out(block, {name}, {layout}, at, count, {name}_strip)"
+        yield from (f"        {line}" for line in self._laying_out())
         for stage in self._stages:
             loops = self._on_vectors(stage) if stage[0].is_on_vectors else self._on_scalars(stage[0].step)
             yield from (f"        {line}" for line in loops)
 
+    def _laying_out(self) -> Iterator[str]:
+        """Lay out the inputs that broadcast. One loop takes all of a dtype, which keeps the code small."""
+        for dtype in dict.fromkeys(self._dtypes[name] for name in self._tensors):
+            alike = [name for name in self._tensors if self._dtypes[name] == dtype]
+            # Python would build one long tuple as a list, which the kernel language lacks.
+            items = " + ".join(
+                f"(({x}, {x}_rows, {x}_length, {x}_step, {x}_varies, {x}_strip),)" for x in alike
+            )
+            yield f"for x, rows, length, step, varies, laid_out in {items}:"
+            yield "    if length and (varies or at == share.start):"
+            yield "        lay_out(block, x, rows, length, step, at, count, laid_out)"
+        for x in self._tensors:
+            yield f"{x}_source, {x}_at = ({x}_strip, 0) if {x}_length else ({x}, at)"
+
     def _on_scalars(self, step: Step) -> Iterator[str]:
         elements = {
-            name: f"{name}_value" if name[0] == SCALAR else "{}[{}]".format(*self._place(name))
+            name: f"{name}_value" if name in self._scalars else "{}[{}]".format(*self._place(name))
             for name in step.operands
         }
         yield "for i in block.parallel(range(count)):"
@@ -148,7 +162,9 @@ class _KernelWriter:
     def _on_vectors(self, stage: Sequence[_Computation]) -> Iterator[str]:
         yield f"whole = count - count % ({AT_ONCE} * width)"
         yield f"for i in range(0, whole, {AT_ONCE} * width):"
-        yield from (f"    {name}.prefetch(at + i + {AHEAD})" for name in _read_by(stage) if name[0] == WHOLE)
+        yield from (
+            f"    {x}_source.prefetch({x}_at + i + {AHEAD})" for x in _read_by(stage) if x in self._tensors
+        )
         yield from (f"    {line}" for line in self._vector_steps(stage, AT_ONCE, "width"))
         yield "for i in range(whole, count, width):"
         yield from (f"    {line}" for line in self._vector_steps(stage, 1, "count - i"))
@@ -162,20 +178,20 @@ class _KernelWriter:
                 buffer, index = self._place(name)
                 for n in range(vectors):
                     loading = f"load({buffer}, {index} + {n} * width, {lanes})"
-                    yield f"{name}_{n} = {f'block.splat({name}_value)' if name[0] == SCALAR else loading}"
+                    yield f"{name}_{n} = {f'block.splat({name}_value)' if name in self._scalars else loading}"
             for n in range(vectors):
                 yield f"{step.name}_{n} = {_call(step, {name: f'{name}_{n}' for name in step.operands})}"
             buffer, index = self._place(step.name)
             for n in range(vectors if step.name in (*self.in_strips, self._output) else 0):
                 arguments = f"block, {buffer}, {index} + {n} * width, {step.name}_{n}"
                 streams = step.name == self._output and lanes == "width"
-                yield f"put({arguments}, streams)" if streams else f"store({arguments}, {lanes})"
+                yield f"store_whole({arguments}, streams)" if streams else f"store({arguments}, {lanes})"
 
     def _place(self, name: str) -> tuple[str, str]:
         """Return the buffer that holds a value, and the index of its element `i`."""
-        if name in self.in_strips:
-            return f"{name}_strip", "i"
-        return "y" if name == self._output else name, "at + i"
+        if name in self._tensors:
+            return f"{name}_source", f"{name}_at + i"
+        return ("y", "at + i") if name == self._output else (f"{name}_strip", "i")
 
 
 def _read_by(stage: Sequence[_Computation]) -> list[str]:
@@ -208,18 +224,28 @@ def _lay_out(
             at, done = at + row_step, done + length
 
 
+def _layout_of(x: Operand, y: Operand) -> tuple[tuple[int, ...], int, int, int]:
+    """Return an input's walk over rows, their length and step, and after how many outputs it repeats.
+
+    The length is 0 for an input that does not broadcast, and so is read where it lies.
+    """
+    if x.size == y.size:
+        return (1, 0), 0, 1, y.size
+    axes = merged(y.shape, broadcast(x.shape, len(y.shape)))
+    *rows, (length, step) = axes
+    slowest_extent, slowest_step = axes[0]
+    return walk_of(rows, 0), length, step, y.size if slowest_step else y.size // slowest_extent
+
+
 def _tile(inputs: Sequence[str], capacity: int, call: OpCall) -> list[Tiling]:
-    (y,), layouts, periods = call.outputs, [], []
-    for name, x in zip(inputs, call.inputs, strict=True):
-        if name[0] == BROADCAST:
-            axes = merged(y.shape, broadcast(x.shape, len(y.shape))) or [(1, 0)]
-            *rows, (length, step) = axes
-            layouts.append((walk_of(rows, 0), length, step))
-            periods.append(y.size if axes[0][1] else y.size // axes[0][0])
+    (y,) = call.outputs
+    layouts = [
+        _layout_of(x, y) for name, x in zip(inputs, call.inputs, strict=True) if name.startswith(TENSOR)
+    ]
     # If a strip holds whole periods of an input that repeats, such as a bias, that is laid out only once.
-    period = next((each for each in periods if each <= capacity), 1)
-    strip = capacity - capacity % period
+    periods = (period for _, length, _, period in layouts if length and period <= capacity)
+    strip = capacity - capacity % next(periods, 1)
     args = [*call.inputs, y, strip, should_stream(call.device, y)]
-    for layout, each in zip(layouts, periods, strict=True):
-        args += *layout, strip % each
+    for rows, length, step, period in layouts:
+        args += rows, length, step, strip % period
     return [Tiling(block_dim=block_count(call.device, y.size), args=args)]

@@ -24,7 +24,7 @@ def _with_two_attributes(compute: Function) -> Function:
 
 
 def _vector_kernel(access: Access, name: str, function: Function) -> Kernel:
-    compute, (load, store, put) = _with_two_attributes(function), access
+    compute, (load, store, store_whole) = _with_two_attributes(function), access
 
     def map_vectors(block: Block, x: In, y: Out, first: float, second: float, streams: int) -> None:
         share, width = block.range(y.size, block.width), block.width
@@ -35,7 +35,7 @@ def _vector_kernel(access: Access, name: str, function: Function) -> Kernel:
                 x.prefetch(i + j * width + AHEAD)
                 results[0, j] = compute(load(x, i + j * width, width), first, second)
             for j in range(AT_ONCE):
-                put(block, y, i + j * width, results[0, j], streams)
+                store_whole(block, y, i + j * width, results[0, j], streams)
         for i in range(whole, share.stop, width):
             store(block, y, i, compute(load(x, i, share.stop - i), first, second), share.stop - i)
 

@@ -3,6 +3,7 @@
 import math
 
 from opdock.kernels import lang
+from opdock.kernels.language.elementary import ROUNDER
 from opdock.library.dtypes import (
     BOOL,
     FLOAT64,
@@ -19,9 +20,7 @@ from opdock.library.elementwise.functions import ElementFunction
 SQRT_HALF = math.sqrt(0.5)
 GELU_SLOPE = math.sqrt(8 / math.pi)
 GELU_EDGE = 6.0
-WHOLE_IN_FLOAT32 = 1.5 * 2**23
-"""Near this, a float32 has no fraction, so adding it rounds to a whole number."""
-WHOLE = 2.0**52
+NO_FRACTION = 2.0**52
 """From here on, a float64 has no fraction."""
 
 
@@ -34,7 +33,7 @@ def gelu(x: lang.Vector) -> lang.Vector:
     )
     power = lang.fma(lang.fma(lang.fma(power, size, -0.0526667535), size, -0.459164292), size, -1.15110886)
     power = lang.fma(power, size, -1.0)
-    whole = power + WHOLE_IN_FLOAT32 - WHOLE_IN_FLOAT32
+    whole = power + ROUNDER - ROUNDER
     r = power - whole
     series = lang.fma(lang.fma(lang.fma(r, 0.00132647273, 0.00967151299), r, 0.0555073358), r, 0.240222424)
     tail = lang.fma(lang.fma(series, r, 0.693147004), r, 1.0) * lang.power_of_two(whole)
@@ -73,7 +72,7 @@ def _scalar_sigmoid(x: float) -> float:
 
 
 def _rounding(to_integer: Function) -> Function:
-    return lambda x: math.copysign(float(to_integer(x)), x) if abs(x) < WHOLE else x
+    return lambda x: math.copysign(float(to_integer(x)), x) if abs(x) < NO_FRACTION else x
 
 
 _VECTOR_AND_SCALAR: dict[str, tuple[Function, Function]] = {
@@ -126,7 +125,8 @@ _SCALAR: list[tuple[str, Dtypes, Function]] = [
     ("Neg", INTEGERS, lambda x: lang.wrapping_sub(0, x)),
     ("Relu", ORDERED_INTEGERS, lambda x: max(x, 0)),
     ("Relu", UINT64, int),
-    ("Sign", (*FLOATS, *ORDERED_INTEGERS), lambda x: 1 if x > 0 else -1 if x < 0 else x),
+    # Adding 0 keeps NaN, and takes -0.0 to 0.0.
+    ("Sign", (*FLOATS, *ORDERED_INTEGERS), lambda x: 1 if x > 0 else -1 if x < 0 else x + 0),
     ("Sign", UINT64, lambda x: x != 0),
     ("Softplus", FLOATS, lambda x: (x if x > 0.0 else 0.0) + math.log1p(math.exp(-abs(x)))),
 ]

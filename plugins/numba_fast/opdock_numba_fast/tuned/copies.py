@@ -18,7 +18,7 @@ AHEAD = 4 * FLOATS_PER_LINE
 """How far along its rows a transposition fetches. It walks more rows at once than the processor follows."""
 THIN = 4
 """A transposition that would fill only one part in this many of each tile is done sooner by scalars."""
-STRIPS = 101
+STRIPS = 109
 """The tiling key of `copy_strips`, among those of the library's copies."""
 
 

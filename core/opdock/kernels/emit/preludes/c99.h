@@ -1,6 +1,9 @@
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
+#if defined __FAST_MATH__ || __FINITE_MATH_ONLY__ || __ASSOCIATIVE_MATH__
+#error "kernels need exact floats; leave out -ffast-math and its parts"
+#endif
 
 typedef int8_t od_int8; typedef int16_t od_int16; typedef int32_t od_int32; typedef int64_t od_int64;
 typedef uint8_t od_uint8; typedef uint16_t od_uint16; typedef uint32_t od_uint32; typedef uint64_t od_uint64;

@@ -1,5 +1,6 @@
 #pragma OPENCL FP_CONTRACT OFF
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#pragma clang diagnostic ignored "-Wtautological-compare"
 
 typedef char od_int8; typedef short od_int16; typedef int od_int32; typedef long od_int64;
 typedef uchar od_uint8; typedef ushort od_uint16; typedef uint od_uint32; typedef ulong od_uint64;

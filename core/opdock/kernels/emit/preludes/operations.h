@@ -64,17 +64,17 @@ OD_INLINE bool od_any_thread_failed(od_block *block) {
 
 /* Bits */
 
+OD_INLINE od_uintBITS od_bits_of_DTYPE(od_DTYPE x) { return (od_uintBITS)x; }
+
 OD_INLINE od_uint32 od_bits_of_float32(float x) { union { float x; od_uint32 bits; } u; u.x = x; return u.bits; }
 
 OD_INLINE od_uint64 od_bits_of_float64(double x) { union { double x; od_uint64 bits; } u; u.x = x; return u.bits; }
 
-OD_INLINE od_uintBITS od_bits_of_DTYPE(od_DTYPE x) { return (od_uintBITS)x; }
+OD_INLINE od_DTYPE od_from_bits_DTYPE(od_uintBITS bits) { return (od_DTYPE)bits; }
 
 OD_INLINE float od_from_bits_float32(od_uint32 bits) { union { float x; od_uint32 bits; } u; u.bits = bits; return u.x; }
 
 OD_INLINE double od_from_bits_float64(od_uint64 bits) { union { double x; od_uint64 bits; } u; u.bits = bits; return u.x; }
-
-OD_INLINE od_DTYPE od_from_bits_DTYPE(od_uintBITS bits) { return (od_DTYPE)bits; }
 
 /* Scalars */
 
@@ -107,6 +107,9 @@ OD_INLINE od_int od_range_length(od_int start, od_int stop, od_int step) {
     od_uint64 stride = step > 0 ? (od_uint64)step : 0 - (od_uint64)step;
     return low < high ? (od_int)(((od_uint64)high - (od_uint64)low - 1) / stride + 1) : 0;
 }
+
+/* Larger numbers are whole already, and PoCL 3 would fold their rounding to nonsense. */
+OD_INLINE double od_round(double x) { return fabs(x) < 0x1p52 ? rint(x) : x; }
 
 /* It saturates, and takes NaN to 0. */
 OD_INLINE od_int od_truncate(double x) {
@@ -170,11 +173,11 @@ OD_INLINE void od_store_DTYPE(od_buffer y, od_int i, SCALAR value) { OD_WRITE(od
 
 /* Atomics. Each is a loop around the dialect's compare-and-swap. */
 
+OD_INLINE od_DTYPE od_plus_DTYPE(od_DTYPE a, od_DTYPE b) { return (od_DTYPE)((od_uintBITS)a + (od_uintBITS)b); }
+
 OD_INLINE float od_plus_float32(float a, float b) { return a + b; }
 
 OD_INLINE double od_plus_float64(double a, double b) { return a + b; }
-
-OD_INLINE od_DTYPE od_plus_DTYPE(od_DTYPE a, od_DTYPE b) { return (od_DTYPE)((od_uintBITS)a + (od_uintBITS)b); }
 
 /* Of floats that are equal, -0.0 is the lower. */
 OD_INLINE bool od_is_above_DTYPE(od_DTYPE a, od_DTYPE b) {
@@ -328,7 +331,13 @@ OD_INLINE od_floats od_sqrt_floats(od_floats a) { OD_RETURN_LANES(od_floats, OD_
 
 OD_INLINE od_floats od_floor_floats(od_floats a) { OD_RETURN_LANES(od_floats, OD_FOR_FLOATS(floor)(OD_LANE(a, l))); }
 
-OD_INLINE od_floats od_round_floats(od_floats a) { OD_RETURN_LANES(od_floats, OD_FOR_FLOATS(rint)(OD_LANE(a, l))); }
+/* From 2**23 on a float has no fraction, so adding that rounds a half to even. */
+OD_INLINE od_floats od_round_floats(od_floats a) {
+    od_floats size = od_absolute_floats(a), whole = od_splat_floats(0x1p23f);
+    od_ints sign = od_xor_ints(od_bit_cast_floats(a), od_bit_cast_floats(size));
+    od_ints rounded = od_bit_cast_floats(od_subtract_floats(od_add_floats(size, whole), whole));
+    return od_select_floats(od_less_floats(size, whole), od_bit_cast_ints(od_or_ints(rounded, sign)), a);
+}
 
 /* Adding 1.5 * 2**23 + 127 leaves the biased exponent in the low bits. */
 OD_INLINE od_floats od_power_of_two_floats(od_floats a) {
