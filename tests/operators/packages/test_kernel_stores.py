@@ -148,7 +148,7 @@ def test_a_kernel_that_it_lacks_is_compiled_with_one_warning(store):
     model.run({"x": normal(9, 3)})
     assert all("model.kernels" in held.binary.origin for held in model.binaries)
     other = opdock.onnx.load(
-        graphs.model_from("(float[1] x) => (float[] y) { t = Exp(x) y = Sqrt(t) }"), kernels=store
+        graphs.model_from("(float[1] x) => (float[] y) { t = Exp(x) y = ReduceMax(t) }"), kernels=store
     )
     with pytest.warns(od.FallbackWarning, match=r"model\.kernels lacks the kernel exp") as caught:
         assert other.run({"x": np.float32([0])})["y"] == 1

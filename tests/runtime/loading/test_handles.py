@@ -55,7 +55,7 @@ def load(dev, body):
 
 
 def test_two_models_load_a_binary_once_and_it_goes_with_the_last(dev):
-    first, second = load(dev, "y = Relu(x)"), load(dev, "t = Relu(x) y = Exp(t)")
+    first, second = load(dev, "y = Relu(x)"), load(dev, "t = Relu(x) u = Flatten(t) y = Exp(u)")
     assert events() == [("load", RELU), ("load", EXP)]
     assert [held.references for held in dev.binaries] == [2, 1]
     for _ in range(2):
