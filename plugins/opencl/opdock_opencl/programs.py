@@ -68,9 +68,8 @@ class Toolchain(emit.SourceToolchain):
         )
 
     def _built(self, program: cl.Program) -> cl.Program:
-        return program.build(
-            [*self.command], cache_dir=False
-        )  # the kernel cache takes the place of pyopencl's
+        # The kernel cache takes the place of pyopencl's.
+        return program.build([*self.command], cache_dir=False)
 
 
 def _finish_compiling(program: cl.Program) -> None:

@@ -1,5 +1,6 @@
 """Fuse elementwise operators, so that what passes between them never goes to memory."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -99,6 +100,7 @@ def _letter_of(source: Value) -> str:
 
 def _attributes(value: Value) -> tuple[float, ...]:
     if value.op is ops.pow:
-        return (exponent,) if (exponent := scalar(value.inputs[1])) == exponent else ()
+        exponent = scalar(value.inputs[1])
+        return () if math.isnan(exponent) else (exponent,)
     names = () if value.op is ops.cast else value.op._definition.attribute_names
     return tuple(float(value.attrs[name]) for name in names)

@@ -1,7 +1,7 @@
 """Say what instructions and functions do beside giving results."""
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from opdock.kernels.ir import BasicBlock, Fail, Function, Instruction, Module, Op
 from opdock.kernels.ir.operations import ATOMICS
@@ -44,19 +44,15 @@ class Effects:
     """The effects of one module's instructions and functions."""
 
     def __init__(self, module: Module) -> None:
-        self._of_functions: dict[Function, Effect] = {}
-        for function in module.functions:
-            self._of_functions[function] = self.of_blocks(function.blocks)
-
-    @property
-    def of_functions(self) -> Mapping[Function, Effect]:
+        self.of_functions: dict[Function, Effect] = {}
         """What each function and its callees may do."""
-        return self._of_functions
+        for function in module.functions:
+            self.of_functions[function] = self.of_blocks(function.blocks)
 
     def of(self, instruction: Instruction) -> Effect:
         """Return what an instruction may do."""
         if instruction.op is Op.CALL:
-            return self._of_functions[instruction.attribute]
+            return self.of_functions[instruction.attribute]
         return _EFFECTS.get(instruction.op, Effect.NONE)
 
     def of_blocks(self, blocks: Iterable[BasicBlock]) -> Effect:

@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 from opdock.plugin import LaunchError
 
-SHOWN_INTEGERS = 4
-"""How many integers a failing block reports beside the number of its failure."""
-
 
 class Failure(NamedTuple):
     """One way in which a kernel can fail. A source holds only its number, so its text is never code."""

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from opdock.kernels.emit.effects import Effect, Effects
 from opdock.kernels.emit.expressions import ACROSS_LANES, Expression, call, expression_of, vector_word
-from opdock.kernels.emit.interface import SHOWN_INTEGERS, Failure
+from opdock.kernels.emit.interface import Failure
 from opdock.kernels.emit.names import comment_on
 from opdock.kernels.emit.threads import ThreadPlan
 from opdock.kernels.emit.variables import Variables
 from opdock.kernels.ir import BasicBlock, Function, Instruction, Location, Op, Type
+from opdock.kernels.ir.verification import MAX_SHOWN_INTEGERS
 from opdock.plugin import UnsupportedError
 
 BARRIER = "OD_BARRIER();"
@@ -36,7 +37,7 @@ class Context:
     def failing(self, message: Sequence[str], location: Location, shown: Sequence[Expression]) -> str:
         """Return the call that records a failure in the block."""
         number = self.failures.setdefault(Failure(tuple(message), str(location)), len(self.failures) + 1)
-        return call("od_fail", "block", str(number), *shown, *["0"] * (SHOWN_INTEGERS - len(shown))).text
+        return call("od_fail", "block", str(number), *shown, *["0"] * (MAX_SHOWN_INTEGERS - len(shown))).text
 
 
 class StatementWriter:

@@ -53,7 +53,8 @@ def fused_implementation(chain: str, input_dtypes: tuple[str, ...], device: Devi
     element_bytes = sum(dtype_of(dtypes[name]).itemsize for name in writer.in_strips)
     room = min(STRIP_BYTES, device.local_memory_bytes - ALIGNMENT * len(writer.in_strips))
     capacity = max(min(LONGEST_STRIP, room // max(element_bytes, 1)), 1)
-    capacity -= capacity % (AT_ONCE * device.vector_width) * (capacity > AT_ONCE * device.vector_width)
+    if capacity > (per_iteration := AT_ONCE * device.vector_width):
+        capacity -= capacity % per_iteration
 
     names: dict[str, Any] = {"Block": Block, "In": In, "Out": Out, "lay_out": _lay_out, "CAPACITY": capacity}
     names |= access_for(device)._asdict() | {
