@@ -25,6 +25,7 @@ from opdock.onnx.lowering import (
     transformers,
     windows,
 )
+from opdock.onnx.lowering.contrib.table import lowered_contrib_node
 from opdock.onnx.reader.graphs import Reader
 from opdock.onnx.reader.nodes import (
     Deferred,
@@ -125,6 +126,8 @@ class Trace:
             return deferred_operator(node, op, **node.attrs)
         if node.body:
             return self._called(node, node.body, values)
+        if node.is_contrib:
+            return lowered_contrib_node(node, values)
         if (
             not node.domain
             and node.op_type == "If"

@@ -13,6 +13,7 @@ import onnx
 from opdock.graph.ir.building import weights
 from opdock.graph.ir.mapped_files import MappedArray
 from opdock.graph.ir.nodes import Value
+from opdock.onnx.reader.contrib import SIGNATURES, check_contrib_node
 from opdock.onnx.reader.files import (
     REDO,
     MappedFiles,
@@ -192,13 +193,16 @@ class Reader:
             proto = copy.deepcopy(proto)
             embed_external_data(proto, self._path)
         is_standard = onnx.defs.has(proto.op_type, opsets.get(domain, 0), domain)
+        is_contrib = False
         if is_standard:
             _check(proto, name, opsets)
         elif not operator and call in self._functions:
             body = self._body(call, self._functions[call], proto.attribute, opsets)
         elif not (operator := operator or (users_operator(proto.op_type) if domain else None)):
-            _refuse_op_type_of_later_opset(proto.op_type, domain, opsets.get(domain, 0))
-            self._unknown[qualified] += 1
+            is_contrib = qualified in SIGNATURES
+            if not is_contrib:
+                _refuse_op_type_of_later_opset(proto.op_type, domain, opsets.get(domain, 0))
+                self._unknown[qualified] += 1
         attributes = {each.name: each for each in proto.attribute if not body}
         if operator:
             schema = onnx.defs.get_schema(proto.op_type, opsets[domain], domain) if is_standard else None
@@ -207,10 +211,13 @@ class Reader:
             attributes = {each.name: each for each in defaults if each.name in taken} | attributes
         attrs = {key: self._attribute(each, opsets, bound) for key, each in attributes.items()}
         graphs = [body] if body else [value for value in attrs.values() if isinstance(value, Graph)]
-        return Node(
+        node = Node(
             proto.op_type, domain, name, (*proto.input,), (*proto.output,), attrs, opsets,
-            b"" if is_control_flow else proto.SerializeToString(), tuple(graphs), body, operator,
+            b"" if is_control_flow else proto.SerializeToString(), tuple(graphs), body, operator, is_contrib,
         )  # fmt: skip
+        if is_contrib:
+            check_contrib_node(node)
+        return node
 
     def _attribute(
         self, attribute: onnx.AttributeProto, opsets: Mapping[str, int], bound: Attributes | None

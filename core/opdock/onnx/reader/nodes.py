@@ -54,6 +54,8 @@ class Node:
     """If it calls a function of the model's."""
     operator: Operator | None
     """If one of the user's serves it."""
+    is_contrib: bool = False
+    """Whether it is one that ONNX Runtime defines, so that ONNX has no schema for it."""
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.op_type})"

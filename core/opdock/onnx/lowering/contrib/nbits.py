@@ -1,0 +1,5 @@
+"""Rules."""
+
+from opdock.onnx.reader.nodes import Rule
+
+RULES: dict[str, Rule] = {}
