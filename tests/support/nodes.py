@@ -8,6 +8,7 @@ A test is a function that draws one node of a given form:
         return form.node(x, axis=draw(st.none() | axes(x.ndim)))
 
 `node_test` chooses the opset and the dtype from the op type's schemas, and which inputs are initializers.
+An op type that ONNX Runtime defines for itself, such as "com.microsoft.Gelu", has that runtime's schema.
 """
 
 import itertools
@@ -16,6 +17,7 @@ import zlib
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
+from types import SimpleNamespace
 
 import hypothesis
 import ml_dtypes
@@ -24,6 +26,7 @@ import onnx
 import pytest
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
+from onnxruntime.capi import _pybind_state as runtime_state
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 import opdock as od
@@ -56,7 +59,15 @@ class Form:
     dtype: np.dtype
 
     @property
+    def is_contrib(self):
+        """Whether only ONNX Runtime defines the op type at this opset."""
+        domain, _, name = self.op_type.rpartition(".")
+        return not onnx.defs.has(name, self.opset, domain)
+
+    @property
     def schema(self):
+        if self.is_contrib:
+            return runtime_schemas()[self.op_type]
         domain, _, name = self.op_type.rpartition(".")
         return onnx.defs.get_schema(name, self.opset, domain)
 
@@ -65,7 +76,10 @@ class Form:
         return attribute in self.schema.attributes
 
     def node(self, *inputs, outputs=1, **attrs):
-        """A node with arrays, lists of them or None as inputs. An attribute that is None is left out."""
+        """A node with arrays, lists of them or None as inputs. An attribute that is None is left out.
+
+        `outputs` is their number, or the positions of those that the node names.
+        """
         return Node(
             self, inputs, {name: value for name, value in attrs.items() if value is not None}, outputs
         )
@@ -76,10 +90,14 @@ class Node:
     form: Form
     inputs: tuple
     attrs: dict
-    outputs: int
+    outputs: int | tuple
     scale: float = 1.0
     specified: list | None = None
     departure: str | None = None
+
+    @property
+    def output_positions(self):
+        return self.outputs if isinstance(self.outputs, tuple) else range(self.outputs)
 
     def with_scale(self, scale):
         """Say how large the terms of a result are, which bounds what rounding can do to a small result."""
@@ -133,6 +151,7 @@ def node_test(*op_types, dtypes=None, opsets=None, examples=1):
 
     By default the dtypes are those that the schema allows the first input and that a tensor can hold, and
     the opsets are those at which the op type changes. `examples` multiplies the number of nodes drawn.
+    For one of ONNX Runtime's own op types, `dtypes` may also name those of another input or of an output.
     """
     TESTED_OP_TYPES.update(op_types)
 
@@ -174,16 +193,40 @@ def _schemas():
     return by_op_type
 
 
+@cache
+def runtime_schemas():
+    """Return the first schema that ONNX Runtime has for each op type, under the names of ONNX's fields."""
+
+    def parameters(formal):
+        return [SimpleNamespace(name=each.name, types=each.types, type_str=each.typeStr) for each in formal]
+
+    newest_first = sorted(runtime_state.get_all_operator_schema(), key=lambda schema: -schema.since_version)
+    return {
+        f"{schema.domain}.{schema.name}".removeprefix("."): SimpleNamespace(
+            since_version=schema.since_version,
+            inputs=parameters(schema.inputs),
+            outputs=parameters(schema.outputs),
+            attributes={
+                name: SimpleNamespace(type=int(each.type), required=each.required)
+                for name, each in schema.attributes.items()
+            },
+        )
+        for schema in newest_first
+    }
+
+
 def _forms(op_type, dtypes, opsets):
     """The usual dtype and the newest opset come first, since Hypothesis shrinks towards the first."""
     oldest = 1 if "." in op_type else OLDEST_OPSET
-    opsets = opsets or {max(schema.since_version, oldest) for schema in _schemas()[op_type]}
+    schemas = _schemas()[op_type] or [runtime_schemas()[op_type]]
+    opsets = opsets or {max(schema.since_version, oldest) for schema in schemas}
     forms = []
     for dtype, opset in itertools.product(dtypes or TENSOR_DTYPES, sorted(opsets, reverse=True)):
         form = Form(op_type, opset, np.dtype(dtype))
         name = onnx.TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(form.dtype)).lower()
-        allowed = (form.schema.inputs or form.schema.outputs)[0].types
-        if any(f"tensor({name})" in each for each in allowed):
+        formal = [*form.schema.inputs, *form.schema.outputs]
+        deciding = formal if form.is_contrib and dtypes else formal[:1]
+        if any(f"tensor({name})" in each for parameter in deciding for each in parameter.types):
             forms.append(form)
     return forms
 
@@ -258,8 +301,9 @@ def model_of(node, constants=()):
             feeds[name] = value
     while names and not names[-1]:
         names.pop()
-    outputs = [f"y{position}" for position in range(node.outputs)]
-    proto = helper.make_node(op_type, names, outputs, domain=domain)
+    outputs = [f"y{position}" for position in node.output_positions]
+    with_gaps = [f"y{position}" for position in range(max(node.output_positions, default=-1) + 1)]
+    proto = helper.make_node(op_type, names, [y if y in outputs else "" for y in with_gaps], domain=domain)
     for name, value in node.attrs.items():
         value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
         proto.attribute.append(
@@ -310,7 +354,9 @@ def _by_runtime(node):
         types = {
             each.type_str for each, value in zip(schema.inputs, node.inputs, strict=False) if is_own(value)
         }
-        formal = [schema.outputs[min(position, len(schema.outputs) - 1)] for position in range(len(outputs))]
+        formal = [
+            schema.outputs[min(position, len(schema.outputs) - 1)] for position in node.output_positions
+        ]
         return [
             value.astype(dtype) if each.type_str in types and isinstance(value, np.ndarray) else value
             for each, value in zip(formal, outputs, strict=True)

@@ -47,7 +47,8 @@ def _by_rows(op: Operator, node: Node, x: Value, axis: int, scale: Value, bias: 
     return cast(apply(ops.add, scaled, cast(bias, wide)) if bias else scaled, scale.dtype)
 
 
-def _layer_norm(node: Node, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
+def layer_norm(node: Node, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
+    """Lower LayerNormalization, with its statistics if the node has outputs for them."""
     axis = checked_axis(node.attrs.get("axis", -1), x.rank)
     y = _by_rows(ops.layer_norm, node, x, axis, scale, bias)
     if len(node.outputs) == 1:
@@ -58,7 +59,8 @@ def _layer_norm(node: Node, x: Value, scale: Value, bias: Value | None = None) -
     return [y, cast(mean, stash_dtype), cast(apply(ops.reciprocal, spread), stash_dtype)]
 
 
-def _rms_norm(node: Node, x: Value, scale: Value) -> Value:
+def rms_norm(node: Node, x: Value, scale: Value) -> Value:
+    """Lower RMSNormalization."""
     return _by_rows(ops.rms_norm, node, x, checked_axis(node.attrs.get("axis", -1), x.rank), scale)
 
 
@@ -131,8 +133,8 @@ RULES: dict[str, Rule] = {
     "GroupNormalization": _group_norm,
     "InstanceNormalization": _group_norm,
     "LRN": with_attributes(ops.lrn),
-    "LayerNormalization": _layer_norm,
+    "LayerNormalization": layer_norm,
     "LpNormalization": _lp_norm,
     "MeanVarianceNormalization": _mean_variance_norm,
-    "RMSNormalization": _rms_norm,
+    "RMSNormalization": rms_norm,
 }

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from opdock.graph.ir.nodes import Value
-from opdock.onnx.lowering.contrib import grouped_attention, nbits, qlinear
+from opdock.onnx.lowering.contrib import grouped_attention, nbits, normalisation, qlinear
 from opdock.onnx.reader.contrib import unserved
 from opdock.onnx.reader.nodes import Lowered, Node, Rule
 from opdock.plugin import UnsupportedError
 
-RULES: dict[str, Rule] = grouped_attention.RULES | nbits.RULES | qlinear.RULES
+RULES: dict[str, Rule] = grouped_attention.RULES | nbits.RULES | normalisation.RULES | qlinear.RULES
 """The rules by op type, which no two domains share here. None of these nodes has a fallback."""
 
 
