@@ -11,6 +11,7 @@ from opdock.graph.running.values import SEQUENCE
 from opdock.kernels import ShapeKind
 from opdock.onnx.fallback.host import find_fallback, on_host
 from opdock.onnx.lowering import (
+    casts,
     control,
     elementwise,
     images,
@@ -26,6 +27,7 @@ from opdock.onnx.lowering import (
     windows,
 )
 from opdock.onnx.lowering.contrib.table import lowered_contrib_node
+from opdock.onnx.lowering.small_dtypes import is_small_dtype
 from opdock.onnx.reader.graphs import Reader
 from opdock.onnx.reader.nodes import (
     Deferred,
@@ -41,7 +43,8 @@ from opdock.plugin import LaunchError, TensorSpec, UnsupportedError
 from opdock.plugin.errors import ModelError
 
 RULES = (
-    images.RULES
+    casts.RULES
+    | images.RULES
     | elementwise.RULES
     | normalisation.RULES
     | products.RULES
@@ -52,7 +55,9 @@ RULES = (
     | windows.RULES
     | quantised.RULES
 )
-_FOR_ANY_VALUE = {**shapes.FOR_ANY_VALUE, **sequences.RULES, **control.RULES}
+_FOR_ANY_VALUE = {**casts.FOR_ANY_VALUE, **shapes.FOR_ANY_VALUE, **sequences.RULES, **control.RULES}
+_TAKE_SMALL_DTYPES = {*casts.RULES, *shapes.FOR_SMALL_DTYPES, "DequantizeLinear", "QuantizeLinear"}
+"""The rules of these op types take float8, int4 and the like. Any other node of those runs on the host."""
 _WRONG_FUNCTION_BODIES = {"Bernoulli"}  # its body gives 1 with the probability that is meant for 0
 NODE_ERRORS = ValueError, LookupError, ArithmeticError, TypeError, AttributeError, LaunchError
 """A rule raises one of these for a node that does not fit its inputs."""
@@ -138,7 +143,7 @@ class Trace:
         if not node.domain and (rule := _FOR_ANY_VALUE.get(node.op_type)):
             return rule(node, *values[: len(node.inputs)])
         reason = "opdock has no operator for it"
-        if foreign := [value for value in values if value and not value.fits_a_tensor]:
+        if foreign := [value for value in values if value and not _suits_rule(node, value)]:
             kind = "a sequence" if foreign[0].spec is SEQUENCE else foreign[0].dtype
             reason = f"no tensor holds its input of {kind}"
             if find_fallback(node):
@@ -181,6 +186,11 @@ class Trace:
         return Deferred(
             lambda executor, given: executor.run_graph(graph, control.arguments(node, graph, given)), slice(0)
         )
+
+
+def _suits_rule(node: Node, value: Value) -> bool:
+    """Return whether the node's lowering rule, if it has one, can take an input of this dtype."""
+    return value.fits_a_tensor or (node.qualified_type in _TAKE_SMALL_DTYPES and is_small_dtype(value.dtype))
 
 
 def _with_plain_sizes(spec: TensorSpec) -> TensorSpec:

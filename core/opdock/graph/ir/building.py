@@ -14,7 +14,8 @@ from opdock.graph.ir import inference
 from opdock.graph.ir.evaluation import evaluate, sizes_in, sizes_in_attributes
 from opdock.graph.ir.mapped_files import MappedArray
 from opdock.graph.ir.nodes import Node, Value
-from opdock.graph.ir.own_operators import iota, view
+from opdock.graph.ir.own_operators import iota, reinterpret, view
+from opdock.graph.ir.packed_weights import PackedArray, WeightData, unpack
 from opdock.graph.ir.shape_arithmetic import is_small, symbolic_elements
 from opdock.graph.sizes.dims import are_always_equal, derived, is_symbolic, simplest
 from opdock.operators.definition import Array, spec_of
@@ -42,8 +43,10 @@ def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
     return value
 
 
-def weights(data: Array | MappedArray, name: str) -> Value:
+def weights(data: WeightData, name: str) -> Value:
     """Return one of a model's own constants, without a copy. No other in the model may have its name."""
+    if isinstance(data, PackedArray):
+        return folded(Node(unpack, (weights(data.data, name),), data.attributes, (data.spec,)))[0]
     if not isinstance(data, MappedArray):
         return constant(data, key=WEIGHTS_PREFIX + name)
     value = Value(data.spec)
@@ -96,6 +99,17 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
     if are_always_equal(source.shape, wanted):
         return source
     return folded(Node(view, (source,), {"shape": wanted}, (TensorSpec(wanted, x.dtype),)))[0]
+
+
+def reinterpreted(x: Value, dtype: Any) -> Value:
+    """Return the bytes of `x` as another dtype of the same item size, which need not be a tensor's."""
+    spec = TensorSpec(x.shape, np.dtype(dtype))
+    assert spec.dtype.itemsize == x.dtype.itemsize
+    if x.dtype == spec.dtype:
+        return x
+    if x.op is reinterpret:
+        return reinterpreted(x.inputs[0], dtype)
+    return folded(Node(reinterpret, (x,), {"dtype": spec.dtype}, (spec,)))[0]
 
 
 def transposed(x: Value, perm: Sequence[int]) -> Value:

@@ -102,7 +102,7 @@ class Value:
 
     @property
     def fits_a_tensor(self) -> bool:
-        """Whether a device can hold it. Sequences, strings and the rarer types stay on the host."""
+        """Whether operators can take it. They take no sequences, no strings and none of the rarer types."""
         return is_tensor_dtype(self.spec.dtype)
 
 

@@ -17,9 +17,22 @@ def view(x: Array, *, shape: tuple[int, ...]) -> Array:
     return x.reshape(shape)
 
 
+@operator("Reinterpret", shape=lambda x, dtype: TensorSpec(x.shape, dtype))
+def reinterpret(x: Array, *, dtype: Any) -> Any:
+    """Read the bytes of `x` as another dtype of the same item size. The result shares its memory.
+
+    Either dtype may be one that no tensor holds. So kernels can compute on the bit patterns of its elements.
+    """
+    return x.view(dtype)
+
+
+VIEWS = view, reinterpret
+"""The result of one of these operators is its input's memory."""
+
+
 def base_of(value: Value) -> Value:
     """Return the value whose memory this one is a view of, or else the value itself."""
-    while value.op is view and value.is_computed:
+    while value.op in VIEWS and value.is_computed:
         value = value.inputs[0]
     return value
 

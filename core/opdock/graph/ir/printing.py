@@ -10,9 +10,10 @@ from opdock.graph.ir import inference
 from opdock.graph.ir.building import WEIGHTS_PREFIX
 from opdock.graph.ir.evaluation import with_sizes
 from opdock.graph.ir.nodes import Graph, Node, Value
-from opdock.graph.ir.own_operators import iota
+from opdock.graph.ir.own_operators import VIEWS, iota
 from opdock.graph.sizes.dims import Dim, hint_of
 from opdock.plugin import TensorSpec
+from opdock.runtime.tensors.specs import is_tensor_dtype
 
 MAX_SHOWN_ELEMENTS = 8
 
@@ -57,7 +58,7 @@ def verify(before: Graph, after: Graph) -> None:
             assert source.node or source.follows_from_sizes or source in inputs, (
                 f"{node.op} has a stray input"
             )
-        assert node.op is iota or _has_specs_of_its_rule(node), f"{node.op} does not give {node.specs}"
+        assert _has_specs_of_its_rule(node), f"{node.op} does not give {node.specs}"
     for name, value in after.outputs.items():
         old = before.outputs[name]
         is_alike = value.dtype == old.dtype and hint_of(value.spec.size) == hint_of(old.spec.size)
@@ -68,6 +69,9 @@ def _has_specs_of_its_rule(node: Node) -> bool:
     def plain(spec: TensorSpec) -> TensorSpec:
         return spec._replace(shape=with_sizes(spec.shape, hint_of))
 
+    # Inference needs the elements of Iota's input, and refuses a dtype that only a view may have.
+    if node.op is iota or (node.op in VIEWS and not is_tensor_dtype(node.specs[0].dtype)):
+        return True
     inputs = [value and Value(plain(value.spec)) for value in node.inputs]
     attrs = {name: with_sizes(value, hint_of) for name, value in node.attrs.items()}
     return inference.output_specs(node.op._definition, inputs, attrs) == tuple(map(plain, node.specs))

@@ -9,7 +9,7 @@ import numpy as np
 
 from opdock.graph.ir.building import apply, folded, reshape
 from opdock.graph.ir.nodes import Graph, Node, Value, count_uses, in_order, name_after
-from opdock.graph.ir.own_operators import append, view
+from opdock.graph.ir.own_operators import VIEWS, append
 from opdock.graph.passes.target import Target
 from opdock.operators.operator import Operator
 
@@ -69,7 +69,7 @@ def _loses_a_kernel(target: Target, old: Value, new: Value) -> bool:
         return value.is_computed and value.node is not None and value.node.origin is None
 
     def runs(values: Sequence[Value]) -> list[bool]:
-        working = [value for value in values if value.op not in (view, append)]
+        working = [value for value in values if value.op not in (*VIEWS, append)]
         return [target.has_kernel(value.op, value.sources[0].dtype, value.attrs) for value in working]
 
     used = in_order([new], is_new)

@@ -7,7 +7,7 @@ import numpy as np
 
 from opdock.graph.ir.evaluation import attributes_key, evaluate, sizes_in
 from opdock.graph.ir.nodes import Graph, Node, Value, in_order
-from opdock.graph.ir.own_operators import append, base_of, iota, view
+from opdock.graph.ir.own_operators import VIEWS, append, base_of, iota
 from opdock.graph.passes.target import Target
 from opdock.graph.programs.arena import LifetimeEvent
 from opdock.graph.programs.compile_ahead import compiling_ahead
@@ -29,6 +29,7 @@ CALL_BYTES = 512
 """About what a specialization keeps for a call that a traced tiling has served."""
 STEP_BYTES = 1024
 """About what a program keeps for each of its steps."""
+_UNSIGNED_BY_SIZE = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 class Port(NamedTuple):
@@ -37,6 +38,8 @@ class Port(NamedTuple):
     slot: int
     shape_in: Getter
     dtype: np.dtype[Any]
+    stored_dtype: np.dtype[Any]
+    """Its dtype on the device. If no tensor holds `dtype`, this is the unsigned integer of that size."""
 
 
 class Output(NamedTuple):
@@ -45,7 +48,7 @@ class Output(NamedTuple):
     name: str
     port: Port
     given: int | None
-    """If it is one of the inputs and feeds with another shape, the number of that."""
+    """If it is one of the inputs and feeds with another shape or dtype, the number of that."""
     is_sizes: bool
 
 
@@ -103,14 +106,14 @@ class Program:
             """Return whether the host computes it for each size: a few numbers, or what has no kernel."""
             if not value.follows_from_sizes or value.is_constant:
                 return False
-            if value.sizes is not None or value.op in (iota, view):
-                return value.op is not view or not base_of(value).is_computed
+            if value.sizes is not None or value.op in (iota, *VIEWS):
+                return value.op not in VIEWS or not base_of(value).is_computed
             return not target.has_kernel(value.op, value.sources[0].dtype, value.attrs)
 
         values = in_order(graph.outputs.values(), lambda value: value.is_computed and not is_fed(value))
         fed = [*filter(is_fed, values)]
         used, skipped = set(values), set(fed)
-        working = [x for x in values if x.is_computed and x not in skipped and x.op not in (view, append)]
+        working = [x for x in values if x.is_computed and x not in skipped and x.op not in (*VIEWS, append)]
         nodes = [*dict.fromkeys(value.node for value in working if value.node)]
         inputs = {name: value for name, value in graph.inputs.items() if value in used}
         given = {value: number for number, value in enumerate([*inputs.values(), *fed])}
@@ -167,7 +170,7 @@ class Program:
 
     def _storage_of(self, value: Value) -> Value:
         """Return the input, feed or result at whose first byte a value starts."""
-        while value.op in (view, append) and value not in self._slots:
+        while value.op in (*VIEWS, append) and value not in self._slots:
             value = value.sources[0]
         return value
 
@@ -176,7 +179,9 @@ class Program:
         return self._slots[value if value in self._slots else (value.node, value.index)]
 
     def _port(self, value: Value) -> Port:
-        return Port(self._slot_of(value), self._table.getter(value.shape), value.dtype)
+        dtype = value.dtype
+        stored_dtype = dtype if value.fits_a_tensor else _UNSIGNED_BY_SIZE.get(dtype.itemsize, dtype)
+        return Port(self._slot_of(value), self._table.getter(value.shape), dtype, stored_dtype)
 
     def _constants_of(self, nodes: Sequence[Node], weights: Weights) -> dict[tuple[Node, int], Tensor]:
         """Return the tensor of each constant input, in the format that its node's kernels read fastest."""

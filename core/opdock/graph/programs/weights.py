@@ -20,7 +20,7 @@ LARGE_BYTES = 2**16
 """From this size on, a constant is worth using where it lies, or storing in half the room."""
 CHECKED_AT_ONCE = 2**16
 """So many elements are tested for bfloat16 at a time. Other weights then fail in the first piece."""
-MAX_STEPS_FROM_WEIGHTS, MAX_FORMS = 8, 4
+MAX_STEPS_FROM_WEIGHTS, MAX_FORMS = 16, 4
 """A constant counts as weights if it is folded from some in this many steps, and is at most `MAX_FORMS` times
 as large. No more forms of them than that are kept, since a model may fold a new one for each size."""
 

@@ -9,6 +9,7 @@ import numpy as np
 from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.host_memory import require_room
 from opdock.graph.ir.nodes import Value
+from opdock.graph.ir.packed_weights import unpack
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError, TensorSpec
 from opdock.runtime.tensors.tensor import Tensor
@@ -93,8 +94,9 @@ def to_host(value: RunValue) -> Any:
     if not isinstance(value, Value):
         return value
     require_room("a constant", value.shape, value.dtype)
-    if value.mapped and value.array is None:
-        value.array = value.mapped.read().copy()  # every run will need it, and none may depend on the file
+    stored = value.sources[0] if value.op is unpack else value
+    if stored.mapped and stored.array is None:
+        stored.array = stored.mapped.read().copy()  # every run will need it, and none may depend on the file
     return np.broadcast_to(evaluate([value])[0], value.shape)
 
 

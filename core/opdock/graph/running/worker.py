@@ -138,14 +138,11 @@ class Worker:
             results.update(zip(program.output_names, map(np.ndarray.copy, layout.outputs), strict=True))
             return results
         for (name, port, number, is_sizes), place in zip(program.outputs, layout.outputs, strict=True):
-            result: Any = targets.get(port.slot)
-            if number is not None:
-                result = _reshaped(given[number], port.shape_in(sized.sizes))
-            elif result is None:
+            result: Any = targets.get(port.slot) if number is None else given[number]
+            if result is None:
                 is_array = type(place) is np.ndarray and not is_profiled
                 result = place.copy() if is_array else self._in_arena(port, sized, layout).numpy()
-            elif result.shape != (shape := port.shape_in(sized.sizes)):
-                result = result.reshape(shape)
+            result = _as_output(result, port, port.shape_in(sized.sizes), is_given=number is not None)
             results[name] = HostConstant(result) if is_sizes else result
         return results
 
@@ -231,7 +228,7 @@ class Worker:
         assert self._arena is not None
         assert sized
         return self._arena._view(
-            layout.offsets[port.slot], TensorSpec(port.shape_in(sized.sizes), port.dtype)
+            layout.offsets[port.slot], TensorSpec(port.shape_in(sized.sizes), port.stored_dtype)
         )
 
     # Memory that a run brings
@@ -244,8 +241,9 @@ class Worker:
         elif isinstance(value, Tensor):
             run_bindings[port.slot] = value._binding(ParameterKind.IN)
         elif place is not None:
-            self.device.copy(self._in_arena(port, layout.specialization, layout), value)
+            self.device.copy(self._in_arena(port, layout.specialization, layout), _as_stored(value, port))
         else:
+            value = _as_stored(value, port)
             shared = shared_with_device(self.device, value)
             tensor = self.device.tensor(value) if shared is None else shared
             run_bindings[port.slot] = tensor._binding(ParameterKind.IN)
@@ -261,14 +259,15 @@ class Worker:
         """Give their own memory to outputs that are large or stay on the device, and return it by slot."""
         targets: dict[int, Array | Tensor] = {}
         for (name, port, number, _), place in zip(program.outputs, layout.outputs, strict=True):
-            if (place is not None and name in on_host) or number is not None or port.slot in targets:
+            goes_to_host = name in on_host or port.dtype != port.stored_dtype
+            if (place is not None and goes_to_host) or number is not None or port.slot in targets:
                 continue
             spec, tensor = TensorSpec(port.shape_in(sized.sizes), port.dtype), None
-            if name in on_host:
+            if goes_to_host:
                 targets[port.slot] = array = transfers.empty_on_host(spec)
-                tensor = shared_with_device(self.device, array)
+                tensor = shared_with_device(self.device, _as_stored(array, port))
             if tensor is None:
-                targets[port.slot] = tensor = self.device.empty(spec.shape, spec.dtype)
+                targets[port.slot] = tensor = self.device.empty(spec.shape, port.stored_dtype)
             run_bindings[port.slot] = tensor._binding(ParameterKind.OUT)
         return targets
 
@@ -295,7 +294,24 @@ class Worker:
         return lengths
 
 
-def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:
-    if isinstance(value, Cache):  # the result may include the rows that the run has added
-        return value.memory.tensor._view(0, TensorSpec(shape, value.memory.tensor.dtype))
-    return value.reshape(shape)
+def _as_stored(array: Array, port: Port) -> Array:
+    """Return a port's array in the dtype that the device holds it in, without a copy."""
+    return array if port.dtype == port.stored_dtype else array.view(port.stored_dtype)
+
+
+def _as_output(memory: Any, port: Port, shape: tuple[int, ...], *, is_given: bool) -> Any:
+    """Return an output, from the array, tensor or cache that it lies in, which may have another spec.
+
+    An output of a dtype that no tensor holds is always an array. One that `is_given` lies in an input or a
+    feed, and is always a view, so that it does not seem to own that memory.
+    """
+    if isinstance(memory, Cache):  # the output may include the rows that the run has added
+        memory = memory.memory.tensor
+    if not is_given and memory.shape == shape and memory.dtype == port.dtype:
+        return memory
+    if isinstance(memory, Tensor):
+        memory = memory._view(0, TensorSpec(shape, port.stored_dtype))
+        if port.dtype == port.stored_dtype:
+            return memory
+        memory = memory.numpy()
+    return memory.reshape(shape).view(port.dtype)

@@ -17,11 +17,13 @@ from opdock.graph.ir.building import (
     function_of_sizes,
     indices_below,
     like,
+    reinterpreted,
     reshape,
     widen,
 )
 from opdock.graph.ir.nodes import Value
 from opdock.graph.sizes.dims import is_symbolic
+from opdock.onnx.lowering.small_dtypes import is_small_dtype
 from opdock.onnx.reader.files import numpy_dtype
 from opdock.onnx.reader.nodes import Node, Rule, deferred_operator, numbers, require_known
 from opdock.operators.operator import Operator
@@ -120,10 +122,6 @@ def _slice(
         steps=node.integers("steps", steps),
         axes=sliced,
     )
-
-
-def _cast(node: Node, x: Value) -> Value:
-    return cast(x, tensor_dtype(node.attrs["to"]))
 
 
 def _concat(node: Node, *parts: Value) -> Value:
@@ -246,7 +244,9 @@ def _range(node: Node, *bounds: Value) -> Value:
 
 
 def _transpose(node: Node, x: Value) -> Value:
-    return apply(ops.transpose, x, perm=checked_axes(node.attrs.get("perm") or range(x.rank)[::-1], x.rank))
+    perm = checked_axes(node.attrs.get("perm") or range(x.rank)[::-1], x.rank)
+    movable = reinterpreted(x, np.uint8) if is_small_dtype(x.dtype) else x
+    return reinterpreted(apply(ops.transpose, movable, perm=perm), x.dtype)
 
 
 def _scatter(op: Operator, node: Node, x: Value, indices: Value, updates: Value) -> Value:
@@ -320,8 +320,6 @@ RULES: dict[str, Rule] = {
     **{op.op_type: with_attributes(op) for op in (ops.gather, ops.gather_elements, ops.gather_nd)},
     **{op.op_type: partial(_scatter, op) for op in (ops.scatter_elements, ops.scatter_nd)},
     **{op.op_type: _data_dependent(op) for op in (ops.compress, ops.nonzero, ops.unique)},
-    "Cast": _cast,
-    "CastLike": lambda node, x, other: cast(x, other.dtype),
     "CenterCropPad": _centre_crop_pad,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
@@ -343,6 +341,9 @@ RULES: dict[str, Rule] = {
     "Unsqueeze": _unsqueeze,
     "Where": _where,
 }
+
+FOR_SMALL_DTYPES = "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
+"""The rules of these op types take the small dtypes too."""
 
 FOR_ANY_VALUE: dict[str, Rule] = {
     "Identity": lambda node, x: [x],

@@ -14,7 +14,8 @@ from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from opdock.graph.ir.host_memory import require_room
-from opdock.graph.ir.mapped_files import MappedArray, MappedFile
+from opdock.graph.ir.mapped_files import MappedFile
+from opdock.graph.ir.packed_weights import PackedArray, WeightData, unpacked
 from opdock.onnx.reader import wire
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError
@@ -44,7 +45,7 @@ class Stored(NamedTuple):
     proto: onnx.ModelProto
     path: Path | None = None
     """What its external data are found from."""
-    weights: Mapping[str, Array | MappedArray] = {}
+    weights: Mapping[str, WeightData] = {}
     """The initializers whose data are not in `proto`."""
 
 
@@ -105,15 +106,19 @@ def bit_width(dtype: np.dtype[Any]) -> int:
 
 def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:
     """Return a tensor's elements, or raise `ModelError` if they are missing or do not fit its shape."""
-    array = data_of(tensor, model_path, None)
+    data = data_of(tensor, model_path, None)
+    array = data.data if isinstance(data, PackedArray) else data
     assert isinstance(array, np.ndarray)
-    return array
+    return unpacked(array, **data.attributes) if isinstance(data, PackedArray) else array
 
 
 def data_of(
     tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None, files: MappedFiles | None
-) -> Array | MappedArray:
-    """Return a tensor's elements as `array_of` does. With `files`, large external data stay in their file."""
+) -> WeightData:
+    """Return a tensor's elements as `array_of` does, but a large tensor of 4 or 2 bits stays packed.
+
+    With `files`, large external data stay in their file.
+    """
     name = (tensor if isinstance(tensor, onnx.TensorProto) else tensor.values).name
     try:
         if min(tensor.dims, default=0) < 0:
@@ -125,8 +130,8 @@ def data_of(
             # ONNX's helper goes through NumPy's fixed-width strings, which drop trailing NULs.
             return np.array([text.decode() for text in tensor.string_data], object).reshape(tensor.dims)
         is_external = onnx.external_data_helper.uses_external_data(tensor)
-        data = _external_data(tensor, model_path, files) if is_external else numpy_helper.to_array(tensor)
-        return data if isinstance(data, MappedArray) else with_canonical_bools(data)
+        data = _external_data(tensor, model_path, files) if is_external else _embedded_data(tensor)
+        return with_canonical_bools(data) if isinstance(data, np.ndarray) else data
     except UnicodeDecodeError as error:
         raise ModelError(f"{name!r} holds {error.object[:40]!r}, which is not UTF-8 text; {REDO}") from error
     except (ValueError, IndexError, TypeError) as error:
@@ -160,6 +165,18 @@ def embed_external_data(message: Message, model_path: Path | None) -> None:
         tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, model_path), tensor.name))
 
 
+def _embedded_data(tensor: onnx.TensorProto) -> Array | PackedArray:
+    """Return the elements of a tensor that holds its own data."""
+    if size := wire.packed_size(tensor):
+        if tensor.HasField("raw_data"):
+            data = np.frombuffer(tensor.raw_data, np.uint8)
+        else:  # each of these integers holds one byte
+            data = np.array(tensor.int32_data, np.int32).astype(np.uint8)
+        if data.size == size:
+            return wire.packed(tensor, data)
+    return numpy_helper.to_array(tensor)
+
+
 def _densified(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array:
     values, indices = array_of(tensor.values, model_path), array_of(tensor.indices, model_path)
     require_room(repr(tensor.values.name), tuple(tensor.dims), values.dtype)
@@ -177,7 +194,7 @@ def _stored_bytes(tensor: onnx.TensorProto) -> int:
 
 def _external_data(
     tensor: onnx.TensorProto, model_path: Path | None, files: MappedFiles | None
-) -> Array | MappedArray:
+) -> WeightData:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location, what = fields.get("location", ""), f"the external data of {tensor.name!r}"
     if model_path is None:

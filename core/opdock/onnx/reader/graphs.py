@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 
 from opdock.graph.ir.building import weights
-from opdock.graph.ir.mapped_files import MappedArray
 from opdock.graph.ir.nodes import Value
+from opdock.graph.ir.packed_weights import WeightData
 from opdock.onnx.reader.contrib import SIGNATURES, check_contrib_node
 from opdock.onnx.reader.files import (
     REDO,
@@ -24,7 +24,6 @@ from opdock.onnx.reader.files import (
     external_tensors,
 )
 from opdock.onnx.reader.nodes import Graph, Node, require_limits
-from opdock.operators.definition import Array
 from opdock.operators.operator import Operator, users_operator
 from opdock.plugin import ArgumentError, UnsupportedError
 from opdock.plugin.errors import ModelError
@@ -107,7 +106,7 @@ class Reader:
         graph: onnx.GraphProto,
         opsets: Mapping[str, int],
         bound: Attributes | None,
-        read: Mapping[str, Array | MappedArray],
+        read: Mapping[str, WeightData],
     ) -> Graph:
         constants = {
             tensor.name: self._weights(tensor, read.get(tensor.name)) for tensor in graph.initializer
@@ -149,14 +148,14 @@ class Reader:
         return Graph([*inputs], [*outputs], types[0], types[1], constants, _in_order(nodes), captures)
 
     def _weights(
-        self, tensor: onnx.TensorProto | onnx.SparseTensorProto, data: Array | MappedArray | None = None
+        self, tensor: onnx.TensorProto | onnx.SparseTensorProto, data: WeightData | None = None
     ) -> Value:
         name = (tensor if isinstance(tensor, onnx.TensorProto) else tensor.values).name
         return self._named_weights(
             data_of(tensor, self._path, self._files) if data is None else data, str(name)
         )
 
-    def _named_weights(self, data: Array | MappedArray, name: str) -> Value:
+    def _named_weights(self, data: WeightData, name: str) -> Value:
         """Return a constant under its own name, with a number added if another graph has used that name."""
         unique = name
         while unique in self._weight_names:

@@ -1,0 +1,42 @@
+"""Weights of 4 or 2 bits, which stay packed until they are needed."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opdock.graph.ir.mapped_files import MappedArray
+from opdock.operators.definition import Array
+from opdock.operators.operator import operator
+from opdock.plugin import TensorSpec
+
+
+class PackedArray(NamedTuple):
+    """The elements of a tensor in C order, several to a byte, with the first in the lowest bits."""
+
+    data: Array | MappedArray
+    """The bytes, as a vector of uint8."""
+    bits: int
+    """How many bits each element has."""
+    spec: TensorSpec
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The attributes with which `unpack` gives the elements."""
+        return {"bits": self.bits, "shape": self.spec.shape, "dtype": self.spec.dtype}
+
+
+WeightData = Array | MappedArray | PackedArray
+"""The elements of one of a model's constants, in whichever form its reader has left them."""
+
+
+def unpacked(data: Array, *, bits: int, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Return the elements of a `PackedArray`, each in a byte of its own, which is how NumPy holds them."""
+    codes = np.empty((data.size, 8 // bits), np.uint8)
+    for place in range(8 // bits):
+        codes[:, place] = (data >> place * bits) & (2**bits - 1)
+    return codes.reshape(-1)[: math.prod(shape)].reshape(shape).view(np.dtype(dtype))
+
+
+unpack = operator("UnpackWeights", shape=lambda data, bits, shape, dtype: TensorSpec(shape, dtype))(unpacked)
+"""This operator is only ever applied to a constant, and so only the host computes it."""
