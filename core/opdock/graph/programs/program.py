@@ -21,6 +21,7 @@ from opdock.operators.planner import Planner
 from opdock.plugin import ND, Binding, Format, ParameterKind, TensorSpec
 from opdock.runtime.execution.chain import Link, chained
 from opdock.runtime.execution.executable import Executable
+from opdock.runtime.tensors.specs import checked_dtype
 from opdock.runtime.tensors.tensor import Tensor
 
 MAX_TRACED_AT_ONCE = 256
@@ -218,6 +219,7 @@ class Program:
                         self.tensors.append(tensor)
                     self.table_slots.append(self._slots[id(tensor)])
                 elif value:
+                    checked_dtype(value.dtype)  # a port may have any dtype, but a kernel's input may not
                     self.table_slots.append(self._slot_of(value))
                 specs.append(value and value.spec if tensor is None else tensor._spec)
             for index in range(len(node.specs)):
