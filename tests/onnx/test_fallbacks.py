@@ -71,7 +71,7 @@ def test_the_reference_runs_a_node_only_in_its_trusted_forms(monkeypatch, dev, l
 
 @pytest.mark.parametrize(
     ("node", "op_type", "means"),
-    [("Atan(x)", "Atan", "onnx.reference"), ('Einsum<equation="ii">(x)', "Einsum", "NumPy")],
+    [("Atan(x)", "Atan", "onnx.reference"), ("RandomNormalLike(x)", "RandomNormalLike", "NumPy")],
 )
 def test_a_node_on_the_host_is_counted_shown_and_refusable(node, op_type, means):
     proto = graphs.model_from(f"(float[2,2] x) => (float[] y) {{ y = {node} }}")

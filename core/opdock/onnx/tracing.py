@@ -13,7 +13,9 @@ from opdock.onnx.fallback.host import find_fallback, on_host
 from opdock.onnx.lowering import (
     casts,
     control,
+    einsum,
     elementwise,
+    functions,
     images,
     normalisation,
     precision,
@@ -45,7 +47,9 @@ from opdock.plugin.errors import ModelError
 RULES = (
     casts.RULES
     | images.RULES
+    | einsum.RULES
     | elementwise.RULES
+    | functions.RULES
     | normalisation.RULES
     | products.RULES
     | reductions.RULES

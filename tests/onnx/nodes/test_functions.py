@@ -49,9 +49,9 @@ def gelu(x, approximate="none"):
     return x / 2 * (1 + by_math(math.erf)(x / math.sqrt(2)))
 
 
-TRUSTED = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan")
+IN_MATH = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan")
 FORMULAS = {
-    **{name: by_math(getattr(math, name.lower())) for name in (*TRUSTED, "Sin", "Cos", "Tanh", "Erf")},
+    **{name: by_math(getattr(math, name.lower())) for name in (*IN_MATH, "Sin", "Cos", "Tanh", "Erf")},
     "Abs": abs,
     "Ceil": np.ceil,
     "Celu": lambda x, alpha=1.0: np.maximum(0, x) + np.minimum(0, alpha * np.expm1(x / alpha)),
@@ -167,3 +167,19 @@ def test_an_absent_bound_is_the_largest_finite_number(backend, opset, constants)
     inputs, attrs = ([x], {"min": 0.0}) if opset < 11 else ([x, np.zeros((), np.float32)], {})
     (y,) = run_node(backend, "Clip", opset, *inputs, constants=constants, **attrs)
     assert y.tolist() == [np.finfo(np.float32).max, 0, 2]
+
+
+@pytest.mark.parametrize("op_type", ["Tan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"])
+@pytest.mark.parametrize(("dtype", "ulps"), [(np.float32, 1), (np.float64, 8)])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_composed_functions_are_accurate_over_the_whole_range(backend, dtype, ulps, op_type):
+    limits = np.finfo(dtype)
+    sizes = 2.0 ** np.linspace(limits.minexp - limits.nmant, limits.maxexp - 1e-6, 5000)
+    near_one = 2.0 ** -np.linspace(0, limits.nmant, 200)
+    edges = [0, math.pi / 2, math.pi, 89.4, 710.4, 710.5, limits.max, np.inf, np.nan]
+    x = np.concatenate([sizes, 1 - near_one, 1 + near_one, np.linspace(0, 40, 2000), edges]).astype(dtype)
+    x = np.concatenate([x, -x])
+    (y,) = run_node(backend, op_type, 22, x)
+    wanted = getattr(np, op_type.lower())(x.astype(np.longdouble)).astype(dtype)
+    np.testing.assert_allclose(y, wanted, ulps * limits.eps, limits.smallest_subnormal)
+    assert (np.signbit(y) == np.signbit(wanted))[~np.isnan(wanted)].all()

@@ -21,12 +21,6 @@ def _cumulative_product(node: Node, x: Array, given_axis: Array) -> Any:
     return (np.flip(products, axis) if is_reversed else products).astype(x.dtype)
 
 
-def _einsum(node: Node, *operands: Array) -> Any:
-    # Optimising contracts the operands in pairs, as matrix products, and not in one loop over every index.
-    total = np.einsum(node.attrs["equation"].replace(" ", ""), *map(widened, operands), optimize=True)
-    return np.array(total).astype(operands[0].dtype)
-
-
 def _is_inf(node: Node, x: Array) -> Any:
     """Compute IsInf for the float8 dtypes, which no tensor holds."""
     wide = x.astype(np.float32)
@@ -37,13 +31,9 @@ def _is_inf(node: Node, x: Array) -> Any:
 
 
 FALLBACKS: dict[str, Fallback] = {
-    **dict.fromkeys(("Acos", "Asin", "Atan", "Tan"), TrustedForms(versions=(7, 22), dtypes=_FLOATS)),
-    **dict.fromkeys(
-        ("Acosh", "Asinh", "Atanh", "Cosh", "Sinh"), TrustedForms(versions=(9, 22), dtypes=_FLOATS)
-    ),
+    **dict.fromkeys(("Acos", "Asin", "Atan"), TrustedForms(versions=(7, 22), dtypes=_FLOATS)),
     "CumProd": _cumulative_product,
     "Det": TrustedForms(versions=(11, 22), dtypes=("float32", "float64")),
-    "Einsum": _einsum,
     "Equal": lambda node, a, b: a == b,
     "IsInf": _is_inf,
     "IsNaN": lambda node, x: np.isnan(x.astype(np.float32)),

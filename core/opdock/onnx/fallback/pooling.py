@@ -1,7 +1,6 @@
-"""The poolings that no operator of ours computes: by a norm, with indices, and unpooling."""
+"""The poolings that no operator of ours computes: with indices, and unpooling."""
 
 import math
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -43,39 +42,7 @@ def _max_unpool(node: Node, x: Array, indices: Array, output_shape: Array | None
     return y
 
 
-def _exponent(node: Node) -> int:
-    p: int = node.attrs.get("p", 2)
-    if p <= 0:
-        raise ValueError(f"p is {p}, but must be positive")
-    return p
-
-
-def _norm_scale(largest: Array) -> Array:
-    """Return what to divide the terms of a norm by, so that their powers neither overflow nor vanish."""
-    return np.where(np.isfinite(largest) & (largest > 0), largest, 1)
-
-
-def _lp_pool(node: Node, x: Array) -> Any:
-    p = _exponent(node)
-    magnitudes = np.abs(np.moveaxis(x, 1, -1).astype(np.float64))
-    taps = list(sliding_window(node, x.shape[2:]).taps(magnitudes, 0, 0))
-    scale = _norm_scale(reduce(np.maximum, taps))
-    norms = scale * sum((tap / scale) ** p for tap in taps) ** (1 / p)
-    return np.moveaxis(norms, -1, 1).astype(x.dtype)
-
-
-def _global_lp_pool(node: Node, x: Array) -> Any:
-    p = _exponent(node)
-    magnitudes = np.abs(x.astype(np.float64))
-    image_axes = tuple(range(2, x.ndim))
-    scale = _norm_scale(magnitudes.max(image_axes, keepdims=True, initial=0))
-    norms = scale * ((magnitudes / scale) ** p).sum(image_axes, keepdims=True) ** (1 / p)
-    return norms.astype(x.dtype)
-
-
 FALLBACKS: dict[str, Fallback] = {
-    "GlobalLpPool": _global_lp_pool,
-    "LpPool": _lp_pool,
     "MaxPool": _max_pool,
     "MaxUnpool": _max_unpool,
 }

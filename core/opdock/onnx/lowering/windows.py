@@ -2,17 +2,19 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opdock import ops
-from opdock.graph.ir.building import apply, cast, constant, reshape, widen
+from opdock.graph.ir.building import apply, cast, constant, indices_below, like, reshape, widen
 from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.shapes import padded
 from opdock.onnx.reader.nodes import Node, Rule
 from opdock.onnx.reader.windows import full_extents, sliding_window, transposed_window
 from opdock.operators.operator import Operator
+from opdock.ops.rules import FLOATS, common_dtype
 from opdock.ops.windows import Window
 
 
@@ -123,6 +125,47 @@ def _max_pool(node: Node, x: Value) -> Value:
     return cast(apply(ops.clip, largest, low=np.iinfo(dtype).min), dtype)
 
 
+def _lp_pool(node: Node, x: Value) -> Value:
+    """Lower LpPool one axis after another, since the norm of a box is the norm of its rows' norms."""
+    window, dtype = sliding_window(node, x.shape[2:]), common_dtype(FLOATS, x.spec)
+    counts = window.positions(x.shape[2:])
+    # Zeros add nothing to a norm, so they also stand for what ceil_mode takes a window over.
+    after = [
+        pad + (stride - 1) * window.ceil_mode
+        for pad, stride in zip(window.after, window.strides, strict=True)
+    ]
+    norms = padded(apply(ops.abs, widen(x)), [0, 0, *window.before], [0, 0, *after])
+    by_axis = zip(counts, window.size, window.strides, window.dilations, strict=True)
+    for axis, (count, taps, stride, dilation) in enumerate(by_axis, 2):
+        starts = apply(ops.mul, indices_below(count), constant(stride, np.int64))
+        covered = apply(ops.add, reshape(starts, (count, 1)), constant(np.arange(taps) * dilation))
+        norms = _lp_norm(node, apply(ops.gather, norms, covered, axis=axis), [axis + 1])
+    return cast(norms, dtype)
+
+
+def _global_lp_pool(node: Node, x: Value) -> Value:
+    dtype = common_dtype(FLOATS, x.spec)
+    norms = _lp_norm(node, apply(ops.abs, widen(x)), range(2, x.rank))
+    return reshape(cast(norms, dtype), (*norms.shape, *[1] * (x.rank - 2)))
+
+
+def _lp_norm(node: Node, magnitudes: Value, axes: Sequence[int]) -> Value:
+    """Return the node's norm over these axes, which the result lacks."""
+    if (p := node.attrs.get("p", 2)) <= 0:
+        raise ValueError(f"p is {p}, but must be positive")
+    # The terms are divided by the largest, so that their powers neither overflow nor vanish.
+    largest = apply(ops.reduce_max, magnitudes, axes=axes, keepdims=True)
+    is_usable = apply(
+        ops.bitwise_and,
+        apply(ops.greater, largest, like(largest, 0)),
+        apply(ops.less, largest, like(largest, math.inf)),
+    )
+    scale = apply(ops.where, is_usable, largest, like(largest, 1))
+    powers = apply(ops.pow, apply(ops.div, magnitudes, scale), like(scale, p))
+    roots = apply(ops.pow, apply(ops.reduce_sum, powers, axes=axes), like(scale, 1 / p))
+    return apply(ops.mul, roots, reshape(scale, roots.shape))
+
+
 def _over_image(op: Operator) -> Rule:
     return lambda node, x: apply(op, x, axes=range(2, x.rank), keepdims=True)
 
@@ -132,6 +175,8 @@ RULES: dict[str, Rule] = {
     "Conv": conv,
     "ConvTranspose": _conv_transpose,
     "GlobalAveragePool": _over_image(ops.reduce_mean),
+    "GlobalLpPool": _global_lp_pool,
     "GlobalMaxPool": _over_image(ops.reduce_max),
+    "LpPool": _lp_pool,
     "MaxPool": _max_pool,
 }
