@@ -235,7 +235,7 @@ def doubled(x):
     return 2 * x
 
 
-@pytest.mark.parametrize("node", ["LayerNormalization", "com.microsoft.Attention", "Odd", "ai.onnx.Odd"])
+@pytest.mark.parametrize("node", ["Mish", "com.microsoft.Inverse", "Odd", "ai.onnx.Odd"])
 def test_the_advice_on_an_unknown_operator_works(node):
     proto = graphs.model_from(f"(float[1] x) => (float[] y) {{ y = {node}(x) }}", 11)
     with pytest.raises(od.UnsupportedError, match=r"od\.operator") as refusal:

@@ -44,8 +44,21 @@ _ONNX_NAMES = {
     "RMSNormalization": ops.rms_norm,
     "Upsample": ops.resize,
     "Xor": ops.bitwise_xor,
+    # ONNX Runtime defines the rest for itself.
+    "BiasGelu": ops.gelu,
+    "EmbedLayerNormalization": ops.layer_norm,
+    "FastGelu": ops.gelu_tanh,
+    "FusedConv": ops.conv2d,
+    "FusedGemm": ops.matmul,
+    "FusedMatMul": ops.matmul,
+    "GroupQueryAttention": ops.attention,
+    "MultiHeadAttention": ops.attention,
+    "QuickGelu": ops.swish,
+    "SimplifiedLayerNormalization": ops.rms_norm,
+    "SkipLayerNormalization": ops.layer_norm,
+    "SkipSimplifiedLayerNormalization": ops.rms_norm,
 }
-"""The nodes of ONNX that run as one operator of another name."""
+"""The nodes whose work is mainly done by one operator of another name."""
 _DEFAULT_SHAPES = [
     (DEFAULT_SHAPE, DEFAULT_SHAPE),
     (DEFAULT_SHAPE, (64,)),

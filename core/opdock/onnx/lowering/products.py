@@ -13,7 +13,8 @@ from opdock.ops.rules import broadcast
 from opdock.plugin import kind_of
 
 
-def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
+def gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
+    """Multiply and add as a Gemm with this node's attributes does."""
     a = _transposed(a) if node.attrs.get("transA") else a
     b = _transposed(b) if node.attrs.get("transB") else b
     alpha, beta = node.attrs.get("alpha", 1.0), node.attrs.get("beta", 1.0)
@@ -56,4 +57,4 @@ def _product_plus(a: Value, b: Value, c: Value, shape: tuple[int, ...]) -> Value
     return apply(ops.matmul, a, b, None, expanded(c, shape))
 
 
-RULES: dict[str, Rule] = {"Gemm": _gemm, "MatMul": with_attributes(ops.matmul)}
+RULES: dict[str, Rule] = {"Gemm": gemm, "MatMul": with_attributes(ops.matmul)}

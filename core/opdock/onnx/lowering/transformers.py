@@ -12,14 +12,20 @@ from opdock.onnx.reader.nodes import Node, Rule
 from opdock.plugin import UnsupportedError
 
 
-def _by_heads(x: Value, heads: int) -> Value:
+def split_heads(x: Value, heads: int) -> Value:
     """Reshape from [batch, sequence, hidden] to BSHD."""
     return reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
 
 
-def _swapped(x: Value) -> Value:
+def swap_heads_and_rows(x: Value) -> Value:
     """Transpose between BSHD and BHSD."""
     return apply(ops.transpose, x, perm=(0, 2, 1, 3))
+
+
+def merge_heads(x: Value) -> Value:
+    """Turn BHSD into [batch, sequence, hidden]."""
+    batch, heads, length, depth = x.shape
+    return reshape(swap_heads_and_rows(x), (batch, length, heads * depth))
 
 
 def _additive(node: Node, mask: Value, q: Value, keys: int) -> Value:
@@ -51,17 +57,17 @@ def _attention(
     is_flat = q.rank == 3
     if is_flat:
         heads = node.attrs["q_num_heads"], *[node.attrs["kv_num_heads"]] * 2
-        q, k, v = map(_swapped, map(_by_heads, (q, k, v), heads))
+        q, k, v = map(swap_heads_and_rows, map(split_heads, (q, k, v), heads))
     if past_key and past_value:
         k, v = apply(ops.concat, past_key, k, axis=2), apply(ops.concat, past_value, v, axis=2)
     causal, offset = node.attrs.get("is_causal", 0), past_key.shape[2] if past_key else 0
     mask = mask and _additive(node, mask, q, k.shape[2])
     y = apply(ops.attention, q, k, v, mask, scale=node.attrs.get("scale"), causal=causal, offset=offset)
-    return [reshape(_swapped(y), (y.shape[0], y.shape[2], y.shape[1] * y.shape[3])) if is_flat else y, k, v]
+    return [merge_heads(y) if is_flat else y, k, v]
 
 
 def _rotary(node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
-    by_heads = x if x.rank == 4 else _by_heads(x, node.attrs["num_heads"])
+    by_heads = x if x.rank == 4 else split_heads(x, node.attrs["num_heads"])
     pairs = (node.attrs.get("rotary_embedding_dim") or by_heads.shape[3]) // 2
     if cos.shape[-1] != pairs:
         raise ValueError(

@@ -61,7 +61,8 @@ _MICROSOFT = {
     "FusedGemm": Signature(
         "A B C?",
         optional=_GEMM
-        | {"beta": float, "activation": str, "activation_alpha": float, "activation_beta": float},
+        | {"beta": float, "activation": str}
+        | {"activation_alpha": float, "activation_beta": float, "activation_gamma": float},
     ),
     "FusedMatMul": Signature("A B", optional=_GEMM | {"transBatchA": int, "transBatchB": int}),
     "GatherBlockQuantized": Signature(

@@ -3,12 +3,30 @@
 from collections.abc import Sequence
 
 from opdock.graph.ir.nodes import Value
-from opdock.onnx.lowering.contrib import grouped_attention, nbits, normalisation, qlinear
+from opdock.onnx.lowering.contrib import (
+    activations,
+    attention,
+    grouped_attention,
+    nbits,
+    normalisation,
+    products,
+    qlinear,
+    rotary,
+)
 from opdock.onnx.reader.contrib import unserved
 from opdock.onnx.reader.nodes import Lowered, Node, Rule
 from opdock.plugin import UnsupportedError
 
-RULES: dict[str, Rule] = grouped_attention.RULES | nbits.RULES | normalisation.RULES | qlinear.RULES
+RULES: dict[str, Rule] = (
+    activations.RULES
+    | attention.RULES
+    | grouped_attention.RULES
+    | nbits.RULES
+    | normalisation.RULES
+    | products.RULES
+    | qlinear.RULES
+    | rotary.RULES
+)
 """The rules by op type, which no two domains share here. None of these nodes has a fallback."""
 
 
