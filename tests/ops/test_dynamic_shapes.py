@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import opdock as od
 from opdock import ops
 from opdock.conformance.cases import CASES
-from opdock.plugin import dtype_of, kind_of
+from opdock.plugin import dtype_of
 from opdock.testing import shapes
 
 DTYPES = [
@@ -27,7 +27,7 @@ def tuned():
 @given(data=st.data())
 def test_these_calls_never_fall_back(tuned, op, data):
     """The kit passes over what a backend does not claim."""
-    dtype = data.draw(st.sampled_from([each for each in DTYPES if kind_of(each) in CASES[op].kinds]))
+    dtype = data.draw(st.sampled_from([each for each in DTYPES if CASES[op].takes(each)]))
     case = data.draw(CASES[op].draw(dtype, 400, od.OpImplMode.DEFAULT))
     tensors = [None if x is None else tuned.tensor(x) for x in case.inputs]
     assert op.plan(*tensors, **case.attrs).core_type != od.CoreType.AI_CPU

@@ -36,7 +36,13 @@ def length_axis(interface: Interface, name: str) -> int | None:
     if not name.startswith(PAST) or is_encoder_cache(name) or declared.containers:
         return None
     dynamic = [axis for axis, size in enumerate(declared.shape or ()) if axis and isinstance(size, str)]
-    return dynamic[-1] if dynamic else None
+    # A head size may be dynamic too, but then the output has it by the same name.
+    output = interface.outputs.get(PRESENT + name.removeprefix(PAST))
+    kept = {*enumerate((output and output.shape) or ())}
+    renamed = [
+        axis for axis, size in enumerate(declared.shape or ()) if size == "?" or (axis, size) not in kept
+    ]
+    return max({*dynamic} & {*renamed} or dynamic, default=None)
 
 
 def tokens_shape(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:

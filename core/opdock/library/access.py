@@ -13,23 +13,31 @@ from opdock.plugin import DeviceInfo, Operand
 MAX_USEFUL_CACHE = 2**26
 """A larger cache is shared by so many cores that no program gets more of it."""
 
+AnyVector = lang.Vector | lang.IntVector
+
 
 class Access(NamedTuple):
     """The kernel functions that move consecutive elements to and from a vector."""
 
     load: Callable[[In, int, int], lang.Vector]
     """`load(x, at, count)` is like `x.load(at, count)`."""
-    store: Callable[[Block, Out, int, lang.Vector, int], None]
+    store: Callable[[Block, Out, int, AnyVector, int], None]
     """`store(block, y, at, values, count)` is like `y.store(at, values, count)`."""
     store_whole: Callable[[Block, Out, int, lang.Vector, int], None]
     """`store_whole(block, y, at, values, streams)` stores all lanes, past the caches if it `streams`."""
+    load_int: Callable[[Block, In, int, int], lang.IntVector]
+    """`load_int(block, x, at, count)` is like `x.load_int(at, count)`."""
 
 
 def _load(x: In, at: int, count: int) -> lang.Vector:
     return x.load(at, count)
 
 
-def _store(block: Block, y: Out, at: int, values: lang.Vector, count: int) -> None:
+def _load_int(block: Block, x: In, at: int, count: int) -> lang.IntVector:
+    return x.load_int(at, count)
+
+
+def _store(block: Block, y: Out, at: int, values: AnyVector, count: int) -> None:
     y.store(at, values, count)
 
 
@@ -44,7 +52,11 @@ def _gather(x: In, at: int, count: int) -> lang.Vector:
     return x.load_strided(at, 1, count)
 
 
-def _scatter(block: Block, y: Out, at: int, values: lang.Vector, count: int) -> None:
+def _gather_int(block: Block, x: In, at: int, count: int) -> lang.IntVector:
+    return x.gather_int(at, block.lane_numbers(), count)
+
+
+def _scatter(block: Block, y: Out, at: int, values: AnyVector, count: int) -> None:
     y.scatter(at, block.lane_numbers(), values, count)
 
 
@@ -52,9 +64,9 @@ def _scatter_whole(block: Block, y: Out, at: int, values: lang.Vector, streams: 
     y.scatter(at, block.lane_numbers(), values)
 
 
-DIRECT = Access(_load, _store, _store_whole)
+DIRECT = Access(_load, _store, _store_whole, _load_int)
 """For a device that loads and stores a vector at any address."""
-LANE_BY_LANE = Access(_gather, _scatter, _scatter_whole)
+LANE_BY_LANE = Access(_gather, _scatter, _scatter_whole, _gather_int)
 """For any other. Gathers and scatters need no alignment."""
 
 

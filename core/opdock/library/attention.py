@@ -59,7 +59,7 @@ def visible_keys(sizes: In, query: int) -> int:
 
 
 def _vector_steps(access: Access) -> _Steps:
-    load, store, _ = access
+    load, store = access.load, access.store
 
     def products(pair: tuple[In, int, In, int], i: int, count: int) -> lang.Vector:
         q, q_at, k, k_at = pair

@@ -22,6 +22,7 @@ from opdock.library import (
 )
 from opdock.library.access import Access
 from opdock.library.elementwise import broadcasting, maps
+from opdock.library.quantised import dynamic, int8_products, nbits_products
 from opdock.plugin import Implementation
 
 
@@ -42,9 +43,12 @@ def implementations(access: Access) -> tuple[Implementation, ...]:
         softmax.implementations(access),
         normalisation.implementations(access),
         channel_norms.implementations(),
-        pooling.implementations(copier),
+        pooling.implementations(access, copier),
         rotary.implementations(),
         products.implementations(access, copier),
+        int8_products.implementations(access, copier),
+        nbits_products.implementations(access),
+        dynamic.implementations(access),
         attention.implementations(access),
     )
     return tuple(replace(each, traceable=True) for each in found)

@@ -47,7 +47,7 @@ def permuted(operand: Operand, perm: Sequence[int]) -> Strided:
 
 def row_copier(access: Access) -> Function:
     """Return a kernel function that copies consecutive elements by vectors."""
-    load, store, _ = access
+    load, store = access.load, access.store
 
     def copy_row(block: Block, x: In, x_at: int, y: Out, y_at: int, length: int) -> None:
         whole = length - length % block.width

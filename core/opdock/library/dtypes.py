@@ -18,6 +18,7 @@ FLOATS = (*VECTOR_DTYPES, *FLOAT64)
 ORDERED_INTEGERS = "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"
 UINT64 = ("uint64",)
 INTEGERS = (*ORDERED_INTEGERS, *UINT64)
+BYTES = "int8", "uint8"
 BOOL = ("bool",)
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 

@@ -30,7 +30,7 @@ Epilogue = tuple[In, In, Out, int]
 
 def epilogue_function(access: Access) -> Function:
     """Return a kernel function that adds the bias and the residual to sums, activates and stores them."""
-    load, store, _ = access
+    load, store = access.load, access.store
 
     def finish(
         block: Block, value: lang.Vector, epilogue: Epilogue, bias_at: int, c_at: int, count: int
@@ -49,7 +49,7 @@ def epilogue_function(access: Access) -> Function:
     return finish
 
 
-def _row_starts(a_rows: In, top: int, last: int) -> tuple[int, ...]:
+def row_starts(a_rows: In, top: int, last: int) -> tuple[int, ...]:
     """Return where each row of a tile starts in A. Those beyond the last row repeat it."""
     return (
         offset_of(top, a_rows),
@@ -112,7 +112,7 @@ def vector_kernel(access: Access) -> Kernel:
                 unit % down * TILE_ROWS,
             )
             a_first, b_first = offset_of(batch, a_batches), offset_of(batch, b_batches) + left
-            starts, width = _row_starts(a_rows, top, rows - 1), min(tile_width, columns - left)
+            starts, width = row_starts(a_rows, top, rows - 1), min(tile_width, columns - left)
             tile, totals = block.registers(TILE_ROWS, TILE_VECTORS), block.registers(TILE_ROWS, TILE_VECTORS)
             for tap in range(taps):
                 for k in range(0, run, MAX_DEPTH):

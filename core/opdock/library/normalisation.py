@@ -84,7 +84,7 @@ def _suits_float32(variance: float) -> bool:
 
 
 def _norm_kernel(access: Access, name: str, is_centred: bool) -> Kernel:
-    load, store, store_whole = access
+    load, store, store_whole = access.load, access.store, access.store_whole
 
     def centred(row: Row, i: int, count: int) -> lang.Vector:
         # Taking off the pivot first is exact, even if the mean dwarfs the spread.

@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from opdock.kernels import Block, In, Kernel, Out, kernel
+import numpy as np
+
+from opdock.kernels import Block, In, Kernel, Out, kernel, lang
+from opdock.library.access import Access
 from opdock.library.copies import Copier
-from opdock.library.dtypes import FLOATS, divide_floats
+from opdock.library.dtypes import BYTES, FLOATS, divide_floats
 from opdock.library.images import ChannelsLast
 from opdock.library.launches import block_count
 from opdock.library.strides import ceil_div
@@ -84,6 +87,34 @@ def _pool_kernel(is_max: bool) -> Kernel:
     return pool_scalars
 
 
+def _max_of_bytes_kernel(access: Access, lowest: int) -> Kernel:
+    load_int, store = access.load_int, access.store
+
+    def store_maxima(
+        block: Block, x: In, window: Window, y: Out, y_at: int, channel: int, count: int
+    ) -> None:
+        (top, rows, columns, width, channels), result = window, block.splat_int(lowest)
+        for i in rows:
+            for j in columns:
+                result = lang.maximum(
+                    load_int(block, x, ((top + i) * width + j) * channels + channel, count), result
+                )
+        store(block, y, y_at + channel, result, count)
+
+    @kernel(flat=True)
+    def max_pool_bytes(block: Block, x: In, y: Out, down: In, across: In, channels: int) -> None:
+        whole = channels - channels % block.width
+        for pixel in block.range(y.size // channels):
+            top, _, _, rows, columns = window_of(pixel, down, across)
+            window = top, rows, columns, across[EXTENT], channels
+            for channel in range(0, whole, block.width):
+                store_maxima(block, x, window, y, pixel * channels, channel, block.width)
+            if whole < channels:
+                store_maxima(block, x, window, y, pixel * channels, whole, channels - whole)
+
+    return max_pool_bytes
+
+
 def window_axes(call: OpCall, x: Operand, y: Operand, window: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """Yield the tiling data of the two axes along which a window slides from NHWC `x` to NHWC `y`."""
     attrs = call.attrs
@@ -103,7 +134,12 @@ def tile_pool(copier: Copier, call: OpCall) -> list[Tiling]:
     return images.around([Tiling(block_dim=blocks, args=args)])
 
 
-def implementations(copier: Copier) -> Iterator[Implementation]:
+def implementations(access: Access, copier: Copier) -> Iterator[Implementation]:
+    for dtype in BYTES:
+        kernels = {0: _max_of_bytes_kernel(access, np.iinfo(dtype).min), **copier.kernels}
+        yield Implementation(
+            op_type="MaxPool2D", dtypes=[dtype], kernels=kernels, tiling=partial(tile_pool, copier)
+        )
     for op_type, is_max in {"MaxPool2D": True, "AvgPool2D": False}.items():
         kernels = {0: _pool_kernel(is_max), **copier.kernels}
         yield Implementation(

@@ -127,11 +127,18 @@ def _tile_trans_data(copier: Copier, call: OpCall) -> list[Tiling]:
     return _put_filters_last(copier, call, call.inputs[0], call.outputs[0], 1)
 
 
+def filters_last(copier: Copier, call: OpCall, w: Operand, groups: int) -> tuple[Operand, list[Tiling]]:
+    """Return convolution weights as a matrix for each group, and the launch that reorders them, if any."""
+    if w.format is not ND:
+        return w, []
+    rows = call.workspace(w.size, w.dtype)
+    return rows, _put_filters_last(copier, call, w, rows, groups)
+
+
 def _tile_conv(copier: Copier, call: OpCall) -> list[Tiling]:
     (x, w, _, residual), images, groups = call.inputs, ChannelsLast(call, copier), call.attrs["groups"]
     x, residual = images.input(x, call.attrs["pads"]), residual and images.input(residual)
-    rows = call.workspace(w.size, w.dtype) if w.format is ND else w
-    packing = _put_filters_last(copier, call, w, rows, groups) if w.format is ND else []
+    rows, packing = filters_last(copier, call, w, groups)
     product = conv_product(call, x, images.output, w.size // groups)
     return images.around([*packing, _multiply(call, x, rows, residual, images.output, product)])
 

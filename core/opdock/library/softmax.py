@@ -20,7 +20,7 @@ class Key(enum.IntEnum):
 
 def row_softmax(access: Access) -> Function:
     """Return a kernel function that writes the softmax of a row, and returns the row's maximum."""
-    load, store, _ = access
+    load, store = access.load, access.store
 
     def element(row: tuple[In, int], i: int, count: int) -> lang.Vector:
         return load(row[0], row[1] + i, count)

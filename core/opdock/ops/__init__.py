@@ -60,7 +60,9 @@ from opdock.ops.functions import (
     tanh,
 )
 from opdock.ops.indexing import gather, gather_elements, gather_nd, scatter_elements, scatter_nd
+from opdock.ops.int8 import conv2d_int8, dynamic_quantize, matmul_int8
 from opdock.ops.movement import concat, expand, pad, slice, split, transpose
+from opdock.ops.nbits import matmul_nbits
 from opdock.ops.normalisation import batch_norm, layer_norm, lrn, rms_norm, softmax
 from opdock.ops.pooling import avg_pool2d, max_pool2d
 from opdock.ops.products import conv2d, matmul
@@ -96,9 +98,11 @@ __all__ = [
     "compress",
     "concat",
     "conv2d",
+    "conv2d_int8",
     "cos",
     "cumsum",
     "div",
+    "dynamic_quantize",
     "elu",
     "equal",
     "erf",
@@ -126,6 +130,8 @@ __all__ = [
     "log1p",
     "lrn",
     "matmul",
+    "matmul_int8",
+    "matmul_nbits",
     "max_pool2d",
     "maximum",
     "minimum",

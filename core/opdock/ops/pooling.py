@@ -8,7 +8,7 @@ import numpy as np
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
 from opdock.ops.reductions import HEADROOM
-from opdock.ops.rules import FLOATS, common_dtype, widened
+from opdock.ops.rules import BYTES, FLOATS, common_dtype, widened
 from opdock.ops.windows import Layout, Pads, Pair, Window, from_nhwc, nhwc_shape, shape_in, to_nhwc
 from opdock.plugin import TensorSpec
 
@@ -29,7 +29,12 @@ def _pooled(
     return TensorSpec(shape_in(layout, (batch, *positions, channels)), common_dtype(FLOATS, x))
 
 
-@operator("MaxPool2D", shape=_pooled)
+def _max_pooled(x: TensorSpec, **attrs: Any) -> TensorSpec:
+    as_floats = x._replace(dtype=np.dtype(np.float32)) if x.dtype in BYTES else x
+    return _pooled(as_floats, **attrs)._replace(dtype=x.dtype)
+
+
+@operator("MaxPool2D", shape=_max_pooled)
 def max_pool2d(
     x: Array,
     *,
@@ -40,9 +45,13 @@ def max_pool2d(
     ceil_mode: bool = False,
     layout: Layout = "NCHW",
 ) -> Any:
-    """The largest element under each window, or NaN if any is. Padding counts as -inf."""
+    """Take the largest element under each window, or NaN if any is.
+
+    It takes floats, for which padding counts as -inf, and int8 or uint8, for which it counts as the lowest.
+    """
+    lowest = np.iinfo(x.dtype).min if x.dtype in BYTES else -np.inf
     taps = Window(window, strides, pads, dilations, ceil_mode).taps(
-        to_nhwc(widened(x), layout), -np.inf, -np.inf
+        to_nhwc(widened(x), layout), lowest, lowest
     )
     return from_nhwc(reduce(np.maximum, taps), layout)
 

@@ -20,6 +20,7 @@ _WANTED = {
     BITS: "an integer or bool",
 }
 BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
+BYTES = np.dtype(np.int8), np.dtype(np.uint8)
 
 
 def common_dtype(kinds: str, *inputs: TensorSpec | None) -> np.dtype[np.generic]:

@@ -56,6 +56,13 @@ def tile_vectors(width: int) -> int:
     return 4 if registers * min(native, width) // width >= 32 else 2
 
 
+def has_byte_dot() -> bool:
+    """Return whether the processor adds four products of bytes to a lane in one instruction."""
+    return any(
+        processor().has(*features) for features in (("avx512vnni", "avx512vl"), ["avxvnni"], ["dotprod"])
+    )
+
+
 @cache
 def cache_bytes() -> int:
     """Of the last level, or 0 if the system does not say."""

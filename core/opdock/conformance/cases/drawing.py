@@ -1,7 +1,7 @@
 """A drawn call of an operator, and the means to draw one."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.operator import Operator
-from opdock.plugin import OpImplMode
+from opdock.plugin import OpImplMode, kind_of
 from opdock.testing import arrays, shapes
 
 Shape = tuple[int, ...]
@@ -65,6 +65,10 @@ class Drawer:
             _cached_arrays(self.shape() if shape is None else tuple(shape), self.dtype, special=special)
         )
 
+    def generator(self) -> np.random.Generator:
+        """Return NumPy's generator with a drawn seed, for values that `array` does not give."""
+        return np.random.default_rng(self.draw(st.integers(0, 2**16)))
+
     def axis(self, rank: int) -> int:
         return self.draw(st.integers(-rank, rank - 1))
 
@@ -78,6 +82,12 @@ class Family(NamedTuple):
     op: Operator
     kinds: str
     effort: int = 1
+    dtypes: Collection[str] | None = None
+    """The only dtypes of those kinds that its first input may have, if it does not take them all."""
+
+    def takes(self, dtype: np.dtype[Any]) -> bool:
+        """Return whether the operator takes a first input of this dtype."""
+        return kind_of(dtype) in self.kinds and (self.dtypes is None or dtype.name in self.dtypes)
 
     def draw(self, dtype: np.dtype[Any], most: int, mode: OpImplMode) -> st.SearchStrategy[Case]:
         return _cases(self, dtype, most, mode)

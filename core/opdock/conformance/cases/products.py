@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from opdock import ops
 from opdock.conformance.cases.drawing import ROUGH_MODES, SMALL, Case, Drawer, Family, Shape, sizes_of
+from opdock.library.dtypes import BYTES, FLOATS
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
 from opdock.plugin import kind_of
@@ -44,8 +45,8 @@ def _matmul(op: Operator, d: Drawer) -> Case:
     return _product(op, d, d.array(a_shape), d.array(b_shape, special=False), b_shape[1:][-1:], {})
 
 
-def _image(d: Drawer, batch: int, channels: int, most_side: int) -> tuple[Array, Shape, dict[str, Any]]:
-    """An image, a window that fits it, and how that slides."""
+def drawn_image(d: Drawer, batch: int, channels: int, most_side: int) -> tuple[Array, Shape, dict[str, Any]]:
+    """Return an image, a window that fits it, and the attributes that say how that slides."""
 
     def pair(low: int, high: int) -> Shape:
         return d.draw(st.tuples(st.integers(low, high), st.integers(low, high)))
@@ -78,7 +79,7 @@ def _conv(op: Operator, d: Drawer) -> Case:
     groups, (channels, filters) = d.one_of(1, 1, 1, 2, 3), d.shape(d.most // 20, 2, 2)
     if d.one_of(False, False, False, True):  # depthwise
         groups, channels, filters = max(channels, 1), 1, 1
-    x, window, attrs = _image(d, d.one_of(1, 1, 1, 2, 0), channels * groups, 1 if d.most < SMALL else 18)
+    x, window, attrs = drawn_image(d, d.one_of(1, 1, 1, 2, 0), channels * groups, 1 if d.most < SMALL else 18)
     if d.mode & ROUGH_MODES and (window, attrs["strides"]) == ((3, 3), (1, 1)):
         return _rough_conv(op, d)
     w = d.array((filters * groups, channels, *window), special=False)
@@ -87,7 +88,7 @@ def _conv(op: Operator, d: Drawer) -> Case:
 
 def _pool(op: Operator, d: Drawer) -> Case:
     batch, channels = d.shape(9 if d.most < SMALL else 200, 2, 2)
-    x, window, attrs = _image(d, batch, channels, 3 if d.most < SMALL else 18)
+    x, window, attrs = drawn_image(d, batch, channels, 3 if d.most < SMALL else 18)
     attrs |= {"window": window, "ceil_mode": d.draw(st.booleans())}
     if op is ops.max_pool2d:
         return Case([x], attrs)
@@ -125,7 +126,8 @@ def _rotary(op: Operator, d: Drawer) -> Case:
 FAMILIES = [
     Family(_matmul, ops.matmul, "fiu", effort=2),
     Family(_conv, ops.conv2d, "f", effort=2),
-    *(Family(_pool, op, "f") for op in (ops.max_pool2d, ops.avg_pool2d)),
+    Family(_pool, ops.max_pool2d, "fiu", dtypes=(*FLOATS, *BYTES)),
+    Family(_pool, ops.avg_pool2d, "f"),
     Family(_attention, ops.attention, "f", effort=2),
     Family(_rotary, ops.rotary_embedding, "f"),
 ]

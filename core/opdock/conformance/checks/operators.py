@@ -50,7 +50,7 @@ def _claims(trial: Trial, op: Operator) -> list[tuple[np.dtype[np.generic], OpIm
             for dtype in trial.dtypes
             for served, modes in claims
             for mode in each_mode(modes)
-            if kind_of(dtype) in CASES[op].kinds and (served is None or dtype in map(dtype_of, served))
+            if CASES[op].takes(dtype) and (served is None or dtype in map(dtype_of, served))
         )
     )
 

@@ -13,6 +13,12 @@ from opdock.graph.passes.layouts import assign_image_layouts, simplify_transpose
 from opdock.graph.passes.normalisations import match_normalisations
 from opdock.graph.passes.overrides import protect_overrides
 from opdock.graph.passes.precision import widen_attention, widen_sums_of_squares
+from opdock.graph.passes.quantised_products import match_quantised_products, quantise_activations_for_speed
+from opdock.graph.passes.requantisation import (
+    fuse_requantisation,
+    make_activations_unsigned,
+    spell_out_quantisation,
+)
 from opdock.graph.passes.rotary import match_rotary_embeddings
 from opdock.graph.passes.tables import narrow_exact_tables
 from opdock.graph.passes.target import Target
@@ -28,9 +34,14 @@ PASSES: tuple[Pass, ...] = (
     match_attention,
     update_caches_in_place,
     choose_attention_layouts,
+    make_activations_unsigned,
+    match_quantised_products,
     protect_overrides,  # again, since an operator that was just matched may be one
     widen_sums_of_squares,  # only now, since it would hide a normalisation
+    quantise_activations_for_speed,
     fuse_epilogues,
+    fuse_requantisation,
+    spell_out_quantisation,
     assign_image_layouts,
     drop_identities,
     simplify_transposes,

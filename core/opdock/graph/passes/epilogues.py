@@ -1,6 +1,8 @@
 """Fold what follows a product into it: a channel's scale and shift, a bias, a residual, an activation."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,9 @@ from opdock.operators.operator import Operator
 
 MAX_GAIN = 2.0**16
 """A larger gain stays out of the weights, since it might make terms overflow whose sum does not."""
-_WITH_EPILOGUE = ops.matmul, ops.conv2d, ops.batch_norm
+INT8_PRODUCTS = ops.matmul_int8, ops.conv2d_int8
+_PRODUCTS = ops.matmul, ops.conv2d, ops.matmul_nbits, *INT8_PRODUCTS
+_WITH_EPILOGUE = *_PRODUCTS, ops.batch_norm
 
 
 def fuse_epilogues(graph: Graph, target: Target) -> Graph:
@@ -33,14 +37,31 @@ def fuse_epilogues(graph: Graph, target: Target) -> Graph:
         return rewritten(graph, rules, target)
 
 
+def named_inputs(value: Value) -> dict[str, Any]:
+    """Return the inputs of a value's node by their names, with None for an absent one."""
+    return dict(zip(value.op._definition.input_names, value.inputs, strict=True))
+
+
+def with_inputs(value: Value, changes: Mapping[str, Value | None], **attrs: Any) -> Value:
+    """Return the same operator with the inputs of these names, and some attributes, changed."""
+    return altered(value, *{**named_inputs(value), **changes}.values(), **attrs)
+
+
+def column_axis(product: Value) -> int:
+    """Return the axis of a product's result along which its bias varies."""
+    return int(product.attrs["layout"].index("C")) if "layout" in product.attrs else -1
+
+
 def _is_open(value: Value, uses: Uses) -> bool:
     """Return whether more can be folded into a value. If it has other users, that would compute it twice."""
+    if value.op in INT8_PRODUCTS and value.dtype != np.float32:
+        return False
     has_epilogue = value.op in _WITH_EPILOGUE and value.is_computed
     return has_epilogue and uses[value] == 1 and value.attrs["activation"] == "none"
 
 
 def _is_open_product(value: Value, uses: Uses) -> bool:
-    return value.op in (ops.matmul, ops.conv2d) and _is_open(value, uses)
+    return value.op in _PRODUCTS and _is_open(value, uses)
 
 
 def _scaled_channels(x: Value, uses: Uses, gain: Array, shift: Array) -> Value | None:
@@ -112,17 +133,21 @@ def _channel_affine(value: Value, uses: Uses) -> Value | None:
 
 def _bias(value: Value, uses: Uses) -> Value | None:
     for product, addend in either_way(value, ops.add):
-        if product.op is ops.matmul and _is_open_product(product, uses):
-            a, b, bias, residual = product.inputs
-            if b.rank > 1 and not bias and not residual and (bias := vector_along(addend, -1, product)):
-                return altered(product, a, b, bias)
+        if product.op is not ops.conv2d and _is_open_product(product, uses) and product.inputs[1].rank > 1:
+            inputs, bias = named_inputs(product), vector_along(addend, column_axis(product), product)
+            if bias and not inputs["bias"] and not inputs["residual"]:
+                return with_inputs(product, {"bias": bias})
     return None
 
 
 def _residual(value: Value, uses: Uses) -> Value | None:
     for product, addend in either_way(value, ops.add):
-        if _is_open_product(product, uses) and not product.inputs[3] and addend.shape == product.shape:
-            return altered(product, *product.inputs[:3], addend)
+        if (
+            _is_open_product(product, uses)
+            and addend.shape == product.shape
+            and not named_inputs(product)["residual"]
+        ):
+            return with_inputs(product, {"residual": addend})
     return None
 
 

@@ -15,7 +15,7 @@ from opdock.graph.passes.target import Target
 from opdock.operators.operator import Operator
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-_SLIDING = ops.conv2d, ops.max_pool2d, ops.avg_pool2d
+_SLIDING = ops.conv2d, ops.conv2d_int8, ops.max_pool2d, ops.avg_pool2d
 _BY_AXES = ops.concat, ops.batch_norm, ops.reduce_mean, ops.reduce_sum, ops.reduce_max, ops.pad, ops.resize
 
 
@@ -23,7 +23,7 @@ def assign_image_layouts(graph: Graph, target: Target) -> Graph:
     """Make images NHWC, if the backend prefers that or has a kernel for nothing else."""
 
     def has_kernel(value: Value, layout: str) -> bool:
-        return target.has_kernel(value.op, value.dtype, {**value.attrs, "layout": layout})
+        return target.has_kernel(value.op, value.inputs[0].dtype, {**value.attrs, "layout": layout})
 
     def slide(value: Value, uses: Uses) -> Value | None:
         as_nchw, as_nhwc = has_kernel(value, "NCHW"), has_kernel(value, "NHWC")
@@ -42,8 +42,11 @@ def simplify_transposes(graph: Graph, target: Target) -> Graph:
 
 
 def _slide_in_nhwc(value: Value) -> Value:
-    images = 0, 3  # the input, and a convolution's residual
-    inputs = [transposed(x, TO_NHWC) if x and i in images else x for i, x in enumerate(value.inputs)]
+    names = value.op._definition.input_names
+    inputs = [
+        transposed(x, TO_NHWC) if x and name in ("x", "residual") else x
+        for name, x in zip(names, value.inputs, strict=True)
+    ]
     return transposed(altered(value, *inputs, layout="NHWC"), TO_NCHW)
 
 

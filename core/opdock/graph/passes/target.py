@@ -16,6 +16,10 @@ class Target(Protocol):
     def prefers_channels_last(self) -> bool:
         """Whether images should be NHWC between the operators that slide over them."""
 
+    @property
+    def prefers_speed(self) -> bool:
+        """Whether the device's mode would give up some accuracy for speed."""
+
     def is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool:
         """Return whether a user, a package or the device's mode has its own way to compute an operator."""
 

@@ -70,6 +70,11 @@ class DeviceCompiler:
     def prefers_channels_last(self) -> bool:
         return self._registry.prefers_channels_last
 
+    @property
+    def prefers_speed(self) -> bool:
+        mode = self.planner.device.impl_mode
+        return OpImplMode.HIGH_PERFORMANCE in mode and OpImplMode.HIGH_PRECISION not in mode
+
     def is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool:
         self._revisions.setdefault(op, op._definition.revision)
         has_own_formula = bool(op._definition.formula_mode(self.planner.device.impl_mode))
@@ -112,7 +117,7 @@ class FormulaCompiler:
     """Leaves a graph to its operators' formulas, with nothing fused. It is the `Target` of its few passes."""
 
     passes = FORMULA_PASSES
-    prefers_channels_last = False
+    prefers_channels_last = prefers_speed = False
 
     def __init__(self, mode: OpImplMode) -> None:
         self._mode = mode

@@ -45,7 +45,7 @@ def _steps(key: Key) -> tuple[int, int]:
 
 
 def _vector_row(access: Access, compute: Function, key: Key) -> Function:
-    (a_step, b_step), (load, store, store_whole) = _steps(key), access
+    (a_step, b_step), (load, store, store_whole, _) = _steps(key), access
 
     def vector(block: Block, a: Row, b: Row, i: int, count: int) -> Any:
         left = load(a[0], a[1] + i, count) if a_step else block.splat(a[0][a[1]])

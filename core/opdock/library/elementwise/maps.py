@@ -24,7 +24,7 @@ def _with_two_attributes(compute: Function) -> Function:
 
 
 def _vector_kernel(access: Access, name: str, function: Function) -> Kernel:
-    compute, (load, store, store_whole) = _with_two_attributes(function), access
+    compute, (load, store, store_whole, _) = _with_two_attributes(function), access
 
     def map_vectors(block: Block, x: In, y: Out, first: float, second: float, streams: int) -> None:
         share, width = block.range(y.size, block.width), block.width

@@ -1,54 +1,37 @@
-"""Rules for the operators of quantised models, in terms of the float ones."""
-
-import math
-from functools import partial, reduce
-from typing import Any
+"""Rules for the products and convolutions of bytes. Passes fold the scaling after their sums into them."""
 
 import numpy as np
 
 from opdock import ops
-from opdock.graph.ir.building import apply, cast, constant, like, reshape
+from opdock.graph.ir.building import apply, cast, like, reshape
 from opdock.graph.ir.nodes import Value
+from opdock.graph.ir.quantisation import flat, needed_zero_point, quantize
+from opdock.onnx.lowering import quantisation
+from opdock.onnx.lowering.quantisation import check_zero_point, checked_scale, malformed
 from opdock.onnx.lowering.windows import conv
 from opdock.onnx.reader.nodes import Node, Rule
-from opdock.onnx.reader.quantisation import division_dtype, parameter_axis, result_dtype
-from opdock.plugin import UnsupportedError
-from opdock.runtime.tensors.specs import is_tensor_dtype
-
-EXACT_DEPTH = 256
-"""Float32 holds the sum of this many products of bytes exactly."""
+from opdock.onnx.reader.windows import sliding_window
+from opdock.ops.rules import with_extent
 
 
-def _for_each_element(node: Node, parameter: Value, x: Value) -> Value:
-    """Return a scale or a zero point in a shape that broadcasts over `x`."""
+def one_element(node: Node, name: str, parameter: Value) -> Value:
+    """Return a scale or a zero point as a scalar, or raise `ModelError` if it is none."""
+    if parameter.spec.size != 1:
+        raise malformed(node, f"its {name} is {parameter.spec}; give one element")
+    return reshape(parameter, ())
+
+
+def _across_depth(node: Node, name: str, parameter: Value, factor: Value, depth_axis: int) -> Value:
+    """Shape a factor's scale or zero point to broadcast over it. A vector has one for each row, or column."""
     if parameter.spec.size == 1:
         return reshape(parameter, ())
-    axis, block = parameter_axis(node, parameter.shape, x.shape), node.attrs.get("block_size", 0)
-    if block > 0:
-        return apply(ops.gather, parameter, constant(np.arange(x.shape[axis]) // block), axis=axis)
-    return reshape(parameter, (x.shape[axis], *[1] * (x.rank - 1 - axis)))
-
-
-def _to_integers(steps: Value, zero: Value | None, dtype: np.dtype[Any]) -> Value:
-    """Round, and only then add the zero point: an odd one would otherwise change which way ties go."""
-    y = cast(apply(ops.round, steps), np.float32)
-    y = apply(ops.add, y, cast(zero, np.float32)) if zero else y
-    return cast(apply(ops.clip, y, low=np.iinfo(dtype).min, high=np.iinfo(dtype).max), dtype)
-
-
-def _quantise(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    dtype = zero.dtype if zero else result_dtype(node, np.dtype(np.uint8))
-    if not is_tensor_dtype(dtype):
-        raise UnsupportedError(f"no tensor holds its result of {dtype}")
-    precision = division_dtype(node, scale.dtype)
-    steps = apply(ops.div, cast(x, precision), _for_each_element(node, cast(scale, precision), x))
-    return _to_integers(steps, zero and _for_each_element(node, zero, x), dtype)
-
-
-def _dequantise(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    y = _centred(x, zero and _for_each_element(node, zero, x), np.float32)
-    y = apply(ops.mul, y, _for_each_element(node, cast(scale, np.float32), x))
-    return cast(y, result_dtype(node, scale.dtype))
+    lines = with_extent(factor.shape, depth_axis, 1)
+    if parameter.shape not in (lines, lines[-2:], (max(lines[-2:]),)):
+        raise malformed(
+            node,
+            f"its {name} has shape {list(parameter.shape)}; give one element, or the shape {list(lines)}",
+        )
+    return reshape(parameter, lines[-2:]) if parameter.rank == 1 else parameter
 
 
 def _centred(x: Value, zero: Value | None, dtype: object) -> Value:
@@ -56,92 +39,60 @@ def _centred(x: Value, zero: Value | None, dtype: object) -> Value:
     return apply(ops.sub, cast(x, dtype), cast(zero, dtype)) if zero else cast(x, dtype)
 
 
-def _quantise_dynamically(node: Node, x: Value) -> list[Value]:
-    low = apply(ops.clip, apply(ops.reduce_min, x), high=0)
-    span = apply(ops.sub, apply(ops.clip, apply(ops.reduce_max, x), low=0), low)
-    scale = apply(ops.where, cast(span, np.bool_), apply(ops.div, span, like(x, 255)), like(x, 1))
-    zero = _quantise(node, apply(ops.neg, low), scale)
-    return [_quantise(node, x, scale, zero), scale, zero]
+def _as_matrices(a: Value, b: Value) -> tuple[Value, Value]:
+    """Return a product's factors with a vector as one row or column, for the sake of their scales."""
+    return reshape(a, (1, *a.shape)) if a.rank == 1 else a, reshape(b, (*b.shape, 1)) if b.rank == 1 else b
 
 
-def _by_row(parameter: Value, a: Value) -> Value:
-    """Shape a left factor's scale or zero point to broadcast over it: a vector has an item for each row."""
-    return reshape(parameter, (parameter.spec.size, 1)) if parameter.rank == 1 and a.rank > 1 else parameter
+def _without_added_axes(product: Value, a: Value, b: Value) -> Value:
+    *batches, rows, columns = product.shape
+    return reshape(product, (*batches, *([rows] if a.rank > 1 else []), *([columns] if b.rank > 1 else [])))
+
+
+def integer_sums(
+    node: Node, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None, bias: Value | None = None
+) -> Value:
+    """Return the int32 product of matrices of bytes less their zero points, plus a vector of int32."""
+    check_zero_point(node, "a_zero_point", a_zero, a.dtype)
+    check_zero_point(node, "b_zero_point", b_zero, b.dtype)
+    a_zero = a_zero and _across_depth(node, "a_zero_point", a_zero, a, -1)
+    b_zero = b_zero and _across_depth(node, "b_zero_point", b_zero, b, -2)
+    if (a_zero and a_zero.rank) or (b_zero and b_zero.spec.size not in (1, b.shape[-1])):
+        # A zero point for each row, or for each matrix, is too rare for a kernel of its own.
+        return apply(ops.matmul, _centred(a, a_zero, np.int32), _centred(b, b_zero, np.int32), bias)
+    return apply(ops.matmul_int8, a, b, needed_zero_point(a_zero), needed_zero_point(b_zero), None, bias)
 
 
 def _matmul_integer(
     node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    """Multiply in float32, in parts that are shallow enough to be exact, and add the parts as integers."""
-    a_zero = a_zero and _by_row(a_zero, a)
-    b_depth_axis = -1 if b.rank == 1 else -2
-    depth = a.shape[-1]
-    if depth != b.shape[b_depth_axis]:  # their parts might fit all the same
-        raise ValueError(
-            f"its left factor has {depth} columns, and its right one {b.shape[b_depth_axis]} rows; "
-            "make them equal"
-        )
+    return _without_added_axes(integer_sums(node, *_as_matrices(a, b), a_zero, b_zero), a, b)
 
-    def part(x: Value, zero: Value | None, axis: int, start: int) -> Value:
-        if depth > EXACT_DEPTH:
-            x = apply(ops.slice, x, starts=[start], stops=[start + EXACT_DEPTH], axes=[axis])
-        return _centred(x, zero, np.float32)
 
-    products = (
-        apply(ops.matmul, part(a, a_zero, -1, start), part(b, b_zero, b_depth_axis, start))
-        for start in range(0, max(depth, 1), EXACT_DEPTH)
+def scale_of_product(node: Node, a: Value, b: Value, a_scale: Value, b_scale: Value) -> Value:
+    """Return, as float32, the scale of the sums of two matrices that have these scales."""
+    left = _across_depth(node, "a_scale", checked_scale(node, "a_scale", a_scale), a, -1)
+    right = _across_depth(node, "b_scale", checked_scale(node, "b_scale", b_scale), b, -2)
+    return apply(ops.mul, cast(left, np.float32), cast(right, np.float32))
+
+
+def scaled_integer_product(
+    node: Node, a: Value, b: Value, a_scale: Value, b_scale: Value, a_zero: Value | None, b_zero: Value | None
+) -> Value:
+    """Return the float32 product of two quantised factors."""
+    left, right = _as_matrices(a, b)
+    sums = cast(integer_sums(node, left, right, a_zero, b_zero), np.float32)
+    return _without_added_axes(
+        apply(ops.mul, sums, scale_of_product(node, left, right, a_scale, b_scale)), a, b
     )
-    return reduce(partial(apply, ops.add), (cast(product, np.int32) for product in products))
 
 
-def _scalar(parameter: Value, name: str) -> Value:
-    if parameter.spec.size != 1:
-        raise ValueError(f"{name} is {parameter.spec}, but must have one element")
-    return reshape(parameter, ())
-
-
-def _by_filter(parameter: Value, w: Value, later_axes: int) -> Value:
-    """Shape a parameter that has one item, or one for each filter, to broadcast over so many later axes."""
-    if parameter.spec.size not in (1, w.shape[0]):
-        raise ValueError(
-            f"a parameter is {parameter.spec}; give 1 item, or one for each of {w.shape[0]} filters"
-        )
-    return reshape(parameter, (parameter.spec.size, *[1] * later_axes))
-
-
-def _conv_integer(
-    node: Node, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
-) -> Value:
-    exact = np.float32 if math.prod(w.shape[1:]) <= EXACT_DEPTH else np.float64
-    image = _centred(x, x_zero and _scalar(x_zero, "x_zero_point"), exact)
-    weights = _centred(w, w_zero and _by_filter(w_zero, w, w.rank - 1), exact)
-    return cast(conv(node, image, weights), np.int32)
-
-
-def _requantised(sums: Value, left_scale: Value, right_scale: Value, y_scale: Value, y_zero: Value) -> Value:
-    """Quantise integer sums of products, whose two factors had these scales."""
-    product_scale = apply(ops.mul, cast(left_scale, np.float32), cast(right_scale, np.float32))
-    multiplier = apply(ops.div, product_scale, cast(_scalar(y_scale, "y_scale"), np.float32))
-    steps = apply(ops.mul, cast(sums, np.float32), multiplier)
-    return _to_integers(steps, _scalar(y_zero, "y_zero_point"), y_zero.dtype)
-
-
-def _qlinear_conv(
-    node: Node,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    w: Value,
-    w_scale: Value,
-    w_zero: Value,
-    y_scale: Value,
-    y_zero: Value,
-    bias: Value | None = None,
-) -> Value:
-    sums, image_rank = _conv_integer(node, x, w, x_zero, w_zero), x.rank - 2
-    sums = apply(ops.add, sums, _by_filter(bias, w, image_rank)) if bias else sums
-    return _requantised(
-        sums, _scalar(x_scale, "x_scale"), _by_filter(w_scale, w, image_rank), y_scale, y_zero
+def requantised(node: Node, sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
+    """Quantise integer sums that have this float32 scale."""
+    divisor = one_element(node, "y_scale", checked_scale(node, "y_scale", y_scale, is_divisor=True))
+    steps = apply(ops.mul, cast(sums, np.float32), apply(ops.div, scale, cast(divisor, np.float32)))
+    return apply(
+        quantize, steps, like(steps, 1), one_element(node, "y_zero_point", y_zero), dtype=y_zero.dtype
     )
 
 
@@ -156,21 +107,74 @@ def _qlinear_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
-    # A vector is a matrix of one row or column until the end, so that the scales broadcast over the result.
-    left = reshape(a, (1, *a.shape)) if a.rank == 1 else a
-    right = reshape(b, (*b.shape, 1)) if b.rank == 1 else b
-    sums = _matmul_integer(node, left, right, a_zero, b_zero)
-    y = _requantised(sums, _by_row(a_scale, left), b_scale, y_scale, y_zero)
-    *batches, rows, columns = y.shape
-    return reshape(y, (*batches, *([rows] if a.rank > 1 else []), *([columns] if b.rank > 1 else [])))
+    left, right = _as_matrices(a, b)
+    sums, scale = (
+        integer_sums(node, left, right, a_zero, b_zero),
+        scale_of_product(node, left, right, a_scale, b_scale),
+    )
+    return _without_added_axes(requantised(node, sums, scale, y_scale, y_zero), a, b)
 
 
-RULES: dict[str, Rule] = {
+def _by_filter(node: Node, name: str, parameter: Value, w: Value, later_axes: int) -> Value:
+    """Shape a parameter that has one item, or one for each filter, to broadcast over so many later axes."""
+    if parameter.spec.size not in (1, w.shape[0]):
+        raise malformed(
+            node, f"its {name} is {parameter.spec}; give 1 item, or one for each of {w.shape[0]} filters"
+        )
+    return reshape(parameter, (parameter.spec.size, *[1] * later_axes))
+
+
+def _conv_sums(
+    node: Node, x: Value, w: Value, x_zero: Value | None, w_zero: Value | None, bias: Value | None = None
+) -> Value:
+    """Return a convolution's int32 sums. Those of a series have an axis of size 1 before their last."""
+    check_zero_point(node, "x_zero_point", x_zero, x.dtype)
+    check_zero_point(node, "w_zero_point", w_zero, w.dtype)
+    x_zero = x_zero and one_element(node, "x_zero_point", x_zero)
+    w_zero = w_zero and _by_filter(node, "w_zero_point", w_zero, w, w.rank - 1)
+    window = sliding_window(node, x.shape[2:], w.shape[2:])
+    if window.rank > 2:  # float64 holds these sums exactly
+        image, weights = _centred(x, x_zero, np.float64), _centred(w, w_zero, np.float64)
+        return cast(conv(node, image, weights, bias and cast(bias, np.float64)), np.int32)
+    if window.rank == 1:
+        x, w = (reshape(each, (*each.shape[:2], 1, each.shape[2])) for each in (x, w))
+        window = window.along(None, 0)
+    inputs = x, w, needed_zero_point(x_zero), needed_zero_point(w_zero), None, flat(bias)
+    geometry = {"strides": window.strides, "pads": window.pads, "dilations": window.dilations}
+    return apply(ops.conv2d_int8, *inputs, groups=node.attrs.get("group", 1), **geometry)
+
+
+def _at_rank_of(x: Value, y: Value) -> Value:
+    return reshape(y, (*y.shape[:2], *y.shape[2 - x.rank :]))
+
+
+def _conv_integer(
+    node: Node, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
+) -> Value:
+    return _at_rank_of(x, _conv_sums(node, x, w, x_zero, w_zero))
+
+
+def _qlinear_conv(
+    node: Node,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+) -> Value:
+    sums = _conv_sums(node, x, w, x_zero, w_zero, bias)
+    left = one_element(node, "x_scale", checked_scale(node, "x_scale", x_scale))
+    right = _by_filter(node, "w_scale", checked_scale(node, "w_scale", w_scale), w, sums.rank - 2)
+    return _at_rank_of(x, requantised(node, sums, apply(ops.mul, left, right), y_scale, y_zero))
+
+
+RULES: dict[str, Rule] = quantisation.RULES | {
     "ConvInteger": _conv_integer,
-    "DequantizeLinear": _dequantise,
-    "DynamicQuantizeLinear": _quantise_dynamically,
     "MatMulInteger": _matmul_integer,
     "QLinearConv": _qlinear_conv,
     "QLinearMatMul": _qlinear_matmul,
-    "QuantizeLinear": _quantise,
 }

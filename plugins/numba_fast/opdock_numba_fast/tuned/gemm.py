@@ -75,7 +75,7 @@ def tile_function(rows: int, vectors: int, used: int, fetches: bool, parts: int 
         """Each is a buffer and a place in it. A adds its step, and the sums whether to start anew."""
         (a, a_first, a_step), starts, top, (b, b_at), (taps, tap_step, depth), fetched, target = operands
         (ahead, ahead_at), (sums, sums_at, is_first) = fetched, target
-        tile, origins, steps = block.registers(all_rows, used), _origins(starts, top), depth // parts
+        tile, origins, steps = block.registers(all_rows, used), row_origins(starts, top), depth // parts
         for tap in range(taps):
             a_at = a_first + tap * tap_step
             for step in range(steps):
@@ -172,14 +172,15 @@ def any_tile_function(vectors: int, fetches: bool = True) -> Callable[..., None]
     return multiply_any_tile
 
 
-def _origins(starts: od.In, top: int) -> tuple[int, ...]:
-    """As a tuple, so that they stay in registers."""
+def row_origins(starts: od.In, top: int) -> tuple[int, ...]:
+    """Return where each row of a tile starts, as a tuple so that they stay in registers."""
     return starts[top], starts[top + 1], starts[top + 2], starts[top + 3], starts[top + 4], starts[top + 5]
 
 
-def _finish_row(
+def finish_row(
     block: od.Block, sums: od.In, at: int, length: int, epilogue: Epilogue, bias_at: int, c_at: int
 ) -> None:
+    """Turn `length` sums from `at` on into results."""
     whole = length - length % block.width
     for j in range(0, whole, block.width):
         finish_vector(block, sums.load(at + j), epilogue, bias_at + j, c_at + j, block.width)
@@ -187,7 +188,8 @@ def _finish_row(
         finish_vector(block, sums.load(at + whole), epilogue, bias_at + whole, c_at + whole, length - whole)
 
 
-def _fetch_row(epilogue: Epilogue, at: int, length: int) -> None:
+def fetch_row(epilogue: Epilogue, at: int, length: int) -> None:
+    """Fetch a row of the results and of the residual, before its sums are ready."""
     residual, c = epilogue[1], epilogue[2]
     for i in range(0, length, FLOATS_PER_LINE):
         c.prefetch(at + i)
@@ -292,7 +294,7 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
                     finished = range(top, min(top + TILE_ROWS, height) if step == steps - 1 else top)
                     if c_row_step > 2 * panel_width:  # the processor foresees rows that lie closer
                         for i in finished:
-                            _fetch_row(epilogue, c_first + i * c_row_step, panel_width)
+                            fetch_row(epilogue, c_first + i * c_row_step, panel_width)
                     operands = (
                         (a, a_at, 1),
                         starts,
@@ -309,8 +311,8 @@ def gemm_kernel(vectors: int, packs: bool = False) -> od.Kernel:
                     for i in finished:
                         c_at = c_first + i * c_row_step
                         if width == panel_width:  # a length that the compiler knows
-                            _finish_row(block, sums, i * panel_width, panel_width, epilogue, bias_at, c_at)
+                            finish_row(block, sums, i * panel_width, panel_width, epilogue, bias_at, c_at)
                         else:
-                            _finish_row(block, sums, i * panel_width, width, epilogue, bias_at, c_at)
+                            finish_row(block, sums, i * panel_width, width, epilogue, bias_at, c_at)
 
     return named("gemm_packing" if packs else "gemm", gemm)

@@ -2,22 +2,22 @@
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import opdock as od
 from opdock.library.dtypes import VECTOR_DTYPES
 from opdock.library.gemm import ACTIVATIONS
 from opdock.library.images import FRAME, ChannelsLast, clear_frame, nhwc_shape
 from opdock.library.launches import BLOCKS_PER_CORE, block_count, nothing
-from opdock.library.products import Product, conv_product, filter_shape, matmul_product
-from opdock.library.strides import ceil_div, walk
+from opdock.library.products import Product, conv_product, matmul_product
+from opdock.library.strides import ceil_div
 from opdock.plugin import ND, Format, Implementation, Operand
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned import gemm, plain_products, pooling, winograd
 from opdock_numba_fast.tuned.copies import COPIER
+from opdock_numba_fast.tuned.matrices import Matrices, as_stored, filters, right_factor
 from opdock_numba_fast.tuned.modes import FAST
 
 MULTIPLIES_PER_ELEMENT = 8
@@ -33,29 +33,6 @@ class Key(enum.IntEnum):
     GEMM_PACKING = 3
     DOT = 4
     ONE_ROW = 5
-
-
-class _Matrices(NamedTuple):
-    """Where the elements of some right-hand matrices lie before they are packed."""
-
-    batches: int
-    depth: int
-    columns: int
-    rows: tuple[int, ...]
-    column_step: int
-
-
-def _right_factor(shape: Sequence[int]) -> _Matrices:
-    *batch, depth, columns = shape if len(shape) > 1 else (math.prod(shape), 1)
-    return _Matrices(math.prod(batch), depth, columns, (depth, columns), 1)
-
-
-def _filters(shape: Sequence[int], groups: int = 1) -> _Matrices:
-    filters, channels, height, width = filter_shape(shape)
-    depth = height * width * channels
-    return _Matrices(
-        groups, depth, filters // groups, walk((height * width, channels), (1, height * width)), depth
-    )
 
 
 class Products:
@@ -76,15 +53,15 @@ class Products:
             winograd.MULTIPLY: winograd.multiply_kernel(vectors),
         }
         self._panels = Format(
-            f"PANELS_{self._panel_width}", lambda shape: self._packed_size(_right_factor(shape))
+            f"PANELS_{self._panel_width}", lambda shape: self._packed_size(right_factor(shape))
         )
         self._narrow_panels = Format(
             f"BFLOAT16_PANELS_{self._panel_width}",
-            lambda shape: self._packed_size(_right_factor(shape)) // 2,
+            lambda shape: self._packed_size(right_factor(shape)) // 2,
             holds_bfloat16=True,
         )
         self._filter_panels = Format(
-            f"FILTER_PANELS_{self._panel_width}", lambda shape: self._packed_size(_filters(shape))
+            f"FILTER_PANELS_{self._panel_width}", lambda shape: self._packed_size(filters(shape))
         )
 
     def implementations(self) -> Iterator[Implementation]:
@@ -111,22 +88,29 @@ class Products:
                 attrs={"format": format},
             )
 
-    def _matrix_size(self, matrices: _Matrices) -> int:
+    def _matrix_size(self, matrices: Matrices) -> int:
         return matrices.depth * ceil_div(matrices.columns, self._panel_width) * self._panel_width
 
-    def _packed_size(self, matrices: _Matrices) -> int:
+    def _packed_size(self, matrices: Matrices) -> int:
         return matrices.batches * self._matrix_size(matrices)
 
-    def _pack(self, call: od.OpCall, b: Operand, matrices: _Matrices, packed: Operand) -> od.Tiling:
-        each = matrices.batches, matrices.depth * matrices.columns
-        args = b, packed, each, matrices.rows, matrices.depth, matrices.columns, matrices.column_step
+    def _pack(self, call: od.OpCall, b: Operand, matrices: Matrices, packed: Operand) -> od.Tiling:
+        args = (
+            b,
+            packed,
+            matrices.starts,
+            matrices.rows,
+            matrices.depth,
+            matrices.columns,
+            matrices.column_step,
+        )
         return od.Tiling(
             key=Key.PACK, block_dim=block_count(call.device, self._packed_size(matrices)), args=args
         )
 
-    def _packed(self, call: od.OpCall, b: Operand, matrices: _Matrices) -> tuple[Operand, list[od.Tiling]]:
+    def _packed(self, call: od.OpCall, b: Operand, matrices: Matrices) -> tuple[Operand, list[od.Tiling]]:
         if b.format is not ND or not b.size:
-            return _as_stored(b), []
+            return as_stored(b), []
         packed = call.workspace(self._packed_size(matrices), b.dtype)
         return packed, [self._pack(call, b, matrices, packed)]
 
@@ -158,12 +142,12 @@ class Products:
 
     def _tile_trans_data(self, call: od.OpCall) -> list[od.Tiling]:
         (x,), (y,) = call.inputs, call.outputs
-        matrices = _filters(x.shape) if y.format is self._filter_panels else _right_factor(x.shape)
-        return [self._pack(call, x, matrices, _as_stored(y))]
+        matrices = filters(x.shape) if y.format is self._filter_panels else right_factor(x.shape)
+        return [self._pack(call, x, matrices, as_stored(y))]
 
     def _tile_matmul(self, call: od.OpCall) -> list[od.Tiling]:
         (a, b, _, residual), (c,) = call.inputs, call.outputs
-        matrices = _right_factor(b.shape)
+        matrices = right_factor(b.shape)
         if b.format is ND:
             plain = matmul_product(call, matrices.depth * matrices.columns)
             if plain.columns == 1 and plain.run >= call.device.vector_width:
@@ -180,7 +164,7 @@ class Products:
         (x, w, _, residual), groups = call.inputs, call.attrs["groups"]
         if groups > 1 and w.shape[:2] == (groups, 1):
             return pooling.tile_depthwise(call, Key.DEPTHWISE)
-        images, matrices = ChannelsLast(call, COPIER), _filters(w.shape, groups)
+        images, matrices = ChannelsLast(call, COPIER), filters(w.shape, groups)
         x, residual = images.input(x, call.attrs["pads"]), residual and images.input(residual)
         product = conv_product(call, x, images.output, self._matrix_size(matrices))
         packed, packing = self._packed(call, w, matrices)
@@ -191,7 +175,7 @@ class Products:
             return self._tile_conv(call)
         (x, w, _, residual), images = call.inputs, ChannelsLast(call, COPIER)
         x, residual = images.input(x), residual and images.input(residual)
-        packed, packing = self._packed(call, w, _filters(w.shape))
+        packed, packing = self._packed(call, w, filters(w.shape))
         launches = winograd.launches(call, x, packed, residual, images.output, self._panel_width)
         return images.around([*packing, *launches])
 
@@ -205,11 +189,6 @@ def _keeps_rows(call: od.OpCall, b: Operand, product: Product) -> bool:
     is_dense_layer = b.format is not ND and len(b.shape) <= 2 and product.batches == 1
     has_rows_for_all = product.rows >= ROWS_PER_CORE * call.device.cores
     return is_dense_layer and has_rows_for_all and b.nbytes <= call.device.cache_bytes // 8
-
-
-def _as_stored(packed: Operand) -> Operand:
-    """Return packed weights in the dtype of their bytes. A kernel's loads widen that to float32."""
-    return packed.view("bfloat16") if packed.format.holds_bfloat16 else packed
 
 
 def _dot_rows(call: od.OpCall, product: Product) -> od.Tiling:

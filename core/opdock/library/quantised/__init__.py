@@ -1,0 +1,1 @@
+"""Kernels for tensors of bytes, and for weights of a few bits."""

@@ -1,0 +1,308 @@
+"""Multiply by weights of a few bits, which are unpacked in registers.
+
+The weights are packed into panels a few vectors wide. A lane is a column and holds a word: 32 bits of
+its weights. So no sum runs across lanes, and a block's scales are one vector. A word's weights are ordered
+so that a shift and a mask leave four neighbours in its four bytes, as a dot product wants. Scales and
+zero points are packed as float32 weights are, with a row for each block.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import opdock as od
+from opdock import lang
+from opdock.library.gemm import Epilogue
+from opdock.library.launches import named
+from opdock.library.strides import ceil_div
+from opdock_numba_fast.tuned import gemm
+from opdock_numba_fast.tuned.int8_gemm import ONES, QUAD
+from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
+
+WORD_BITS = 32
+MAX_ROWS = 120
+"""The most rows that share one pass over a panel."""
+STRIP_DEPTH = 128
+"""For many rows of floats, so many rows of a panel are unpacked into local memory at a time."""
+WORDS_AHEAD = 512
+"""One row is as fast as memory gives the weights, which are therefore fetched this far ahead."""
+
+
+class Panel(NamedTuple):
+    """One panel of the packed weights."""
+
+    words: od.In
+    words_at: int
+    scales: od.In
+    zero_points: od.In
+    scales_at: int
+    blocks: int
+    words_per_block: int
+
+
+def _shift_of(weight: int, bits: int) -> int:
+    """Return where in a packed word its weight of this number lies."""
+    return 8 * (weight % QUAD) + bits * (weight // QUAD)
+
+
+def pack_kernel(vectors: int, bits: int) -> od.Kernel:
+    """Return the kernel that packs columns of so many words each into panels."""
+
+    @od.kernel(flat=True)
+    def pack_words(block: od.Block, b: od.In, packed: od.Out, words: int) -> None:
+        panel_width, offsets = vectors * block.width, block.lane_numbers() * words
+        for row in block.range(packed.size // panel_width):
+            for j in range(0, panel_width, block.width):
+                left = row // words * panel_width + j
+                given = b.gather_int(left * words + row % words, offsets, b.size // words - left)
+                word = block.splat_int(0)
+                for weight in range(WORD_BITS // bits):
+                    word |= (given >> weight * bits & (1 << bits) - 1) << _shift_of(weight, bits)
+                packed.store(row * panel_width + j, word)
+
+    return pack_words
+
+
+def _zero_points(block: od.Block, panel: Panel, at: int, bits: int) -> lang.Vector:
+    return panel.zero_points.load(at) if panel.zero_points.size else block.splat(1 << bits - 1)
+
+
+def _centred_weights(word: lang.IntVector, weight: int, zero_points: lang.Vector, bits: int) -> lang.Vector:
+    return lang.to_floats(word >> _shift_of(weight, bits) & (1 << bits) - 1) - zero_points
+
+
+def _fetch_ahead(block: od.Block, panel: Panel, at: int, vectors: int) -> None:
+    for line in range(0, vectors * block.width, FLOATS_PER_LINE):
+        panel.words.prefetch(at + WORDS_AHEAD + line)
+
+
+def _quantised_tile_function(rows: int, vectors: int, bits: int) -> Callable[..., None]:
+    """Return the function for a tile of int8 activations. It sums a block in integers, then scales that."""
+    dot, mask = lang.dot_u8 if bits == 8 else lang.dot_small, ((1 << bits) - 1) * ONES
+    mask -= (mask >> 31) << WORD_BITS  # as an int32
+    middle, planes = 1 << bits - 1, 8 // bits
+
+    def multiply_tile(block: od.Block, activations: Any, top: int, panel: Panel, results: od.Out) -> None:
+        (steps, a_scales, a_sums, last_row), panel_width = activations, vectors * block.width
+        totals, sums = block.registers(rows, vectors), block.registers(rows, vectors, np.int32)
+        block_size, at = panel.words_per_block * planes * QUAD, panel.words_at
+        for n in range(panel.blocks):
+            for i in range(rows):  # the weights are unsigned, so their usual zero point is taken off first
+                start = block.splat_int(a_sums[min(top + i, last_row) * panel.blocks + n]) * -middle
+                for j in range(vectors):
+                    sums[i, j] = start
+            for k in range(n * block_size, (n + 1) * block_size, planes * QUAD):
+                _fetch_ahead(block, panel, at, vectors)
+                for plane in range(planes):
+                    for i in range(rows):
+                        row_start = min(top + i, last_row) * panel.blocks * block_size
+                        quad = steps.splat_quad(row_start + k + plane * QUAD)
+                        for j in range(vectors):
+                            weights = panel.words.load_int(at + j * block.width) >> plane * bits & mask
+                            sums[i, j] = dot(sums[i, j], weights, quad)
+                at += panel_width
+            for i in range(rows):
+                a_at = min(top + i, last_row) * panel.blocks + n
+                for j in range(vectors):
+                    scale_at, value = (
+                        panel.scales_at + n * panel_width + j * block.width,
+                        lang.to_floats(sums[i, j]),
+                    )
+                    if panel.zero_points.size:
+                        value = lang.fma(middle - panel.zero_points.load(scale_at), a_sums[a_at], value)
+                    totals[i, j] = lang.fma(value, panel.scales.load(scale_at) * a_scales[a_at], totals[i, j])
+        for i in range(rows):
+            for j in range(vectors):
+                results.store((i * vectors + j) * block.width, totals[i, j])
+
+    return multiply_tile
+
+
+def _panel_of(
+    b: od.In, scales: od.In, zero_points: od.In, left: int, blocks: int, block_size: int, bits: int
+) -> Panel:
+    words_per_block = block_size * bits // WORD_BITS
+    return Panel(
+        b, left * blocks * words_per_block, scales, zero_points, left * blocks, blocks, words_per_block
+    )
+
+
+def _finish_rows(
+    block: od.Block, results: od.In, epilogue: Epilogue, place: tuple[int, ...], panel_width: int
+) -> None:
+    """Store some rows of a panel's results. `place` is the first row, their number, and then the columns'."""
+    top, height, left, columns = place
+    for i in range(height):
+        at = (top + i) * columns + left
+        if left + panel_width <= columns:  # with a constant length, no loops are left
+            gemm.finish_row(block, results, i * panel_width, panel_width, epilogue, left, at)
+        else:
+            gemm.finish_row(block, results, i * panel_width, columns - left, epilogue, left, at)
+
+
+def quantised_kernel(tile_rows: int, vectors: int, bits: int) -> od.Kernel:
+    """Return the kernel for activations that are blocks of int8, each with its scale and its sum."""
+    multiply = _quantised_tile_function(tile_rows, vectors, bits)
+
+    def gemm_quantised(
+        block: od.Block,
+        steps: od.In,
+        a_scales: od.In,
+        a_sums: od.In,
+        b: od.In,
+        scales: od.In,
+        zero_points: od.In,
+        bias: od.In,
+        residual: od.In,
+        c: od.Out,
+        activation: int,
+        rows: int,
+        depth: int,
+        columns: int,
+        blocks: int,
+        block_size: int,
+    ) -> None:
+        panel_width, epilogue = vectors * block.width, (bias, residual, c, activation)
+        results, panels = block.local(tile_rows * panel_width, np.float32), ceil_div(columns, panel_width)
+        for unit in block.range(ceil_div(rows, MAX_ROWS) * panels):
+            first_row, left = unit // panels * MAX_ROWS, unit % panels * panel_width
+            panel = _panel_of(b, scales, zero_points, left, blocks, block_size, bits)
+            for top in range(first_row, min(first_row + MAX_ROWS, rows), tile_rows):
+                for i in range(tile_rows):
+                    gemm.fetch_row(epilogue, (top + i) * columns + left, panel_width)
+                multiply(block, (steps, a_scales, a_sums, rows - 1), top, panel, results)
+                _finish_rows(
+                    block, results, epilogue, (top, min(tile_rows, rows - top), left, columns), panel_width
+                )
+
+    return named(f"gemm_{bits}bit_int8" if tile_rows > 1 else f"row_{bits}bit_int8", gemm_quantised)
+
+
+def _float_row_function(vectors: int, bits: int) -> Callable[..., None]:
+    def multiply_row(block: od.Block, row: od.In, panel: Panel, results: od.Out) -> None:
+        """Even and odd weights have sums of their own, so that none waits for its last step."""
+        totals, zeros, at, k = block.registers(1, vectors), block.registers(1, vectors), panel.words_at, 0
+        sums = block.registers(2, vectors)
+        for n in range(panel.blocks):
+            scale_at = panel.scales_at + n * vectors * block.width
+            for j in range(vectors):
+                zeros[0, j] = _zero_points(block, panel, scale_at + j * block.width, bits)
+                sums[0, j], sums[1, j] = block.splat(0.0), block.splat(0.0)
+            for _ in range(panel.words_per_block):
+                _fetch_ahead(block, panel, at, vectors)
+                for weight in range(WORD_BITS // bits):
+                    for j in range(vectors):
+                        weights = _centred_weights(
+                            panel.words.load_int(at + j * block.width), weight, zeros[0, j], bits
+                        )
+                        sums[weight % 2, j] = lang.fma(weights, row[k + weight], sums[weight % 2, j])
+                at, k = at + vectors * block.width, k + WORD_BITS // bits
+            for j in range(vectors):
+                scale = panel.scales.load(scale_at + j * block.width)
+                totals[0, j] = lang.fma(sums[0, j] + sums[1, j], scale, totals[0, j])
+        for j in range(vectors):
+            results.store(j * block.width, totals[0, j])
+
+    return multiply_row
+
+
+def float_row_kernel(vectors: int, bits: int) -> od.Kernel:
+    """Return the kernel for one row of floats, which must fit local memory."""
+    multiply = _float_row_function(vectors, bits)
+
+    def multiply_row(
+        block: od.Block,
+        a: od.In,
+        b: od.In,
+        scales: od.In,
+        zero_points: od.In,
+        bias: od.In,
+        residual: od.In,
+        c: od.Out,
+        activation: int,
+        rows: int,
+        depth: int,
+        columns: int,
+        blocks: int,
+        block_size: int,
+    ) -> None:
+        panel_width, length = vectors * block.width, blocks * block_size
+        results, row = block.local(panel_width, np.float32), block.local(length + block.width, np.float32)
+        for k in range(0, length, block.width):  # zeros fill up the last block
+            row.store(k, a.load(k, depth - k))
+        for left in block.range(columns, panel_width):
+            multiply(block, row, _panel_of(b, scales, zero_points, left, blocks, block_size, bits), results)
+            _finish_rows(block, results, (bias, residual, c, activation), (0, 1, left, columns), panel_width)
+
+    return named(f"row_{bits}bit", multiply_row)
+
+
+def _unpack_function(vectors: int, bits: int) -> Callable[..., None]:
+    def unpack_strip(block: od.Block, panel: Panel, first: int, depth: int, strip: od.Out) -> None:
+        """Store a panel's weights as floats, for `depth` rows from `first` on, in whole words."""
+        panel_width, per_word = vectors * block.width, WORD_BITS // bits
+        for k in range(0, depth, per_word):
+            number = (first + k) // per_word
+            at = panel.words_at + number * panel_width
+            scale_at = panel.scales_at + number // panel.words_per_block * panel_width
+            _fetch_ahead(block, panel, at, vectors)
+            for j in range(0, panel_width, block.width):
+                word, scale = panel.words.load_int(at + j), panel.scales.load(scale_at + j)
+                zeros = _zero_points(block, panel, scale_at + j, bits)
+                for weight in range(per_word):
+                    strip.store(
+                        (k + weight) * panel_width + j, _centred_weights(word, weight, zeros, bits) * scale
+                    )
+
+    return unpack_strip
+
+
+def float_rows_kernel(vectors: int, bits: int) -> od.Kernel:
+    """Return the kernel for several rows of floats. The tiles of `gemm` share each unpacked strip."""
+    unpack, multiply = _unpack_function(vectors, bits), gemm.any_tile_function(vectors, fetches=False)
+
+    def gemm_unpacking(
+        block: od.Block,
+        a: od.In,
+        b: od.In,
+        scales: od.In,
+        zero_points: od.In,
+        bias: od.In,
+        residual: od.In,
+        c: od.Out,
+        activation: int,
+        rows: int,
+        depth: int,
+        columns: int,
+        blocks: int,
+        block_size: int,
+    ) -> None:
+        panel_width, starts = vectors * block.width, block.local(gemm.MAX_ROWS, np.int64)
+        strip = block.local(STRIP_DEPTH * panel_width, np.float32)
+        sums, panels = block.local(gemm.MAX_ROWS * panel_width, np.float32), ceil_div(columns, panel_width)
+        for unit in block.range(ceil_div(rows, gemm.MAX_ROWS) * panels):
+            first_row, left = unit // panels * gemm.MAX_ROWS, unit % panels * panel_width
+            height = min(gemm.MAX_ROWS, rows - first_row)
+            panel = _panel_of(b, scales, zero_points, left, blocks, block_size, bits)
+            for i in range(ceil_div(height, gemm.TILE_ROWS) * gemm.TILE_ROWS):
+                starts[i] = (first_row + min(i, height - 1)) * depth
+            for k in range(0, max(depth, 1), STRIP_DEPTH):
+                strip_depth = min(STRIP_DEPTH, depth - k)
+                unpack(block, panel, k, strip_depth, strip)
+                for top in range(0, height, gemm.TILE_ROWS):
+                    operands = (
+                        (a, k, 1),
+                        starts,
+                        top,
+                        (strip, 0),
+                        (1, 0, strip_depth),
+                        (strip, 0),
+                        (sums, 0, k == 0),
+                    )
+                    multiply(block, height - top, panel_width, operands)
+            _finish_rows(
+                block, sums, (bias, residual, c, activation), (first_row, height, left, columns), panel_width
+            )
+
+    return named(f"gemm_{bits}bit", gemm_unpacking)
