@@ -49,7 +49,12 @@ def test_fused_matmul(draw, form):
         shape = (first, *leading, last) if attrs[f"transBatch{name}"] else (*leading, first, last)
         is_vector = not may_move_batches and draw(st.sampled_from([False] * 7 + [True]))
         factors.append(draw(tensors(form.dtype, [depth] if is_vector else shape)))
-    return form.node(*factors, **attrs).with_scale(4)
+    a, b = factors
+    node = form.node(a, b, **attrs).with_scale(4)
+    if attrs["transA"] and a.ndim > 1 and b.ndim == 1:
+        y = (attrs["alpha"] or 1) * (a.mT.astype(np.float64) @ b)
+        return node.giving(y.astype(form.dtype), unlike_runtime="it misreads a transposed A if B is a vector")
+    return node
 
 
 @node_test("com.microsoft.FusedGemm", dtypes=FLOATS, examples=2)
