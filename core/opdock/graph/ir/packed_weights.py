@@ -35,7 +35,8 @@ def unpacked(data: Array, *, bits: int, shape: tuple[int, ...], dtype: Any) -> A
     codes = np.empty((data.size, 8 // bits), np.uint8)
     for place in range(8 // bits):
         codes[:, place] = (data >> place * bits) & (2**bits - 1)
-    return codes.reshape(-1)[: math.prod(shape)].reshape(shape).view(np.dtype(dtype))
+    elements: Array = codes.reshape(-1)[: math.prod(shape)].view(dtype)
+    return elements.reshape(shape)
 
 
 unpack = operator("UnpackWeights", shape=lambda data, bits, shape, dtype: TensorSpec(shape, dtype))(unpacked)
