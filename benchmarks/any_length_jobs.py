@@ -14,6 +14,8 @@ import numpy as np
 Arrays = dict[str, Any]
 Run = Callable[[Arrays], Arrays]
 DECODED_TOKENS = 64
+HEAD_SIZE = 64
+"""That of SmolLM2, which one of its files leaves open."""
 
 
 class Contender:
@@ -46,7 +48,7 @@ class Contender:
     def decoder(self, in_a_session: bool) -> Callable[[int], object]:
         """Return a function that feeds a decoder so many more tokens."""
         past = {
-            name: np.zeros((1, shape[1], 0, shape[3]), np.float32)
+            name: np.zeros((1, shape[1], 0, HEAD_SIZE), np.float32)
             for name, shape in self.shapes.items()
             if name.startswith("past_key_values") and not in_a_session
         }
@@ -56,9 +58,8 @@ class Contender:
             nonlocal length
             positions = np.arange(length, length := length + count)[None]
             mask = np.ones((1, length), np.int64)
-            outputs = run(
-                {"input_ids": 1000 + 7 * positions, "attention_mask": mask, "position_ids": positions} | past
-            )
+            inputs = {"input_ids": 1000 + 7 * positions, "attention_mask": mask, "position_ids": positions}
+            outputs = run({name: x for name, x in inputs.items() if name in self.shapes} | past)
             past.update({name: outputs[name.replace("past_key_values", "present")] for name in past})
 
         return feed
@@ -105,6 +106,11 @@ def memory(name: str, path: str, count: str) -> float:
         shapes = [(batch, size) for batch in range(1, 9) for size in range(4, 129)]
         for shape in random.Random(0).sample(shapes, int(count)) if int(count) > 1 else [(1, 128)]:
             model.run(model.queries(*shape))
+    return peak_megabytes()
+
+
+def peak_megabytes() -> float:
+    """Return the most memory that this process has had resident."""
     # Unlike getrusage, this does not count the parent's memory from before the exec.
     (peak,) = (
         line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")

@@ -1,5 +1,6 @@
 """The quantised models that the benchmarks and the tests make, once, in the user's cache."""
 
+import functools
 import subprocess
 import sys
 import tempfile
@@ -18,15 +19,15 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALIBRATION_IMAGES = 4
 
 
-def _made_once(name: str, write: Callable[[Path], object]) -> Path:
-    """Return `model.onnx` in the cache's folder of this name, which `write` fills if it is missing."""
+def _made_once(name: str, write: Callable[[Path], object], file: str = "model.onnx") -> Path:
+    """Return a file in the cache's folder of this name, which `write` fills if it is missing."""
     if not (folder := exports.CACHE / name).exists():
         exports.CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=exports.CACHE) as drafts:
             (draft := Path(drafts, name)).mkdir()
             write(draft)
             draft.replace(folder)
-    return folder / "model.onnx"
+    return folder / file
 
 
 def smollm_by_builder() -> Path:
@@ -53,6 +54,49 @@ def smollm_by_quantiser() -> Path:
         quantiser.model.save_model_to_file(str(folder / "model.onnx"), use_external_data_format=True)
 
     return _made_once("smollm2-135m-instruct-nbits", write)
+
+
+GGUF_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "model.layers": "blk",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.o_proj": "attn_output",
+    **{f"self_attn.{each}_proj": f"attn_{each}" for each in "qkv"},
+    **{f"mlp.{each}_proj": f"ffn_{each}" for each in ("gate", "up", "down")},
+}
+
+
+def smollm_in_q4_0(llama_cpp: Path) -> Path:
+    """Return SmolLM2's weights in pure Q4_0, for timing only: it has no tokenizer, and turns other pairs."""
+
+    def write(folder: Path) -> None:
+        import gguf
+        import transformers
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM)
+        config, writer = model.config, gguf.GGUFWriter(floats := folder.parent / "floats.gguf", "llama")
+        writer.add_context_length(config.max_position_embeddings)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_vocab_size(config.vocab_size)
+        writer.add_tokenizer_model("none")
+        for name, weights in model.named_parameters():
+            renamed = functools.reduce(lambda text, pair: text.replace(*pair), GGUF_NAMES.items(), name)
+            writer.add_tensor(renamed, weights.detach().float().numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        command = llama_cpp / "llama-quantize", "--pure", floats, folder / "model.gguf", "Q4_0"
+        subprocess.run([*map(str, command)], check=True, capture_output=True)
+
+    return _made_once("smollm2-135m-instruct-q4_0", write, "model.gguf")
 
 
 def quantise_statically(model: onnx.ModelProto, path: Path, **options: Any) -> None:

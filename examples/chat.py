@@ -1,15 +1,17 @@
 """Chat with SmolLM2-135M-Instruct, and see its tokens as they come.
 
-    python examples/chat.py ["MESSAGE" ...]
+    python examples/chat.py [--int4] ["MESSAGE" ...]
 
 Without messages it reads them from standard input, one for each line. The first run downloads the model
 (270 MB) from huggingface.co and exports it to ONNX, which needs the `export` extra and takes a minute or two.
+With --int4 it runs at 4 bits, from a file by the model builder of onnxruntime-genai, in the `int4` extra.
 """
 
 import argparse
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,7 +25,7 @@ import opdock as od
 import opdock.onnx
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXPORTED = platformdirs.user_cache_path("opdock-examples") / "smollm2-135m-instruct" / "model.onnx"
+CACHE = platformdirs.user_cache_path("opdock-examples")
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 START, END = "<|im_start|>", "<|im_end|>"
 CAPACITY = 4096
@@ -34,6 +36,7 @@ class Chat:
 
     def __init__(self, model: od.Model, tokenizer: Tokenizer) -> None:
         self._session = model.session(capacity=CAPACITY)
+        self._input_names = model.inputs.keys()
         self._tokenizer = tokenizer
         tokenizer.encode_special_tokens = True  # a marker that someone types stays text
         self._start, self._end = tokenizer.token_to_id(START), tokenizer.token_to_id(END)
@@ -58,7 +61,10 @@ class Chat:
             "attention_mask": np.ones((1, total), np.int64),
             "position_ids": np.arange(old, total)[None],
         }
-        return int(self._session.run(inputs)["logits"][0, -1].argmax())
+        taken = {
+            name: x for name, x in inputs.items() if name in self._input_names
+        }  # some count positions themselves
+        return int(self._session.run(taken)["logits"][0, -1].argmax())
 
     def _turn(self, role: str, text: str) -> list[int]:
         return [self._start, *self._encoded(f"{role}\n{text}"), self._end, *self._encoded("\n")]
@@ -79,27 +85,44 @@ def typed_messages() -> Iterator[str]:
             yield line
 
 
+def export(path: Path, is_int4: bool) -> None:
+    """Write the model to an ONNX file, or end the program with the reason why that failed."""
+    print(f"Exporting {REPOSITORY} to {path}", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as scratch:
+        command: list[str | Path] = [Path(__file__).with_name("export_decoder.py"), REPOSITORY, path]
+        if is_int4:
+            command = ["-m", "onnxruntime_genai.models.builder", "-m", REPOSITORY, "-p", "int4", "-e", "cpu"]
+            command += [
+                "-o",
+                path.parent,
+                "-c",
+                scratch,
+                "--extra_options",
+                "hf_token=false",
+                f"filename={path.name}",
+            ]
+        quiet = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
+        if subprocess.run([sys.executable, *command], stdout=sys.stderr, env=quiet).returncode:
+            extra = "int4" if is_int4 else "export"
+            sys.exit(f"the export failed; it needs `pip install '.[{extra}]'` and a way to huggingface.co")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("messages", nargs="*")
-    parser.add_argument(
-        "--model", type=Path, default=EXPORTED, help="its ONNX file, which is written if missing"
-    )
+    parser.add_argument("--int4", action="store_true", help="use weights of 4 bits")
+    parser.add_argument("--model", type=Path, help="its ONNX file, which is written if missing")
     parser.add_argument("--tokens", type=int, default=256, help="the most tokens of an answer")
     options = parser.parse_args()
-    if not options.model.exists():
-        print(f"Exporting {REPOSITORY} to {options.model}", file=sys.stderr)
-        exporter = Path(__file__).with_name("export_decoder.py")
-        if subprocess.run(
-            [sys.executable, exporter, REPOSITORY, options.model], stdout=sys.stderr
-        ).returncode:
-            sys.exit("the export failed; it needs `pip install '.[export]'` and a way to huggingface.co")
+    path = options.model or CACHE / f"smollm2-135m-instruct{'-int4' if options.int4 else ''}" / "model.onnx"
+    if not path.exists():
+        export(path, options.int4)
 
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     with od.open(os.environ.get("OPDOCK_BACKEND") or "numba_fast", fallback="error") as device:
-        chat = Chat(opdock.onnx.load(options.model, device), tokenizer)
+        chat = Chat(opdock.onnx.load(path, device), tokenizer)
         for message in options.messages or typed_messages():
             for piece in chat.reply(os.fsencode(message).decode(errors="replace"), options.tokens):
                 print(piece, end="", flush=True)

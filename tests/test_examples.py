@@ -5,6 +5,7 @@ import re
 import pytest
 
 import exports
+import quantised_exports
 import support
 
 DOCUMENTS = [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
@@ -72,11 +73,10 @@ def test_every_name_that_stands_for_one_of_canns_imports():
 
 
 @pytest.mark.extras
-def test_the_chat_remembers_its_earlier_turns():
+@pytest.mark.parametrize("model_path", [exports.smollm_path, quantised_exports.smollm_by_builder])
+def test_the_chat_remembers_its_earlier_turns(model_path):
     questions = "What is the capital of France?", "And of Italy?"
-    printed = support.output_of(
-        support.ROOT / "examples/chat.py", *questions, "--model", exports.smollm_path()
-    )
+    printed = support.output_of(support.ROOT / "examples/chat.py", *questions, "--model", model_path())
     first, second = printed.splitlines()
     assert "Paris" in first
     assert "Rome" in second

@@ -32,17 +32,30 @@ DTYPES = (
     "uint8",
     "bool",
 )
-PACKED_INPUTS = {ops.matmul: "b", ops.conv2d: "w"}
+PACKED_INPUTS = {
+    **dict.fromkeys((ops.matmul, ops.matmul_int8), ("b",)),
+    **dict.fromkeys((ops.conv2d, ops.conv2d_int8), ("w",)),
+    ops.matmul_nbits: ("b", "scales", "zero_points"),
+}
+
+
+def identity(implementation):
+    """The product with a few bits has the same kernels and tiling for each choice of its three formats."""
+    is_shared = implementation.op_type == ops.matmul_nbits.op_type
+    return (implementation.op_type, *implementation.attrs.values()) if is_shared else implementation
 
 
 def plans(dev, op, arrays, attrs, modes):
-    tensors = [dev.tensor(array) for array in arrays]
+    tensors = [array if array is None else dev.tensor(array) for array in arrays]
     variants = [tensors]
-    if name := PACKED_INPUTS.get(op):
+    for at, name in enumerate(PACKED_INPUTS.get(op, ()), 1):
         _, all_attrs = op._definition.bind(tensors, attrs)
         # Unlike `prepack`, this also reaches the formats that only a model's weights get.
-        for format in registry_of(dev).preferred_formats(op._definition, name, tensors[1].dtype, all_attrs):
-            variants.append([tensors[0], converted(Planner(dev), tensors[1], format), *tensors[2:]])
+        for format in registry_of(dev).preferred_formats(op._definition, name, tensors[0].dtype, all_attrs):
+            if not format.holds_bfloat16 or tensors[at].dtype == np.float32:
+                variants.append(
+                    [*tensors[:at], converted(Planner(dev), tensors[at], format), *tensors[at + 1 :]]
+                )
     for mode, inputs in itertools.product(modes, variants):
         yield mode, op.plan(*inputs, impl_mode=mode, **attrs)
 
@@ -70,14 +83,17 @@ def test_every_tiling_key(backend, profile, monkeypatch):
         for dtype in map(dtype_of, DTYPES):
             for op, shapes, attrs in calls(width):
                 arrays = arrays_for(shapes, dtype, random)
-                if op in PACKED_INPUTS and dtype == np.float32:
-                    arrays[1] = arrays[1].astype(dtype_of("bfloat16")).astype(dtype)
+                for at, array in enumerate(arrays[1 : 1 + len(PACKED_INPUTS.get(op, ()))], 1):
+                    if array.dtype == np.float32:
+                        arrays[at] = array.astype(dtype_of("bfloat16")).astype(np.float32)
                 try:
                     op.formula(*arrays, **attrs)
                 except od.ArgumentError:  # the operator lacks this dtype
                     continue
                 for mode, plan in plans(dev, op, arrays, attrs, modes[op.op_type]):
-                    if (keys := {(plan._prepared.implementation, key) for key in plan.tiling_keys}) - ran:
+                    if (
+                        keys := {(identity(plan._prepared.implementation), key) for key in plan.tiling_keys}
+                    ) - ran:
                         ran |= keys
                         results = op.formula(*arrays, impl_mode=mode, **attrs), plan.run()
                         for wanted, got in zip(
@@ -97,6 +113,6 @@ def test_every_tiling_key(backend, profile, monkeypatch):
         for each in implementations
         for key, kernel in each.kernels.items()
         # Whole tensors of 8-byte elements are always copied by vectors.
-        if (each, key) not in ran and (kernel.name, each.dtypes) != ("copy_scalars", ("uint64",))
+        if (identity(each), key) not in ran and (kernel.name, each.dtypes) != ("copy_scalars", ("uint64",))
     ]
     assert not unreached, "\n".join(map(str, unreached))

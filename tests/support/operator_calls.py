@@ -87,9 +87,41 @@ def calls(width):
         )
         yield ops.conv2d, [shape, (3, 1, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1), "groups": 3}
         yield from ((op, [shape], WINDOW | {"layout": layout}) for op in (ops.max_pool2d, ops.avg_pool2d))
+    yield ops.dynamic_quantize, [(5, odd)], {}
+    yield from quantised_products(odd, wide)
+
+
+def quantised_products(odd, wide):
+    """Their weights and parameters are arrays, since those have dtypes of their own."""
+    random = np.random.default_rng(0)
+
+    def weights(*shape, dtype=np.int8):
+        return random.integers(0, 256, shape).astype(dtype)
+
+    def conversions(columns):
+        scale, zeros = np.float32(random.uniform(0.1, 0.2, columns)), (None, weights(columns))
+        yield zeros, {}
+        yield from (
+            ((*zeros, scale, np.int32(scale * 99)), {"output_dtype": x}) for x in ("float32", "uint8")
+        )
+
+    yield from (
+        (ops.matmul_int8, [(7, 6), weights(6, wide), *inputs], attrs) for inputs, attrs in conversions(wide)
+    )
+    for (inputs, attrs), channels in itertools.product(conversions(odd), (1, 3, 4)):
+        groups, layout = odd if channels == 1 else 1, "NCHW" if channels < 4 else "NHWC"
+        shape = [{"N": 1, "C": channels * groups, "H": 3, "W": 2}[axis] for axis in layout]
+        geometry = {"groups": groups, "layout": layout, "pads": (1, 0, 0, 1)}
+        yield ops.conv2d_int8, [tuple(shape), weights(odd, channels, 2, 2), *inputs], attrs | geometry
+    yield (
+        ops.conv2d_int8,
+        [(1, 3, 2, 2), weights(odd, 3, 2, 2)],
+        {},
+    )  # one pixel, whose layout changes nothing
+    for bits, rows, quantize_a in itertools.product((2, 4, 8), (1, 5), (False, True)):
+        inputs = [(rows, 20), weights(odd, 2, 2 * bits, dtype=np.uint8), (odd, 2), (odd, 2), (odd,)]
+        yield ops.matmul_nbits, inputs, {"bits": bits, "quantize_a": quantize_a}
 
 
 def arrays_for(shapes, dtype, random):
-    return [
-        each if isinstance(each, np.ndarray) else random.uniform(1, 3, each).astype(dtype) for each in shapes
-    ]
+    return [random.uniform(1, 3, each).astype(dtype) if isinstance(each, tuple) else each for each in shapes]

@@ -22,7 +22,7 @@ def run_the_library(dev, op_types=None):
         except od.ArgumentError:  # the operator takes no floats
             continue
         if op_types is None or op.op_type in op_types:
-            results = op(*map(dev.tensor, arrays), **attrs), wanted
+            results = op(*(x if x is None else dev.tensor(x) for x in arrays), **attrs), wanted
             for got, each in zip(*(x if isinstance(x, tuple) else [x] for x in results), strict=True):
                 assert_close(
                     got.numpy().astype(float), each.astype(float), 2**-7 if each.itemsize == 2 else 1e-4

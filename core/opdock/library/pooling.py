@@ -8,7 +8,7 @@ import numpy as np
 
 from opdock.kernels import Block, In, Kernel, Out, kernel, lang
 from opdock.library.access import Access
-from opdock.library.copies import Copier
+from opdock.library.copies import Copier, Key
 from opdock.library.dtypes import BYTES, FLOATS, divide_floats
 from opdock.library.images import ChannelsLast
 from opdock.library.launches import block_count
@@ -136,7 +136,10 @@ def tile_pool(copier: Copier, call: OpCall) -> list[Tiling]:
 
 def implementations(access: Access, copier: Copier) -> Iterator[Implementation]:
     for dtype in BYTES:
-        kernels = {0: _max_of_bytes_kernel(access, np.iinfo(dtype).min), **copier.kernels}
+        kernels = {
+            0: _max_of_bytes_kernel(access, np.iinfo(dtype).min),
+            Key.SCALARS: copier.kernels[Key.SCALARS],
+        }
         yield Implementation(
             op_type="MaxPool2D", dtypes=[dtype], kernels=kernels, tiling=partial(tile_pool, copier)
         )

@@ -189,7 +189,7 @@ def is_depthwise(call: OpCall) -> bool:
 
 
 def tile_conv(copier: Copier, call: OpCall) -> list[Tiling]:
-    """Return the launches of a convolution, by the kernels of `conv_kernels`."""
+    """Return the launches of a convolution."""
     (x, w, *_, residual), images, groups = call.inputs, ChannelsLast(call, copier), call.attrs["groups"]
     x, padding = padded(call, images.input(x), call.attrs["pads"], x.dtype)
     rows, packing = filters_last(copier, call, w, 1 if is_depthwise(call) else groups)
@@ -201,18 +201,16 @@ def tile_conv(copier: Copier, call: OpCall) -> list[Tiling]:
     return images.around([*padding, *packing, launch])
 
 
-def depthwise_kernels(access: Access, copier: Copier) -> dict[int, Kernel]:
-    """Return the kernels that `tile_conv` names for a depthwise convolution."""
-    products = {DEPTHWISE + output: _product_kernel(access, output, True) for output in Output}
-    return {**products, PAD: pad_bytes, **copier.kernels}
+def depthwise_kernels(access: Access) -> dict[int, Kernel]:
+    """Return the kernels that `tile_conv` names for the products of a depthwise convolution."""
+    return {DEPTHWISE + output: _product_kernel(access, output, True) for output in Output}
 
 
 def implementations(access: Access, copier: Copier) -> Iterator[Implementation]:
     """Yield the product and the convolution of bytes."""
     products: dict[int, Kernel] = {output: _product_kernel(access, output, False) for output in Output}
     yield Implementation(op_type="MatMulInt8", dtypes=BYTES, kernels=products, tiling=_tile_matmul)
-    kernels = products | depthwise_kernels(access, copier)
-    conv = Implementation(
-        op_type="Conv2DInt8", dtypes=BYTES, kernels=kernels, tiling=partial(tile_conv, copier)
-    )
-    yield from (conv, replace(conv, formats={"w": FILTERS_LAST}, attrs={"groups": 1}))
+    conv = partial(Implementation, op_type="Conv2DInt8", dtypes=BYTES, tiling=partial(tile_conv, copier))
+    kernels = {**products, PAD: pad_bytes, **copier.kernels}
+    yield conv(kernels=kernels | depthwise_kernels(access))
+    yield conv(kernels=kernels, formats={"w": FILTERS_LAST}, attrs={"groups": 1})

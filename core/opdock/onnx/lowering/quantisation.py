@@ -12,17 +12,11 @@ from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.quantisation import dequantize, for_each_element, quantize
 from opdock.onnx.lowering.small_dtypes import decoded, encoded, is_small_dtype
 from opdock.onnx.reader.files import bit_width, numpy_dtype
-from opdock.onnx.reader.nodes import Node, Rule
+from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.ops.rules import with_extent
 from opdock.plugin import kind_of
-from opdock.plugin.errors import ModelError
 from opdock.runtime.memory.conversion import number_kind
 from opdock.runtime.tensors.specs import is_tensor_dtype
-
-
-def malformed(node: Node, problem: str) -> ModelError:
-    """Return the error for a quantised node whose parts do not fit. `problem` says what they should be."""
-    return ModelError(f"{node} is malformed: {problem}, or quantise the model again")
 
 
 def checked_scale(node: Node, name: str, scale: Value, *, is_divisor: bool = False) -> Value:

@@ -7,9 +7,9 @@ from opdock.graph.ir.building import apply, cast, like, reshape
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.quantisation import flat, needed_zero_point, quantize
 from opdock.onnx.lowering import quantisation
-from opdock.onnx.lowering.quantisation import check_zero_point, checked_scale, malformed
+from opdock.onnx.lowering.quantisation import check_zero_point, checked_scale
 from opdock.onnx.lowering.windows import conv
-from opdock.onnx.reader.nodes import Node, Rule
+from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.onnx.reader.windows import sliding_window
 from opdock.ops.rules import with_extent
 

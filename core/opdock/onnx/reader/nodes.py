@@ -11,6 +11,7 @@ from opdock.graph.ir.nodes import Value
 from opdock.graph.running.runs import Run
 from opdock.graph.running.values import SEQUENCE, RunValue
 from opdock.graph.sizes.dims import Dim
+from opdock.onnx.reader.files import REDO
 from opdock.operators.operator import Operator
 from opdock.plugin import TensorSpec, UnsupportedError, kind_of
 from opdock.plugin.errors import ModelError
@@ -203,6 +204,11 @@ def deferred_operator(node: Node, op: Operator, **attrs: Any) -> Deferred:
 Lowered = Value | Sequence[Value | None] | Deferred
 Rule = Callable[..., Lowered]
 """Takes the node and a value for each input. UnsupportedError says why our operators cannot serve it."""
+
+
+def malformed(node: Node, problem: str) -> ModelError:
+    """Return the error for a node whose weights or attributes do not fit each other."""
+    return ModelError(f"{node} is malformed: {problem}; {REDO}")
 
 
 def floating(x: Value) -> Value:

@@ -57,7 +57,9 @@ class Int8Products:
         yield matmul(kernels=self._kernels | self._packing)
         yield matmul(kernels=self._kernels, formats={"b": self._panels})
         conv = partial(implement, op_type="Conv2DInt8", tiling=self._tile_conv)
-        yield conv(kernels=self._kernels | self._packing | portable.depthwise_kernels(DIRECT, COPIER))
+        yield conv(
+            kernels=self._kernels | self._packing | COPIER.kernels | portable.depthwise_kernels(DIRECT)
+        )
         yield conv(
             kernels=self._kernels | COPIER.kernels,
             formats={"w": self._filter_panels},

@@ -135,10 +135,7 @@ def _finish_rows(
     top, height, left, columns = place
     for i in range(height):
         at = (top + i) * columns + left
-        if left + panel_width <= columns:  # with a constant length, no loops are left
-            gemm.finish_row(block, results, i * panel_width, panel_width, epilogue, left, at)
-        else:
-            gemm.finish_row(block, results, i * panel_width, columns - left, epilogue, left, at)
+        gemm.finish_row(block, results, i * panel_width, min(panel_width, columns - left), epilogue, left, at)
 
 
 def quantised_kernel(tile_rows: int, vectors: int, bits: int) -> od.Kernel:

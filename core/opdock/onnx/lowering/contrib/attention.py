@@ -11,10 +11,10 @@ from opdock import ops
 from opdock.graph.ir.building import apply, cast, reshape, widen
 from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.contrib.masks import additive_mask
-from opdock.onnx.lowering.contrib.operands import check_floats, check_input, check_weights, malformed
+from opdock.onnx.lowering.contrib.operands import check_floats, check_input, check_weights
 from opdock.onnx.lowering.quantised import scaled_integer_product
 from opdock.onnx.lowering.transformers import merge_heads, split_heads, swap_heads_and_rows
-from opdock.onnx.reader.nodes import Node, Rule
+from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.plugin import UnsupportedError
 
 

@@ -12,10 +12,9 @@ import numpy as np
 from opdock import ops
 from opdock.graph.ir.building import apply, cast, from_sizes, indices_below, like, reshape, transposed
 from opdock.graph.ir.nodes import Value
-from opdock.graph.ir.shape_arithmetic import is_small
+from opdock.graph.ir.shape_arithmetic import MAX_ELEMENTS
 from opdock.onnx.lowering.shapes import padded
-from opdock.onnx.reader.nodes import Node, Rule, numbers
-from opdock.plugin.errors import ModelError
+from opdock.onnx.reader.nodes import Node, Rule, malformed, numbers
 
 SWAP_HEADS_AND_ROWS = 0, 2, 1, 3
 
@@ -24,9 +23,10 @@ def _by_heads(node: Node, query: Value, key: Value | None, value: Value | None) 
     """Return the queries, keys and values as BSHD. Without the last two, `query` holds all three."""
     heads, shared_heads = node.attrs["num_heads"], node.attrs["kv_num_heads"]
     if min(heads, shared_heads) < 1 or heads % shared_heads or bool(key) != bool(value):
-        raise ModelError(
-            f"{node} has num_heads={heads} and kv_num_heads={shared_heads}; give a positive multiple of the "
-            "second for the first, and both its key and its value, or neither"
+        raise malformed(
+            node,
+            f"it has num_heads={heads} and kv_num_heads={shared_heads}; give a positive multiple of the "
+            "second for the first, and both its key and its value, or neither",
         )
     heads_in_query = heads if key else heads + 2 * shared_heads
     if query.rank != 3 or query.shape[2] % heads_in_query:
@@ -48,7 +48,7 @@ def _by_heads(node: Node, query: Value, key: Value | None, value: Value | None) 
 def _ragged_starts(last_positions: Value, new: int, old: int, total: int) -> Value | None:
     """Return where the new rows of each sequence begin, as [batch, 1], or None if all begin at row `old`."""
     # The numbers in a longer vector would each need a graph of their own.
-    if is_small(last_positions.shape):
+    if last_positions.spec.size <= MAX_ELEMENTS:
         lengths = [last + 1 for last in numbers(last_positions)]
         if total == old + new and all(length == total for length in lengths):
             return None
@@ -132,8 +132,8 @@ def _group_query_attention(
     positions = apply(ops.add, starts or from_sizes([first], (1, 1)), indices_below(new))
     if node.attrs.get("do_rotary"):
         if not cos or not sin or cos.rank != 2:
-            raise ModelError(
-                f"{node} has do_rotary; give it a cos_cache and a sin_cache of shape [positions, pairs]"
+            raise malformed(
+                node, "it has do_rotary; give it a cos_cache and a sin_cache of shape [positions, pairs]"
             )
         q, k = (_rotated(node, x, cos, sin, given_positions or positions) for x in (q, k))
     q, k, v = (transposed(x, SWAP_HEADS_AND_ROWS) for x in (q, k, v))

@@ -11,11 +11,10 @@ from opdock.onnx.lowering.contrib.operands import (
     check_floats,
     check_input,
     check_weights,
-    malformed,
     widen_unless_product,
 )
 from opdock.onnx.lowering.normalisation import layer_norm, rms_norm
-from opdock.onnx.reader.nodes import Node, Rule
+from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.operators.operator import Operator
 
 _EPSILON = float(np.float32(1e-12))

@@ -3,18 +3,11 @@
 from opdock import ops
 from opdock.graph.ir.building import widen
 from opdock.graph.ir.nodes import Value
-from opdock.onnx.reader.files import REDO
-from opdock.onnx.reader.nodes import Node
+from opdock.onnx.reader.nodes import Node, malformed
 from opdock.ops.rules import FLOATS, common_dtype
-from opdock.plugin.errors import ModelError
 
 Pattern = tuple[int | str, ...]
 """A shape, in which a word stands for any size and says what that size means."""
-
-
-def malformed(node: Node, problem: str) -> ModelError:
-    """Return the error for a node whose weights or attributes do not fit each other."""
-    return ModelError(f"{node} is malformed: {problem}; {REDO}")
 
 
 def check_weights(node: Node, name: str, weights: Value | None, pattern: Pattern) -> None:
@@ -36,7 +29,7 @@ def check_floats(*values: Value | None) -> None:
 
 def widen_unless_product(x: Value) -> Value:
     """Widen a value before adding to it, but leave a product, which can add before it rounds."""
-    return x if x.op is ops.matmul else widen(x)
+    return x if x.op in (ops.matmul, ops.matmul_nbits) else widen(x)
 
 
 def _fits(value: Value, pattern: Pattern) -> bool:

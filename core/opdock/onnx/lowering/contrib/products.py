@@ -9,10 +9,10 @@ from opdock import ops
 from opdock.graph.ir.building import apply, cast, like, transposed, widen
 from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.contrib.activations import CONV_ACTIVATIONS, GEMM_ACTIVATIONS, Activation
-from opdock.onnx.lowering.contrib.operands import check_floats, check_input, check_weights, malformed
+from opdock.onnx.lowering.contrib.operands import check_floats, check_input, check_weights
 from opdock.onnx.lowering.products import gemm
 from opdock.onnx.lowering.windows import conv
-from opdock.onnx.reader.nodes import Node, Rule
+from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.plugin import UnsupportedError
 
 _NO_ACTIVATION = Activation(lambda x: x)

@@ -11,7 +11,7 @@ from opdock import ops
 from opdock.graph.ir.building import apply, call, cast, like, reshape, transposed
 from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering import windows
-from opdock.onnx.lowering.quantisation import dequantised, malformed, quantised
+from opdock.onnx.lowering.quantisation import dequantised, quantised
 from opdock.onnx.lowering.quantised import (
     integer_sums,
     one_element,
@@ -20,7 +20,7 @@ from opdock.onnx.lowering.quantised import (
     scaled_integer_product,
 )
 from opdock.onnx.lowering.shapes import as_matrix
-from opdock.onnx.reader.nodes import Node, Rule
+from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.operators.operator import Operator
 from opdock.ops.rules import broadcast
 

@@ -5,9 +5,9 @@ import numpy as np
 from opdock import ops
 from opdock.graph.ir.building import apply, cast, indices_below, reshape
 from opdock.graph.ir.nodes import Value
-from opdock.onnx.lowering.contrib.operands import check_input, check_weights, malformed
+from opdock.onnx.lowering.contrib.operands import check_input, check_weights
 from opdock.onnx.lowering.transformers import split_heads
-from opdock.onnx.reader.nodes import Node, Rule
+from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.plugin import UnsupportedError
 
 
