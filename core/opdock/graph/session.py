@@ -61,8 +61,7 @@ class Session:
     def length(self) -> int:
         """How many positions its growing state has, which for a decoder is the number of tokens so far."""
         state = self._state
-        specs = [(spec_of_value(state.get(x.input)), x.growing_axis) for x in self._carried]
-        return max((spec.shape[axis] for spec, axis in specs if spec and axis is not None), default=0)
+        return max([_length_of(state.get(x.input), x.growing_axis) for x in self._carried], default=0)
 
     def run(
         self, inputs: Mapping[str, Any], *, outputs: Iterable[str] | None = None, timeout: float | None = None
@@ -283,6 +282,12 @@ class Session:
             return cache
 
         return as_cache
+
+
+def _length_of(state: RunValue, growing_axis: int | None) -> int:
+    if isinstance(state, Cache):
+        return state.length
+    return spec.shape[growing_axis] if growing_axis is not None and (spec := spec_of_value(state)) else 0
 
 
 def _detached(result: RunValue, old: RunValue, inputs: Mapping[str, RunValue]) -> RunValue:

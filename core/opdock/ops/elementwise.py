@@ -183,7 +183,8 @@ def cast(x: Array, *, dtype: Any) -> Any:
     """
     target = dtype_of(dtype)
     if kind_of(target) == "f":
-        return widened(x).astype(target)  # directly, since a step through another float would round twice
+        # It converts directly, since a step through another float would round twice, or take much memory.
+        return (widened(x) if x.dtype == BOOL else x).astype(target)
     if kind_of(x.dtype) != "f" or target == BOOL:
         return widened(x).astype(target)
     wide, top = np.nan_to_num(widened(x)), np.iinfo(np.uint64 if target == np.uint64 else np.int64)

@@ -141,7 +141,7 @@ class ResizingScheduler(Scheduler, Protocol):
         launches from the start of the first.
 
         Args:
-            batches: One or more batches from `prepare` or from a binder, which must be left intact.
+            batches: One or more batches from `prepare`, a binder or `join`, which must be left intact.
         """
 
 

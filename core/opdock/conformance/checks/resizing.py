@@ -32,7 +32,7 @@ def a_joined_batch_runs_each_part_in_order(trial: Trial) -> None:
         parts.append(binder(work.table(tensors[y], tensors[x]), b""))
         wanted[y] = wanted[y] + 2 * wanted[x]
     with work.tally.queue() as queue:
-        batch = scheduler.join(parts)
+        batch = scheduler.join([parts[0], scheduler.join(parts[1:])])
         parts.clear()
         queue.submit(batch)
         queue.finish_all()

@@ -104,4 +104,4 @@ def spelt_out(value: Value) -> Value:
     # The zero point is added after rounding, since an odd one would otherwise change which way ties go.
     steps = cast(apply(ops.round, apply(ops.div, x, for_each_element(scale, x, *place))), np.float32)
     steps, limits = apply(ops.add, steps, zero) if zero else steps, np.iinfo(value.dtype)
-    return cast(apply(ops.clip, steps, low=limits.min, high=limits.max), value.dtype)
+    return cast(apply(ops.clip, steps, low=float(limits.min), high=float(limits.max)), value.dtype)

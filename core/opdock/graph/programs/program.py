@@ -191,12 +191,11 @@ class Program:
         formats = {}
         for node, position, constant in uses:
             definition = node.op._definition
-            if (key := (definition, position, constant.dtype, attributes_key(node.attrs))) not in preferred:
+            dtype = node.sources[0].dtype  # an implementation is chosen by that of the first input
+            if (key := (definition, position, dtype, attributes_key(node.attrs))) not in preferred:
                 names, ask = definition.input_names, self._planner.registry.preferred_formats
                 is_named = position < len(names)
-                preferred[key] = (
-                    ask(definition, names[position], constant.dtype, node.attrs) if is_named else [ND]
-                )
+                preferred[key] = ask(definition, names[position], dtype, node.attrs) if is_named else [ND]
             formats[node, position] = weights.lossless_format(constant, preferred[key])
         # The largest come first, so that the copies which packing needs do not add to all the others.
         uses.sort(key=lambda use: -use[2].spec.size)

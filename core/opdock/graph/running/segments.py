@@ -68,7 +68,7 @@ def describe(values: Iterable[Any]) -> tuple[Description, ...]:
             has_room = value.length == memory.length and memory not in growing
             growing.add(memory)
             descriptions.append(
-                ((memory.tensor.dtype, memory.axis, memory.output, has_room), value.stored_shape)
+                (memory.kind if has_room else (memory.kind,), (value.length, *memory.row_shape))
             )
         elif isinstance(value, Value):
             descriptions.append(((Value, value.key), ()))

@@ -11,7 +11,7 @@ from opdock.graph.ir.host_memory import require_room
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.packed_weights import unpack
 from opdock.operators.definition import Array
-from opdock.plugin import ArgumentError, TensorSpec
+from opdock.plugin import ArgumentError, ParameterKind, TensorSpec
 from opdock.runtime.tensors.tensor import Tensor
 
 SEQUENCE = TensorSpec((), np.dtype(object))
@@ -25,18 +25,25 @@ class HostConstant:
     array: Array
 
 
-@dataclass(eq=False, slots=True)
 class CacheMemory:
-    """Room for a session's state to grow in."""
+    """Room for a session's state to grow in. Each step reads these fields of a decoder's many caches."""
 
-    tensor: Tensor
-    """The whole capacity, with the growing axis first."""
-    axis: int
-    """Which axis that is to the model."""
-    output: str
-    """The name of the output that the session carries to it."""
-    length: int = 0
-    """How many rows are in use. Only a `Cache` that has all of them may add more."""
+    __slots__ = "axis", "binding", "capacity", "kind", "length", "output", "row_bytes", "row_shape", "tensor"
+
+    def __init__(self, tensor: Tensor, axis: int, output: str, length: int = 0) -> None:
+        self.tensor = tensor
+        """The whole capacity, with the growing axis first."""
+        self.axis = axis
+        """Which axis that is to the model."""
+        self.output = output
+        """The name of the output that the session carries to it."""
+        self.length = length
+        """How many rows are in use. Only a `Cache` that has all of them may add more."""
+        self.capacity, self.row_shape = tensor.shape[0], tensor.shape[1:]
+        self.row_bytes = TensorSpec(self.row_shape, tensor.dtype).nbytes
+        self.binding = tensor._binding(ParameterKind.INOUT)
+        self.kind = f"{tensor.dtype.name} along {axis} from {output}"
+        """All but the sizes that a trace can learn of it. Unlike a tuple, a text keeps its hash."""
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +55,7 @@ class Cache:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return self.length, *self.memory.tensor._spec.shape[1:]
+        return self.length, *self.memory.row_shape
 
     def rows(self) -> Tensor:
         """Return its elements as they are stored, without a copy."""

@@ -12,11 +12,13 @@ import numpy as np
 from opdock.graph.programs.arena import aligned, bucket, plan_offsets
 from opdock.graph.programs.program import Port, Program, Specialization
 from opdock.graph.programs.sharing import shared_with_device
+from opdock.graph.running.rebinding import Rebinder
 from opdock.graph.running.values import Cache, HostConstant, RunValue, past_capacity
 from opdock.operators.definition import Array
 from opdock.plugin import ALIGNMENT, Binding, OutOfMemoryError, ParameterKind, TensorSpec
 from opdock.plugin.errors import TimeoutError
 from opdock.runtime.device import Device
+from opdock.runtime.execution.chain import JoinedBatches
 from opdock.runtime.execution.executable import BoundExecutable
 from opdock.runtime.memory import transfers
 from opdock.runtime.streams.stream import Stream
@@ -42,6 +44,8 @@ class _Layout:
         self.is_oversized = False
         """Whether these sizes would fit a much smaller arena."""
         self.bound: BoundExecutable | None = None
+        self.rebinder: Rebinder | None = None
+        """It serves the runs that bring memory of their own, whatever their sizes."""
 
 
 class Worker:
@@ -124,6 +128,8 @@ class Worker:
         for port, place, value in zip(program.inputs, layout.inputs, given, strict=True):
             if type(place) is np.ndarray is type(value) and not is_profiled:
                 place[...] = value
+            elif port and type(value) is Cache:
+                run_bindings[port.slot] = value.memory.binding
             elif port:
                 self._bind_input(port, place, value, layout, run_bindings)
         copies_all_out = layout.has_mapped_outputs and not is_profiled and program.output_set <= on_host
@@ -151,8 +157,13 @@ class Worker:
     ) -> None:
         """Queue the program. If it uses nothing but the arena and its constants, it is bound only once."""
         timeline = self.stream._timeline
+        self._has_borrowed |= bool(run_bindings)
+        if run_bindings and isinstance(chain := sized.executable, JoinedBatches):
+            layout.rebinder = layout.rebinder or Rebinder(program.table_slots, layout.bindings)
+            bound_once = layout.rebinder.bind(chain, run_bindings)
+            timeline.submit(chain, bound_once.bindings, b"", bound_once)
+            return
         if run_bindings:
-            self._has_borrowed = True
             by_slot = layout.bindings.copy()
             for slot, binding in run_bindings.items():
                 by_slot[slot] = binding
@@ -236,9 +247,7 @@ class Worker:
     def _bind_input(
         self, port: Port, place: Any, value: Any, layout: _Layout, run_bindings: dict[int, Binding]
     ) -> None:
-        if isinstance(value, Cache):
-            run_bindings[port.slot] = value.memory.tensor._binding(ParameterKind.IN)
-        elif isinstance(value, Tensor):
+        if isinstance(value, Tensor):
             run_bindings[port.slot] = value._binding(ParameterKind.IN)
         elif place is not None:
             self.device.copy(self._in_arena(port, layout.specialization, layout), _as_stored(value, port))
@@ -283,13 +292,13 @@ class Worker:
         lengths = []
         for number, rows_slot, new_length, outputs in program.cache_appends:
             cache, length = given[number], sized.sizes[new_length]
-            whole = cache.memory.tensor
-            capacity = whole.shape[0]
-            if length > capacity:
-                raise past_capacity(program.input_names[number], length, capacity)
-            base, _, lease = whole._binding(ParameterKind.INOUT)
-            run_bindings[rows_slot] = base, whole.nbytes // capacity * cache.length, lease
-            results.update(dict.fromkeys(outputs, Cache(cache.memory, length)))
+            memory = cache.memory
+            if length > memory.capacity:
+                raise past_capacity(program.input_names[number], length, memory.capacity)
+            base, _, lease = memory.binding
+            run_bindings[rows_slot] = base, memory.row_bytes * cache.length, lease
+            for name in outputs:
+                results[name] = Cache(memory, length)
             lengths.append((cache, length))
         return lengths
 

@@ -1,7 +1,7 @@
 """Join the launches of many calls into one executable, as a model does for each new size."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ def chained(connection: Connection, pieces: Sequence[Piece], links: Sequence[Lin
     if connection.scheduler and connection.scheduler.resizes:
         binders = [*map(_binders_of, pieces)]
         if None not in binders and any(binders):
-            return _JoinedBatches(connection, pieces, binders, links)
+            return JoinedBatches(connection, pieces, binders, links)
     return Executable(connection, _relocated_commands(pieces, links))
 
 
@@ -76,7 +76,7 @@ def _binders_of(piece: Piece) -> Sequence[tuple[Binder, bytes, object]] | None:
     return None if piece.commands else []
 
 
-class _JoinedBatches(Executable):
+class JoinedBatches(Executable):
     """A chain that binds each link by itself and joins their batches, so that making it costs nothing.
 
     Only a failure, a profile or a dump needs its commands, so they are listed when first asked for.
@@ -87,14 +87,14 @@ class _JoinedBatches(Executable):
     ) -> None:
         super().__init__(connection, ())
         self.is_one_batch = True
-        self._pieces = pieces
+        self.pieces = pieces
         self._binders = binders
-        self._links = links
+        self.links = links
         self._listed: tuple[Command, ...] = ()
 
     @property
     def commands(self) -> tuple[Command, ...]:
-        self._listed = self._listed or tuple(_relocated_commands(self._pieces, self._links))
+        self._listed = self._listed or tuple(_relocated_commands(self.pieces, self.links))
         return self._listed
 
     @commands.setter
@@ -102,15 +102,17 @@ class _JoinedBatches(Executable):
         self._listed = commands
 
     def bind(self, bindings: list[Binding], scalars: bytes) -> Any:
-        assert self._scheduler
+        return self.join(self.batches(self.links, bindings))
+
+    def batches(self, links: Iterable[Link], bindings: list[Binding]) -> list[Any]:
+        """Return the batches of some of its links, given the whole chain's binding table."""
         binders = self._binders
-        return self._scheduler.join(
-            [
-                bind(bindings[part], words)
-                for piece, part, _ in self._links
-                for bind, words, _ in binders[piece]
-            ]
-        )
+        return [bind(bindings[part], words) for piece, part, _ in links for bind, words, _ in binders[piece]]
+
+    def join(self, batches: list[Any]) -> Any:
+        """Return one batch with the launches of these."""
+        assert self._scheduler
+        return self._scheduler.join(batches)
 
 
 def _relocated_commands(pieces: Sequence[Piece], links: Sequence[Link]) -> list[Command]:
