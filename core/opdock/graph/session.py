@@ -175,6 +175,10 @@ class Session:
         if carried.type.containers[:1] == ("optional",):
             return None
         shape = initial_shape(carried, self._model.interface, given)
+        if (memory := self._memories.get(name)) and shape.count(0) > 1:
+            # A size that the model leaves open is as it was before the reset, so that the memory can stay.
+            known = *memory.row_shape[: memory.axis], 0, *memory.row_shape[memory.axis :]
+            shape = tuple(size or earlier for size, earlier in zip(shape, known, strict=True))
         assert carried.type.dtype is not None
         zeros = np.full(shape, "" if carried.type.dtype == object else 0, carried.type.dtype)
         return self._kept(carried, zeros, may_be_a_cache=True)

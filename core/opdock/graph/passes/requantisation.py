@@ -8,13 +8,21 @@ import numpy as np
 from opdock import ops
 from opdock.graph.ir.building import apply, constant, like, reshape
 from opdock.graph.ir.evaluation import evaluate
-from opdock.graph.ir.nodes import Graph, Value
+from opdock.graph.ir.nodes import Graph, Node, Value, name_after
 from opdock.graph.ir.own_operators import view
 from opdock.graph.ir.quantisation import dequantize, quantize, spelt_out
 from opdock.graph.passes.epilogues import INT8_PRODUCTS, named_inputs, with_inputs
 from opdock.graph.passes.overrides import protect_overrides
 from opdock.graph.passes.quantised_products import as_quantised
-from opdock.graph.passes.rewriting import Rule, Uses, altered, either_way, rewritten, scalar
+from opdock.graph.passes.rewriting import (
+    Rule,
+    Uses,
+    altered,
+    either_way,
+    rewritten,
+    scalar,
+    with_inputs_replaced,
+)
 from opdock.graph.passes.target import Target
 from opdock.operators.operator import Operator
 from opdock.ops.rules import BYTES
@@ -39,9 +47,9 @@ def _grid_of(value: Value) -> _Grid | None:
     """Return the grid of a quantisation of float32, or of a dequantisation to it."""
     if value.op not in (quantize, dequantize):
         return None
-    x, scale, zero = value.inputs
+    x, scale, _ = value.inputs
     floats, integers = (x, value) if value.op is quantize else (value, x)
-    zero_point = scalar(zero) if zero else 0
+    zero_point = _zero_point_of(value)
     if floats.dtype != np.float32 or integers.dtype not in BYTES or math.isnan(zero_point):
         return None
     return (
@@ -52,20 +60,36 @@ def _grid_of(value: Value) -> _Grid | None:
 
 
 def make_activations_unsigned(graph: Graph, target: Target) -> Graph:
-    """Use uint8 between a quantisation to int8 and its dequantisation, as dot products want it."""
-    unsigned: dict[Value, Value] = {}
+    """Quantise to uint8 in place of int8, as dot products want it, where every user can take the shift."""
+    grids = {
+        x: grid
+        for x in graph.computed
+        if x.op is quantize and (grid := _grid_of(x)) and grid.dtype == np.int8
+    }
+    if not grids:
+        return graph
+    needed_as_int8 = {*graph.outputs.values()}
+    for value in graph.computed:
+        can_shift = value.op in (dequantize, *INT8_PRODUCTS) and not math.isnan(_zero_point_of(value))
+        needed_as_int8.update(value.sources[1:] if can_shift else value.sources)
+    shifted = grids.keys() - needed_as_int8
+    replaced: dict[Value, Value] = {}
+    rebuilt: dict[Node, list[Value]] = {}
+    for old in graph.computed:
+        inputs = [replaced.get(x, x) for x in old.inputs]
+        if old in shifted or old.inputs[0] in shifted:
+            shape = old.inputs[2].shape if old.inputs[2] else ()
+            inputs[2] = constant(np.full(shape, _zero_point_of(old) + 128), np.uint8)
+            replaced[old] = altered(old, *inputs, **({"dtype": np.uint8} if old in shifted else {}))
+            name_after(old.node.origin if old.node else None, [replaced[old]])
+        elif (new := with_inputs_replaced(old, replaced, rebuilt)) is not old:
+            replaced[old] = new
+    return graph.with_outputs(replaced.get(output, output) for output in graph.outputs.values())
 
-    def shifted(value: Value, uses: Uses) -> Value | None:
-        x, scale, _ = value.inputs
-        grids = _grid_of(x), _grid_of(value)
-        if x.op is not quantize or x.dtype != np.int8 or not grids[0] or not grids[1]:
-            return None
-        there, back = (constant(grid.zero_point + 128, np.uint8) for grid in grids if grid)
-        if x not in unsigned:
-            unsigned[x] = altered(x, *x.inputs[:2], there, dtype=np.uint8)
-        return altered(value, unsigned[x], scale, back)
 
-    return rewritten(graph, {dequantize: [shifted]})
+def _zero_point_of(value: Value) -> float:
+    """Return the zero point that is a node's third input, or NaN unless that is one constant."""
+    return scalar(value.inputs[2]) if value.inputs[2] else 0
 
 
 def fuse_requantisation(graph: Graph, target: Target) -> Graph:

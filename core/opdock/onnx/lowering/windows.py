@@ -117,12 +117,7 @@ def _average_pool(node: Node, x: Value) -> Value:
 
 
 def _max_pool(node: Node, x: Value) -> Value:
-    window, dtype = sliding_window(node, x.shape[2:]), x.dtype
-    if dtype.kind not in "iu":
-        return _pooled(ops.max_pool2d, x, window)
-    # A window that covers only padding gives -inf, which stands for the lowest integer.
-    largest = _pooled(ops.max_pool2d, cast(x, np.float32), window)
-    return cast(apply(ops.clip, largest, low=np.iinfo(dtype).min), dtype)
+    return _pooled(ops.max_pool2d, x, sliding_window(node, x.shape[2:]))
 
 
 def _lp_pool(node: Node, x: Value) -> Value:

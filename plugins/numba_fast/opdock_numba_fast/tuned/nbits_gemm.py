@@ -25,8 +25,11 @@ MAX_ROWS = 120
 """The most rows that share one pass over a panel."""
 STRIP_DEPTH = 128
 """For many rows of floats, so many rows of a panel are unpacked into local memory at a time."""
-WORDS_AHEAD = 512
+WORDS_AHEAD = 256
 """One row is as fast as memory gives the weights, which are therefore fetched this far ahead."""
+
+Strided = tuple[od.In, int, int]
+"""A buffer, where its first row starts, and the step between its rows."""
 
 
 class Panel(NamedTuple):
@@ -77,42 +80,45 @@ def _fetch_ahead(block: od.Block, panel: Panel, at: int, vectors: int) -> None:
         panel.words.prefetch(at + WORDS_AHEAD + line)
 
 
-def _quantised_tile_function(rows: int, vectors: int, bits: int) -> Callable[..., None]:
-    """Return the function for a tile of int8 activations. It sums a block in integers, then scales that."""
+def _quantised_tile_function(rows: int, streams: int, vectors: int, bits: int) -> Callable[..., None]:
+    """Return the function for a tile of int8 activations. It sums a block in integers, then scales that.
+
+    The tile has a line for each of its rows and each of so many panels, which lie `gap` columns apart.
+    """
     dot, mask = lang.dot_u8 if bits == 8 else lang.dot_small, ((1 << bits) - 1) * ONES
     mask -= (mask >> 31) << WORD_BITS  # as an int32
-    middle, planes = 1 << bits - 1, 8 // bits
+    middle, planes, lines = 1 << bits - 1, 8 // bits, rows * streams
 
-    def multiply_tile(block: od.Block, activations: Any, top: int, panel: Panel, results: od.Out) -> None:
-        (steps, a_scales, a_sums, last_row), panel_width = activations, vectors * block.width
-        totals, sums = block.registers(rows, vectors), block.registers(rows, vectors, np.int32)
+    def multiply_tile(block: od.Block, activations: Any, panel: Panel, gap: int, results: od.Out) -> None:
+        (steps, a_scales, a_sums, top, last_row), panel_width = activations, vectors * block.width
+        totals, sums = block.registers(lines, vectors), block.registers(lines, vectors, np.int32)
         block_size, at = panel.words_per_block * planes * QUAD, panel.words_at
+        scale_gap, word_gap = gap * panel.blocks, gap * panel.blocks * panel.words_per_block
         for n in range(panel.blocks):
-            for i in range(rows):  # the weights are unsigned, so their usual zero point is taken off first
-                start = block.splat_int(a_sums[min(top + i, last_row) * panel.blocks + n]) * -middle
+            for i in range(lines):  # the weights are unsigned, so their usual zero point is taken off first
+                a_at = min(top + i // streams, last_row) * panel.blocks + n
                 for j in range(vectors):
-                    sums[i, j] = start
+                    sums[i, j] = block.splat_int(a_sums[a_at]) * -middle
             for k in range(n * block_size, (n + 1) * block_size, planes * QUAD):
-                _fetch_ahead(block, panel, at, vectors)
+                for stream in range(streams):
+                    _fetch_ahead(block, panel, at + stream * word_gap, vectors)
                 for plane in range(planes):
-                    for i in range(rows):
-                        row_start = min(top + i, last_row) * panel.blocks * block_size
+                    for i in range(lines):
+                        row_start = min(top + i // streams, last_row) * panel.blocks * block_size
                         quad = steps.splat_quad(row_start + k + plane * QUAD)
                         for j in range(vectors):
-                            weights = panel.words.load_int(at + j * block.width) >> plane * bits & mask
-                            sums[i, j] = dot(sums[i, j], weights, quad)
+                            word = panel.words.load_int(at + i % streams * word_gap + j * block.width)
+                            sums[i, j] = dot(sums[i, j], word >> plane * bits & mask, quad)
                 at += panel_width
-            for i in range(rows):
-                a_at = min(top + i, last_row) * panel.blocks + n
+            for i in range(lines):
+                a_at = min(top + i // streams, last_row) * panel.blocks + n
                 for j in range(vectors):
-                    scale_at, value = (
-                        panel.scales_at + n * panel_width + j * block.width,
-                        lang.to_floats(sums[i, j]),
-                    )
+                    scale_at = panel.scales_at + i % streams * scale_gap + n * panel_width + j * block.width
+                    value = lang.to_floats(sums[i, j])
                     if panel.zero_points.size:
                         value = lang.fma(middle - panel.zero_points.load(scale_at), a_sums[a_at], value)
                     totals[i, j] = lang.fma(value, panel.scales.load(scale_at) * a_scales[a_at], totals[i, j])
-        for i in range(rows):
+        for i in range(lines):
             for j in range(vectors):
                 results.store((i * vectors + j) * block.width, totals[i, j])
 
@@ -129,18 +135,23 @@ def _panel_of(
 
 
 def _finish_rows(
-    block: od.Block, results: od.In, epilogue: Epilogue, place: tuple[int, ...], panel_width: int
+    block: od.Block, results: Strided, epilogue: Epilogue, rows: range, left: int, columns: int, width: int
 ) -> None:
-    """Store some rows of a panel's results. `place` is the first row, their number, and then the columns'."""
-    top, height, left, columns = place
-    for i in range(height):
-        at = (top + i) * columns + left
-        gemm.finish_row(block, results, i * panel_width, min(panel_width, columns - left), epilogue, left, at)
+    """Store some rows of the results, for a panel of this width from column `left` on."""
+    (sums, first, step), length = results, min(width, columns - left)
+    for row in rows:
+        gemm.finish_row(
+            block, sums, first + (row - rows.start) * step, length, epilogue, left, row * columns + left
+        )
 
 
 def quantised_kernel(tile_rows: int, vectors: int, bits: int) -> od.Kernel:
-    """Return the kernel for activations that are blocks of int8, each with its scale and its sum."""
-    multiply = _quantised_tile_function(tile_rows, vectors, bits)
+    """Return the kernel for activations that are blocks of int8, each with its scale and its sum.
+
+    One row reads two distant panels at once, which memory gives a tenth sooner than one after the other.
+    """
+    streams = 2 if tile_rows == 1 else 1
+    multiply = _quantised_tile_function(tile_rows, streams, vectors, bits)
 
     def gemm_quantised(
         block: od.Block,
@@ -161,17 +172,20 @@ def quantised_kernel(tile_rows: int, vectors: int, bits: int) -> od.Kernel:
         block_size: int,
     ) -> None:
         panel_width, epilogue = vectors * block.width, (bias, residual, c, activation)
-        results, panels = block.local(tile_rows * panel_width, np.float32), ceil_div(columns, panel_width)
+        results = block.local(tile_rows * streams * panel_width, np.float32)
+        panels = ceil_div(columns, streams * panel_width)
         for unit in block.range(ceil_div(rows, MAX_ROWS) * panels):
             first_row, left = unit // panels * MAX_ROWS, unit % panels * panel_width
             panel = _panel_of(b, scales, zero_points, left, blocks, block_size, bits)
+            gap = panels * panel_width if left + panels * panel_width < columns else 0
             for top in range(first_row, min(first_row + MAX_ROWS, rows), tile_rows):
                 for i in range(tile_rows):
                     gemm.fetch_row(epilogue, (top + i) * columns + left, panel_width)
-                multiply(block, (steps, a_scales, a_sums, rows - 1), top, panel, results)
-                _finish_rows(
-                    block, results, epilogue, (top, min(tile_rows, rows - top), left, columns), panel_width
-                )
+                multiply(block, (steps, a_scales, a_sums, top, rows - 1), panel, gap, results)
+                done = range(top, min(top + tile_rows, rows))
+                for stream in range(streams if gap else 1):
+                    sums = results, stream * panel_width, streams * panel_width
+                    _finish_rows(block, sums, epilogue, done, left + stream * gap, columns, panel_width)
 
     return named(f"gemm_{bits}bit_int8" if tile_rows > 1 else f"row_{bits}bit_int8", gemm_quantised)
 
@@ -230,7 +244,9 @@ def float_row_kernel(vectors: int, bits: int) -> od.Kernel:
             row.store(k, a.load(k, depth - k))
         for left in block.range(columns, panel_width):
             multiply(block, row, _panel_of(b, scales, zero_points, left, blocks, block_size, bits), results)
-            _finish_rows(block, results, (bias, residual, c, activation), (0, 1, left, columns), panel_width)
+            _finish_rows(
+                block, (results, 0, 0), (bias, residual, c, activation), range(1), left, columns, panel_width
+            )
 
     return named(f"row_{bits}bit", multiply_row)
 
@@ -298,8 +314,7 @@ def float_rows_kernel(vectors: int, bits: int) -> od.Kernel:
                         (sums, 0, k == 0),
                     )
                     multiply(block, height - top, panel_width, operands)
-            _finish_rows(
-                block, sums, (bias, residual, c, activation), (first_row, height, left, columns), panel_width
-            )
+            epilogue, done = (bias, residual, c, activation), range(first_row, first_row + height)
+            _finish_rows(block, (sums, 0, panel_width), epilogue, done, left, columns, panel_width)
 
     return named(f"gemm_{bits}bit", gemm_unpacking)

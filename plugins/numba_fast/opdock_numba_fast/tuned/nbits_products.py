@@ -115,6 +115,9 @@ class NBitsProducts:
         else:
             key = Key.FLOAT_ROW if sizes.rows == 1 and sizes.depth <= MAX_ROW_LENGTH else Key.FLOAT_ROWS
         work = call.outputs[0].size * sizes.depth // MULTIPLIES_PER_ELEMENT
+        blocks = block_count(call.device, work)
+        if sizes.rows == 1:  # memory gives long runs soonest, so cut no more than the cores need
+            blocks = min(blocks, call.device.cores)
         args: tuple[Any, ...] = (
             *rows,
             packed[0].view(np.int32),
@@ -122,7 +125,7 @@ class NBitsProducts:
             *portable.epilogue_arguments(call),
             *sizes,
         )
-        return [*launches, od.Tiling(key=key, block_dim=block_count(call.device, work), args=args)]
+        return [*launches, od.Tiling(key=key, block_dim=blocks, args=args)]
 
 
 def _pack_words(call: od.OpCall, b: Operand, packed: Operand) -> od.Tiling:
