@@ -9,6 +9,7 @@ slow, width, profile = pytest.mark.slow, pytest.mark.vector_width, pytest.mark.d
 COMPILED = {"strict": True, "max_elements": 200_000}
 INTERPRETED = {"strict": True, "max_elements": 400, "only": ["operators"]}
 ON_A_PROFILE = INTERPRETED | {"dtypes": ["float32"], "examples": 10}
+ON_BYTES = {"dtypes": ["uint8", "int8"], "examples": 10, "only": ["operators/*Int8", "operators/MaxPool2D"]}
 # The slow tier has every operator, in every dtype.
 QUICK = [
     *("device", "memory", "launch", "order", "lifetimes", "failures", "op_types", "sdma", "shmem"),
@@ -56,6 +57,8 @@ test_tuned_under_the_checker_at_16 = at_width(16, "small_tuned", "bfloat16", **I
 test_library_under_the_checker = at_width(4, "small_library", "float64", "int32", "float16", **INTERPRETED)
 test_library_on_ascend_vector = slow(profile("ascend_vector")(suite("small_library", **ON_A_PROFILE)))
 test_library_on_a_gpu = slow(profile("gpu,local_memory_bytes=2048")(suite("small_library", **ON_A_PROFILE)))
+test_bytes_under_the_checker = slow(width(4)(suite("small_tuned", **INTERPRETED | ON_BYTES)))
+test_bytes_on_ascend_vector = slow(profile("ascend_vector")(suite("small_library", **INTERPRETED | ON_BYTES)))
 test_the_c_scaffold = pytest.mark.extras(suite("my_backend", seed=2, examples=12, **COMPILED))
 test_opaque = slow(suite("opaque", dtypes=["float32"], examples=12, max_elements=100))
 test_bare = slow(suite("bare"))

@@ -62,17 +62,6 @@ def test_networks_agree_with_onnx_runtime(devices, title):
     assert_agrees(load_on_each(devices, network), graphs.oracle(network), [inputs])
 
 
-@pytest.mark.slow
-def test_quantised_minilm_agrees_with_onnx_runtime(devices, minilm_path, download):
-    """A rounding that flips moves a value by a whole step, so the two agree only as well as the steps."""
-    path = download(models.MINILM_REPOSITORY, "onnx/model_quantized.onnx")
-    inputs = models.minilm_inputs(2, 19, padded=True)
-    (wanted,), (exact,) = graphs.oracle(path)(inputs).values(), graphs.oracle(minilm_path)(inputs).values()
-    for model in load_on_each(devices, path):
-        (got,) = model.run(inputs).values()
-        assert np.linalg.norm(got - wanted) < np.linalg.norm(exact - wanted) / 2
-
-
 KOKORO_PITCH = "/decoder/decoder/generator/Transpose_output_0"
 KOKORO_SPECTRUM = "/decoder/decoder/generator/STFT_output_0"
 

@@ -82,9 +82,9 @@ def _harness(inputs, output):
         "\n".join(lines)
         + f"""
 @arguments = global [{len(words)} x i64] [{", ".join(words)}]
-@local = global [4096 x i8] zeroinitializer, align 64
+@local = global [65536 x i8] zeroinitializer, align 64
 define void @run() {{
-  call ptr @kernel(ptr @arguments, i64 0, i64 1, ptr @local, i64 4096)
+  call ptr @kernel(ptr @arguments, i64 0, i64 1, ptr @local, i64 65536)
   ret void
 }}
 """
