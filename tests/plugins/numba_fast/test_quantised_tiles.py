@@ -59,7 +59,7 @@ def walk(block, extent, stride):
 
 @od.kernel
 def int8_product(block: od.Block, a: od.In, b: od.In, a_zero: od.In, b_zero: od.In, c: od.Out) -> None:
-    packed = block.local((int8_gemm.HEADER_ROWS * 4 + DEPTH) * PADDED_COLUMNS, np.int8)
+    packed = block.local(2 * int8_gemm.panel_bytes(1, DEPTH, VECTORS * WIDTH), np.int8)
     one, no_floats, no_sums = walk(block, 1, 0), block.local(0, np.float32), block.local(0, np.int32)
     pack_quads(block, b, packed, one, walk(block, DEPTH, COLUMNS), 1, DEPTH, COLUMNS, 1, 0)
     rows = walk(block, ROWS, DEPTH)

@@ -198,7 +198,7 @@ class Program:
                 preferred[key] = ask(definition, names[position], dtype, node.attrs) if is_named else [ND]
             formats[node, position] = weights.lossless_format(constant, preferred[key])
         # The largest come first, so that the copies which packing needs do not add to all the others.
-        uses.sort(key=lambda use: -use[2].spec.size)
+        uses.sort(key=lambda use: -use[2].spec.nbytes)
         # A stream and its thread cost more than packing a small matrix does, so all share one.
         stream = self._planner.device.stream() if {*formats.values()} - {ND} else None
         with compiling_ahead(self._planner, nodes, formats):

@@ -6,6 +6,9 @@ in `gemm`, and each of its quads is repeated in all lanes. No sum then runs acro
 
 Integer sums lose nothing, so a tile stays in registers over the whole depth. The zero points are taken off
 afterwards, by the sums of B's columns and of A's rows.
+
+A panel is a row with its columns' sums, its rows of quads, and then a flag for each of those rows. The flag
+says that the row has a large pair. Without VNNI all other rows take `dot_small`, which is half again as fast.
 """
 
 from collections.abc import Callable
@@ -20,12 +23,13 @@ from opdock.library.launches import named
 from opdock.library.quantised.epilogue import Epilogue, Output, Strip, finish_function, zero_points_function
 from opdock.library.strides import ceil_div, offset_of
 from opdock_numba_fast.tuned.gemm import TILE_ROWS, row_origins
+from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
 
 QUAD = 4
-HEADER_ROWS = 2
-"""A panel begins with a row of its columns' sums, and one whose first byte says if its pairs are small."""
 MAX_ROWS = 96
 """The most rows that share one pass over a panel."""
+STRIP_ROWS = 24
+"""So many rows of sums are turned into results at a time, while they are in the first-level cache."""
 SMALL_PAIR = 128
 """`dot_small` is exact for any bytes of A, if no pair of neighbouring weights has a sum beyond this size."""
 ONES = 0x01010101
@@ -34,9 +38,10 @@ CACHE_LINE = 64
 _zero_points = zero_points_function(DIRECT)
 
 
-def panel_rows(taps: int, run: int) -> int:
-    """Return how many rows of quads a panel has, with its header. Zeros fill up the last quad of each run."""
-    return HEADER_ROWS + taps * ceil_div(run, QUAD)
+def panel_bytes(taps: int, run: int, panel_width: int) -> int:
+    """Return the size of a panel. Zeros fill up the last quad of each run, and the last row of flags."""
+    quads, row_bytes = taps * ceil_div(run, QUAD), QUAD * panel_width
+    return (1 + quads + ceil_div(quads, row_bytes)) * row_bytes
 
 
 def _quad_of(block: od.Block, b: od.In, place: tuple[int, od.In, int, int, int], k: int, stop: int) -> Any:
@@ -71,48 +76,62 @@ def pack_kernel(vectors: int) -> od.Kernel:
         shift: int,
     ) -> None:
         panel_width = vectors * block.width
-        panels, row_bytes = ceil_div(columns, panel_width), QUAD * panel_width
-        for panel in block.range(packed.size // (panel_rows(taps, run) * row_bytes)):
-            start, peaks = panel * panel_rows(taps, run) * row_bytes, block.splat_int(0)
+        panels, size = ceil_div(columns, panel_width), panel_bytes(taps, run, panel_width)
+        row_bytes = QUAD * panel_width
+        for panel in block.range(packed.size // size):
+            flags_at = panel * size + (1 + taps * ceil_div(run, QUAD)) * row_bytes
+            for at in range(flags_at, (panel + 1) * size):
+                packed[at] = 0
             for j in range(0, panel_width, block.width):
-                left, sums = panel % panels * panel_width + j, block.splat_int(0)
+                left, sums, row = panel % panels * panel_width + j, block.splat_int(0), 0
                 first = offset_of(panel // panels, matrices) + left * column_step
-                place, at = (first, rows, column_step, columns - left, shift), start + HEADER_ROWS * row_bytes
+                place = first, rows, column_step, columns - left, shift
                 for tap in range(taps):
                     for k in range(tap * run, (tap + 1) * run, QUAD):
                         quad, peak = _quad_of(block, b, place, k, (tap + 1) * run)
-                        packed.store_quads(at + QUAD * j, quad)
-                        sums, peaks = (
-                            lang.dot_u8(sums, block.splat_int(ONES), quad),
-                            lang.maximum(peaks, peak),
-                        )
-                        at += row_bytes
-                packed.store_quads(start + QUAD * j, sums)
-            is_small = block.splat_int(int(lang.max_lanes(peaks) <= SMALL_PAIR))
-            for j in range(0, panel_width, block.width):
-                packed.store_quads(start + row_bytes + QUAD * j, is_small)
+                        packed.store_quads(panel * size + (1 + row) * row_bytes + QUAD * j, quad)
+                        if lang.max_lanes(peak) > SMALL_PAIR:
+                            packed[flags_at + row] = 1
+                        sums, row = lang.dot_u8(sums, block.splat_int(ONES), quad), row + 1
+                packed.store_quads(panel * size + QUAD * j, sums)
 
     return pack_quads
 
 
-def _tile_function(rows: int, vectors: int, dot: Callable[..., lang.IntVector]) -> Callable[..., None]:
-    def multiply_tile(block: od.Block, operands: Any, sums: od.Out) -> None:
+def _step_function(rows: int, vectors: int, dot: Callable[..., lang.IntVector]) -> Callable[..., None]:
+    def add_quads(block: od.Block, tile: lang.Registers, a_part: Any, b: od.In, b_at: int) -> None:
+        """Add to a tile the products of one quad in each of its rows of A, and of one row of the panel."""
+        a, a_at, origins = a_part
+        for i in range(rows):
+            quad = a.splat_quad(origins[i] + a_at)
+            for j in range(vectors):
+                tile[i, j] = dot(tile[i, j], quad, b.load_quads(b_at + j * QUAD * block.width))
+
+    return add_quads
+
+
+def _tile_function(rows: int, vectors: int, has_byte_dot: bool) -> Callable[..., None]:
+    add_any, add_small = (_step_function(rows, vectors, dot) for dot in (lang.dot_u8, lang.dot_small))
+
+    def multiply_tile(block: od.Block, operands: Any, sums: od.Out, sums_at: int) -> None:
         """Store the sums of a tile. Meanwhile it fetches B from `ahead` on, a line for each quad."""
         (a, a_first, starts, top), (b, b_at, ahead), (taps, a_taps, quads) = operands
         tile, origins = block.registers(rows, vectors, np.int32), row_origins(starts, top)
+        row_bytes = vectors * QUAD * block.width
+        flags_at = b_at + taps * quads * row_bytes
         for tap in range(taps):
             a_at = a_first + offset_of(tap, a_taps)
             for k in range(quads):
                 b.prefetch(ahead + k * CACHE_LINE)
-                for i in range(rows):
-                    quad = a.splat_quad(origins[i] + a_at + QUAD * k)
-                    for j in range(vectors):
-                        weights = b.load_quads(b_at + (k * vectors + j) * QUAD * block.width)
-                        tile[i, j] = dot(tile[i, j], quad, weights)
-            b_at, ahead = b_at + quads * vectors * QUAD * block.width, ahead + quads * CACHE_LINE
+                # Every tile of a panel branches alike, so the processor soon foresees this.
+                if has_byte_dot or b[flags_at + k]:
+                    add_any(block, tile, (a, a_at + QUAD * k, origins), b, b_at + k * row_bytes)
+                else:
+                    add_small(block, tile, (a, a_at + QUAD * k, origins), b, b_at + k * row_bytes)
+            b_at, flags_at, ahead = b_at + quads * row_bytes, flags_at + quads, ahead + quads * CACHE_LINE
         for i in range(rows):
             for j in range(vectors):
-                sums.store(((top + i) * vectors + j) * block.width, tile[i, j])
+                sums.store(sums_at + (i * vectors + j) * block.width, tile[i, j])
 
     return multiply_tile
 
@@ -129,14 +148,9 @@ def _row_sum(block: od.Block, a: od.In, at: int, taps: int, a_taps: od.In, run: 
 
 
 def gemm_kernel(tile_rows: int, vectors: int, output: Output, has_byte_dot: bool) -> od.Kernel:
-    """Return the kernel for tiles of so many rows and vectors.
-
-    Unless the processor `has_byte_dot`, a panel whose pairs are all small takes the faster `dot_small`.
-    """
-    multiply, multiply_small = (
-        _tile_function(tile_rows, vectors, dot) for dot in (lang.dot_u8, lang.dot_small)
-    )
-    finish = finish_function(DIRECT, output)
+    """Return the kernel for tiles of so many rows and vectors, on a processor with VNNI or not."""
+    multiply, finish = _tile_function(tile_rows, vectors, has_byte_dot), finish_function(DIRECT, output)
+    per_line = CACHE_LINE if output is Output.BYTES else FLOATS_PER_LINE
 
     def gemm(
         block: od.Block,
@@ -168,18 +182,12 @@ def gemm_kernel(tile_rows: int, vectors: int, output: Output, has_byte_dot: bool
         by_panel: int,
     ) -> None:
         """`a_shift` has been added to the bytes of A, and `b_shift` taken off those of B."""
-        epilogue, panel_width = (
-            Epilogue(scale, int_bias, float_bias, residual, c, settings),
-            vectors * block.width,
-        )
+        epilogue = Epilogue(scale, int_bias, float_bias, residual, c, settings)
+        panel_width, quads = vectors * block.width, ceil_div(run, QUAD)
         starts, row_sums = block.local(MAX_ROWS + TILE_ROWS, np.int64), block.local(MAX_ROWS, np.int32)
-        sums = block.local((MAX_ROWS + TILE_ROWS) * panel_width, np.int32)
-        chunks, panels, quads = (
-            ceil_div(rows, chunk_rows),
-            ceil_div(columns, panel_width),
-            ceil_div(run, QUAD),
-        )
-        row_bytes, panel_bytes = QUAD * panel_width, panel_rows(taps, run) * QUAD * panel_width
+        sums = block.local(STRIP_ROWS * panel_width, np.int32)
+        chunks, panels = ceil_div(rows, chunk_rows), ceil_div(columns, panel_width)
+        row_bytes, size = QUAD * panel_width, panel_bytes(taps, run, panel_width)
         row_zero, has_b_zero = (a_zero[0] if a_zero.size else 0) + a_shift, b_zero.size or b_shift
         known_chunk = -1
         for unit in block.range(batches * chunks * panels):
@@ -197,32 +205,29 @@ def gemm_kernel(tile_rows: int, vectors: int, output: Output, has_byte_dot: bool
                     row_sums[i] = (
                         _row_sum(block, a, a_first + starts[i], taps, a_taps, run) - taps * run * row_zero
                     )
-            header = offset_of(batch, b_batches) + panel * panel_bytes
-            for top in range(0, height, tile_rows):
-                # The first tiles fetch, between them, the panel that comes next.
-                ahead = (
-                    header
-                    + panel_bytes
-                    + min(top // tile_rows * CACHE_LINE, row_bytes - CACHE_LINE) * taps * quads
-                )
-                operands = (
-                    (a, a_first, starts, top),
-                    (b, header + HEADER_ROWS * row_bytes, ahead),
-                    (taps, a_taps, quads),
-                )
-                if not has_byte_dot and b[header + row_bytes]:
-                    multiply_small(block, operands, sums)
-                else:
-                    multiply(block, operands, sums)
-            for j in range(0, min(panel_width, columns - left), block.width):
-                column, count = batch * bias_batch_step + left + j, columns - left - j
-                if has_b_zero:
-                    zeros = _zero_points(block, b_zero, column, count) - b_shift
-                    for i in range(height):
-                        at = i * panel_width + j
-                        sums.store(at, sums.load_int(at) - zeros * row_sums[i])
-                c_at = batch * c_batch_step + first_row * c_row_step + left + j
-                strip = Strip(sums, j, panel_width, height, column, c_at, c_row_step)
-                finish(block, epilogue, strip, b.load_quads(header + QUAD * j) * -row_zero, count)
+            panel_at = offset_of(batch, b_batches) + panel * size
+            for first in range(0, height, STRIP_ROWS):
+                strip_rows = min(STRIP_ROWS, height - first)
+                c_at = batch * c_batch_step + (first_row + first) * c_row_step + left
+                for top in range(first, first + strip_rows, tile_rows):
+                    for i in range(top - first, top - first + tile_rows):
+                        for j in range(0, panel_width, per_line):
+                            c.prefetch(c_at + i * c_row_step + j)
+                            if residual.size:
+                                residual.prefetch(c_at + i * c_row_step + j)
+                    # The first tiles fetch, between them, the panel that comes next.
+                    fetched = min(top // tile_rows * CACHE_LINE, row_bytes - CACHE_LINE) * taps * quads
+                    b_part = b, panel_at + row_bytes, panel_at + size + fetched
+                    operands = (a, a_first, starts, top), b_part, (taps, a_taps, quads)
+                    multiply(block, operands, sums, (top - first) * panel_width)
+                for j in range(0, min(panel_width, columns - left), block.width):
+                    column, count = batch * bias_batch_step + left + j, columns - left - j
+                    if has_b_zero:
+                        zeros = _zero_points(block, b_zero, column, count) - b_shift
+                        for i in range(strip_rows):
+                            at = i * panel_width + j
+                            sums.store(at, sums.load_int(at) - zeros * row_sums[first + i])
+                    strip = Strip(sums, j, panel_width, strip_rows, column, c_at + j, c_row_step)
+                    finish(block, epilogue, strip, b.load_quads(panel_at + QUAD * j) * -row_zero, count)
 
     return named("gemm_quads", gemm)

@@ -74,8 +74,7 @@ class Int8Products:
             )
 
     def _matrix_bytes(self, columns: int, taps: int, run: int) -> int:
-        padded_columns = ceil_div(columns, self._panel_width) * self._panel_width
-        return int8_gemm.panel_rows(taps, run) * QUAD * padded_columns
+        return ceil_div(columns, self._panel_width) * int8_gemm.panel_bytes(taps, run, self._panel_width)
 
     def _stored_size(self, are_filters: bool, shape: Sequence[int]) -> int:
         matrices, taps, run = _as_matrices(are_filters, shape)
