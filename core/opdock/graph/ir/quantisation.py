@@ -11,8 +11,8 @@ from opdock import ops
 from opdock.graph.ir.building import apply, cast, constant, reshape
 from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.nodes import Value
+from opdock.graph.ir.own_operators import graph_operator
 from opdock.operators.definition import Array
-from opdock.operators.operator import operator
 from opdock.plugin import TensorSpec
 
 
@@ -29,7 +29,7 @@ def _spread(parameter: Array | None, x: Array, axis: int, block_size: int) -> An
     return parameter.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
 
 
-@operator("QuantizeLinear", shape=_converted)
+@graph_operator("QuantizeLinear", shape=_converted)
 def quantize(
     x: Array, scale: Array, zero: Array | None = None, *, dtype: Any, axis: int = 0, block_size: int = 0
 ) -> Any:
@@ -43,7 +43,7 @@ def quantize(
     return np.nan_to_num(np.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max)).astype(dtype)
 
 
-@operator("DequantizeLinear", shape=_converted)
+@graph_operator("DequantizeLinear", shape=_converted)
 def dequantize(
     x: Array,
     scale: Array,
@@ -64,7 +64,7 @@ def _packed(weights: TensorSpec, *, bits: int, block_size: int) -> TensorSpec:
     return TensorSpec((columns, -(-depth // block_size), block_size * bits // 8), np.dtype(np.uint8))
 
 
-@operator("PackColumns", shape=_packed)
+@graph_operator("PackColumns", shape=_packed)
 def pack_columns(weights: Array, *, bits: int, block_size: int) -> Any:
     """Pack a constant matrix of small integers as `matmul_nbits` takes it, with signed ones made unsigned."""
     offset = np.uint8(2 ** (bits - 1) if weights.dtype.kind == "i" else 0)
