@@ -35,7 +35,7 @@ def smollm_by_builder() -> Path:
 
     def write(folder: Path) -> None:
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
-        places = ["-m", SMOLLM, "-o", folder, "-c", folder.parent / "scratch"]
+        places = ["-m", SMOLLM, "-o", str(folder), "-c", str(folder.parent / "scratch")]
         subprocess.run(
             [*builder, *places, "--extra_options", "hf_token=false"], check=True, stdout=sys.stderr
         )

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 
 import opdock as od
 import opdock.onnx
-from support import assert_close, command, graphs
+from support import assert_close, command, graphs, output_of
 from support.graphs import normal
 
 WEIGHTS = {
@@ -168,3 +168,12 @@ def test_a_packages_implementation_runs_too(tmp_path, monkeypatch):
     with od.open() as device:
         for nodes in (GRAPHS["epilogue"], "y = Relu(w)"):
             assert (opdock.onnx.load(model_of(nodes), device).run(INPUTS)["y"] == 7).all()
+
+
+def test_the_op_types_that_only_graphs_have_are_free_for_users():
+    program = """
+import opdock as od, opdock.onnx
+for op_type in ("Append", "Iota", "Reinterpret", "QuantizeLinear", "DequantizeLinear", "PackColumns"):
+    print(od.operator(op_type, shape=lambda x: x)(lambda x: x + 1).formula(1))
+"""
+    assert output_of("-c", program).split() == ["2"] * 6

@@ -101,6 +101,7 @@ def test_level_4_rounds_the_rows_as_onnx_runtime_does(backend, rows, depth, bloc
 def test_the_mode_for_speed_gives_level_4(backend):
     at_level_4, at_level_0 = by_runtime(product_node(accuracy_level=4)), by_runtime(product_node())
     assert_close(result_of(product_node(), backend, impl_mode="high_performance"), at_level_4, 1e-5)
+    assert_close(result_of(product_node(), backend, impl_mode="super_performance"), at_level_4, 1e-5)
     assert_close(result_of(product_node(), backend), at_level_0, 1e-5)
 
 

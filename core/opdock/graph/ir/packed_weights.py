@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opdock.graph.ir.mapped_files import MappedArray
+from opdock.graph.ir.own_operators import graph_operator
 from opdock.operators.definition import Array
-from opdock.operators.operator import operator
 from opdock.plugin import TensorSpec
 
 
@@ -39,5 +39,7 @@ def unpacked(data: Array, *, bits: int, shape: tuple[int, ...], dtype: Any) -> A
     return elements.reshape(shape)
 
 
-unpack = operator("UnpackWeights", shape=lambda data, bits, shape, dtype: TensorSpec(shape, dtype))(unpacked)
+unpack = graph_operator("UnpackWeights", shape=lambda data, bits, shape, dtype: TensorSpec(shape, dtype))(
+    unpacked
+)
 """This operator is only ever applied to a constant, and so only the host computes it."""

@@ -4,6 +4,7 @@ import copy
 import functools
 
 from opdock.graph.ir.nodes import Graph, Node, Value, in_order
+from opdock.graph.ir.own_operators import GRAPH_OPERATORS
 from opdock.graph.passes.rewriting import with_inputs_replaced
 from opdock.graph.passes.target import Target
 
@@ -19,7 +20,8 @@ def protect_overrides(graph: Graph, target: Target) -> Graph:
     rebuilt: dict[Node, list[Value]] = {}
     for old in in_order(graph.outputs.values()):
         # An implementation is chosen by the dtype of the first input.
-        op = copy.copy(old.op) if old.op and is_overridden(old.op, old.sources[0].dtype) else None
+        may_have_kernels = old.op and old.op not in GRAPH_OPERATORS
+        op = copy.copy(old.op) if may_have_kernels and is_overridden(old.op, old.sources[0].dtype) else None
         if (op or replaced) and (new := with_inputs_replaced(old, replaced, rebuilt, op)) is not old:
             replaced[old] = new
     return graph.with_outputs(replaced.get(output, output) for output in graph.outputs.values())

@@ -15,7 +15,8 @@ from opdock.graph.programs.weights import Weights
 from opdock.graph.running.values import RunValue, to_host
 from opdock.graph.sizes.table import Sizes, SizeTable
 from opdock.operators.operator import Operator
-from opdock.operators.planner import Planner
+from opdock.operators.planner import Planner, preference_of
+from opdock.operators.selection import preferred_modes
 from opdock.plugin import OpImplMode
 
 Dump = Callable[[str], None]
@@ -72,8 +73,8 @@ class DeviceCompiler:
 
     @property
     def prefers_speed(self) -> bool:
-        mode = self.planner.device.impl_mode
-        return OpImplMode.HIGH_PERFORMANCE in mode and OpImplMode.HIGH_PRECISION not in mode
+        modes = preferred_modes(preference_of(self.planner.device, None, None).mode)
+        return modes.index(OpImplMode.HIGH_PERFORMANCE) < modes.index(OpImplMode.HIGH_PRECISION)
 
     def is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool:
         self._revisions.setdefault(op, op._definition.revision)

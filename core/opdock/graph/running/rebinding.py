@@ -46,8 +46,8 @@ class Rebinder:
         """Return a chain that is bound to the arena, the constants and the memory of one run."""
         pairs = enumerate(zip(chain.pieces, self._last_pieces, strict=False))
         changed = {number for number, (piece, last) in pairs if piece is not last}
-        slots, pieces = self._changing or (None, None)
-        if run_bindings.keys() != slots or (changed and changed != pieces):
+        slots, pieces = self._changing or (set(), set())
+        if {*run_bindings} != slots or (changed and changed != pieces):
             self._divide(chain, {*run_bindings}, changed)
         self._last_pieces = chain.pieces
         table = self._table.copy()
