@@ -86,3 +86,20 @@ def test_the_command_keeps_a_nodes_name_out_of_the_path(tmp_path):
 def test_integers_must_be_equal_however_large(planted):
     model = graphs.model_from("(int64[1] x) => (int64[1] y) { y = Abs(x) }")
     assert planted("Abs", model, inputs={"x": np.array([2**62])}, tolerance=0.5).node == "y"
+
+
+QUANTISED = """(float[batch, 8] x) => (float[batch, 8] y) {
+    near_ties = Sigmoid(x)  q = QuantizeLinear(near_ties, step)  steps = Cast<to=1>(q)  a = Sin(steps)
+    b = MatMul(a, w)  c = Add(b, bias)  y = Relu(c)
+}"""
+
+
+def test_a_tie_that_rounds_the_other_way_is_no_difference_and_hides_none(planted):
+    """The planted Sigmoid is off by a hundredth, which is within the tolerance but flips some roundings."""
+    weights = {"step": np.float32(1 / 50), "w": graphs.normal(8, 8), "bias": graphs.normal(8)}
+    model, inputs = graphs.model_from(QUANTISED, **weights), {"x": graphs.normal(40, 8)}
+    assert planted("Sigmoid", model, inputs=inputs, tolerance=0.02) is None
+    assert planted("fused", model, inputs=inputs).node == "y"
+
+    finer = graphs.model_from(QUANTISED, **weights | {"step": np.float32(1 / 250)})
+    assert planted("Sigmoid", finer, inputs=inputs, tolerance=0.02).node == "q"

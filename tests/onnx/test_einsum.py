@@ -54,6 +54,17 @@ def test_a_chain_of_products_makes_no_large_tensor_on_the_way(real):
     assert_close(y, a @ (b @ c), 1e-4)
 
 
+def test_the_order_of_a_chain_does_not_depend_on_the_sizes_of_an_earlier_run(real):
+    text = """(float[i,j] a, float[j,k] b, float[k,l] c) => (float[] y) {
+        y = Einsum<equation="ij,jk,kl">(a, b, c)
+    }"""
+    model = opdock.onnx.load(graphs.model_from(text), real)
+    model.run({"a": normal(2, 50), "b": normal(50, 3), "c": normal(3, 60)})
+    a, b, c = normal(2**14, 3), normal(3, 2**14), normal(2**14, 4) + 1
+    real.set_memory_limit(2**24)
+    assert_close(model.run({"a": a, "b": b, "c": c})["y"], a @ (b @ c), 1e-4)
+
+
 def test_one_graph_serves_every_size():
     traced = []
 

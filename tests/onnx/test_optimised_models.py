@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime import quantization
 
 import models
 import opdock as od
@@ -75,6 +76,25 @@ def test_minilm_from_a_sessions_optimiser(minilm_path, tmp_path):
 def test_minilm_from_the_optimiser_for_transformers(minilm_path, tmp_path, arguments, op_types):
     output_of("-c", TRANSFORMERS_OPTIMISER, minilm_path, path := tmp_path / "model.onnx", *arguments)
     assert_agrees(path, op_types | {"SkipLayerNormalization"}, MINILM_INPUTS)
+
+
+def test_minilm_from_that_optimiser_and_then_the_dynamic_quantiser(minilm_path, tmp_path):
+    output_of(
+        "-c",
+        TRANSFORMERS_OPTIMISER,
+        minilm_path,
+        fused := tmp_path / "fused.onnx",
+        0,
+        "enable_embed_layer_norm",
+    )
+    options = {"reduce_range": True, "extra_options": {"DefaultTensorType": onnx.TensorProto.FLOAT}}
+    quantization.quantize_dynamic(fused, path := tmp_path / "model.onnx", **options)
+    assert {"QEmbedLayerNormalization", "QAttention"} <= {node.op_type for node in onnx.load(path).graph.node}
+    inputs = MINILM_INPUTS[0]
+    ((name, wanted),), exact = graphs.oracle(path)(inputs).items(), graphs.oracle(fused)(inputs)
+    with od.open("numba_fast", fallback="error") as device:
+        got = opdock.onnx.load(path, device).run(inputs)[name]
+    assert np.linalg.norm(got - wanted) < np.linalg.norm(exact[name] - wanted) / 2
 
 
 def test_a_convolutional_network_from_a_sessions_optimiser(tmp_path):

@@ -111,7 +111,8 @@ def test_a_residual_network_is_bytes_from_its_first_layer_to_its_last(backend, d
 
     assert_close(got, graphs.oracle(model)(inputs)["y"], 0)
     assert (ran["Conv2DInt8"], ran["MatMulInt8"], ran["MaxPool2D"]) == (2, 1, 1)
-    assert ran["Round"] + ran["FusedElementwise"] <= (1 if backend == "cpu_ref" else 2)
+    # Only the library's kernel pools bytes, so cpu_ref quantises after the pool, as it does the input.
+    assert (ran["Round"], ran["FusedElementwise"]) == ((2, 0) if backend == "cpu_ref" else (0, 2))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -218,6 +219,14 @@ def test_sums_of_the_largest_bytes_never_saturate(backend):
     assert_close(
         run_and_count(backend, graphs.model_from(text, w=w), {"x": x})[0], np.int32(x) @ np.int32(w), 0
     )
+
+
+def test_a_scale_that_misses_an_open_size_is_the_fault_of_the_input():
+    model = graphs.model_from(
+        "(int8[2,n] x) => (float[] y) { y = DequantizeLinear(x, s) }", s=np.ones(3, "f")
+    )
+    with pytest.raises(od.ArgumentError, match=r"has shape \[3\]"):
+        run_and_count("cpu_ref", model, {"x": np.ones((2, 4), np.int8)})
 
 
 @pytest.mark.parametrize(

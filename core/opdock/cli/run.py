@@ -16,6 +16,8 @@ from opdock.runtime import device as devices
 REPEAT_SECONDS = 0.5
 MAX_REPEATS = 20
 SHOWN_ELEMENTS = 10
+FLOAT_NOISE = 1e-4
+"""A difference beyond this looks like a fault, unless it is explained."""
 
 
 def run(
@@ -94,6 +96,9 @@ def run(
         elif check:
             error = error_between([*loaded.run_formulas(values).values()], [*results.values()])
             show("agreement", f"differs from the NumPy formulas by {error:.1e} of the largest output")
+            if error > FLOAT_NOISE and loaded._loaded.contents.source.rounds_activations:
+                show("", "the model quantises its activations, so a last bit can grow from layer to layer;")
+                show("", "`opdock compare` tells that from a fault, by giving each layer the same inputs")
         if profile:
             print(f"\n{profiled}")
 

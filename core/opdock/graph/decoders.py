@@ -1,6 +1,6 @@
 """The names that exporters give to a language model's inputs and outputs, and what follows from them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -74,3 +74,14 @@ def implied_values(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) 
         else:
             values[name] = np.full(shapes[name], old > 0, dtype)
     return values
+
+
+def with_and_without_padding(
+    interface: Interface, shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[dict[str, Any]]:
+    """Yield the `implied_values`, and then those of a batch with an old position that is padding."""
+    yield (values := implied_values(interface, shapes))
+    if MASK in values and len(values[MASK]) > 1 and values[MASK].shape[1] > tokens_shape(shapes)[1] + 1:
+        mask = values[MASK].copy()
+        mask[-1, 0] = 0
+        yield values | {MASK: mask}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdock.graph.decoders import implied_values
+from opdock.graph.decoders import with_and_without_padding
 from opdock.graph.interface import Interface
 from opdock.graph.running.compile import FormulaCompiler
 from opdock.graph.running.executor import Executor, closed_model
@@ -134,11 +134,10 @@ class LoadedModel:
             from opdock.graph.programs.other_sizes import load_kernels_for_other_sizes  # slow to import
 
             for shapes in ranges.corners():
-                drawn = seeded(self.interface.required, {}, shapes, 0) | implied_values(
-                    self.interface, shapes
-                )
-                given = {name: as_input(name, array, True) for name, array in drawn.items()}
-                executor.run(entry, {**source.saved_inputs, **given}, ())
+                drawn = seeded(self.interface.required, {}, shapes, 0)
+                for implied in with_and_without_padding(self.interface, shapes):
+                    given = {name: as_input(name, array, True) for name, array in (drawn | implied).items()}
+                    executor.run(entry, {**source.saved_inputs, **given}, ())
             load_kernels_for_other_sizes(executor.planner, self.handle)
         programs = [each.program for each in needed if each.program]
         return {program.input_names[x.given] for program in programs for x in program.cache_appends}

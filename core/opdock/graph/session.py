@@ -23,7 +23,14 @@ from opdock.graph.running.values import (
 )
 from opdock.graph.signature import require_shape
 from opdock.graph.size_ranges import SizeRanges
-from opdock.graph.state import Carried, carried_values, check_first_step, initial_shape, likely_mistake
+from opdock.graph.state import (
+    Carried,
+    carried_values,
+    check_first_step,
+    check_mask,
+    initial_shape,
+    likely_mistake,
+)
 from opdock.plugin import ArgumentError, LaunchError, OutOfMemoryError, ParameterKind, TensorSpec
 from opdock.runtime.tensors.specs import is_tensor_dtype
 from opdock.runtime.tensors.tensor import Tensor
@@ -88,6 +95,8 @@ class Session:
         with host_memory_errors("run the model"), self._lock:
             self._check_open()
             values = {**given, **{x.input: self._state_before(x, given) for x in self._carried}}
+            first = self._carried[0]
+            check_mask(first, _length_of(values[first.input], first.growing_axis), model.interface, given)
             names = tuple(dict.fromkeys((*wanted, *self._carried_outputs)))
             in_order = self._step(values, names, wanted, timeout)
             arrays, results = as_arrays(wanted, in_order), dict(zip(names, in_order, strict=True))
@@ -175,10 +184,6 @@ class Session:
         if carried.type.containers[:1] == ("optional",):
             return None
         shape = initial_shape(carried, self._model.interface, given)
-        if (memory := self._memories.get(name)) and shape.count(0) > 1:
-            # A size that the model leaves open is as it was before the reset, so that the memory can stay.
-            known = *memory.row_shape[: memory.axis], 0, *memory.row_shape[memory.axis :]
-            shape = tuple(size or earlier for size, earlier in zip(shape, known, strict=True))
         assert carried.type.dtype is not None
         zeros = np.full(shape, "" if carried.type.dtype == object else 0, carried.type.dtype)
         return self._kept(carried, zeros, may_be_a_cache=True)

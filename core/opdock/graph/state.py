@@ -110,8 +110,6 @@ def initial_shape(carried: Carried, interface: Interface, given: Mapping[str, An
             return declared if isinstance(declared, int) else 0
         if not axis and carried.input.startswith(PAST):
             return sizes.get(declared, batch)
-        if carried.growing_axis is not None and carried.input.startswith(PAST):
-            return sizes.get(declared, 0)  # the cache is empty, and the first step tells its head size
         return sizes.get(declared, 0 if is_encoder_cache(carried.input) and USES_CACHE in given else None)
 
     shape = [size_of(*each) for each in enumerate(carried.type.shape or ())]
@@ -155,8 +153,25 @@ def likely_mistake(
             f"this step has a batch of {tokens[0]}, and the cache one of {batch}; call reset() to change it"
         )
     if MASK in given and given[MASK].ndim == 2 and given[MASK].shape[1] != old + new:
-        return (
-            f"{MASK} has the shape {[*given[MASK].shape]}; "
-            f"give it a column for each of the {old} old and {new} new positions"
-        )
+        return _wrong_mask(given[MASK].shape, old, new)
     return ""
+
+
+def check_mask(carried: Carried, old: int, interface: Interface, given: Mapping[str, Any]) -> None:
+    """Raise `ArgumentError` if a decoder's mask is declared to be as long as its cache, and is shorter.
+
+    A model that takes its length from the mask would run, and write the new positions over old ones.
+    """
+    if (axis := carried.growing_axis) is None or MASK not in given or not carried.input.startswith(PAST):
+        return
+    length_name = (interface.outputs[carried.output].shape or ())[axis : axis + 1]
+    if length_name and length_name != ("?",) and length_name == (interface.inputs[MASK].shape or ())[1:]:
+        tokens = tokens_shape(_shapes_of(given))
+        if tokens and given[MASK].shape[1] < old + tokens[1]:
+            raise ArgumentError(_wrong_mask(given[MASK].shape, old, tokens[1]))
+
+
+def _wrong_mask(shape: tuple[int, ...], old: int, new: int) -> str:
+    return (
+        f"{MASK} has the shape {[*shape]}; give it a column for each of the {old} old and {new} new positions"
+    )

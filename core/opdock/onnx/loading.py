@@ -14,6 +14,7 @@ from opdock.kernels.binaries.files import FilePath
 from opdock.onnx.entry_points import main_entry
 from opdock.onnx.reader.files import ModelSource, read
 from opdock.onnx.reader.graphs import Reader
+from opdock.onnx.reader.head_sizes import with_head_sizes
 from opdock.onnx.reader.types import declared_type, input_type
 from opdock.operators.operator import Operator
 from opdock.plugin import ArgumentError
@@ -74,6 +75,7 @@ def checked_operators(operators: Mapping[str, Operator] | None) -> Mapping[str, 
 def source_of(proto: onnx.ModelProto, reader: Reader) -> Source:
     """Return a model that has been read, as the compiler takes it. That keeps nothing of the message."""
     inputs = {item.name: input_type(item.name, item.type) for item in proto.graph.input}
+    inputs = with_head_sizes(inputs, proto.graph, reader.main)
     defaults = {name: value for name, value in reader.main.constants.items() if name in inputs}
     metadata = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
     return Source(
@@ -84,6 +86,7 @@ def source_of(proto: onnx.ModelProto, reader: Reader) -> Source:
         saved_inputs={name: to_host(value) for name, value in defaults.items() if SAVED_INPUTS in metadata},
         metadata=metadata,
         is_repeatable=all("seed" in node.attrs for node in reader.main.random_nodes()),
+        rounds_activations=any(node.rounds_activations for node in reader.main.nodes),
         mistaken_inputs={onnx.TensorProto: "convert it with onnx.numpy_helper.to_array"},
     )
 

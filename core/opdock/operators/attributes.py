@@ -56,6 +56,8 @@ class AttributeRules:
             name = str(first["loc"][0])
             given = f"is {attrs[name]!r}" if name in attrs else "is missing"
             rule = "there is no such attribute" if name not in self._parameters else first["msg"]
+            if first["type"] == "missing" and name in attrs:
+                rule = "it has too few items"
             raise ArgumentError(
                 f"attribute {name} of {self._op_type} {given}: {rule}. It takes: "
                 f"{', '.join(self._parameters) or 'none'}",

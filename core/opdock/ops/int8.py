@@ -1,7 +1,7 @@
 """Define the operators on tensors of bytes, of which each stands for `(byte - zero point) * scale`."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from opdock.operators.operator import operator
 from opdock.ops.products import Activation, convolved_shape, finished, product_shape, window_sums
 from opdock.ops.rules import BYTES, require_shape
 from opdock.ops.windows import Layout, Pads, Pair, Positive, Window, from_nhwc, to_nhwc
-from opdock.plugin import TensorSpec
+from opdock.plugin import TensorSpec, dtype_of
 
-OutputDtype = Literal["int32", "float32", "int8", "uint8"]
+OUTPUT_DTYPES = np.int32, np.float32, *BYTES
 MAX_DEPTH = 2**23
 """The most terms that a sum of products may have. Kernels reach a vector's columns by int32 offsets."""
 
@@ -37,7 +37,8 @@ def _output_spec(
     (a_name, a), (b_name, b), (_, a_zero), (_, b_zero), *_ = inputs.items()
     assert a
     assert b
-    dtype, scale, bias = np.dtype(attrs["output_dtype"]), inputs["scale"], inputs["bias"]
+    dtype, scale, bias = dtype_of(attrs["output_dtype"]), inputs["scale"], inputs["bias"]
+    _require("output_dtype", TensorSpec(shape, dtype), OUTPUT_DTYPES)
     _require(a_name, a, BYTES)
     _require(b_name, b, BYTES)
     _require(f"{a_name}_zero", a_zero, (a.dtype,), 1)
@@ -74,14 +75,14 @@ def _converted(
     sums: Array, scale: Array | None, bias: Array | None, residual: Array | None, **attrs: Any
 ) -> Any:
     """Turn exact sums into the output. Every step on floats is rounded to float32."""
-    dtype, wrapped = attrs["output_dtype"], sums.astype(np.int64).astype(np.int32)
+    dtype, wrapped = dtype_of(attrs["output_dtype"]), sums.astype(np.int64).astype(np.int32)
     if bias is not None and bias.dtype == np.int32:
         wrapped, bias = wrapped + bias, None
     if scale is None:
         return wrapped
     y = wrapped.astype(np.float32) * scale
     y = y if bias is None else y + bias
-    if dtype == "float32":
+    if dtype == np.float32:
         return finished(y.astype(np.float64), None, residual, attrs["activation"])
     if residual is not None:
         (gain, residual_gain), (zero, residual_zero) = attrs["addend_gains"], attrs["addend_zero_points"]
@@ -110,7 +111,7 @@ def matmul_int8(
     bias: Array | None = None,
     residual: Array | None = None,
     *,
-    output_dtype: OutputDtype = "int32",
+    output_dtype: Any = "int32",
     activation: Activation = "none",
     zero_point: int = 0,
     addend_gains: tuple[float, float] = (1.0, 1.0),
@@ -164,7 +165,7 @@ def conv2d_int8(
     dilations: Pair = (1, 1),
     groups: Positive = 1,
     layout: Layout = "NCHW",
-    output_dtype: OutputDtype = "int32",
+    output_dtype: Any = "int32",
     activation: Activation = "none",
     zero_point: int = 0,
     addend_gains: tuple[float, float] = (1.0, 1.0),

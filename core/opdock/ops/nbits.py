@@ -45,14 +45,18 @@ def _multiplied(
     require_shape("zero_points", zero_points, (columns, blocks))
     require_shape("bias", bias, (columns,))
     require_shape("residual", residual, shape)
+    if zero_points and zero_points.dtype != a.dtype:
+        raise ValueError(f"zero_points is {zero_points.dtype}; give them unpacked, as floats of a's dtype")
     if (dtype := common_dtype(FLOATS, a, scales, zero_points, bias, residual)) == np.float64:
         raise ValueError("the dtype must be float32, float16 or bfloat16; cast it first")
     return TensorSpec(shape, dtype)
 
 
-def unpacked(packed: Array, bits: int) -> Array:
+def bit_fields(packed: Array, bits: int) -> Array:
     """Return the numbers of so many bits that the bytes hold along the last axis, the lowest bits first."""
-    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+    fields = np.empty((*packed.shape, 8 // bits), np.uint8)
+    for place in range(8 // bits):
+        fields[..., place] = (packed >> place * bits) & (2**bits - 1)
     return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
@@ -80,14 +84,15 @@ def matmul_nbits(
 
     `b` is uint8[columns, blocks, bytes], with a byte's first weight lowest. A weight is its number
     less its block's zero point, times its block's scale. Those are floats of shape [columns, blocks], and a
-    zero point is by default `2 ** (bits - 1)`. The last block may reach past the end of `a`.
+    zero point is by default `2 ** (bits - 1)`. A block has a power of two of weights, from 16, and the last
+    one may reach past the end of `a`.
 
     With `quantize_a`, each block of `a` is first rounded to int8, with its largest size as 127. That is
     faster, and less accurate. A row with an infinity then gives NaN.
     """
     (columns, blocks, _), depth = b.shape, a.shape[-1]
     zeros = 2.0 ** (bits - 1) if zero_points is None else widened(zero_points)[..., None]
-    weights = (unpacked(b, bits) - zeros) * widened(scales)[..., None]
+    weights = (bit_fields(b, bits) - zeros) * widened(scales)[..., None]
     padded_depth = blocks * weights.shape[2]
     if quantize_a:
         padded = np.pad(a.astype(np.float32), [(0, 0)] * (a.ndim - 1) + [(0, padded_depth - depth)])

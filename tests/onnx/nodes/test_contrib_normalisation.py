@@ -59,3 +59,21 @@ def test_embedding_normalisation(draw, form):
         epsilon=draw(EPSILONS),
         mask_index_type=draw(st.sampled_from([None, 1])),
     )
+
+
+@node_test("com.microsoft.QEmbedLayerNormalization", dtypes=["int8", "uint8"])
+def test_quantised_embedding_normalisation(draw, form):
+    batch, length, hidden = draw(SIDES), draw(SIDES), draw(HIDDEN_SIZES)
+    random, limits = np.random.default_rng(draw(st.integers(0, 2**16))), np.iinfo(form.dtype)
+
+    def some_bytes(*shape):
+        return np.array(random.integers(limits.min, limits.max + 1, shape), form.dtype)
+
+    weights = [*(some_bytes(rows, hidden) for rows in (9, 4, 2)), some_bytes(hidden), some_bytes(hidden)]
+    scales = [np.array(random.uniform(0.005, 0.02), np.float32) for _ in weights]
+    zeros = [some_bytes() for _ in weights]
+    tokens, segments, mask = (random.integers(0, bound, (batch, length), np.int32) for bound in (9, 2, 2))
+    if draw(st.booleans()):
+        segments = weights[2] = scales[2] = zeros[2] = None
+    mask = draw(st.sampled_from([None, mask]))
+    return form.node(tokens, segments, *weights, mask, *scales, *zeros, outputs=2, epsilon=draw(EPSILONS))

@@ -134,3 +134,12 @@ def test_weights_and_attributes_must_fit_each_other(message):
 @pytest.mark.parametrize("message", MISFITTING_INPUTS)
 def test_inputs_must_fit_the_node(message):
     assert_refused(MISFITTING_INPUTS[message], od.ArgumentError, message)
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [node("nchwc.ReorderInput", IMAGE), node("QLinearGlobalAveragePool", *[IMAGE] * 4, channels_last=1)],
+)
+def test_a_model_for_one_processors_layout_is_told_the_level_to_save_at(refused):
+    with pytest.raises(od.UnsupportedError, match="save the model at the level ORT_ENABLE_EXTENDED"):
+        run(refused)

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from onnx import helper
+from onnx import TensorProto, helper
 
 import opdock as od
 import opdock.onnx
@@ -43,7 +43,7 @@ def test_one_node(draw, form):
     if draw(st.booleans()):
         angles = random.uniform(0, 6, (20, draw(st.sampled_from([8, depth // 2]))))
         tables = [np.cos(angles).astype(form.dtype), np.sin(angles).astype(form.dtype)]
-        tables += [random.integers(0, 20, (batch, new))] * (old > 0 and draw(st.booleans()))
+        tables += [random.integers(0, 16, (batch, new + draw(FLAGS.map(bool))))] * draw(st.booleans())
         attrs |= {"do_rotary": 1, "rotary_interleaved": draw(FLAGS)}
     attrs |= {
         "scale": draw(st.sampled_from([None, 0.0, 0.4])),
@@ -79,6 +79,9 @@ def decoder(window=-1):
     weights = {"w": graphs.normal(WIDTH, 2 * WIDTH) / 8, "table": graphs.normal(50, WIDTH)}
     model = graphs.model_from(text, ones=[1], one=1, cos=np.cos(angles), sin=np.sin(angles), **weights)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    for n in range(LAYERS):
+        result = helper.make_tensor_value_info(f"x{n + 1}", TensorProto.FLOAT, ["batch", "new", WIDTH])
+        model.graph.value_info.append(result)
     return model
 
 
@@ -135,7 +138,28 @@ def test_a_mask_that_does_not_fit_the_cache_is_refused_and_loses_nothing():
         session = opdock.onnx.load(decoder(), device).session(capacity=20)
         session.run(prompt)
         wanted = copy.copy(session).run(token)["y"]
-        for mask in (np.ones((1, 9), np.int64), np.zeros((1, 6), np.int64)):
-            with pytest.raises(od.ArgumentError, match="attention mask"):
-                session.run(token | {"attention_mask": mask})
+        for mask in ([1] * 9, [0] * 6, [1], [1] * 5):
+            with pytest.raises(od.ArgumentError, match=r"attention[ _]mask"):
+                session.run(token | {"attention_mask": [mask]})
         assert_close(session.run(token)["y"], wanted, 0)
+
+
+def test_an_open_head_size_need_not_be_given(real):
+    model = opdock.onnx.load(decoder(), real)
+    inputs = model.seeded_inputs(dims={"past": 3, "new": 1})
+    assert inputs["past_key_values.0.key"].shape == (1, 2, 3, 16)
+    assert_close(model.run(inputs)["y"], graphs.oracle(decoder())(inputs)["y"], 1e-5)
+
+
+@pytest.mark.slow
+def test_a_compiled_session_needs_no_more_kernels_for_a_padded_batch():
+    with od.open("numba_fast", fallback="error") as device:
+        model = opdock.onnx.load(decoder(), device)
+        session = model.session(capacity=12)
+        session.compile({"batch": (1, 3), "new": (1, 5)})
+        compiled = len(model.binaries)
+        for padding in [0], [0, 2], [3, 0, 1]:
+            session.reset()
+            for inputs in steps([5, 1, 2, 1], padding):
+                session.run(inputs)
+        assert len(model.binaries) == compiled

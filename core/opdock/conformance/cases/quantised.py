@@ -13,7 +13,7 @@ from opdock.conformance.cases.products import drawn_image
 from opdock.library.dtypes import BYTES, VECTOR_DTYPES
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
-from opdock.ops.nbits import unpacked
+from opdock.ops.nbits import bit_fields
 
 
 def _bytes(random: np.random.Generator, shape: Shape, dtype: Any, kind: str = "any") -> Array:
@@ -99,7 +99,7 @@ def _matmul_nbits(op: Operator, d: Drawer) -> Case:
         for x in ((columns,), (*a.shape[:-1], columns))
     )
     # A kernel may take the zero point off a block's sum, so each term counts with the size of both.
-    bounds = (unpacked(b, bits) + 2.0**bits) * sizes_of(scales)[..., None]
+    bounds = (bit_fields(b, bits) + 2.0**bits) * sizes_of(scales)[..., None]
     magnitude = sizes_of(a) @ bounds.reshape(columns, blocks * block_size)[:, :depth].T
     magnitude += sum(sizes_of(x) for x in (bias, residual) if x is not None)
     attrs = {

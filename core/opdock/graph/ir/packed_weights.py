@@ -3,11 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opdock.graph.ir.mapped_files import MappedArray
 from opdock.graph.ir.own_operators import graph_operator
 from opdock.operators.definition import Array
+from opdock.ops.nbits import bit_fields
 from opdock.plugin import TensorSpec
 
 
@@ -32,10 +31,7 @@ WeightData = Array | MappedArray | PackedArray
 
 def unpacked(data: Array, *, bits: int, shape: tuple[int, ...], dtype: Any) -> Array:
     """Return the elements of a `PackedArray`, each in a byte of its own, which is how NumPy holds them."""
-    codes = np.empty((data.size, 8 // bits), np.uint8)
-    for place in range(8 // bits):
-        codes[:, place] = (data >> place * bits) & (2**bits - 1)
-    elements: Array = codes.reshape(-1)[: math.prod(shape)].view(dtype)
+    elements: Array = bit_fields(data, bits)[: math.prod(shape)].view(dtype)
     return elements.reshape(shape)
 
 

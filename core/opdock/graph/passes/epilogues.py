@@ -1,8 +1,6 @@
 """Fold what follows a product into it: a channel's scale and shift, a bias, a residual, an activation."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +8,16 @@ from opdock import ops
 from opdock.graph.ir.building import apply, like
 from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.nodes import Graph, Value
-from opdock.graph.passes.rewriting import Rule, Uses, altered, either_way, rewritten, vector_along
+from opdock.graph.passes.rewriting import (
+    Rule,
+    Uses,
+    altered,
+    either_way,
+    named_inputs,
+    rewritten,
+    vector_along,
+    with_inputs,
+)
 from opdock.graph.passes.target import Target
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
@@ -35,16 +42,6 @@ def fuse_epilogues(graph: Graph, target: Target) -> Graph:
     }
     with np.errstate(all="ignore"):  # folded constants may not be finite, which the rules check for
         return rewritten(graph, rules, target)
-
-
-def named_inputs(value: Value) -> dict[str, Any]:
-    """Return the inputs of a value's node by their names, with None for an absent one."""
-    return dict(zip(value.op._definition.input_names, value.inputs, strict=True))
-
-
-def with_inputs(value: Value, changes: Mapping[str, Value | None], **attrs: Any) -> Value:
-    """Return the same operator with the inputs of these names, and some attributes, changed."""
-    return altered(value, *{**named_inputs(value), **changes}.values(), **attrs)
 
 
 def column_axis(product: Value) -> int:

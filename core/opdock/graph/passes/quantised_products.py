@@ -11,10 +11,21 @@ from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.ir.own_operators import view
 from opdock.graph.ir.quantisation import dequantize, flat, needed_zero_point, pack_columns
-from opdock.graph.passes.epilogues import INT8_PRODUCTS, column_axis, named_inputs, with_inputs
-from opdock.graph.passes.rewriting import Rule, Uses, altered, either_way, rewritten, scalar, vector_along
+from opdock.graph.passes.epilogues import INT8_PRODUCTS, column_axis
+from opdock.graph.passes.rewriting import (
+    Rule,
+    Uses,
+    altered,
+    either_way,
+    named_inputs,
+    rewritten,
+    scalar,
+    vector_along,
+    with_inputs,
+)
 from opdock.graph.passes.target import Target
 from opdock.operators.operator import Operator
+from opdock.ops.int8 import MAX_DEPTH
 from opdock.ops.nbits import BLOCK_SIZES
 from opdock.ops.rules import BYTES
 
@@ -79,7 +90,9 @@ def quantise_activations_for_speed(graph: Graph, target: Target) -> Graph:
     """In the mode that prefers speed, let each product with weights of a few bits round its rows to int8."""
 
     def quantising(value: Value, uses: Uses) -> Value | None:
-        return None if value.attrs["quantize_a"] else altered(value, *value.inputs, quantize_a=True)
+        # A model that quantises its activations has chosen how, and rounding them again would spoil that.
+        is_rounded = value.attrs["quantize_a"] or as_quantised(value.inputs[0])
+        return None if is_rounded else altered(value, *value.inputs, quantize_a=True)
 
     return rewritten(graph, {ops.matmul_nbits: [quantising]}, target) if target.prefers_speed else graph
 
@@ -126,8 +139,10 @@ def _product_with_few_bits(value: Value, uses: Uses) -> Value | None:
     block_size = math.gcd(b.block_size, BLOCK_SIZES[-1]) if is_blocked else USUAL_BLOCK_SIZE
     if b.integers.dtype not in BYTES or b.scale.dtype != a.dtype or block_size not in BLOCK_SIZES:
         return None
-    if not is_blocked and not b.has_bytes(1):
+    if depth > MAX_DEPTH or not (is_blocked or b.has_bytes(1)):
         return None
+    # Zeros fill up the last block, so one that is longer than the columns would only waste memory.
+    block_size = next(size for size in BLOCK_SIZES if size >= min(depth, block_size))
 
     def by_column_and_block(parameter: Value) -> Value:
         rows = parameter if is_blocked else apply(ops.expand, flat(parameter), shape=(1, columns))

@@ -11,7 +11,7 @@ from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.nodes import Graph, Node, Value, name_after
 from opdock.graph.ir.own_operators import view
 from opdock.graph.ir.quantisation import dequantize, quantize, spelt_out
-from opdock.graph.passes.epilogues import INT8_PRODUCTS, named_inputs, with_inputs
+from opdock.graph.passes.epilogues import INT8_PRODUCTS
 from opdock.graph.passes.overrides import protect_overrides
 from opdock.graph.passes.quantised_products import as_quantised
 from opdock.graph.passes.rewriting import (
@@ -19,8 +19,10 @@ from opdock.graph.passes.rewriting import (
     Uses,
     altered,
     either_way,
+    named_inputs,
     rewritten,
     scalar,
+    with_inputs,
     with_inputs_replaced,
 )
 from opdock.graph.passes.target import Target
@@ -78,7 +80,7 @@ def make_activations_unsigned(graph: Graph, target: Target) -> Graph:
     for old in graph.computed:
         inputs = [replaced.get(x, x) for x in old.inputs]
         if old in shifted or old.inputs[0] in shifted:
-            shape = old.inputs[2].shape if old.inputs[2] else ()
+            shape = old.inputs[1].shape if old.op in (quantize, dequantize) else ()
             inputs[2] = constant(np.full(shape, _zero_point_of(old) + 128), np.uint8)
             replaced[old] = altered(old, *inputs, **({"dtype": np.uint8} if old in shifted else {}))
             name_after(old.node.origin if old.node else None, [replaced[old]])
@@ -113,7 +115,7 @@ def spell_out_quantisation(graph: Graph, target: Target) -> Graph:
 
 
 def _rows_of_quantised_table(value: Value, uses: Uses) -> Value | None:
-    """Gather from a constant before it is dequantised, so that it stays small."""
+    """Gather from a table before it is dequantised, so that only the rows taken become floats."""
     table, indices = value.inputs
     if table.op is not dequantize or table.inputs[1].spec.size != 1:
         return None
@@ -135,9 +137,10 @@ def _as_bytes(x: Value, grid: _Grid, uses: Uses, target: Target, moves_left: int
         return altered(x, *parts)
     if x.op not in _MOVES:
         return _sum_as_bytes(x, grid, uses)
-    has_kernel = x.op is view or target.has_kernel(x.op, grid.dtype, x.attrs)
+    # A pool of a backend's own that states no dtypes was written for floats.
+    can_move = target.is_served_by_library if x.op is ops.max_pool2d else target.has_kernel
     if (
-        not has_kernel
+        not (x.op is view or can_move(x.op, grid.dtype, x.attrs))
         or not moves_left
         or not (moved := _as_bytes(x.inputs[0], grid, uses, target, moves_left - 1))
     ):

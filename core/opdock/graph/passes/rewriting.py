@@ -90,6 +90,16 @@ def altered(value: Value, *inputs: Value | None, **attrs: Any) -> Value:
     return apply(value.op, *inputs, **{**value.attrs, **attrs})
 
 
+def named_inputs(value: Value) -> dict[str, Any]:
+    """Return the inputs of a value's node by their names, with None for an absent one."""
+    return dict(zip(value.op._definition.input_names, value.inputs, strict=True))
+
+
+def with_inputs(value: Value, changes: Mapping[str, Value | None], **attrs: Any) -> Value:
+    """Return the same operator with the inputs of these names, and some attributes, changed."""
+    return altered(value, *{**named_inputs(value), **changes}.values(), **attrs)
+
+
 def either_way(value: Value, op: Operator) -> list[tuple[Value, Value]]:
     """Return a commutative operator's two inputs in both orders, or nothing if another made the value."""
     return [value.inputs, value.inputs[::-1]] if value.op is op else []

@@ -47,8 +47,8 @@ class Rebinder:
         pairs = enumerate(zip(chain.pieces, self._last_pieces, strict=False))
         changed = {number for number, (piece, last) in pairs if piece is not last}
         slots, pieces = self._changing or (set(), set())
-        if {*run_bindings} != slots or (changed and changed != pieces):
-            self._divide(chain, {*run_bindings}, changed)
+        if {*run_bindings} != slots or not changed <= pieces:
+            self._divide(chain, {*run_bindings}, changed | pieces)
         self._last_pieces = chain.pieces
         table = self._table.copy()
         for position, slot in self._open_entries:

@@ -53,7 +53,7 @@ class Strip(NamedTuple):
 
 def output_of(call: OpCall) -> Output:
     """Return what the sums of a call become."""
-    return {"int32": Output.SUMS, "float32": Output.FLOATS}.get(call.attrs["output_dtype"], Output.BYTES)
+    return {"int32": Output.SUMS, "float32": Output.FLOATS}.get(call.outputs[0].dtype.name, Output.BYTES)
 
 
 def epilogue_arguments(
@@ -70,7 +70,7 @@ def _settings(call: OpCall) -> tuple[int, ...]:
     attrs, activation = call.attrs, ACTIVATIONS.index(call.attrs["activation"])
     if output_of(call) is not Output.BYTES:
         return (activation,)
-    limits, zero = np.iinfo(attrs["output_dtype"]), attrs["zero_point"]
+    limits, zero = np.iinfo(call.outputs[0].dtype.name), attrs["zero_point"]
     product_zero, residual_zero = attrs["addend_zero_points"]
     steps = 0 if activation == RELU else limits.min - zero, limits.max - zero
     with np.errstate(over="ignore"):

@@ -28,8 +28,10 @@ from opdock.library.quantised.epilogue import (
 from opdock.library.strides import ceil_div, offset_of
 from opdock.plugin import Implementation, OpCall, Operand, Tiling
 
-DEPTHWISE, PAD = 10, 111
-"""A depthwise kernel's tiling key is the first plus its `Output`. The second is that of `pad_bytes`."""
+DEPTHWISE = 10
+"""The tiling key of a depthwise kernel is this plus its `Output`."""
+PAD = 111
+"""The tiling key of `pad_bytes`."""
 COLUMNS_PER_UNIT = 256
 """A unit of work has this many columns, so that finding where its rows start takes little of its time."""
 

@@ -12,6 +12,8 @@ MASKED = 1e30
 """Models hide elements behind numbers beyond this, which say nothing of the scale of the rest."""
 _TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 1e-2}
 _NARROW_TOLERANCE = 5e-2
+ROUNDED_TOLERANCE = 1e-2
+"""Floats that are computed from activations rounded to 8 bits may differ by about one step of those."""
 
 
 def error_between(wanted: Any, got: Any) -> float:
@@ -55,3 +57,8 @@ def tolerance_for(value: Any, chosen: float | None) -> float:
     if "float" not in name and "complex" not in name:
         return 0.0
     return _TOLERANCES.get(name, _NARROW_TOLERANCE) if chosen is None else chosen
+
+
+def one_step_of(integers: Array) -> float:
+    """Return the error, as `error_between` gives it, of integers that differ from these by 1."""
+    return 1 / float(np.abs(integers.astype(np.float64)).max(initial=1))

@@ -1,8 +1,9 @@
 """Find the first node of a model on which two devices disagree."""
 
 import bisect
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from opdock.graph.running.executor import Executor
 from opdock.graph.running.values import RunValue, to_host
 from opdock.graph.signature import seeded
 from opdock.kernels.binaries.files import FilePath, checked_path, write_whole
-from opdock.onnx.compare.agreement import error_between, tolerance_for
+from opdock.onnx.compare.agreement import ROUNDED_TOLERANCE, error_between, one_step_of, tolerance_for
 from opdock.onnx.compare.excerpts import excerpt
 from opdock.onnx.entry_points import GraphEntry
 from opdock.onnx.loading import checked_operators, source_of
@@ -28,6 +29,7 @@ from opdock.plugin import ArgumentError, Error
 from opdock.runtime.device import Device
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Loader
+from opdock.runtime.memory.conversion import number_kind
 
 Values = dict[str, RunValue]
 
@@ -124,31 +126,53 @@ class _Search:
         }
 
     def node_by_node(self, given: Values) -> _Found | None:
-        known = dict(given)
-        for position, node in enumerate(self._graph.nodes):
-            span = self._span(position, position + 1)
-            values = {name: known[name] for name in node.reads if name in known}
-            known |= (wanted := self.run(0, span, values))
-            if found := self._difference(span, values, wanted):
+        for start, stop, values, wanted in self._stretches(range(1, len(self._graph.nodes) + 1), given):
+            if found := self._difference(self._span(start, stop), values, wanted):
                 return found
-            for name in values:
-                if self._graph.last_uses[name] == position:
-                    del known[name]
         return None
 
     def in_the_whole(self, given: Values) -> _Found | None:
-        """Narrow a difference of the whole model down to a few nodes, which may be fused."""
+        """Find a difference that only several nodes show together, as they do if they are fused.
+
+        The model is cut after each node that quantises, since later ones would spread a flipped tie.
+        """
+        if any(self._graph.random_nodes()):
+            return None
+        count = len(self._graph.nodes)
+        stops = [
+            stop for stop, node in enumerate(self._graph.nodes, 1) if node.rounds_activations or stop == count
+        ]
+        for start, stop, values, wanted in self._stretches(stops, given):
+            if self._difference(self._span(start, stop), values, wanted):
+                return self._narrowed(start, stop, values)
+        return None
+
+    def _stretches(self, stops: Sequence[int], given: Values) -> Iterator[tuple[int, int, Values, Values]]:
+        """Yield the bounds of the nodes up to each stop, with the first device's inputs and outputs."""
+        known = dict(given)
+        for start, stop in itertools.pairwise([0, *stops]):
+            span = self._span(start, stop)
+            values = {name: known[name] for node in span.nodes for name in node.reads if name in known}
+            known |= (wanted := self.run(0, span, values))
+            yield start, stop, values, wanted
+            for name in values:
+                if self._graph.last_uses[name] < stop:
+                    del known[name]
+
+    def _narrowed(self, first: int, end: int, given: Values) -> _Found | None:
+        """Return the few nodes within these bounds that still show the difference of them all."""
 
         def between(start: int, stop: int) -> _Found | None:
-            span, values = self._span(start, stop), given | self.run(0, self._span(0, start), given)
+            span, values = self._span(start, stop), given | self.run(0, self._span(first, start), given)
             return self._difference(span, values, self.run(0, span, values))
 
-        count = len(self._graph.nodes)
-        if any(self._graph.random_nodes()) or not between(0, count):
-            return None
-        stop = bisect.bisect_left(range(count), True, key=lambda stop: bool(between(0, stop)))
-        start = bisect.bisect_left(range(1, stop), True, key=lambda start: not between(start, stop))
-        return between(start, stop)
+        stop = first + bisect.bisect_left(
+            range(first, end), True, key=lambda stop: bool(between(first, stop))
+        )
+        starts = range(first + 1, stop)
+        return between(
+            first + bisect.bisect_left(starts, True, key=lambda start: not between(start, stop)), stop
+        )
 
     def _span(self, start: int, stop: int) -> Graph:
         nodes = self._graph.nodes[start:stop]
@@ -164,8 +188,18 @@ class _Search:
             return _Found(span, values, next(iter(span.outputs), ""), failure=failure)
         for name in span.outputs:
             reference = to_host(wanted[name])
-            allowed = tolerance_for(reference, self._tolerance)
+            allowed = self._allowed_error(span, name, reference)
             size = error_between(reference, to_host(got[name]))
             if size > allowed and not any(span.random_nodes()):
                 return _Found(span, values, name, size, allowed)
         return None
+
+    def _allowed_error(self, span: Graph, name: str, reference: Any) -> float:
+        """Return the tolerance of an output, which is wider if it rounds floats that may differ."""
+        last, has_earlier_nodes = span.nodes[-1], len(span.nodes) > 1
+        if last.rounds_activations and name in last.outputs:
+            if number_kind(reference.dtype) == "integer" and (has_earlier_nodes or last.is_contrib):
+                return one_step_of(reference)
+            if has_earlier_nodes and self._tolerance is None:
+                return tolerance_for(reference, ROUNDED_TOLERANCE)
+        return tolerance_for(reference, self._tolerance)

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from opdock import ops
 from opdock.graph.ir.building import apply, cast, from_sizes, indices_below, reshape, transposed, widen
 from opdock.graph.ir.nodes import Value
-from opdock.graph.sizes.dims import hint_of
 from opdock.onnx.reader.nodes import Node, Rule
 from opdock.ops.rules import NUMBERS, common_dtype
 
@@ -147,9 +146,8 @@ def _with_one_pair_contracted(
         return {label for label in a if label in b and uses[label] == 2}
 
     def cost(pair: tuple[int, int]) -> tuple[bool, int]:
-        # Any order gives the same result, so the traced sizes may decide it without becoming guards.
         a, b = ({*operands[index].labels} for index in pair)
-        return a.isdisjoint(b), math.prod(hint_of(sizes[label]) for label in (a | b) - summed_in(pair))
+        return a.isdisjoint(b), math.prod(sizes[label] for label in (a | b) - summed_in(pair))
 
     pair = min(itertools.combinations(range(min(len(operands), MAX_CANDIDATES)), 2), key=cost)
     product = _contracted(operands[pair[0]], operands[pair[1]], summed_in(pair), sizes)

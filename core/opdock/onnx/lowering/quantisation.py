@@ -10,6 +10,7 @@ from opdock.graph.ir.building import apply, call, cast, like
 from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.quantisation import dequantize, for_each_element, quantize
+from opdock.graph.sizes.dims import Dim
 from opdock.onnx.lowering.small_dtypes import decoded, encoded, is_small_dtype
 from opdock.onnx.reader.files import bit_width, numpy_dtype
 from opdock.onnx.reader.nodes import Node, Rule, malformed
@@ -55,9 +56,10 @@ def _placement(node: Node, x: Value, scale: Value, zero: Value | None) -> dict[s
     wanted = with_extent(x.shape, axis, -(-extent // block_size)) if block_size else (extent,)
     if scale.shape != wanted:
         blocks = f" with a block_size of {block_size}" if block_size else ""
-        raise malformed(
-            node, f"a scale or zero point has shape {list(scale.shape)}{blocks}; give [] or {list(wanted)}"
-        )
+        problem = f"a scale or zero point has shape {list(scale.shape)}{blocks}; give [] or {list(wanted)}"
+        # Where a size comes from the model's inputs, those may be at fault.
+        is_open = any(isinstance(size, Dim) for size in (*wanted, *scale.shape))
+        raise ValueError(problem) if is_open else malformed(node, problem)
     return {"axis": axis % x.rank, "block_size": block_size}
 
 

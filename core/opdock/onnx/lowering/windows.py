@@ -10,11 +10,12 @@ import numpy as np
 from opdock import ops
 from opdock.graph.ir.building import apply, cast, constant, indices_below, like, reshape, widen
 from opdock.graph.ir.nodes import Value
+from opdock.graph.ir.quantisation import dequantize, quantize
 from opdock.onnx.lowering.shapes import padded
 from opdock.onnx.reader.nodes import Node, Rule
 from opdock.onnx.reader.windows import full_extents, sliding_window, transposed_window
 from opdock.operators.operator import Operator
-from opdock.ops.rules import FLOATS, common_dtype
+from opdock.ops.rules import BYTES, FLOATS, common_dtype
 from opdock.ops.windows import Window
 
 
@@ -117,7 +118,13 @@ def _average_pool(node: Node, x: Value) -> Value:
 
 
 def _max_pool(node: Node, x: Value) -> Value:
-    return _pooled(ops.max_pool2d, x, sliding_window(node, x.shape[2:]))
+    window = sliding_window(node, x.shape[2:])
+    if x.dtype not in BYTES:
+        return _pooled(ops.max_pool2d, x, window)
+    # A pass takes these conversions away again, where the device pools bytes.
+    one = constant(1, np.float32)
+    largest = _pooled(ops.max_pool2d, apply(dequantize, x, one, dtype=one.dtype), window)
+    return apply(quantize, largest, one, dtype=x.dtype)
 
 
 def _lp_pool(node: Node, x: Value) -> Value:

@@ -13,6 +13,8 @@ from opdock.plugin import UnsupportedError
 from opdock.plugin.errors import ModelError
 
 OPTIONAL, UNSERVED, REPEATED = "?", "!", "*"
+PROCESSOR_LAYOUTS = "com.microsoft.nchwc.", "com.microsoft.Nhwc", "com.microsoft.QLinearConv"
+"""Op types that begin like these come from the highest level of ONNX Runtime's optimiser."""
 
 
 class Signature(NamedTuple):
@@ -109,6 +111,13 @@ _MICROSOFT = {
         _ATTENTION,
         {"do_rotary": 0, "past_present_share_buffer": 0},
     ),
+    "QEmbedLayerNormalization": Signature(
+        "input_ids segment_ids? word_embedding position_embedding segment_embedding? gamma beta mask? "
+        "word_scale position_scale segment_scale? gamma_scale beta_scale word_zero_point "
+        "position_zero_point segment_zero_point? gamma_zero_point beta_zero_point",
+        "output mask_index?",
+        optional={"epsilon": float},
+    ),
     "QGemm": Signature(
         "A a_scale a_zero_point B b_scale b_zero_point C? y_scale? y_zero_point?", optional=_GEMM
     ),
@@ -169,6 +178,8 @@ def check_contrib_node(node: Node) -> None:
                 f"{node} has {name}={value!r}, but that must be of type {types[name].__name__}; {REDO}"
             )
         if name not in types and not _is_equal(value, signature.only_default.get(name, math.nan)):
+            if name == "channels_last":
+                raise for_one_processor(f"{node} has the attribute {name}={value!r}")
             raise unserved(node, f"the attribute {name}={value!r}")
 
 
@@ -177,6 +188,14 @@ def unserved(node: Node, what: str) -> UnsupportedError:
     return UnsupportedError(
         f"{node} has {what}, which opdock does not serve; export the model without it, or serve the node "
         f"with an operator of your own, as in load(operators={{{node.qualified_type!r}: yours}})"
+    )
+
+
+def for_one_processor(found: str) -> UnsupportedError:
+    """Return the error for a model that was saved at the highest level of ONNX Runtime's optimiser."""
+    return UnsupportedError(
+        f"{found}, which ONNX Runtime's optimiser writes for one processor's layout; "
+        "save the model at the level ORT_ENABLE_EXTENDED, or load the original"
     )
 
 

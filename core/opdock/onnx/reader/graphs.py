@@ -13,7 +13,7 @@ import onnx
 from opdock.graph.ir.building import weights
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.packed_weights import WeightData
-from opdock.onnx.reader.contrib import SIGNATURES, check_contrib_node
+from opdock.onnx.reader.contrib import PROCESSOR_LAYOUTS, SIGNATURES, check_contrib_node, for_one_processor
 from opdock.onnx.reader.files import (
     REDO,
     MappedFiles,
@@ -54,6 +54,8 @@ class Reader:
         _refuse_misspelt_keys(self._operators.keys(), self._op_types)
         if self._unknown:
             listed = ", ".join(f"{name!r} ({count}x)" for name, count in self._unknown.most_common(10))
+            if any(name.startswith(PROCESSOR_LAYOUTS) for name in self._unknown):
+                raise for_one_processor(f"the model uses {listed}")
             raise UnsupportedError(
                 f"the model uses operators that neither its opsets of ONNX nor you define: {listed}; "
                 "export the model without them, or make each with od.operator under an op type of your own "

@@ -14,12 +14,12 @@ from opdock.library.access import DIRECT
 from opdock.library.launches import block_count, nothing
 from opdock.library.quantised import nbits_products as portable
 from opdock.library.strides import ceil_div
+from opdock.ops.nbits import BITS
 from opdock.plugin import ND, Format, Implementation, Operand
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned import gemm, nbits_gemm
 from opdock_numba_fast.tuned.matrices import as_stored
 
-BITS = 2, 4, 8
 TILE_ROWS = 4
 MAX_ROW_LENGTH = 2**16
 """A longer row of floats is not copied to local memory, and takes the kernel for several rows."""

@@ -10,13 +10,12 @@ import math
 import numpy as np
 
 from opdock import ops
-from opdock.graph.ir.building import apply, cast, from_sizes, indices_below, like, reshape, transposed
+from opdock.graph.ir.building import apply, cast, from_sizes, indices_below, like, reshape
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.shape_arithmetic import MAX_ELEMENTS
 from opdock.onnx.lowering.shapes import padded
+from opdock.onnx.lowering.transformers import merge_heads, swap_heads_and_rows
 from opdock.onnx.reader.nodes import Node, Rule, malformed, numbers
-
-SWAP_HEADS_AND_ROWS = 0, 2, 1, 3
 
 
 def _by_heads(node: Node, query: Value, key: Value | None, value: Value | None) -> list[Value]:
@@ -50,13 +49,14 @@ def _ragged_starts(last_positions: Value, new: int, old: int, total: int) -> Val
     # The numbers in a longer vector would each need a graph of their own.
     if last_positions.spec.size <= MAX_ELEMENTS:
         lengths = [last + 1 for last in numbers(last_positions)]
-        if total == old + new and all(length == total for length in lengths):
-            return None
         if not all(new <= length <= min(total, old + new) for length in lengths):
             raise ValueError(
                 f"its sequences have the lengths {[*map(int, lengths)]}; give each one from {new} "
                 f"to {min(total, old + new)}, by an attention mask that is 1 for each valid position"
             )
+        # This is one comparison, so that one graph serves whichever sequences are short.
+        if sum(lengths) == len(lengths) * (old + new):
+            return None
     lasts = reshape(cast(last_positions, np.int64), (last_positions.spec.size, 1))
     starts = apply(ops.sub, lasts, from_sizes([new - 1], ()))
     latest = from_sizes([min(total - new, old)], ())
@@ -64,6 +64,16 @@ def _ragged_starts(last_positions: Value, new: int, old: int, total: int) -> Val
         ops.equal, starts, apply(ops.minimum, apply(ops.maximum, starts, like(starts, 0)), latest)
     )
     return apply(ops.where, is_valid, starts, like(starts, -(2**40)))  # a gather then refuses a bad length
+
+
+def _given_positions(given: Value, batch: int, new: int, is_prompt: bool) -> Value:
+    """Read `position_ids` as ONNX Runtime does, for which a prompt's positions count up from the first."""
+    if given.rank != 2 or given.shape[0] != batch or given.shape[1] < new:
+        raise ValueError(f"its position_ids is {given.spec}; give the shape {[batch, new]}")
+    rows, columns = (1, 1) if is_prompt else (batch, new)
+    read = apply(ops.slice, reshape(given, [given.spec.size]), starts=[0], stops=[rows * columns], axes=[0])
+    read = reshape(read, (rows, columns))
+    return apply(ops.add, read, indices_below(new)) if is_prompt else read
 
 
 def _rotated(node: Node, x: Value, cos: Value, sin: Value, positions: Value) -> Value:
@@ -135,21 +145,21 @@ def _group_query_attention(
             raise malformed(
                 node, "it has do_rotary; give it a cos_cache and a sin_cache of shape [positions, pairs]"
             )
-        q, k = (_rotated(node, x, cos, sin, given_positions or positions) for x in (q, k))
-    q, k, v = (transposed(x, SWAP_HEADS_AND_ROWS) for x in (q, k, v))
+        turns = _given_positions(given_positions, batch, new, is_prompt) if given_positions else positions
+        q, k = (_rotated(node, x, cos, sin, turns) for x in (q, k))
+    q, k, v = map(swap_heads_and_rows, (q, k, v))
 
     def present(past: Value | None, rows: Value) -> Value:
         if past and starts:
             return _written_at(past, rows, starts, max(total, old))
-        # A model may leave the head size open, so that an empty cache does not have it.
-        if not past or (is_prompt and (old or past.shape[3] != rows.shape[3])):
+        if not past or (is_prompt and old):
             return padded(rows, [0] * 4, [0, 0, max(old - new, 0), 0])
         return apply(ops.concat, past, rows, axis=2)
 
     k, v, window = present(past_key, k), present(past_value, v), node.attrs.get("local_window_size", -1)
     mask = _mask(positions, k.shape[2], window, q) if starts or 0 <= window < total else None
     y = apply(ops.attention, q, k, v, mask, scale=node.attrs.get("scale") or None, causal=True, offset=first)
-    return [reshape(transposed(y, SWAP_HEADS_AND_ROWS), (batch, new, y.shape[1] * y.shape[3])), k, v]
+    return [merge_heads(y), k, v]
 
 
 RULES: dict[str, Rule] = {"GroupQueryAttention": _group_query_attention}

@@ -10,13 +10,10 @@ from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.quantisation import for_each_element, pack_columns
 from opdock.onnx.lowering.quantisation import check_zero_point, checked_scale
 from opdock.onnx.lowering.small_dtypes import decoded
-from opdock.onnx.reader.nodes import Node, Rule, malformed
+from opdock.onnx.reader.nodes import INT8_ACCURACY_LEVEL, Node, Rule, malformed
 from opdock.ops.nbits import BITS, BLOCK_SIZES
 from opdock.ops.rules import with_extent
 from opdock.plugin import UnsupportedError, kind_of
-
-INT8_ACCURACY = 4
-"""At this accuracy level, activations are rounded to int8. The lower ones allow float32."""
 
 
 def _bits_and_block_size(node: Node) -> tuple[int, int]:
@@ -63,8 +60,8 @@ def _matmul(
     bias: Value | None = None,
 ) -> Value:
     (bits, block_size), depth, columns = _bits_and_block_size(node), node.attrs["K"], node.attrs["N"]
-    if not 0 <= (level := node.attrs.get("accuracy_level", 0)) <= INT8_ACCURACY:
-        raise malformed(node, f"its accuracy_level is {level}; give one from 0 to {INT8_ACCURACY}")
+    if not 0 <= (level := node.attrs.get("accuracy_level", 0)) <= INT8_ACCURACY_LEVEL:
+        raise malformed(node, f"its accuracy_level is {level}; give one from 0 to {INT8_ACCURACY_LEVEL}")
     if b.dtype != np.uint8 or scales.dtype != a.dtype:
         raise malformed(
             node, f"its B is {b.dtype} and its scales are {scales.dtype}; give uint8 and A's {a.dtype}"
@@ -84,7 +81,7 @@ def _matmul(
         )
     bias = bias and _shaped(node, "bias", bias, columns)
     return apply(
-        ops.matmul_nbits, a, b, scales, zero_points, bias, bits=bits, quantize_a=level == INT8_ACCURACY
+        ops.matmul_nbits, a, b, scales, zero_points, bias, bits=bits, quantize_a=level == INT8_ACCURACY_LEVEL
     )
 
 

@@ -1,6 +1,7 @@
 """Rules for ONNX Runtime's normalisations, most of which first add up a residual or some embeddings."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from opdock.onnx.lowering.contrib.operands import (
     check_weights,
     widen_unless_product,
 )
+from opdock.onnx.lowering.contrib.qlinear import dequantised_whole
 from opdock.onnx.lowering.normalisation import layer_norm, rms_norm
 from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.operators.operator import Operator
@@ -105,6 +107,18 @@ def _embedding_norm(
     return [normalised, _lengths(mask, tokens.shape[0]), cast(total, gamma.dtype)]
 
 
+def _quantised_embedding_norm(node: Node, tokens: Value, segments: Value | None, *others: Any) -> list[Value]:
+    """Do the same with the three tables, gamma and beta as bytes. Their scales and zero points come last."""
+    given, mask, scales, zeros = others[:5], others[5], others[6:11], others[11:]
+    if given[2] and not scales[2]:
+        raise malformed(node, "it has a segment_embedding; give that a scale")
+    weights: list[Any] = [
+        each and dequantised_whole(node, each, scale, zero)
+        for each, scale, zero in zip(given, scales, zeros, strict=True)
+    ]
+    return _embedding_norm(node, tokens, segments, *[*weights, mask])[:2]
+
+
 def _lengths(mask: Value | None, batch: int) -> Value:
     """Return the number of ones in each row of a mask, or zeros if there is no mask."""
     if not mask:
@@ -116,6 +130,7 @@ def _lengths(mask: Value | None, batch: int) -> Value:
 RULES: dict[str, Rule] = {
     "EmbedLayerNormalization": _embedding_norm,
     "LayerNormalization": layer_norm,
+    "QEmbedLayerNormalization": _quantised_embedding_norm,
     "SimplifiedLayerNormalization": rms_norm,
     "SkipLayerNormalization": partial(_skip_norm, ops.layer_norm),
     "SkipSimplifiedLayerNormalization": _skip_rms_norm,

@@ -25,7 +25,7 @@ from opdock.operators.operator import Operator
 from opdock.ops.rules import broadcast
 
 
-def _floats(node: Node, x: Value, scale: Value, zero: Value | None) -> Value:
+def dequantised_whole(node: Node, x: Value, scale: Value, zero: Value | None) -> Value:
     """Dequantise an input that has one scale and one zero point."""
     return dequantised(replace(node, attrs={}), x, one_element(node, "scale", scale), zero)
 
@@ -46,7 +46,7 @@ def _unary(compute: Callable[[Node, Value], Any]) -> Rule:
         y_scale: Value,
         y_zero: Value | None = None,
     ) -> Value:
-        return _bytes(node, compute(node, _floats(node, x, x_scale, x_zero)), y_scale, y_zero, x)
+        return _bytes(node, compute(node, dequantised_whole(node, x, x_scale, x_zero)), y_scale, y_zero, x)
 
     return rule
 
@@ -54,7 +54,13 @@ def _unary(compute: Callable[[Node, Value], Any]) -> Rule:
 def _binary(op: Operator, node: Node, *inputs: Value) -> Value:
     first, second, (scale, zero, *_) = inputs[:3], inputs[3:6], (*inputs[6:], None)
     assert scale
-    return _bytes(node, apply(op, _floats(node, *first), _floats(node, *second)), scale, zero, first[0])
+    return _bytes(
+        node,
+        apply(op, dequantised_whole(node, *first), dequantised_whole(node, *second)),
+        scale,
+        zero,
+        first[0],
+    )
 
 
 def _softmax(node: Node, x: Value) -> Value:
@@ -67,12 +73,14 @@ def _softmax(node: Node, x: Value) -> Value:
 def _concat(node: Node, scale: Value, zero: Value, *inputs: Value) -> Value:
     if not inputs or len(inputs) % 3:
         raise malformed(node, f"it has {len(inputs)} inputs after the first two; give three for each part")
-    parts = (_floats(node, *inputs[first : first + 3]) for first in range(0, len(inputs), 3))
+    parts = (dequantised_whole(node, *inputs[first : first + 3]) for first in range(0, len(inputs), 3))
     return _bytes(node, apply(ops.concat, *parts, axis=node.attrs["axis"]), scale, zero, zero)
 
 
 def _where(node: Node, condition: Value, *inputs: Value) -> Value:
-    chosen = apply(ops.where, condition, _floats(node, *inputs[:3]), _floats(node, *inputs[3:6]))
+    chosen = apply(
+        ops.where, condition, dequantised_whole(node, *inputs[:3]), dequantised_whole(node, *inputs[3:6])
+    )
     return _bytes(node, chosen, inputs[6], inputs[7], inputs[7])
 
 
