@@ -50,6 +50,8 @@ NEAR_MISSES = {
     "a scale that adds an axis": f"{SUMS} y = Mul(f, ws_cube)",
     "a bias before the scale": f"{SUMS} g = Add(f, floats) y = Mul(g, ws)",
     "a ReLU before a negative scale": f"{SUMS} g = Relu(f) y = Mul(g, negative)",
+    "a Gemm's own bias before the scale": """a = DequantizeLinear(x, one, z)  b = DequantizeLinear(w, one)
+        p = Gemm(a, b, floats)  y = Mul(p, half)""",
     "two scales": f"{SUMS} g = Mul(f, ws) y = Mul(g, half)",
 }
 
@@ -74,6 +76,20 @@ def test_a_sum_that_would_leave_int32_stays_in_floats(real):
     body = "a = DequantizeLinear(x, one)  b = DequantizeLinear(w, ws)  y = MatMul(a, b)"
     x, w = np.full((1, 2**17 + 2**10), 128, np.uint8), np.full((2**17 + 2**10, 1), -128, np.int8)
     assert_keeps_its_result(real, body, x, w=w)
+
+
+def test_a_convolution_that_would_leave_int32_stays_in_floats(real):
+    body = """image = Reshape(x, shape)  a = DequantizeLinear(image, one)
+        b = DequantizeLinear(w, ws)  y = Conv(a, b)"""
+    x, w = np.full((1, 2**17 + 2**10), 128, np.uint8), np.full((1, 2**17 + 2**10, 1, 1), -128, np.int8)
+    assert_keeps_its_result(real, body, x, w=w, shape=[1, -1, 1, 1])
+
+
+def test_signed_activations_that_are_an_output_stay_signed(real):
+    text = """(float[n] x) => (int8[n] q, float[n] y) {
+        q = QuantizeLinear(x, one, signed_z)  y = DequantizeLinear(q, one, signed_z) }"""
+    got = opdock.onnx.load(graphs.model_from(text, **CONSTANTS), real).run({"x": [-200.0, 5]})
+    assert_close(got["q"], np.int8([-128, 8]), 0)
 
 
 def test_the_mode_for_speed_does_not_round_quantised_activations_again():
