@@ -131,6 +131,36 @@ def test_any_chain_is_one_kernel_with_the_same_bits(backend, profile, largest, d
         assert ran == [FUSED]
 
 
+@pytest.mark.parametrize(
+    ("backend", "profile"),
+    [
+        ("checked_library", "vector_width=4"),
+        ("checked_library", "ascend_vector"),
+        pytest.param("numba_fast", "", marks=SLOW),
+        pytest.param("my_backend", "", marks=EXTRAS),
+    ],
+)
+@pytest.mark.parametrize("bounds", [(-128.5, 300.25), (-65536, 65536), (-1e30, 1e30)])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_short_integers_are_cast_within_a_chain_as_they_are_alone(
+    backend, profile, dtype, bounds, monkeypatch
+):
+    monkeypatch.setenv("OPDOCK_DEVICE_PROFILE", profile)
+    text = f"""({dtype}[n] q, float[n] gain) => ({dtype}[n] y) {{
+        a = Cast<to=1>(q)  b = Mul(a, gain)  c = Clip(b, low, high)
+        y = Cast<to={helper.np_dtype_to_tensor_dtype(np.dtype(dtype))}>(c) }}"""
+    model = graphs.model_from(text, low=np.float32(bounds[0]), high=np.float32(bounds[1]))
+    q = np.random.default_rng(0).integers(0, 2**16, 203).astype(dtype)
+    gain = np.resize(np.float32([1, -0.3, 0.01, 7.7, 1e6, np.nan, np.inf, -np.inf]), q.shape)
+    with od.open(backend, fallback="error") as dev:
+        for count in (203, 1):
+            outputs, ran = launches(dev, model, {"q": q[:count], "gain": gain[:count]})
+            product = ops.mul(ops.cast(dev.tensor(q[:count]), dtype=np.float32), dev.tensor(gain[:count]))
+            wanted = ops.cast(ops.clip(product, low=bounds[0], high=bounds[1]), dtype=dtype)
+            assert_same_bits(outputs["y"], wanted.numpy())
+            assert ran == [FUSED]
+
+
 @pytest.fixture
 def fast():
     with od.open("numba_fast", fallback="error") as dev:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from opdock.kernels import Block, In, InOut, Out
+from opdock.kernels import Block, In, InOut, Out, lang
 from opdock.library.access import access_for, should_stream
 from opdock.library.dtypes import VECTOR_DTYPES, Function
 from opdock.library.elementwise.binary import BINARY_FUNCTIONS, root, square
@@ -21,6 +21,7 @@ from opdock.library.elementwise.chains import OP_TYPE, SCALAR, TENSOR, Step, ste
 from opdock.library.elementwise.maps import AHEAD, AT_ONCE
 from opdock.library.elementwise.unary import UNARY_FUNCTIONS
 from opdock.library.launches import block_count, named
+from opdock.library.quantised.epilogue import nearest_integers
 from opdock.library.strides import broadcast, merged, next_rows, offset_of, walk_of
 from opdock.plugin import ALIGNMENT, DeviceInfo, Implementation, OpCall, Operand, Tiling, dtype_of
 
@@ -30,6 +31,8 @@ STRIP_BYTES = 2**14
 SHOWN_STEPS = 4
 """A kernel is named after so many of its steps."""
 
+_SHORT_INTEGERS = "int8", "uint8", "int16", "uint16"
+"""float32 holds each of these exactly."""
 _POWERS: dict[tuple[float, ...], Function] = {(2.0,): square, (0.5,): root}
 
 
@@ -47,7 +50,10 @@ def fused_implementation(chain: str, input_dtypes: tuple[str, ...], device: Devi
         {name for step in steps for name in step.operands} - {step.name for step in steps}, key=_number
     )
     dtypes = dict(zip(inputs, input_dtypes, strict=True)) | {step.name: step.dtype for step in steps}
-    stages = _stages([_computation(step, dtypes[step.operands[0]]) for step in steps])
+    makers = {step.name: step for step in steps}
+    stages = _stages(
+        [_computation(step, dtypes[step.operands[0]], makers.get(step.operands[0])) for step in steps]
+    )
     writer = _KernelWriter(inputs, dtypes, stages)
 
     element_bytes = sum(dtype_of(dtypes[name]).itemsize for name in writer.in_strips)
@@ -75,13 +81,31 @@ def _number(name: str) -> int:
     return int(name[1:])
 
 
-def _computation(step: Step, dtype: str) -> _Computation:
-    """Return a step with its function, for a first operand of this dtype."""
+def _truncated(x: lang.Vector) -> lang.IntVector:
+    """Return lanes that are within the range of `_SHORT_INTEGERS` as integers, towards zero, and NaN as 0."""
+    whole = lang.floor(abs(x))
+    return nearest_integers(lang.where(x > 0.0, whole, lang.where(x < 0.0, -whole, 0.0)))
+
+
+def _is_clipped_short(step: Step | None) -> bool:
+    """Return whether a step gives floats that are within the range of `_SHORT_INTEGERS`, or NaN."""
+    return (
+        step is not None and step.op_type == "Clip" and all(abs(bound) <= 2**16 for bound in step.attributes)
+    )
+
+
+def _computation(step: Step, dtype: str, maker: Step | None) -> _Computation:
+    """Return a step with its function, for a first operand of this dtype that an earlier step may make."""
     if step.op_type == "Where":
         return _Computation(step, lambda condition, a, b: a if condition else b, False)
     if step.op_type == "Cast":
         if dtype in VECTOR_DTYPES and step.dtype in VECTOR_DTYPES:
             return _Computation(step, lambda x: x, True)  # its load widens, and its store rounds
+        # These two begin a dequantisation and end a quantisation.
+        if dtype in _SHORT_INTEGERS and step.dtype in VECTOR_DTYPES:
+            return _Computation(step, lambda x: lang.to_floats(x), True)
+        if dtype == "float32" and step.dtype in _SHORT_INTEGERS and _is_clipped_short(maker):
+            return _Computation(step, _truncated, True)
         conversions = next(each for dtypes, each in CASTS.items() if dtype in dtypes)
         return _Computation(step, conversions[cast_key(dtype_of(dtype), dtype_of(step.dtype))], False)
     if step.op_type == "Pow":
@@ -176,17 +200,22 @@ class _KernelWriter:
         for step, _, _ in stage:
             for name in sorted({*step.operands} & {*_read_by(stage)} - loaded):
                 loaded.add(name)
-                buffer, index = self._place(name)
-                for n in range(vectors):
-                    loading = f"load({buffer}, {index} + {n} * width, {lanes})"
-                    yield f"{name}_{n} = {f'block.splat({name}_value)' if name in self._scalars else loading}"
+                yield from (f"{name}_{n} = {self._loading(name, n, lanes)}" for n in range(vectors))
             for n in range(vectors):
                 yield f"{step.name}_{n} = {_call(step, {name: f'{name}_{n}' for name in step.operands})}"
             buffer, index = self._place(step.name)
             for n in range(vectors if step.name in (*self.in_strips, self._output) else 0):
                 arguments = f"block, {buffer}, {index} + {n} * width, {step.name}_{n}"
-                streams = step.name == self._output and lanes == "width"
+                streams = step.name == self._output and lanes == "width" and step.dtype in VECTOR_DTYPES
                 yield f"store_whole({arguments}, streams)" if streams else f"store({arguments}, {lanes})"
+
+    def _loading(self, name: str, number: int, lanes: str) -> str:
+        """Return the expression that gives a value's vector of this number, counted from element `i`."""
+        is_float = self._dtypes[name] in VECTOR_DTYPES
+        if name in self._scalars:
+            return f"block.{'splat' if is_float else 'splat_int'}({name}_value)"
+        buffer, index = self._place(name)
+        return f"{'load(' if is_float else 'load_int(block, '}{buffer}, {index} + {number} * width, {lanes})"
 
     def _place(self, name: str) -> tuple[str, str]:
         """Return the buffer that holds a value, and the index of its element `i`."""

@@ -15,7 +15,8 @@ from opdock.library.dtypes import BYTES, Function
 from opdock.library.gemm import TILE_ROWS, row_starts
 from opdock.library.images import ChannelsLast
 from opdock.library.launches import block_count, named, nothing
-from opdock.library.products import FILTERS_LAST, Product, conv_product, filters_last, matmul_product
+from opdock.library.products import FILTERS_LAST, conv_product, filters_last, matmul_product
+from opdock.library.quantised.depthwise import depthwise_kernel, geometry, is_depthwise
 from opdock.library.quantised.epilogue import (
     Epilogue,
     Output,
@@ -82,11 +83,8 @@ def padded(
     return image, [launch] if image.size else []
 
 
-def _product_kernel(access: Access, output: Output, is_depthwise: bool) -> Kernel:
-    """Return the kernel whose tile is one vector of columns in each of a few rows.
-
-    If it is depthwise, a column takes its factor from the channel of its own number.
-    """
+def _product_kernel(access: Access, output: Output) -> Kernel:
+    """Return the kernel whose tile is one vector of columns in each of a few rows."""
     load_int, finish, zero_points = (
         access.load_int,
         finish_function(access, output),
@@ -127,7 +125,7 @@ def _product_kernel(access: Access, output: Output, is_depthwise: bool) -> Kerne
             a_first, b_first = offset_of(batch, a_batches), offset_of(batch, b_batches)
             for left in range(first, min(first + COLUMNS_PER_UNIT, columns), block.width):
                 column, count = batch * bias_batch_step + left, columns - left
-                factors = (a, a_first + (left if is_depthwise else 0), starts), (b, b_first + left, columns)
+                factors = (a, a_first, starts), (b, b_first + left, columns)
                 zero = zero_points(block, b_zero, column, count)
                 if count >= block.width:  # with a constant count, the loads need no masks
                     weight_sums = sum_tile(block, factors, (taps, a_taps, run), zero, sums, block.width)
@@ -137,11 +135,11 @@ def _product_kernel(access: Access, output: Output, is_depthwise: bool) -> Kerne
                 strip = Strip(sums, 0, block.width, min(TILE_ROWS, rows - top), column, c_at, c_row_step)
                 finish(block, epilogue, strip, weight_sums * -(a_zero[0] if a_zero.size else 0), count)
 
-    sum_tile, sum_part_of_tile = (_tile_function(load_int, is_depthwise, whole) for whole in (True, False))
-    return named("depthwise_int8" if is_depthwise else "gemm_int8", product)
+    sum_tile, sum_part_of_tile = (_tile_function(load_int, whole) for whole in (True, False))
+    return named("gemm_int8", product)
 
 
-def _tile_function(load_int: Function, is_depthwise: bool, is_whole: bool) -> Function:
+def _tile_function(load_int: Function, is_whole: bool) -> Function:
     def sum_tile(
         block: Block, factors: Any, depth: tuple[int, In, int], b_zero: lang.IntVector, sums: Out, count: int
     ) -> lang.IntVector:
@@ -155,9 +153,7 @@ def _tile_function(load_int: Function, is_depthwise: bool, is_whole: bool) -> Fu
                 weights = load_int(block, b, b_at, lanes) - b_zero
                 weight_sums, b_at = weight_sums + weights, b_at + columns
                 for i in range(TILE_ROWS):
-                    at = starts[i] + a_at + k
-                    factor = load_int(block, a, at, lanes) if is_depthwise else block.splat_int(a[at])
-                    tile[i, 0] += factor * weights
+                    tile[i, 0] += block.splat_int(a[starts[i] + a_at + k]) * weights
         for i in range(TILE_ROWS):
             sums.store(i * block.width, tile[i, 0])
         return weight_sums
@@ -165,29 +161,22 @@ def _tile_function(load_int: Function, is_depthwise: bool, is_whole: bool) -> Fu
     return sum_tile
 
 
-def product_arguments(
-    call: OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: Product
-) -> tuple[Any, ...]:
-    """Return the arguments that every kernel of an int8 product begins with."""
+def buffers_of(call: OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand) -> tuple[Any, ...]:
+    """Return the arguments that every kernel of an int8 product or convolution begins with."""
     given_a, given_b, a_zero, b_zero, *_ = call.inputs
     zeros = a_zero or nothing(given_a), b_zero or nothing(given_b)
-    return a, b, *zeros, *epilogue_arguments(call, residual, c), *product
+    return a, b, *zeros, *epilogue_arguments(call, residual, c)
 
 
-def _launch(call: OpCall, first_key: int, arguments: tuple[Any, ...], product: Product) -> Tiling:
-    blocks = block_count(call.device, call.outputs[0].size * product.taps * product.run)
+def _launch(call: OpCall, first_key: int, arguments: tuple[Any, ...], depth: int) -> Tiling:
+    blocks = block_count(call.device, call.outputs[0].size * depth)
     return Tiling(key=first_key + output_of(call), block_dim=blocks, args=arguments)
 
 
 def _tile_matmul(call: OpCall) -> list[Tiling]:
     (a, b, *_, residual), (c,) = call.inputs, call.outputs
     product = matmul_product(call, math.prod(b.shape[-2:]))
-    return [_launch(call, 0, product_arguments(call, a, b, residual, c, product), product)]
-
-
-def is_depthwise(call: OpCall) -> bool:
-    """Return whether each filter of a convolution reads only the channel of its own number."""
-    return bool(call.attrs["groups"] > 1 and call.inputs[1].shape[:2] == (call.attrs["groups"], 1))
+    return [_launch(call, 0, (*buffers_of(call, a, b, residual, c), *product), product.run)]
 
 
 def tile_conv(copier: Copier, call: OpCall) -> list[Tiling]:
@@ -195,22 +184,22 @@ def tile_conv(copier: Copier, call: OpCall) -> list[Tiling]:
     (x, w, *_, residual), images, groups = call.inputs, ChannelsLast(call, copier), call.attrs["groups"]
     x, padding = padded(call, images.input(x), call.attrs["pads"], x.dtype)
     rows, packing = filters_last(copier, call, w, 1 if is_depthwise(call) else groups)
-    product = conv_product(call, x, images.output, w.size // groups)
+    buffers = buffers_of(call, x, rows, residual and images.input(residual), images.output)
     if is_depthwise(call):
-        product = product._replace(batches=1, columns=groups)
-    arguments = product_arguments(call, x, rows, residual and images.input(residual), images.output, product)
-    launch = _launch(call, DEPTHWISE if is_depthwise(call) else 0, arguments, product)
-    return images.around([*padding, *packing, launch])
+        key, sizes = DEPTHWISE, geometry(call, x, images.output)
+    else:
+        key, sizes = 0, conv_product(call, x, images.output, w.size // groups)
+    return images.around([*padding, *packing, _launch(call, key, (*buffers, *sizes), math.prod(w.shape[1:]))])
 
 
 def depthwise_kernels(access: Access) -> dict[int, Kernel]:
-    """Return the kernels that `tile_conv` names for the products of a depthwise convolution."""
-    return {DEPTHWISE + output: _product_kernel(access, output, True) for output in Output}
+    """Return the kernels that `tile_conv` names for the sums of a depthwise convolution."""
+    return {DEPTHWISE + output: depthwise_kernel(access, output) for output in Output}
 
 
 def implementations(access: Access, copier: Copier) -> Iterator[Implementation]:
     """Yield the product and the convolution of bytes."""
-    products: dict[int, Kernel] = {output: _product_kernel(access, output, False) for output in Output}
+    products: dict[int, Kernel] = {output: _product_kernel(access, output) for output in Output}
     yield Implementation(op_type="MatMulInt8", dtypes=BYTES, kernels=products, tiling=_tile_matmul)
     conv = partial(Implementation, op_type="Conv2DInt8", dtypes=BYTES, tiling=partial(tile_conv, copier))
     kernels = {**products, PAD: pad_bytes, **copier.kernels}

@@ -14,6 +14,7 @@ from opdock.library.images import ChannelsLast
 from opdock.library.launches import BLOCKS_PER_CORE, block_count
 from opdock.library.products import Product, conv_product, filter_shape, matmul_product
 from opdock.library.quantised import int8_products as portable
+from opdock.library.quantised.depthwise import is_depthwise
 from opdock.library.quantised.epilogue import Output, output_of
 from opdock.library.strides import ceil_div
 from opdock.plugin import ND, Format, Implementation, Operand
@@ -117,7 +118,7 @@ class Int8Products:
         # Neighbouring units go to one core, so let them share the larger of the two factors.
         by_panel = product.columns > product.rows
         shifts = SIGN_SHIFT * (given_a.dtype != UINT8), SIGN_SHIFT * (b.dtype == UINT8)
-        args = *portable.product_arguments(call, a, packed.view(np.int8), residual, c, product), *shifts
+        args = *portable.buffers_of(call, a, packed.view(np.int8), residual, c), *product, *shifts
         block_dim = 1 if blocks == 1 else min(units, blocks * BLOCKS_PER_CORE)
         return [
             *launches,
@@ -133,7 +134,7 @@ class Int8Products:
         return [*copying, *self._multiply(call, rows, matrices, residual, c, product)]
 
     def _tile_conv(self, call: od.OpCall) -> list[od.Tiling]:
-        if portable.is_depthwise(call):
+        if is_depthwise(call):
             return portable.tile_conv(COPIER, call)
         (x, w, *_, residual), images = call.inputs, ChannelsLast(call, COPIER)
         # A kernel reads the whole of a run's last quad.
