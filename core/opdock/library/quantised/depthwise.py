@@ -4,7 +4,7 @@ A lane is a channel, so no sum runs across lanes. A tile is one vector of channe
 pixels of a line, which share each vector of weights. The image has its padding already.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,31 @@ from opdock.plugin import OpCall, Operand
 TILE_PIXELS = 7
 """With their addresses, so many sums fit the registers. Most networks' lines are also multiples of this."""
 PIXELS_PER_UNIT, CHANNELS_PER_UNIT = 4 * TILE_PIXELS, 256
+
+
+class Pixels(NamedTuple):
+    """The windows of some neighbouring pixels of the output, in one vector of channels."""
+
+    x: In
+    first: int
+    step: int
+    length: int
+    height: int
+    tap_down: int
+    """The step between the lines of a window."""
+    width: int
+    tap_across: int
+    """The step between the pixels in a line of a window."""
+
+
+class Filters(NamedTuple):
+    """The filters of one vector of channels."""
+
+    w: In
+    first: int
+    step: int
+    """The step between one position of the window and the next."""
+    zero_points: lang.IntVector
 
 
 def is_depthwise(call: OpCall) -> bool:
@@ -37,24 +62,20 @@ def geometry(call: OpCall, x: Operand, y: Operand) -> tuple[Any, ...]:
 
 
 def _sum_function(load_int: Function, is_whole: bool) -> Function:
-    def sum_pixels(
-        block: Block, pixels: Any, filters: Any, window: tuple[int, int, int, int], sums: Out, count: int
-    ) -> lang.IntVector:
+    def sum_pixels(block: Block, pixels: Pixels, filters: Filters, sums: Out, count: int) -> lang.IntVector:
         """Store the sums of some pixels as if `x` had no zero point, and return the sums of the weights."""
-        (x, first, step, length), (w, w_first, channels, w_zero) = pixels, filters
-        (height, tap_down, width, tap_across), lanes = window, block.width if is_whole else count
-        weight_sums = block.splat_int(0)
-        for left in range(0, length, TILE_PIXELS):
-            tile, weight_sums, w_at = block.registers(TILE_PIXELS, 1, np.int32), block.splat_int(0), w_first
-            for row in range(height):
-                for column in range(width):
-                    weights = load_int(block, w, w_at, lanes) - w_zero
-                    weight_sums, w_at = weight_sums + weights, w_at + channels
-                    at = first + row * tap_down + column * tap_across
+        lanes, weight_sums = block.width if is_whole else count, block.splat_int(0)
+        for left in range(0, pixels.length, TILE_PIXELS):
+            tile, weight_sums = block.registers(TILE_PIXELS, 1, np.int32), block.splat_int(0)
+            w_at = filters.first
+            for row in range(pixels.height):
+                for column in range(pixels.width):
+                    weights = load_int(block, filters.w, w_at, lanes) - filters.zero_points
+                    weight_sums, w_at = weight_sums + weights, w_at + filters.step
+                    tap = pixels.first + row * pixels.tap_down + column * pixels.tap_across
                     for i in range(TILE_PIXELS):  # the spare pixels of the last tile repeat the last one
-                        tile[i, 0] += (
-                            load_int(block, x, at + min(left + i, length - 1) * step, lanes) * weights
-                        )
+                        at = tap + min(left + i, pixels.length - 1) * pixels.step
+                        tile[i, 0] += load_int(block, pixels.x, at, lanes) * weights
             for i in range(TILE_PIXELS):
                 sums.store((left + i) * block.width, tile[i, 0])
         return weight_sums
@@ -88,10 +109,7 @@ def depthwise_kernel(access: Access, output: Output) -> Kernel:
         width: int,
         tap_across: int,
     ) -> None:
-        epilogue, window = (
-            Epilogue(scale, int_bias, float_bias, residual, y, settings),
-            (height, tap_down, width, tap_across),
-        )
+        epilogue = Epilogue(scale, int_bias, float_bias, residual, y, settings)
         sums = block.local(PIXELS_PER_UNIT * block.width, np.int32)
         pieces, groups = ceil_div(length, PIXELS_PER_UNIT), ceil_div(channels, CHANNELS_PER_UNIT)
         for unit in block.range(y.size // (length * channels) * pieces * groups):
@@ -99,12 +117,13 @@ def depthwise_kernel(access: Access, output: Output) -> Kernel:
             x_at, y_at = offset_of(line, x_lines) + left * step, (line * length + left) * channels
             first, pixels = unit % groups * CHANNELS_PER_UNIT, min(PIXELS_PER_UNIT, length - left)
             for channel in range(first, min(first + CHANNELS_PER_UNIT, channels), block.width):
-                count, image = channels - channel, (x, x_at + channel, step, pixels)
-                filters = w, channel, channels, zero_points(block, w_zero, channel, count)
+                count = channels - channel
+                windows = Pixels(x, x_at + channel, step, pixels, height, tap_down, width, tap_across)
+                filters = Filters(w, channel, channels, zero_points(block, w_zero, channel, count))
                 if count >= block.width:  # with a constant count, the loads need no masks
-                    weight_sums = sum_whole_vectors(block, image, filters, window, sums, count)
+                    weight_sums = sum_whole_vectors(block, windows, filters, sums, count)
                 else:
-                    weight_sums = sum_last_channels(block, image, filters, window, sums, count)
+                    weight_sums = sum_last_channels(block, windows, filters, sums, count)
                 strip = Strip(sums, 0, block.width, pixels, channel, y_at + channel, channels)
                 finish(block, epilogue, strip, weight_sums * -(x_zero[0] if x_zero.size else 0), count)
 

@@ -12,7 +12,7 @@ says that the row has a large pair. Without VNNI all other rows take `dot_small`
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,22 +38,47 @@ CACHE_LINE = 64
 _zero_points = zero_points_function(DIRECT)
 
 
+class Columns(NamedTuple):
+    """One vector's columns of a matrix that is not packed yet."""
+
+    first: int
+    rows: od.In
+    """The walk over the first element of each row."""
+    step: int
+    column_count: int
+    shift: int
+    """This is taken off each byte, to make it signed."""
+
+
+class TileRows(NamedTuple):
+    """Where a tile's rows of A lie. Each is so many `taps`, which are runs of so many `quads`."""
+
+    a: od.In
+    first: int
+    origins: tuple[int, ...]
+    taps: int
+    tap_walk: od.In
+    quads: int
+
+
 def panel_bytes(taps: int, run: int, panel_width: int) -> int:
     """Return the size of a panel. Zeros fill up the last quad of each run, and the last row of flags."""
     quads, row_bytes = taps * ceil_div(run, QUAD), QUAD * panel_width
     return (1 + quads + ceil_div(quads, row_bytes)) * row_bytes
 
 
-def _quad_of(block: od.Block, b: od.In, place: tuple[int, od.In, int, int, int], k: int, stop: int) -> Any:
+def _quad_of(
+    block: od.Block, b: od.In, columns: Columns, k: int, stop: int
+) -> tuple[lang.IntVector, lang.IntVector]:
     """Return rows `k` to `k + 3` of some columns as quads, and the largest size of the sum of a pair."""
-    first, rows, column_step, count, shift = place
     quad, peak, before = block.splat_int(0), block.splat_int(0), block.splat_int(0)
+    count, shift = columns.column_count, columns.shift
     for i in range(min(QUAD, stop - k)):
-        at = first + offset_of(k + i, rows)
-        if column_step == 1:
+        at = columns.first + offset_of(k + i, columns.rows)
+        if columns.step == 1:
             weights = b.load_int(at, count, shift) - shift
         else:
-            weights = b.gather_int(at, block.lane_numbers() * column_step, count, shift) - shift
+            weights = b.gather_int(at, block.lane_numbers() * columns.step, count, shift) - shift
         quad |= (weights & 0xFF) << 8 * i
         peak, before = lang.maximum(peak, abs(before + weights) * (i % 2)), weights
     return quad, peak
@@ -85,7 +110,7 @@ def pack_kernel(vectors: int) -> od.Kernel:
             for j in range(0, panel_width, block.width):
                 left, sums, row = panel % panels * panel_width + j, block.splat_int(0), 0
                 first = offset_of(panel // panels, matrices) + left * column_step
-                place = first, rows, column_step, columns - left, shift
+                place = Columns(first, rows, column_step, columns - left, shift)
                 for tap in range(taps):
                     for k in range(tap * run, (tap + 1) * run, QUAD):
                         quad, peak = _quad_of(block, b, place, k, (tap + 1) * run)
@@ -99,11 +124,12 @@ def pack_kernel(vectors: int) -> od.Kernel:
 
 
 def _step_function(rows: int, vectors: int, dot: Callable[..., lang.IntVector]) -> Callable[..., None]:
-    def add_quads(block: od.Block, tile: lang.Registers, a_part: Any, b: od.In, b_at: int) -> None:
+    def add_quads(
+        block: od.Block, tile: lang.Registers, left: TileRows, a_at: int, b: od.In, b_at: int
+    ) -> None:
         """Add to a tile the products of one quad in each of its rows of A, and of one row of the panel."""
-        a, a_at, origins = a_part
         for i in range(rows):
-            quad = a.splat_quad(origins[i] + a_at)
+            quad = left.a.splat_quad(left.origins[i] + a_at)
             for j in range(vectors):
                 tile[i, j] = dot(tile[i, j], quad, b.load_quads(b_at + j * QUAD * block.width))
 
@@ -113,21 +139,22 @@ def _step_function(rows: int, vectors: int, dot: Callable[..., lang.IntVector]) 
 def _tile_function(rows: int, vectors: int, has_byte_dot: bool) -> Callable[..., None]:
     add_any, add_small = (_step_function(rows, vectors, dot) for dot in (lang.dot_u8, lang.dot_small))
 
-    def multiply_tile(block: od.Block, operands: Any, sums: od.Out, sums_at: int) -> None:
+    def multiply_tile(
+        block: od.Block, left: TileRows, b: od.In, b_at: int, ahead: int, sums: od.Out, sums_at: int
+    ) -> None:
         """Store the sums of a tile. Meanwhile it fetches B from `ahead` on, a line for each quad."""
-        (a, a_first, starts, top), (b, b_at, ahead), (taps, a_taps, quads) = operands
-        tile, origins = block.registers(rows, vectors, np.int32), row_origins(starts, top)
+        tile, taps, quads = block.registers(rows, vectors, np.int32), left.taps, left.quads
         row_bytes = vectors * QUAD * block.width
         flags_at = b_at + taps * quads * row_bytes
         for tap in range(taps):
-            a_at = a_first + offset_of(tap, a_taps)
+            a_at = left.first + offset_of(tap, left.tap_walk)
             for k in range(quads):
                 b.prefetch(ahead + k * CACHE_LINE)
                 # Every tile of a panel branches alike, so the processor soon foresees this.
                 if has_byte_dot or b[flags_at + k]:
-                    add_any(block, tile, (a, a_at + QUAD * k, origins), b, b_at + k * row_bytes)
+                    add_any(block, tile, left, a_at + QUAD * k, b, b_at + k * row_bytes)
                 else:
-                    add_small(block, tile, (a, a_at + QUAD * k, origins), b, b_at + k * row_bytes)
+                    add_small(block, tile, left, a_at + QUAD * k, b, b_at + k * row_bytes)
             b_at, flags_at, ahead = b_at + quads * row_bytes, flags_at + quads, ahead + quads * CACHE_LINE
         for i in range(rows):
             for j in range(vectors):
@@ -217,9 +244,9 @@ def gemm_kernel(tile_rows: int, vectors: int, output: Output, has_byte_dot: bool
                                 residual.prefetch(c_at + i * c_row_step + j)
                     # The first tiles fetch, between them, the panel that comes next.
                     fetched = min(top // tile_rows * CACHE_LINE, row_bytes - CACHE_LINE) * taps * quads
-                    b_part = b, panel_at + row_bytes, panel_at + size + fetched
-                    operands = (a, a_first, starts, top), b_part, (taps, a_taps, quads)
-                    multiply(block, operands, sums, (top - first) * panel_width)
+                    tile_of_a = TileRows(a, a_first, row_origins(starts, top), taps, a_taps, quads)
+                    b_at, ahead = panel_at + row_bytes, panel_at + size + fetched
+                    multiply(block, tile_of_a, b, b_at, ahead, sums, (top - first) * panel_width)
                 for j in range(0, min(panel_width, columns - left), block.width):
                     column, count = batch * bias_batch_step + left + j, columns - left - j
                     if has_b_zero:
