@@ -96,10 +96,11 @@ QUANTISED = """(float[batch, 8] x) => (float[batch, 8] y) {
 
 def test_a_tie_that_rounds_the_other_way_is_no_difference_and_hides_none(planted):
     """The planted Sigmoid is off by a hundredth, which is within the tolerance but flips some roundings."""
-    weights = {"step": np.float32(1 / 50), "w": graphs.normal(8, 8), "bias": graphs.normal(8)}
+    weights = {"step": np.float32(1 / 10), "w": graphs.normal(8, 8), "bias": graphs.normal(8)}
     model, inputs = graphs.model_from(QUANTISED, **weights), {"x": graphs.normal(40, 8)}
     assert planted("Sigmoid", model, inputs=inputs, tolerance=0.02) is None
     assert planted("fused", model, inputs=inputs).node == "y"
 
-    finer = graphs.model_from(QUANTISED, **weights | {"step": np.float32(1 / 250)})
+    # At this step no byte differs by more than 1, but too many do.
+    finer = graphs.model_from(QUANTISED, **weights | {"step": np.float32(1 / 90)})
     assert planted("Sigmoid", finer, inputs=inputs, tolerance=0.02).node == "q"

@@ -65,6 +65,24 @@ def test_the_order_of_a_chain_does_not_depend_on_the_sizes_of_an_earlier_run(rea
     assert_close(model.run({"a": a, "b": b, "c": c})["y"], a @ (b @ c), 1e-4)
 
 
+def test_one_graph_serves_a_chain_at_all_moderate_sizes():
+    traced = []
+
+    @od.operator("NoteAChainsTraceInATest", shape=lambda x: traced.append(x) or x)
+    def noted(x):
+        return x
+
+    text = """(float[i,j] a, float[j,k] b, float[k,l] c, float[l,m] d, float[1] e) => (float[] y, float[] z) {
+        y = Einsum<equation="ij,jk,kl,lm">(a, b, c, d)  z = Relu(e)
+    }"""
+    with od.open("cpu_ref", fallback="allow") as device:
+        model, counts = opdock.onnx.load(graphs.model_from(text), device, operators={"Relu": noted}), set()
+        for sizes in np.random.default_rng(0).permuted(np.tile([2, 5, 9, 30, 64], (20, 1)), axis=1):
+            model.run({name: normal(*sizes[n : n + 2]) for n, name in enumerate("abcd")} | {"e": normal(1)})
+            counts.add(len(traced))
+    assert len(counts) == 1
+
+
 def test_one_graph_serves_every_size():
     traced = []
 

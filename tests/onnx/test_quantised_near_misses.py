@@ -126,3 +126,5 @@ def test_an_output_dtype_may_be_spelt_in_any_way(real, dtype):
     a, b = real.full((1, 2), 3, np.uint8), real.full((2, 1), -2, np.int8)
     y = od.ops.matmul_int8(a, b, None, None, real.full(1, 0.5, np.float32), output_dtype=dtype)
     assert_close(y.numpy(), np.float32([[-6]]), 0)
+    with pytest.raises(od.ArgumentError, match="output_dtype is 'flaot32'; give int32, float32"):
+        od.ops.matmul_int8(a, b, output_dtype="flaot32")

@@ -207,7 +207,11 @@ def runtime_schemas():
             inputs=parameters(schema.inputs),
             outputs=parameters(schema.outputs),
             attributes={
-                name: SimpleNamespace(type=int(each.type), required=each.required)
+                name: SimpleNamespace(
+                    type=int(each.type),
+                    required=each.required,
+                    default_value=onnx.AttributeProto.FromString(each._default_value),
+                )
                 for name, each in schema.attributes.items()
             },
         )

@@ -57,7 +57,7 @@ def compare(
         if second.fallbacks:
             show("fallback", f"{second.backend} has no kernel for {', '.join(second.fallbacks)}")
     if difference is None:
-        show("agreement", "every node and the whole model are within the tolerance")
+        show("agreement", "the nodes are within the tolerance, alone and together")
         return
     show("differs", str(difference))
     stem = model.stem.encode(errors="ignore")[:MAX_STEM_BYTES].decode(errors="ignore")

@@ -91,13 +91,14 @@ def run(
         if trace:
             profiled.write_trace(trace)
             show("trace", str(trace))
-        if check and not loaded._loaded.contents.source.is_repeatable:
+        program = loaded._loaded.contents.source
+        if check and not program.is_repeatable:
             show("agreement", "not compared, since the model draws random numbers without a seed")
         elif check:
             error = error_between([*loaded.run_formulas(values).values()], [*results.values()])
             show("agreement", f"differs from the NumPy formulas by {error:.1e} of the largest output")
-            if error > FLOAT_NOISE and loaded._loaded.contents.source.rounds_activations:
-                show("", "the model quantises its activations, so a last bit can grow from layer to layer;")
+            if error > FLOAT_NOISE and program.is_quantised:
+                show("", "the model is quantised, so a last bit can grow from layer to layer;")
                 show("", "`opdock compare` tells that from a fault, by giving each layer the same inputs")
         if profile:
             print(f"\n{profiled}")

@@ -22,7 +22,7 @@ class Source(NamedTuple):
     metadata: Mapping[str, str]
     is_repeatable: bool
     """Whether it draws no random numbers without a seed."""
-    rounds_activations: bool
-    """Whether it quantises what it computes, so that a difference in a last bit can grow to a whole step."""
+    is_quantised: bool
+    """Whether it may round what it computes to integers, so that a last bit can grow to a whole step."""
     mistaken_inputs: Mapping[type, str]
     """Types that people give in place of an array, each with how to convert it."""

@@ -110,6 +110,8 @@ def initial_shape(carried: Carried, interface: Interface, given: Mapping[str, An
             return declared if isinstance(declared, int) else 0
         if not axis and carried.input.startswith(PAST):
             return sizes.get(declared, batch)
+        if carried.growing_axis is not None and carried.input.startswith(PAST):
+            return sizes.get(declared, 0)  # the cache is empty, and the first step tells its head size
         return sizes.get(declared, 0 if is_encoder_cache(carried.input) and USES_CACHE in given else None)
 
     shape = [size_of(*each) for each in enumerate(carried.type.shape or ())]

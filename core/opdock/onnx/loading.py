@@ -14,7 +14,8 @@ from opdock.kernels.binaries.files import FilePath
 from opdock.onnx.entry_points import main_entry
 from opdock.onnx.reader.files import ModelSource, read
 from opdock.onnx.reader.graphs import Reader
-from opdock.onnx.reader.head_sizes import with_head_sizes
+from opdock.onnx.reader.head_sizes import head_size_of, with_head_size
+from opdock.onnx.reader.rounding import is_quantised
 from opdock.onnx.reader.types import declared_type, input_type
 from opdock.operators.operator import Operator
 from opdock.plugin import ArgumentError
@@ -75,18 +76,19 @@ def checked_operators(operators: Mapping[str, Operator] | None) -> Mapping[str, 
 def source_of(proto: onnx.ModelProto, reader: Reader) -> Source:
     """Return a model that has been read, as the compiler takes it. That keeps nothing of the message."""
     inputs = {item.name: input_type(item.name, item.type) for item in proto.graph.input}
-    inputs = with_head_sizes(inputs, proto.graph, reader.main)
+    outputs = {item.name: declared_type(item.type) for item in proto.graph.output}
+    head_size = head_size_of(proto.graph, reader.main)
     defaults = {name: value for name, value in reader.main.constants.items() if name in inputs}
     metadata = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
     return Source(
         entry_point=partial(main_entry, reader),
-        inputs=inputs,
-        outputs={item.name: declared_type(item.type) for item in proto.graph.output},
+        inputs=with_head_size(inputs, head_size),
+        outputs=with_head_size(outputs, head_size),
         defaults=defaults,
         saved_inputs={name: to_host(value) for name, value in defaults.items() if SAVED_INPUTS in metadata},
         metadata=metadata,
         is_repeatable=all("seed" in node.attrs for node in reader.main.random_nodes()),
-        rounds_activations=any(node.rounds_activations for node in reader.main.nodes),
+        is_quantised=is_quantised(reader.main),
         mistaken_inputs={onnx.TensorProto: "convert it with onnx.numpy_helper.to_array"},
     )
 

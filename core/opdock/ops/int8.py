@@ -1,6 +1,7 @@
 """Define the operators on tensors of bytes, of which each stands for `(byte - zero point) * scale`."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,13 @@ def _require(name: str, given: TensorSpec | None, dtypes: tuple[Any, ...], *size
         raise ValueError(f"{name} has shape {list(given.shape)}; give a vector of {counts} element(s)")
 
 
+def _checked_output_dtype(given: Any) -> np.dtype[Any]:
+    with suppress(TypeError):
+        if (dtype := dtype_of(given)) in OUTPUT_DTYPES:
+            return dtype
+    raise ValueError(f"output_dtype is {given!r}; give int32, float32, int8 or uint8")
+
+
 def _output_spec(
     shape: tuple[int, ...],
     columns: int,
@@ -37,8 +45,7 @@ def _output_spec(
     (a_name, a), (b_name, b), (_, a_zero), (_, b_zero), *_ = inputs.items()
     assert a
     assert b
-    dtype, scale, bias = dtype_of(attrs["output_dtype"]), inputs["scale"], inputs["bias"]
-    _require("output_dtype", TensorSpec(shape, dtype), OUTPUT_DTYPES)
+    dtype, scale, bias = _checked_output_dtype(attrs["output_dtype"]), inputs["scale"], inputs["bias"]
     _require(a_name, a, BYTES)
     _require(b_name, b, BYTES)
     _require(f"{a_name}_zero", a_zero, (a.dtype,), 1)

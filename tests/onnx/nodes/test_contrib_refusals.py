@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 import opdock as od
@@ -56,6 +57,11 @@ def test_each_signature_fits_the_schema_that_onnx_runtime_has(op_type):
     assert len(signature.outputs.split()) == len(schema.outputs)
     assert {*signature.required} == {name for name, each in schema.attributes.items() if each.required}
     assert {*signature.optional, *signature.only_default} <= {*schema.attributes}
+    # ONNX Runtime's optimiser writes out each default.
+    for name in schema.attributes.keys() - {*signature.required, *signature.optional}:
+        if (default := schema.attributes[name].default_value).name:
+            value = default.s.decode() or onnx.helper.get_attribute_value(default)
+            assert value in np.atleast_1d(signature.only_default[name]).tolist(), name
 
 
 UNSERVED = {

@@ -4,6 +4,8 @@ import copy
 from collections import Counter
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
@@ -57,11 +59,11 @@ def test_one_node(draw, form):
 LAYERS, WIDTH = 2, 64
 
 
-def decoder(window=-1):
+def decoder(window=-1, positions=32):
     """Return a model with the inputs and the mask's nodes of genai's builder. Its head size is open."""
     caches = [f"{layer}.{kind}" for layer in range(LAYERS) for kind in ("key", "value")]
-    inputs = "".join(f', float[batch, 2, past, size] "past_key_values.{name}"' for name in caches)
-    outputs = "".join(f', float[batch, 2, total, size] "present.{name}"' for name in caches)
+    inputs = "".join(f', float[batch, 2, past, kv_cache_dim] "past_key_values.{name}"' for name in caches)
+    outputs = "".join(f', float[batch, 2, total, kv_cache_dim] "present.{name}"' for name in caches)
     layers = "".join(
         f"""p{n} = MatMul(x{n}, w)
         x{n + 1}, "present.{n}.key", "present.{n}.value" = com.microsoft.GroupQueryAttention
@@ -75,7 +77,7 @@ def decoder(window=-1):
         sums = ReduceSum<keepdims=0>(attention_mask, ones)  less = Sub(sums, ones)  lasts = Cast<to=6>(less)
         shape = Shape(attention_mask)  length = Gather(shape, one)  total = Cast<to=6>(length)
         x0 = Gather(table, input_ids)  {layers}  y = Identity(x{LAYERS}) }}"""
-    angles = graphs.normal(32, 8)
+    angles = graphs.normal(positions, 8)
     weights = {"w": graphs.normal(WIDTH, 2 * WIDTH) / 8, "table": graphs.normal(50, WIDTH)}
     model = graphs.model_from(text, ones=[1], one=1, cos=np.cos(angles), sin=np.sin(angles), **weights)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
@@ -138,7 +140,7 @@ def test_a_mask_that_does_not_fit_the_cache_is_refused_and_loses_nothing():
         session = opdock.onnx.load(decoder(), device).session(capacity=20)
         session.run(prompt)
         wanted = copy.copy(session).run(token)["y"]
-        for mask in ([1] * 9, [0] * 6, [1], [1] * 5):
+        for mask in ([1] * 9, [1] * 6 + [0, 0], [0] * 6, [1], [1] * 5):
             with pytest.raises(od.ArgumentError, match=r"attention[ _]mask"):
                 session.run(token | {"attention_mask": [mask]})
         assert_close(session.run(token)["y"], wanted, 0)
@@ -149,6 +151,29 @@ def test_an_open_head_size_need_not_be_given(real):
     inputs = model.seeded_inputs(dims={"past": 3, "new": 1})
     assert inputs["past_key_values.0.key"].shape == (1, 2, 3, 16)
     assert_close(model.run(inputs)["y"], graphs.oracle(decoder())(inputs)["y"], 1e-5)
+
+
+@pytest.mark.parametrize("change", ["declares no shapes", "went through the optimiser"])
+def test_a_session_runs_a_model_that(change, real, tmp_path):
+    model, all_inputs = decoder(), list(steps([3, 1], [0]))
+    if change == "declares no shapes":
+        del model.graph.value_info[:]
+    else:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(tmp_path / "model.onnx")
+        onnxruntime.InferenceSession(model.SerializeToString(), options)
+        model = onnx.load(tmp_path / "model.onnx")
+    session = opdock.onnx.load(model, real).session(capacity=9)
+    for _ in range(2):
+        for inputs, wanted in zip(all_inputs, by_runtime(decoder(), all_inputs), strict=True):
+            assert_close(session.run(inputs)["y"], wanted, 1e-5)
+        session.reset()
+
+
+def test_a_decoder_is_compared_on_seeded_inputs_that_fit_each_other():
+    with od.open("cpu_ref") as first, od.open("cpu_ref") as second:
+        assert opdock.onnx.compare(decoder(positions=128), first, second) is None
 
 
 @pytest.mark.slow

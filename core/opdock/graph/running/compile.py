@@ -18,6 +18,7 @@ from opdock.operators.operator import Operator
 from opdock.operators.planner import Planner, preference_of
 from opdock.operators.selection import preferred_modes
 from opdock.plugin import OpImplMode
+from opdock.runtime.device import Device
 
 Dump = Callable[[str], None]
 
@@ -37,6 +38,12 @@ def optimized(graph: Graph, passes: Iterable[Pass], target: Target, dump: Dump |
                 else f"== after {name}\n{graph_text(graph)}\n"
             )
     return graph
+
+
+def prefers_speed(device: Device) -> bool:
+    """Return whether a device's mode would give up some accuracy for speed."""
+    modes = preferred_modes(preference_of(device, None, None).mode)
+    return modes.index(OpImplMode.HIGH_PERFORMANCE) < modes.index(OpImplMode.HIGH_PRECISION)
 
 
 class DeviceCompiler:
@@ -73,8 +80,7 @@ class DeviceCompiler:
 
     @property
     def prefers_speed(self) -> bool:
-        modes = preferred_modes(preference_of(self.planner.device, None, None).mode)
-        return modes.index(OpImplMode.HIGH_PERFORMANCE) < modes.index(OpImplMode.HIGH_PRECISION)
+        return prefers_speed(self.planner.device)
 
     def is_overridden(self, op: Operator, dtype: np.dtype[Any]) -> bool:
         self._revisions.setdefault(op, op._definition.revision)

@@ -33,6 +33,7 @@ SHOWN_STEPS = 4
 
 _SHORT_INTEGERS = "int8", "uint8", "int16", "uint16"
 """float32 holds each of these exactly."""
+_MAX_TRUNCATED = 2**16
 _POWERS: dict[tuple[float, ...], Function] = {(2.0,): square, (0.5,): root}
 
 
@@ -82,15 +83,17 @@ def _number(name: str) -> int:
 
 
 def _truncated(x: lang.Vector) -> lang.IntVector:
-    """Return lanes that are within the range of `_SHORT_INTEGERS` as integers, towards zero, and NaN as 0."""
+    """Return lanes that are at most `_MAX_TRUNCATED` in size as integers, towards zero, and NaN as 0."""
     whole = lang.floor(abs(x))
     return nearest_integers(lang.where(x > 0.0, whole, lang.where(x < 0.0, -whole, 0.0)))
 
 
-def _is_clipped_short(step: Step | None) -> bool:
-    """Return whether a step gives floats that are within the range of `_SHORT_INTEGERS`, or NaN."""
+def _is_narrowly_clipped(step: Step | None) -> bool:
+    """Return whether a step gives floats that are at most `_MAX_TRUNCATED` in size, or NaN."""
     return (
-        step is not None and step.op_type == "Clip" and all(abs(bound) <= 2**16 for bound in step.attributes)
+        step is not None
+        and step.op_type == "Clip"
+        and all(abs(bound) <= _MAX_TRUNCATED for bound in step.attributes)
     )
 
 
@@ -104,7 +107,7 @@ def _computation(step: Step, dtype: str, maker: Step | None) -> _Computation:
         # These two begin a dequantisation and end a quantisation.
         if dtype in _SHORT_INTEGERS and step.dtype in VECTOR_DTYPES:
             return _Computation(step, lambda x: lang.to_floats(x), True)
-        if dtype == "float32" and step.dtype in _SHORT_INTEGERS and _is_clipped_short(maker):
+        if dtype == "float32" and step.dtype in _SHORT_INTEGERS and _is_narrowly_clipped(maker):
             return _Computation(step, _truncated, True)
         conversions = next(each for dtypes, each in CASTS.items() if dtype in dtypes)
         return _Computation(step, conversions[cast_key(dtype_of(dtype), dtype_of(step.dtype))], False)

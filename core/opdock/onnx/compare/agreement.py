@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from opdock.operators.definition import Array
+from opdock.runtime.memory.conversion import number_kind
 
 MASKED = 1e30
 """Models hide elements behind numbers beyond this, which say nothing of the scale of the rest."""
 _TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 1e-2}
 _NARROW_TOLERANCE = 5e-2
+MAX_FLIPPED_SHARE = 0.1
+"""If more of the bytes differ, the cause is a wrong zero point or a wrong way of rounding."""
 ROUNDED_TOLERANCE = 1e-2
 """Floats that are computed from activations rounded to 8 bits may differ by about one step of those."""
 
@@ -59,6 +62,13 @@ def tolerance_for(value: Any, chosen: float | None) -> float:
     return _TOLERANCES.get(name, _NARROW_TOLERANCE) if chosen is None else chosen
 
 
-def one_step_of(integers: Array) -> float:
-    """Return the error, as `error_between` gives it, of integers that differ from these by 1."""
-    return 1 / float(np.abs(integers.astype(np.float64)).max(initial=1))
+def has_only_flipped_ties(wanted: Array, got: Array) -> bool:
+    """Return whether two arrays of integers differ by at most 1, and as rarely as values lie near a tie."""
+    if (wanted.shape, wanted.dtype) != (got.shape, got.dtype) or number_kind(wanted.dtype) != "integer":
+        return False
+    steps = np.abs(wanted.astype(np.int64) - got.astype(np.int64))
+    # A step of 16 bits is so fine that the errors of float32 may flip any share of them.
+    is_rare = wanted.dtype.itemsize > 1 or np.count_nonzero(steps) <= math.ceil(
+        MAX_FLIPPED_SHARE * steps.size
+    )
+    return bool(is_rare and steps.max(initial=0) <= 1)

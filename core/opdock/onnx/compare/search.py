@@ -7,29 +7,37 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
+from opdock.graph.decoders import implied_values
 from opdock.graph.interface import Interface
 from opdock.graph.ir.host_memory import host_memory_errors
 from opdock.graph.ir.nodes import Value
+from opdock.graph.running.compile import prefers_speed
 from opdock.graph.running.executor import Executor
 from opdock.graph.running.values import RunValue, to_host
 from opdock.graph.signature import seeded
 from opdock.kernels.binaries.files import FilePath, checked_path, write_whole
-from opdock.onnx.compare.agreement import ROUNDED_TOLERANCE, error_between, one_step_of, tolerance_for
+from opdock.onnx.compare.agreement import (
+    ROUNDED_TOLERANCE,
+    error_between,
+    has_only_flipped_ties,
+    tolerance_for,
+)
 from opdock.onnx.compare.excerpts import excerpt
 from opdock.onnx.entry_points import GraphEntry
 from opdock.onnx.loading import checked_operators, source_of
 from opdock.onnx.reader.files import ModelSource, read
 from opdock.onnx.reader.graphs import Reader
 from opdock.onnx.reader.nodes import Graph
+from opdock.onnx.reader.rounding import rounding_nodes
 from opdock.operators.operator import Operator
 from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, Error
 from opdock.runtime.device import Device
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Loader
-from opdock.runtime.memory.conversion import number_kind
 
 Values = dict[str, RunValue]
 
@@ -82,7 +90,9 @@ def compare(
     reader = Reader(stored, checked_operators(operators))
     source = source_of(proto, reader)
     interface = Interface(source)
-    inputs = seeded(interface.required, {}, {}, 0) if inputs is None else inputs
+    if inputs is None:
+        drawn = seeded(interface.required, {}, {}, 0)
+        inputs = drawn | implied_values(interface, {name: np.shape(x) for name, x in drawn.items()})
     given = interface.checked(inputs, source.saved_inputs, None)
     search = _Search(reader, first, second, tolerance)
     found = search.node_by_node(given) or search.in_the_whole(given)
@@ -111,6 +121,8 @@ class _Search:
         planners = map(Planner, (first, second), loaders)
         self._executors = [Executor(planner, has_fixed_sizes=True) for planner in planners]
         self._tolerance = tolerance
+        is_for_speed = any(prefers_speed(device) for device in (first, second))
+        self._rounding = rounding_nodes(self._graph, prefers_speed=is_for_speed)
 
     def run(self, side: int, span: Graph, values: Values) -> Values:
         executor, entry = (
@@ -140,7 +152,7 @@ class _Search:
             return None
         count = len(self._graph.nodes)
         stops = [
-            stop for stop, node in enumerate(self._graph.nodes, 1) if node.rounds_activations or stop == count
+            stop for stop, node in enumerate(self._graph.nodes, 1) if node in self._rounding or stop == count
         ]
         for start, stop, values, wanted in self._stretches(stops, given):
             if self._difference(self._span(start, stop), values, wanted):
@@ -188,18 +200,18 @@ class _Search:
             return _Found(span, values, next(iter(span.outputs), ""), failure=failure)
         for name in span.outputs:
             reference = to_host(wanted[name])
-            allowed = self._allowed_error(span, name, reference)
-            size = error_between(reference, to_host(got[name]))
+            result, allowed = to_host(got[name]), tolerance_for(reference, self._tolerance)
+            if self._rounds_differing_floats(span, name):
+                if has_only_flipped_ties(reference, result):
+                    continue
+                if self._tolerance is None and len(span.nodes) > 1:
+                    allowed = max(allowed, tolerance_for(reference, ROUNDED_TOLERANCE))
+            size = error_between(reference, result)
             if size > allowed and not any(span.random_nodes()):
                 return _Found(span, values, name, size, allowed)
         return None
 
-    def _allowed_error(self, span: Graph, name: str, reference: Any) -> float:
-        """Return the tolerance of an output, which is wider if it rounds floats that may differ."""
-        last, has_earlier_nodes = span.nodes[-1], len(span.nodes) > 1
-        if last.rounds_activations and name in last.outputs:
-            if number_kind(reference.dtype) == "integer" and (has_earlier_nodes or last.is_contrib):
-                return one_step_of(reference)
-            if has_earlier_nodes and self._tolerance is None:
-                return tolerance_for(reference, ROUNDED_TOLERANCE)
-        return tolerance_for(reference, self._tolerance)
+    def _rounds_differing_floats(self, span: Graph, name: str) -> bool:
+        """Return whether an output comes of rounding floats that each device has computed for itself."""
+        last = span.nodes[-1]
+        return last in self._rounding and name in last.outputs and (len(span.nodes) > 1 or last.is_contrib)

@@ -19,6 +19,8 @@ from opdock.ops.rules import NUMBERS, common_dtype
 
 MAX_CANDIDATES = 16
 """The next pair to contract is chosen among this many operands, since there are quadratically many pairs."""
+LEAST_GAIN, SMALL_PRODUCT = 4, 2**16
+"""A pair with the fewest axes is passed over only for a product that is smaller by this factor and size."""
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
@@ -137,7 +139,7 @@ def _summed(operand: _Operand, labels: Sequence[str]) -> _Operand:
 def _with_one_pair_contracted(
     operands: Sequence[_Operand], output: Sequence[str], sizes: Mapping[str, int]
 ) -> list[_Operand]:
-    """Replace by their product the two operands for which that is smallest. Outer products come last."""
+    """Replace by their product two operands for which that is small. Outer products come last."""
     uses = _count_uses(operands, output)
 
     def summed_in(pair: tuple[int, int]) -> set[str]:
@@ -145,11 +147,18 @@ def _with_one_pair_contracted(
         a, b = (operands[index].labels for index in pair)
         return {label for label in a if label in b and uses[label] == 2}
 
-    def cost(pair: tuple[int, int]) -> tuple[bool, int]:
-        a, b = ({*operands[index].labels} for index in pair)
-        return a.isdisjoint(b), math.prod(sizes[label] for label in (a | b) - summed_in(pair))
+    def kept_in(pair: tuple[int, int]) -> set[str]:
+        return {label for index in pair for label in operands[index].labels} - summed_in(pair)
 
-    pair = min(itertools.combinations(range(min(len(operands), MAX_CANDIDATES)), 2), key=cost)
+    def size_of(pair: tuple[int, int]) -> int:
+        return math.prod(sizes[label] for label in sorted(kept_in(pair)))
+
+    pairs = [*itertools.combinations(range(min(len(operands), MAX_CANDIDATES)), 2)]
+    joined = [(a, b) for a, b in pairs if {*operands[a].labels} & {*operands[b].labels}]
+    pair, *others = sorted(joined or pairs, key=lambda pair: len(kept_in(pair)))
+    for other in others:  # each outcome needs a graph of its own, so only a large gain may change the order
+        if size_of(pair) > LEAST_GAIN * size_of(other) + SMALL_PRODUCT:
+            pair = other
     product = _contracted(operands[pair[0]], operands[pair[1]], summed_in(pair), sizes)
     return [product, *(operand for index, operand in enumerate(operands) if index not in pair)]
 

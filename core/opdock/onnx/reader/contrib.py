@@ -27,7 +27,7 @@ class Signature(NamedTuple):
     """The attributes that a node must have."""
     optional: Mapping[str, type] = {}
     only_default: Mapping[str, Any] = {}
-    """The attributes that are served only at this value."""
+    """The attributes that are served only at this value, or at one of a tuple that all mean the same."""
 
 
 _WINDOW = {"auto_pad": str, "kernel_shape": list, "pads": list, "strides": list}
@@ -78,10 +78,11 @@ _MICROSOFT = {
         "query_seqlens!",
         "output present_key? present_value? output_qk!",
         {"num_heads": int, "kv_num_heads": int},
-        {"scale": float, "local_window_size": int, "do_rotary": int, "rotary_interleaved": int},
+        {"scale": float, "local_window_size": int, "do_rotary": int, "rotary_interleaved": int}
+        | {"qk_norm_epsilon": float},
         {
             "softcap": 0,
-            "smooth_softmax": 0,
+            "smooth_softmax": (0, -1),
             "qk_output": 0,
             "causal": 1,
             "sliding_window_cache": 0,
@@ -179,7 +180,7 @@ def check_contrib_node(node: Node) -> None:
             )
         if name not in types and not _is_equal(value, signature.only_default.get(name, math.nan)):
             if name == "channels_last":
-                raise for_one_processor(f"{node} has the attribute {name}={value!r}")
+                raise processor_layout_error(f"{node} has the attribute {name}={value!r}")
             raise unserved(node, f"the attribute {name}={value!r}")
 
 
@@ -191,7 +192,7 @@ def unserved(node: Node, what: str) -> UnsupportedError:
     )
 
 
-def for_one_processor(found: str) -> UnsupportedError:
+def processor_layout_error(found: str) -> UnsupportedError:
     """Return the error for a model that was saved at the highest level of ONNX Runtime's optimiser."""
     return UnsupportedError(
         f"{found}, which ONNX Runtime's optimiser writes for one processor's layout; "
@@ -200,7 +201,9 @@ def for_one_processor(found: str) -> UnsupportedError:
 
 
 def _is_equal(value: object, default: object) -> bool:
-    return isinstance(value, int | float | str) and value == default
+    return isinstance(value, int | float | str) and value in (
+        default if isinstance(default, tuple) else [default]
+    )
 
 
 def _check_names(node: Node, role: str, given: tuple[str, ...], formal: list[str]) -> None:

@@ -13,7 +13,12 @@ import onnx
 from opdock.graph.ir.building import weights
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.packed_weights import WeightData
-from opdock.onnx.reader.contrib import PROCESSOR_LAYOUTS, SIGNATURES, check_contrib_node, for_one_processor
+from opdock.onnx.reader.contrib import (
+    PROCESSOR_LAYOUTS,
+    SIGNATURES,
+    check_contrib_node,
+    processor_layout_error,
+)
 from opdock.onnx.reader.files import (
     REDO,
     MappedFiles,
@@ -55,7 +60,7 @@ class Reader:
         if self._unknown:
             listed = ", ".join(f"{name!r} ({count}x)" for name, count in self._unknown.most_common(10))
             if any(name.startswith(PROCESSOR_LAYOUTS) for name in self._unknown):
-                raise for_one_processor(f"the model uses {listed}")
+                raise processor_layout_error(f"the model uses {listed}")
             raise UnsupportedError(
                 f"the model uses operators that neither its opsets of ONNX nor you define: {listed}; "
                 "export the model without them, or make each with od.operator under an op type of your own "

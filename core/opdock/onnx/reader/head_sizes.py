@@ -1,6 +1,6 @@
-"""Fix the head size of a cache where a model leaves it open, as the builder of onnxruntime-genai does.
+"""Fix the head size that the builder of onnxruntime-genai leaves open in a model's caches.
 
-Only one size can run. A session must know it to make an empty cache, and so must whatever draws inputs.
+Only one size can run, and whatever compiles ahead or draws inputs must know which.
 """
 
 from collections.abc import Mapping
@@ -12,22 +12,27 @@ from opdock.graph.signature import ValueType
 from opdock.onnx.reader.nodes import Graph
 from opdock.onnx.reader.types import declared_type
 
-CACHES = slice(3, 5)
-"""These inputs of a GroupQueryAttention are its past keys and values."""
+HEAD_SIZE = "kv_cache_dim"
+"""This is the builder's name for that dimension."""
+_ATTENTION = "com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention"
 
 
-def with_head_sizes(
-    inputs: Mapping[str, ValueType], proto: onnx.GraphProto, graph: Graph
-) -> dict[str, ValueType]:
-    """Return a model's inputs, with the head size of each cache that the declared type of a result tells."""
-    types, fixed = {item.name: item.type for item in (*proto.value_info, *proto.output)}, dict(inputs)
+def head_size_of(proto: onnx.GraphProto, graph: Graph) -> int | None:
+    """Return the head size that the declared results of a model's attention nodes tell, if they agree."""
+    types, sizes = {item.name: item.type for item in (*proto.value_info, *proto.output)}, set()
     for node in graph.nodes:
-        if not node.is_contrib or node.op_type != "GroupQueryAttention" or node.outputs[0] not in types:
-            continue
-        *_, width = declared_type(types[node.outputs[0]]).shape or ("?",)
-        if isinstance(width, str) or (heads := node.attrs["num_heads"]) < 1:
-            continue
-        for name in inputs.keys() & node.inputs[CACHES]:
-            if (shape := inputs[name].shape) and isinstance(shape[-1], str):
-                fixed[name] = replace(inputs[name], shape=(*shape[:-1], width // heads))
-    return fixed
+        if node.qualified_type in _ATTENTION and node.outputs and node.outputs[0] in types:
+            *_, width = declared_type(types[node.outputs[0]]).shape or ("?",)
+            if isinstance(width, int) and isinstance(heads := node.attrs.get("num_heads"), int) and heads > 0:
+                sizes.add(width // heads)
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def with_head_size(types: Mapping[str, ValueType], head_size: int | None) -> dict[str, ValueType]:
+    """Return a model's inputs or outputs with the head size in place of its name, if it is known."""
+    return {
+        name: replace(each, shape=(*each.shape[:-1], head_size))
+        if head_size and each.shape and each.shape[-1] == HEAD_SIZE
+        else each
+        for name, each in types.items()
+    }

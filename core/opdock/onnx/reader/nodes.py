@@ -19,8 +19,6 @@ from opdock.plugin.errors import ModelError
 MAX_DEPTH = 32
 MAX_NODES = 1_000_000
 """With every call of a function counted in full."""
-INT8_ACCURACY_LEVEL = 4
-"""At this level a MatMulNBits rounds its activations to int8."""
 
 
 class ValuesNeededError(Exception):
@@ -76,13 +74,6 @@ class Node:
     def qualified_type(self) -> str:
         """Its op type, after its domain unless that is ONNX's own, as in "ai.onnx.ml.Scaler"."""
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
-
-    @property
-    def rounds_activations(self) -> bool:
-        """Whether it quantises an input or a result, at which a value near a tie may go either way."""
-        if self.op_type == "MatMulNBits":
-            return self.attrs.get("accuracy_level") == INT8_ACCURACY_LEVEL
-        return self.op_type.startswith(("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm"))
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -49,17 +49,17 @@ def _ragged_starts(last_positions: Value, new: int, old: int, total: int) -> Val
     # The numbers in a longer vector would each need a graph of their own.
     if last_positions.spec.size <= MAX_ELEMENTS:
         lengths = [last + 1 for last in numbers(last_positions)]
-        if not all(new <= length <= min(total, old + new) for length in lengths):
+        if not all(new <= length <= total for length in lengths):
             raise ValueError(
                 f"its sequences have the lengths {[*map(int, lengths)]}; give each one from {new} "
-                f"to {min(total, old + new)}, by an attention mask that is 1 for each valid position"
+                f"to {total}, by an attention mask that is 1 for each valid position"
             )
         # This is one comparison, so that one graph serves whichever sequences are short.
         if sum(lengths) == len(lengths) * (old + new):
             return None
     lasts = reshape(cast(last_positions, np.int64), (last_positions.spec.size, 1))
     starts = apply(ops.sub, lasts, from_sizes([new - 1], ()))
-    latest = from_sizes([min(total - new, old)], ())
+    latest = from_sizes([total - new], ())
     is_valid = apply(
         ops.equal, starts, apply(ops.minimum, apply(ops.maximum, starts, like(starts, 0)), latest)
     )
@@ -130,7 +130,7 @@ def _group_query_attention(
     q, k, v = _by_heads(node, query, key, value)
     (batch, new, _, _), total = q.shape, node.integer("total_sequence_length", total_length)
     old = past_key.shape[2] if past_key and past_value else 0
-    if last_positions.spec.size != batch or not new <= total or (total > new and not old):
+    if last_positions.spec.size != batch or not new <= total <= old + new:
         raise ValueError(
             f"it has {old} old and {new} new positions in a batch of {batch}, a total length of {total}, and "
             f"{last_positions.spec.size} lengths; give an attention mask of shape {[batch, old + new]}"
@@ -152,7 +152,8 @@ def _group_query_attention(
     def present(past: Value | None, rows: Value) -> Value:
         if past and starts:
             return _written_at(past, rows, starts, max(total, old))
-        if not past or (is_prompt and old):
+        # A model may leave the head size open, so that an empty cache does not have it.
+        if not past or (is_prompt and (old or past.shape[3] != rows.shape[3])):
             return padded(rows, [0] * 4, [0, 0, max(old - new, 0), 0])
         return apply(ops.concat, past, rows, axis=2)
 

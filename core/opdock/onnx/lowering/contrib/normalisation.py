@@ -14,7 +14,7 @@ from opdock.onnx.lowering.contrib.operands import (
     check_weights,
     widen_unless_product,
 )
-from opdock.onnx.lowering.contrib.qlinear import dequantised_whole
+from opdock.onnx.lowering.contrib.qlinear import dequantised_per_tensor
 from opdock.onnx.lowering.normalisation import layer_norm, rms_norm
 from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.operators.operator import Operator
@@ -107,16 +107,30 @@ def _embedding_norm(
     return [normalised, _lengths(mask, tokens.shape[0]), cast(total, gamma.dtype)]
 
 
-def _quantised_embedding_norm(node: Node, tokens: Value, segments: Value | None, *others: Any) -> list[Value]:
-    """Do the same with the three tables, gamma and beta as bytes. Their scales and zero points come last."""
-    given, mask, scales, zeros = others[:5], others[5], others[6:11], others[11:]
-    if given[2] and not scales[2]:
+def _quantised_embedding_norm(
+    node: Node,
+    tokens: Value,
+    segments: Value | None,
+    word_table: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    *scales_and_zero_points: Any,
+) -> list[Value]:
+    """Normalise the sum of BERT's embeddings, where the tables, gamma and beta are bytes."""
+    given = word_table, position_table, segment_table, gamma, beta
+    scales, zero_points = scales_and_zero_points[: len(given)], scales_and_zero_points[len(given) :]
+    if any(each and not scale for each, scale in zip(given, scales, strict=True)):
         raise malformed(node, "it has a segment_embedding; give that a scale")
-    weights: list[Any] = [
-        each and dequantised_whole(node, each, scale, zero)
-        for each, scale, zero in zip(given, scales, zeros, strict=True)
+    inputs: list[Any] = [
+        each and dequantised_per_tensor(node, each, scale, zero)
+        for each, scale, zero in zip(given, scales, zero_points, strict=True)
     ]
-    return _embedding_norm(node, tokens, segments, *[*weights, mask])[:2]
+    inputs.append(mask)
+    normalised, lengths, _ = _embedding_norm(node, tokens, segments, *inputs)
+    return [normalised, lengths]
 
 
 def _lengths(mask: Value | None, batch: int) -> Value:

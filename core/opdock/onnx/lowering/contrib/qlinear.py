@@ -25,7 +25,7 @@ from opdock.operators.operator import Operator
 from opdock.ops.rules import broadcast
 
 
-def dequantised_whole(node: Node, x: Value, scale: Value, zero: Value | None) -> Value:
+def dequantised_per_tensor(node: Node, x: Value, scale: Value, zero: Value | None) -> Value:
     """Dequantise an input that has one scale and one zero point."""
     return dequantised(replace(node, attrs={}), x, one_element(node, "scale", scale), zero)
 
@@ -46,7 +46,9 @@ def _unary(compute: Callable[[Node, Value], Any]) -> Rule:
         y_scale: Value,
         y_zero: Value | None = None,
     ) -> Value:
-        return _bytes(node, compute(node, dequantised_whole(node, x, x_scale, x_zero)), y_scale, y_zero, x)
+        return _bytes(
+            node, compute(node, dequantised_per_tensor(node, x, x_scale, x_zero)), y_scale, y_zero, x
+        )
 
     return rule
 
@@ -56,7 +58,7 @@ def _binary(op: Operator, node: Node, *inputs: Value) -> Value:
     assert scale
     return _bytes(
         node,
-        apply(op, dequantised_whole(node, *first), dequantised_whole(node, *second)),
+        apply(op, dequantised_per_tensor(node, *first), dequantised_per_tensor(node, *second)),
         scale,
         zero,
         first[0],
@@ -73,13 +75,16 @@ def _softmax(node: Node, x: Value) -> Value:
 def _concat(node: Node, scale: Value, zero: Value, *inputs: Value) -> Value:
     if not inputs or len(inputs) % 3:
         raise malformed(node, f"it has {len(inputs)} inputs after the first two; give three for each part")
-    parts = (dequantised_whole(node, *inputs[first : first + 3]) for first in range(0, len(inputs), 3))
+    parts = (dequantised_per_tensor(node, *inputs[first : first + 3]) for first in range(0, len(inputs), 3))
     return _bytes(node, apply(ops.concat, *parts, axis=node.attrs["axis"]), scale, zero, zero)
 
 
 def _where(node: Node, condition: Value, *inputs: Value) -> Value:
     chosen = apply(
-        ops.where, condition, dequantised_whole(node, *inputs[:3]), dequantised_whole(node, *inputs[3:6])
+        ops.where,
+        condition,
+        dequantised_per_tensor(node, *inputs[:3]),
+        dequantised_per_tensor(node, *inputs[3:6]),
     )
     return _bytes(node, chosen, inputs[6], inputs[7], inputs[7])
 
