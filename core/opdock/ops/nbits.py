@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.library.quantised.nbits_products import LEAST_PEAK
+from opdock.library.quantised.nbits_products import BITS, LEAST_PEAK
 from opdock.operators.definition import Array
 from opdock.operators.operator import operator
 from opdock.ops.int8 import MAX_DEPTH
@@ -12,7 +12,6 @@ from opdock.ops.products import Activation, finished
 from opdock.ops.rules import FLOATS, common_dtype, require_shape, widened
 from opdock.plugin import TensorSpec
 
-BITS = 2, 4, 8
 BLOCK_SIZES = tuple(2**power for power in range(4, 16))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opdock.kernels import lang
+from opdock.kernels.language.elementary import ROUNDER
 from opdock.library.dtypes import (
     BOOL,
     FLOATS,
@@ -21,6 +22,12 @@ from opdock.plugin import kind_of
 
 TWO_TO_THE_63 = 2.0**63
 EXACT_IN_FLOAT64 = 2**53
+ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
+
+
+def nearest_integers(x: lang.Vector) -> lang.IntVector:
+    """Return the nearest integer to each lane, with a half going to even. No lane may be beyond 2**22."""
+    return lang.to_bits(x + ROUNDER) - ROUNDER_BITS
 
 
 def _to_uint64(x: float) -> int:

@@ -16,12 +16,11 @@ from opdock.kernels import Block, In, InOut, Out, lang
 from opdock.library.access import access_for, should_stream
 from opdock.library.dtypes import VECTOR_DTYPES, Function
 from opdock.library.elementwise.binary import BINARY_FUNCTIONS, root, square
-from opdock.library.elementwise.casts import CASTS, cast_key
+from opdock.library.elementwise.casts import CASTS, cast_key, nearest_integers
 from opdock.library.elementwise.chains import OP_TYPE, SCALAR, TENSOR, Step, steps_of
 from opdock.library.elementwise.maps import AHEAD, AT_ONCE
 from opdock.library.elementwise.unary import UNARY_FUNCTIONS
 from opdock.library.launches import block_count, named
-from opdock.library.quantised.epilogue import nearest_integers
 from opdock.library.strides import broadcast, merged, next_rows, offset_of, walk_of
 from opdock.plugin import ALIGNMENT, DeviceInfo, Implementation, OpCall, Operand, Tiling, dtype_of
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from opdock.kernels import Block, In, Kernel, Out, kernel, lang
 from opdock.library.access import Access
+from opdock.library.elementwise.casts import nearest_integers
 from opdock.library.launches import block_count
-from opdock.library.quantised.epilogue import clamped, nearest_integers
+from opdock.library.quantised.epilogue import clamped
 from opdock.plugin import Implementation, OpCall, Tiling
 
 RANGES, BYTES = range(2)

@@ -6,15 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from opdock.kernels import Block, In, Out, lang
-from opdock.kernels.language.elementary import ROUNDER
 from opdock.library.access import Access
 from opdock.library.dtypes import Function
+from opdock.library.elementwise.casts import nearest_integers
 from opdock.library.elementwise.unary import gelu, relu
 from opdock.library.gemm import ACTIVATIONS, GELU, RELU
 from opdock.library.launches import nothing
 from opdock.plugin import OpCall, Operand
 
-ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 # These are the positions in an epilogue's settings. Those from LOW on hold the bits of a float32.
 ACTIVATION, ZERO_POINT, RESIDUAL_ZERO, LOW, HIGH, PRODUCT_LOW, PRODUCT_HIGH, GAIN, RESIDUAL_GAIN = range(9)
 
@@ -84,11 +83,6 @@ def clamped(x: lang.Vector, low: lang.Vector, high: lang.Vector) -> lang.Vector:
     """Return each lane within its bounds. NaN gives the lower one."""
     raised = lang.where(x > low, x, low)
     return lang.where(raised < high, raised, high)
-
-
-def nearest_integers(x: lang.Vector) -> lang.IntVector:
-    """Return the nearest integer to each lane, with a half going to even. No lane may be beyond 2**22."""
-    return lang.to_bits(x + ROUNDER) - ROUNDER_BITS
 
 
 def _setting(block: Block, settings: In, position: int) -> lang.Vector:

@@ -8,14 +8,16 @@ import numpy as np
 from opdock.kernels import Block, In, Kernel, Out, kernel, lang
 from opdock.library.access import Access
 from opdock.library.dtypes import VECTOR_DTYPES
+from opdock.library.elementwise.casts import nearest_integers
 from opdock.library.gemm import ACTIVATIONS, TILE_ROWS, epilogue_function
 from opdock.library.launches import block_count, nothing
-from opdock.library.quantised.epilogue import nearest_integers
 from opdock.library.strides import ceil_div
 from opdock.library.sums import carry
 from opdock.plugin import Implementation, OpCall, Operand, Tiling
 
 MULTIPLY, QUANTISE = 0, 112
+BITS = 2, 4, 8
+"""A weight has one of these widths."""
 LEAST_PEAK = 2.0**-120
 """A block of activations with none this large is quantised to zeros, since 127 over it might overflow."""
 

@@ -14,7 +14,6 @@ from opdock.library.access import DIRECT
 from opdock.library.launches import block_count, nothing
 from opdock.library.quantised import nbits_products as portable
 from opdock.library.strides import ceil_div
-from opdock.ops.nbits import BITS
 from opdock.plugin import ND, Format, Implementation, Operand
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned import gemm, nbits_gemm
@@ -44,7 +43,8 @@ class NBitsProducts:
         self._vectors = machine.tile_vectors(width)
         self._panel_width = self._vectors * width
         self._word_panels = {
-            bits: Format(f"WORD_PANELS_{bits}x{self._panel_width}", self._stored_size) for bits in BITS
+            bits: Format(f"WORD_PANELS_{bits}x{self._panel_width}", self._stored_size)
+            for bits in portable.BITS
         }
         self._scale_panels = Format(f"SCALE_PANELS_{self._panel_width}", self._stored_size)
         self._narrow_scale_panels = Format(

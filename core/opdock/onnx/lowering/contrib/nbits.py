@@ -8,11 +8,12 @@ from opdock import ops
 from opdock.graph.ir.building import apply, cast, constant, like, reshape, transposed
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.quantisation import for_each_element, pack_columns
+from opdock.library.quantised.nbits_products import BITS
 from opdock.onnx.lowering.quantisation import check_zero_point, checked_scale
 from opdock.onnx.lowering.small_dtypes import decoded
 from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.onnx.reader.rounding import INT8_ACCURACY_LEVEL
-from opdock.ops.nbits import BITS, BLOCK_SIZES
+from opdock.ops.nbits import BLOCK_SIZES
 from opdock.ops.rules import with_extent
 from opdock.plugin import UnsupportedError, kind_of
 
