@@ -48,7 +48,7 @@ class Contender:
     def decoder(self, in_a_session: bool) -> Callable[[int], object]:
         """Return a function that feeds a decoder so many more tokens."""
         past = {
-            name: np.zeros((1, shape[1], 0, HEAD_SIZE), np.float32)
+            name: np.zeros((1, shape[1], 0, shape[3] if isinstance(shape[3], int) else HEAD_SIZE), np.float32)
             for name, shape in self.shapes.items()
             if name.startswith("past_key_values") and not in_a_session
         }

@@ -61,9 +61,8 @@ class Chat:
             "attention_mask": np.ones((1, total), np.int64),
             "position_ids": np.arange(old, total)[None],
         }
-        taken = {
-            name: x for name, x in inputs.items() if name in self._input_names
-        }  # some count positions themselves
+        # Some models count the positions themselves.
+        taken = {name: x for name, x in inputs.items() if name in self._input_names}
         return int(self._session.run(taken)["logits"][0, -1].argmax())
 
     def _turn(self, role: str, text: str) -> list[int]:

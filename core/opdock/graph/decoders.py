@@ -38,11 +38,17 @@ def length_axis(interface: Interface, name: str) -> int | None:
     dynamic = [axis for axis, size in enumerate(declared.shape or ()) if axis and isinstance(size, str)]
     # A head size may be dynamic too, but then the output has it by the same name.
     output = interface.outputs.get(PRESENT + name.removeprefix(PAST))
-    kept = {*enumerate((output and output.shape) or ())}
-    renamed = [
-        axis for axis, size in enumerate(declared.shape or ()) if size == "?" or (axis, size) not in kept
+    renamed = renamed_axes(declared.shape or (), (output and output.shape) or ())
+    return max([axis for axis in renamed if axis] or dynamic, default=None)
+
+
+def renamed_axes(before: tuple[int | str, ...], after: tuple[int | str, ...]) -> list[int]:
+    """Return the dynamic axes of a state's input that its output does not declare by the same name."""
+    return [
+        axis
+        for axis, size in enumerate(before)
+        if isinstance(size, str) and (size == "?" or after[axis : axis + 1] != (size,))
     ]
-    return max({*dynamic} & {*renamed} or dynamic, default=None)
 
 
 def tokens_shape(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:

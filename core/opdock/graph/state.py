@@ -14,6 +14,7 @@ from opdock.graph.decoders import (
     decoder_caches,
     is_encoder_cache,
     length_axis,
+    renamed_axes,
     tokens_shape,
 )
 from opdock.graph.interface import Interface
@@ -79,12 +80,7 @@ def _with_growing_axis(carried: Carried, interface: Interface, other_sizes: Coll
     a batch. It is chosen only if there is no other, and then as the `possible_axis`.
     """
     shape = () if carried.type.containers else carried.type.shape or ()
-    after = interface.outputs[carried.output].shape or ()
-    renamed = [
-        axis
-        for axis, size in enumerate(shape)
-        if isinstance(size, str) and (size == "?" or after[axis : axis + 1] != (size,))
-    ]
+    renamed = renamed_axes(shape, interface.outputs[carried.output].shape or ())
     if own := [axis for axis in renamed if shape[axis] not in other_sizes]:
         return carried._replace(growing_axis=own[-1])
     return carried._replace(possible_axis=renamed[-1] if renamed else None)

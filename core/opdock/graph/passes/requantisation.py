@@ -63,18 +63,14 @@ def _grid_of(value: Value) -> _Grid | None:
 
 def make_activations_unsigned(graph: Graph, target: Target) -> Graph:
     """Quantise to uint8 in place of int8, as dot products want it, where every user can take the shift."""
-    grids = {
-        x: grid
-        for x in graph.computed
-        if x.op is quantize and (grid := _grid_of(x)) and grid.dtype == np.int8
-    }
-    if not grids:
+    signed = {x for x in graph.computed if x.op is quantize and x.dtype == np.int8 and _grid_of(x)}
+    if not signed:
         return graph
     needed_as_int8 = {*graph.outputs.values()}
     for value in graph.computed:
         can_shift = value.op in (dequantize, *INT8_PRODUCTS) and not math.isnan(_zero_point_of(value))
         needed_as_int8.update(value.sources[1:] if can_shift else value.sources)
-    shifted = grids.keys() - needed_as_int8
+    shifted = signed - needed_as_int8
     replaced: dict[Value, Value] = {}
     rebuilt: dict[Node, list[Value]] = {}
     for old in graph.computed:

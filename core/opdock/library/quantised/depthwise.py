@@ -51,7 +51,7 @@ def is_depthwise(call: OpCall) -> bool:
     return bool(call.attrs["groups"] > 1 and call.inputs[1].shape[:2] == (call.attrs["groups"], 1))
 
 
-def geometry(call: OpCall, x: Operand, y: Operand) -> tuple[Any, ...]:
+def depthwise_sizes(call: OpCall, x: Operand, y: Operand) -> tuple[Any, ...]:
     """Return the last arguments of the kernel, for a call that goes from padded NHWC `x` to NHWC `y`."""
     (batch, lines, length, channels), (height, width) = y.shape, call.inputs[1].shape[2:]
     per_image, per_line, per_pixel, _ = contiguous(x.shape)

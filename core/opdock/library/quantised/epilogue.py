@@ -9,8 +9,7 @@ from opdock.kernels import Block, In, Out, lang
 from opdock.library.access import Access
 from opdock.library.dtypes import Function
 from opdock.library.elementwise.casts import nearest_integers
-from opdock.library.elementwise.unary import gelu, relu
-from opdock.library.gemm import ACTIVATIONS, GELU, RELU
+from opdock.library.gemm import ACTIVATIONS, RELU, epilogue_function
 from opdock.library.launches import nothing
 from opdock.plugin import OpCall, Operand
 
@@ -107,15 +106,11 @@ def finish_function(access: Access, output: Output) -> Function:
     `offset` is added to the sums of each row, and the output has `count` columns from the strip on.
     """
     load, store, load_int = access.load, access.store, access.load_int
+    finish_floats = epilogue_function(access)
 
-    def scaling(block: Block, epilogue: Epilogue, column: int, count: int) -> tuple[lang.Vector, lang.Vector]:
-        scale = (
-            load(epilogue.scale, column, count) if epilogue.scale.size > 1 else block.splat(epilogue.scale[0])
-        )
-        # Adding -0.0 changes nothing, not even the sign of a zero.
-        return scale, load(epilogue.float_bias, column, count) if epilogue.float_bias.size else block.splat(
-            -0.0
-        )
+    def scale_of(block: Block, epilogue: Epilogue, column: int, count: int) -> lang.Vector:
+        scale = epilogue.scale
+        return load(scale, column, count) if scale.size > 1 else block.splat(scale[0])
 
     def store_sums(
         block: Block, epilogue: Epilogue, strip: Strip, offset: lang.IntVector, count: int
@@ -127,25 +122,18 @@ def finish_function(access: Access, output: Output) -> Function:
     def store_floats(
         block: Block, epilogue: Epilogue, strip: Strip, offset: lang.IntVector, count: int
     ) -> None:
-        (scale, bias), activation = (
-            scaling(block, epilogue, strip.column, count),
-            epilogue.settings[ACTIVATION],
-        )
+        scale = scale_of(block, epilogue, strip.column, count)
+        rest = epilogue.float_bias, epilogue.residual, epilogue.c, epilogue.settings[ACTIVATION]
         for i in range(strip.rows):
             sums, at = strip.sums.load_int(strip.sums_at + i * strip.sums_step), strip.c_at + i * strip.c_step
-            value = lang.to_floats(sums + offset) * scale + bias
-            if epilogue.residual.size:
-                value += load(epilogue.residual, at, count)
-            if activation == RELU:
-                value = relu(value)
-            elif activation == GELU:
-                value = gelu(value)
-            store(block, epilogue.c, at, value, count)
+            finish_floats(block, lang.to_floats(sums + offset) * scale, rest, strip.column, at, count)
 
     def store_bytes(
         block: Block, epilogue: Epilogue, strip: Strip, offset: lang.IntVector, count: int
     ) -> None:
-        (scale, bias), settings = scaling(block, epilogue, strip.column, count), epilogue.settings
+        scale, settings = scale_of(block, epilogue, strip.column, count), epilogue.settings
+        biases = epilogue.float_bias
+        bias = load(biases, strip.column, count) if biases.size else block.splat(0.0)
         low, high = _setting(block, settings, LOW), _setting(block, settings, HIGH)
         product_low, product_high = (
             _setting(block, settings, PRODUCT_LOW),

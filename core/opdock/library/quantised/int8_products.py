@@ -16,7 +16,7 @@ from opdock.library.gemm import TILE_ROWS, row_starts
 from opdock.library.images import ChannelsLast
 from opdock.library.launches import block_count, named, nothing
 from opdock.library.products import FILTERS_LAST, conv_product, filters_last, matmul_product
-from opdock.library.quantised.depthwise import depthwise_kernel, geometry, is_depthwise
+from opdock.library.quantised.depthwise import depthwise_kernel, depthwise_sizes, is_depthwise
 from opdock.library.quantised.epilogue import (
     Epilogue,
     Output,
@@ -33,6 +33,8 @@ DEPTHWISE = 10
 """The tiling key of a depthwise kernel is this plus its `Output`."""
 PAD = 111
 """The tiling key of `pad_bytes`."""
+SIGN_SHIFT = 128
+"""Adding this makes int8 unsigned, and taking it off makes uint8 signed."""
 COLUMNS_PER_UNIT = 256
 """A unit of work has this many columns, so that finding where its rows start takes little of its time."""
 
@@ -78,7 +80,7 @@ def padded(
     shape = batch, top + height + bottom, left + width + right, channels
     image = replace(call.workspace(math.prod(shape) + spare, dtype), shape=shape)
     sizes = height, top, bottom, width * channels, left * channels, right * channels
-    args = x, call.inputs[2] or nothing(x), image, 0 if dtype == x.dtype else 128, sizes
+    args = x, call.inputs[2] or nothing(x), image, 0 if dtype == x.dtype else SIGN_SHIFT, sizes
     launch = Tiling(key=PAD, block_dim=block_count(call.device, image.size // 4), args=args)
     return image, [launch] if image.size else []
 
@@ -186,7 +188,7 @@ def tile_conv(copier: Copier, call: OpCall) -> list[Tiling]:
     rows, packing = filters_last(copier, call, w, 1 if is_depthwise(call) else groups)
     buffers = buffers_of(call, x, rows, residual and images.input(residual), images.output)
     if is_depthwise(call):
-        key, sizes = DEPTHWISE, geometry(call, x, images.output)
+        key, sizes = DEPTHWISE, depthwise_sizes(call, x, images.output)
     else:
         key, sizes = 0, conv_product(call, x, images.output, w.size // groups)
     return images.around([*padding, *packing, _launch(call, key, (*buffers, *sizes), math.prod(w.shape[1:]))])

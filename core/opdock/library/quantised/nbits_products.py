@@ -129,10 +129,8 @@ def _multiply_kernel(access: Access) -> Kernel:
         )
         for unit in block.range(down * ceil_div(columns, block.width)):
             left, top = unit // down * block.width, unit % down * TILE_ROWS
-            count, tile = (
-                columns - left,
-                block.registers(TILE_ROWS, 3),
-            )  # a block's sum, the total, and its rest
+            count = columns - left
+            tile = block.registers(TILE_ROWS, 3)  # a block's sum, the total, and what that has rounded off
             for n in range(blocks):
                 at, zero = left * blocks + n, block.splat(1 << bits - 1)
                 if zero_points.size:

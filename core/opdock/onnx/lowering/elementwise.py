@@ -73,10 +73,17 @@ def _erf(node: Node, x: Value) -> Value:
     return cast(apply(ops.erf, x if kind_of(x.dtype) == "f" else cast(x, np.float64)), x.dtype)
 
 
+SELU_DEFAULTS = {"alpha": 1.6732631921768188, "gamma": 1.0507010221481323}
+
+
+def selu(x: Value, alpha: float, gamma: float) -> Value:
+    """Return the scaled exponential linear unit of `x`, rounded once."""
+    unscaled = apply(ops.elu, widen(x), alpha=alpha)
+    return cast(apply(ops.mul, unscaled, like(unscaled, gamma)), x.dtype)
+
+
 def _selu(node: Node, x: Value) -> Value:
-    unscaled = apply(ops.elu, widen(x), alpha=node.attrs.get("alpha", 1.6732631921768188))
-    gamma = like(unscaled, node.attrs.get("gamma", 1.0507010221481323))
-    return cast(apply(ops.mul, unscaled, gamma), x.dtype)
+    return selu(x, **{name: node.attrs.get(name, default) for name, default in SELU_DEFAULTS.items()})
 
 
 def _celu(node: Node, x: Value) -> Value:

@@ -10,7 +10,7 @@ from opdock.graph.ir.building import apply, call, cast, like
 from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.quantisation import dequantize, for_each_element, quantize
-from opdock.graph.sizes.dims import Dim
+from opdock.graph.sizes.dims import is_symbolic
 from opdock.onnx.lowering.small_dtypes import decoded, encoded, is_small_dtype
 from opdock.onnx.reader.files import bit_width, numpy_dtype
 from opdock.onnx.reader.nodes import Node, Rule, malformed
@@ -58,7 +58,7 @@ def _placement(node: Node, x: Value, scale: Value, zero: Value | None) -> dict[s
         blocks = f" with a block_size of {block_size}" if block_size else ""
         problem = f"a scale or zero point has shape {list(scale.shape)}{blocks}; give [] or {list(wanted)}"
         # Where a size comes from the model's inputs, those may be at fault.
-        is_open = any(isinstance(size, Dim) for size in (*wanted, *scale.shape))
+        is_open = is_symbolic((*wanted, *scale.shape))
         raise ValueError(problem) if is_open else malformed(node, problem)
     return {"axis": axis % x.rank, "block_size": block_size}
 

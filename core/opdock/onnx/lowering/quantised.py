@@ -8,7 +8,7 @@ from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.quantisation import flat, needed_zero_point, quantize
 from opdock.onnx.lowering import quantisation
 from opdock.onnx.lowering.quantisation import check_zero_point, checked_scale
-from opdock.onnx.lowering.windows import conv
+from opdock.onnx.lowering.windows import conv, one_pixel_high, sliding_attributes
 from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.onnx.reader.windows import sliding_window
 from opdock.ops.rules import with_extent
@@ -137,11 +137,9 @@ def _conv_sums(
         image, weights = _centred(x, x_zero, np.float64), _centred(w, w_zero, np.float64)
         return cast(conv(node, image, weights, bias and cast(bias, np.float64)), np.int32)
     if window.rank == 1:
-        x, w = (reshape(each, (*each.shape[:2], 1, each.shape[2])) for each in (x, w))
-        window = window.along(None, 0)
+        x, w, window = one_pixel_high(x), one_pixel_high(w), window.along(None, 0)
     inputs = x, w, needed_zero_point(x_zero), needed_zero_point(w_zero), None, flat(bias)
-    geometry = {"strides": window.strides, "pads": window.pads, "dilations": window.dilations}
-    return apply(ops.conv2d_int8, *inputs, groups=node.attrs.get("group", 1), **geometry)
+    return apply(ops.conv2d_int8, *inputs, groups=node.attrs.get("group", 1), **sliding_attributes(window))
 
 
 def _at_rank_of(x: Value, y: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, get_args
 
@@ -145,7 +146,12 @@ def _split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
     given = node.integers("split", sizes)
     if given and (sum(given) != extent or any(size < 0 for size in given) or len(given) != count):
         raise ValueError(f"split is {given}; give {count} sizes that add up to {extent}")
-    edges = itertools.accumulate(given or [each] * count, initial=0)
+    return parts_along(x, axis, given or [each] * count)
+
+
+def parts_along(x: Value, axis: int, sizes: Iterable[int]) -> list[Value]:
+    """Cut `x` along an axis into consecutive slices of these sizes."""
+    edges = itertools.accumulate(sizes, initial=0)
     return [apply(ops.slice, x, starts=[a], stops=[b], axes=[axis]) for a, b in itertools.pairwise(edges)]
 
 

@@ -37,10 +37,12 @@ def decoded(x: Value) -> Value:
         return apply(ops.gather, constant(values_by_code), cast(reinterpreted(x, np.uint8), np.int32))
     limits = _integer_limits(x.dtype)
     if not limits.min:
-        return _with(ops.bitwise_and, reinterpreted(x, np.uint8), limits.max)
+        return _with_number(ops.bitwise_and, reinterpreted(x, np.uint8), limits.max)
     # Shifting the sign bit to the top of the byte and back extends the sign.
     unused_bits = 8 - limits.bits
-    return _with(ops.shift_right, _with(ops.shift_left, reinterpreted(x, np.int8), unused_bits), unused_bits)
+    return _with_number(
+        ops.shift_right, _with_number(ops.shift_left, reinterpreted(x, np.int8), unused_bits), unused_bits
+    )
 
 
 def encoded(
@@ -76,7 +78,7 @@ def encoded(
     return reinterpreted(cast(codes, np.uint8), dtype)
 
 
-def _with(op: Operator, x: Value, number: float) -> Value:
+def _with_number(op: Operator, x: Value, number: float) -> Value:
     """Apply a binary operator to a value and a number."""
     return apply(op, x, like(x, number))
 
@@ -98,11 +100,11 @@ def _integer_codes(x: Value, dtype: np.dtype[Any]) -> Value:
     limits = _integer_limits(dtype)
     if number_kind(x.dtype) == "float":  # ONNX's node cases expect 0 for one that is out of range
         is_above_least, is_below_greatest = (
-            _with(ops.greater, x, limits.min - 1),
-            _with(ops.less, x, limits.max + 1),
+            _with_number(ops.greater, x, limits.min - 1),
+            _with_number(ops.less, x, limits.max + 1),
         )
         x = apply(ops.where, apply(ops.bitwise_and, is_above_least, is_below_greatest), x, like(x, 0))
-    return _with(ops.bitwise_and, cast(x, np.uint8), 2**limits.bits - 1)
+    return _with_number(ops.bitwise_and, cast(x, np.uint8), 2**limits.bits - 1)
 
 
 class _WideFloats(NamedTuple):
@@ -118,7 +120,7 @@ class _WideFloats(NamedTuple):
         """Return the numbers of `x` in this dtype."""
         numbers = cast(x, dtype)
         bits = reinterpreted(numbers, f"i{numbers.dtype.itemsize}")
-        return cls(numbers, bits, _with(ops.bitwise_and, bits, np.iinfo(bits.dtype).max))
+        return cls(numbers, bits, _with_number(ops.bitwise_and, bits, np.iinfo(bits.dtype).max))
 
     def code_of(self, number: float) -> int:
         """Return the bit pattern that a number has in their dtype."""
@@ -134,18 +136,18 @@ def _float_codes(x: Value, dtype: np.dtype[Any], saturate: bool, saturate_infini
 
     # The code after the largest number's is infinity where there is one, and else NaN.
     highest_code = _code_of(limits.max, dtype) + (has_nan and not saturate)
-    codes = _with(ops.minimum, _nearest_codes(wide, dtype), highest_code)
+    codes = _with_number(ops.minimum, _nearest_codes(wide, dtype), highest_code)
 
     comparison = ops.greater_equal if is_fnuz and not saturate_infinity else ops.greater
-    is_nan = _with(comparison, wide.magnitudes, wide.code_of(np.inf))
-    is_negative = _with(ops.less, wide.bits, 0)
+    is_nan = _with_number(comparison, wide.magnitudes, wide.code_of(np.inf))
+    is_negative = _with_number(ops.less, wide.bits, 0)
     if has_nan:
         codes = apply(ops.where, is_nan, like(codes, _code_of(np.nan, dtype)), codes)
     else:  # NaN becomes the largest positive number
         is_negative = apply(ops.bitwise_and, is_negative, apply(ops.bitwise_not, is_nan))
     if is_fnuz:
-        is_negative = apply(ops.bitwise_and, is_negative, _with(ops.greater, codes, 0))
-    return apply(ops.where, is_negative, _with(ops.bitwise_or, codes, 2 ** (limits.bits - 1)), codes)
+        is_negative = apply(ops.bitwise_and, is_negative, _with_number(ops.greater, codes, 0))
+    return apply(ops.where, is_negative, _with_number(ops.bitwise_or, codes, 2 ** (limits.bits - 1)), codes)
 
 
 def _nearest_codes(wide: _WideFloats, dtype: np.dtype[Any]) -> Value:
@@ -157,31 +159,35 @@ def _nearest_codes(wide: _WideFloats, dtype: np.dtype[Any]) -> Value:
     # A normal number keeps its leading bits. With its exponent rebased, those are the code, and a carry out
     # of the significand raises the exponent, as it should.
     rebasing = wide.code_of(least_normal) - (_code_of(least_normal, dtype) << dropped_bits)
-    rebased = _with(ops.sub, wide.magnitudes, rebasing)
+    rebased = _with_number(ops.sub, wide.magnitudes, rebasing)
     # Adding just under half a step, or half a step to an odd code, rounds ties to even.
-    is_odd = _with(ops.bitwise_and, _with(ops.shift_right, rebased, dropped_bits), 1)
-    raised = _with(ops.add, apply(ops.add, rebased, is_odd), 2 ** (dropped_bits - 1) - 1)
-    normal = _with(ops.shift_right, raised, dropped_bits)
+    is_odd = _with_number(ops.bitwise_and, _with_number(ops.shift_right, rebased, dropped_bits), 1)
+    raised = _with_number(ops.add, apply(ops.add, rebased, is_odd), 2 ** (dropped_bits - 1) - 1)
+    normal = _with_number(ops.shift_right, raised, dropped_bits)
 
     # Subnormal numbers are evenly spaced, so the code counts steps. Scaling by a power of two is exact.
-    steps = _with(ops.mul, apply(ops.abs, wide.numbers), 1 / float(limits.smallest_subnormal))
+    steps = _with_number(ops.mul, apply(ops.abs, wide.numbers), 1 / float(limits.smallest_subnormal))
     subnormal = cast(apply(ops.round, steps), normal.dtype)
-    return apply(ops.where, _with(ops.less, wide.magnitudes, wide.code_of(least_normal)), subnormal, normal)
+    return apply(
+        ops.where, _with_number(ops.less, wide.magnitudes, wide.code_of(least_normal)), subnormal, normal
+    )
 
 
 def _power_of_two_codes(x: Value, saturate: bool, round_mode: RoundMode) -> Value:
     """Return the codes of float8e8m0, which is a biased exponent alone. It has no sign, and no zero."""
     wide = _WideFloats.of(x, np.float64)  # in float32 its least number is subnormal
     least, greatest = wide.code_of(2.0**-_E8M0_BIAS), wide.code_of(2.0**_E8M0_BIAS)
-    in_range = _with(ops.minimum, _with(ops.maximum, wide.magnitudes, least), greatest)
+    in_range = _with_number(ops.minimum, _with_number(ops.maximum, wide.magnitudes, least), greatest)
 
     # Adding this carries into the exponent for just those significands that round up.
     significand_bits = np.finfo(np.float64).nmant
     increment = {"up": 2**significand_bits - 1, "nearest": 2 ** (significand_bits - 1), "down": 0}[round_mode]
-    codes = _with(ops.shift_right, _with(ops.add, in_range, increment - least), significand_bits)
+    codes = _with_number(
+        ops.shift_right, _with_number(ops.add, in_range, increment - least), significand_bits
+    )
 
     if saturate:
-        is_number = _with(ops.less_equal, wide.magnitudes, wide.code_of(np.inf))
+        is_number = _with_number(ops.less_equal, wide.magnitudes, wide.code_of(np.inf))
     else:
         is_number = apply(ops.equal, wide.magnitudes, in_range)
     return apply(ops.where, is_number, codes, like(codes, _E8M0_NAN))

@@ -19,19 +19,21 @@ from opdock.ops.rules import BYTES, FLOATS, common_dtype
 from opdock.ops.windows import Window
 
 
-def _one_pixel_high(x: Value) -> Value:
+def one_pixel_high(x: Value) -> Value:
+    """Return a batch of series, or of filters for those, as images with one line."""
     return reshape(x, (*x.shape[:2], 1, x.shape[2]))
 
 
-def _geometry(window: Window) -> dict[str, Any]:
+def sliding_attributes(window: Window) -> dict[str, Any]:
+    """Return the attributes that tell a convolution or a pool how its window slides."""
     return {"strides": window.strides, "pads": window.pads, "dilations": window.dilations}
 
 
 def _convolved(x: Value, w: Value, bias: Value | None, window: Window, groups: int) -> Value:
     if window.rank == 2:
-        return apply(ops.conv2d, x, w, bias, groups=groups, **_geometry(window))
+        return apply(ops.conv2d, x, w, bias, groups=groups, **sliding_attributes(window))
     if window.rank == 1:
-        y = _convolved(_one_pixel_high(x), _one_pixel_high(w), bias, window.along(None, 0), groups)
+        y = _convolved(one_pixel_high(x), one_pixel_high(w), bias, window.along(None, 0), groups)
         return reshape(y, (*y.shape[:2], y.shape[3]))
     # The window's positions along the first axis join the batch, and its taps there join the channels.
     # One convolution then makes the whole sum, which is therefore rounded only once.
@@ -92,9 +94,11 @@ def _conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -
 
 def _pooled(op: Operator, x: Value, window: Window, **attrs: Any) -> Value:
     if window.rank == 2:
-        return apply(op, x, window=window.size, ceil_mode=window.ceil_mode, **_geometry(window), **attrs)
+        return apply(
+            op, x, window=window.size, ceil_mode=window.ceil_mode, **sliding_attributes(window), **attrs
+        )
     if window.rank == 1:
-        y = _pooled(op, _one_pixel_high(x), window.along(None, 0), **attrs)
+        y = _pooled(op, one_pixel_high(x), window.along(None, 0), **attrs)
         return reshape(y, (*y.shape[:2], y.shape[3]))
     # A maximum or a mean over a box can be taken one axis after another.
     batch, channels, depth, *others = x.shape

@@ -1,4 +1,4 @@
-"""Check the nodes that ONNX Runtime defines for itself, and calls contrib operators.
+"""Check the "contrib" nodes, which are those that ONNX Runtime defines for itself.
 
 ONNX has no schema for them, so this table stands in for one. Whatever it does not list is refused by name.
 """
@@ -178,7 +178,7 @@ def check_contrib_node(node: Node) -> None:
             raise ModelError(
                 f"{node} has {name}={value!r}, but that must be of type {types[name].__name__}; {REDO}"
             )
-        if name not in types and not _is_equal(value, signature.only_default.get(name, math.nan)):
+        if name not in types and not _is_default(value, signature.only_default.get(name, math.nan)):
             if name == "channels_last":
                 raise processor_layout_error(f"{node} has the attribute {name}={value!r}")
             raise unserved(node, f"the attribute {name}={value!r}")
@@ -200,7 +200,7 @@ def processor_layout_error(found: str) -> UnsupportedError:
     )
 
 
-def _is_equal(value: object, default: object) -> bool:
+def _is_default(value: object, default: object) -> bool:
     return isinstance(value, int | float | str) and value in (
         default if isinstance(default, tuple) else [default]
     )

@@ -19,9 +19,12 @@ _ATTENTION = "com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttent
 
 def head_size_of(proto: onnx.GraphProto, graph: Graph) -> int | None:
     """Return the head size that the declared results of a model's attention nodes tell, if they agree."""
+    attending = [node for node in graph.nodes if node.qualified_type in _ATTENTION]
+    if not attending:
+        return None
     types, sizes = {item.name: item.type for item in (*proto.value_info, *proto.output)}, set()
-    for node in graph.nodes:
-        if node.qualified_type in _ATTENTION and node.outputs and node.outputs[0] in types:
+    for node in attending:
+        if node.outputs and node.outputs[0] in types:
             *_, width = declared_type(types[node.outputs[0]]).shape or ("?",)
             if isinstance(width, int) and isinstance(heads := node.attrs.get("num_heads"), int) and heads > 0:
                 sizes.add(width // heads)

@@ -16,6 +16,7 @@ from opdock.library.products import Product, conv_product, filter_shape, matmul_
 from opdock.library.quantised import int8_products as portable
 from opdock.library.quantised.depthwise import is_depthwise
 from opdock.library.quantised.epilogue import Output, output_of
+from opdock.library.quantised.int8_products import SIGN_SHIFT
 from opdock.library.strides import ceil_div
 from opdock.plugin import ND, Format, Implementation, Operand
 from opdock_numba_fast import machine
@@ -29,8 +30,6 @@ PACK = 20
 MULTIPLIES_PER_ELEMENT = 16
 """About this many multiplications of bytes take as long as one element of an elementwise operator."""
 UINT8 = np.dtype(np.uint8)
-SIGN_SHIFT = 128
-"""Adding this makes int8 unsigned, and taking it off makes uint8 signed."""
 
 
 class Int8Products:

@@ -10,6 +10,7 @@ from opdock import ops
 from opdock.graph.ir.building import apply, cast, like
 from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.contrib.operands import check_floats, check_weights, widen_unless_product
+from opdock.onnx.lowering.elementwise import SELU_DEFAULTS, selu
 from opdock.onnx.reader.nodes import Node, Rule
 from opdock.operators.operator import Operator
 
@@ -21,10 +22,6 @@ class Activation(NamedTuple):
     """It takes a value, and each parameter by name."""
     defaults: Mapping[str, float] = {}
     """Its parameters in order, with ONNX's defaults."""
-
-
-def _selu(x: Value, alpha: float, gamma: float) -> Value:
-    return apply(ops.mul, apply(ops.elu, x, alpha=alpha), like(x, gamma))
 
 
 def _softsign(x: Value) -> Value:
@@ -48,7 +45,7 @@ CONV_ACTIVATIONS = _IN_BOTH | {
 }
 GEMM_ACTIVATIONS = _IN_BOTH | {
     "Elu": Activation(partial(apply, ops.elu), {"alpha": 1.0}),
-    "Selu": Activation(_selu, {"alpha": 1.6732631921768188, "gamma": 1.0507010221481323}),
+    "Selu": Activation(selu, SELU_DEFAULTS),
     "Softplus": Activation(partial(apply, ops.softplus)),
     "Softsign": Activation(_softsign),
     "ThresholdedRelu": Activation(_thresholded_relu, {"alpha": 1.0}),

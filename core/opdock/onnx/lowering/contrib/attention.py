@@ -3,7 +3,6 @@
 All work on BHSD, as exporters do. The graph passes then cancel the transposes, and append to caches in place.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from opdock.graph.ir.nodes import Value
 from opdock.onnx.lowering.contrib.masks import additive_mask
 from opdock.onnx.lowering.contrib.operands import check_floats, check_input, check_weights
 from opdock.onnx.lowering.quantised import scaled_integer_product
+from opdock.onnx.lowering.shapes import parts_along
 from opdock.onnx.lowering.transformers import merge_heads, split_heads, swap_heads_and_rows
 from opdock.onnx.reader.nodes import Node, Rule, malformed
 from opdock.plugin import UnsupportedError
@@ -33,8 +33,7 @@ def _as_bhsd(x: Value, heads: int) -> Value:
 
 def _columns(x: Value, sizes: Sequence[int]) -> list[Value]:
     """Cut the last axis into parts of these sizes."""
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [apply(ops.slice, x, starts=[start], stops=[stop], axes=[x.rank - 1]) for start, stop in edges]
+    return parts_along(x, x.rank - 1, sizes)
 
 
 def _attended(

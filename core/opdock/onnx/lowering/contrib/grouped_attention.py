@@ -13,7 +13,7 @@ from opdock import ops
 from opdock.graph.ir.building import apply, cast, from_sizes, indices_below, like, reshape
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.shape_arithmetic import MAX_ELEMENTS
-from opdock.onnx.lowering.shapes import padded
+from opdock.onnx.lowering.shapes import padded, parts_along
 from opdock.onnx.lowering.transformers import merge_heads, swap_heads_and_rows
 from opdock.onnx.reader.nodes import Node, Rule, malformed, numbers
 
@@ -31,14 +31,7 @@ def _by_heads(node: Node, query: Value, key: Value | None, value: Value | None) 
     if query.rank != 3 or query.shape[2] % heads_in_query:
         raise ValueError(f"its query is {query.spec}; give [batch, sequence, {heads_in_query} * head size]")
     depth, counts = query.shape[2] // heads_in_query, (heads, shared_heads, shared_heads)
-    parts = (
-        [query, key, value]
-        if key and value
-        else [
-            apply(ops.slice, query, starts=[first * depth], stops=[(first + count) * depth], axes=[2])
-            for first, count in zip((0, heads, heads + shared_heads), counts, strict=True)
-        ]
-    )
+    parts = [query, key, value] if key and value else parts_along(query, 2, [n * depth for n in counts])
     return [
         reshape(part, (*query.shape[:2], count, depth)) for part, count in zip(parts, counts, strict=True)
     ]

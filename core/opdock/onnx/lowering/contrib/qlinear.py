@@ -150,9 +150,7 @@ RULES: dict[str, Rule] = {
     "QLinearAdd": partial(_binary, ops.add),
     "QLinearAveragePool": _unary(windows.RULES["AveragePool"]),
     "QLinearConcat": _concat,
-    "QLinearGlobalAveragePool": _unary(
-        lambda node, x: apply(ops.reduce_mean, x, axes=range(2, x.rank), keepdims=True)
-    ),
+    "QLinearGlobalAveragePool": _unary(windows.RULES["GlobalAveragePool"]),
     "QLinearLeakyRelu": _unary(lambda node, x: apply(ops.leaky_relu, x, alpha=node.attrs.get("alpha", 0.01))),
     "QLinearMul": partial(_binary, ops.mul),
     "QLinearSigmoid": _unary(lambda node, x: apply(ops.sigmoid, x)),
