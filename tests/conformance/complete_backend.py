@@ -39,7 +39,7 @@ class Queue:
         self.device = device
         self.batches = []
         self.finished = 0
-        self.fault = None
+        self.fault = self.held_fault = None
         self.is_closing = self.has_ended = False
         self.changed = threading.Condition()
         self.thread = threading.Thread(target=self.serve, daemon=True)
@@ -70,6 +70,15 @@ class Queue:
             return False
         return True
 
+    def run_if_brief(self, batch):
+        """It keeps no times, and takes any batch of a few launches for brief."""
+        if self.finished < len(self.batches) or self.has_ended or len(batch) > 3:
+            return False
+        if self.run(batch):
+            return True
+        self.held_fault, self.fault = self.fault, None
+        return False
+
     def prepare_wait(self, other, count):
         return Wait(other, count)
 
@@ -87,6 +96,9 @@ class Queue:
 
     def run(self, batch):
         """Run a batch, and return whether it has finished."""
+        if self.held_fault:
+            self.fault = self.held_fault
+            return False
         number = 0
         try:
             if isinstance(batch, Wait):

@@ -81,6 +81,8 @@ def test_a_backend_without_the_parts_is_not_blamed(backend):
 def test_numba_fast_has_every_part():
     one_of_each = [
         "binding/run_if_idle_takes_a_bound_batch",
+        "order/run_if_brief_runs_all_launches_and_overtakes_nothing",
+        "failures/a_batch_that_fails_in_run_if_brief_does_not_run_again",
         "resizing/a_joined_batch_runs_each_part_in_order",
         "transfers/a_copy_may_stay_within_one_allocation",
         "transfers/a_fill_takes_any_byte",

@@ -220,6 +220,21 @@ def inline_runs_and_declines():
     return with_queues(run_if_idle=lambda self, batch: is_idle(self) and not run_inline(self, batch))
 
 
+@fails("order/run_if_brief_runs_all_launches_and_overtakes_nothing")
+def brief_work_overtakes():
+    return with_queues(run_if_brief=run_inline)
+
+
+@fails("order/run_if_brief_runs_all_launches_and_overtakes_nothing")
+def brief_work_ends_after_one_launch():
+    return with_queues(run_if_brief=lambda self, batch: is_idle(self) and run_inline(self, batch[:1]))
+
+
+@fails("failures/a_batch_that_fails_in_run_if_brief_does_not_run_again")
+def failed_brief_work_runs_again():
+    return with_queues(run_if_brief=lambda self, batch: is_idle(self) and run_inline(self, batch))
+
+
 @fails("order/a_timed_batch_gives_each_launch_its_times")
 def wrong_clock():
     def prepare_timed(self, launches, times):

@@ -124,6 +124,7 @@ class DrivenQueue:
         self.is_closed = False
         self.wait = queue.wait
         self.run_if_idle = queue.run_if_idle
+        self.run_if_brief = queue.run_if_brief
 
     @property
     def submitted(self) -> int:

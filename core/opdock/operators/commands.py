@@ -51,7 +51,7 @@ def tiled(context: Context, call: Call, config: LaunchConfig, choice: Choice, lo
         loader = loader._replace(prebuilt=[*loader.prebuilt, *choice.prebuilt])
     loaded = loader.load(op_type, [request for _, _, request in tilings], implementation.core_type)
 
-    launches, keys = LaunchList(context, config), []
+    launches, keys = LaunchList(context, config, has_steady_time=choice.is_backends), []
     for (tiling, arguments, (sources, key, tail)), (_, kernel) in zip(tilings, loaded, strict=True):
         kernel_name = sources[key].kernel.name
         name = f"operator {op_type} (kernel {kernel_name})"

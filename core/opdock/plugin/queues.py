@@ -60,6 +60,20 @@ class InlineQueue(Queue, Protocol):
 
 
 @runtime_checkable
+class BriefWorkQueue(Queue, Protocol):
+    """A queue that can run brief work of any number of launches and blocks from the caller's thread."""
+
+    def run_if_brief(self, batch: Any) -> bool:
+        """Run a batch now and return True, if it will end soon and all submitted ones have finished.
+
+        It is not counted. The core offers batches that hold only the backend's own kernels, so one takes
+        about as long as it did before. After False, the core submits the batch next. If it fails here, give
+        False too, and once it is submitted, report its fault without running it again. This is never called
+        at the same time as `submit`.
+        """
+
+
+@runtime_checkable
 class WaitingQueue(Queue, Protocol):
     """A queue that can wait for another by itself, so that an event needs no thread of the core's."""
 

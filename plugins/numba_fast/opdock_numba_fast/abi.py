@@ -41,6 +41,9 @@ BATCH_COUNT, BATCH_TIMES, BATCH_LAUNCHES = range(0, 3 * WORD, WORD)  # the times
 LAUNCH_FUNCTION, LAUNCH_ARGUMENTS, LAUNCH_BLOCKS, LAUNCH_FIRST_BLOCK = range(0, 4 * WORD, WORD)
 LAUNCH_TOTAL_BLOCKS, LAUNCH_LOCAL_BYTES, LAUNCH_NANOSECONDS, LAUNCH_IS_BATCH = range(4 * WORD, 8 * WORD, WORD)
 LAUNCH_WORDS = 8
+# The launches are followed by the address of a word that has the nanoseconds of the batch's last run, or 0,
+# and by room for that word. The runtime of release 0.1.0 reads neither.
+DURATION_BYTES = 2 * WORD
 
 # The pool, which runs one launch at a time.
 POOL_WORK = 0  # a signal: a launch was published, or the pool stops
@@ -86,6 +89,7 @@ RUNTIME_EXTENSIONS = {
     "bind": 2,
     "submit_batch": 2,
     "run_batch_if_idle": 2,
+    "run_batch_if_brief": 2,
     "copy_bytes": 5,
     "fill_bytes": 5,
     "await_queue": 5,

@@ -49,7 +49,7 @@ def joined(parts: Sequence[bytearray]) -> Batch:
     """Return a batch whose table lists the launches of these. Their arguments stay where they are."""
     first, launch_bytes = abi.BATCH_LAUNCHES, abi.LAUNCH_WORDS * abi.WORD
     table = b"".join([part[first : first + _launch_count(part)[0] * launch_bytes] for part in parts])
-    batch = Batch(struct.pack("<2q", len(table) // launch_bytes, 0) + table)
+    batch = _with_duration(struct.pack("<2q", len(table) // launch_bytes, 0) + table)
     batch.held = [*parts]
     return batch
 
@@ -92,6 +92,7 @@ def resizable_binder(unbound: plugin.UnboundLaunch) -> plugin.Binder | None:
         start + inline.slot: (abi.FROM_BATCH, start + inline.offset) for inline in launch.placeholders
     }
     sources[_arguments_field(0)] = abi.FROM_BATCH, start
+    sources[start - abi.DURATION_BYTES] = abi.FROM_BATCH, start - abi.WORD  # each size has its own duration
     for field in (abi.LAUNCH_BLOCKS, abi.LAUNCH_TOTAL_BLOCKS):
         sources[abi.BATCH_LAUNCHES + field] = abi.FROM_SCALARS, end
     return _native_binder(
@@ -112,15 +113,22 @@ def _image(
 ) -> tuple[Batch, list[int]]:
     """Return a batch that lacks its addresses, and the byte at which each launch's arguments start."""
     table = [len(launches), 0 if times is None else address_of(times)]
-    starts, start = [], abi.BATCH_LAUNCHES + abi.LAUNCH_WORDS * len(launches) * abi.WORD
+    starts, start = [], abi.BATCH_LAUNCHES + abi.LAUNCH_WORDS * len(launches) * abi.WORD + abi.DURATION_BYTES
     for (function, block_dim, _, _, _, config), data in zip(launches, arguments, strict=True):
         table += function, 0, block_dim, config.block_offset, config.total_blocks, config.local_memory_size
         table += math.ceil(config.timeout * 1e9), config.schedule_mode
         starts.append(start)
         start += len(data)
-    batch = Batch(b"".join([struct.pack(f"<{len(table)}q", *table), *arguments]))
+    batch = _with_duration(struct.pack(f"<{len(table)}q", *table), *arguments)
     batch.held = times
     return batch, starts
+
+
+def _with_duration(table: bytes, *arguments: bytes) -> Batch:
+    """Return a batch with a word for its duration. A binder's copies all point at their image's word."""
+    batch = Batch(b"".join([table, bytes(abi.DURATION_BYTES), *arguments]))
+    struct.pack_into("<Q", batch, len(table), address_of(batch) + len(table) + abi.WORD)
+    return batch
 
 
 def _arguments_field(number: int) -> int:

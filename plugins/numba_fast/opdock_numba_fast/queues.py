@@ -41,15 +41,19 @@ class Shared:
         self._words[offset // abi.WORD] = value
 
 
+def _extension_taking_a_batch(name: str, *memories: Shared) -> Callable[[bytearray], Any] | None:
+    """Return an entry point of a queue's, or None if the runtime is a stored one that lacks it."""
+    address = linker.extension_address(name)
+    addresses = np.array([each.address for each in memories], np.int64)
+    return fast_calls.builtin(name, address, addresses) if address else None
+
+
 def _taking_a_batch(name: str, plain_name: str, *memories: Shared) -> Callable[[bytearray], Any]:
     """Return an entry point of a queue's. A runtime without extensions must be given the batch's address."""
-    addresses = [each.address for each in memories]
-    if address := linker.extension_address(name):
-        function: Callable[[bytearray], Any] = fast_calls.builtin(
-            name, address, np.array(addresses, np.int64)
-        )
-        return function
+    if extension := _extension_taking_a_batch(name, *memories):
+        return extension
     plain = fast_calls.builtin(plain_name, linker.runtime_address(plain_name))
+    addresses = [each.address for each in memories]
     return lambda batch: plain(*addresses, batches.address_of(batch))
 
 
@@ -109,6 +113,9 @@ class NativeQueue:
         self.run_if_idle = _taking_a_batch(
             "run_batch_if_idle", "run_if_idle", self._state, self._callers_local
         )
+        self.run_if_brief = _extension_taking_a_batch(
+            "run_batch_if_brief", self._state, pool.state, self._callers_local
+        ) or (lambda batch: False)
         self._reading = threading.Lock()
         self._message: str | None = None
         self._thread: threading.Thread | None = _start("serve_queue", self._state, pool.state)

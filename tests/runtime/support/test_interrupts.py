@@ -106,7 +106,9 @@ def test_launches_operators_and_waits(device, one_in):
 
 
 @samples(6)
-def test_reusing_memory_and_waiting_for_it(device, one_in):
+def test_reusing_memory_and_waiting_for_it(device, one_in, monkeypatch):
+    # No queue then counts as able to run brief work at once, which would leave nothing to wait for.
+    monkeypatch.setattr("opdock.runtime.driver.schedulers.BriefWorkQueue", type(None))
     values = np.arange(2**13)
     x, side, made = device.tensor(values), device.stream(), []
 

@@ -6,11 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from opdock.conformance.checks.failures import count_or_fail
-from opdock.conformance.tallies import BLOCKED_SECONDS, BUSY_SECONDS, LARGE, WAIT_SECONDS, Tally
+from opdock.conformance.tallies import BLOCKED_SECONDS, BUSY_SECONDS, LARGE, WAIT_SECONDS, DrivenQueue, Tally
 from opdock.conformance.trials import NotProvidedError, Trial, check_in, expect
+from opdock.kernels import Block, InOut, kernel
 from opdock.plugin import CheckError, Fault
 
 CLOCK_SLACK_NS = 10**6
+REHEARSALS = 20
+"""A queue may need to see a batch run so many times before it takes that for brief."""
 
 
 @check_in("order")
@@ -76,6 +79,35 @@ def run_if_idle_runs_at_once_and_overtakes_nothing(trial: Trial) -> None:
             queue.finish(count)
             runs += has_run
             expect(tiny.value == runs, f"run_if_idle gave True {runs} times, but ran {tiny.value} times")
+
+
+def _rehearse(queue: DrivenQueue, batch: object) -> None:
+    """Submit a batch again and again, until `run_if_brief` has run it once."""
+    for count in range(1, REHEARSALS + 1):
+        if queue.run_if_brief(batch):
+            return
+        queue.submit(batch)
+        queue.finish(count)
+    raise NotProvidedError("it has no run_if_brief")
+
+
+@check_in("order")
+def run_if_brief_runs_all_launches_and_overtakes_nothing(trial: Trial) -> None:
+    brief, slow = Tally(trial), Tally(trial, LARGE)
+    batch = brief.scheduler.prepare(brief.launches(1) * 2)
+    with brief.queue() as queue:
+        _rehearse(queue, batch)
+        runs = queue.submitted + 1
+        expect(brief.value == 2 * runs, f"{runs} runs of a batch of 2 launches ran {brief.value} of them")
+        expect(queue.wait(0, 0) == runs - 1, "the batch of run_if_brief counts among the finished ones")
+        for amount in slow.growing_amounts(BUSY_SECONDS):
+            wanted = slow.value + amount
+            queue.submit(slow.batch(amount))
+            if queue.run_if_brief(batch):
+                expect(slow.value == wanted, "run_if_brief ran before an unfinished batch; give False")
+            else:
+                queue.submit(batch)
+            queue.finish(queue.submitted)
 
 
 @check_in("order")
@@ -164,3 +196,30 @@ def run_if_idle_gives_false_for_a_failure(trial: Trial) -> None:
         expect(not queue.run_if_idle(batch), "run_if_idle gave True for a launch that failed; give False")
         queue.submit(batch)
         expect(isinstance(queue.outcome(1), Fault), "the launch gave no Fault when it was then submitted")
+
+
+@kernel
+def fail_unless_zero(block: Block, flag: InOut) -> None:
+    if flag[0]:
+        block.fail("planned failure")
+
+
+@check_in("failures")
+def a_batch_that_fails_in_run_if_brief_does_not_run_again(trial: Trial) -> None:
+    trial.need_kernels()
+    tally, flag = Tally(trial), trial.dev.tensor([0])
+    failing = tally.captured(lambda stream: trial.dev.launch(fail_unless_zero, flag, stream=stream))
+    batch = tally.scheduler.prepare(tally.launches(1) + failing)
+    with tally.queue() as queue:
+        _rehearse(queue, batch)
+        trial.dev.copy(flag, np.array([1]))
+        earlier = tally.value
+        expect(not queue.run_if_brief(batch), "run_if_brief gave True for a batch that failed; give False")
+        queue.submit(batch)
+        answer = queue.outcome(queue.submitted)
+        expect(
+            isinstance(answer, Fault) and answer[:2] == (queue.submitted - 1, 1),
+            f"wait gives {answer!r}, and not the Fault of launch 1 in the batch that was submitted last",
+        )
+        runs = tally.value - earlier
+        expect(runs == 1, f"the launch before the one that failed has run {runs} times, and not once")

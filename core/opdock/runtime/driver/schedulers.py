@@ -7,6 +7,7 @@ from opdock.backends import Backend
 from opdock.plugin import (
     Binder,
     BindingScheduler,
+    BriefWorkQueue,
     Fault,
     InlineQueue,
     Launch,
@@ -84,6 +85,7 @@ class CheckedQueue:
         self.submit = queue.submit
         self.close = queue.close
         self.run_if_idle = queue.run_if_idle if isinstance(queue, InlineQueue) else lambda batch: False
+        self.run_if_brief = queue.run_if_brief if isinstance(queue, BriefWorkQueue) else lambda batch: False
         self.submitted = 0
         """Whoever submits a batch counts it first, as another thread may see it finish at once."""
 

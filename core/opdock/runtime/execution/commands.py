@@ -138,6 +138,8 @@ class KernelLaunch(Command):
     scalar_positions: tuple[int, ...] = ()
     binary: object = None
     """What must stay loaded while it may run."""
+    has_steady_time: bool = False
+    """Whether it is one of the backend's own kernels, whose time follows from the sizes of its buffers."""
     kind: StepKind = StepKind.LAUNCH
 
     def unbound(self) -> UnboundLaunch:

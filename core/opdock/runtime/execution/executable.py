@@ -55,6 +55,8 @@ class Executable(CacheEntry):
         """Whether all of it goes to the backend's queue, and none to a thread of the core's."""
         self.may_run_inline = False
         """Whether it is sure to end sooner than another thread could take it over."""
+        self.has_steady_time = all(launch.has_steady_time for launch in launches)
+        """Whether every run of its launches takes about as long, and so may be known to be brief."""
         self.times: Any = None
         """For a profile, the array that its one run fills with the start and the end of each command."""
         self.fallbacks = [x.fallback for x in listed if isinstance(x, HostCall) and x.fallback]

@@ -45,11 +45,14 @@ CLEANED_ELEMENTS_PER_BLOCK = 2**15
 class LaunchList:
     """Collects the commands of some launches that share a config, with their atomic cleans."""
 
-    def __init__(self, connection: Connection, config: LaunchConfig) -> None:
+    def __init__(
+        self, connection: Connection, config: LaunchConfig, *, has_steady_time: bool = False
+    ) -> None:
         self.commands: list[Command] = []
         self.cleans: list[AtomicClean] = []
         self._connection = connection
         self._config = config
+        self._has_steady_time = has_steady_time
 
     def add_cleans(
         self,
@@ -94,6 +97,7 @@ class LaunchList:
             buffers=tuple(buffers),
             config=config,
             filled_config=_filled_in(config, block_dim, self._connection.info.local_memory_bytes),
+            has_steady_time=self._has_steady_time,
         )
         self.commands.append(launch)
 

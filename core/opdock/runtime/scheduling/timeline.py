@@ -107,10 +107,14 @@ class Timeline(TaskList):
                 if damaged_leases and _has_damage(bindings):
                     queue = None
                 try:
-                    if queue and executable.may_run_inline and queue.run_if_idle(batch):
+                    if queue and executable.may_run_inline:
+                        if queue.run_if_idle(batch):
+                            return None
+                    elif queue and executable.has_steady_time and queue.run_if_brief(batch):
                         return None
                 except Exception as error:
-                    connection.backend.blame("scheduler's run_if_idle", error)
+                    method = "run_if_idle" if executable.may_run_inline else "run_if_brief"
+                    connection.backend.blame(f"scheduler's {method}", error)
                 if not bound:
                     for _, _, lease in bindings:
                         if lease.stream is not self:

@@ -1,6 +1,6 @@
 """Native binding, and the functions that a queue runs for copies, fills and waits for other queues.
 
-The first three are builtins of Python's. Each takes its `self`, which is an array of words, and its
+The first four are builtins of Python's. Each takes its `self`, which is an array of words, and its
 argument vector. The others have the signature of a kernel.
 """
 
@@ -48,6 +48,14 @@ def submit_batch(owner: int, arguments: int) -> int:
 def run_batch_if_idle(owner: int, arguments: int) -> int:
     queue, local = peek(peek(owner + abi.ARRAY_DATA)), peek(peek(owner + abi.ARRAY_DATA) + abi.WORD)
     return int(words.new_signed(threads.run_if_idle(queue, local, words.bytearray_data(peek(arguments)))))
+
+
+@native
+def run_batch_if_brief(owner: int, arguments: int) -> int:
+    memories = peek(owner + abi.ARRAY_DATA)
+    queue, pool, local = peek(memories), peek(memories + abi.WORD), peek(memories + 2 * abi.WORD)
+    batch = words.bytearray_data(peek(arguments))
+    return int(words.new_signed(threads.run_if_brief(queue, pool, local, batch)))
 
 
 @native

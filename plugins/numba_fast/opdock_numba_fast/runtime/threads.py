@@ -3,6 +3,9 @@
 Each queue has a thread that runs its launches. For a launch of several blocks that thread takes the
 pool, deals the blocks out in one contiguous share per thread, and works on them too. Threads that
 finish their share take from the others, so progress never depends on a sleeping worker.
+
+Handing a batch to that thread and hearing back takes 10 us or more. So a batch that is known to be brief
+runs on the caller's thread, which then takes the pool in the same way.
 """
 
 from opdock.plugin import QUEUE_DEPTH
@@ -17,6 +20,7 @@ PAUSES_PER_ROUND = 32
 BUSY_ROUNDS = 200  # about 0.2 ms: the next launch of a model comes sooner than a sleeper wakes
 HOST_ROUNDS = 10  # a waiting host must not take a core from the work that it waits for
 NO_DEADLINE = 0
+BRIEF_NANOSECONDS = 300_000  # the caller holds the GIL meanwhile, and cannot be interrupted
 NANOSECONDS_BETWEEN_MOVES = 4_000_000  # with more threads than cores, some must share
 MASK_BYTES = 128  # of an affinity mask
 
@@ -216,8 +220,17 @@ def stop_pool(pool: int) -> None:
 
 
 @native
+def duration_of(batch: int) -> int:
+    """Return the address of the word that says how long the batch, or one just like it, last took."""
+    address: int = load(
+        batch + abi.BATCH_LAUNCHES + load(batch + abi.BATCH_COUNT) * abi.LAUNCH_WORDS * abi.WORD
+    )
+    return address
+
+
+@native
 def run_batch(queue: int, pool: int, batch: int, local: int) -> bool:
-    times = load(batch + abi.BATCH_TIMES)
+    times, start = load(batch + abi.BATCH_TIMES), system.exact_now()
     for number in range(load(batch + abi.BATCH_COUNT)):
         if times:
             store(times + 2 * number * abi.WORD, system.exact_now())
@@ -227,6 +240,7 @@ def run_batch(queue: int, pool: int, batch: int, local: int) -> bool:
             return False
         if times:
             store(times + (2 * number + 1) * abi.WORD, system.exact_now())
+    store(duration_of(batch), system.exact_now() - start + 1)
     return True
 
 
@@ -236,7 +250,8 @@ def serve_queue(queue: int, pool: int, local: int) -> None:
     finished = 0
     while True:
         seen = load(queue + abi.QUEUE_DOORBELL)
-        if is_halted(queue):
+        # A batch that failed on the caller's thread is reported only once it has been submitted.
+        if load(queue + abi.QUEUE_STOP) or (finished != seen and is_halted(queue)):
             break
         if finished == seen:
             await_change(queue + abi.QUEUE_DOORBELL, seen, BUSY_ROUNDS, NO_DEADLINE)
@@ -256,12 +271,20 @@ def submit(queue: int, batch: int) -> None:
 
 
 @native
+def caller_may_run(queue: int) -> bool:
+    is_idle = load(queue + abi.QUEUE_FINISHED) == load(queue + abi.QUEUE_DOORBELL)
+    return bool(is_idle and not is_halted(queue) and has_default_float_mode())
+
+
+@native
 def run_if_idle(queue: int, local: int, batch: int) -> int:
-    if is_halted(queue) or load(queue + abi.QUEUE_FINISHED) != load(queue + abi.QUEUE_DOORBELL):
-        return 0
-    if not has_default_float_mode():
-        return 0
-    return int(call_block(batch + abi.BATCH_LAUNCHES, 0, local) == 0)
+    return int(caller_may_run(queue) and call_block(batch + abi.BATCH_LAUNCHES, 0, local) == 0)
+
+
+@native
+def run_if_brief(queue: int, pool: int, local: int, batch: int) -> int:
+    is_brief = 0 < load(duration_of(batch)) <= BRIEF_NANOSECONDS
+    return int(is_brief and caller_may_run(queue) and run_batch(queue, pool, batch, local))
 
 
 @native
