@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import models
-from peers import operators
+from peers import shapes
 
 LEAST_COLD_GAIN, MOST_BOUNDS_COST = 2.5, 3.0
 SECONDS_A_TURN = 0.1
+SEED = 1
 FIRST_RESULT = """
 import sys, numpy as np, opdock.onnx
 ones = np.ones((1, 128), np.int64)
@@ -60,7 +61,11 @@ def jobs() -> dict[str, Callable[[], Callable[[], Any]]]:
         return lambda: loaded.run(inputs)
 
     return {
-        **{case.name: partial(case.prepare, OURS) for case in (*operators.STANDARD, *operators.AWKWARD)},
+        **{
+            case.name: partial(case.prepare, OURS)
+            for cases in shapes.drawn(SEED, 2).values()
+            for case in cases
+        },
         "MiniLM 1x128": partial(model, models.minilm_path, models.minilm_inputs(1, 128)),
         "ResNet-50": partial(model, partial(models.network, "resnet50"), models.resnet50_inputs()),
     }

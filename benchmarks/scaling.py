@@ -8,14 +8,19 @@ from pathlib import Path
 import onnx
 
 import models
-from peers import libraries, networks, operators
+from peers import libraries, networks, shapes
 from peers.contest import Contest, Outcome, Work
+
+SEED = 1
 
 
 def workloads(minilm: Path, resnet: Path) -> list[Work]:
-    """Return the large operators and the models, which meet ONNX Runtime alone."""
-    plain = [network for network, _ in networks.cases(minilm, resnet) if network.mode == "default"]
-    return [*operators.STANDARD, *(network._replace(peers=(libraries.ORT,)) for network in plain)]
+    """Return the largest shape of each family of operators, and models that meet ONNX Runtime alone."""
+    largest = [cases[-1] for cases in shapes.drawn(SEED).values()]
+    return [
+        *largest,
+        *(each._replace(peers=(libraries.ORT,)) for each in networks.real_models(minilm, resnet)),
+    ]
 
 
 def row(name: str, outcomes: list[Outcome]) -> str:

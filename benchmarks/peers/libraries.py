@@ -10,10 +10,10 @@ from peers.contest import OURS, Run, threads
 NUMPY, TORCH, ORT, OPENVINO = "NumPy", "torch", "ONNX Runtime", "OpenVINO"
 
 
-def device(mode: str = "default") -> Any:
+def device() -> Any:
     import opdock
 
-    return opdock.open(OURS, fallback="error", impl_mode=mode)
+    return opdock.open(OURS, fallback="error")
 
 
 def torch() -> Any:
@@ -41,12 +41,12 @@ def bound_run(model: bytes, inputs: Mapping[str, Any], out: Any) -> Run:
     return lambda: (running.run_with_iobinding(binding), inputs, out)[-1]
 
 
-def loaded(contender: str, path: Path, inputs: Mapping[str, Any], mode: str = "default") -> Callable[[], Any]:
+def loaded(contender: str, path: Path, inputs: Mapping[str, Any]) -> Callable[[], Any]:
     """A model, from NumPy inputs to a NumPy output."""
     if contender == OURS:
         import opdock.onnx
 
-        model = opdock.onnx.load(path, device(mode))
+        model = opdock.onnx.load(path, device())
         return lambda: next(iter(model.run(inputs).values()))
     if contender == ORT:
         running = session(path)

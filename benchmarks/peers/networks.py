@@ -9,6 +9,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 import models
+import zoo
 from peers import libraries
 from peers.contest import Run
 
@@ -17,15 +18,18 @@ class Network(NamedTuple):
     name: str
     path: Path
     inputs: models.Arrays
-    mode: str = "default"
+    torch_output: Any = None
+    """The float64 result, for a network that comes from torch."""
     peers: tuple[str, ...] = libraries.ORT, libraries.OPENVINO
 
     def prepare(self, contender: str) -> Run:
-        return libraries.loaded(contender, self.path, self.inputs, self.mode)
+        return libraries.loaded(contender, self.path, self.inputs)
 
     def expected(self) -> Any:
         import opdock.onnx
 
+        if self.torch_output is not None:
+            return self.torch_output
         with opdock.onnx.load(_in_float64(onnx.load(self.path)), opdock.open("cpu_ref")) as model:
             inputs = {name: x.astype(model.inputs[name].dtype) for name, x in self.inputs.items()}
             return next(iter(model.run_formulas(inputs).values()))
@@ -47,8 +51,13 @@ def _in_float64(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def cases(minilm: Path, resnet: Path) -> Iterator[tuple[Network, float]]:
+def real_models(minilm: Path, resnet: Path) -> Iterator[Network]:
+    """Yield MiniLM at three sizes, and ResNet-50."""
     for batch, length in [(1, 16), (1, 128), (8, 128)]:
-        yield Network(f"MiniLM {batch}x{length}", minilm, models.minilm_inputs(batch, length)), 1.0
-    yield Network("ResNet-50", resnet, models.resnet50_inputs()), 1.0
-    yield Network("ResNet-50 in high_performance", resnet, models.resnet50_inputs(), "high_performance"), 1.2
+        yield Network(f"MiniLM {batch}x{length}", minilm, models.minilm_inputs(batch, length))
+    yield Network("ResNet-50", resnet, models.resnet50_inputs())
+
+
+def from_zoo(name: str) -> Network:
+    """Return one of the networks that are exported from torch."""
+    return Network(name, *zoo.exported(name))
