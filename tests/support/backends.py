@@ -169,7 +169,8 @@ SMALL_CONSTANTS = {
     },
     "opdock_numba_fast.tuned": {
         "attention.KEY_RUN": 6, "attention.MAX_DEPTH": 16, "carries.PASSES_PER_CARRY": 2,
-        "copies.STRIP_LENGTH": 16, "folds.FAR": 12, "folds.RUN": 2, "gemm.MAX_DEPTH": 5, "gemm.MAX_ROWS": 12,
+        "copies.STRIP_LENGTH": 16, "depthwise.BAND_BYTES": 256, "depthwise.LINE_PART": 16, "folds.FAR": 12,
+        "folds.RUN": 2, "gemm.MAX_ROWS": 12, "planes.BAND_PIXELS": 24, "tiles.MAX_DEPTH": 7,
         "int8_gemm.MAX_ROWS": 24, "int8_gemm.STRIP_ROWS": 12,
         "nbits_gemm.MAX_ROWS": 8, "nbits_gemm.STRIP_DEPTH": 16,
         "plain_products.ROW_STRIP": 16, "pooling.RUN": 2, "reductions.RUN": 2, "reductions.SHORT_ROW": 5,

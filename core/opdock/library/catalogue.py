@@ -13,6 +13,7 @@ from opdock.library import (
     normalisation,
     pooling,
     products,
+    recurrent,
     reductions,
     resampling,
     rotary,
@@ -49,6 +50,7 @@ def implementations(access: Access) -> tuple[Implementation, ...]:
         int8_products.implementations(access, copier),
         nbits_products.implementations(access),
         dynamic.implementations(access),
+        recurrent.implementations(access),
         attention.implementations(access),
     )
     return tuple(replace(each, traceable=True) for each in found)

@@ -10,8 +10,8 @@ import numpy as np
 
 from opdock.kernels import Block, In, Kernel, Out, kernel, lang
 from opdock.library.access import Access
-from opdock.library.dtypes import Function
-from opdock.library.elementwise.unary import gelu, relu, scalar_gelu
+from opdock.library.elementwise.unary import scalar_gelu
+from opdock.library.epilogues import GELU, RELU, Activation, epilogue_function
 from opdock.library.strides import ceil_div, offset_of
 from opdock.library.sums import carry
 
@@ -21,32 +21,6 @@ MAX_DEPTH = 128
 """The most terms that are added in a row before they are carried into the totals."""
 STRIP = 128
 """How many columns the scalar kernel sums side by side."""
-ACTIVATIONS = "none", "relu", "gelu"
-RELU, GELU = 1, 2
-
-Epilogue = tuple[In, In, Out, int]
-"""What becomes of a sum: the bias, the residual, C, and the position of the activation in `ACTIVATIONS`."""
-
-
-def epilogue_function(access: Access) -> Function:
-    """Return a kernel function that adds the bias and the residual to sums, activates and stores them."""
-    load, store = access.load, access.store
-
-    def finish(
-        block: Block, value: lang.Vector, epilogue: Epilogue, bias_at: int, c_at: int, count: int
-    ) -> None:
-        bias, residual, c, activation = epilogue
-        if bias.size:
-            value += load(bias, bias_at, count)
-        if residual.size:
-            value += load(residual, c_at, count)
-        if activation == RELU:
-            value = relu(value)
-        elif activation == GELU:
-            value = gelu(value)
-        store(block, c, c_at, value, count)
-
-    return finish
 
 
 def row_starts(a_rows: In, top: int, last: int) -> tuple[int, ...]:
@@ -61,12 +35,12 @@ def row_starts(a_rows: In, top: int, last: int) -> tuple[int, ...]:
     )
 
 
-def vector_kernel(access: Access) -> Kernel:
+def vector_kernel(access: Access, activation: Activation) -> Kernel:
     """Return the kernel that keeps a tile of C in registers, while it goes once through the whole depth.
 
     Neighbouring units of work go down the same columns, so a core finds that strip of B in its cache.
     """
-    load, finish = access.load, epilogue_function(access)
+    load, finish = access.load, epilogue_function(access, activation)
 
     def add_terms(
         block: Block, tile: lang.Registers, a_part: Any, b_part: Any, depth: int, width: int
@@ -81,7 +55,6 @@ def vector_kernel(access: Access) -> Kernel:
                 tile[i, 0] = lang.fma(factor, left, tile[i, 0])
                 tile[i, 1] = lang.fma(factor, right, tile[i, 1])
 
-    @kernel(flat=True)
     def gemm(
         block: Block,
         a: In,
@@ -134,7 +107,7 @@ def vector_kernel(access: Access) -> Kernel:
                         block, totals[i, j], (bias, residual, c, activation), bias_at, c_at, columns - column
                     )
 
-    return gemm
+    return activation.kernel("gemm", gemm)
 
 
 def scalar_kernel(is_float: bool) -> Kernel:

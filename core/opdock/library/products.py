@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from opdock.kernels import Kernel
 from opdock.library import gemm
 from opdock.library.access import Access
 from opdock.library.copies import Copier, permuted, whole
 from opdock.library.dtypes import FLOAT64, INTEGERS, VECTOR_DTYPES
+from opdock.library.epilogues import BY_ATTRIBUTE, Activation, ProductImplementation, activation_arguments
 from opdock.library.images import FRAME, ChannelsLast, clear_frame
 from opdock.library.launches import block_count, nothing
 from opdock.library.strides import broadcast, contiguous, walk
@@ -105,14 +107,14 @@ def _multiply(
     call: OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: Product
 ) -> Tiling:
     # ReLU leaves unsigned integers as they are, and a kernel would take a large uint64 for negative.
-    activation = "none" if c.dtype.kind == "u" else call.attrs["activation"]
+    activation = (0,) if c.dtype.kind == "u" else activation_arguments(call)
     buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
     blocks = block_count(call.device, c.size * product.taps * product.run)
-    return Tiling(block_dim=blocks, args=(*buffers, *product, gemm.ACTIVATIONS.index(activation)))
+    return Tiling(block_dim=blocks, args=(*buffers, *product, *activation))
 
 
 def _tile_matmul(call: OpCall) -> list[Tiling]:
-    (a, b, _, residual), (c,) = call.inputs, call.outputs
+    (a, b, _, residual, *_), (c,) = call.inputs, call.outputs
     return [_multiply(call, a, b, residual, c, matmul_product(call, math.prod(b.shape[-2:])))]
 
 
@@ -136,7 +138,7 @@ def filters_last(copier: Copier, call: OpCall, w: Operand, groups: int) -> tuple
 
 
 def _tile_conv(copier: Copier, call: OpCall) -> list[Tiling]:
-    (x, w, _, residual), images, groups = call.inputs, ChannelsLast(call, copier), call.attrs["groups"]
+    (x, w, _, residual, *_), images, groups = call.inputs, ChannelsLast(call, copier), call.attrs["groups"]
     x, residual = images.input(x, call.attrs["pads"]), residual and images.input(residual)
     rows, packing = filters_last(copier, call, w, groups)
     product = conv_product(call, x, images.output, w.size // groups)
@@ -144,15 +146,24 @@ def _tile_conv(copier: Copier, call: OpCall) -> list[Tiling]:
 
 
 def implementations(access: Access, copier: Copier) -> Iterator[Implementation]:
-    on_floats = {VECTOR_DTYPES: gemm.vector_kernel(access), FLOAT64: gemm.scalar_kernel(is_float=True)}
-    for dtypes, kernel in [*on_floats.items(), (INTEGERS, gemm.scalar_kernel(is_float=False))]:
-        yield Implementation(op_type="MatMul", dtypes=dtypes, kernels={0: kernel}, tiling=_tile_matmul)
-    for dtypes, kernel in on_floats.items():
-        kernels = {0: kernel, FRAME: clear_frame, **copier.kernels}
-        conv = Implementation(
-            op_type="Conv2D", dtypes=dtypes, kernels=kernels, tiling=partial(_tile_conv, copier)
+    def on_vectors(activation: Activation) -> dict[int, Kernel]:
+        return {0: gemm.vector_kernel(access, activation)}
+
+    def with_convolutions(matmul: Implementation) -> Iterator[Implementation]:
+        with_copies = {**matmul.kernels, FRAME: clear_frame, **copier.kernels}
+        conv = replace(matmul, op_type="Conv2D", kernels=with_copies, tiling=partial(_tile_conv, copier))
+        yield from (matmul, conv, replace(conv, formats={"w": FILTERS_LAST}, attrs={"groups": 1}))
+
+    matmul: dict[str, Any] = {"op_type": "MatMul", "tiling": _tile_matmul}
+    yield from with_convolutions(
+        ProductImplementation(
+            dtypes=VECTOR_DTYPES, kernels=on_vectors(BY_ATTRIBUTE), kernels_with=on_vectors, **matmul
         )
-        yield from (conv, replace(conv, formats={"w": FILTERS_LAST}, attrs={"groups": 1}))
+    )
+    yield from with_convolutions(
+        Implementation(dtypes=FLOAT64, kernels={0: gemm.scalar_kernel(is_float=True)}, **matmul)
+    )
+    yield Implementation(dtypes=INTEGERS, kernels={0: gemm.scalar_kernel(is_float=False)}, **matmul)
     yield Implementation(
         op_type="TransData",
         kernels=copier.kernels,

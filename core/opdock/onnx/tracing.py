@@ -21,11 +21,13 @@ from opdock.onnx.lowering import (
     precision,
     products,
     quantised,
+    recurrent,
     reductions,
     sequences,
     shapes,
     signals,
     transformers,
+    transposed_convolutions,
     windows,
 )
 from opdock.onnx.lowering.contrib.table import lowered_contrib_node
@@ -56,6 +58,8 @@ RULES = (
     | shapes.RULES
     | signals.RULES
     | transformers.RULES
+    | transposed_convolutions.RULES
+    | recurrent.RULES
     | windows.RULES
     | quantised.RULES
 )

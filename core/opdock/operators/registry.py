@@ -1,7 +1,7 @@
 """Choose what serves a call: the user's own kernels, then the packages', then the backend's."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -62,6 +62,10 @@ class Registry:
         by_type: dict[int, list[Implementation]] = {}
         for each in self.implementations:
             by_type.setdefault(OP_TYPES.add(each.op_type), []).append(each)
+        by_type |= {
+            OP_TYPES.add(fused): by_type.get(OP_TYPES.add(plain), [])
+            for fused, plain in chains.PRODUCT_OP_TYPES.items()
+        }
         self._candidates = {key: Candidates(f"{self._backend}'s", each) for key, each in by_type.items()}
 
     def add(self, implementation: Implementation) -> None:
@@ -84,7 +88,11 @@ class Registry:
                     else "give a built-in op type, and a dtype that it takes"
                 )
             )
-        return replace(serving[0], dtypes=[dtype], attrs={**serving[0].attrs, **attrs}, traceable=False)
+        # The result is a plain one, since a chain could not be fused into the kernels that its user adds.
+        plain = Implementation(
+            **{each.name: getattr(serving[0], each.name) for each in fields(Implementation)}
+        )
+        return replace(plain, dtypes=[dtype], attrs={**plain.attrs, **attrs}, traceable=False)
 
     def _portable_implementations(self) -> Sequence[Implementation]:
         from opdock.library import access, catalogue  # slow to import
@@ -132,6 +140,8 @@ class Registry:
         implementation = self._backends(definition).choose(call)
         if not implementation:
             return None
+        if definition.op_type in chains.PRODUCT_OP_TYPES:
+            implementation = self._with_chain(implementation, call.attrs["chain"])
         if implementation not in self._backends_choices:
             kernels = {key: _FrozenOnce(kernel) for key, kernel in implementation.kernels.items()}
             frozen = replace(implementation, kernels=kernels)
@@ -148,6 +158,21 @@ class Registry:
 
         dtypes = tuple(spec.dtype.name for spec in call.inputs if spec)
         return fused_implementation(call.attrs["chain"], dtypes, self._info)
+
+    def _with_chain(self, plain: Implementation, chain: str) -> Implementation:
+        from opdock.library import access  # these are slow to import
+        from opdock.library.epilogue_chains import with_chain
+
+        return with_chain(plain, chain, access.access_for(self._info))
+
+    def takes_chain(
+        self, product: Definition, attrs: Mapping[str, Any], steps: Sequence[chains.Step]
+    ) -> bool:
+        """Return whether all that may serve a float32 product can do these elementwise steps after it."""
+        from opdock.library.epilogue_chains import can_take  # slow to import
+
+        serving = self._backends(product).serving(np.dtype(np.float32), attrs)
+        return bool(serving) and can_take(serving, steps)
 
     def _fuses(self, definition: Definition) -> bool:
         return definition.op_type == chains.OP_TYPE and bool(self._library)

@@ -66,6 +66,7 @@ from opdock.ops.nbits import matmul_nbits
 from opdock.ops.normalisation import batch_norm, layer_norm, lrn, rms_norm, softmax
 from opdock.ops.pooling import avg_pool2d, max_pool2d
 from opdock.ops.products import conv2d, matmul
+from opdock.ops.recurrent import gru, lstm
 from opdock.ops.reductions import (
     argmax,
     argmin,
@@ -118,6 +119,7 @@ __all__ = [
     "gelu_tanh",
     "greater",
     "greater_equal",
+    "gru",
     "hard_sigmoid",
     "hard_swish",
     "isinf",
@@ -129,6 +131,7 @@ __all__ = [
     "log",
     "log1p",
     "lrn",
+    "lstm",
     "matmul",
     "matmul_int8",
     "matmul_nbits",

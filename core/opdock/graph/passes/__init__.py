@@ -12,6 +12,7 @@ from opdock.graph.passes.epilogues import fuse_epilogues
 from opdock.graph.passes.layouts import assign_image_layouts, simplify_transposes
 from opdock.graph.passes.normalisations import match_normalisations
 from opdock.graph.passes.overrides import protect_overrides
+from opdock.graph.passes.padding import fold_padding
 from opdock.graph.passes.precision import widen_attention, widen_sums_of_squares
 from opdock.graph.passes.quantised_products import match_quantised_products, quantise_activations_for_speed
 from opdock.graph.passes.requantisation import (
@@ -39,6 +40,7 @@ PASSES: tuple[Pass, ...] = (
     protect_overrides,  # again, since an operator that was just matched may be one
     widen_sums_of_squares,  # only now, since it would hide a normalisation
     quantise_activations_for_speed,
+    fold_padding,
     fuse_epilogues,
     fuse_requantisation,
     spell_out_quantisation,

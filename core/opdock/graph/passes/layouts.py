@@ -1,22 +1,30 @@
 """Keep images as NHWC between the operators that slide over them, so that kernels can vectorise on channels.
 
-Each such operator gets a transpose before and after it. Transposes then sink through the operators
-that work in any layout, and cancel, until few are left but the first and the last.
+Each such operator gets a transpose before and after it. Transposes then sink through the operators that work
+in any layout, and cancel, until few are left but the first and the last. They sink through reshapes too, so a
+1-D convolution, a channel shuffle or the phases of a transposed convolution stay in that layout.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from opdock import ops
-from opdock.graph.ir.building import reshape, transposed
+from opdock.graph.ir.building import call, reshape, transposed
 from opdock.graph.ir.fused import ELEMENTWISE
-from opdock.graph.ir.nodes import Graph, Value
+from opdock.graph.ir.nodes import Graph, Node, Value
+from opdock.graph.ir.own_operators import view
 from opdock.graph.passes.rewriting import Rule, Uses, altered, rewritten
 from opdock.graph.passes.target import Target
+from opdock.graph.sizes.dims import are_always_equal, hint_of
 from opdock.operators.operator import Operator
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _SLIDING = ops.conv2d, ops.conv2d_int8, ops.max_pool2d, ops.avg_pool2d
-_BY_AXES = ops.concat, ops.batch_norm, ops.reduce_mean, ops.reduce_sum, ops.reduce_max, ops.pad, ops.resize
+_REDUCING = ops.reduce_mean, ops.reduce_sum, ops.reduce_max
+_BY_AXES = ops.concat, ops.split, ops.slice, ops.batch_norm, ops.pad, ops.resize, *_REDUCING
+
+Perm = Sequence[int]
 
 
 def assign_image_layouts(graph: Graph, target: Target) -> Graph:
@@ -28,57 +36,151 @@ def assign_image_layouts(graph: Graph, target: Target) -> Graph:
     def slide(value: Value, uses: Uses) -> Value | None:
         as_nchw, as_nhwc = has_kernel(value, "NCHW"), has_kernel(value, "NHWC")
         is_better = target.prefers_channels_last if as_nchw == as_nhwc else as_nhwc
-        return _slide_in_nhwc(value) if is_better and value.attrs["layout"] == "NCHW" else None
+        return sinker.slide_in_nhwc(value) if is_better and value.attrs["layout"] == "NCHW" else None
 
     if not any(value.op in _SLIDING for value in graph.computed):
         return graph
-    rules: dict[Operator, list[Rule]] = {op: [_sink] for op in (*ELEMENTWISE, *_BY_AXES)}
+    sinker = _Sinker()
+    rules: dict[Operator, list[Rule]] = {op: [sinker.past_operator] for op in (*ELEMENTWISE, *_BY_AXES)}
+    rules |= {view: [sinker.past_reshape], ops.transpose: [sinker.into_transpose]}
     return rewritten(graph, rules | {op: [slide] for op in _SLIDING})
 
 
 def simplify_transposes(graph: Graph, target: Target) -> Graph:
     """Make one transpose of two in a row, and a view of one that moves only axes of size 1."""
-    return rewritten(graph, {ops.transpose: [_simpler_transpose]})
+    return rewritten(graph, {ops.transpose: [lambda value, _: _moved(value.inputs[0], _perm_of(value))]})
 
 
-def _slide_in_nhwc(value: Value) -> Value:
-    names = value.op._definition.input_names
-    inputs = [
-        transposed(x, TO_NHWC) if x and name in ("x", "residual") else x
-        for name, x in zip(names, value.inputs, strict=True)
-    ]
-    return transposed(altered(value, *inputs, layout="NHWC"), TO_NCHW)
+class _Sinker:
+    """The rules that move a transpose behind the node that uses it. They remember the ones that they make."""
+
+    def __init__(self) -> None:
+        self._sinking: set[Value] = set()
+        self._outputs: dict[Node | None, list[Value]] = {}
+        """The new outputs of each node that has several."""
+
+    def slide_in_nhwc(self, value: Value) -> Value:
+        """Return a convolution or a pool as one on NHWC images, with transposes around it."""
+        names = value.op._definition.input_names
+        inputs = [
+            _moved(x, TO_NHWC) if x and name in ("x", "residual") else x
+            for name, x in zip(names, value.inputs, strict=True)
+        ]
+        return self._deferred(altered(value, *inputs, layout="NHWC"), TO_NCHW)
+
+    def past_operator(self, value: Value, uses: Uses) -> Value | None:
+        """Apply an operator before the transpose of its largest input, if that costs its others nothing."""
+        images = value.inputs[:1] if value.op is ops.batch_norm else value.inputs
+        rank = max(x.rank for x in images)
+        if not (sinking := [x for x in images if self._is_sinking(x) and x.rank == rank]):
+            return None
+        perm = _perm_of(max(sinking, key=lambda x: math.prod(map(hint_of, x.shape))))
+        aligned = [reshape(x, (1,) * (rank - x.rank) + x.shape) for x in images]
+        if (attrs := _attributes_before(value, perm)) is None or not all(
+            x.follows_from_sizes or _moves_nothing(x, _inverse(perm)) for x in aligned
+        ):
+            return None
+        if value.node not in self._outputs:
+            inputs = *(_moved(x, _inverse(perm)) for x in aligned), *value.inputs[len(images) :]
+            self._outputs[value.node] = call(value.op, *inputs, **{**value.attrs, **attrs})
+        result = self._outputs[value.node][value.index]
+        if result.rank < rank:  # a reduction has dropped its axes
+            kept = [axis for axis in perm if axis not in attrs["axes"]]
+            perm = [*map(sorted(kept).index, kept)]
+        return self._deferred(result, perm)
+
+    def past_reshape(self, value: Value, uses: Uses) -> Value | None:
+        """Reshape before the transpose, after a smaller one that brings together the axes which it joins."""
+        (x,) = value.inputs
+        if not self._is_sinking(x) or not (groups := _groups_of_axes(x.shape, value.shape)):
+            return None
+        source, perm = x.inputs[0], _perm_of(x)
+        groups.sort(key=lambda group: min(perm[axis] for axis in group[0]))
+        together = _with_unit_axes([perm[axis] for old, _ in groups for axis in old], source.rank)
+        order = [axis for _, new in groups for axis in new]
+        channels_last = _inverse(_to_channels_first(value.rank))
+        if order == [axis for axis in channels_last if axis in order]:
+            order = [*channels_last]
+        elif not _moves_nothing(source, together):
+            return None
+        order = _with_unit_axes(order, value.rank)
+        reshaped = reshape(_moved(source, together), [value.shape[axis] for axis in order])
+        return self._deferred(reshaped, _inverse(order))
+
+    def into_transpose(self, value: Value, uses: Uses) -> Value | None:
+        """Merge one of the model's own transposes with the one before it, and let both sink on."""
+        (x,) = value.inputs
+        return self._deferred(x, _perm_of(value)) if self._is_sinking(x) else None
+
+    def _deferred(self, x: Value, perm: Perm) -> Value:
+        if (result := transposed(x, perm)).op is ops.transpose:
+            self._sinking.add(result)
+        return result
+
+    def _is_sinking(self, x: Value) -> bool:
+        """Return whether a value is a transpose that this pass has made, or the model's own to NCHW."""
+        is_transpose = x.op is ops.transpose and not x.follows_from_sizes
+        return is_transpose and (x in self._sinking or _perm_of(x) == _to_channels_first(x.rank))
 
 
-def _attributes_in_nhwc(value: Value) -> dict[str, Any] | None:
-    """Return the attributes that must change, or None if the operator is tied to its layout."""
+def _perm_of(transpose: Value) -> list[int]:
+    return [axis % transpose.rank for axis in transpose.attrs["perm"]]
+
+
+def _inverse(perm: Perm) -> list[int]:
+    return sorted(range(len(perm)), key=perm.__getitem__)
+
+
+def _to_channels_first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)] if rank > 1 else [*range(rank)]
+
+
+def _with_unit_axes(axes: Perm, rank: int) -> list[int]:
+    """Return an order of all axes, given that of those whose size is not 1."""
+    return [*(axis for axis in range(rank) if axis not in axes), *axes]
+
+
+def _moves_nothing(x: Value, perm: Perm) -> bool:
+    """Return whether transposing a value gives, but for its shape, itself or what it is a transpose of."""
+    if x.op is ops.transpose:
+        x, perm = x.inputs[0], [*map(_perm_of(x).__getitem__, perm)]
+    moved = [axis for axis in perm if x.shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+def _moved(x: Value, perm: Perm) -> Value:
+    """Return a value transposed, as a view if that moves only axes of size 1."""
+    if _moves_nothing(x, perm):
+        return reshape(x.inputs[0] if x.op is ops.transpose else x, [x.shape[axis] for axis in perm])
+    return transposed(x, perm)
+
+
+def _groups_of_axes(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+    """Return the smallest runs of a reshape's old and new axes that hold the same elements, without units."""
+    if 0 in old:
+        return []
+    olds, news = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    groups: list[tuple[list[int], list[int]]] = []
+    sizes = 1, 1
+    while olds or news:
+        if are_always_equal(sizes[:1], sizes[1:]):
+            groups.append(([], []))
+        takes_old = olds and (not news or hint_of(sizes[0]) <= hint_of(sizes[1]))
+        groups[-1][0 if takes_old else 1].append((olds if takes_old else news).pop(0))
+        sizes = math.prod(old[axis] for axis in groups[-1][0]), math.prod(new[axis] for axis in groups[-1][1])
+    return groups if all(all(group) for group in groups) else []
+
+
+def _attributes_before(value: Value, perm: Perm) -> dict[str, Any] | None:
+    """Return the attributes that change if an operator comes before a transpose, or None if it cannot."""
     attrs = value.attrs
-    if value.op in (ops.concat, ops.batch_norm):
-        return {"axis": TO_NCHW[attrs["axis"]]}
-    if value.op in (ops.reduce_mean, ops.reduce_sum, ops.reduce_max) and attrs["keepdims"] and attrs["axes"]:
-        return {"axes": [TO_NCHW[axis] for axis in attrs["axes"]]}
+    if value.op in (ops.concat, ops.split, ops.batch_norm):
+        return {"axis": perm[attrs["axis"]]}
+    if value.op is ops.slice:
+        return {"axes": [perm[axis] for axis in attrs["axes"] or range(len(attrs["starts"]))]}
+    if value.op in _REDUCING:
+        return {"axes": [perm[axis] for axis in attrs["axes"]]} if attrs["axes"] else None
     if value.op in (ops.pad, ops.resize):
         by_axis = ("before", "after") if value.op is ops.pad else ("shape", "scales")
-        return {name: attrs[name] and [attrs[name][axis] for axis in TO_NHWC] for name in by_axis}
-    return {} if value.op in ELEMENTWISE else None
-
-
-def _sink(value: Value, uses: Uses) -> Value | None:
-    if value.rank != 4 or (attrs := _attributes_in_nhwc(value)) is None:
-        return None
-    images = value.inputs[:1] if value.op is ops.batch_norm else value.inputs
-    is_nhwc = [
-        x.op is ops.transpose and x.attrs["perm"] == TO_NCHW for x in images if not x.follows_from_sizes
-    ]
-    if not is_nhwc or not all(is_nhwc):
-        return None
-    moved = [transposed(reshape(x, (1,) * (4 - x.rank) + x.shape), TO_NHWC) for x in images]
-    return transposed(altered(value, *moved, *value.inputs[len(images) :], **attrs), TO_NCHW)
-
-
-def _simpler_transpose(value: Value, uses: Uses) -> Value | None:
-    if (value := transposed(value.inputs[0], value.attrs["perm"])).op is not ops.transpose:
-        return value
-    (x,) = value.inputs
-    moved = [axis % x.rank for axis in value.attrs["perm"] if x.shape[axis] != 1]
-    return reshape(x, value.shape) if moved == sorted(moved) else value
+        return {name: attrs[name] and [attrs[name][axis] for axis in _inverse(perm)] for name in by_axis}
+    return {}

@@ -1,11 +1,12 @@
 """What the passes may ask of the device that a graph is compiled for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from opdock.graph.ir.nodes import Value
+from opdock.library.elementwise.chains import Step
 from opdock.operators.operator import Operator
 
 
@@ -28,6 +29,9 @@ class Target(Protocol):
 
     def is_served_by_library(self, op: Operator, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
         """Return whether such a call runs the portable library's kernel, and not one of the backend's own."""
+
+    def takes_chain(self, op: Operator, attrs: Mapping[str, Any], steps: Sequence[Step]) -> bool:
+        """Return whether the kernels of a float32 product can do these steps before they store a result."""
 
     def is_exact_in_bfloat16(self, constant: Value) -> bool:
         """Return whether a constant is float32, and bfloat16 holds each of its elements bit for bit."""

@@ -1,6 +1,6 @@
 """Run the passes over a traced graph, and make its program for a device."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from opdock.graph.programs.program import Program
 from opdock.graph.programs.weights import Weights
 from opdock.graph.running.values import RunValue, to_host
 from opdock.graph.sizes.table import Sizes, SizeTable
+from opdock.library.elementwise.chains import Step
 from opdock.operators.operator import Operator
 from opdock.operators.planner import Planner, preference_of
 from opdock.operators.selection import preferred_modes
@@ -96,6 +97,9 @@ class DeviceCompiler:
             op._definition, dtype, attrs, self.planner.device.impl_mode
         )
 
+    def takes_chain(self, op: Operator, attrs: Mapping[str, Any], steps: Sequence[Step]) -> bool:
+        return self._registry.takes_chain(op._definition, attrs, steps)
+
     def is_exact_in_bfloat16(self, constant: Value) -> bool:
         return self.weights.is_exact_in_bfloat16(constant)
 
@@ -139,6 +143,9 @@ class FormulaCompiler:
         return True
 
     def is_served_by_library(self, op: Operator, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> bool:
+        return False
+
+    def takes_chain(self, op: Operator, attrs: Mapping[str, Any], steps: Sequence[Step]) -> bool:
         return False
 
     def is_exact_in_bfloat16(self, constant: Value) -> bool:

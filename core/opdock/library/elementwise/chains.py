@@ -10,13 +10,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 OP_TYPE = "FusedElementwise"
+PRODUCT_OP_TYPES = {"MatMulWithChain": "MatMul", "Conv2DWithChain": "Conv2D"}
+"""The operators that end a product with a chain, each with the op type of its plain product."""
 TENSOR, SCALAR, STEP = "x", "s", "t"
 """The names of an input of any shape, of one with a single element, and of a step begin with these."""
+COLUMNS, PRODUCT = "c", "x0"
+"""In a chain that is fused into a product, input 0 is that product, and another may vary only by column."""
 MAX_STEPS, MAX_INPUTS = 64, 48
 """These bound a kernel's local memory, its parameters and the time that it takes to compile."""
 
 _STEP = re.compile(r"(t\d+): (\w+) = (\w+)\((.*)\)")
-_OPERAND = re.compile(rf"[{TENSOR}{SCALAR}{STEP}]\d+")
+_OPERAND = re.compile(rf"[{TENSOR}{SCALAR}{COLUMNS}{STEP}]\d+")
 
 
 class Step(NamedTuple):

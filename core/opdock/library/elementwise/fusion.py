@@ -36,7 +36,9 @@ _MAX_TRUNCATED = 2**16
 _POWERS: dict[tuple[float, ...], Function] = {(2.0,): square, (0.5,): root}
 
 
-class _Computation(NamedTuple):
+class Computation(NamedTuple):
+    """A step of a chain, with the kernel function that computes it."""
+
     step: Step
     compute: Function
     is_on_vectors: bool
@@ -52,7 +54,7 @@ def fused_implementation(chain: str, input_dtypes: tuple[str, ...], device: Devi
     dtypes = dict(zip(inputs, input_dtypes, strict=True)) | {step.name: step.dtype for step in steps}
     makers = {step.name: step for step in steps}
     stages = _stages(
-        [_computation(step, dtypes[step.operands[0]], makers.get(step.operands[0])) for step in steps]
+        [computation_of(step, dtypes[step.operands[0]], makers.get(step.operands[0])) for step in steps]
     )
     writer = _KernelWriter(inputs, dtypes, stages)
 
@@ -96,31 +98,31 @@ def _is_narrowly_clipped(step: Step | None) -> bool:
     )
 
 
-def _computation(step: Step, dtype: str, maker: Step | None) -> _Computation:
+def computation_of(step: Step, dtype: str, maker: Step | None) -> Computation:
     """Return a step with its function, for a first operand of this dtype that an earlier step may make."""
     if step.op_type == "Where":
-        return _Computation(step, lambda condition, a, b: a if condition else b, False)
+        return Computation(step, lambda condition, a, b: a if condition else b, False)
     if step.op_type == "Cast":
         if dtype in VECTOR_DTYPES and step.dtype in VECTOR_DTYPES:
-            return _Computation(step, lambda x: x, True)  # its load widens, and its store rounds
+            return Computation(step, lambda x: x, True)  # its load widens, and its store rounds
         # These two begin a dequantisation and end a quantisation.
         if dtype in _SHORT_INTEGERS and step.dtype in VECTOR_DTYPES:
-            return _Computation(step, lambda x: lang.to_floats(x), True)
+            return Computation(step, lambda x: lang.to_floats(x), True)
         if dtype == "float32" and step.dtype in _SHORT_INTEGERS and _is_narrowly_clipped(maker):
-            return _Computation(step, _truncated, True)
+            return Computation(step, _truncated, True)
         conversions = next(each for dtypes, each in CASTS.items() if dtype in dtypes)
-        return _Computation(step, conversions[cast_key(dtype_of(dtype), dtype_of(step.dtype))], False)
+        return Computation(step, conversions[cast_key(dtype_of(dtype), dtype_of(step.dtype))], False)
     if step.op_type == "Pow":
         power, step = _POWERS.get(step.attributes), step._replace(attributes=())
         if power and dtype in VECTOR_DTYPES:
-            return _Computation(step, power, True)
+            return Computation(step, power, True)
     functions = (each for each in (*UNARY_FUNCTIONS, *BINARY_FUNCTIONS) if each.op_type == step.op_type)
     function = next(each for each in functions if dtype in each.dtypes)
-    return _Computation(step, function.compute, function.is_on_vectors)
+    return Computation(step, function.compute, function.is_on_vectors)
 
 
-def _stages(computations: Sequence[_Computation]) -> list[list[_Computation]]:
-    stages: list[list[_Computation]] = []
+def _stages(computations: Sequence[Computation]) -> list[list[Computation]]:
+    stages: list[list[Computation]] = []
     for each in computations:
         last = stages[-1] if stages else []
         unrounded = {step.name for step, _, _ in last if step.dtype != "float32"}
@@ -135,7 +137,7 @@ class _KernelWriter:
     """Writes the function `fused`. Its `i` counts within the strip, which starts at element `at`."""
 
     def __init__(
-        self, inputs: Sequence[str], dtypes: Mapping[str, str], stages: Sequence[Sequence[_Computation]]
+        self, inputs: Sequence[str], dtypes: Mapping[str, str], stages: Sequence[Sequence[Computation]]
     ) -> None:
         self._inputs = inputs
         self._dtypes = dtypes
@@ -184,9 +186,9 @@ class _KernelWriter:
             for name in step.operands
         }
         yield "for i in block.parallel(range(count)):"
-        yield "    {}[{}] = {}".format(*self._place(step.name), _call(step, elements))
+        yield "    {}[{}] = {}".format(*self._place(step.name), call_text(step, elements))
 
-    def _on_vectors(self, stage: Sequence[_Computation]) -> Iterator[str]:
+    def _on_vectors(self, stage: Sequence[Computation]) -> Iterator[str]:
         yield f"whole = count - count % ({AT_ONCE} * width)"
         yield f"for i in range(0, whole, {AT_ONCE} * width):"
         yield from (
@@ -196,7 +198,7 @@ class _KernelWriter:
         yield "for i in range(whole, count, width):"
         yield from (f"    {line}" for line in self._vector_steps(stage, 1, "count - i"))
 
-    def _vector_steps(self, stage: Sequence[_Computation], vectors: int, lanes: str) -> Iterator[str]:
+    def _vector_steps(self, stage: Sequence[Computation], vectors: int, lanes: str) -> Iterator[str]:
         """Do each step for several vectors before the next, so that the processor can overlap them."""
         loaded: set[str] = set()
         for step, _, _ in stage:
@@ -204,7 +206,7 @@ class _KernelWriter:
                 loaded.add(name)
                 yield from (f"{name}_{n} = {self._loading(name, n, lanes)}" for n in range(vectors))
             for n in range(vectors):
-                yield f"{step.name}_{n} = {_call(step, {name: f'{name}_{n}' for name in step.operands})}"
+                yield f"{step.name}_{n} = {call_text(step, {name: f'{name}_{n}' for name in step.operands})}"
             buffer, index = self._place(step.name)
             for n in range(vectors if step.name in (*self.in_strips, self._output) else 0):
                 arguments = f"block, {buffer}, {index} + {n} * width, {step.name}_{n}"
@@ -226,13 +228,14 @@ class _KernelWriter:
         return ("y", "at + i") if name == self._output else (f"{name}_strip", "i")
 
 
-def _read_by(stage: Sequence[_Computation]) -> list[str]:
+def _read_by(stage: Sequence[Computation]) -> list[str]:
     """Return the values that a stage takes from memory."""
     own = {step.name for step, _, _ in stage}
     return [*dict.fromkeys(name for step, _, _ in stage for name in step.operands if name not in own)]
 
 
-def _call(step: Step, spellings: Mapping[str, str]) -> str:
+def call_text(step: Step, spellings: Mapping[str, str]) -> str:
+    """Return the Python text that computes a step, given the text of each of its operands."""
     attributes = (f"{step.name}_attribute{number}" for number in range(len(step.attributes)))
     return f"{step.name}_of({', '.join([*(spellings[name] for name in step.operands), *attributes])})"
 

@@ -9,7 +9,7 @@ from opdock.kernels import Block, In, Out, lang
 from opdock.library.access import Access
 from opdock.library.dtypes import Function
 from opdock.library.elementwise.casts import nearest_integers
-from opdock.library.gemm import ACTIVATIONS, RELU, epilogue_function
+from opdock.library.epilogues import ACTIVATIONS, RELU, epilogue_function
 from opdock.library.launches import nothing
 from opdock.plugin import OpCall, Operand
 

@@ -9,7 +9,8 @@ from opdock.kernels import Block, In, Kernel, Out, kernel, lang
 from opdock.library.access import Access
 from opdock.library.dtypes import VECTOR_DTYPES
 from opdock.library.elementwise.casts import nearest_integers
-from opdock.library.gemm import ACTIVATIONS, TILE_ROWS, epilogue_function
+from opdock.library.epilogues import ACTIVATIONS, epilogue_function
+from opdock.library.gemm import TILE_ROWS
 from opdock.library.launches import block_count, nothing
 from opdock.library.strides import ceil_div
 from opdock.library.sums import carry

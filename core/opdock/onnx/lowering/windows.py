@@ -1,7 +1,6 @@
 """Rules for convolution and pooling. Our operators have two dimensions, so other ranks are brought to two."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.quantisation import dequantize, quantize
 from opdock.onnx.lowering.shapes import padded
 from opdock.onnx.reader.nodes import Node, Rule
-from opdock.onnx.reader.windows import full_extents, sliding_window, transposed_window
+from opdock.onnx.reader.windows import full_extents, sliding_window
 from opdock.operators.operator import Operator
 from opdock.ops.rules import BYTES, FLOATS, common_dtype
 from opdock.ops.windows import Window
@@ -29,11 +28,12 @@ def sliding_attributes(window: Window) -> dict[str, Any]:
     return {"strides": window.strides, "pads": window.pads, "dilations": window.dilations}
 
 
-def _convolved(x: Value, w: Value, bias: Value | None, window: Window, groups: int) -> Value:
+def convolved(x: Value, w: Value, bias: Value | None, window: Window, groups: int) -> Value:
+    """Return the convolution of channels-first images with any number of axes."""
     if window.rank == 2:
         return apply(ops.conv2d, x, w, bias, groups=groups, **sliding_attributes(window))
     if window.rank == 1:
-        y = _convolved(one_pixel_high(x), one_pixel_high(w), bias, window.along(None, 0), groups)
+        y = convolved(one_pixel_high(x), one_pixel_high(w), bias, window.along(None, 0), groups)
         return reshape(y, (*y.shape[:2], y.shape[3]))
     # The window's positions along the first axis join the batch, and its taps there join the channels.
     # One convolution then makes the whole sum, which is therefore rounded only once.
@@ -44,7 +44,7 @@ def _convolved(x: Value, w: Value, bias: Value | None, window: Window, groups: i
     x = padded(x, [0, 0, window.before[0], *unpadded], [0, 0, window.after[0], *unpadded])
     covered = np.arange(count)[:, None] * window.strides[0] + np.arange(taps) * window.dilations[0]
     slabs = _swap_second_and_third(apply(ops.gather, x, constant(covered), axis=2))
-    y = _convolved(
+    y = convolved(
         reshape(slabs, (batch * count, channels * taps, *others)),
         reshape(w, (w.shape[0], w.shape[1] * taps, *w.shape[3:])),
         bias,
@@ -60,36 +60,7 @@ def _swap_second_and_third(x: Value) -> Value:
 
 def conv(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     """Convolve floats as a Conv with this node's attributes does."""
-    return _convolved(x, w, bias, sliding_window(node, x.shape[2:], w.shape[2:]), node.attrs.get("group", 1))
-
-
-def _conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
-    """Convolve the image, with zeros between its pixels, with the flipped weights."""
-    batch, channels, *image = x.shape
-    _, filters, *size = w.shape
-    groups = node.attrs.get("group", 1)
-    if groups < 1 or channels % groups or w.shape[0] != channels:
-        raise ValueError(
-            f"the weights of shape {list(w.shape)} do not fit {channels} channels in {groups} group(s); "
-            "give [channels, filters / groups, ...], with channels a multiple of groups"
-        )
-    window = transposed_window(node, image, size)
-    # Each pixel gets an axis of its own, so that padding that axis puts zeros after the pixel.
-    pixels = reshape(x, (batch * channels, *(length for extent in image for length in (extent, 1))))
-    gaps = [count for stride in window.strides for count in (0, stride - 1)]
-    spaced = padded(pixels, [0] * pixels.rank, [0, *gaps])
-    spaced = reshape(spaced, (batch, channels, *map(operator.mul, image, window.strides)))
-    before = [span - pad - 1 for span, pad in zip(window.spans, window.before, strict=True)]
-    after = [
-        span - pad - stride
-        for span, pad, stride in zip(window.spans, window.after, window.strides, strict=True)
-    ]
-    framed = padded(spaced, [0, 0, *before], [0, 0, *after])
-    by_group = reshape(w, (groups, channels // groups, filters, math.prod(size)))
-    flipped = apply(ops.slice, by_group, starts=[-1], stops=[-(2**62)], steps=[-1], axes=[3])
-    weights = reshape(_swap_second_and_third(flipped), (groups * filters, channels // groups, *size))
-    dense = window._replace(strides=(1,) * window.rank, pads=(0,) * len(window.pads))
-    return _convolved(framed, weights, bias, dense, groups)
+    return convolved(x, w, bias, sliding_window(node, x.shape[2:], w.shape[2:]), node.attrs.get("group", 1))
 
 
 def _pooled(op: Operator, x: Value, window: Window, **attrs: Any) -> Value:
@@ -179,7 +150,6 @@ def _over_image(op: Operator) -> Rule:
 RULES: dict[str, Rule] = {
     "AveragePool": _average_pool,
     "Conv": conv,
-    "ConvTranspose": _conv_transpose,
     "GlobalAveragePool": _over_image(ops.reduce_mean),
     "GlobalLpPool": _global_lp_pool,
     "GlobalMaxPool": _over_image(ops.reduce_max),

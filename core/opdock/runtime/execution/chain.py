@@ -88,7 +88,7 @@ class JoinedBatches(Executable):
         super().__init__(connection, ())
         self.is_one_batch = True
         self.has_steady_time = all(
-            [(x[0].earlier if isinstance(x, list) else x).has_steady_time for x in pieces]
+            (x[0].earlier if isinstance(x, list) else x).has_steady_time for x in pieces
         )
         self.pieces = pieces
         self._binders = binders

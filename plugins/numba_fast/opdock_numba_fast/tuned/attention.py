@@ -35,9 +35,9 @@ from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carr
 from opdock_numba_fast.tuned.exponentials import attention_weight
 from opdock_numba_fast.tuned.few_queries import attend_one_by_one
 from opdock_numba_fast.tuned.folds import has_overflowed, note_overflow
-from opdock_numba_fast.tuned.gemm import MAX_DEPTH, TILE_ROWS, any_tile_function
 from opdock_numba_fast.tuned.moves import Matrix, transpose_tile
 from opdock_numba_fast.tuned.softmax import higher
+from opdock_numba_fast.tuned.tiles import MAX_DEPTH, TILE_ROWS, Factors, pass_function
 
 PEAK_SLACK = 1.0
 """How far a score may exceed the peak that is subtracted from it, before that peak is raised.
@@ -111,7 +111,7 @@ def _weigh(block: od.Block, scores: Matrix, keys: int, peak: lang.Vector) -> lan
 
 
 def _attention_kernel(vectors: int) -> od.Kernel:
-    multiply_tile = any_tile_function(vectors, fetches=False)
+    multiply_rows = pass_function(vectors, fetches=False)
 
     def multiply(
         block: od.Block,
@@ -126,14 +126,20 @@ def _attention_kernel(vectors: int) -> od.Kernel:
         `a` has its start, and its steps between rows and along them. `b` and `c` are panels.
         """
         (x, x_at, row_step, step), (sums, sums_at, is_first), (rows, depth, width) = a, c, shape
-        for k in range(0, depth, MAX_DEPTH):
-            left, right = (x, x_at + k * step, step), (b[0], b[1] + k * vectors * block.width)
-            taps = 1, 0, min(MAX_DEPTH, depth - k)  # a product is a convolution with one tap
-            for top in range(0, rows, TILE_ROWS):
-                for i in range(TILE_ROWS):
-                    starts[i] = min(top + i, rows - 1) * row_step
-                target = sums, sums_at + top * vectors * block.width, is_first and k == 0
-                multiply_tile(block, rows - top, width, (left, starts, 0, right, taps, right, target))
+        for top in range(0, rows, KEY_RUN):
+            height = min(KEY_RUN, rows - top)
+            for i in range(ceil_div(height, TILE_ROWS) * TILE_ROWS):
+                starts[i] = min(top + i, rows - 1) * row_step
+            for k in range(0, depth, MAX_DEPTH):
+                b_at = b[1] + k * vectors * block.width
+                factors = Factors(x, starts, x_at + k * step, step, b[0], b_at, min(MAX_DEPTH, depth - k))
+                target = (
+                    sums,
+                    sums_at + top * vectors * block.width,
+                    vectors * block.width,
+                    is_first and k == 0,
+                )
+                multiply_rows(block, height, width, factors, (x, 0, 0), target)
 
     @od.kernel(flat=True)
     def attend(
@@ -158,7 +164,7 @@ def _attention_kernel(vectors: int) -> od.Kernel:
         With many keys it ends with a third panel, into which the results are carried.
         """
         step, depth, value_depth = vectors * block.width, sizes[DEPTH], sizes[VALUE_DEPTH]
-        scores, starts = block.local(KEY_RUN * step, np.float32), block.local(TILE_ROWS, np.int64)
+        scores, starts = block.local(KEY_RUN * step, np.float32), block.local(KEY_RUN, np.int64)
         tile = block.local(block.width * block.width, np.float32)
         peaks, weight_sums = block.local(step, np.float32), block.local(step, np.float32)
         carried_peaks, carried_weight_sums = block.local(step, np.float32), block.local(step, np.float32)

@@ -11,7 +11,7 @@ from opdock.library.attention import (
     row_start,
     visible_keys,
 )
-from opdock_numba_fast.tuned.gemm import TILE_ROWS
+from opdock_numba_fast.tuned.tiles import TILE_ROWS
 
 KEY_RUN = 22 * TILE_ROWS
 VALUE_STRIP = 128

@@ -7,8 +7,8 @@ import numpy as np
 import opdock as od
 from opdock.library.access import DIRECT, should_stream
 from opdock.library.copies import FLOAT_BYTES, Copier, Rows, reordering_copies
-from opdock.library.launches import block_count
-from opdock.library.strides import ceil_div, offset_of
+from opdock.library.launches import as_integers, block_count, named
+from opdock.library.strides import ceil_div, next_rows, offset_of
 from opdock.plugin import DeviceInfo, Implementation
 from opdock_numba_fast.tuned.modes import static
 from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE, transpose_tile
@@ -17,9 +17,11 @@ STRIP_LENGTH = 1024
 AHEAD = 4 * FLOATS_PER_LINE
 """How far along its rows a transposition fetches. It walks more rows at once than the processor follows."""
 THIN = 4
-"""A transposition that would fill only one part in this many of each tile is done sooner by scalars."""
+"""A transposition with at most so many rows or columns would leave most of each tile empty."""
 STRIPS = 109
 """The tiling key of `copy_strips`, among those of the library's copies."""
+FIRST_THIN = 120
+"""From this tiling key on, each count of 2 to `THIN` has a kernel that interleaves, and one that parts."""
 
 
 @od.kernel(flat=True)
@@ -66,21 +68,71 @@ def copy_strips(
                     y.store(y_at, x.load_strided(x_at, x_column_step, columns - column), columns - column)
 
 
+def _thin_kernel(count: int, interleaves: bool) -> od.Kernel:
+    """Return the kernel that makes `count` rows take turns in one, or that parts one into so many.
+
+    With a constant count, LLVM turns its scalar loop into whole loads, a few shuffles and whole stores.
+    """
+
+    def copy_thin(
+        block: od.Block,
+        x: od.In,
+        x_start: int,
+        x_planes: od.In,
+        y: od.Out,
+        y_start: int,
+        y_planes: od.In,
+        planes: int,
+        length: int,
+        row_step: int,
+    ) -> None:
+        share = block.range(planes * length, block.width)
+        at = share.start
+        while at < share.stop:
+            plane, first, size, alike = next_rows(at, share.stop, length, x_planes, y_planes)
+            x_at, y_at = x_start + offset_of(plane, x_planes), y_start + offset_of(plane, y_planes)
+            for _ in range(alike):
+                for i in range(first, first + size):
+                    for row in range(count):
+                        if interleaves:
+                            y[y_at + i * count + row] = x[x_at + row * row_step + i]
+                        else:
+                            y[y_at + row * row_step + i] = x[x_at + i * count + row]
+                x_at, y_at = x_at + x_planes[1], y_at + y_planes[1]
+            at += alike * size
+
+    return named("interleave" if interleaves else "deinterleave", copy_thin)
+
+
 class _StripCopier(Copier):
     """Uses `copy_strips` where that is faster than the library's kernels."""
 
     def __init__(self) -> None:
         super().__init__(DIRECT)
         self.kernels[STRIPS] = copy_strips
+        thin = [_thin_kernel(count, each) for count in range(2, THIN + 1) for each in (True, False)]
+        self.kernels |= dict(enumerate(thin, FIRST_THIN))
 
     def tile(self, device: DeviceInfo, rows: Rows) -> od.Tiling:
         x, y = rows.source.operand, rows.target.operand
         if rows.source_step == 1 or x.dtype.itemsize != FLOAT_BYTES:
             return super().tile(device, rows)
         down = min(rows.axes, key=lambda axis: abs(axis[1]), default=(1, 0, 0))
-        if down[1] == 1 and min(down[0], rows.length) * THIN <= device.vector_width:
-            return super().tile(device, rows)
         planes = rows._replace(axes=[axis for axis in rows.axes if axis is not down])
+        (height, x_row_step, y_row_step), thinnest = down, min(down[0], rows.length)
+        if x_row_step == 1 and thinnest <= THIN:
+            interleaves = rows.length == thinnest
+            if thinnest < 2 or (y_row_step if interleaves else rows.source_step) != thinnest:
+                return super().tile(device, rows)
+            length, row_step = (height, rows.source_step) if interleaves else (rows.length, y_row_step)
+            args = (
+                *planes.places(as_integers(x), as_integers(y)),
+                rows.total // (length * thinnest),
+                length,
+                row_step,
+            )
+            key = FIRST_THIN + 2 * (thinnest - 2) + (not interleaves)
+            return od.Tiling(key=key, block_dim=block_count(device, rows.total), args=args)
         # Parts of a cache line that bypass the caches are slow to write.
         streams = should_stream(device, y) and device.vector_width == FLOATS_PER_LINE
         places, count = (

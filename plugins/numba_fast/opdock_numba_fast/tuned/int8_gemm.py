@@ -22,8 +22,8 @@ from opdock.library.access import DIRECT
 from opdock.library.launches import named
 from opdock.library.quantised.epilogue import Epilogue, Output, Strip, finish_function, zero_points_function
 from opdock.library.strides import ceil_div, offset_of
-from opdock_numba_fast.tuned.gemm import TILE_ROWS, row_origins
 from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
+from opdock_numba_fast.tuned.tiles import TILE_ROWS, row_origins
 
 QUAD = 4
 MAX_ROWS = 96

@@ -13,10 +13,10 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
-from opdock.library.gemm import Epilogue
+from opdock.library.epilogues import Epilogue
 from opdock.library.launches import named
 from opdock.library.strides import ceil_div
-from opdock_numba_fast.tuned import gemm
+from opdock_numba_fast.tuned import gemm, tiles
 from opdock_numba_fast.tuned.int8_gemm import ONES, QUAD
 from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
 
@@ -134,13 +134,16 @@ def _panel_of(
     )
 
 
+_finish_row = gemm.row_finisher()
+
+
 def _finish_rows(
     block: od.Block, results: Strided, epilogue: Epilogue, rows: range, left: int, columns: int, width: int
 ) -> None:
     """Store some rows of the results, for a panel of this width from column `left` on."""
     (sums, first, step), length = results, min(width, columns - left)
     for row in rows:
-        gemm.finish_row(
+        _finish_row(
             block, sums, first + (row - rows.start) * step, length, epilogue, left, row * columns + left
         )
 
@@ -273,7 +276,7 @@ def _unpack_function(vectors: int, bits: int) -> Callable[..., None]:
 
 def float_rows_kernel(vectors: int, bits: int) -> od.Kernel:
     """Return the kernel for several rows of floats. The tiles of `gemm` share each unpacked strip."""
-    unpack, multiply = _unpack_function(vectors, bits), gemm.any_tile_function(vectors, fetches=False)
+    unpack, multiply = _unpack_function(vectors, bits), tiles.pass_function(vectors, fetches=False)
 
     def gemm_unpacking(
         block: od.Block,
@@ -298,22 +301,13 @@ def float_rows_kernel(vectors: int, bits: int) -> od.Kernel:
             first_row, left = unit // panels * gemm.MAX_ROWS, unit % panels * panel_width
             height = min(gemm.MAX_ROWS, rows - first_row)
             panel = _panel_of(b, scales, zero_points, left, blocks, block_size, bits)
-            for i in range(ceil_div(height, gemm.TILE_ROWS) * gemm.TILE_ROWS):
+            for i in range(ceil_div(height, tiles.TILE_ROWS) * tiles.TILE_ROWS):
                 starts[i] = (first_row + min(i, height - 1)) * depth
             for k in range(0, max(depth, 1), STRIP_DEPTH):
                 strip_depth = min(STRIP_DEPTH, depth - k)
                 unpack(block, panel, k, strip_depth, strip)
-                for top in range(0, height, gemm.TILE_ROWS):
-                    operands = (
-                        (a, k, 1),
-                        starts,
-                        top,
-                        (strip, 0),
-                        (1, 0, strip_depth),
-                        (strip, 0),
-                        (sums, 0, k == 0),
-                    )
-                    multiply(block, height - top, panel_width, operands)
+                factors = tiles.Factors(a, starts, k, 1, strip, 0, strip_depth)
+                multiply(block, height, panel_width, factors, (strip, 0, 0), (sums, 0, panel_width, k == 0))
             epilogue, done = (bias, residual, c, activation), range(first_row, first_row + height)
             _finish_rows(block, (sums, 0, panel_width), epilogue, done, left, columns, panel_width)
 

@@ -1,57 +1,85 @@
-"""MatMul, Conv2D and their packed weights: the tiling that maps each onto the one GEMM kernel."""
+"""MatMul, Conv2D and their packed weights: the tilings that choose a kernel for each shape."""
 
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import opdock as od
 from opdock.library.dtypes import VECTOR_DTYPES
-from opdock.library.gemm import ACTIVATIONS
+from opdock.library.epilogues import BY_ATTRIBUTE, Activation, ProductImplementation, activation_arguments
 from opdock.library.images import FRAME, ChannelsLast, clear_frame, nhwc_shape
 from opdock.library.launches import BLOCKS_PER_CORE, block_count, nothing
 from opdock.library.products import Product, conv_product, matmul_product
 from opdock.library.strides import ceil_div
 from opdock.plugin import ND, Format, Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned import gemm, plain_products, pooling, winograd
+from opdock_numba_fast.tuned import depthwise, gemm, plain_products, planes, recurrent, winograd
 from opdock_numba_fast.tuned.copies import COPIER
 from opdock_numba_fast.tuned.matrices import Matrices, as_stored, filters, right_factor
 from opdock_numba_fast.tuned.modes import FAST
+from opdock_numba_fast.tuned.tiles import TILE_ROWS
 
 MULTIPLIES_PER_ELEMENT = 8
 """About this many multiplications take as long as one element of an elementwise operator."""
+MULTIPLIES_PER_TRANSPOSED = 16
+"""About this many take as long as transposing one element."""
+MULTIPLIES_PER_STAGED = 4
+"""About this many take as long as copying one element into or out of local memory."""
 ROWS_PER_CORE = 48
 """With fewer rows than this, a core does too little with each panel that it fetches."""
 
 
 class Key(enum.IntEnum):
+    """The kernels of `winograd`, `planes` and `depthwise` have keys of their own."""
+
     GEMM = 0
     PACK = 1
-    DEPTHWISE = 2
     GEMM_PACKING = 3
     DOT = 4
     ONE_ROW = 5
+
+
+Kernels = dict[int, od.Kernel]
+KernelMaker = Callable[[int, Activation], Kernels]
+"""It gives the kernels that end with an activation, for panels of so many vectors."""
+
+
+@cache
+def _for_panels(vectors: int, activation: Activation) -> Kernels:
+    return {Key.GEMM: gemm.gemm_kernel(vectors, activation)}
+
+
+def _for_plain_rows(vectors: int, activation: Activation) -> Kernels:
+    return _for_panels(vectors, activation) | {
+        Key.GEMM_PACKING: gemm.gemm_kernel(vectors, activation, packs=True),
+        Key.DOT: plain_products.one_column_kernel(activation),
+        Key.ONE_ROW: plain_products.one_row_kernel(activation),
+    }
+
+
+@cache
+def _for_filters(vectors: int, activation: Activation) -> Kernels:
+    direct = planes.kernels(vectors, activation) | depthwise.kernels(vectors, activation)
+    return _for_panels(vectors, activation) | direct
+
+
+@cache
+def _for_filters_roughly(vectors: int, activation: Activation) -> Kernels:
+    return _for_filters(vectors, activation) | {
+        winograd.MULTIPLY: winograd.multiply_kernel(vectors, activation)
+    }
 
 
 class Products:
     """The kernels and formats for one vector width."""
 
     def __init__(self, width: int) -> None:
-        vectors = machine.tile_vectors(width)
-        self._panel_width = vectors * width
-        self._multiplying: dict[int, od.Kernel] = {Key.GEMM: gemm.gemm_kernel(vectors)}
-        self._packing: dict[int, od.Kernel] = {Key.PACK: gemm.pack_kernel(vectors)}
-        self._on_plain_rows: dict[int, od.Kernel] = {
-            Key.GEMM_PACKING: gemm.gemm_kernel(vectors, packs=True),
-            Key.DOT: plain_products.dot_rows,
-            Key.ONE_ROW: plain_products.scale_rows,
-        }
-        self._winograd: dict[int, od.Kernel] = {
-            winograd.SPREAD: winograd.winograd_spread,
-            winograd.MULTIPLY: winograd.multiply_kernel(vectors),
-        }
+        self._vectors = machine.tile_vectors(width)
+        self._panel_width = self._vectors * width
+        self._packing: Kernels = {Key.PACK: gemm.pack_kernel(self._vectors)}
         self._panels = Format(
             f"PANELS_{self._panel_width}", lambda shape: self._packed_size(right_factor(shape))
         )
@@ -60,29 +88,42 @@ class Products:
             lambda shape: self._packed_size(right_factor(shape)) // 2,
             holds_bfloat16=True,
         )
+        # A group that begins in the middle of a panel reads whole vectors, and so past the last row's end.
         self._filter_panels = Format(
-            f"FILTER_PANELS_{self._panel_width}", lambda shape: self._packed_size(filters(shape))
+            f"FILTER_PANELS_{self._panel_width}",
+            lambda shape: self._packed_size(filters(shape)) + self._panel_width * bool(math.prod(shape)),
         )
 
     def implementations(self) -> Iterator[Implementation]:
-        implement = partial(Implementation, dtypes=VECTOR_DTYPES)
+        """Yield the operators for plain and for packed weights, and the conversions that pack those."""
+
+        def implement(make_kernels: KernelMaker, others: Kernels, **fields: Any) -> Implementation:
+            kernels_with = partial(make_kernels, self._vectors)
+            fields = {"dtypes": VECTOR_DTYPES, "kernels": kernels_with(BY_ATTRIBUTE) | others, **fields}
+            return ProductImplementation(kernels_with=kernels_with, **fields)
+
         matmul = partial(implement, op_type="MatMul", tiling=self._tile_matmul)
-        yield matmul(kernels=self._multiplying | self._packing | self._on_plain_rows)
-        yield matmul(kernels=self._multiplying, formats={"b": self._narrow_panels}, dtypes=["float32"])
-        yield matmul(kernels=self._multiplying, formats={"b": self._panels})
-        conv = partial(implement, op_type="Conv2D", tiling=self._tile_conv)
-        conv_kernels = self._multiplying | COPIER.kernels | {FRAME: clear_frame}
-        yield conv(kernels=conv_kernels | self._packing | {Key.DEPTHWISE: pooling.depthwise})
-        yield conv(kernels=conv_kernels, formats={"w": self._filter_panels}, attrs={"groups": 1})
+        yield matmul(_for_plain_rows, self._packing)
+        yield matmul(_for_panels, {}, formats={"b": self._narrow_panels}, dtypes=["float32"])
+        yield matmul(_for_panels, {}, formats={"b": self._panels})
+        yield from recurrent.implementations(self._vectors, self._panels)
+        copies, packed = COPIER.kernels | {FRAME: clear_frame}, {"w": self._filter_panels}
+        conv = partial(implement, _for_filters, op_type="Conv2D", tiling=self._tile_conv)
+        yield from (conv(copies | self._packing), conv(copies, formats=packed))
         fast = partial(
-            conv, dtypes=["float32"], tiling=self._tile_fast_conv, impl_mode=FAST, attrs={"groups": 1}
+            implement,
+            _for_filters_roughly,
+            op_type="Conv2D",
+            dtypes=["float32"],
+            tiling=self._tile_fast_conv,
+            impl_mode=FAST,
         )
-        fast_kernels = conv_kernels | self._winograd
-        yield fast(kernels=fast_kernels | self._packing)
-        yield fast(kernels=fast_kernels, formats={"w": self._filter_panels})
+        copies |= {winograd.SPREAD: winograd.winograd_spread}
+        yield from (fast(copies | self._packing), fast(copies, formats=packed))
         for format in (self._panels, self._narrow_panels, self._filter_panels):
-            yield implement(
+            yield Implementation(
                 op_type="TransData",
+                dtypes=VECTOR_DTYPES,
                 kernels=self._packing,
                 tiling=self._tile_trans_data,
                 attrs={"format": format},
@@ -94,30 +135,30 @@ class Products:
     def _packed_size(self, matrices: Matrices) -> int:
         return matrices.batches * self._matrix_size(matrices)
 
-    def _pack(self, call: od.OpCall, b: Operand, matrices: Matrices, packed: Operand) -> od.Tiling:
-        args = (
-            b,
-            packed,
-            matrices.starts,
-            matrices.rows,
-            matrices.depth,
-            matrices.columns,
-            matrices.column_step,
-        )
-        return od.Tiling(
-            key=Key.PACK, block_dim=block_count(call.device, self._packed_size(matrices)), args=args
-        )
+    def _pack(self, call: od.OpCall, b: Operand, packed: Operand, format: Format) -> od.Tiling:
+        matrices = filters(b.shape) if format is self._filter_panels else right_factor(b.shape)
+        places = matrices.starts, matrices.rows, matrices.depth, matrices.columns, matrices.column_step
+        blocks = block_count(call.device, self._packed_size(matrices))
+        return od.Tiling(key=Key.PACK, block_dim=blocks, args=(b, packed, *places))
 
-    def _packed(self, call: od.OpCall, b: Operand, matrices: Matrices) -> tuple[Operand, list[od.Tiling]]:
-        if b.format is not ND or not b.size:
+    def _packed(self, call: od.OpCall, format: Format) -> tuple[Operand, list[od.Tiling]]:
+        """Return a call's second input in panels, and the launch that packs it, if any."""
+        if (b := call.inputs[1]).format is not ND or not b.size:
             return as_stored(b), []
-        packed = call.workspace(self._packed_size(matrices), b.dtype)
-        return packed, [self._pack(call, b, matrices, packed)]
+        packed = call.workspace(format.stored_size(b.shape), b.dtype)
+        return packed, [self._pack(call, b, packed, format)]
 
     def _multiply(
         self, call: od.OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: Product
     ) -> od.Tiling:
-        panels = product.batches * ceil_div(product.columns, self._panel_width)
+        # The columns of a convolution's group may begin this far into a panel.
+        skew = (
+            -math.gcd(product.bias_batch_step, self._panel_width) % self._panel_width
+            if product.batches > 1
+            else 0
+        )
+        across = ceil_div(skew + product.columns, self._panel_width)
+        panels, cores = product.batches * across, call.device.cores
         blocks = block_count(
             call.device, c.size * max(product.taps * product.run // MULTIPLIES_PER_ELEMENT, 1)
         )
@@ -126,27 +167,25 @@ class Products:
         most_rows = gemm.MAX_ROWS // 2 if keeps_rows else gemm.MAX_ROWS
         chunks = max(ceil_div(product.rows, most_rows), ceil_div(blocks, panels))
         if keeps_rows:
-            chunks = ceil_div(chunks, call.device.cores) * call.device.cores
-        elif chunks > 1 and panels * chunks < call.device.cores * BLOCKS_PER_CORE**2:
-            chunks += -chunks % (call.device.cores // math.gcd(panels, call.device.cores))
-        chunk_rows = ceil_div(product.rows, chunks * gemm.TILE_ROWS) * gemm.TILE_ROWS
+            chunks = ceil_div(chunks, cores) * cores
+        elif chunks > 1 and panels * chunks < cores * BLOCKS_PER_CORE**2:
+            chunks += -chunks % (cores // math.gcd(panels, cores))
+        chunk_rows = ceil_div(product.rows, chunks * TILE_ROWS) * TILE_ROWS
         units = panels * ceil_div(product.rows, chunk_rows)
         # Neighbouring units go to one core, so let them share the larger of the two factors.
         by_panel = not keeps_rows and product.columns > product.rows
-        activation = ACTIVATIONS.index(call.attrs["activation"])
         buffers = a, b, call.inputs[2] or nothing(a), residual or nothing(a), c
-        args = *buffers, *product, chunk_rows, by_panel, activation
+        args = *buffers, *product, across, chunk_rows, by_panel, *activation_arguments(call)
         return od.Tiling(
             key=Key.GEMM, block_dim=1 if blocks == 1 else min(units, blocks * BLOCKS_PER_CORE), args=args
         )
 
     def _tile_trans_data(self, call: od.OpCall) -> list[od.Tiling]:
         (x,), (y,) = call.inputs, call.outputs
-        matrices = filters(x.shape) if y.format is self._filter_panels else right_factor(x.shape)
-        return [self._pack(call, x, matrices, as_stored(y))]
+        return [self._pack(call, x, as_stored(y), y.format)]
 
     def _tile_matmul(self, call: od.OpCall) -> list[od.Tiling]:
-        (a, b, _, residual), (c,) = call.inputs, call.outputs
+        (a, b, _, residual, *_), (c,) = call.inputs, call.outputs
         matrices = right_factor(b.shape)
         if b.format is ND:
             plain = matmul_product(call, matrices.depth * matrices.columns)
@@ -154,60 +193,95 @@ class Products:
                 return [_dot_rows(call, plain)]
             if plain.rows == 1:
                 return [_scale_rows(call, plain)]
-            if plain.rows <= gemm.MAX_ROWS:
+            if plain.rows <= gemm.MAX_ROWS or matrices.batches > 1:
                 return [replace(self._multiply(call, a, b, residual, c, plain), key=Key.GEMM_PACKING)]
-        packed, packing = self._packed(call, b, matrices)
+        packed, packing = self._packed(call, self._panels)
         product = matmul_product(call, self._matrix_size(matrices))
         return [*packing, self._multiply(call, a, packed, residual, c, product)]
 
     def _tile_conv(self, call: od.OpCall) -> list[od.Tiling]:
-        (x, w, _, residual), groups = call.inputs, call.attrs["groups"]
+        (x, w, _, residual, *_), groups = call.inputs, call.attrs["groups"]
+        (packed, packing), images = (
+            self._packed(call, self._filter_panels),
+            partial(ChannelsLast, call, COPIER),
+        )
         if groups > 1 and w.shape[:2] == (groups, 1):
-            return pooling.tile_depthwise(call, Key.DEPTHWISE)
-        images, matrices = ChannelsLast(call, COPIER), filters(w.shape, groups)
-        x, residual = images.input(x, call.attrs["pads"]), residual and images.input(residual)
-        product = conv_product(call, x, images.output, self._matrix_size(matrices))
-        packed, packing = self._packed(call, w, matrices)
-        return images.around([*packing, self._multiply(call, x, packed, residual, images.output, product)])
+            if call.attrs["layout"] == "NCHW" and (launch := depthwise.on_channels_first(call, packed)):
+                return [*packing, launch]
+            copies = images()
+            launch = depthwise.on_channels_last(
+                call, copies.input(x), packed, residual and copies.input(residual), copies.output
+            )
+            return copies.around([*packing, launch])
+        if band := _band_for_planes(call):
+            return [*packing, planes.launch(call, packed, band)]
+        copies = images()
+        x, residual = copies.input(x, call.attrs["pads"]), residual and copies.input(residual)
+        product = conv_product(call, x, copies.output, 0)
+        return copies.around([*packing, self._multiply(call, x, packed, residual, copies.output, product)])
 
     def _tile_fast_conv(self, call: od.OpCall) -> list[od.Tiling]:
-        if not winograd.pays(call, nhwc_shape(call, call.outputs[0])):
+        if call.attrs["groups"] > 1 or not winograd.pays(call, nhwc_shape(call, call.outputs[0])):
             return self._tile_conv(call)
-        (x, w, _, residual), images = call.inputs, ChannelsLast(call, COPIER)
+        (x, _, _, residual, *_), images = call.inputs, ChannelsLast(call, COPIER)
         x, residual = images.input(x), residual and images.input(residual)
-        packed, packing = self._packed(call, w, filters(w.shape))
+        packed, packing = self._packed(call, self._filter_panels)
         launches = winograd.launches(call, x, packed, residual, images.output, self._panel_width)
         return images.around([*packing, *launches])
+
+
+def _band_for_planes(call: od.OpCall) -> planes.Band | None:
+    """Return how `planes` would cut a convolution, if that should be faster than `gemm`."""
+    (x, w, *_), (y,), width = call.inputs, call.outputs, call.device.vector_width
+    per_group, is_nhwc = w.shape[0] // call.attrs["groups"], call.attrs["layout"] == "NHWC"
+    if (is_nhwc and 2 * per_group > width) or not (band := planes.band_of(call)):
+        return None
+    # Both costs count the multiplications of one image, and other work by how many it would take as long.
+    depth, elements = math.prod(w.shape[1:]), math.prod(x.shape[1:]) + math.prod(y.shape[1:])
+    lanes = ceil_div(per_group, width) * width * call.attrs["groups"]
+    of_gemm = math.prod(nhwc_shape(call, y)[1:3]) * lanes * depth
+    of_planes = planes.computed_pixels(call, band) * w.shape[0] * depth
+    if is_nhwc:
+        of_planes += MULTIPLIES_PER_TRANSPOSED * elements
+    else:
+        of_gemm += (MULTIPLIES_PER_TRANSPOSED - MULTIPLIES_PER_STAGED) * elements
+    return band if of_planes < of_gemm else None
 
 
 def _keeps_rows(call: od.OpCall, b: Operand, product: Product) -> bool:
     """Return whether each core should keep some rows of A in its own cache, and go through all of B.
 
-    That suits a dense layer on many rows, whose weights stay in the shared cache. A core then also reads
-    mostly the rows that it wrote in the layer before.
+    That suits a layer on many rows, whose weights stay in the shared cache. A core then also reads mostly the
+    rows that it wrote in the layer before.
     """
-    is_dense_layer = b.format is not ND and len(b.shape) <= 2 and product.batches == 1
     has_rows_for_all = product.rows >= ROWS_PER_CORE * call.device.cores
-    return is_dense_layer and has_rows_for_all and b.nbytes <= call.device.cache_bytes // 8
+    return product.batches == 1 and has_rows_for_all and b.nbytes <= call.device.cache_bytes // 8
 
 
 def _dot_rows(call: od.OpCall, product: Product) -> od.Tiling:
-    (a, b, bias, residual), (c,) = call.inputs, call.outputs
+    (a, b, bias, residual, *_), (c,) = call.inputs, call.outputs
     buffers = a, b, bias or nothing(a), residual or nothing(a), c
-    activation = ACTIVATIONS.index(call.attrs["activation"])
-    args = *buffers, product.a_batches, product.b_batches, product.rows, product.run, activation
+    args = (
+        *buffers,
+        product.a_batches,
+        product.b_batches,
+        product.rows,
+        product.run,
+        *activation_arguments(call),
+    )
     return od.Tiling(key=Key.DOT, block_dim=block_count(call.device, c.size * product.run, c.size), args=args)
 
 
 def _scale_rows(call: od.OpCall, product: Product) -> od.Tiling:
-    (a, b, bias, residual), (c,), width = call.inputs, call.outputs, call.device.vector_width
+    (a, b, bias, residual, *_), (c,), width = call.inputs, call.outputs, call.device.vector_width
     buffers = a, b, bias or nothing(a), residual or nothing(a), c
     blocks = block_count(call.device, c.size * product.run)
     # Memory gives long strips soonest, so cut no more than the cores need.
     cuts = ceil_div(min(blocks, call.device.cores), product.batches)
     cuts *= ceil_div(product.columns, cuts * plain_products.ROW_STRIP)
     strip = ceil_div(product.columns, cuts * width) * width
-    activation = ACTIVATIONS.index(call.attrs["activation"])
-    args = *buffers, product.a_batches, product.b_batches, product.run, product.columns, strip, activation
+    shape = product.a_batches, product.b_batches, product.run, product.columns, strip
     units = product.batches * ceil_div(product.columns, strip)
-    return od.Tiling(key=Key.ONE_ROW, block_dim=min(blocks, units), args=args)
+    return od.Tiling(
+        key=Key.ONE_ROW, block_dim=min(blocks, units), args=(*buffers, *shape, *activation_arguments(call))
+    )

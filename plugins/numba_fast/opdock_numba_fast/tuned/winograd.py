@@ -11,11 +11,12 @@ import numpy as np
 
 import opdock as od
 from opdock import lang
-from opdock.library.gemm import ACTIVATIONS
+from opdock.library.access import DIRECT
+from opdock.library.epilogues import Activation, activation_arguments, epilogue_function
 from opdock.library.launches import block_count, nothing
 from opdock.library.strides import ceil_div
 from opdock.plugin import Operand
-from opdock_numba_fast.tuned.gemm import TILE_ROWS, any_tile_function, finish_vector
+from opdock_numba_fast.tuned.tiles import TILE_ROWS, Factors, pass_function
 
 SPREAD, MULTIPLY = 10, 11
 """Tiling keys."""
@@ -129,10 +130,10 @@ def _spread_filters(
                 filters.store((row * SIDE + j) * step + i, points[j])
 
 
-def multiply_kernel(vectors: int) -> od.Kernel:
-    multiply = any_tile_function(vectors)
+def multiply_kernel(vectors: int, activation: Activation) -> od.Kernel:
+    """Return the kernel that multiplies the points by the filters, and turns the products into outputs."""
+    multiply, finish_vector = pass_function(vectors, fetches=True), epilogue_function(DIRECT, activation)
 
-    @od.kernel(flat=True)
     def winograd_multiply(
         block: od.Block,
         points: od.In,
@@ -170,20 +171,20 @@ def multiply_kernel(vectors: int) -> od.Kernel:
                     if place == 0:
                         size, tap_step = depth * panel_width, channels * panel_width
                         _spread_filters(block, w, w_at, tap_step, size, pair, filters, filters_step)
-                    a, b = (points, point * plane + k, 1), (filters, place * filters_step)
-                    target = sums, point * sums_step, k == 0
-                    # Meanwhile, fetch a quarter of one tap of the filters that come next.
-                    fetched = (
-                        w,
-                        w_at + (turn // 4 * channels + MAX_CHANNELS + turn % 4 * depth // 4) * panel_width,
+                    factors = Factors(
+                        points, starts, point * plane + k, 1, filters, place * filters_step, depth
                     )
-                    for top in range(0, height, TILE_ROWS):
-                        multiply(
-                            block,
-                            height - top,
-                            columns - left,
-                            (a, starts, top, b, (1, 0, depth), fetched, target),
-                        )
+                    # Meanwhile, fetch a quarter of one tap of the filters that come next.
+                    start = w_at + (turn // 4 * channels + MAX_CHANNELS + turn % 4 * depth // 4) * panel_width
+                    ahead = w, start, depth * panel_width // 4
+                    multiply(
+                        block,
+                        height,
+                        columns - left,
+                        factors,
+                        ahead,
+                        (sums, point * sums_step, panel_width, k == 0),
+                    )
             for tile in range(height):
                 line, top, start = _place(skipped + first + tile, image)
                 for column in range(left, min(left + panel_width, columns), width):
@@ -200,7 +201,7 @@ def multiply_kernel(vectors: int) -> od.Kernel:
                                 block, across[j], ending, column, y_at + j * columns, columns - column
                             )
 
-    return winograd_multiply
+    return activation.kernel("winograd_multiply", winograd_multiply)
 
 
 def _tiles(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -232,12 +233,12 @@ def launches(
     chunk = ceil_div(slab, chunks * TILE_ROWS) * TILE_ROWS
     source, target = (*x.shape[1:], *call.attrs["pads"][:2], down, across), (*y.shape[1:], 0, 0, down, across)
     buffers = points, w, call.inputs[2] or nothing(x), residual or nothing(x), y
-    activation, found = ACTIVATIONS.index(call.attrs["activation"]), []
+    found = []
     for skipped in range(0, total, slab):
         tiles = min(slab, total - skipped)
         blocks = block_count(device, points.size, tiles)
         found.append(od.Tiling(key=SPREAD, block_dim=blocks, args=(x, points, source, skipped, tiles)))
-        args = *buffers, target, skipped, tiles, channels, chunk, activation
+        args = *buffers, target, skipped, tiles, channels, chunk, *activation_arguments(call)
         units = min(panels * ceil_div(tiles, chunk), device.max_block_dim)
         found.append(od.Tiling(key=MULTIPLY, block_dim=units, args=args))
     return found

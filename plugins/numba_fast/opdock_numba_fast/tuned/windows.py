@@ -1,0 +1,64 @@
+"""What the kernels share that slide a convolution's window themselves: its geometry, and NCHW results."""
+
+from typing import NamedTuple
+
+import opdock as od
+from opdock.library.dtypes import Function
+from opdock.library.epilogues import Activation, Epilogue
+from opdock.library.images import nhwc_shape
+
+EXTENT, POSITIONS, TAPS, STRIDE, DILATION, PADDING = range(6)
+"""A kernel gets an `Axis` as tiling data, with its fields at these indices."""
+
+
+class Axis(NamedTuple):
+    """How a window slides along one axis of an image."""
+
+    extent: int
+    positions: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+    """How many zeros lie before the image."""
+
+    @property
+    def span(self) -> int:
+        """How many pixels one window reaches over."""
+        return (self.taps - 1) * self.dilation + 1
+
+    def reach(self, positions: int) -> int:
+        """Return how many pixels the windows at so many neighbouring positions reach over."""
+        return (positions - 1) * self.stride + self.span
+
+
+def axes_of(call: od.OpCall) -> tuple[Axis, Axis]:
+    """Return how the window of a call of Conv2D slides down, and how it slides across."""
+    (x, w, *_), (y,), attrs = call.inputs, call.outputs, call.attrs
+    images = nhwc_shape(call, x)[1:3], nhwc_shape(call, y)[1:3]
+    down, across = map(Axis, *images, w.shape[2:], attrs["strides"], attrs["dilations"], attrs["pads"][:2])
+    return down, across
+
+
+def finish_plane(activation: Activation) -> Function:
+    """Return a kernel function that turns `length` sums of one filter into neighbouring NCHW results."""
+    activate = activation.apply
+
+    def finish(
+        block: od.Block, sums: od.In, at: int, epilogue: Epilogue, shift: float, y_at: int, count: int
+    ) -> None:
+        (_, residual, y, parameter), value = epilogue, sums.load(at, count) + shift
+        if residual.size:
+            value += residual.load(y_at, count)
+        y.store(y_at, activate(block, value, parameter, 0, y_at, count), count)
+
+    def finish_pixels(
+        block: od.Block, sums: od.In, at: int, length: int, epilogue: Epilogue, filter_number: int, y_at: int
+    ) -> None:
+        whole, shift = length - length % block.width, epilogue[0][filter_number] if epilogue[0].size else -0.0
+        for i in range(0, whole, block.width):
+            finish(block, sums, at + i, epilogue, shift, y_at + i, block.width)
+        if whole < length:
+            finish(block, sums, at + whole, epilogue, shift, y_at + whole, length - whole)
+
+    return finish_pixels
