@@ -77,4 +77,4 @@ def access_for(device: DeviceInfo) -> Access:
 
 def should_stream(device: DeviceInfo, y: Operand) -> bool:
     """Return whether an output would be pushed out of the cache, by the inputs and itself, before its use."""
-    return y.nbytes >= min(device.cache_bytes, MAX_USEFUL_CACHE) // 4
+    return y.nbytes >= min(device.cache_bytes, MAX_USEFUL_CACHE) // 2

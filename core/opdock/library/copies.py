@@ -11,7 +11,7 @@ import numpy as np
 from opdock.kernels import Block, In, Kernel, Out, kernel
 from opdock.library.access import Access
 from opdock.library.dtypes import Function
-from opdock.library.launches import as_integers, block_count
+from opdock.library.launches import as_integers, block_count, light_block_count
 from opdock.library.strides import broadcast, contiguous, merged, next_rows, offset_of, walk_of
 from opdock.plugin import CoreType, DeviceInfo, Implementation, OpCall, Operand, Tiling
 
@@ -156,14 +156,15 @@ class Copier:
 
     def tile(self, device: DeviceInfo, rows: Rows) -> Tiling:
         """Return the launch that copies these rows. Vectors move all dtypes of 4 or 8 bytes as float32."""
-        x, y, blocks = rows.source.operand, rows.target.operand, block_count(device, rows.total)
+        x, y = rows.source.operand, rows.target.operand
         if rows.source_step == 1 and (words := x.dtype.itemsize // FLOAT_BYTES):
             places = rows.places(x.view(np.float32), y.view(np.float32), words)
+            blocks = light_block_count(device, rows.total * words)
             return Tiling(
                 key=Key.ROWS, block_dim=blocks, args=(*places, rows.length * words, rows.total * words)
             )
         args = *rows.places(as_integers(x), as_integers(y)), rows.length, rows.total, rows.source_step
-        return Tiling(key=Key.SCALARS, block_dim=blocks, args=args)
+        return Tiling(key=Key.SCALARS, block_dim=block_count(device, rows.total), args=args)
 
 
 def _tile_transpose(copier: Copier, call: OpCall) -> list[Tiling]:

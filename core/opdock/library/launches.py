@@ -8,6 +8,9 @@ from opdock.plugin import DeviceInfo, Operand
 ELEMENTS_PER_BLOCK = 8192
 """Less work than this is done sooner than another core joins in."""
 
+MOVES_PER_ELEMENT = 4
+"""So many elements are copied, added or compared in the time that one takes in a function such as `exp`."""
+
 BLOCKS_PER_CORE = 4
 """Each core gets several blocks, so that one which starts late or runs slowly can be helped."""
 
@@ -16,6 +19,11 @@ def block_count(device: DeviceInfo, elements: int, units: int | None = None) -> 
     """Return how many blocks should share the work on so many elements, which has at most `units` parts."""
     most = min(device.cores * BLOCKS_PER_CORE, device.max_block_dim)
     return max(min(elements // ELEMENTS_PER_BLOCK, most, elements if units is None else units), 1)
+
+
+def light_block_count(device: DeviceInfo, elements: int, units: int | None = None) -> int:
+    """Return `block_count` for a kernel that does little more with each element than move it."""
+    return block_count(device, elements // MOVES_PER_ELEMENT, units)
 
 
 def nothing(like: Operand) -> Operand:

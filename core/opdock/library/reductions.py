@@ -116,7 +116,13 @@ def reduction_of(call: OpCall, is_mean: bool) -> Reduction:
 
 
 def in_parts(
-    call: OpCall, reduction: Reduction, key: int, units: int, *more: int, has_atomic_twin: bool = False
+    call: OpCall,
+    reduction: Reduction,
+    key: int,
+    blocks: int,
+    units: int,
+    *more: int,
+    has_atomic_twin: bool = False,
 ) -> list[Tiling]:
     """Return the launches of a reduction, whose terms are split if there is too little work for all cores.
 
@@ -124,12 +130,12 @@ def in_parts(
         call: The operator's call.
         reduction: Its terms.
         key: That of the kernel which reads the input. The implementation must have `Key.SCALARS` too.
+        blocks: How many blocks the work deserves.
         units: Into how many pieces of work that kernel splits the outputs.
         more: The kernel's arguments after those of `scalar_kernel`.
         has_atomic_twin: Whether the kernel of `Key.ATOMIC` does the same with atomics.
     """
     (x,), (y,), (kept, summed, terms, is_mean), scale = call.inputs, call.outputs, reduction, reduction.scale
-    blocks = block_count(call.device, x.size)
     parts = 1 if units >= call.device.cores * BLOCKS_PER_CORE else ceil_div(blocks, units)
     if parts == 1:
         return [
@@ -154,7 +160,8 @@ def in_parts(
 
 def _tile(call: OpCall, is_mean: bool = False, has_atomic_twin: bool = False) -> list[Tiling]:
     reduction, outputs = reduction_of(call, is_mean), call.outputs[0].size
-    return in_parts(call, reduction, Key.SCALARS, outputs, has_atomic_twin=has_atomic_twin)
+    blocks = block_count(call.device, call.inputs[0].size)
+    return in_parts(call, reduction, Key.SCALARS, blocks, outputs, has_atomic_twin=has_atomic_twin)
 
 
 def _reducing(op_type: str, dtypes: Dtypes, identity: Any, combine: Function) -> Implementation:

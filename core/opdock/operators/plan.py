@@ -5,11 +5,17 @@ from typing import Any
 
 from opdock.kernels import KernelTask
 from opdock.operators.dispatch import Outputs, PreparedCall, input_bindings, unpacked
-from opdock.plugin import CoreType
+from opdock.plugin import CoreType, ParameterKind
 from opdock.runtime.device import Device
 from opdock.runtime.execution.executable import BoundExecutable
 from opdock.runtime.streams.stream import Stream, timeline_of
 from opdock.runtime.tensors.tensor import Tensor
+
+MOST_KEPT_WORKSPACE = 2**20
+"""A plan keeps up to so many bytes of workspace, since borrowing it for each run would show in brief work.
+
+Only runs on the plan's own tensors use it. They all write the same outputs, so they are in order already.
+"""
 
 
 class Plan:
@@ -32,7 +38,10 @@ class Plan:
         self._result = unpacked(self._outputs) if knows_shapes else None
         self._executable = prepared.new_executable() if knows_shapes else None
         self._bound: BoundExecutable | None = None
-        if self._executable and not prepared.workspace_size:
+        if self._executable and prepared.workspace_size <= MOST_KEPT_WORKSPACE:
+            if prepared.workspace_size:
+                self._workspace = device.empty(prepared.workspace_size, "uint8")
+                bindings.append(self._workspace._binding(ParameterKind.OUT))
             self._executable.check_cleans(bindings)
             self._bound = BoundExecutable(self._executable, bindings)
 
@@ -75,7 +84,7 @@ class Plan:
             *inputs: Tensors in place of the planned ones, of the same shapes and dtypes. They give new
                 outputs, unless this run or the plan was given `out`.
             out: The same for the outputs.
-            workspace: At least `workspace_size` bytes of scratch memory. By default the pool lends them.
+            workspace: At least `workspace_size` bytes of scratch memory. By default the plan finds them.
             stream: Where it goes, by default the device's default stream.
 
         Returns:

@@ -5,7 +5,7 @@ The output is cut into rows, along which each input either advances or repeats o
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from opdock.library.access import Access, should_stream
 from opdock.library.dtypes import FLOAT64, VECTOR_DTYPES, Function
 from opdock.library.elementwise.binary import BINARY_FUNCTIONS, root, square
 from opdock.library.elementwise.functions import ElementFunction
-from opdock.library.launches import as_integers, block_count, named
+from opdock.library.launches import as_integers, block_count, light_block_count, named
 from opdock.library.strides import broadcast, ceil_div, merged, next_rows, offset_of, walk_of
 from opdock.plugin import Implementation, OpCall, Operand, Tiling
 
@@ -23,6 +23,7 @@ SHORT_ROW = 64
 """An input that repeats a cycle of rows shorter than this is laid out in local memory, as one long row."""
 LEAST_CYCLE, MAX_CYCLE = 1024, 2**14
 """The bounds of that row's length."""
+LONG_ROW_VECTORS = 8
 CYCLES_PER_BLOCK = 16
 """Fewer would not repay laying the cycle out."""
 
@@ -53,8 +54,12 @@ def _vector_row(access: Access, compute: Function, key: Key) -> Function:
         return compute(left, right)
 
     def row(block: Block, a: Row, b: Row, y: Out, y_at: int, length: int, streams: int) -> None:
-        whole = length - length % block.width
-        for i in range(0, whole, block.width):
+        # A store across two cache lines is slow and cannot stream, so a long row first goes up to an edge.
+        head = -y_at % block.width if length >= LONG_ROW_VECTORS * block.width else 0
+        whole = length - (length - head) % block.width
+        if head:
+            store(block, y, y_at, vector(block, a, b, 0, head), head)
+        for i in range(head, whole, block.width):
             store_whole(block, y, y_at + i, vector(block, a, b, i, block.width), streams)
         if whole < length:
             store(block, y, y_at + whole, vector(block, a, b, whole, length - whole), length - whole)
@@ -133,12 +138,12 @@ def _rows(inputs: Sequence[Operand], y: Operand) -> tuple[list[tuple[int, ...]],
     return [walk_of(rows, position) for position in range(len(inputs))], length, steps
 
 
-def _tile_rows(call: OpCall) -> list[Tiling]:
+def _tile_rows(call: OpCall, count_blocks: Callable[..., int] = block_count) -> list[Tiling]:
     (y,) = call.outputs
     walks, length, (a_step, b_step) = _rows(call.inputs, y)
     key = Key.FIRST if a_step == 0 else Key.SECOND if b_step == 0 else Key.NEITHER
     args = *call.inputs, y, *walks, length, should_stream(call.device, y)
-    return [Tiling(key=key, block_dim=block_count(call.device, y.size), args=args)]
+    return [Tiling(key=key, block_dim=count_blocks(call.device, y.size), args=args)]
 
 
 def _tile_cycles_or_rows(call: OpCall) -> list[Tiling]:
@@ -151,9 +156,9 @@ def _tile_cycles_or_rows(call: OpCall) -> list[Tiling]:
     repeats = large.size == y.size and not outer_step and inner and inner[-1][0] < SHORT_ROW
     longest = min(MAX_CYCLE, call.device.local_memory_bytes // np.dtype(np.float32).itemsize)
     if not repeats or length > longest or not (most_blocks := y.size // (length * CYCLES_PER_BLOCK)):
-        return _tile_rows(call)
+        return _tile_rows(call, light_block_count)
     args = a, b, y, walk_of(inner, 0), (period,), length, should_stream(call.device, y)
-    return [Tiling(key=key, block_dim=block_count(call.device, y.size, most_blocks), args=args)]
+    return [Tiling(key=key, block_dim=light_block_count(call.device, y.size, most_blocks), args=args)]
 
 
 def _binary_implementations(access: Access, function: ElementFunction) -> Iterator[Implementation]:

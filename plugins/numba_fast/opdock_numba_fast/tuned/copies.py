@@ -7,7 +7,7 @@ import numpy as np
 import opdock as od
 from opdock.library.access import DIRECT, should_stream
 from opdock.library.copies import FLOAT_BYTES, Copier, Rows, reordering_copies
-from opdock.library.launches import as_integers, block_count, named
+from opdock.library.launches import as_integers, light_block_count, named
 from opdock.library.strides import ceil_div, next_rows, offset_of
 from opdock.plugin import DeviceInfo, Implementation
 from opdock_numba_fast.tuned.modes import static
@@ -16,6 +16,7 @@ from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE, transpose_tile
 STRIP_LENGTH = 1024
 AHEAD = 4 * FLOATS_PER_LINE
 """How far along its rows a transposition fetches. It walks more rows at once than the processor follows."""
+SHORT_RUN = 8 * FLOATS_PER_LINE
 THIN = 4
 """A transposition with at most so many rows or columns would leave most of each tile empty."""
 STRIPS = 109
@@ -39,19 +40,17 @@ def copy_strips(
     y_row_step: int,
     columns: int,
     x_column_step: int,
+    strip_length: int,
     streams: int,
 ) -> None:
     """Go down a narrow strip, to use up each cache line of `x` while it is at hand."""
     width = max(FLOATS_PER_LINE, block.width)
-    across, down = ceil_div(columns, width), ceil_div(rows, STRIP_LENGTH)
-    for strip in block.range(planes * down * across):
-        plane, top, left = (
-            strip // across // down,
-            strip // across % down * STRIP_LENGTH,
-            strip % across * width,
-        )
+    across = ceil_div(columns, width)
+    for strip in block.range(ceil_div(rows, strip_length) * planes * across):
+        level, plane = divmod(strip // across, planes)
+        top, left = level * strip_length, strip % across * width
         x_first, y_first = x_start + offset_of(plane, x_planes), y_start + offset_of(plane, y_planes)
-        for row in range(top, min(top + STRIP_LENGTH, rows), block.width if x_row_step == 1 else 1):
+        for row in range(top, min(top + strip_length, rows), block.width if x_row_step == 1 else 1):
             for column in range(left, min(left + width, columns), block.width):
                 x_at, y_at = (
                     x_first + row * x_row_step + column * x_column_step,
@@ -132,15 +131,18 @@ class _StripCopier(Copier):
                 row_step,
             )
             key = FIRST_THIN + 2 * (thinnest - 2) + (not interleaves)
-            return od.Tiling(key=key, block_dim=block_count(device, rows.total), args=args)
+            return od.Tiling(key=key, block_dim=light_block_count(device, rows.total), args=args)
         # Parts of a cache line that bypass the caches are slow to write.
         streams = should_stream(device, y) and device.vector_width == FLOATS_PER_LINE
-        places, count = (
-            planes.places(x.view(np.float32), y.view(np.float32)),
-            rows.total // rows.length // down[0],
-        )
-        args = *places, count, *down, rows.length, rows.source_step, streams
-        return od.Tiling(key=STRIPS, block_dim=block_count(device, rows.total), args=args)
+        count, blocks = rows.total // rows.length // height, light_block_count(device, rows.total)
+        # Cores that wrote short runs of the same rows would fight over cache lines, so they part the rows.
+        strips = ceil_div(height, STRIP_LENGTH)
+        if rows.length <= SHORT_RUN and (count == 1 or y_row_step > rows.length):
+            strips = ceil_div(strips, blocks) * blocks
+        strip_length = ceil_div(height, strips * device.vector_width) * device.vector_width
+        places = planes.places(x.view(np.float32), y.view(np.float32))
+        args = *places, count, *down, rows.length, rows.source_step, strip_length, streams
+        return od.Tiling(key=STRIPS, block_dim=blocks, args=args)
 
 
 COPIER = _StripCopier()

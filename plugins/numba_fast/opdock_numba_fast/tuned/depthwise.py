@@ -1,30 +1,23 @@
 """Depthwise convolution, in which each filter reads one channel.
 
-The lanes of a vector are channels. A tile holds the sums of 8 neighbouring pixels of one line. For each line
-of the window it loads that line's weights, and then each input pixel once, which goes into every sum whose
-window covers it. That needs the window's width and stride as constants, so the usual ones have kernels of
-their own. Any other window takes its taps one by one.
+The lanes of a vector are channels, and `depthwise_lines` slides the window along each row of the output.
 
 NHWC images are read where they lie. Of NCHW images, a unit of work first transposes a band of pixels, for one
 vector of channels, into local memory. It transposes its results back, so no copy passes through the caches.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import opdock as od
 from opdock import lang
-from opdock.library.access import DIRECT
-from opdock.library.dtypes import Function
-from opdock.library.epilogues import Activation, activation_arguments, epilogue_function
+from opdock.library.epilogues import Activation, activation_arguments
 from opdock.library.launches import block_count, nothing
 from opdock.library.strides import ceil_div
-from opdock.library.sums import carry
 from opdock.plugin import Operand
-from opdock_numba_fast.tuned import tiles
+from opdock_numba_fast.tuned.depthwise_lines import SLIDES, Slide, Source, line_function
 from opdock_numba_fast.tuned.moves import transpose_tile
-from opdock_numba_fast.tuned.unrolling import unrolled
 from opdock_numba_fast.tuned.windows import (
     DILATION,
     EXTENT,
@@ -37,90 +30,12 @@ from opdock_numba_fast.tuned.windows import (
     finish_plane,
 )
 
-PIXELS = 8
-"""So many sums keep two multipliers busy, and fit the registers beside a line of weights."""
-LINE_PART = 32 * PIXELS
+LINE_PART = 256
 """The most pixels of a line in one unit of work, so that a 1-D image gives work to every core."""
 BAND_BYTES, MOST_BAND_BYTES = 2**14, 2**18
 """A band of NCHW pixels should fit the first-level cache, and must fit local memory."""
-
-
-class Slide(NamedTuple):
-    """The constants of a kernel: how many neighbouring taps it takes at once, and the stride across."""
-
-    taps: int
-    stride: int
-
-
-ANY_SLIDE = Slide(1, 0)
-SLIDES = ANY_SLIDE, *(Slide(taps, stride) for taps in (3, 5, 7) for stride in (1, 2))
 FIRST_KEY = 20
 """From this tiling key on, each slide has a kernel for NHWC and then one for NCHW."""
-
-
-class _Source(NamedTuple):
-    """Where one vector of channels has its pixels and its weights."""
-
-    x: od.In
-    origin: int
-    """Where the image's first pixel lies, or would lie."""
-    pixel_step: int
-    w: od.In
-    w_at: int
-    lanes: int
-
-
-def _tile_function(slide: Slide, panel_vectors: int, fetches: bool) -> Function:
-    """Return the kernel function that adds to a tile the windows of up to `PIXELS` pixels of a line."""
-    taps, known_stride = slide
-    span = (PIXELS - 1) * known_stride + taps if known_stride else PIXELS
-
-    def add_pixel(block: od.Block, j: int, operands: Any) -> None:
-        """Add input pixel `j` to the sums that cover it. Unless it is `inside` the image, it is zeros."""
-        tile, weights, (x, at, step, inside, lanes, ahead), all_are_inside = operands
-        value = block.splat(0.0)
-        if all_are_inside or inside.start <= j < inside.stop:
-            value = x.load(at + j * step, lanes)
-            if fetches:
-                x.prefetch(at + j * step + ahead)
-        for tap in range(taps):
-            pixel, miss = divmod(j - tap, known_stride or 1)
-            if not miss and 0 <= pixel < PIXELS:
-                tile[pixel, 0] = lang.fma(value, weights[0, tap], tile[pixel, 0])
-
-    add_pixels = unrolled(add_pixel, span)
-
-    def convolve(
-        block: od.Block, registers: Any, source: _Source, axes: tuple[od.In, od.In], row: int, columns: range
-    ) -> None:
-        (tile, totals, weights), (down, across), added = registers, axes, 0
-        x, origin, pixel_step, w, w_at, lanes = source
-        width, stride, line_step = across[EXTENT], across[STRIDE], across[EXTENT] * pixel_step
-        gap = 1 if known_stride else stride  # in pixels, between one load and the next
-        needed = ((columns.stop - columns.start - 1) * stride + taps - 1) // gap + 1
-        for i in range(down[TAPS]):
-            line = row * down[STRIDE] - down[PADDING] + i * down[DILATION]
-            limit = width if 0 <= line < down[EXTENT] else 0
-            for first_tap in range(1 if known_stride else across[TAPS]):
-                for tap in range(taps):
-                    weights[0, tap] = w.load(w_at)
-                    w_at += panel_vectors * block.width
-                left = columns.start * stride - across[PADDING] + first_tap * across[DILATION]
-                inside = range(ceil_div(-left, gap), min(ceil_div(limit - left, gap), needed))
-                at = origin + line * line_step + left * pixel_step
-                pixels = x, at, gap * pixel_step, inside, lanes, down[STRIDE] * line_step
-                if inside.start <= 0 and inside.stop >= span:
-                    add_pixels(block, (tile, weights, pixels, True))
-                else:
-                    add_pixels(block, (tile, weights, pixels, False))
-                added += 1
-                if not known_stride and added % tiles.MAX_DEPTH == 0:
-                    for j in range(PIXELS):
-                        totals[j, 0], tile[j, 0] = carry(totals[j, 0], tile[j, 0])
-        for j in range(0 if known_stride else PIXELS):
-            tile[j, 0] = totals[j, 0] + tile[j, 0]
-
-    return convolve
 
 
 def _weights_at(channel: int, panel_width: int, down: od.In, across: od.In) -> int:
@@ -129,17 +44,21 @@ def _weights_at(channel: int, panel_width: int, down: od.In, across: od.In) -> i
 
 
 def _channels_last_kernel(slide: Slide, panel_vectors: int, activation: Activation) -> od.Kernel:
-    """Return the kernel for NHWC. Its inner loop is over channels, to use up the lines that it touches."""
-    convolve, taps = _tile_function(slide, panel_vectors, fetches=True), slide.taps
-    finish = epilogue_function(DIRECT, activation._replace(apply=activation.apply_short))
-    finish_slowly, is_short = epilogue_function(DIRECT, activation), activation.is_short
+    """Return the kernel for NHWC. It goes along a row once for each vector of channels."""
+    activate = activation.apply
 
-    def store_pixel(block: od.Block, j: int, operands: Any) -> None:
-        tile, count, epilogue, channel, at, channels = operands
-        if j < count:
-            finish(block, tile[j, 0], epilogue, channel, at + j * channels, block.width)
+    def finish(block: od.Block, sums: lang.Vector, column: int, target: Any) -> None:
+        (shift, residual, y, parameter), first, channel, channels = target
+        at, lanes, value = first + column * channels, min(channels - channel, block.width), sums + shift
+        if residual.size:
+            value += residual.load(at, lanes)
+        value = activate(block, value, parameter, channel, at, lanes)
+        if lanes == block.width:  # masked stores are slow on some processors
+            y.store(at, value)
+        else:
+            y.store(at, value, lanes)
 
-    store_pixels = unrolled(store_pixel, PIXELS)
+    convolve = line_function(slide, panel_vectors, finish)
 
     def depthwise(
         block: od.Block,
@@ -153,29 +72,18 @@ def _channels_last_kernel(slide: Slide, panel_vectors: int, activation: Activati
         channels: int,
         activation: int,
     ) -> None:
-        sums, epilogue = block.local(PIXELS * block.width, np.float32), (bias, residual, y, activation)
         positions, parts = across[POSITIONS], ceil_div(across[POSITIONS], LINE_PART)
         for unit in block.range(y.size // (positions * channels) * parts):
             line, start = unit // parts, unit % parts * LINE_PART
             image, row = divmod(line, down[POSITIONS])
             origin = image * down[EXTENT] * across[EXTENT] * channels
-            for left in range(start, min(start + LINE_PART, positions), PIXELS):
-                count = min(PIXELS, positions - left)
-                for channel in range(0, channels, block.width):
-                    tile, lanes = block.registers(PIXELS, 1), channels - channel
-                    registers = tile, block.registers(PIXELS, 1), block.registers(1, taps)
-                    w_at = _weights_at(channel, panel_vectors * block.width, down, across)
-                    source = _Source(x, origin + channel, channels, w, w_at, lanes)
-                    convolve(block, registers, source, (down, across), row, range(left, left + count))
-                    at = (line * positions + left) * channels + channel
-                    if is_short(activation) and lanes >= block.width:
-                        store_pixels(block, (tile, count, epilogue, channel, at, channels))
-                    else:
-                        for j in range(PIXELS):
-                            sums.store(j * block.width, tile[j, 0])
-                        for j in range(count):
-                            total = sums.load(j * block.width)
-                            finish_slowly(block, total, epilogue, channel, at + j * channels, lanes)
+            columns = range(start, min(start + LINE_PART, positions))
+            for channel in range(0, channels, block.width):
+                w_at = _weights_at(channel, panel_vectors * block.width, down, across)
+                source = Source(x, origin + channel, channels, w, w_at, channels - channel)
+                shift = bias.load(channel, source.lanes) if bias.size else block.splat(-0.0)
+                first, epilogue = line * positions * channels + channel, (shift, residual, y, activation)
+                convolve(block, source, (down, across), row, columns, (epilogue, first, channel, channels))
 
     return activation.kernel("depthwise", depthwise)
 
@@ -187,23 +95,14 @@ def _covered(axis: od.In, positions: range) -> range:
     return range(max(first, 0), min(last + 1, axis[EXTENT]))
 
 
+def _keep(block: od.Block, sums: lang.Vector, column: int, target: tuple[od.Out, int]) -> None:
+    """Store a pixel's sums in local memory, where column 0 of its row has this number."""
+    target[0].store((target[1] + column) * block.width, sums)
+
+
 def _channels_first_kernel(slide: Slide, panel_vectors: int, activation: Activation) -> od.Kernel:
     """Return the kernel for NCHW. A band is some whole lines, or a part of an image that has only one."""
-    convolve, taps = _tile_function(slide, panel_vectors, fetches=False), slide.taps
-    finish_pixels = finish_plane(activation)
-
-    def convolve_band(
-        block: od.Block, source: _Source, axes: tuple[od.In, od.In], rows: range, columns: range, sums: od.Out
-    ) -> None:
-        at = 0
-        for row in rows:
-            for left in range(columns.start, columns.stop, PIXELS):
-                tile, count = block.registers(PIXELS, 1), min(PIXELS, columns.stop - left)
-                registers = tile, block.registers(PIXELS, 1), block.registers(1, taps)
-                convolve(block, registers, source, axes, row, range(left, left + count))
-                for j in range(PIXELS):  # the next tile overwrites any spare ones
-                    sums.store(at + j * block.width, tile[j, 0])
-                at += count * block.width
+    convolve, finish_pixels = line_function(slide, panel_vectors, _keep), finish_plane(activation)
 
     def depthwise(
         block: od.Block,
@@ -230,7 +129,7 @@ def _channels_first_kernel(slide: Slide, panel_vectors: int, activation: Activat
             block.local(band_pixels * width, np.float32),
             block.local(results_step * width, np.float32),
         )
-        sums = block.local((results_step + PIXELS) * width, np.float32)
+        sums = block.local(results_step * width, np.float32)
         bands_across, vectors = ceil_div(across[POSITIONS], band_columns), ceil_div(channels, width)
         bands = ceil_div(down[POSITIONS], band_rows) * bands_across
         for unit in block.range(y.size // (channels * y_plane) * vectors * bands):
@@ -248,8 +147,10 @@ def _channels_first_kernel(slide: Slide, panel_vectors: int, activation: Activat
                 planes = x, plane * x_plane + at, x_plane
                 transpose_tile(block, planes, (staged, (at - first) * width, width), lanes, stop - at, False)
             w_at = _weights_at(channel, panel_vectors * width, down, across)
-            source = _Source(staged, -first * width, width, w, w_at, lanes)
-            convolve_band(block, source, (down, across), rows, columns, sums)
+            source = Source(staged, -first * width, width, w, w_at, lanes)
+            for row in rows:
+                target = sums, (row - rows.start) * len(columns) - columns.start
+                convolve(block, source, (down, across), row, columns, target)
             pixels = len(rows) * len(columns)
             for at in range(0, pixels, width):
                 transpose_tile(
@@ -273,8 +174,8 @@ def kernels(panel_vectors: int, activation: Activation) -> dict[int, od.Kernel]:
 
 
 def _key(down: Axis, across: Axis, is_channels_first: bool) -> int:
-    slide = Slide(across.taps, across.stride)
-    has_own = slide in SLIDES and across.dilation == 1 and down.taps * across.taps <= tiles.MAX_DEPTH
+    slide = Slide(down.taps, across.taps, across.stride)
+    has_own = slide in SLIDES and across.dilation == 1
     return FIRST_KEY + 2 * (SLIDES.index(slide) if has_own else 0) + is_channels_first
 
 

@@ -12,7 +12,7 @@ import opdock as od
 from opdock import lang
 from opdock.library import reductions
 from opdock.library.dtypes import VECTOR_DTYPES, Function
-from opdock.library.launches import block_count, named
+from opdock.library.launches import light_block_count, named
 from opdock.library.reductions import in_parts, over_terms, reduction_kernel, reduction_of, scalar_kernel
 from opdock.library.strides import ceil_div, offset_of
 from opdock.library.sums import MAX, MIN, RUN, SUM, Fold, over_row
@@ -22,10 +22,14 @@ from opdock_numba_fast.tuned.modes import FAST
 from opdock_numba_fast.tuned.moves import WIDTH_BITS
 
 SHORT_ROW = 512
+AHEAD = 1024
+"""Short rows are fetched this many elements ahead."""
 SMALL_MATRIX = 2**14
 """Up to this many elements stay in the cache while their columns are summed one after another."""
 STRIP = 4096
-"""How many columns are summed side by side."""
+"""The most columns that are summed side by side."""
+LEAST_STRIP = 256
+"""Memory is slow to give runs that are shorter than this."""
 SPAN = 512
 """Up to this many elements of short rows that lie one after another are taken as one long row."""
 
@@ -126,8 +130,11 @@ def _short_row_kernel(fold: Fold) -> od.Kernel:
                 for i in range(width):
                     at = (top + i) * length
                     run, left = x.load(at), width
+                    x.prefetch(at + AHEAD)
                     while left < last:
+                        x.prefetch(at + left + AHEAD)
                         run, left = on_vectors(x.load(at + left), run), left + width
+                    x.prefetch(at + last + AHEAD)
                     folded.store(i * width, on_vectors(x.load(at + last, length - last, identity), run))
                 for i in range(width):
                     runs[i, 0] = folded.load(i * width)
@@ -205,13 +212,14 @@ def _column_kernel(fold: Fold) -> od.Kernel:
         parts: int,
         scale: float,
         row_length: int,
+        strip: int,
         together: int,
     ) -> None:
         runs, totals = block.local(STRIP, np.float32), block.local(STRIP, np.float64)
-        rows, strips = y.size // parts // row_length, ceil_div(row_length, STRIP)
+        rows, strips = y.size // parts // row_length, ceil_div(row_length, strip)
         for unit in block.range(parts * rows * strips):
-            part, row, column = unit // strips // rows, unit // strips % rows, unit % strips * STRIP
-            first, length = offset_of(row, kept) + column, min(STRIP, row_length - column)
+            part, row, column = unit // strips // rows, unit // strips % rows, unit % strips * strip
+            first, length = offset_of(row, kept) + column, min(strip, row_length - column)
             begin, stop, span = terms * part // parts, terms * (part + 1) // parts, length * together
             spare = (stop - begin) % together
             for i in range(span):
@@ -240,23 +248,28 @@ def _column_kernel(fold: Fold) -> od.Kernel:
 
 def _tile(call: od.OpCall, is_mean: bool = False, has_atomic_rows: bool = False) -> list[od.Tiling]:
     (x,), (y,), reduction = call.inputs, call.outputs, reduction_of(call, is_mean)
-    (kept, summed, terms, _), blocks = reduction, block_count(call.device, x.size)
+    (kept, summed, terms, _), blocks = reduction, light_block_count(call.device, x.size)
     if x.size < 2:
-        return in_parts(call, reduction, Key.SCALARS, y.size)
+        return in_parts(call, reduction, Key.SCALARS, blocks, y.size)
     if summed[1] == 1:
         if summed[0] == terms and terms <= SHORT_ROW and y.size >= call.device.vector_width:
             return [od.Tiling(key=Key.SHORT_ROWS, block_dim=blocks, args=(x, y, terms, reduction.scale))]
         by_rows = reduction._replace(summed=summed[2:] or (1, 0))
-        return in_parts(call, by_rows, Key.ROWS, y.size, summed[0], has_atomic_twin=has_atomic_rows)
-    row_length = kept[0]
-    units, is_matrix = y.size // row_length * ceil_div(row_length, STRIP), summed == (terms, row_length)
+        return in_parts(call, by_rows, Key.ROWS, blocks, y.size, summed[0], has_atomic_twin=has_atomic_rows)
+    row_length, width = kept[0], call.device.vector_width
+    rows, is_matrix = y.size // row_length, summed == (terms, row_length)
     if is_matrix and terms <= 2 * RUN and math.prod(summed) <= SMALL_MATRIX:
         args = x, y, *summed, reduction.scale
-        return [od.Tiling(key=Key.SHORT_COLUMNS, block_dim=min(blocks, units), args=args)]
-    together = max(min(min(SPAN, STRIP) // row_length, terms // RUN), 1) if is_matrix else 1
-    return in_parts(
-        call, reduction._replace(kept=kept[2:] or (1, 0)), Key.COLUMNS, units, row_length, together
-    )
+        return [od.Tiling(key=Key.SHORT_COLUMNS, block_dim=min(blocks, rows), args=args)]
+    # Long rows are cut into strips for the cores, which needs no second launch. Short ones part their terms.
+    strips, cores = ceil_div(row_length, STRIP), min(blocks, call.device.cores)
+    if rows * strips < blocks and row_length * rows >= LEAST_STRIP * cores:
+        strips, blocks = strips + -strips % (cores // math.gcd(rows, cores)), cores
+    strip = min(ceil_div(row_length, strips * width) * width, STRIP)
+    units = rows * ceil_div(row_length, strip)
+    together = max(min(min(SPAN, STRIP) // row_length, terms // RUN), 1) if is_matrix and strips == 1 else 1
+    by_rows = reduction._replace(kept=kept[2:] or (1, 0))
+    return in_parts(call, by_rows, Key.COLUMNS, blocks, units, row_length, strip, together)
 
 
 def _kernels(fold: Fold) -> dict[int, od.Kernel]:

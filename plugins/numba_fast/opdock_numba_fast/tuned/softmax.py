@@ -23,6 +23,8 @@ COLUMN_RUN = 32
 SHORT_ROW = 48
 KEPT_WEIGHTS = 2**17
 """Of a row, in local memory. A longer row's later ones are computed twice."""
+LEAST_AHEAD = 1024
+"""The row after the next is fetched, or else what lies so many elements ahead."""
 NO_ROW = -1
 BODY_VECTORS = 4
 """The width of a whole strip of columns. Wide ones use up the cache lines and pages that they touch."""
@@ -43,7 +45,7 @@ class Key(enum.IntEnum):
 
 
 def _rows_kernel(exp: Exp) -> Callable[..., None]:
-    """A row is stored while the next is weighed, so that memory and arithmetic work at once."""
+    """Return the kernel for rows. It weighs one while it stores the last, and finds peaks a row ahead."""
 
     def store(buffers: Buffers, row: WeighedRow, i: int, count: int) -> None:
         (x, y, weights, width, streams), (at, peak, scale) = buffers, row
@@ -58,7 +60,7 @@ def _rows_kernel(exp: Exp) -> Callable[..., None]:
     def weigh(operands: tuple[Buffers, WeighedRow, int, int, float], i: int, count: int) -> lang.Vector:
         buffers, last, at, length, peak = operands
         x, weights = buffers[0], buffers[2]
-        x.prefetch(at + length + i)  # the next row arrives while this one is computed
+        x.prefetch(at + max(2 * length, LEAST_AHEAD) + i)
         weight = exp(x.load(at + i, count, peak) - peak)
         if last[0] != NO_ROW:
             store(buffers, last, i, count)
@@ -71,9 +73,12 @@ def _rows_kernel(exp: Exp) -> Callable[..., None]:
     def softmax_rows(block: od.Block, x: od.In, y: od.Out, length: int, streams: int) -> None:
         weights = block.local(ceil_div(min(length, KEPT_WEIGHTS), block.width) * block.width, np.float32)
         buffers, last = (x, y, weights, block.width, streams), (NO_ROW, 0.0, block.splat(0.0))
-        for row in block.range(y.size // length):
-            at = row * length
-            peak = row_peak(block, x, at, length)
+        rows = block.range(y.size // length)
+        next_peak = row_peak(block, x, rows.start * length, length) if len(rows) else 0.0
+        for row in rows:
+            at, peak = row * length, next_peak
+            if row + 1 < rows.stop:
+                next_peak = row_peak(block, x, at + length, length)
             last = at, peak, 1.0 / block.splat(weigh_row(block, (buffers, last, at, length, peak), length))
         if last[0] != NO_ROW:
             for i in range(0, length, block.width):
