@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from opdock.kernels import Block, In, Kernel, Out, kernel, lang
 from opdock.library.access import Access
 from opdock.library.dtypes import FLOAT64, VECTOR_DTYPES, Function
+from opdock.library.exponentials import exp
 from opdock.library.launches import block_count
 from opdock.library.strides import around_axis, start_of_line
 from opdock.library.sums import MAX, add_carefully, over_row
@@ -27,7 +28,7 @@ def row_softmax(access: Access) -> Function:
 
     def weight(row: tuple[In, int, float], i: int, count: int) -> lang.Vector:
         x, at, row_max = row
-        return lang.exp(load(x, at + i, count) - row_max)
+        return exp(load(x, at + i, count) - row_max)
 
     max_of, sum_of_weights = over_row(element, MAX), over_row(weight)
 

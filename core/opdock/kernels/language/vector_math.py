@@ -2,14 +2,15 @@
 
 import math
 
-from opdock.kernels.language.elementary import LN2_HIGH, LN2_LOW, ROUNDER, _split_exp
+from opdock.kernels.language.elementary import LN2_HIGH, LN2_LOW, LOG2_E, ROUNDER
 from opdock.kernels.language.integer_vectors import from_bits, to_bits, to_floats
 from opdock.kernels.language.vector_types import Vector
-from opdock.kernels.language.vectors import fma, max_lanes, minimum, power_of_two, shift_lanes, sqrt, where
+from opdock.kernels.language.vectors import fma, max_lanes, minimum, shift_lanes, sqrt, where
 
 SMALLEST_NORMAL = 2.0**-126
 BITS_OF_SQRT_HALF = 0x3F3504F3
 SIGN_BIT = 0x80000000
+EXPONENT_BIAS, FRACTION_BITS = 127, 23
 
 HALF_PI_HIGH, HALF_PI_MIDDLE, HALF_PI_LOW = (
     1.5707963705062866,
@@ -44,6 +45,18 @@ def log(x: Vector, /) -> Vector:
     return where((x > 0.0) & (x < math.inf), logarithm, at_the_ends)
 
 
+def doubled_exp(x: Vector, doublings: Vector | float) -> Vector:
+    """Return `exp(x) * 2**doublings`, in the lanes where that is well inside the normal numbers."""
+    # This sum has no fraction, and its low bits are the biased exponent of the nearest power of two.
+    rounder = doublings + (ROUNDER + EXPONENT_BIAS)
+    shifted = fma(x, LOG2_E, rounder)
+    whole = shifted - rounder
+    r = fma(whole, -LN2_LOW, fma(whole, -LN2_HIGH, x))
+    series = fma(fma(fma(r, 0.00138145604, 0.0083687352), r, 0.041668389), r, 0.166665211)
+    series = fma(fma(fma(series, r, 0.49999994), r, 1.0), r, 1.0)
+    return series * from_bits(to_bits(shifted) << FRACTION_BITS)
+
+
 def tanh(x: Vector, /) -> Vector:
     """Take the hyperbolic tangent of each lane.
 
@@ -58,8 +71,7 @@ def tanh(x: Vector, /) -> Vector:
     series = fma(fma(square, -0.00571889155, 0.0206530639), square, -0.0537446403)
     series = fma(fma(series, square, 0.133315125), square, -0.333332852)
     # From 10 on the result rounds to 1, so this needs none of the care that `exp` takes of its ends.
-    mantissa, n = _split_exp(2.0 * minimum(10.0, size))
-    far = 1.0 - 2.0 / fma(mantissa, power_of_two(n), 1.0)
+    far = 1.0 - 2.0 / (doubled_exp(2.0 * minimum(10.0, size), 0.0) + 1.0)
     magnitude = where(size < 0.625, fma(size * square, series, size), far)
     return from_bits(to_bits(magnitude) | (to_bits(x) & SIGN_BIT))
 
@@ -74,9 +86,9 @@ def sigmoid(x: Vector, /) -> Vector:
         The results, within 3 units in the last place.
     """
     # Both sides of the fraction are 2**64 times their size, which keeps exp(-|x|) a normal number.
-    mantissa, n = _split_exp(-minimum(104.0, abs(x)))
-    small = mantissa * power_of_two(n + 64.0)
-    return where(x < 0.0, where(x < -104.0, 0.0, small), 2.0**64) / (2.0**64 + small)
+    size = abs(x)
+    small = where(size > 104.0, 0.0, doubled_exp(-size, 64.0))
+    return where(x < 0.0, small, 2.0**64) / (2.0**64 + small)
 
 
 def rsqrt(x: Vector, /) -> Vector:

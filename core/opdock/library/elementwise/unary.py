@@ -16,6 +16,7 @@ from opdock.library.dtypes import (
     Function,
 )
 from opdock.library.elementwise.functions import ElementFunction
+from opdock.library.exponentials import exp
 
 SQRT_HALF = math.sqrt(0.5)
 GELU_SLOPE = math.sqrt(8 / math.pi)
@@ -53,7 +54,7 @@ def _clip(x: lang.Vector, low: float, high: float) -> lang.Vector:
 def _elu(x: lang.Vector, alpha: float) -> lang.Vector:
     series = lang.fma(lang.fma(lang.fma(x, 1 / 40320, 1 / 5040), x, 1 / 720), x, 1 / 120)
     series = lang.fma(lang.fma(lang.fma(series, x, 1 / 24), x, 1 / 6), x, 0.5)
-    below = lang.where(x > -0.5, lang.fma(x * x, series, x), lang.exp(x) - 1.0)
+    below = lang.where(x > -0.5, lang.fma(x * x, series, x), exp(x) - 1.0)
     return lang.where(x < 0.0, alpha * below, x)
 
 
@@ -82,7 +83,7 @@ _VECTOR_AND_SCALAR: dict[str, tuple[Function, Function]] = {
     "Cos": (lang.cos, math.cos),
     "Elu": (_elu, lambda x, alpha: alpha * math.expm1(x) if x < 0.0 else x),
     "Erf": (lang.erf, math.erf),
-    "Exp": (lang.exp, math.exp),
+    "Exp": (exp, math.exp),
     "Floor": (lang.floor, _rounding(math.floor)),
     "Gelu": (gelu, scalar_gelu),
     "GeluTanh": (

@@ -26,13 +26,13 @@ from opdock.library.attention import (
     visible_keys,
 )
 from opdock.library.dtypes import VECTOR_DTYPES
+from opdock.library.exponentials import attention_weight
 from opdock.library.launches import block_count
 from opdock.library.strides import ceil_div
 from opdock.plugin import Implementation
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned.attention_operands import KEY_RUN, VALUE_STRIP, mix_in_float64
 from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carries
-from opdock_numba_fast.tuned.exponentials import attention_weight
 from opdock_numba_fast.tuned.few_queries import attend_one_by_one
 from opdock_numba_fast.tuned.folds import has_overflowed, note_overflow
 from opdock_numba_fast.tuned.moves import Matrix, transpose_tile

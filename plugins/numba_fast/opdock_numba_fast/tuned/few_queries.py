@@ -22,9 +22,9 @@ from opdock.library.attention import (
     row_start,
     visible_keys,
 )
+from opdock.library.exponentials import attention_weight
 from opdock.library.sums import carry, over_row
 from opdock_numba_fast.tuned.attention_operands import KEY_RUN, VALUE_STRIP, mix_in_float64
-from opdock_numba_fast.tuned.exponentials import attention_weight
 from opdock_numba_fast.tuned.folds import dot, has_overflowed, note_overflow
 from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
 from opdock_numba_fast.tuned.softmax import row_peak

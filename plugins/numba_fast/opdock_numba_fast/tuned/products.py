@@ -28,6 +28,9 @@ MULTIPLIES_PER_TRANSPOSED = 16
 """About this many take as long as transposing one element."""
 MULTIPLIES_PER_STAGED = 4
 """About this many take as long as copying one element into or out of local memory."""
+SHALLOW, SHALLOW_ROWS = 64, 4 * TILE_ROWS
+"""Up to this depth the stores set the pace. If panels then share cache lines of the result, a chunk has only
+so many rows, so that those lines are still in the first-level cache for the next panel."""
 ROWS_PER_CORE = 48
 """With fewer rows than this, a core does too little with each panel that it fetches."""
 
@@ -165,6 +168,12 @@ class Products:
         # If the panels are too few to keep every core busy, cut the rows further, evenly for all cores.
         keeps_rows = _keeps_rows(call, b, product)
         most_rows = gemm.MAX_ROWS // 2 if keeps_rows else gemm.MAX_ROWS
+        if (
+            keeps_rows
+            and product.columns % call.device.vector_width
+            and product.taps * product.run <= SHALLOW
+        ):
+            most_rows = min(most_rows, SHALLOW_ROWS)
         chunks = max(ceil_div(product.rows, most_rows), ceil_div(blocks, panels))
         if keeps_rows:
             chunks = ceil_div(chunks, cores) * cores

@@ -11,16 +11,16 @@ import opdock as od
 from opdock import lang
 from opdock.library.access import should_stream
 from opdock.library.dtypes import VECTOR_DTYPES
+from opdock.library.exponentials import softmax_weight
 from opdock.library.launches import block_count, named
 from opdock.library.strides import around_axis, ceil_div
 from opdock.library.sums import over_row
 from opdock.plugin import Implementation
-from opdock_numba_fast.tuned.exponentials import softmax_weight
 from opdock_numba_fast.tuned.modes import FAST, rough_exp, static
 from opdock_numba_fast.tuned.moves import transpose_tile
 
 COLUMN_RUN = 32
-SHORT_ROW = 48
+SHORT_ROW = 40
 KEPT_WEIGHTS = 2**17
 """Of a row, in local memory. A longer row's later ones are computed twice."""
 LEAST_AHEAD = 1024
