@@ -13,7 +13,6 @@ from opdock.operators.planner import Planner
 from opdock.operators.registry import registry_of
 from opdock.plugin import dtype_of
 from opdock_numba_fast import tuned
-from opdock_numba_fast.tuned import copies
 from support import assert_close
 from support.backends import shrink_constants
 from support.operator_calls import arrays_for, calls
@@ -35,6 +34,7 @@ DTYPES = (
 PACKED_INPUTS = {
     **dict.fromkeys((ops.matmul, ops.matmul_int8), ("b",)),
     **dict.fromkeys((ops.conv2d, ops.conv2d_int8), ("w",)),
+    **dict.fromkeys((ops.lstm, ops.gru), ("r",)),
     ops.matmul_nbits: ("b", "scales", "zero_points"),
 }
 
@@ -74,7 +74,6 @@ def test_every_tiling_key(backend, profile, monkeypatch):
     with od.open(backend) as dev:
         width, is_tuned = dev.info.vector_width, backend == "checked_tuned"
         implementations = tuned.implementations(width) if is_tuned else registry_of(dev).implementations
-    monkeypatch.setattr(copies, "THIN", width // 2)  # so that two rows are thin at every width
     random, ran = np.random.default_rng(width), set()
     modes = defaultdict(dict)  # any other mode would plan the default's kernels again
     for each in implementations:
@@ -112,6 +111,8 @@ def test_every_tiling_key(backend, profile, monkeypatch):
         (each.op_type, each.impl_mode.text, kernel.name, int(key))
         for each in implementations
         for key, kernel in each.kernels.items()
+        # All operators that copy share the kernels for thin transposes, which some of them never need.
+        if each.op_type == "Transpose" or not kernel.name.endswith("interleave")
         # Whole tensors of 8-byte elements are always copied by vectors.
         if (identity(each), key) not in ran and (kernel.name, each.dtypes) != ("copy_scalars", ("uint64",))
     ]

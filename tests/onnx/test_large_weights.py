@@ -91,3 +91,11 @@ def test_they_count_as_the_devices_memory(real, tmp_path):
     real.set_memory_limit(2**20)
     with pytest.raises(od.OutOfMemoryError):
         opdock.onnx.load(path, real).run({"i": [1]})
+
+
+def test_the_run_that_packs_large_weights_can_be_profiled():
+    x, w = graphs.normal(2, 600), graphs.normal(600, 600)
+    with od.open("numba_fast") as dev, dev.profile() as profile:
+        got = opdock.onnx.load(graphs.one_node("MatMul", x, w), dev).run({"x": x})["y"]
+    np.testing.assert_allclose(got, x @ w, atol=1e-3)
+    assert "TransData" in {record.name for record in profile.records}

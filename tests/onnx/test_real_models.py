@@ -100,7 +100,7 @@ def test_kokoro_agrees_with_onnx_runtime_on_both_sides_of_its_phases(download):
             got = model.run(inputs | {"spectrum": wanted[KOKORO_SPECTRUM]})
             rejoined = model.run(inputs | {"spectrum": got[KOKORO_SPECTRUM]})
         whole = opdock.onnx.load(path, device).run(inputs)
-        assert set(device.fallbacks) <= {"LSTM", "STFT", "Atan"}
+        assert set(device.fallbacks) <= {"STFT", "Atan"}
 
     assert_close(got[KOKORO_PITCH], wanted[KOKORO_PITCH], 1e-4)
     # The pitch is summed into the angles of sines, which reach thousands of radians and magnify its error

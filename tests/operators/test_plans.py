@@ -142,3 +142,16 @@ def test_a_fallback_can_be_refused_and_cpu_refs_formulas_are_none():
     with od.open("cpu_ref", fallback="error") as dev:
         assert cube_root(dev.tensor([8.0])).numpy() == 2
         assert dev.fallbacks == {}
+
+
+@pytest.mark.parametrize("side", [8, 600])
+def test_a_plan_keeps_only_a_small_workspace(side):
+    with od.open("numba_fast", fallback="error") as dev:
+        x, w, out = ones(dev, 1, side, side, 1), ones(dev, 16, 1, 3, 3), dev.empty((1, side, side, 16))
+        before = dev.memory_stats().allocated
+        plan = ops.conv2d.plan(x, w, pads=(1, 1, 1, 1), layout="NHWC", out=out)
+        for value in (1, 2):
+            dev.copy(x, np.full(x.shape, value, np.float32))
+            assert plan.run().numpy()[0, :2, 0, 0].tolist() == [4 * value, 6 * value]
+        assert plan.workspace_size > 0
+        assert (dev.memory_stats().allocated > before) == (plan.workspace_size <= 2**20)

@@ -164,14 +164,16 @@ SMALL_CONSTANTS = {
     "opdock.library": {
         "access.MAX_USEFUL_CACHE": 256, "attention.RUN": 2, "channel_norms.LRN_STRIP": 4,
         "elementwise.broadcasting.CYCLES_PER_BLOCK": 1, "elementwise.broadcasting.LEAST_CYCLE": 4,
-        "gemm.MAX_DEPTH": 5, "launches.ELEMENTS_PER_BLOCK": 16, "nonzero.RUN": 3,
+        "gemm.MAX_DEPTH": 5, "launches.ELEMENTS_PER_BLOCK": 16, "launches.MOVES_PER_ELEMENT": 1,
+        "elementwise.broadcasting.LONG_ROW_VECTORS": 1, "nonzero.RUN": 3,
         "scatter.COLUMNS_PER_BLOCK": 16, "sums.RUN": 2,
     },
     "opdock_numba_fast.tuned": {
         "attention.KEY_RUN": 6, "attention.MAX_DEPTH": 16, "carries.PASSES_PER_CARRY": 2,
         "copies.STRIP_LENGTH": 16, "depthwise.BAND_BYTES": 256, "depthwise.LINE_PART": 16, "folds.FAR": 12,
         "folds.RUN": 2, "gemm.MAX_ROWS": 12, "planes.BAND_PIXELS": 24, "tiles.MAX_DEPTH": 7,
-        "int8_gemm.MAX_ROWS": 24, "int8_gemm.STRIP_ROWS": 12,
+        "products.MULTIPLIES_PER_STAGED": 2, "products.MULTIPLIES_PER_TRANSPOSED": 2,
+        "reductions.LEAST_STRIP": 8, "int8_gemm.MAX_ROWS": 24, "int8_gemm.STRIP_ROWS": 12,
         "nbits_gemm.MAX_ROWS": 8, "nbits_gemm.STRIP_DEPTH": 16,
         "plain_products.ROW_STRIP": 16, "pooling.RUN": 2, "reductions.RUN": 2, "reductions.SHORT_ROW": 5,
         "reductions.SMALL_MATRIX": 64, "reductions.STRIP": 16, "softmax.COLUMN_RUN": 3,

@@ -76,6 +76,7 @@ def calls(width):
         for rows, each in [(26, "gelu"), (7, "relu"), (1, "relu")]
     )
     yield from ((ops.conv2d, [(1, channels, 3, 3), (2, channels, 3, 3)], {}) for channels in (2, 5))
+    yield ops.conv2d, [(1, 5, 2, 2), (width, 5, 3, 3)], {"pads": (1, 0, 0, 1)}  # short lines in a frame
     yield ops.conv2d, [(1, 3, 2, 2), (1, 3, 1, 1)], {}  # weights that packing leaves in their order
     yield from ((op, [(1, 5, 3, 3)], WINDOW) for op in (ops.max_pool2d, ops.avg_pool2d))
     for layout, shape in [("NCHW", (1, 3, 5, 4)), ("NCHW", (1, 3, 1, 1)), ("NHWC", (1, 5, 4, 3))]:
@@ -87,8 +88,34 @@ def calls(width):
         )
         yield ops.conv2d, [shape, (3, 1, 2, 2)], {"layout": layout, "pads": (1, 0, 0, 1), "groups": 3}
         yield from ((op, [shape], WINDOW | {"layout": layout}) for op in (ops.max_pool2d, ops.avg_pool2d))
+    yield from thin_transposes(odd)
+    yield from convolutions_without_gemm(odd)
+    yield from recurrences(odd)
     yield ops.dynamic_quantize, [(5, odd)], {}
     yield from quantised_products(odd, wide)
+
+
+def thin_transposes(odd):
+    for count in (2, 3, 4):
+        yield from ((ops.transpose, [shape], {}) for shape in [(count, odd), (odd, count)])
+
+
+def convolutions_without_gemm(odd):
+    """Each usual depthwise window has kernels of its own, and so do groups with few filters."""
+    for taps, is_square, stride, layout in itertools.product((3, 5, 7), (0, 1), (1, 2), ("NCHW", "NHWC")):
+        shape = tuple({"N": 1, "C": 2, "H": 2, "W": 3}[axis] for axis in layout)
+        window = (taps if is_square else 1, taps)
+        attrs = {"groups": 2, "layout": layout, "strides": (2, stride), "pads": [x // 2 for x in window * 2]}
+        yield ops.conv2d, [shape, (2, 1, *window)], attrs
+    for layout, shape in [("NCHW", (1, 4, 2, 2 * odd)), ("NHWC", (1, 2, 2 * odd, 4))]:
+        yield ops.conv2d, [shape, (2, 2, 2, 3)], {"groups": 2, "layout": layout}
+
+
+def recurrences(odd):
+    random = np.random.default_rng(0)
+    for (op, gates), batch in itertools.product([(ops.lstm, 4), (ops.gru, 3)], (2, 1)):
+        r = np.float32(random.uniform(-0.2, 0.2, (2, odd, gates * odd)))
+        yield op, [(2, batch, 2, gates * odd), r, np.array([1, 2][-batch:])], {"direction": "bidirectional"}
 
 
 def quantised_products(odd, wide):

@@ -15,6 +15,7 @@ from opdock.kernels import Block, In, InOut, Kernel, Out, lang
 from opdock.library.access import Access
 from opdock.library.dtypes import Function
 from opdock.library.launches import block_count, named, nothing
+from opdock.library.recurrent_cells import Row, gru_functions, lstm_function
 from opdock.library.strides import ceil_div
 from opdock.library.sums import RUN, carry
 from opdock.plugin import Implementation, OpCall, Tiling
@@ -23,131 +24,40 @@ MOST_ROWS = 24
 """A unit of work has at most so many rows, which share each pass over the weights."""
 FORWARD, REVERSE, BOTH = range(3)
 DIRECTIONS = "forward", "reverse", "bidirectional"
-STEPS, BATCH, SIZE, DIRECTION, UNIT_ROWS, SUMS_STEP, MATRIX_SIZE = range(7)
-"""These index a kernel's tiling data. The last two are how far apart its sums' rows and its matrices lie."""
+STEPS, BATCH, SIZE, DIRECTION, UNIT_ROWS, WIDTH = range(6)
+"""These index a kernel's tiling data. The width is that of a stored row of the weights, and of the sums."""
 
 
 class StepProduct(NamedTuple):
-    """One step's product of some states with some columns of the recurrent weights."""
+    """One step's product of some rows of states with some columns of the recurrent weights."""
 
-    states: In
-    states_at: int
+    states: tuple[In, int]
+    """This and the next two are each a buffer, and where the matrix starts in it."""
+    weights: tuple[In, int]
+    sums: tuple[InOut, int]
     rows: int
     size: int
-    r: In
-    r_at: int
-    all_columns: int
+    width: int
     columns: range
-    sums: InOut
-    sums_at: int
-    sums_step: int
     step: int
-
-
-class _Row(NamedTuple):
-    """Where a row of the batch has its values at one step."""
-
-    x_at: int
-    sums_at: int
-    state_at: int
-    extra_at: int
-    size: int
 
 
 def _plain_product(access: Access) -> Function:
     load, store = access.load, access.store
 
     def multiply(block: Block, product: StepProduct, scratch: InOut) -> None:
-        for row in range(product.rows):
-            for column in range(product.columns.start, product.columns.stop, block.width):
-                total, run, count = block.splat(0.0), block.splat(0.0), product.columns.stop - column
-                for k in range(product.size):
-                    weights = load(product.r, product.r_at + k * product.all_columns + column, count)
-                    run = lang.fma(weights, product.states[product.states_at + row * product.size + k], run)
+        (states, states_at), (r, r_at), (sums, sums_at), rows, size, width, columns, _ = product
+        for row in range(rows):
+            for column in range(columns.start, columns.stop, block.width):
+                total, run, count = block.splat(0.0), block.splat(0.0), columns.stop - column
+                for k in range(size):
+                    weights = load(r, r_at + k * width + column, count)
+                    run = lang.fma(weights, states[states_at + row * size + k], run)
                     if k % RUN == RUN - 1:
                         total, run = carry(total, run)
-                store(
-                    block,
-                    product.sums,
-                    product.sums_at + row * product.sums_step + column,
-                    total + run,
-                    count,
-                )
+                store(block, sums, sums_at + row * width + column, total + run, count)
 
     return multiply
-
-
-def _clipped(x: lang.Vector, clip: float) -> lang.Vector:
-    return lang.minimum(clip, lang.maximum(-clip, x))
-
-
-def _lstm_row(access: Access) -> Function:
-    load, store = access.load, access.store
-
-    def advance(block: Block, buffers: Any, row: _Row, clip: float, input_forget: int) -> None:
-        (x, peepholes, sums, hidden, cell), size = buffers, row.size
-        for i in range(0, size, block.width):
-            gates, count, old = block.registers(1, 4), size - i, load(cell, row.state_at + i, size - i)
-            for gate in range(4):
-                gates[0, gate] = load(x, row.x_at + gate * size + i, count) + load(
-                    sums, row.sums_at + gate * size + i, count
-                )
-            if peepholes.size:
-                gates[0, 0] = lang.fma(load(peepholes, row.extra_at + i, count), old, gates[0, 0])
-                gates[0, 2] = lang.fma(load(peepholes, row.extra_at + 2 * size + i, count), old, gates[0, 2])
-            admitted = lang.sigmoid(_clipped(gates[0, 0], clip))
-            kept = 1.0 - admitted if input_forget else lang.sigmoid(_clipped(gates[0, 2], clip))
-            new = lang.fma(kept, old, admitted * lang.tanh(_clipped(gates[0, 3], clip)))
-            if peepholes.size:
-                gates[0, 1] = lang.fma(load(peepholes, row.extra_at + size + i, count), new, gates[0, 1])
-            store(block, cell, row.state_at + i, new, count)
-            store(
-                block,
-                hidden,
-                row.state_at + i,
-                lang.sigmoid(_clipped(gates[0, 1], clip)) * lang.tanh(new),
-                count,
-            )
-
-    return advance
-
-
-def _gru_rows(access: Access) -> tuple[Function, Function]:
-    """Return the function that opens a row's gates, and the one that then gives its next state."""
-    load, store = access.load, access.store
-
-    def open_gates(block: Block, buffers: Any, row: _Row, clip: float, gates_at: tuple[int, int]) -> None:
-        """Keep the update gate, and the state that the reset gate lets through."""
-        (x, _, sums, hidden, _), size = buffers, row.size
-        for i in range(0, size, block.width):
-            count, reset_at = size - i, size + i
-            update = load(x, row.x_at + i, count) + load(sums, row.sums_at + i, count)
-            reset = load(x, row.x_at + reset_at, count) + load(sums, row.sums_at + reset_at, count)
-            store(block, sums, gates_at[0] + i, lang.sigmoid(_clipped(update, clip)), count)
-            passed = lang.sigmoid(_clipped(reset, clip)) * load(hidden, row.state_at + i, count)
-            store(block, sums, gates_at[1] + i, passed, count)
-
-    def advance(block: Block, buffers: Any, row: _Row, clip: float, update_at: int) -> None:
-        """The update gate lies at `update_at`, unless that is negative and `open_gates` has not run."""
-        (x, reset_bias, sums, hidden, _), size = buffers, row.size
-        for i in range(0, size, block.width):
-            count, remembered = size - i, load(sums, row.sums_at + 2 * size + i, size - i)
-            if reset_bias.size:
-                remembered += load(reset_bias, row.extra_at + i, count)
-            if update_at < 0:
-                update = load(x, row.x_at + i, count) + load(sums, row.sums_at + i, count)
-                reset = load(x, row.x_at + size + i, count) + load(sums, row.sums_at + size + i, count)
-                update, remembered = (
-                    lang.sigmoid(_clipped(update, clip)),
-                    remembered * lang.sigmoid(_clipped(reset, clip)),
-                )
-            else:
-                update = load(sums, update_at + i, count)
-            candidate = lang.tanh(_clipped(load(x, row.x_at + 2 * size + i, count) + remembered, clip))
-            new = lang.fma(update, load(hidden, row.state_at + i, count), (1.0 - update) * candidate)
-            store(block, hidden, row.state_at + i, new, count)
-
-    return open_gates, advance
 
 
 def recurrent_kernel(access: Access, is_lstm: bool, multiply: Function) -> Kernel:
@@ -157,19 +67,15 @@ def recurrent_kernel(access: Access, is_lstm: bool, multiply: Function) -> Kerne
     Its scratch is `MOST_ROWS` integers of local memory.
     """
     load, store, gates = access.load, access.store, 4 if is_lstm else 3
-    advance_lstm, (open_gates, advance_gru) = _lstm_row(access), _gru_rows(access)
+    advance_lstm, (reset_gru, advance_gru) = lstm_function(access), gru_functions(access)
 
-    def copy_or_clear(
-        block: Block, source: In, at: int, copies: bool, target: Out, target_at: int, size: int
-    ) -> None:
+    def copy_or_clear(block: Block, copies: bool, source: Any, target: Any, size: int) -> None:
         for i in range(0, size, block.width):
-            store(
-                block,
-                target,
-                target_at + i,
-                load(source, at + i, size - i) if copies else block.splat(0.0),
-                size - i,
-            )
+            values = load(source[0], source[1] + i, size - i) if copies else block.splat(0.0)
+            store(block, target[0], target[1] + i, values, size - i)
+
+    def begin(block: Block, first: In, state: Out, at: int, size: int, length: int) -> None:
+        copy_or_clear(block, first.size > 0 and length > 0, (first, at), (state, at), size)
 
     def through_time(
         block: Block,
@@ -188,73 +94,45 @@ def recurrent_kernel(access: Access, is_lstm: bool, multiply: Function) -> Kerne
         variant: int,
     ) -> None:
         """`variant` is LSTM's `input_forget`, or GRU's `linear_before_reset`."""
-        steps, batch, size, unit_rows = sizes[STEPS], sizes[BATCH], sizes[SIZE], sizes[UNIT_ROWS]
-        directions, chunks = 2 if sizes[DIRECTION] == BOTH else 1, ceil_div(batch, unit_rows)
+        steps, batch, size = sizes[STEPS], sizes[BATCH], sizes[SIZE]
+        unit_rows, width, directions = sizes[UNIT_ROWS], sizes[WIDTH], 2 if sizes[DIRECTION] == BOTH else 1
         ends, scratch = block.local(MOST_ROWS, np.int64), block.local(MOST_ROWS, np.int64)
-        buffers, resets_first = (x, extra, sums, hidden, cell), not is_lstm and not variant
-        # A block's workspace has the sums, and then a GRU's update gates and the states that it has reset.
-        sums_at, end = (
-            block.index * (sums.size // block.count),
-            (block.index + 1) * (sums.size // block.count),
-        )
-        updates_at, resets_at = end - 2 * unit_rows * size, end - unit_rows * size
+        # A GRU that resets its state first takes two products at each step: for two gates, then for the last.
+        stages = 1 if is_lstm or variant else 2
+        # A block's workspace has the sums, and then such a GRU's update gates and reset states.
+        sums_at = block.index * (sums.size // block.count)
+        resets_at = sums_at + sums.size // block.count - unit_rows * size
+        updates_at, chunks = resets_at - unit_rows * size, ceil_div(batch, unit_rows)
         for unit in block.range(directions * chunks):
             direction, top = unit // chunks, unit % chunks * unit_rows
             rows, states_at = min(unit_rows, batch - top), (direction * batch + top) * size
+            weights, extra_at = (r, direction * size * width), direction * (extra.size // directions)
             for i in range(rows):
-                ends[i], at = int(lengths[top + i]) if lengths.size else steps, states_at + i * size
+                ends[i] = int(lengths[top + i]) if lengths.size else steps
                 if not 0 <= ends[i] <= steps:
-                    block.fail(
-                        "the length of row {} is {}; give lengths from 0 to {}", top + i, ends[i], steps
-                    )
-                copy_or_clear(
-                    block, first_hidden, at, first_hidden.size > 0 and ends[i] > 0, hidden, at, size
-                )
+                    block.fail("row {} has the length {}; give lengths from 0 to {}", top + i, ends[i], steps)
+                begin(block, first_hidden, hidden, states_at + i * size, size, ends[i])
                 if is_lstm:
-                    copy_or_clear(block, first_cell, at, first_cell.size > 0 and ends[i] > 0, cell, at, size)
+                    begin(block, first_cell, cell, states_at + i * size, size, ends[i])
             for step in range(steps):
                 time = steps - 1 - step if direction or sizes[DIRECTION] == REVERSE else step
-                for turn in range(2 if resets_first else 1):
-                    states, at = (sums, resets_at) if turn else (hidden, states_at)
-                    columns = range(2 * size * turn, (2 + turn if resets_first else gates) * size)
-                    r_at, step_of_sums = direction * sizes[MATRIX_SIZE], sizes[SUMS_STEP]
-                    product = StepProduct(
-                        states,
-                        at,
-                        rows,
-                        size,
-                        r,
-                        r_at,
-                        gates * size,
-                        columns,
-                        sums,
-                        sums_at,
-                        step_of_sums,
-                        step,
-                    )
+                for stage in range(stages):
+                    states = (sums, resets_at) if stage else (hidden, states_at)
+                    columns = range(2 * stage * size, (gates if stage == stages - 1 else 2) * size)
+                    product = StepProduct(states, weights, (sums, sums_at), rows, size, width, columns, step)
                     multiply(block, product, scratch)
                     for i in range(rows):
-                        place, extra_at = (
-                            (time * batch + top + i) * directions + direction,
-                            direction * (extra.size // directions),
-                        )
-                        row = _Row(
-                            place * gates * size,
-                            sums_at + i * step_of_sums,
-                            states_at + i * size,
-                            extra_at,
-                            size,
-                        )
-                        if resets_first and not turn:
-                            open_gates(
-                                block, buffers, row, clip, (updates_at + i * size, resets_at + i * size)
-                            )
+                        y_at = ((time * batch + top + i) * directions + direction) * size
+                        at, row_sums = states_at + i * size, sums_at + i * width
+                        row = Row(x, gates * y_at, sums, row_sums, extra, extra_at, hidden, at, size, clip)
+                        if stage < stages - 1:
+                            reset_gru(block, row, updates_at + i * size, resets_at + i * size)
                             continue
                         if time < ends[i] and is_lstm:
-                            advance_lstm(block, buffers, row, clip, variant)
+                            advance_lstm(block, row, cell, variant)
                         elif time < ends[i]:
-                            advance_gru(block, buffers, row, clip, updates_at + i * size if turn else -1)
-                        copy_or_clear(block, hidden, row.state_at, time < ends[i], y, place * size, size)
+                            advance_gru(block, row, stage > 0, updates_at + i * size)
+                        copy_or_clear(block, time < ends[i], (hidden, at), (y, y_at), size)
 
     return named("lstm" if is_lstm else "gru", through_time)
 
@@ -263,16 +141,14 @@ def tile_recurrent(call: OpCall, column_multiple: int = 1, row_multiple: int = 1
     """Return the launch, for a product that rounds the columns of its weights and its rows up to these."""
     (x, r, lengths, first_hidden, *others), (y, hidden, *cell) = call.inputs, call.outputs
     first_cell, extra = others if cell else (None, *others)
-    steps, batch, directions, size = y.shape
-    sums_step = ceil_div(x.shape[3], column_multiple) * column_multiple
+    (steps, batch, directions, size), lanes = y.shape, call.device.vector_width
+    width = ceil_div(x.shape[3], column_multiple) * column_multiple
     # More units than cores would only pass over the weights more often.
     blocks = min(block_count(call.device, x.size * size, directions * batch), call.device.cores)
     rows = ceil_div(batch, max(ceil_div(blocks, directions), ceil_div(batch, MOST_ROWS)))
-    per_block = ceil_div(rows, row_multiple) * row_multiple * sums_step + 2 * rows * size
-    sums = call.workspace(
-        (blocks, ceil_div(per_block, call.device.vector_width) * call.device.vector_width), x.dtype
-    )
-    sizes = steps, batch, size, DIRECTIONS.index(call.attrs["direction"]), rows, sums_step, size * sums_step
+    per_block = ceil_div(rows, row_multiple) * row_multiple * width + 2 * rows * size
+    sums = call.workspace((blocks, ceil_div(per_block, lanes) * lanes), x.dtype)
+    sizes = steps, batch, size, DIRECTIONS.index(call.attrs["direction"]), rows, width
     optional = (each or nothing(r) for each in (lengths, first_hidden, first_cell, extra))
     outputs = y, hidden, cell[0] if cell else nothing(hidden), sums
     variant = call.attrs["input_forget" if cell else "linear_before_reset"]

@@ -39,7 +39,8 @@ def packed(launches: Sequence[plugin.Launch], times: Any = None) -> Batch:
     for number, (launch, start) in enumerate(zip(launches, starts, strict=True)):
         struct.pack_into("<Q", batch, _arguments_field(number), base + start)
         for buffer in launch.buffers:
-            struct.pack_into("<Q", batch, start + buffer.slot, address_of(buffer.memory) + buffer.offset)
+            address = np.frombuffer(buffer.memory, np.uint8).ctypes.data  # it may be read-only
+            struct.pack_into("<Q", batch, start + buffer.slot, address + buffer.offset)
         for inline in launch.placeholders:
             struct.pack_into("<Q", batch, start + inline.slot, base + start + inline.offset)
     return batch

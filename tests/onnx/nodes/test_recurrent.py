@@ -138,3 +138,36 @@ def test_only_an_activation_with_parameters_takes_some_and_the_rest_are_defaults
 def test_a_malformed_node_is_refused(node, message):
     with pytest.raises(od.Error, match=message):
         run(node, graphs.normal(2, 1, 1), w=graphs.normal(1, 1, 1), lengths=np.int32([3]))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "variant"), [("LSTM", ""), ("GRU", ""), ("GRU", ", linear_before_reset=1")]
+)
+@pytest.mark.parametrize(("batch", "size"), [(1, 200), (5, 19), (53, 72)])
+def test_a_layer_needs_no_fallback_at_any_length(real, op_type, variant, batch, size):
+    rows = GATES[op_type] * size
+    weights = {
+        "w": graphs.normal(2, rows, 7),
+        "r": graphs.normal(2, rows, size) / size,
+        "b": graphs.normal(2, 2 * rows),
+    }
+    node = f'{op_type}<hidden_size={size}, direction="bidirectional"{variant}>(x, w, r, b, lengths)'
+    text = f"(float[t,n,7] x, int32[n] lengths) => (float[] y, float[] h) {{ y, h = {node} }}"
+    proto = graphs.model_from(text, **weights)
+    with opdock.onnx.load(proto, real) as model:
+        for steps in (9, 1, 4):
+            inputs = {
+                "x": graphs.normal(steps, batch, 7),
+                "lengths": steps - np.arange(batch, dtype="i4") % steps,
+            }
+            wanted = graphs.oracle(proto)(inputs)
+            for name, got in model.run(inputs).items():
+                np.testing.assert_allclose(got, wanted[name], atol=1e-5)
+
+
+@pytest.mark.parametrize("length", [-1, 3])
+def test_a_length_out_of_range_fails_and_leaves_the_device_usable(real, length):
+    x, r = real.ones((2, 1, 1, 3)), real.ones((1, 1, 3))
+    with pytest.raises(od.Error, match=f"{length}.*lengths from 0 to 2"):
+        od.ops.gru(x, r, real.tensor([length]))[0].numpy()
+    assert od.ops.gru(x, r, real.tensor([0]))[0].numpy().tolist() == [[[[0.0]]]] * 2

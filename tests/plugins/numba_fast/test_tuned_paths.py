@@ -178,3 +178,43 @@ def test_long_float64_sums_lose_nothing(fast):
     centred = x - math.fsum(x) / x.size
     normalised = ops.layer_norm(fast.tensor(x), fast.tensor(np.ones(x.size)), epsilon=0).numpy()
     assert_close(normalised, centred / math.sqrt(math.fsum(centred**2) / x.size), 1e-15)
+
+
+@given(
+    shape=st.tuples(
+        st.integers(1, 5), st.integers(2, 300), st.sampled_from([255, 256, 515, 1100, 4100, 9000])
+    ),
+    op=st.sampled_from([(ops.reduce_sum, np.sum), (ops.reduce_max, np.max)]),
+)
+@settings(max_examples=25)
+def test_wide_columns_are_cut_into_strips_for_the_cores(fast, shape, op):
+    x = np.round(normal(*shape) * 8)  # so that a sum is exact in any order
+    np.testing.assert_array_equal(op[0](fast.tensor(x), axes=[1]).numpy(), op[1](x, axis=1), strict=True)
+
+
+@given(
+    sides=st.permutations([st.integers(1, 5), st.integers(1, 40), st.integers(300, 2500)]).flatmap(
+        lambda each: st.tuples(*each)
+    ),
+    perm=st.permutations(range(3)),
+)
+def test_thin_and_long_transposes(fast, sides, perm):
+    x = np.arange(math.prod(sides), dtype=np.float32).reshape(sides)
+    np.testing.assert_array_equal(ops.transpose(fast.tensor(x), perm=perm).numpy(), x.transpose(perm))
+
+
+@given(rows=st.integers(1, 300), columns=st.integers(120, 700), by_row=st.booleans())
+def test_long_rows_that_start_anywhere_in_a_vector(fast, rows, columns, by_row):
+    x, other = normal(rows, columns), normal(rows, 1) if by_row else normal(columns)
+    np.testing.assert_array_equal(ops.sub(fast.tensor(x), fast.tensor(other)).numpy(), x - other)
+
+
+def test_exp_is_within_two_units_over_all_of_float32(fast):
+    x = np.arange(0, 2**32, 4099).astype(np.uint32).view(np.float32)
+    got = ops.exp(fast.tensor(x)).numpy()
+    with np.errstate(all="ignore"):
+        exact = np.exp(x.astype(np.float64))
+        rounded = exact.astype(np.float32)
+    is_finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~is_finite], rounded[~is_finite])
+    assert (abs(got[is_finite] - exact[is_finite]) <= 2 * np.spacing(rounded[is_finite]).astype(float)).all()

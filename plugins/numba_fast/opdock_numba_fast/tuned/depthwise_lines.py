@@ -80,10 +80,10 @@ def _sliding(slide: Slide, panel_vectors: int, deliver: Function) -> Function:
 
     def add_column(block: od.Block, phase: int, operands: Any) -> None:
         """Add one of a step's columns to the sums whose windows cover it. Outside the image it is zeros."""
-        (sums, weights, pixels), source, (top, gap, height), (left, width) = operands
+        (sums, weights, pixels), source, (top, gap, height, width), (left, stop) = operands
         for i in range(lines):
             pixels[i, 0] = block.splat(0.0)
-        if 0 <= left + phase < width:
+        if 0 <= left + phase < stop:
             for i in range(lines):
                 line_at, lanes = _line_of(source, top + i * gap, height, width)
                 pixels[i, 0] = source.x.load(line_at + (left + phase) * source.pixel_step, lanes)
@@ -101,12 +101,12 @@ def _sliding(slide: Slide, panel_vectors: int, deliver: Function) -> Function:
             for j in range(columns):
                 weights[i, j] = weight_at(block, source, i * columns + j)
         down, across = axes
-        window_lines = row * down[STRIDE] - down[PADDING], down[DILATION], down[EXTENT]
-        left, width = part.start * stride - across[PADDING], across[EXTENT]
+        window_lines = row * down[STRIDE] - down[PADDING], down[DILATION], down[EXTENT], across[EXTENT]
+        left = part.start * stride - across[PADDING]
+        stop = min(left + (len(part) - 1) * stride + columns, across[EXTENT])
         for oldest in range(part.start - open_windows + 1, part.stop):
-            add_columns(
-                block, ((sums, weights, block.registers(lines, 1)), source, window_lines, (left, width))
-            )
+            registers = sums, weights, block.registers(lines, 1)
+            add_columns(block, (registers, source, window_lines, (left, stop)))
             if oldest >= part.start:
                 deliver(block, sums[0, open_windows - 1], oldest, target)
             moving, left = block.splat(0.0), left + stride

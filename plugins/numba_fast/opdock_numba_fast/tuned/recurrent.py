@@ -18,24 +18,23 @@ def _packed_product(vectors: int) -> Function:
     multiply_row = tiles.row_function(vectors, fetches=False)
 
     def multiply(block: od.Block, product: recurrent.StepProduct, starts: od.InOut) -> None:
-        panel_width, size, (_, pass_depth) = vectors * block.width, product.size, cut_depth(product.size)
-        for i in range(ceil_div(product.rows, TILE_ROWS) * TILE_ROWS):
-            starts[i] = product.states_at + min(i, product.rows - 1) * size
-        first, stop = product.columns.start // panel_width, ceil_div(product.columns.stop, panel_width)
-        for turn in range(first, stop):
+        (states, states_at), (r, r_at), (sums, sums_at), rows, size, sums_step, columns, step = product
+        panel_width, (_, pass_depth) = vectors * block.width, cut_depth(size)
+        for i in range(ceil_div(rows, TILE_ROWS) * TILE_ROWS):
+            starts[i] = states_at + min(i, rows - 1) * size
+        first, stop = columns.start // panel_width, ceil_div(columns.stop, panel_width)
+        for panel in range(first, stop):
             # Every other step goes backwards, and so begins with the weights that are still in the cache.
-            left = (first + stop - 1 - turn if product.step % 2 else turn) * panel_width
-            width, sums_at = min(panel_width, product.columns.stop - left), product.sums_at + left
+            left = (first + stop - 1 - panel if step % 2 else panel) * panel_width
+            width = min(panel_width, columns.stop - left)
             for k in range(0, size, pass_depth):
-                r_at = product.r_at + left * size + k * panel_width
-                factors = tiles.Factors(
-                    product.states, starts, k, 1, product.r, r_at, min(pass_depth, size - k)
-                )
-                target = product.sums, sums_at, product.sums_step, k == 0
-                if product.rows == 1:
+                panel_at, depth = r_at + left * size + k * panel_width, min(pass_depth, size - k)
+                factors = tiles.Factors(states, starts, k, 1, r, panel_at, depth)
+                target = sums, sums_at + left, sums_step, k == 0
+                if rows == 1:
                     multiply_row(block, width, factors, target)
                 else:
-                    multiply_rows(block, product.rows, width, factors, (product.r, 0, 0), target)
+                    multiply_rows(block, rows, width, factors, (r, 0, 0), target)
 
     return multiply
 
