@@ -16,6 +16,12 @@ from peers.libraries import NUMPY, ORT, TORCH
 _WEIGHTS = {"matmul": "b", "conv2d": "w"}
 
 
+def _aligned_zeros(shape: tuple[int, ...]) -> Any:
+    """Return an array that starts on a cache line, as the tensors of opdock and torch do."""
+    spacious = np.zeros(math.prod(shape) + 16, np.float32)
+    return spacious[-spacious.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -39,7 +45,7 @@ class Case:
 
     def inputs(self) -> list[Any]:
         random = np.random.default_rng(0)
-        return [random.standard_normal(shape, np.float32) for shape in self.shapes]
+        return [random.standard_normal(dtype=np.float32, out=_aligned_zeros(shape)) for shape in self.shapes]
 
     def expected(self) -> Any:
         import opdock
@@ -50,7 +56,7 @@ class Case:
 
     def prepare(self, contender: str) -> Run:
         makers = {OURS: _on_opdock, NUMPY: _on_numpy, TORCH: _on_torch, ORT: _on_onnxruntime}
-        return makers[contender](self, self.inputs(), np.zeros(self.expected().shape, np.float32))
+        return makers[contender](self, self.inputs(), _aligned_zeros(self.expected().shape))
 
 
 def _on_opdock(case: Case, arrays: list[Any], out: Any) -> Run:

@@ -97,3 +97,10 @@ def test_an_epilogue_finds_its_operands_in_every_tile(fast, batch, rows, depth, 
     weights["t"] = normal(*batch, rows, columns)
     nodes = f"p = MatMul(x, w) q = Abs(p) s = Mul(q, row) {ending}"
     assert launched(fast, nodes, [(*batch, rows, depth)], weights) == {"MatMulWithChain"}
+
+
+@pytest.mark.slow
+def test_an_epilogue_may_have_as_many_operands_as_any_chain(fast):
+    weights = {f"t{i}": normal(5, 21) * np.float32(i + 1) for i in range(45)} | {"w": normal(9, 21)}
+    steps = " ".join(f"p{i + 1} = Max(p{i}, t{i})" for i in range(45))
+    assert launched(fast, f"p0 = MatMul(x, w) {steps} y = Neg(p45)", [(5, 9)], weights) == {"MatMulWithChain"}

@@ -15,7 +15,7 @@ from support.graphs import normal
 INTEGERS = {
     "in_groups": [0, 2, 2, 6, 6], "image": [0, 4, 6, 6], "series": [0, 4, 36], "halves": [2, 2],
     "one": [1], "five": [5], "last": [3], "frame": [0, 0, 1, 2, 0, 0, 0, 1], "ends": [0, 0, 2, 0, 0, 1],
-    "more_images": [1, 0, 0, 0, 0, 0, 0, 0], "crop": [0, 0, -1, 0, 0, 0, 0, 1],
+    "turned": [0, 4, 9, 7], "more_images": [1, 0, 0, 0, 0, 0, 0, 0], "crop": [0, 0, -1, 0, 0, 0, 0, 1],
 }  # fmt: skip
 WEIGHTS = {name: np.int64(items) for name, items in INTEGERS.items()}
 WEIGHTS |= {
@@ -46,6 +46,7 @@ BETWEEN = {
     ),
     "zeros at the sides": ("b = Pad(a, frame)", {}),
     "other values at the sides": ("b = Pad(a, frame, half)", {"Pad": 1}),
+    "zeros, and then another shape": ("p = Pad(a, frame) b = Reshape(p, turned)", {"Pad": 1}),
     "a reflection": ('b = Pad<mode="reflect">(a, frame)', {"Pad": 1}),
     "zeros on another axis": ("b = Pad(a, more_images)", {"Pad": 1}),
     "a pad that also crops": ("b = Pad(a, crop)", {"Slice": 1}),

@@ -155,3 +155,13 @@ def test_a_plan_keeps_only_a_small_workspace(side):
             assert plan.run().numpy()[0, :2, 0, 0].tolist() == [4 * value, 6 * value]
         assert plan.workspace_size > 0
         assert (dev.memory_stats().allocated > before) == (plan.workspace_size <= 2**20)
+
+
+def test_a_plan_that_is_given_its_workspace_keeps_none():
+    with od.open("numba_fast", fallback="error") as dev:
+        x, out, workspace = ones(dev, 2**20), dev.empty(()), dev.empty(4096, np.uint8)
+        before = dev.memory_stats().allocated
+        plan = ops.reduce_sum.plan(x, out=out)
+        assert plan.workspace_size
+        assert plan.run(workspace=workspace).item() == 2**20
+        assert dev.memory_stats().allocated == before

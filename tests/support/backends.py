@@ -171,7 +171,7 @@ SMALL_CONSTANTS = {
     "opdock_numba_fast.tuned": {
         "attention.KEY_RUN": 6, "attention.MAX_DEPTH": 16, "carries.PASSES_PER_CARRY": 2,
         "copies.STRIP_LENGTH": 16, "depthwise.BAND_BYTES": 256, "depthwise.LINE_PART": 16, "folds.FAR": 12,
-        "folds.RUN": 2, "gemm.MAX_ROWS": 12, "planes.BAND_PIXELS": 24, "tiles.MAX_DEPTH": 7,
+        "folds.RUN": 2, "gemm.MAX_ROWS": 12, "plane_bands.BAND_PIXELS": 24, "tiles.MAX_DEPTH": 7,
         "products.MULTIPLIES_PER_STAGED": 2, "products.MULTIPLIES_PER_TRANSPOSED": 2,
         "reductions.LEAST_STRIP": 8, "int8_gemm.MAX_ROWS": 24, "int8_gemm.STRIP_ROWS": 12,
         "nbits_gemm.MAX_ROWS": 8, "nbits_gemm.STRIP_DEPTH": 16,

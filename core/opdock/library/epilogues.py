@@ -63,7 +63,8 @@ def _taking_operands(function: Function, count: int) -> Any:
     *leading, _ = inspect.signature(function).parameters.values()
     operands = [f"operand{number}" for number in range(count)]
     declared = [f"{each.name}: {each.name}_kind" for each in leading] + [f"{name}: In" for name in operands]
-    passed = [*(each.name for each in leading), f"({''.join(f'{name}, ' for name in operands)})"]
+    # Python would build one long tuple as a list, which the kernel language lacks.
+    passed = [*(each.name for each in leading), " + ".join(f"({name},)" for name in operands) or "()"]
     names = {"In": In, "product": function} | {f"{each.name}_kind": each.annotation for each in leading}
     text = f"def with_chain({', '.join(declared)}) -> None:\n    product({', '.join(passed)})"
     exec(compile(text, "<a product with a chain>", "exec"), names)

@@ -51,7 +51,7 @@ def lstm_function(access: Access) -> Function:
     """Return the kernel function that replaces a row's hidden state and cell state by the next ones."""
     load, store, gate_input = access.load, access.store, _gate_input_function(access)
 
-    def opening(row: Row, gate: int, i: int, cell: lang.Vector) -> lang.Vector:
+    def gate_value(row: Row, gate: int, i: int, cell: lang.Vector) -> lang.Vector:
         total = gate_input(row, gate, i)
         if row.extra.size:
             total = lang.fma(load(row.extra, row.extra_at + gate * row.size + i, row.size - i), cell, total)
@@ -61,11 +61,11 @@ def lstm_function(access: Access) -> Function:
         for i in range(0, row.size, block.width):
             at, count = row.state_at + i, row.size - i
             old = load(cell, at, count)
-            admitted = opening(row, INPUT, i, old)
-            kept = 1.0 - admitted if input_forget else opening(row, FORGET, i, old)
+            admitted = gate_value(row, INPUT, i, old)
+            kept = 1.0 - admitted if input_forget else gate_value(row, FORGET, i, old)
             new = lang.fma(kept, old, admitted * _tanh(gate_input(row, CELL, i), row.clip))
             store(block, cell, at, new, count)
-            store(block, row.hidden, at, opening(row, OUTPUT, i, new) * lang.tanh(new), count)
+            store(block, row.hidden, at, gate_value(row, OUTPUT, i, new) * lang.tanh(new), count)
 
     return advance
 
@@ -88,15 +88,15 @@ def gru_functions(access: Access) -> tuple[Function, Function]:
     def advance(block: Block, row: Row, was_reset: bool, update_at: int) -> None:
         for i in range(0, row.size, block.width):
             at, count = CANDIDATE * row.size + i, row.size - i
-            remembered = load(row.sums, row.sums_at + at, count)
+            recurrent_term = load(row.sums, row.sums_at + at, count)
             if row.extra.size:
-                remembered += load(row.extra, row.extra_at + i, count)
+                recurrent_term += load(row.extra, row.extra_at + i, count)
             if was_reset:
                 update = load(row.sums, update_at + i, count)
             else:
                 update = _sigmoid(gate_input(row, UPDATE, i), row.clip)
-                remembered *= _sigmoid(gate_input(row, RESET, i), row.clip)
-            candidate = _tanh(load(row.x, row.x_at + at, count) + remembered, row.clip)
+                recurrent_term *= _sigmoid(gate_input(row, RESET, i), row.clip)
+            candidate = _tanh(load(row.x, row.x_at + at, count) + recurrent_term, row.clip)
             new = lang.fma(update, load(row.hidden, row.state_at + i, count), (1.0 - update) * candidate)
             store(block, row.hidden, row.state_at + i, new, count)
 

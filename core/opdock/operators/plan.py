@@ -5,9 +5,9 @@ from typing import Any
 
 from opdock.kernels import KernelTask
 from opdock.operators.dispatch import Outputs, PreparedCall, input_bindings, unpacked
-from opdock.plugin import CoreType, ParameterKind
+from opdock.plugin import Binding, CoreType, ParameterKind
 from opdock.runtime.device import Device
-from opdock.runtime.execution.executable import BoundExecutable
+from opdock.runtime.execution.executable import BoundExecutable, Executable
 from opdock.runtime.streams.stream import Stream, timeline_of
 from opdock.runtime.tensors.tensor import Tensor
 
@@ -38,12 +38,21 @@ class Plan:
         self._result = unpacked(self._outputs) if knows_shapes else None
         self._executable = prepared.new_executable() if knows_shapes else None
         self._bound: BoundExecutable | None = None
-        if self._executable and prepared.workspace_size <= MOST_KEPT_WORKSPACE:
-            if prepared.workspace_size:
-                self._workspace = device.empty(prepared.workspace_size, "uint8")
-                bindings.append(self._workspace._binding(ParameterKind.OUT))
-            self._executable.check_cleans(bindings)
-            self._bound = BoundExecutable(self._executable, bindings)
+        self._workspaces: list[Tensor] = []
+        if self._executable and not prepared.workspace_size:
+            self._bind(self._executable, bindings)
+
+    def _bind(self, executable: Executable, bindings: list[Binding]) -> None:
+        executable.check_cleans(bindings)
+        self._bound = BoundExecutable(executable, bindings)
+
+    def _keep_a_workspace(self) -> None:
+        """Bind the plan's own tensors with a workspace that only it uses, if that is small."""
+        if self._executable and self.workspace_size <= MOST_KEPT_WORKSPACE:
+            workspace = self._device.empty(self.workspace_size, "uint8")
+            written = [tensor._binding(ParameterKind.OUT) for tensor in (*self._outputs, workspace)]
+            self._workspaces.append(workspace)  # threads that race here each make one
+            self._bind(self._executable, [*input_bindings(self._inputs), *written])
 
     @property
     def workspace_size(self) -> int:
@@ -97,7 +106,10 @@ class Plan:
         """
         device, prepared = self._device, self._prepared
         timeline = device._default_timeline if stream is None else timeline_of(device, stream)
-        if (bound := self._bound) and not inputs and out is None and workspace is None:
+        is_as_planned = not inputs and out is None and workspace is None
+        if is_as_planned and not self._bound:
+            self._keep_a_workspace()
+        if is_as_planned and (bound := self._bound):
             timeline.submit(bound.executable, bound.bindings, b"", bound)
         else:
             device._context.check_open()

@@ -116,9 +116,14 @@ def _outputs(
     if x.ndim != 4 or r.ndim != 3:
         last = f"{gates} * size"
         raise ValueError(f"give x as [steps, batch, directions, {last}], and r as [directions, size, {last}]")
-    (steps, batch, _, _), size, directions = x.shape, r.shape[1], len(IS_REVERSED[direction])
-    require_shape("r", r, (directions, size, gates * size))
-    require_shape("x", x, (steps, batch, directions, gates * size))
+    (steps, batch, _, columns), directions = x.shape, len(IS_REVERSED[direction])
+    if x.shape[2] != directions or columns % gates:
+        raise ValueError(
+            f"x has shape {list(x.shape)}; with direction={direction!r}, give it as "
+            f"[steps, batch, {directions}, {gates} * size]"
+        )
+    size = columns // gates
+    require_shape("r", r, (directions, size, columns))
     require_shape("lengths", lengths, (batch,))
     if lengths and lengths.dtype not in (np.int32, np.int64):
         raise ValueError(f"lengths is {lengths.dtype}; give int32 or int64")

@@ -2,6 +2,7 @@ import hashlib
 import itertools
 import json
 import os
+import warnings
 
 import numpy as np
 import onnx
@@ -72,7 +73,7 @@ def test_it_holds_static_sliced_and_cleaning_binaries_of_all_shapes_that_ran():
     model = opdock.onnx.load(graph, od.open(impl_mode="super_performance"))
     with pytest.raises(od.ArgumentError, match="has not run"):
         model.save_kernels("model.kernels")
-    inputs = {"x": normal(300, 133)}
+    inputs = {"x": normal(600, 133)}
     results = [model.run(given) for given in (inputs, {"x": normal(2, 1)})]
     model.save_kernels("model.kernels")
     assert {(held.key.prefix, held.binary.is_static) for held in model.binaries} == {
@@ -216,3 +217,14 @@ def test_a_bad_build_writes_nothing(tmp_path, options, message):
         command("build", "model.onnx", *options.split())
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
     assert onnx.load("model.onnx") == GRAPH
+
+
+@pytest.mark.slow
+def test_it_serves_each_length_of_a_thin_transpose():
+    graph = graphs.model_from("(float[n,40] x) => (float[] y) { y = Transpose(x) }")
+    onnx.save(graph, "model.onnx")
+    command("build", "model.onnx", "--shape", "x=50,40", "-o", "model.kernels")
+    model = opdock.onnx.load(graph, od.open(), kernels="model.kernels")
+    with warnings.catch_warnings(action="error"):
+        for length in range(2, 7):
+            assert_close(model.run({"x": normal(length, 40)})["y"], normal(length, 40).T, 0)

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from opdock import ops
-from opdock.graph.ir.building import call, reshape, transposed
+from opdock.graph.ir.building import reshape, transposed
 from opdock.graph.ir.fused import ELEMENTWISE
-from opdock.graph.ir.nodes import Graph, Node, Value
+from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.ir.own_operators import view
 from opdock.graph.passes.rewriting import Rule, Uses, altered, rewritten
 from opdock.graph.passes.target import Target
@@ -22,7 +22,7 @@ from opdock.operators.operator import Operator
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _SLIDING = ops.conv2d, ops.conv2d_int8, ops.max_pool2d, ops.avg_pool2d
 _REDUCING = ops.reduce_mean, ops.reduce_sum, ops.reduce_max
-_BY_AXES = ops.concat, ops.split, ops.slice, ops.batch_norm, ops.pad, ops.resize, *_REDUCING
+_BY_AXES = ops.concat, ops.slice, ops.batch_norm, ops.pad, ops.resize, *_REDUCING
 
 Perm = Sequence[int]
 
@@ -48,7 +48,9 @@ def assign_image_layouts(graph: Graph, target: Target) -> Graph:
 
 def simplify_transposes(graph: Graph, target: Target) -> Graph:
     """Make one transpose of two in a row, and a view of one that moves only axes of size 1."""
-    return rewritten(graph, {ops.transpose: [lambda value, _: _moved(value.inputs[0], _perm_of(value))]})
+    return rewritten(
+        graph, {ops.transpose: [lambda value, _: _transposed_or_view(value.inputs[0], _perm_of(value))]}
+    )
 
 
 class _Sinker:
@@ -56,17 +58,15 @@ class _Sinker:
 
     def __init__(self) -> None:
         self._sinking: set[Value] = set()
-        self._outputs: dict[Node | None, list[Value]] = {}
-        """The new outputs of each node that has several."""
 
     def slide_in_nhwc(self, value: Value) -> Value:
         """Return a convolution or a pool as one on NHWC images, with transposes around it."""
         names = value.op._definition.input_names
         inputs = [
-            _moved(x, TO_NHWC) if x and name in ("x", "residual") else x
+            _transposed_or_view(x, TO_NHWC) if x and name in ("x", "residual") else x
             for name, x in zip(names, value.inputs, strict=True)
         ]
-        return self._deferred(altered(value, *inputs, layout="NHWC"), TO_NCHW)
+        return self._sinking_transpose(altered(value, *inputs, layout="NHWC"), TO_NCHW)
 
     def past_operator(self, value: Value, uses: Uses) -> Value | None:
         """Apply an operator before the transpose of its largest input, if that costs its others nothing."""
@@ -80,14 +80,12 @@ class _Sinker:
             x.follows_from_sizes or _moves_nothing(x, _inverse(perm)) for x in aligned
         ):
             return None
-        if value.node not in self._outputs:
-            inputs = *(_moved(x, _inverse(perm)) for x in aligned), *value.inputs[len(images) :]
-            self._outputs[value.node] = call(value.op, *inputs, **{**value.attrs, **attrs})
-        result = self._outputs[value.node][value.index]
+        inputs = *(_transposed_or_view(x, _inverse(perm)) for x in aligned), *value.inputs[len(images) :]
+        result = altered(value, *inputs, **attrs)
         if result.rank < rank:  # a reduction has dropped its axes
             kept = [axis for axis in perm if axis not in attrs["axes"]]
             perm = [*map(sorted(kept).index, kept)]
-        return self._deferred(result, perm)
+        return self._sinking_transpose(result, perm)
 
     def past_reshape(self, value: Value, uses: Uses) -> Value | None:
         """Reshape before the transpose, after a smaller one that brings together the axes which it joins."""
@@ -104,15 +102,15 @@ class _Sinker:
         elif not _moves_nothing(source, together):
             return None
         order = _with_unit_axes(order, value.rank)
-        reshaped = reshape(_moved(source, together), [value.shape[axis] for axis in order])
-        return self._deferred(reshaped, _inverse(order))
+        reshaped = reshape(_transposed_or_view(source, together), [value.shape[axis] for axis in order])
+        return self._sinking_transpose(reshaped, _inverse(order))
 
     def into_transpose(self, value: Value, uses: Uses) -> Value | None:
         """Merge one of the model's own transposes with the one before it, and let both sink on."""
         (x,) = value.inputs
-        return self._deferred(x, _perm_of(value)) if self._is_sinking(x) else None
+        return self._sinking_transpose(x, _perm_of(value)) if self._is_sinking(x) else None
 
-    def _deferred(self, x: Value, perm: Perm) -> Value:
+    def _sinking_transpose(self, x: Value, perm: Perm) -> Value:
         if (result := transposed(x, perm)).op is ops.transpose:
             self._sinking.add(result)
         return result
@@ -148,7 +146,7 @@ def _moves_nothing(x: Value, perm: Perm) -> bool:
     return moved == sorted(moved)
 
 
-def _moved(x: Value, perm: Perm) -> Value:
+def _transposed_or_view(x: Value, perm: Perm) -> Value:
     """Return a value transposed, as a view if that moves only axes of size 1."""
     if _moves_nothing(x, perm):
         return reshape(x.inputs[0] if x.op is ops.transpose else x, [x.shape[axis] for axis in perm])
@@ -156,25 +154,32 @@ def _moved(x: Value, perm: Perm) -> Value:
 
 
 def _groups_of_axes(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
-    """Return the smallest runs of a reshape's old and new axes that hold the same elements, without units."""
+    """Return the smallest runs of a reshape's old and new axes that hold the same elements.
+
+    Axes of size 1 are left out. So from [2, 6, 1, 5] to [2, 3, 10], they are ([0], [0]) and ([1, 3], [1, 2]).
+    """
     if 0 in old:
         return []
-    olds, news = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    old_axes, new_axes = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
     groups: list[tuple[list[int], list[int]]] = []
-    sizes = 1, 1
-    while olds or news:
-        if are_always_equal(sizes[:1], sizes[1:]):
+    old_size = new_size = 1
+    while old_axes or new_axes:
+        if are_always_equal([old_size], [new_size]):
             groups.append(([], []))
-        takes_old = olds and (not news or hint_of(sizes[0]) <= hint_of(sizes[1]))
-        groups[-1][0 if takes_old else 1].append((olds if takes_old else news).pop(0))
-        sizes = math.prod(old[axis] for axis in groups[-1][0]), math.prod(new[axis] for axis in groups[-1][1])
+            old_size = new_size = 1
+        if old_axes and (not new_axes or hint_of(old_size) <= hint_of(new_size)):
+            old_size *= old[old_axes[0]]
+            groups[-1][0].append(old_axes.pop(0))
+        else:
+            new_size *= new[new_axes[0]]
+            groups[-1][1].append(new_axes.pop(0))
     return groups if all(all(group) for group in groups) else []
 
 
 def _attributes_before(value: Value, perm: Perm) -> dict[str, Any] | None:
     """Return the attributes that change if an operator comes before a transpose, or None if it cannot."""
     attrs = value.attrs
-    if value.op in (ops.concat, ops.split, ops.batch_norm):
+    if value.op in (ops.concat, ops.batch_norm):
         return {"axis": perm[attrs["axis"]]}
     if value.op is ops.slice:
         return {"axes": [perm[axis] for axis in attrs["axes"] or range(len(attrs["starts"]))]}

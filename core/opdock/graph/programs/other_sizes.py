@@ -22,7 +22,7 @@ from opdock.plugin import ND, ArgumentError, CompileError, DeviceInfo, Error, Te
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Request
 
-SIZES = 1, 2, 17, 100, 1000, 100_000
+SIZES = 1, 2, 3, 4, 17, 100, 1000, 100_000
 MAX_ELEMENTS = 2**28
 """No larger tensor is tried, since a tiling function may take time for each row."""
 

@@ -24,13 +24,17 @@ class Recurrence(NamedTuple):
 
 def recurrence_of(node: Node, inputs: Sequence[Any]) -> Recurrence:
     """Return what a node does with its inputs, which have shapes or are None, or raise ValueError."""
-    (x, _, r, *_), gates = inputs, GATES[node.op_type]
+    (x, w, r, *_), gates = inputs, GATES[node.op_type]
     direction, is_batch_first = node.choice("direction", IS_REVERSED), bool(node.attrs.get("layout"))
     if len(x.shape) != 3:
         raise ValueError(f"its X has the shape {list(x.shape)}; give one of rank 3")
     steps, batch = x.shape[1::-1] if is_batch_first else x.shape[:2]
     directions, size = len(IS_REVERSED[direction]), node.attrs.get("hidden_size", r.shape[-1])
     state = (batch, directions, size) if is_batch_first else (directions, batch, size)
+    if len(w.shape) == 3 and w.shape[2] != x.shape[2]:
+        raise ValueError(
+            f"its X has {x.shape[2]} features, but its W is for {w.shape[2]}; give an X with so many"
+        )
     shapes = {
         "W": (directions, gates * size, x.shape[2]),
         "R": (directions, gates * size, size),

@@ -139,7 +139,7 @@ class KernelLaunch(Command):
     binary: object = None
     """What must stay loaded while it may run."""
     has_steady_time: bool = False
-    """Whether it is one of the backend's own kernels, whose time follows from the sizes of its buffers."""
+    """Whether it is one of the backend's own kernels, which end by themselves, mostly in a steady time."""
     kind: StepKind = StepKind.LAUNCH
 
     def unbound(self) -> UnboundLaunch:

@@ -14,6 +14,7 @@ from opdock.plugin import (
     Launchable,
     LaunchConfig,
     ParameterKind,
+    ScheduleMode,
     TensorSpec,
 )
 from opdock.runtime.context import DeviceBase
@@ -97,7 +98,8 @@ class LaunchList:
             buffers=tuple(buffers),
             config=config,
             filled_config=_filled_in(config, block_dim, self._connection.info.local_memory_bytes),
-            has_steady_time=self._has_steady_time,
+            # A batch launch waits for the cores, however long other streams keep them.
+            has_steady_time=self._has_steady_time and config.schedule_mode == ScheduleMode.NORMAL,
         )
         self.commands.append(launch)
 

@@ -143,7 +143,17 @@ class Timeline(TaskList):
         except BaseException:
             if task in self._pending.copy():  # the stream's state is then unknown
                 self.cancel()
+            elif executable.has_steady_time:
+                shielded(self._close_queue_if_idle)
             raise
+
+    def _close_queue_if_idle(self) -> None:
+        """Start afresh, since a queue may hold the fault of a brief batch that is now never submitted."""
+        with self._lock:
+            self.poll()
+            if self.is_idle and (queue := self._queue):
+                self._queue = None
+                queue.close()
 
     def run(self, command: Command, regions: Sequence[Region] = ()) -> Task | None:
         """Submit one command, with a binding for each of these regions."""

@@ -17,6 +17,7 @@ STRIP_LENGTH = 1024
 AHEAD = 4 * FLOATS_PER_LINE
 """How far along its rows a transposition fetches. It walks more rows at once than the processor follows."""
 SHORT_RUN = 8 * FLOATS_PER_LINE
+"""A run of the result that is no longer than this shares many of its cache lines with its neighbours."""
 THIN = 4
 """A transposition with at most so many rows or columns would leave most of each tile empty."""
 STRIPS = 109

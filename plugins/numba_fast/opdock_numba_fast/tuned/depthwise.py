@@ -14,28 +14,19 @@ import opdock as od
 from opdock import lang
 from opdock.library.epilogues import Activation, activation_arguments
 from opdock.library.launches import block_count, nothing
+from opdock.library.pooling import DILATION, EXTENT, PADDING, POSITIONS, STRIDE, TAPS
 from opdock.library.strides import ceil_div
 from opdock.plugin import Operand
-from opdock_numba_fast.tuned.depthwise_lines import SLIDES, Slide, Source, line_function
+from opdock_numba_fast.tuned.depthwise_lines import SHAPES, Source, WindowShape, line_function
 from opdock_numba_fast.tuned.moves import transpose_tile
-from opdock_numba_fast.tuned.windows import (
-    DILATION,
-    EXTENT,
-    PADDING,
-    POSITIONS,
-    STRIDE,
-    TAPS,
-    Axis,
-    axes_of,
-    finish_plane,
-)
+from opdock_numba_fast.tuned.windows import Axis, axes_of, finish_plane
 
 LINE_PART = 256
 """The most pixels of a line in one unit of work, so that a 1-D image gives work to every core."""
 BAND_BYTES, MOST_BAND_BYTES = 2**14, 2**18
 """A band of NCHW pixels should fit the first-level cache, and must fit local memory."""
 FIRST_KEY = 20
-"""From this tiling key on, each slide has a kernel for NHWC and then one for NCHW."""
+"""From this tiling key on, each shape has a kernel for NHWC and then one for NCHW."""
 
 
 def _weights_at(channel: int, panel_width: int, down: od.In, across: od.In) -> int:
@@ -43,7 +34,7 @@ def _weights_at(channel: int, panel_width: int, down: od.In, across: od.In) -> i
     return int(channel // panel_width * panel_width * down[TAPS] * across[TAPS] + channel % panel_width)
 
 
-def _channels_last_kernel(slide: Slide, panel_vectors: int, activation: Activation) -> od.Kernel:
+def _channels_last_kernel(shape: WindowShape, panel_vectors: int, activation: Activation) -> od.Kernel:
     """Return the kernel for NHWC. It goes along a row once for each vector of channels."""
     activate = activation.apply
 
@@ -58,7 +49,7 @@ def _channels_last_kernel(slide: Slide, panel_vectors: int, activation: Activati
         else:
             y.store(at, value, lanes)
 
-    convolve = line_function(slide, panel_vectors, finish)
+    convolve = line_function(shape, panel_vectors, finish)
 
     def depthwise(
         block: od.Block,
@@ -100,9 +91,9 @@ def _keep(block: od.Block, sums: lang.Vector, column: int, target: tuple[od.Out,
     target[0].store((target[1] + column) * block.width, sums)
 
 
-def _channels_first_kernel(slide: Slide, panel_vectors: int, activation: Activation) -> od.Kernel:
+def _channels_first_kernel(shape: WindowShape, panel_vectors: int, activation: Activation) -> od.Kernel:
     """Return the kernel for NCHW. A band is some whole lines, or a part of an image that has only one."""
-    convolve, finish_pixels = line_function(slide, panel_vectors, _keep), finish_plane(activation)
+    convolve, finish_pixels = line_function(shape, panel_vectors, _keep), finish_plane(activation)
 
     def depthwise(
         block: od.Block,
@@ -119,16 +110,11 @@ def _channels_first_kernel(slide: Slide, panel_vectors: int, activation: Activat
         band_pixels: int,
         activation: int,
     ) -> None:
-        width, x_plane, y_plane = (
-            block.width,
-            down[EXTENT] * across[EXTENT],
-            down[POSITIONS] * across[POSITIONS],
-        )
+        x_plane, y_plane = down[EXTENT] * across[EXTENT], down[POSITIONS] * across[POSITIONS]
+        width = block.width
         results_step = ceil_div(band_rows * band_columns, width) * width
-        staged, results = (
-            block.local(band_pixels * width, np.float32),
-            block.local(results_step * width, np.float32),
-        )
+        staged = block.local(band_pixels * width, np.float32)
+        results = block.local(results_step * width, np.float32)
         sums = block.local(results_step * width, np.float32)
         bands_across, vectors = ceil_div(across[POSITIONS], band_columns), ceil_div(channels, width)
         bands = ceil_div(down[POSITIONS], band_rows) * bands_across
@@ -137,10 +123,8 @@ def _channels_first_kernel(slide: Slide, panel_vectors: int, activation: Activat
             rows = range(top * band_rows, min((top + 1) * band_rows, down[POSITIONS]))
             columns = range(left * band_columns, min((left + 1) * band_columns, across[POSITIONS]))
             lines, part = _covered(down, rows), _covered(across, columns)
-            first, stop = (
-                lines.start * across[EXTENT] + part.start,
-                (lines.stop - 1) * across[EXTENT] + part.stop,
-            )
+            first = lines.start * across[EXTENT] + part.start
+            stop = (lines.stop - 1) * across[EXTENT] + part.stop
             channel, lanes = vector * width, min(width, channels - vector * width)
             plane = image * channels + channel
             for at in range(first, stop if len(lines) and len(part) else first, width):
@@ -169,14 +153,14 @@ def _channels_first_kernel(slide: Slide, panel_vectors: int, activation: Activat
 def kernels(panel_vectors: int, activation: Activation) -> dict[int, od.Kernel]:
     """Return the kernels by their tiling keys, for weights in panels of so many vectors."""
     makers = _channels_last_kernel, _channels_first_kernel
-    found = [make(slide, panel_vectors, activation) for slide in SLIDES for make in makers]
+    found = [make(shape, panel_vectors, activation) for shape in SHAPES for make in makers]
     return dict(enumerate(found, FIRST_KEY))
 
 
 def _key(down: Axis, across: Axis, is_channels_first: bool) -> int:
-    slide = Slide(down.taps, across.taps, across.stride)
-    has_own = slide in SLIDES and across.dilation == 1
-    return FIRST_KEY + 2 * (SLIDES.index(slide) if has_own else 0) + is_channels_first
+    shape = WindowShape(down.taps, across.taps, across.stride)
+    has_own = shape in SHAPES and across.dilation == 1
+    return FIRST_KEY + 2 * (SHAPES.index(shape) if has_own else 0) + is_channels_first
 
 
 def on_channels_last(
@@ -196,10 +180,8 @@ def on_channels_first(call: od.OpCall, w: Operand) -> od.Tiling | None:
     (x, _, bias, residual, *_), (y,), (down, across) = call.inputs, call.outputs, axes_of(call)
     pixel_bytes = call.device.vector_width * np.dtype(np.float32).itemsize
     if down.extent == down.positions == 1:
-        rows, columns = (
-            1,
-            min(across.positions, max(BAND_BYTES // pixel_bytes // across.stride, 4 * across.span)),
-        )
+        most_columns = max(BAND_BYTES // pixel_bytes // across.stride, 4 * across.span)
+        rows, columns = 1, min(across.positions, most_columns)
         pixels = min(across.reach(columns), across.extent)
     else:
         # A band that is much higher than the window shares few of its lines with the next one.
@@ -211,15 +193,7 @@ def on_channels_first(call: od.OpCall, w: Operand) -> od.Tiling | None:
     vectors = y.shape[0] * ceil_div(y.shape[1], call.device.vector_width)
     units = vectors * ceil_div(down.positions, rows) * ceil_div(across.positions, columns)
     buffers = x, w, bias or nothing(x), residual or nothing(x), y
-    args = (
-        *buffers,
-        tuple(down),
-        tuple(across),
-        y.shape[1],
-        rows,
-        columns,
-        pixels,
-        *activation_arguments(call),
-    )
+    sizes = tuple(down), tuple(across), y.shape[1], rows, columns, pixels
+    args = *buffers, *sizes, *activation_arguments(call)
     blocks = block_count(call.device, y.size * down.taps * across.taps, units)
     return od.Tiling(key=_key(down, across, True), block_dim=blocks, args=args)

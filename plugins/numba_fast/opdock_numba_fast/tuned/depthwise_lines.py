@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 import opdock as od
 from opdock import lang
 from opdock.library.dtypes import Function
+from opdock.library.pooling import DILATION, EXTENT, PADDING, STRIDE, TAPS
 from opdock.library.strides import ceil_div
 from opdock.library.sums import carry
 from opdock_numba_fast.tuned import tiles
 from opdock_numba_fast.tuned.unrolling import unrolled
-from opdock_numba_fast.tuned.windows import DILATION, EXTENT, PADDING, STRIDE, TAPS
 
 PIXELS = 8
 """So many sums of a tile keep two multipliers busy."""
 
 
-class Slide(NamedTuple):
+class WindowShape(NamedTuple):
     """The constants of a function: the lines and the columns of its window, and its stride across."""
 
     lines: int
@@ -31,8 +31,8 @@ class Slide(NamedTuple):
     stride: int
 
 
-ANY_SLIDE = Slide(0, 0, 0)
-SLIDES = ANY_SLIDE, *(Slide(i, j, stride) for j in (3, 5, 7) for i in (1, j) for stride in (1, 2))
+ANY_SHAPE = WindowShape(0, 0, 0)
+SHAPES = ANY_SHAPE, *(WindowShape(i, j, stride) for j in (3, 5, 7) for i in (1, j) for stride in (1, 2))
 
 
 class Source(NamedTuple):
@@ -51,13 +51,13 @@ Axes = tuple[od.In, od.In]
 """How the window slides down, and how it slides across."""
 
 
-def line_function(slide: Slide, panel_vectors: int, deliver: Function) -> Function:
+def line_function(shape: WindowShape, panel_vectors: int, write: Function) -> Function:
     """Return the kernel function that convolves some columns of one row of the output.
 
     It takes the block, a `Source`, the `Axes`, the row, the range of columns and a target. For each column in
-    turn it calls `deliver(block, sums, column, target)`.
+    turn it calls `write(block, sums, column, target)`.
     """
-    return _by_taps(panel_vectors, deliver) if slide == ANY_SLIDE else _sliding(slide, panel_vectors, deliver)
+    return _by_taps(panel_vectors, write) if shape == ANY_SHAPE else _sliding(shape, panel_vectors, write)
 
 
 def _line_of(source: Source, line: int, height: int, width: int) -> tuple[int, int]:
@@ -73,19 +73,20 @@ def _weight_function(panel_vectors: int) -> Function:
     return lambda block, source, tap: source.w.load(source.w_at + tap * panel_vectors * block.width)
 
 
-def _sliding(slide: Slide, panel_vectors: int, deliver: Function) -> Function:
-    (lines, columns, stride), open_windows = slide, ceil_div(slide.columns, slide.stride)
+def _sliding(shape: WindowShape, panel_vectors: int, write: Function) -> Function:
+    (lines, columns, stride), open_windows = shape, ceil_div(shape.columns, shape.stride)
     # There are 8 registers for each vector of a panel. A window too large for them reads its weights anew.
     keeps_weights, weight_at = lines * columns < 7 * panel_vectors, _weight_function(panel_vectors)
 
     def add_column(block: od.Block, phase: int, operands: Any) -> None:
         """Add one of a step's columns to the sums whose windows cover it. Outside the image it is zeros."""
-        (sums, weights, pixels), source, (top, gap, height, width), (left, stop) = operands
+        (sums, weights, pixels), source, window_lines, (left, stop) = operands
+        top, dilation, height, width = window_lines
         for i in range(lines):
             pixels[i, 0] = block.splat(0.0)
         if 0 <= left + phase < stop:
             for i in range(lines):
-                line_at, lanes = _line_of(source, top + i * gap, height, width)
+                line_at, lanes = _line_of(source, top + i * dilation, height, width)
                 pixels[i, 0] = source.x.load(line_at + (left + phase) * source.pixel_step, lanes)
         for i in range(lines):
             for age in range(open_windows):
@@ -108,7 +109,7 @@ def _sliding(slide: Slide, panel_vectors: int, deliver: Function) -> Function:
             registers = sums, weights, block.registers(lines, 1)
             add_columns(block, (registers, source, window_lines, (left, stop)))
             if oldest >= part.start:
-                deliver(block, sums[0, open_windows - 1], oldest, target)
+                write(block, sums[0, open_windows - 1], oldest, target)
             moving, left = block.splat(0.0), left + stride
             for age in range(open_windows):
                 sums[0, age], moving = moving, sums[0, age]
@@ -116,7 +117,7 @@ def _sliding(slide: Slide, panel_vectors: int, deliver: Function) -> Function:
     return slide_along
 
 
-def _by_taps(panel_vectors: int, deliver: Function) -> Function:
+def _by_taps(panel_vectors: int, write: Function) -> Function:
     weight_at = _weight_function(panel_vectors)
 
     def by_taps(block: od.Block, source: Source, axes: Axes, row: int, part: range, target: Any) -> None:
@@ -143,6 +144,6 @@ def _by_taps(panel_vectors: int, deliver: Function) -> Function:
             for j in range(PIXELS):
                 totals[j, 0] = totals[j, 0] + tile[j, 0]
             for j in range(count):
-                deliver(block, totals[j, 0], first + j, target)
+                write(block, totals[j, 0], first + j, target)
 
     return by_taps

@@ -22,7 +22,7 @@ from opdock.library.strides import ceil_div, offset_of
 from opdock_numba_fast.tuned import tiles
 from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carries
 from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
-from opdock_numba_fast.tuned.tiles import TILE_ROWS, Delivery, Factors, TileShape
+from opdock_numba_fast.tuned.tiles import TILE_ROWS, Factors, TileShape, TileWriter
 from opdock_numba_fast.tuned.unrolling import unrolled
 
 MAX_ROWS = 40 * TILE_ROWS
@@ -110,14 +110,13 @@ class _Target(NamedTuple):
     width: int
 
 
-def _results_delivery(vectors: int, activation: Activation, shape: TileShape) -> Delivery:
-    """Return the delivery that stores the tiles of a last pass as results, and those of others as sums."""
-    activate, (rows, used), add_to_sums = activation.apply_short, shape, tiles.to_sums(shape).deliver
+def _results_writer(vectors: int, activation: Activation, shape: TileShape) -> TileWriter:
+    """Return the writer that stores the tiles of a last pass as results, and those of others as sums."""
+    activate, (rows, used), add_to_sums = activation.apply_short, shape, tiles.to_sums(shape).write
 
-    def expect(block: od.Block, top: int, target: _Target) -> None:
-        if (
-            target.stores_results and target.c_row_step > 2 * vectors * block.width
-        ):  # closer rows are foreseen
+    def prefetch(block: od.Block, top: int, target: _Target) -> None:
+        # The processor prefetches rows that lie closer by itself.
+        if target.stores_results and target.c_row_step > 2 * vectors * block.width:
             for i in range(top, min(top + rows, target.height)):
                 fetch_row(target.epilogue, target.c_at + i * target.c_row_step, used * block.width)
 
@@ -138,7 +137,7 @@ def _results_delivery(vectors: int, activation: Activation, shape: TileShape) ->
 
     store_rows = unrolled(store_row, rows)
 
-    def deliver(block: od.Block, tile: lang.Registers, top: int, target: _Target) -> None:
+    def write(block: od.Block, tile: lang.Registers, top: int, target: _Target) -> None:
         (sums, bias), width = (target.sums, target.epilogue[0]), block.width
         if not target.stores_results:
             add_to_sums(block, tile, top, (sums, 0, vectors * width, target.is_first))
@@ -155,7 +154,19 @@ def _results_delivery(vectors: int, activation: Activation, shape: TileShape) ->
                     tile[i, j] = tile[i, j] + addend
         store_rows(block, (tile, top, target, last))
 
-    return Delivery(deliver, expect)
+    return TileWriter(write, prefetch)
+
+
+class _PanelPlace(NamedTuple):
+    """Which columns of B a unit of work takes."""
+
+    first: int
+    """Where the matrix starts."""
+    left: int
+    rows: int
+    columns: int
+    width: int
+    """How many of the matrix's columns it takes, from `left` on."""
 
 
 def _panel_function(vectors: int, packs: bool) -> Callable[..., Any]:
@@ -165,14 +176,13 @@ def _panel_function(vectors: int, packs: bool) -> Callable[..., Any]:
     memory, and as large a part of the batch's next matrix is fetched.
     """
 
-    def in_place(
-        block: od.Block, b: od.In, local: od.InOut, place: tuple[int, ...], k: int, depth: int
-    ) -> Any:
-        (first, left, rows, _, _), panel_width = place, vectors * block.width
-        at = first + left // panel_width * panel_width * rows + k * panel_width + left % panel_width
+    def in_place(block: od.Block, b: od.In, local: od.InOut, place: _PanelPlace, k: int, depth: int) -> Any:
+        panel_width = vectors * block.width
+        panel, skew = divmod(place.left, panel_width)
+        at = place.first + (panel * place.rows + k) * panel_width + skew
         return b, at, (b, at + depth * panel_width, depth * panel_width)
 
-    def packed(block: od.Block, b: od.In, local: od.InOut, place: tuple[int, ...], k: int, depth: int) -> Any:
+    def packed(block: od.Block, b: od.In, local: od.InOut, place: _PanelPlace, k: int, depth: int) -> Any:
         first, left, rows, columns, width = place
         for i in range(depth):
             for j in range(vectors):
@@ -196,10 +206,8 @@ def _find_rows(starts: od.Out, a_rows: od.In, first: int, height: int) -> None:
     """Note where each row of a chunk starts in A. The spare rows of the last tile repeat the last row."""
     done = 0
     while done < height:
-        at, alike = (
-            offset_of(first + done, a_rows),
-            min(a_rows[0] - (first + done) % a_rows[0], height - done),
-        )
+        at = offset_of(first + done, a_rows)
+        alike = min(a_rows[0] - (first + done) % a_rows[0], height - done)
         for i in range(alike):
             starts[done + i] = at + i * a_rows[1]
         done += alike
@@ -213,7 +221,7 @@ def gemm_kernel(vectors: int, activation: Activation, packs: bool = False) -> od
     Its arguments are those of the library's `Product`. The groups of a convolution are batches, whose columns
     lie side by side in one packed matrix, so a group may begin in the middle of a panel.
     """
-    multiply = tiles.pass_function(vectors, True, partial(_results_delivery, vectors, activation))
+    multiply = tiles.pass_function(vectors, True, partial(_results_writer, vectors, activation))
     multiply_row, panel_from = tiles.row_function(vectors, not packs), _panel_function(vectors, packs)
     finish_row, is_short = row_finisher(activation), activation.is_short
 
@@ -264,10 +272,8 @@ def gemm_kernel(vectors: int, activation: Activation, packs: bool = False) -> od
             if known_chunk != chunk:
                 known_chunk = chunk
                 _find_rows(starts, a_rows, first_row, height)
-            a_first, b_place = (
-                offset_of(batch, a_batches),
-                (offset_of(batch, b_batches), column, taps * run, columns, width),
-            )
+            a_first = offset_of(batch, a_batches)
+            b_place = _PanelPlace(offset_of(batch, b_batches), column, taps * run, columns, width)
             c_first = batch * c_batch_step + first_row * c_row_step + column - first_column
             stores_results = is_short(activation) and rows > 1
             for step in range(passes):
@@ -277,11 +283,8 @@ def gemm_kernel(vectors: int, activation: Activation, packs: bool = False) -> od
                         carry_sums(block, running, carried, height, block.splat(1.0), step, passes)
                 line, along = divmod(step, passes_per_line)
                 skipped, k = along // passes_per_run * together, along % passes_per_run * pass_depth
-                tap, count, depth = (
-                    line * even_taps + skipped,
-                    min(together, even_taps - skipped),
-                    min(pass_depth, run - k),
-                )
+                tap, count = line * even_taps + skipped, min(together, even_taps - skipped)
+                depth = min(pass_depth, run - k)
                 source, b_at, ahead = panel_from(block, b, local, b_place, tap * run + k, count * depth)
                 a_at = a_first + offset_of(tap, a_taps) + k
                 factors = Factors(a, starts, a_at, 1, source, b_at, depth, count, a_taps[1])

@@ -14,18 +14,16 @@ from opdock.library.images import FRAME, ChannelsLast, clear_frame, nhwc_shape
 from opdock.library.launches import BLOCKS_PER_CORE, block_count, nothing
 from opdock.library.products import Product, conv_product, matmul_product
 from opdock.library.strides import ceil_div
-from opdock.plugin import ND, Format, Implementation, Operand
+from opdock.plugin import ND, DeviceInfo, Format, Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned import depthwise, gemm, plain_products, planes, recurrent, winograd
+from opdock_numba_fast.tuned import depthwise, gemm, plain_products, plane_bands, planes, recurrent, winograd
 from opdock_numba_fast.tuned.copies import COPIER
 from opdock_numba_fast.tuned.matrices import Matrices, as_stored, filters, right_factor
 from opdock_numba_fast.tuned.modes import FAST
-from opdock_numba_fast.tuned.tiles import TILE_ROWS
+from opdock_numba_fast.tuned.tiles import MULTIPLIES_PER_ELEMENT, TILE_ROWS
 
-MULTIPLIES_PER_ELEMENT = 8
-"""About this many multiplications take as long as one element of an elementwise operator."""
 MULTIPLIES_PER_TRANSPOSED = 16
-"""About this many take as long as transposing one element."""
+"""About this many multiplications take as long as transposing one element."""
 MULTIPLIES_PER_STAGED = 4
 """About this many take as long as copying one element into or out of local memory."""
 SHALLOW, SHALLOW_ROWS = 64, 4 * TILE_ROWS
@@ -70,7 +68,7 @@ def _for_filters(vectors: int, activation: Activation) -> Kernels:
 
 
 @cache
-def _for_filters_roughly(vectors: int, activation: Activation) -> Kernels:
+def _for_filters_with_winograd(vectors: int, activation: Activation) -> Kernels:
     return _for_filters(vectors, activation) | {
         winograd.MULTIPLY: winograd.multiply_kernel(vectors, activation)
     }
@@ -115,7 +113,7 @@ class Products:
         yield from (conv(copies | self._packing), conv(copies, formats=packed))
         fast = partial(
             implement,
-            _for_filters_roughly,
+            _for_filters_with_winograd,
             op_type="Conv2D",
             dtypes=["float32"],
             tiling=self._tile_fast_conv,
@@ -154,32 +152,14 @@ class Products:
     def _multiply(
         self, call: od.OpCall, a: Operand, b: Operand, residual: Operand | None, c: Operand, product: Product
     ) -> od.Tiling:
-        # The columns of a convolution's group may begin this far into a panel.
-        skew = (
-            -math.gcd(product.bias_batch_step, self._panel_width) % self._panel_width
-            if product.batches > 1
-            else 0
-        )
+        # Groups begin at multiples of their filters, so at most a panel less the common divisor into a panel.
+        common = math.gcd(product.bias_batch_step, self._panel_width)
+        skew = self._panel_width - common if product.batches > 1 else 0
         across = ceil_div(skew + product.columns, self._panel_width)
-        panels, cores = product.batches * across, call.device.cores
-        blocks = block_count(
-            call.device, c.size * max(product.taps * product.run // MULTIPLIES_PER_ELEMENT, 1)
-        )
-        # If the panels are too few to keep every core busy, cut the rows further, evenly for all cores.
+        panels, depth = product.batches * across, product.taps * product.run
+        blocks = block_count(call.device, c.size * max(depth // MULTIPLIES_PER_ELEMENT, 1))
         keeps_rows = _keeps_rows(call, b, product)
-        most_rows = gemm.MAX_ROWS // 2 if keeps_rows else gemm.MAX_ROWS
-        if (
-            keeps_rows
-            and product.columns % call.device.vector_width
-            and product.taps * product.run <= SHALLOW
-        ):
-            most_rows = min(most_rows, SHALLOW_ROWS)
-        chunks = max(ceil_div(product.rows, most_rows), ceil_div(blocks, panels))
-        if keeps_rows:
-            chunks = ceil_div(chunks, cores) * cores
-        elif chunks > 1 and panels * chunks < cores * BLOCKS_PER_CORE**2:
-            chunks += -chunks % (cores // math.gcd(panels, cores))
-        chunk_rows = ceil_div(product.rows, chunks * TILE_ROWS) * TILE_ROWS
+        chunk_rows = _chunk_rows(call.device, product, panels, blocks, keeps_rows)
         units = panels * ceil_div(product.rows, chunk_rows)
         # Neighbouring units go to one core, so let them share the larger of the two factors.
         by_panel = not keeps_rows and product.columns > product.rows
@@ -239,17 +219,17 @@ class Products:
         return images.around([*packing, *launches])
 
 
-def _band_for_planes(call: od.OpCall) -> planes.Band | None:
+def _band_for_planes(call: od.OpCall) -> plane_bands.Band | None:
     """Return how `planes` would cut a convolution, if that should be faster than `gemm`."""
     (x, w, *_), (y,), width = call.inputs, call.outputs, call.device.vector_width
     per_group, is_nhwc = w.shape[0] // call.attrs["groups"], call.attrs["layout"] == "NHWC"
-    if (is_nhwc and 2 * per_group > width) or not (band := planes.band_of(call)):
+    if (is_nhwc and 2 * per_group > width) or not (band := plane_bands.band_of(call)):
         return None
     # Both costs count the multiplications of one image, and other work by how many it would take as long.
     depth, elements = math.prod(w.shape[1:]), math.prod(x.shape[1:]) + math.prod(y.shape[1:])
     lanes = ceil_div(per_group, width) * width * call.attrs["groups"]
     of_gemm = math.prod(nhwc_shape(call, y)[1:3]) * lanes * depth
-    of_planes = planes.computed_pixels(call, band) * w.shape[0] * depth
+    of_planes = plane_bands.computed_pixels(call, band) * w.shape[0] * depth
     if is_nhwc:
         of_planes += MULTIPLIES_PER_TRANSPOSED * elements
     else:
@@ -265,6 +245,20 @@ def _keeps_rows(call: od.OpCall, b: Operand, product: Product) -> bool:
     """
     has_rows_for_all = product.rows >= ROWS_PER_CORE * call.device.cores
     return product.batches == 1 and has_rows_for_all and b.nbytes <= call.device.cache_bytes // 8
+
+
+def _chunk_rows(device: DeviceInfo, product: Product, panels: int, blocks: int, keeps_rows: bool) -> int:
+    """Return how many rows of A a unit of work takes."""
+    most_rows = gemm.MAX_ROWS // 2 if keeps_rows else gemm.MAX_ROWS
+    if keeps_rows and product.columns % device.vector_width and product.taps * product.run <= SHALLOW:
+        most_rows = min(most_rows, SHALLOW_ROWS)
+    # If the panels are too few to keep every core busy, cut the rows further, evenly for all cores.
+    chunks = max(ceil_div(product.rows, most_rows), ceil_div(blocks, panels))
+    if keeps_rows:
+        chunks += -chunks % device.cores
+    elif chunks > 1 and panels * chunks < device.cores * BLOCKS_PER_CORE**2:
+        chunks += -chunks % (device.cores // math.gcd(panels, device.cores))
+    return ceil_div(product.rows, chunks * TILE_ROWS) * TILE_ROWS
 
 
 def _dot_rows(call: od.OpCall, product: Product) -> od.Tiling:

@@ -18,6 +18,8 @@ from opdock_numba_fast.tuned.moves import FLOATS_PER_LINE
 TILE_ROWS = 6
 MAX_DEPTH = 192
 """The most terms that a tile adds up in one pass: more would be a little faster, but less accurate."""
+MULTIPLIES_PER_ELEMENT = 8
+"""About this many multiplications take as long as one element of an elementwise operator."""
 
 
 class Factors(NamedTuple):
@@ -38,7 +40,7 @@ class Factors(NamedTuple):
     tap_step: int = 0
 
 
-Ahead = tuple[od.In, int, int]
+Prefetch = tuple[od.In, int, int]
 """A buffer, and the start and the length of a part of it that a pass fetches into the cache, evenly."""
 Sums = tuple[od.InOut, int, int, bool]
 """A buffer of sums, where its row 0 lies, how far apart its rows lie, and whether this pass is the first."""
@@ -57,21 +59,21 @@ class TileShape(NamedTuple):
     """How many of a panel's vectors it covers."""
 
 
-def _expect_nothing(block: od.Block, top: int, target: Any) -> None:
+def _prefetch_nothing(block: od.Block, top: int, target: Any) -> None:
     pass
 
 
-class Delivery(NamedTuple):
+class TileWriter(NamedTuple):
     """The kernel functions that say what becomes of each tile, whose first row is number `top`."""
 
-    deliver: Function
-    """`deliver(block, tile, top, target)` takes the tile once it is complete."""
-    expect: Function = _expect_nothing
-    """`expect(block, top, target)` comes before the tile is begun, and may fetch what will be needed."""
+    write: Function
+    """`write(block, tile, top, target)` takes the tile once it is complete."""
+    prefetch: Function = _prefetch_nothing
+    """`prefetch(block, top, target)` comes before the tile is begun, and may fetch what will be needed."""
 
 
-def to_sums(shape: TileShape) -> Delivery:
-    """Return the delivery that stores a tile in `Sums`, or adds it to them."""
+def to_sums(shape: TileShape) -> TileWriter:
+    """Return the writer that stores a tile in `Sums`, or adds it to them."""
     rows, used = shape
 
     def add_to_sums(block: od.Block, tile: lang.Registers, top: int, target: Sums) -> None:
@@ -81,12 +83,12 @@ def to_sums(shape: TileShape) -> Delivery:
                 at = first + (top + i) * row_step + j * block.width
                 sums.store(at, tile[i, j] if is_first else sums.load(at) + tile[i, j])
 
-    return Delivery(add_to_sums)
+    return TileWriter(add_to_sums)
 
 
-def _tiles_function(shape: TileShape, vectors: int, fetches: bool, delivery: Delivery) -> Function:
+def _tiles_function(shape: TileShape, vectors: int, fetches: bool, writer: TileWriter) -> Function:
     """Return the function that goes down some rows of A with a tile of this shape."""
-    (rows, used), (deliver, expect) = shape, delivery
+    (rows, used), (write, prefetch) = shape, writer
     # A tile of one vector sums its even and odd terms apart, so that no sum waits for its last step.
     parts = 2 if used == 1 else 1
     # A low tile has time to fetch more cache lines, and there are fewer tiles to do it.
@@ -100,14 +102,12 @@ def _tiles_function(shape: TileShape, vectors: int, fetches: bool, delivery: Del
                 tile[first + i, j] = lang.fma(element, b.load(b_at + j * block.width), tile[first + i, j])
 
     def multiply_tiles(block: od.Block, tops: range, factors: Factors, ahead: Any, target: Any) -> None:
-        (a, starts, a_first, a_step, b, b_first, depth, taps, tap_step), b_step = (
-            factors,
-            vectors * block.width,
-        )
-        (fetched, fetch_at, per_step), steps = ahead, depth // parts
+        a, starts, a_first, a_step, b, b_first, depth, taps, tap_step = factors
+        fetched, fetch_at, per_step = ahead
+        b_step, steps = vectors * block.width, depth // parts
         pace = min(ceil_div(per_step * parts, max(lines, 1)), FLOATS_PER_LINE)
         for top in range(tops.start, tops.stop, TILE_ROWS):
-            expect(block, top, target)
+            prefetch(block, top, target)
             tile, origins, b_at = block.registers(all_rows, used), row_origins(starts, top), b_first
             for tap in range(taps):
                 a_at = a_first + tap * tap_step
@@ -123,7 +123,7 @@ def _tiles_function(shape: TileShape, vectors: int, fetches: bool, delivery: Del
                     b_at += b_step
             for i in range(all_rows - rows):
                 tile[i, 0] = tile[i, 0] + tile[rows + i, 0]
-            deliver(block, tile, top, target)
+            write(block, tile, top, target)
 
     return multiply_tiles
 
@@ -143,7 +143,7 @@ def four_terms(factors: tuple[lang.Vector, ...], b: od.In, at: int, gap: int, co
 
 def row_function(vectors: int, fetches: bool) -> Function:
     """Return a pass for a lone row. It sums in the order of `scale_rows`, so packing B changes no bit."""
-    add_to_sums = to_sums(TileShape(1, vectors)).deliver
+    add_to_sums = to_sums(TileShape(1, vectors)).write
 
     def multiply_row(block: od.Block, width: int, factors: Factors, target: Sums) -> None:
         (a, starts, a_first, a_step, b, b_at, depth, taps, tap_step), b_step = factors, vectors * block.width
@@ -170,20 +170,22 @@ def row_function(vectors: int, fetches: bool) -> Function:
 
 
 def pass_function(
-    vectors: int, fetches: bool, delivery_for: Callable[[TileShape], Delivery] = to_sums
+    vectors: int, fetches: bool, writer_for: Callable[[TileShape], TileWriter] = to_sums
 ) -> Function:
     """Return the kernel function that multiplies some rows of A by one part of a panel.
 
-    It takes the block, the count of rows, the count of columns, `Factors`, `Ahead` and the delivery's target.
+    It takes the block, the counts of rows and of columns, `Factors`, `Prefetch` and the writer's target.
+    A whole panel takes tiles of 6 rows, and then one of 4 or 2 if that wastes less on the last rows. The last
+    panel of a matrix may need fewer vectors, and takes narrower tiles, which are all 6 rows high.
     """
     narrow = [TileShape(TILE_ROWS, used) for used in (1, 2, 3)]
     wide = [TileShape(rows, vectors) for rows in (TILE_ROWS, 4, 2)]
     one, two, three, six_rows, four_rows, two_rows = (
-        _tiles_function(shape, vectors, fetches, delivery_for(shape)) for shape in (*narrow, *wide)
+        _tiles_function(shape, vectors, fetches, writer_for(shape)) for shape in (*narrow, *wide)
     )
 
     def multiply(
-        block: od.Block, height: int, width: int, factors: Factors, ahead: Ahead, target: Any
+        block: od.Block, height: int, width: int, factors: Factors, ahead: Prefetch, target: Any
     ) -> None:
         (fetched, start, length), steps = ahead, max(factors.taps * factors.depth, 1)
         per_step = ceil_div(length, ceil_div(height, TILE_ROWS) * steps) if fetches else 0

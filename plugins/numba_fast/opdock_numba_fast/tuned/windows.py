@@ -7,12 +7,9 @@ from opdock.library.dtypes import Function
 from opdock.library.epilogues import Activation, Epilogue
 from opdock.library.images import nhwc_shape
 
-EXTENT, POSITIONS, TAPS, STRIDE, DILATION, PADDING = range(6)
-"""A kernel gets an `Axis` as tiling data, with its fields at these indices."""
-
 
 class Axis(NamedTuple):
-    """How a window slides along one axis of an image."""
+    """How a window slides along one axis of an image. It is tiling data, with the indices of `pooling`."""
 
     extent: int
     positions: int
