@@ -8,7 +8,7 @@ from opdock.plugin import DeviceInfo, Operand
 ELEMENTS_PER_BLOCK = 8192
 """Less work than this is done sooner than another core joins in."""
 
-MOVES_PER_ELEMENT = 4
+MOVES_PER_ELEMENT = 3
 """So many elements are copied, added or compared in the time that one takes in a function such as `exp`."""
 
 BLOCKS_PER_CORE = 4
@@ -17,8 +17,10 @@ BLOCKS_PER_CORE = 4
 
 def block_count(device: DeviceInfo, elements: int, units: int | None = None) -> int:
     """Return how many blocks should share the work on so many elements, which has at most `units` parts."""
-    most = min(device.cores * BLOCKS_PER_CORE, device.max_block_dim)
-    return max(min(elements // ELEMENTS_PER_BLOCK, most, elements if units is None else units), 1)
+    blocks = min(elements // ELEMENTS_PER_BLOCK, device.cores * BLOCKS_PER_CORE)
+    if blocks > device.cores:
+        blocks -= blocks % device.cores  # a spare block would keep one core busy while the others wait
+    return max(min(blocks, device.max_block_dim, elements if units is None else units), 1)
 
 
 def light_block_count(device: DeviceInfo, elements: int, units: int | None = None) -> int:

@@ -188,6 +188,8 @@ def pass_function(
         block: od.Block, height: int, width: int, factors: Factors, ahead: Prefetch, target: Any
     ) -> None:
         (fetched, start, length), steps = ahead, max(factors.taps * factors.depth, 1)
+        if height <= TILE_ROWS:  # a lone tile reads the panel in order, so the processor prefetches it
+            length = 0
         per_step = ceil_div(length, ceil_div(height, TILE_ROWS) * steps) if fetches else 0
         paced = fetched, start, per_step
         if width <= block.width:
