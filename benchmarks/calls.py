@@ -59,12 +59,12 @@ def array_cases(tensor: Any, add: Any, sub: Any, relu: Any, softmax: Any) -> Cas
 
     cases = {
         "a chain with new outputs": chain(SMALL),
-        "the same, queued": chain(QUEUED),
+        "the same, larger": chain(QUEUED),
         "the same, with an attribute": with_attribute,
         "a chain of Python's operators": with_syntax,
         "a call with out=": with_out(SMALL),
         "a call with out=, in place": with_out(SMALL, is_in_place=True),
-        "a call with out=, queued": with_out(QUEUED),
+        "a call with out=, larger": with_out(QUEUED),
     }
     return {name: run for name, run in cases.items() if run is not with_syntax or hasattr(start, "__mul__")}
 
@@ -98,7 +98,7 @@ def opdock_cases() -> tuple[Cases, Callable[[], object]]:
     cases = array_cases(dev.tensor, ops.add, ops.sub, ops.relu, lambda x: ops.softmax(x, axis=0))
     cases |= {
         "plan.run": planned(SMALL),
-        "plan.run, queued": planned(QUEUED),
+        "plan.run, larger": planned(QUEUED),
         "a node of a replay": graph.run,
     }
     return cases, dev.synchronize

@@ -79,7 +79,8 @@ def serve() -> None:
             prepared = {name: preparations[name]()}
             prepared[name]()
         seconds: list[float] = []
-        while sum(seconds) < SECONDS_A_TURN or len(seconds) < 2:
+        deadline = time.perf_counter() + SECONDS_A_TURN
+        while time.perf_counter() < deadline or len(seconds) < 2:
             start = time.perf_counter()
             prepared[name]()
             seconds.append(time.perf_counter() - start)

@@ -69,7 +69,8 @@ def _prepare(work: Work, contender: str) -> Any:
 def _take_turn() -> float:
     (run,), times = _prepared, list[float]()
     run()
-    while len(times) < 3 or sum(times) < SECONDS_PER_TURN:
+    deadline = time.perf_counter() + SECONDS_PER_TURN
+    while len(times) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
