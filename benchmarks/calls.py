@@ -17,7 +17,7 @@ import numpy as np
 
 COUNT = 1000
 SMALL = np.ones(16, np.float32)
-QUEUED = np.ones(4096, np.float32)
+LARGER = np.ones(4096, np.float32)
 """Too large to run on the caller's thread."""
 Cases = dict[str, Callable[[], object]]
 
@@ -59,12 +59,12 @@ def array_cases(tensor: Any, add: Any, sub: Any, relu: Any, softmax: Any) -> Cas
 
     cases = {
         "a chain with new outputs": chain(SMALL),
-        "the same, larger": chain(QUEUED),
+        "the same, larger": chain(LARGER),
         "the same, with an attribute": with_attribute,
         "a chain of Python's operators": with_syntax,
         "a call with out=": with_out(SMALL),
         "a call with out=, in place": with_out(SMALL, is_in_place=True),
-        "a call with out=, larger": with_out(QUEUED),
+        "a call with out=, larger": with_out(LARGER),
     }
     return {name: run for name, run in cases.items() if run is not with_syntax or hasattr(start, "__mul__")}
 
@@ -98,7 +98,7 @@ def opdock_cases() -> tuple[Cases, Callable[[], object]]:
     cases = array_cases(dev.tensor, ops.add, ops.sub, ops.relu, lambda x: ops.softmax(x, axis=0))
     cases |= {
         "plan.run": planned(SMALL),
-        "plan.run, larger": planned(QUEUED),
+        "plan.run, larger": planned(LARGER),
         "a node of a replay": graph.run,
     }
     return cases, dev.synchronize
