@@ -18,7 +18,7 @@ import numpy as np
 COUNT = 1000
 SMALL = np.ones(16, np.float32)
 LARGER = np.ones(4096, np.float32)
-"""Too large to run on the caller's thread."""
+"""Too large for a tiny call."""
 Cases = dict[str, Callable[[], object]]
 
 

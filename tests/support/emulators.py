@@ -49,6 +49,8 @@ long_mode: mov $0x1F0000, %esp
     mov $'}', %al; out %al, $0xE9
     mov $shutdown, %esi; mov $8, %ecx; mov $0x8900, %dx; rep outsb
     hlt
+.globl memset  # LLVM turns a loop that stores zeros into a call, and there is no C library here
+memset: mov %rdi, %r8; mov %esi, %eax; mov %rdx, %rcx; rep stosb; mov %r8, %rax; ret
 shutdown: .ascii "Shutdown"
 segments: .quad 0, 0x00209A0000000000
 table: .word 15
