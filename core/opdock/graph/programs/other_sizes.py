@@ -23,6 +23,7 @@ from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Request
 
 SIZES = 1, 2, 3, 4, 17, 100, 1000, 100_000
+"""The smallest are all there, since a thin transpose may have a kernel for each."""
 MAX_ELEMENTS = 2**28
 """No larger tensor is tried, since a tiling function may take time for each row."""
 

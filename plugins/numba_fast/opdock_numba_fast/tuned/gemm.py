@@ -196,12 +196,6 @@ def _panel_function(vectors: int, packs: bool) -> Callable[..., Any]:
     return packed if packs else in_place
 
 
-def cut_depth(depth: int) -> tuple[int, int]:
-    """Return how many passes a run of this depth takes, and the depth of each."""
-    passes = max(ceil_div(depth, tiles.MAX_DEPTH), 1)
-    return passes, ceil_div(depth, passes)
-
-
 def _find_rows(starts: od.Out, a_rows: od.In, first: int, height: int) -> None:
     """Note where each row of a chunk starts in A. The spare rows of the last tile repeat the last row."""
     done = 0
@@ -253,7 +247,7 @@ def gemm_kernel(vectors: int, activation: Activation, packs: bool = False) -> od
         starts, sums = block.local(MAX_ROWS, np.int64), block.local(MAX_ROWS * panel_width, np.float32)
         local = block.local(tiles.MAX_DEPTH * panel_width if packs else 0, np.float32)
         # A long run takes several passes. Short runs that lie evenly share one.
-        (passes_per_run, pass_depth), even_taps = cut_depth(run), a_taps[0]
+        (passes_per_run, pass_depth), even_taps = tiles.cut_depth(run), a_taps[0]
         together = max(min(tiles.MAX_DEPTH // max(run, 1), even_taps), 1)
         passes_per_line = ceil_div(even_taps, together) * passes_per_run
         passes, chunks = taps // even_taps * passes_per_line, ceil_div(rows, chunk_rows)

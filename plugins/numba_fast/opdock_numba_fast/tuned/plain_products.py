@@ -9,8 +9,7 @@ from opdock.library.epilogues import Activation, epilogue_function
 from opdock.library.strides import ceil_div, offset_of
 from opdock_numba_fast.tuned.carries import carry_sums, is_carry_due, needs_carries
 from opdock_numba_fast.tuned.folds import dot
-from opdock_numba_fast.tuned.gemm import cut_depth
-from opdock_numba_fast.tuned.tiles import four_factors, four_terms
+from opdock_numba_fast.tuned.tiles import cut_depth, four_factors, four_terms
 
 ROW_STRIP = 4096
 """How many columns of a product with one row are summed side by side."""

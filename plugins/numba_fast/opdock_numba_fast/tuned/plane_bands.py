@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import opdock as od
 from opdock.library.images import nhwc_shape
+from opdock.library.launches import BLOCKS_PER_CORE
 from opdock.library.strides import ceil_div
 from opdock_numba_fast.tuned import carries, tiles
 from opdock_numba_fast.tuned.windows import Axis, axes_of
@@ -38,7 +39,7 @@ def _halo(axis: Axis) -> int:
     return (axis.span - 1) // axis.stride
 
 
-def _evenly(extent: int, most: int) -> int:
+def _equal_part_size(extent: int, most: int) -> int:
     """Return the size of the fewest equal parts of an extent that have at most `most` elements."""
     return ceil_div(extent, ceil_div(extent, most))
 
@@ -48,11 +49,8 @@ def band_of(call: od.OpCall) -> Band | None:
     (down, across), (all_filters, channels, *_) = axes_of(call), call.inputs[1].shape
     groups, width, is_nhwc = call.attrs["groups"], call.device.vector_width, call.attrs["layout"] == "NHWC"
     depth, filters = channels * down.taps * across.taps, all_filters // groups
-    if (
-        not depth
-        or carries.needs_carries(ceil_div(depth, tiles.MAX_DEPTH))
-        or (across.stride > 2 and not is_nhwc)
-    ):
+    passes, _ = tiles.cut_depth(depth)
+    if not depth or carries.needs_carries(passes) or (across.stride > 2 and not is_nhwc):
         return None
     # A transposition needs a whole vector of channels, and one of filters.
     together = min(ceil_div(width, min(channels, filters)), groups) if is_nhwc else 1
@@ -60,14 +58,14 @@ def band_of(call: od.OpCall) -> Band | None:
     columns = min(across.positions, BAND_PIXELS, room // (1 + _halo(down)) - _halo(across))
     if columns < min(across.positions, width):
         return None
-    columns = _evenly(across.positions, columns)
+    columns = _equal_part_size(across.positions, columns)
     pitch = columns + _halo(across)
-    rows = _evenly(down.positions, min(max(BAND_PIXELS // pitch, 1), room // pitch - _halo(down)))
+    rows = _equal_part_size(down.positions, min(max(BAND_PIXELS // pitch, 1), room // pitch - _halo(down)))
     lines = rows + _halo(down)
     # An odd number of vectors spreads the planes over the cache.
     plane = (ceil_div(lines * pitch, width) + 2 | 1) * width
     places = call.outputs[0].shape[0] * ceil_div(down.positions, rows) * ceil_div(across.positions, columns)
-    parts = ceil_div(4 * call.device.cores, places * ceil_div(groups, together))
+    parts = ceil_div(BLOCKS_PER_CORE * call.device.cores, places * ceil_div(groups, together))
     part = ceil_div(together * filters, parts * width) * width
     return Band(rows, columns, pitch, lines, plane, together, part)
 

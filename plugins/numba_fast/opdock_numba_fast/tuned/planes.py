@@ -84,7 +84,7 @@ def _band_function(height: int) -> Function:
 
     def multiply_band(block: od.Block, vectors: int, factors: _Factors, depth: int, target: Any) -> None:
         in_threes = (vectors - 2 * (-vectors % 3)) * block.width
-        pass_depth = ceil_div(depth, ceil_div(depth, tiles.MAX_DEPTH))
+        _, pass_depth = tiles.cut_depth(depth)
         for k in range(0, depth, pass_depth):
             terms = range(k, min(k + pass_depth, depth))
             wide(block, range(in_threes), factors, terms, target)

@@ -9,8 +9,7 @@ from opdock.library.dtypes import Function
 from opdock.library.strides import ceil_div
 from opdock.plugin import Format, Implementation
 from opdock_numba_fast.tuned import tiles
-from opdock_numba_fast.tuned.gemm import cut_depth
-from opdock_numba_fast.tuned.tiles import TILE_ROWS
+from opdock_numba_fast.tuned.tiles import TILE_ROWS, cut_depth
 
 
 def _packed_product(vectors: int) -> Function:

@@ -46,6 +46,12 @@ Sums = tuple[od.InOut, int, int, bool]
 """A buffer of sums, where its row 0 lies, how far apart its rows lie, and whether this pass is the first."""
 
 
+def cut_depth(depth: int) -> tuple[int, int]:
+    """Return how many passes a run of this depth takes, and the depth of each."""
+    passes = max(ceil_div(depth, MAX_DEPTH), 1)
+    return passes, ceil_div(depth, passes)
+
+
 def row_origins(starts: od.In, top: int) -> tuple[int, ...]:
     """Return where each row of a tile starts, as a tuple so that they stay in registers."""
     return starts[top], starts[top + 1], starts[top + 2], starts[top + 3], starts[top + 4], starts[top + 5]

@@ -1,4 +1,4 @@
-"""What the kernels share that slide a convolution's window themselves: its geometry, and NCHW results."""
+"""Describe a convolution's window, and store NCHW results, for the kernels that do without `gemm`."""
 
 from typing import NamedTuple
 
