@@ -62,7 +62,8 @@ def test_the_fastest_choice_serves_later_calls_and_models_but_not_earlier_plans(
     model, plan = opdock.onnx.load(parser.parse_model(text), real, operators={"my.Op": op}), op.plan(x)
 
     def run_all():
-        op(x), model.run({"x": np.ones(7, "f4")}), model.run({"x": np.ones(9, "f4")}), plan.run()
+        op(x).numpy()  # a model has its own stream, so only this wait puts its records after the call's
+        model.run({"x": np.ones(7, "f4")}), model.run({"x": np.ones(9, "f4")}), plan.run()
 
     assert blocks_used(real, run_all) == [1, 1, 1, 1]
     report = od.autotune(op, x)
