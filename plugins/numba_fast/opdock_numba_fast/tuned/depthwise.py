@@ -19,7 +19,7 @@ from opdock.library.strides import ceil_div
 from opdock.plugin import Operand
 from opdock_numba_fast.tuned.depthwise_lines import SHAPES, Source, WindowShape, line_function
 from opdock_numba_fast.tuned.moves import transpose_tile
-from opdock_numba_fast.tuned.windows import Axis, axes_of, finish_plane
+from opdock_numba_fast.tuned.windows import Axis, axes_of, bias_from, finish_plane, finish_vector
 
 LINE_PART = 256
 """The most pixels of a line in one unit of work, so that a 1-D image gives work to every core."""
@@ -36,20 +36,14 @@ def _weights_at(channel: int, panel_width: int, down: od.In, across: od.In) -> i
 
 def _channels_last_kernel(shape: WindowShape, panel_vectors: int, activation: Activation) -> od.Kernel:
     """Return the kernel for NHWC. It goes along a row once for each vector of channels."""
-    activate = activation.apply
+    finish = finish_vector(activation)
 
-    def finish(block: od.Block, sums: lang.Vector, column: int, target: Any) -> None:
-        (shift, residual, y, parameter), first, channel, channels = target
-        at, lanes, value = first + column * channels, min(channels - channel, block.width), sums + shift
-        if residual.size:
-            value += residual.load(at, lanes)
-        value = activate(block, value, parameter, channel, at, lanes)
-        if lanes == block.width:  # masked stores are slow on some processors
-            y.store(at, value)
-        else:
-            y.store(at, value, lanes)
+    def finish_pixel(block: od.Block, sums: lang.Vector, column: int, target: Any) -> None:
+        epilogue, shift, first, channel, channels = target
+        lanes = min(channels - channel, block.width)
+        finish(block, sums + shift, epilogue, channel, first + column * channels, lanes)
 
-    convolve = line_function(shape, panel_vectors, finish)
+    convolve = line_function(shape, panel_vectors, finish_pixel)
 
     def depthwise(
         block: od.Block,
@@ -72,9 +66,10 @@ def _channels_last_kernel(shape: WindowShape, panel_vectors: int, activation: Ac
             for channel in range(0, channels, block.width):
                 w_at = _weights_at(channel, panel_vectors * block.width, down, across)
                 source = Source(x, origin + channel, channels, w, w_at, channels - channel)
-                shift = bias.load(channel, source.lanes) if bias.size else block.splat(-0.0)
-                first, epilogue = line * positions * channels + channel, (shift, residual, y, activation)
-                convolve(block, source, (down, across), row, columns, (epilogue, first, channel, channels))
+                shift = bias_from(block, bias, channel, source.lanes)
+                first = line * positions * channels + channel
+                target = (bias, residual, y, activation), shift, first, channel, channels
+                convolve(block, source, (down, across), row, columns, target)
 
     return activation.kernel("depthwise", depthwise)
 

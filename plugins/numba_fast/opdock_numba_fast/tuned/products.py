@@ -16,7 +16,16 @@ from opdock.library.products import Product, conv_product, matmul_product
 from opdock.library.strides import ceil_div
 from opdock.plugin import ND, DeviceInfo, Format, Implementation, Operand
 from opdock_numba_fast import machine
-from opdock_numba_fast.tuned import depthwise, gemm, plain_products, plane_bands, planes, recurrent, winograd
+from opdock_numba_fast.tuned import (
+    depthwise,
+    gemm,
+    plain_products,
+    plane_bands,
+    planes,
+    recurrent,
+    sliding,
+    winograd,
+)
 from opdock_numba_fast.tuned.copies import COPIER
 from opdock_numba_fast.tuned.matrices import Matrices, as_stored, filters, right_factor
 from opdock_numba_fast.tuned.modes import FAST
@@ -34,7 +43,7 @@ ROWS_PER_CORE = 48
 
 
 class Key(enum.IntEnum):
-    """The kernels of `winograd`, `planes` and `depthwise` have keys of their own."""
+    """The kernels of `winograd`, `planes`, `depthwise` and `sliding` have keys of their own."""
 
     GEMM = 0
     PACK = 1
@@ -64,7 +73,7 @@ def _for_plain_rows(vectors: int, activation: Activation) -> Kernels:
 @cache
 def _for_filters(vectors: int, activation: Activation) -> Kernels:
     direct = planes.kernels(vectors, activation) | depthwise.kernels(vectors, activation)
-    return _for_panels(vectors, activation) | direct
+    return _for_panels(vectors, activation) | direct | sliding.kernels(vectors, activation)
 
 
 @cache
@@ -205,6 +214,9 @@ class Products:
         if band := _band_for_planes(call):
             return [*packing, planes.launch(call, packed, band)]
         copies = images()
+        if shape := sliding.shape_for(call, self._vectors):
+            x, residual = copies.input(x), residual and copies.input(residual)
+            return copies.around([*packing, sliding.launch(call, shape, x, packed, residual, copies.output)])
         x, residual = copies.input(x, call.attrs["pads"]), residual and copies.input(residual)
         product = conv_product(call, x, copies.output, 0)
         return copies.around([*packing, self._multiply(call, x, packed, residual, copies.output, product)])

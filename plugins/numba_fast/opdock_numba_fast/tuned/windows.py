@@ -1,8 +1,9 @@
-"""Describe a convolution's window, and store NCHW results, for the kernels that do without `gemm`."""
+"""Describe a convolution's window, and store its results, for the kernels that do without `gemm`."""
 
 from typing import NamedTuple
 
 import opdock as od
+from opdock import lang
 from opdock.library.dtypes import Function
 from opdock.library.epilogues import Activation, Epilogue
 from opdock.library.images import nhwc_shape
@@ -37,25 +38,45 @@ def axes_of(call: od.OpCall) -> tuple[Axis, Axis]:
     return down, across
 
 
-def finish_plane(activation: Activation) -> Function:
-    """Return a kernel function that turns `length` sums of one filter into neighbouring NCHW results."""
+def finish_vector(activation: Activation) -> Function:
+    """Return a kernel function that adds the residual to biased sums, activates and stores them.
+
+    Its callers load the bias once for many pixels, which the library's `epilogue_function` does not allow.
+    """
     activate = activation.apply
 
     def finish(
-        block: od.Block, sums: od.In, at: int, epilogue: Epilogue, shift: float, y_at: int, count: int
+        block: od.Block, sums: lang.Vector, epilogue: Epilogue, column: int, at: int, count: int
     ) -> None:
-        (_, residual, y, parameter), value = epilogue, sums.load(at, count) + shift
+        _, residual, y, parameter = epilogue
         if residual.size:
-            value += residual.load(y_at, count)
-        y.store(y_at, activate(block, value, parameter, 0, y_at, count), count)
+            sums += residual.load(at, count)
+        results = activate(block, sums, parameter, column, at, count)
+        if count == block.width:  # masked stores are slow on some processors
+            y.store(at, results)
+        else:
+            y.store(at, results, count)
+
+    return finish
+
+
+def bias_from(block: od.Block, bias: od.In, column: int, count: int) -> lang.Vector:
+    """Return, in a kernel, the bias of some filters, or what changes no sum if there is none."""
+    return bias.load(column, count) if bias.size else block.splat(-0.0)
+
+
+def finish_plane(activation: Activation) -> Function:
+    """Return a kernel function that turns `length` sums of one filter into neighbouring NCHW results."""
+    finish = finish_vector(activation)
 
     def finish_pixels(
         block: od.Block, sums: od.In, at: int, length: int, epilogue: Epilogue, filter_number: int, y_at: int
     ) -> None:
         whole, shift = length - length % block.width, epilogue[0][filter_number] if epilogue[0].size else -0.0
         for i in range(0, whole, block.width):
-            finish(block, sums, at + i, epilogue, shift, y_at + i, block.width)
+            finish(block, sums.load(at + i) + shift, epilogue, 0, y_at + i, block.width)
         if whole < length:
-            finish(block, sums, at + whole, epilogue, shift, y_at + whole, length - whole)
+            rest = length - whole
+            finish(block, sums.load(at + whole, rest) + shift, epilogue, 0, y_at + whole, rest)
 
     return finish_pixels

@@ -1,0 +1,159 @@
+"""Dense convolutions that read their image where it lies, with no padded copy."""
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import opdock as od
+import opdock.onnx
+from opdock import ops
+from opdock_numba_fast import machine
+from support import assert_close, graphs
+from support.graphs import normal
+
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+@pytest.fixture(params=["8", pytest.param("16", marks=pytest.mark.slow)], scope="module")
+def checked(request):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"THREADS": "3", "CHECK": "bounds", "VECTOR_WIDTH": request.param}.items():
+            patch.setenv(f"OPDOCK_{name}", value)
+        with od.open("numba_fast", fallback="error") as device:
+            yield device
+
+
+def whole(*shape):
+    """Return small whole numbers, for which every order of summing gives the same bits."""
+    return np.round(2 * normal(*shape))
+
+
+def convolved(device, x, w, bias=None, residual=None, **attrs):
+    """Convolve NCHW arrays as NHWC, and check that the sliding kernel alone does it."""
+    x, residual = (None if each is None else each.transpose(TO_NHWC).copy() for each in (x, residual))
+    x, bias, residual = (None if each is None else device.tensor(each) for each in (x, bias, residual))
+    packed = ops.conv2d.prepack("w", device.tensor(w))
+    with device.profile() as profile:
+        y = ops.conv2d(x, packed, bias, residual, layout="NHWC", **attrs)
+    assert [record.kernel for record in profile.records] == ["conv_sliding"]
+    return y.numpy().transpose(TO_NCHW)
+
+
+def filter_counts(device):
+    """Return counts that the kernel takes. With 16 registers, it takes only one vector of filters."""
+    width = device.info.vector_width
+    has_many_registers = machine.tile_vectors(width) == 4
+    return [width // 2 + 1, width, *([2 * width - 1, 3 * width, 4 * width] if has_many_registers else [])]
+
+
+@pytest.mark.parametrize("taps", [3, *(pytest.param(each, marks=pytest.mark.slow) for each in (5, 7))])
+@settings(max_examples=40)
+@given(
+    data=st.data(),
+    image=st.tuples(st.integers(1, 3), st.integers(24, 70), st.integers(1, 9)),
+    positions=st.sampled_from([16, 32, 112, 113, 127, 250]),
+    lines=st.integers(1, 3),
+    stride=st.integers(1, 2),
+)
+def test_tiles_agree_with_onnx_runtime(checked, taps, data, image, positions, lines, stride):
+    filters = data.draw(st.sampled_from(filter_counts(checked)))
+    top, bottom = (data.draw(st.integers(0, lines - 1)) for _ in range(2))
+    left, right = data.draw(st.integers(1, taps // 2)), data.draw(st.integers(0, taps // 2))
+    batch, channels, height = image
+    x = whole(batch, channels, max(height, lines), positions + taps - 1 - left - right)
+    w, bias = whole(filters, channels, lines, taps), whole(filters)
+    attrs = {"pads": (top, left, bottom, right), "strides": (stride, 1)}
+    wanted = graphs.oracle(graphs.one_node("Conv", x, w, bias, **attrs))({"x": x})["y"]
+    residual = whole(*wanted.shape)
+    tensors = [checked.tensor(each.transpose(TO_NHWC).copy()) for each in (x, residual)]
+    with checked.profile() as profile:
+        got = ops.conv2d(
+            tensors[0], checked.tensor(w), checked.tensor(bias), tensors[1], layout="NHWC", **attrs
+        )
+    np.testing.assert_array_equal(got.numpy().transpose(TO_NCHW), wanted + residual, strict=True)
+    if filters == checked.info.vector_width:
+        assert [x.kernel for x in profile.records if x.kernel] == ["pack_panels", "conv_sliding"]
+
+
+@given(positions=st.integers(16, 130))
+@example(positions=17)
+def test_a_line_of_any_length_is_covered(checked, positions):
+    for filters in filter_counts(checked)[1:3]:
+        x, w = whole(1, 16, 2, positions), whole(filters, 16, 3, 3)
+        wanted = graphs.oracle(graphs.one_node("Conv", x, w, pads=[1] * 4))({"x": x})["y"]
+        image = checked.tensor(x.transpose(TO_NHWC).copy())
+        got = ops.conv2d(image, checked.tensor(w), pads=[1] * 4, layout="NHWC", activation="relu").numpy()
+        np.testing.assert_array_equal(got.transpose(TO_NCHW), np.maximum(wanted, 0))
+
+
+@pytest.mark.parametrize("place", [(0, 0), (0, 31), (2, 15), (4, 16)])
+def test_an_infinite_pixel_reaches_only_the_windows_that_cover_it(checked, place):
+    x, (row, column) = np.ones((1, 16, 5, 32), np.float32), place
+    x[0, 3, row, column] = np.inf
+    y = convolved(checked, x, np.ones((checked.info.vector_width, 16, 3, 3), np.float32), pads=[1] * 4)
+    wanted = np.zeros(y.shape, bool)
+    wanted[..., max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = True
+    np.testing.assert_array_equal(np.isposinf(y), wanted)
+    assert not np.isnan(y).any()
+
+
+@pytest.mark.parametrize("tap", [(0, 0), (0, 1), (1, 2), (2, 1)])
+def test_an_infinite_weight_makes_nan_of_the_padding_that_it_meets(checked, tap):
+    x, w = np.ones((1, 16, 3, 32), np.float32), np.ones((checked.info.vector_width, 16, 3, 3), np.float32)
+    w[2, 5, tap[0], tap[1]] = np.inf
+    padded = np.pad(x[0, 5], 1)
+    y = convolved(checked, x, w, pads=[1] * 4)[0]
+    np.testing.assert_array_equal(np.isnan(y[2]), padded[tap[0] : tap[0] + 3, tap[1] : tap[1] + 32] == 0)
+    assert np.isfinite(np.delete(y, 2, 0)).all()
+
+
+@pytest.mark.parametrize("channels", [320, 321, 385, 1800])
+def test_the_error_does_not_grow_with_the_channels(checked, channels):
+    x = np.full((1, channels, 3, 16), 0.1, np.float32)
+    w = np.full((checked.info.vector_width, channels, 3, 3), 0.3, np.float32)
+    terms = np.outer([2, 3, 2], [2, *[3] * 14, 2]) * channels
+    wanted = np.broadcast_to(terms * float(x.flat[0]) * float(w.flat[0]), (1, len(w), 3, 16))
+    np.testing.assert_allclose(convolved(checked, x, w, pads=[1] * 4), wanted, rtol=3e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_narrow_floats_are_summed_as_float32_and_rounded_once(checked, dtype):
+    x, w = whole(1, 70, 3, 32), whole(checked.info.vector_width, 70, 3, 3)
+    exact = graphs.oracle(graphs.one_node("Conv", x, w, pads=[1] * 4))({"x": x})["y"]
+    narrow = checked.empty(1, dtype).dtype
+    got = convolved(checked, x.astype(narrow), w.astype(narrow), pads=[1] * 4)
+    np.testing.assert_array_equal(got, exact.astype(narrow), strict=True)
+
+
+@pytest.mark.slow
+def test_its_blocks_run_clean_under_the_checker():
+    with od.open("checked_tuned", fallback="error", threads=3) as device:
+        x, w = whole(1, 8, 8, 29), whole(device.info.vector_width, 8, 3, 3)
+        wanted = graphs.oracle(graphs.one_node("Conv", x, w, pads=[1] * 4))({"x": x})["y"]
+        np.testing.assert_array_equal(convolved(device, x, w, pads=[1] * 4), wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_width", [5, 32])
+def test_a_store_of_a_model_with_a_chain_serves_every_width(tmp_path, monkeypatch, first_width):
+    """A kernel that the store lacks would give a `FallbackWarning`, which fails any test."""
+    with od.open("numba_fast", fallback="error") as device:
+        filters = device.info.vector_width
+        nodes = "c = Conv<pads=[1,1,1,1]>(x, k) s = Sigmoid(c) y = Mul(c, s)"
+        proto = graphs.model_from(
+            f"(float[1,16,h,w] x) => (float[] y) {{ {nodes} }}", k=normal(filters, 16, 3, 3)
+        )
+        with opdock.onnx.load(proto, device) as model:
+            model.run({"x": normal(1, 16, 4, first_width)})
+            model.save_kernels(tmp_path / "store")
+    monkeypatch.setenv("OPDOCK_CACHE_DIR", str(tmp_path / "empty"))
+    with od.open("numba_fast", fallback="error") as device:
+        model, kernels = opdock.onnx.load(proto, device, kernels=tmp_path / "store"), set()
+        for width in (6, 16, 17, 30, 48, 64, 201):
+            inputs = {"x": normal(1, 16, 4, width)}
+            with device.profile() as profile:
+                assert_close(model.run(inputs)["y"], graphs.oracle(proto)(inputs)["y"], 2e-6)
+            kernels |= {record.kernel for record in profile.records}
+        assert {"gemm", "conv_sliding"} <= kernels
