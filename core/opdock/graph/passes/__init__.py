@@ -6,6 +6,7 @@ from opdock.graph.ir.nodes import Graph
 from opdock.graph.passes.activations import match_activations
 from opdock.graph.passes.attention import choose_attention_layouts, match_attention
 from opdock.graph.passes.caches import copy_appended_rows, update_caches_in_place
+from opdock.graph.passes.concatenations import convolve_concatenated_parts
 from opdock.graph.passes.duplicates import drop_identities, merge_duplicates
 from opdock.graph.passes.elementwise import fuse_elementwise
 from opdock.graph.passes.epilogues import fuse_epilogues
@@ -44,6 +45,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_epilogues,
     fuse_requantisation,
     spell_out_quantisation,
+    convolve_concatenated_parts,  # after the epilogues, which it hands to the last part
     assign_image_layouts,
     drop_identities,
     simplify_transposes,
