@@ -25,10 +25,10 @@ Window = tuple[int, range, range, int, int]
 _larger = MAX.on_scalars
 
 
-def _taps_within(axis: In, position: int, start: int, stop: int) -> range:
+def taps_within(axis: In, position: int, start: int, stop: int) -> range:
     """Return the coordinates from `start` to `stop` that the window covers at this position."""
     first = position * axis[STRIDE] - axis[PADDING]
-    skipped = max(ceil_div(start - first, axis[DILATION]), 0)
+    skipped = ceil_div(start - first, axis[DILATION]) if first < start else 0
     return range(
         first + skipped * axis[DILATION], min(first + axis[TAPS] * axis[DILATION], stop), axis[DILATION]
     )
@@ -36,7 +36,7 @@ def _taps_within(axis: In, position: int, start: int, stop: int) -> range:
 
 def counted_taps(axis: In, position: int) -> int:
     """Return how many of the window's taps along an axis count towards an average at this position."""
-    taps = _taps_within(axis, position, axis[COUNTED_START], axis[COUNTED_STOP])
+    taps = taps_within(axis, position, axis[COUNTED_START], axis[COUNTED_STOP])
     return max(ceil_div(taps.stop - taps.start, taps.step), 0)
 
 
@@ -44,7 +44,7 @@ def window_of(pixel: int, down: In, across: In) -> tuple[int, int, int, range, r
     """Return an output pixel's image's first line, its row and column, and the input's that it covers."""
     line, column = pixel // across[POSITIONS], pixel % across[POSITIONS]
     image, row = line // down[POSITIONS], line % down[POSITIONS]
-    rows, columns = _taps_within(down, row, 0, down[EXTENT]), _taps_within(across, column, 0, across[EXTENT])
+    rows, columns = taps_within(down, row, 0, down[EXTENT]), taps_within(across, column, 0, across[EXTENT])
     return image * down[EXTENT], row, column, rows, columns
 
 

@@ -9,10 +9,12 @@ from opdock import lang
 from opdock.library.dtypes import VECTOR_DTYPES
 from opdock.library.pooling import (
     EXTENT,
+    POSITIONS,
     STRIDE,
     TAPS,
     Window,
     counted_taps,
+    taps_within,
     tile_pool,
     window_average,
     window_of,
@@ -49,28 +51,38 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
     def combine(a: lang.Vector, b: lang.Vector) -> lang.Vector:
         return lang.maximum(a, b) if is_max else a + b
 
+    def combined(block: od.Block, x: od.In, window: Window, channel: int, ahead: int) -> lang.Vector:
+        """Return the maximum or the sum of a short window, and fetch what lies `ahead` of each pixel."""
+        (top, rows, columns, width, channels), result = window, block.splat(identity)
+        for i in rows:
+            of_row = block.splat(identity)
+            for j in columns:
+                at = ((top + i) * width + j) * channels + channel
+                x.prefetch(at + ahead)
+                of_row = combine(x.load(at, channels - channel), of_row)
+            result = combine(of_row, result)
+        return result
+
     @od.kernel(flat=True)
     def pool(block: od.Block, x: od.In, y: od.Out, down: od.In, across: od.In, channels: int) -> None:
         notes, is_long_sum = block.splat(0.0), not is_max and _is_long(down, across)
-        for pixel in block.range(y.size // channels):
-            top, row, column, rows, columns = window_of(pixel, down, across)
-            divisor = 1 if is_max else counted_taps(down, row) * counted_taps(across, column)
-            for channel in range(0, channels, block.width):
-                result = block.splat(identity)
-                if is_long_sum:
-                    result = _long_sum(block, x, (top, rows, columns, across[EXTENT], channels), channel)
-                else:
-                    for i in rows:
-                        of_row = block.splat(identity)
-                        for j in columns:
-                            at = ((top + i) * across[EXTENT] + j) * channels + channel
-                            x.prefetch(at + down[STRIDE] * across[EXTENT] * channels)
-                            of_row = combine(x.load(at, channels - channel), of_row)
-                        result = combine(of_row, result)
-                y.store(
-                    pixel * channels + channel, result if is_max else result / divisor, channels - channel
-                )
-                notes = note_overflow(notes, result)
+        share, positions, width = block.range(y.size // channels), across[POSITIONS], across[EXTENT]
+        ahead = down[STRIDE] * width * channels
+        # With few channels, finding a window takes as long as pooling it, so a line finds its rows once.
+        for first in range(share.start - share.start % positions, share.stop, positions):
+            top, row, _, rows, _ = window_of(first, down, across)
+            counted_rows = 1 if is_max else counted_taps(down, row)
+            for column in range(max(share.start - first, 0), min(share.stop - first, positions)):
+                window = top, rows, taps_within(across, column, 0, width), width, channels
+                divisor = 1 if is_max else counted_rows * counted_taps(across, column)
+                for channel in range(0, channels, block.width):
+                    if is_long_sum:
+                        result = _long_sum(block, x, window, channel)
+                    else:
+                        result = combined(block, x, window, channel, ahead)
+                    at = (first + column) * channels + channel
+                    y.store(at, result if is_max else result / divisor, channels - channel)
+                    notes = note_overflow(notes, result)
         if not is_max and has_overflowed(notes):
             _average_again(block, x, y, down, across, channels)
 
