@@ -103,6 +103,7 @@ def f32(*shape):
         (ops.conv2d, [f32(1, 3, 4, 4), f32(2, 2, 1, 1)], {}, "3 channels"),
         (ops.conv2d, [f32(1, 1, 2, 2), f32(1, 1, 3, 3)], {}, "add padding"),
         (ops.conv2d, [f32(1, 1, 2, 2), f32(1, 1, 1, 1)], {"strides": (0, 1)}, "greater than or equal to 1"),
+        (ops.conv2d, [f32(1, 1, 2, 2), f32(1, 1, 1, 1)], {"pads": (1, 1)}, "too few items; add 2 more"),
         (ops.max_pool2d, [f32(2, 2)], {"window": (1, 1)}, "rank 4"),
     ],
 )
