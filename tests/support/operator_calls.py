@@ -90,6 +90,7 @@ def calls(width):
         yield from ((op, [shape], WINDOW | {"layout": layout}) for op in (ops.max_pool2d, ops.avg_pool2d))
     yield from thin_transposes(odd)
     yield from convolutions_without_gemm(odd)
+    yield from sliding_convolutions(width)
     yield from recurrences(odd)
     yield ops.dynamic_quantize, [(5, odd)], {}
     yield from quantised_products(odd, wide)
@@ -109,6 +110,13 @@ def convolutions_without_gemm(odd):
         yield ops.conv2d, [shape, (2, 1, *window)], attrs
     for layout, shape in [("NCHW", (1, 4, 2, 2 * odd)), ("NHWC", (1, 2, 2 * odd, 4))]:
         yield ops.conv2d, [shape, (2, 2, 2, 3)], {"groups": 2, "layout": layout}
+
+
+def sliding_convolutions(width):
+    """Yield lines that fill a tile, with enough channels for numba_fast to slide one along them."""
+    for taps, (filters, pixels) in itertools.product((3, 5, 7), [(width - 1, 16), (2 * width - 1, 8)]):
+        attrs = {"layout": "NHWC", "pads": (1, taps // 2, 0, taps // 2)}
+        yield ops.conv2d, [(1, 1, pixels, 14), (filters, 14, 2, taps)], attrs
 
 
 def recurrences(odd):

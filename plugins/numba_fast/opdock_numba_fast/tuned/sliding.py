@@ -36,8 +36,17 @@ LEAST_WASTE = 1.02
 kernel store that is made by trying a few sizes has it."""
 
 
+def _has_many_registers(panel_vectors: int) -> bool:
+    """Return whether the processor has 32 vector registers.
+
+    With 16 the tiles are short, and beat `gemm` only if all filters fit one vector.
+    """
+    return panel_vectors == 4
+
+
 def _shapes(panel_vectors: int) -> list[SlidingShape]:
-    return [SlidingShape(taps, vectors, panel_vectors) for taps in WINDOW_WIDTHS for vectors in (1, 2)]
+    counts = (1, 2) if _has_many_registers(panel_vectors) else (1,)
+    return [SlidingShape(taps, vectors, panel_vectors) for taps in WINDOW_WIDTHS for vectors in counts]
 
 
 def _kernel(shape: SlidingShape, activation: Activation) -> od.Kernel:
@@ -111,8 +120,7 @@ def shape_for(call: od.OpCall, panel_vectors: int) -> SlidingShape | None:
     if not x.size or max(top, bottom) >= down.taps:  # each window must have a line in the image
         return None
     vectors = ceil_div(w.shape[0], width)
-    # With 16 registers the tiles are short, and only beat `gemm` at its worst.
-    if w.size > MOST_WEIGHTS or (vectors > 1 and panel_vectors < 4):
+    if w.size > MOST_WEIGHTS or (vectors > 1 and not _has_many_registers(panel_vectors)):
         return None
     shape = SlidingShape(across.taps, 1 if vectors % 2 else 2, panel_vectors)
     shorter, longer = shape.lengths
