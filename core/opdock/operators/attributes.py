@@ -57,7 +57,8 @@ class AttributeRules:
             given = f"is {attrs[name]!r}" if name in attrs else "is missing"
             rule = "there is no such attribute" if name not in self._parameters else first["msg"]
             if first["type"] == "missing" and name in attrs:
-                missing = sum(x["type"] == "missing" and x["loc"][0] == name for x in error.errors())
+                siblings = [each for each in error.errors() if each["loc"][:-1] == first["loc"][:-1]]
+                missing = sum(each["type"] == "missing" for each in siblings)
                 rule = f"it has too few items; add {missing} more"
             raise ArgumentError(
                 f"attribute {name} of {self._op_type} {given}: {rule}. It takes: "

@@ -29,22 +29,26 @@ def whole(*shape):
     return np.round(2 * normal(*shape))
 
 
-def convolved(device, x, w, bias=None, residual=None, **attrs):
+def convolved(device, x, w, **attrs):
     """Convolve NCHW arrays as NHWC, and check that the sliding kernel alone does it."""
-    x, residual = (None if each is None else each.transpose(TO_NHWC).copy() for each in (x, residual))
-    x, bias, residual = (None if each is None else device.tensor(each) for each in (x, bias, residual))
-    packed = ops.conv2d.prepack("w", device.tensor(w))
+    image, packed = device.tensor(x.transpose(TO_NHWC).copy()), ops.conv2d.prepack("w", device.tensor(w))
     with device.profile() as profile:
-        y = ops.conv2d(x, packed, bias, residual, layout="NHWC", **attrs)
+        y = ops.conv2d(image, packed, layout="NHWC", **attrs)
     assert [record.kernel for record in profile.records] == ["conv_sliding"]
     return y.numpy().transpose(TO_NCHW)
 
 
-def filter_counts(device):
-    """Return counts that the kernel takes. With 16 registers, it takes only one vector of filters."""
+def whole_vectors(device):
+    """Return the filters of a tile of one vector, and of two if the processor has the registers."""
     width = device.info.vector_width
-    has_many_registers = machine.tile_vectors(width) == 4
-    return [width // 2 + 1, width, *([2 * width - 1, 3 * width, 4 * width] if has_many_registers else [])]
+    return [width, 2 * width] if machine.tile_vectors(width) == 4 else [width]
+
+
+def filter_counts(device):
+    """Return counts that end within a vector, a tile or a panel, as far as the kernel takes them."""
+    width = device.info.vector_width
+    more = [2 * width - 1, 3 * width, 6 * width] if len(whole_vectors(device)) > 1 else []
+    return [width // 2 + 1, width, *more]
 
 
 @pytest.mark.parametrize("taps", [3, *(pytest.param(each, marks=pytest.mark.slow) for each in (5, 7))])
@@ -87,6 +91,52 @@ def test_a_line_of_any_length_is_covered(checked, positions):
         np.testing.assert_array_equal(got.transpose(TO_NCHW), np.maximum(wanted, 0))
 
 
+@pytest.mark.parametrize(
+    ("positions", "attrs"),
+    [
+        (64, {"pads": (1, 1, 1, 1), "strides": (1, 2)}),
+        (34, {"pads": (1, 1, 1, 1), "dilations": (1, 2)}),
+        (32, {"pads": (1, 1, 1, 1), "dilations": (2, 1)}),
+        (31, {"pads": (1, 2, 1, 1)}),
+        (31, {"pads": (1, 1, 1, 2)}),
+        (32, {"pads": (4, 1, 1, 1)}),
+        (32, {"pads": (1, 1, 4, 1)}),
+        *((positions, {"pads": (1, 1, 1, 1)}) for positions in (6, 7, 13, 15)),
+    ],
+)
+def test_a_convolution_just_beyond_its_reach_is_right(checked, positions, attrs):
+    x, w = whole(1, 16, 5, positions), whole(checked.info.vector_width, 16, 3, 3)
+    wanted = graphs.oracle(graphs.one_node("Conv", x, w, **attrs))({"x": x})["y"]
+    got = ops.conv2d(checked.tensor(x.transpose(TO_NHWC).copy()), checked.tensor(w), layout="NHWC", **attrs)
+    np.testing.assert_array_equal(got.numpy().transpose(TO_NCHW), wanted, strict=True)
+
+
+def test_an_nchw_image_and_residual_are_converted_for_it(checked):
+    filters, kernels = checked.info.vector_width, set()
+    for channels, height, width in [(64, 2, 16), (256, 3, 16), (200, 2, 32)]:
+        x, w = whole(1, channels, height, width), whole(filters, channels, 3, 3)
+        residual = whole(1, filters, height, width)
+        wanted = graphs.oracle(graphs.one_node("Conv", x, w, pads=[1] * 4))({"x": x})["y"] + residual
+        with checked.profile() as profile:
+            got = ops.conv2d(
+                checked.tensor(x), checked.tensor(w), None, checked.tensor(residual), pads=[1] * 4
+            )
+        np.testing.assert_array_equal(got.numpy(), wanted)
+        kernels |= {record.kernel for record in profile.records}
+    assert "conv_sliding" in kernels
+
+
+@pytest.mark.slow
+def test_a_chain_finds_the_operand_of_each_filter(checked):
+    filters, inputs = filter_counts(checked)[-1], {"x": normal(1, 64, 3, 32)}
+    nodes = "c = Conv<pads=[1,1,1,1]>(x, k) t = Abs(c) y = Mul(t, gain)"
+    weights = {"k": normal(filters, 64, 3, 3), "gain": normal(filters, 1, 1)}
+    proto = graphs.model_from(f"(float[1,64,3,32] x) => (float[] y) {{ {nodes} }}", **weights)
+    with opdock.onnx.load(proto, checked) as model, checked.profile() as profile:
+        assert_close(model.run(inputs)["y"], graphs.oracle(proto)(inputs)["y"], 2e-6)
+    assert ("Conv2DWithChain", "conv_sliding") in {(x.name, x.kernel) for x in profile.records}
+
+
 @pytest.mark.parametrize("place", [(0, 0), (0, 31), (2, 15), (4, 16)])
 def test_an_infinite_pixel_reaches_only_the_windows_that_cover_it(checked, place):
     x, (row, column) = np.ones((1, 16, 5, 32), np.float32), place
@@ -100,21 +150,30 @@ def test_an_infinite_pixel_reaches_only_the_windows_that_cover_it(checked, place
 
 @pytest.mark.parametrize("tap", [(0, 0), (0, 1), (1, 2), (2, 1)])
 def test_an_infinite_weight_makes_nan_of_the_padding_that_it_meets(checked, tap):
-    x, w = np.ones((1, 16, 3, 32), np.float32), np.ones((checked.info.vector_width, 16, 3, 3), np.float32)
-    w[2, 5, tap[0], tap[1]] = np.inf
-    padded = np.pad(x[0, 5], 1)
-    y = convolved(checked, x, w, pads=[1] * 4)[0]
-    np.testing.assert_array_equal(np.isnan(y[2]), padded[tap[0] : tap[0] + 3, tap[1] : tap[1] + 32] == 0)
-    assert np.isfinite(np.delete(y, 2, 0)).all()
+    for filters in whole_vectors(checked):
+        x, w = np.ones((1, 32, 3, 32), np.float32), np.ones((filters, 32, 3, 3), np.float32)
+        w[-1, 5, tap[0], tap[1]] = np.inf
+        met = np.pad(x[0, 5], 1)[tap[0] : tap[0] + 3, tap[1] : tap[1] + 32]
+        y = convolved(checked, x, w, pads=[1] * 4)[0]
+        np.testing.assert_array_equal(np.isnan(y[-1]), met == 0)
+        assert np.isfinite(y[:-1]).all()
 
 
-@pytest.mark.parametrize("channels", [320, 321, 385, 1800])
-def test_the_error_does_not_grow_with_the_channels(checked, channels):
-    x = np.full((1, channels, 3, 16), 0.1, np.float32)
-    w = np.full((checked.info.vector_width, channels, 3, 3), 0.3, np.float32)
-    terms = np.outer([2, 3, 2], [2, *[3] * 14, 2]) * channels
-    wanted = np.broadcast_to(terms * float(x.flat[0]) * float(w.flat[0]), (1, len(w), 3, 16))
-    np.testing.assert_allclose(convolved(checked, x, w, pads=[1] * 4), wanted, rtol=3e-6)
+@pytest.mark.parametrize("channels", [320, 321, 385])
+def test_a_sum_of_about_one_carry_is_exact(checked, channels):
+    for filters in whole_vectors(checked):
+        x, w = whole(1, channels, 3, 16), whole(filters, channels, 3, 3)
+        wanted = graphs.oracle(graphs.one_node("Conv", x, w, pads=[1] * 4))({"x": x})["y"]
+        np.testing.assert_array_equal(convolved(checked, x, w, pads=[1] * 4), wanted)
+
+
+def test_a_long_sum_keeps_most_small_terms_after_a_large_one(checked):
+    """Added to 2**25 one at a time, each of the 45 ones would be rounded away."""
+    for filters in whole_vectors(checked):
+        x, w = np.ones((1, 900, 3, 16), np.float32), np.zeros((filters, 900, 3, 3), np.float32)
+        w[:, 30::60, :, 1], w[:, 0, 0, 1] = 1, 2**25
+        kept = convolved(checked, x, w, pads=[1] * 4)[0, :, 1] - 2**25
+        assert 24 <= kept.min() <= kept.max() <= 48
 
 
 @pytest.mark.slow
@@ -135,24 +194,30 @@ def test_its_blocks_run_clean_under_the_checker():
         np.testing.assert_array_equal(convolved(device, x, w, pads=[1] * 4), wanted)
 
 
+STORED = {
+    "a chain": "c = Conv<pads=[1,1,1,1]>(x, k) s = Sigmoid(c) y = Mul(c, s)",
+    "no padding": "y = Conv(x, large)",
+    "a residual of another size": "r = MaxPool<kernel_shape=[3,3]>(x) c = Conv(x, k) y = Add(c, r)",
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("first_width", [5, 32])
-def test_a_store_of_a_model_with_a_chain_serves_every_width(tmp_path, monkeypatch, first_width):
+@pytest.mark.parametrize("first_width", [8, 66])
+@pytest.mark.parametrize("case", STORED)
+def test_a_store_serves_every_width(case, first_width, tmp_path):
     """A kernel that the store lacks would give a `FallbackWarning`, which fails any test."""
     with od.open("numba_fast", fallback="error") as device:
-        filters = device.info.vector_width
-        nodes = "c = Conv<pads=[1,1,1,1]>(x, k) s = Sigmoid(c) y = Mul(c, s)"
-        proto = graphs.model_from(
-            f"(float[1,16,h,w] x) => (float[] y) {{ {nodes} }}", k=normal(filters, 16, 3, 3)
-        )
+        channels = device.info.vector_width
+        weights = {"k": normal(channels, channels, 3, 3), "large": normal(channels, channels, 5, 5)}
+        text = f"(float[1,{channels},h,w] x) => (float[] y) {{ {STORED[case]} }}"
+        proto = graphs.model_from(text, **weights)
         with opdock.onnx.load(proto, device) as model:
-            model.run({"x": normal(1, 16, 4, first_width)})
+            model.run({"x": normal(1, channels, 9, first_width)})
             model.save_kernels(tmp_path / "store")
-    monkeypatch.setenv("OPDOCK_CACHE_DIR", str(tmp_path / "empty"))
     with od.open("numba_fast", fallback="error") as device:
         model, kernels = opdock.onnx.load(proto, device, kernels=tmp_path / "store"), set()
-        for width in (6, 16, 17, 30, 48, 64, 201):
-            inputs = {"x": normal(1, 16, 4, width)}
+        for width in (7, 16, 17, 34, 36, 48, 64, 201):
+            inputs = {"x": normal(1, channels, 9, width)}
             with device.profile() as profile:
                 assert_close(model.run(inputs)["y"], graphs.oracle(proto)(inputs)["y"], 2e-6)
             kernels |= {record.kernel for record in profile.records}

@@ -81,8 +81,8 @@ def test_an_interrupted_stream_drops_the_copy_behind_its_wait():
         dev.launch(read_slowly, x, seen, 10**9, stream=reading)
         writing.wait(reading.record())
         writing.copy(x, dev.tensor([-1, -1]))
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012 - on a busy machine it may come before the wait
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
             writing.synchronize()
         reading.synchronize()
         assert seen.numpy().tolist() == [7]

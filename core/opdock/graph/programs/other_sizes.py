@@ -22,10 +22,11 @@ from opdock.plugin import ND, ArgumentError, CompileError, DeviceInfo, Error, Te
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Request
 
-SIZES = 1, 2, 3, 4, 17, 100, 1000, 100_000
-"""The smallest are all there, since a thin transpose may have a kernel for each."""
+SIZES = 1, 2, 3, 4, 7, 17, 100, 1000, 100_000
+"""A thin transpose may have a kernel for each of the first four. The usual windows all fit an image of 7."""
 MAX_ELEMENTS = 2**28
 """No larger tensor is tried, since a tiling function may take time for each row."""
+_CONVOLUTIONS = "Conv2D", "Conv2DInt8"
 
 Inputs = tuple[TensorSpec | None, ...]
 Place = tuple[int, int]
@@ -65,10 +66,20 @@ def load_kernels_for_other_sizes(planner: Planner, handle: KernelHandle) -> None
         for inputs in dict.fromkeys([call.inputs, *_resized_inputs(call.inputs)]):
             # Sizes that the operator or its kernel refuses would fail in a run too.
             with suppress(ArgumentError, CompileError):
-                outputs = call.definition.infer(inputs, call.attrs, list)
-                resized = call._replace(inputs=inputs, outputs=outputs)
+                resized = _with_inputs(call, inputs)
                 if _is_worth_tiling(resized) and load_new_kernels(resized) and inputs != call.inputs:
                     pending.append(resized)
+
+
+def _with_inputs(call: Call, inputs: Inputs) -> Call:
+    """Return a call on other inputs. A convolution's residual follows its result, and not its image."""
+    if (
+        call.definition.op_type in _CONVOLUTIONS
+        and inputs[at := call.definition.input_names.index("residual")]
+    ):
+        (result,) = call.definition.infer((*inputs[:at], None, *inputs[at + 1 :]), call.attrs, list)
+        inputs = *inputs[:at], result, *inputs[at + 1 :]
+    return call._replace(inputs=inputs, outputs=call.definition.infer(inputs, call.attrs, list))
 
 
 def _requests_of(call: Call, choice: Choice, info: DeviceInfo) -> list[Request]:

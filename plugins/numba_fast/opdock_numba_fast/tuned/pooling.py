@@ -51,7 +51,7 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
     def combine(a: lang.Vector, b: lang.Vector) -> lang.Vector:
         return lang.maximum(a, b) if is_max else a + b
 
-    def combined(block: od.Block, x: od.In, window: Window, channel: int, ahead: int) -> lang.Vector:
+    def pool_window(block: od.Block, x: od.In, window: Window, channel: int, ahead: int) -> lang.Vector:
         """Return the maximum or the sum of a short window, and fetch what lies `ahead` of each pixel."""
         (top, rows, columns, width, channels), result = window, block.splat(identity)
         for i in rows:
@@ -79,7 +79,7 @@ def _pool_kernel(is_max: bool) -> od.Kernel:
                     if is_long_sum:
                         result = _long_sum(block, x, window, channel)
                     else:
-                        result = combined(block, x, window, channel, ahead)
+                        result = pool_window(block, x, window, channel, ahead)
                     at = (first + column) * channels + channel
                     y.store(at, result if is_max else result / divisor, channels - channel)
                     notes = note_overflow(notes, result)

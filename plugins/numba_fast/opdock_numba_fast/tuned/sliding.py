@@ -17,7 +17,7 @@ from opdock.library.pooling import EXTENT, PADDING, POSITIONS, STRIDE, TAPS
 from opdock.library.strides import ceil_div
 from opdock.plugin import Operand
 from opdock_numba_fast.tuned.gemm import fetch_row
-from opdock_numba_fast.tuned.sliding_tiles import SlidingShape, Windows, cut_window, tile_function
+from opdock_numba_fast.tuned.sliding_tiles import SlidingShape, Windows, pass_size, tile_function
 from opdock_numba_fast.tuned.tiles import MULTIPLIES_PER_ELEMENT
 from opdock_numba_fast.tuned.windows import axes_of, bias_from, finish_vector
 
@@ -25,28 +25,22 @@ FIRST_KEY = 60
 """From this tiling key on, each shape of tile has a kernel."""
 WINDOW_WIDTHS = 3, 5, 7
 BAND_TILES = 16
+"""A unit of work has at most so many tiles, which then share one reading of their weights."""
 MOST_WEIGHTS = 2**18
 """Each band reads all weights, so those must stay in a core's own cache."""
-FINISH, GEMM_FINISH, PADDED_COPY = 24, 8, 48
+FINISH_COST, GEMM_FINISH_COST, COPY_COST = 24, 8, 48
 """About how many multiplications take as long as finishing a sum here or in `gemm`, or copying an element."""
-ONE_VECTOR_GEMM = 1.25
-"""How much longer a multiplication takes in `gemm` if all filters fit one vector."""
-LEAST_WASTE = 1.02
-"""Lines count as this much longer even if tiles fill them. Then every long line gets the same kernel, so a
-kernel store that is made by trying a few sizes has it."""
-
-
-def _has_many_registers(panel_vectors: int) -> bool:
-    """Return whether the processor has 32 vector registers.
-
-    With 16 the tiles are short, and beat `gemm` only if all filters fit one vector.
-    """
-    return panel_vectors == 4
+ONE_VECTOR_GEMM_COST = 1.25
+"""How many times as long a multiplication takes in `gemm` if all filters fit one vector."""
+LEAST_LEAD = 1.02
+"""A smaller lead over `gemm` would hold only at the few widths that tiles fill exactly. A kernel store is
+made by trying some sizes, and would miss those."""
 
 
 def _shapes(panel_vectors: int) -> list[SlidingShape]:
-    counts = (1, 2) if _has_many_registers(panel_vectors) else (1,)
-    return [SlidingShape(taps, vectors, panel_vectors) for taps in WINDOW_WIDTHS for vectors in counts]
+    """Return the shapes that have a kernel. With 16 registers, a tile of two vectors would be too short."""
+    shapes = [SlidingShape(taps, vectors, panel_vectors) for taps in WINDOW_WIDTHS for vectors in (1, 2)]
+    return [shape for shape in shapes if shape.vectors == 1 or shape.registers > 16]
 
 
 def _kernel(shape: SlidingShape, activation: Activation) -> od.Kernel:
@@ -73,7 +67,7 @@ def _kernel(shape: SlidingShape, activation: Activation) -> od.Kernel:
         positions, line_step = across[POSITIONS], across[EXTENT] * channels
         per_line, parts = ceil_div(positions, longer), ceil_div(filters, tile_width)
         all_tiles = y.size // (positions * filters) * per_line
-        cut, epilogue = cut_window(taps, channels), (bias, residual, y, activation)
+        cut, epilogue = pass_size(taps, channels), (bias, residual, y, activation)
         for unit in block.range(ceil_div(all_tiles, band_tiles) * parts):
             band, column = unit // parts, unit % parts * tile_width
             panel, skew = divmod(column, panel_width)
@@ -111,34 +105,42 @@ def kernels(panel_vectors: int, activation: Activation) -> dict[int, od.Kernel]:
 
 def shape_for(call: od.OpCall, panel_vectors: int) -> SlidingShape | None:
     """Return the tile for a call of Conv2D, if one can serve it and should be faster than `gemm`."""
-    (x, w, *_), (down, across), width = call.inputs, axes_of(call), call.device.vector_width
-    top, left, bottom, right = call.attrs["pads"]
-    if (call.attrs["groups"], across.stride, across.dilation, down.dilation) != (1, 1, 1, 1):
-        return None
-    if across.taps not in WINDOW_WIDTHS or max(left, right) > across.taps // 2:
-        return None
-    if not x.size or max(top, bottom) >= down.taps:  # each window must have a line in the image
-        return None
-    vectors = ceil_div(w.shape[0], width)
-    if w.size > MOST_WEIGHTS or (vectors > 1 and not _has_many_registers(panel_vectors)):
-        return None
-    shape = SlidingShape(across.taps, 1 if vectors % 2 else 2, panel_vectors)
-    shorter, longer = shape.lengths
-    if across.positions < longer:
-        return None
+    vectors = ceil_div(call.inputs[1].shape[0], call.device.vector_width)
+    shape = SlidingShape(call.inputs[1].shape[3], 1 if vectors % 2 else 2, panel_vectors)
+    return shape if _can_serve(call, shape) and _beats_gemm(call, shape) else None
+
+
+def _can_serve(call: od.OpCall, shape: SlidingShape) -> bool:
+    (down, across), (top, left, bottom, right) = axes_of(call), call.attrs["pads"]
+    return (
+        (call.attrs["groups"], across.stride, across.dilation, down.dilation) == (1, 1, 1, 1)
+        and shape in _shapes(shape.panel_vectors)
+        and max(left, right) <= across.taps // 2  # only so many pixels at each end of a tile have a mask
+        and max(top, bottom) < down.taps  # each window must have a line in the image
+        and call.inputs[0].size > 0
+        and across.positions >= shape.lengths[1]
+    )
+
+
+def _beats_gemm(call: od.OpCall, shape: SlidingShape) -> bool:
+    w, width, positions = call.inputs[1], call.device.vector_width, axes_of(call)[1].positions
+    vectors, depth = ceil_div(w.shape[0], width), math.prod(w.shape[1:])
+    # Filters that fill at most half a vector are for `planes`. With 16 registers the tiles are short.
+    if 2 * w.shape[0] <= width or w.size > MOST_WEIGHTS or (vectors > 1 and shape.registers <= 16):
+        return False
     # Both costs count the multiplications of one pixel, and other work by how many it would take as long.
-    lanes, depth = vectors * width, math.prod(w.shape[1:])
-    of_gemm = lanes * (depth + GEMM_FINISH) * (ONE_VECTOR_GEMM if vectors == 1 else 1)
+    of_sliding = vectors * width * (depth + FINISH_COST)
+    of_gemm = vectors * width * (depth + GEMM_FINISH_COST) * (ONE_VECTOR_GEMM_COST if vectors == 1 else 1)
     if call.attrs["layout"] == "NHWC" and any(call.attrs["pads"]):
-        of_gemm += PADDED_COPY * w.shape[1]
-    affordable_waste = of_gemm / (lanes * (depth + FINISH))
-    if affordable_waste < LEAST_WASTE:
-        return None
-    # The sizes may be symbols, which stay so only among integers.
-    count = ceil_div(across.positions, longer)
-    long_tiles = min(max(across.positions - count * shorter, 0), count)
+        of_gemm += COPY_COST * w.shape[1]
+    if (lead := of_gemm / of_sliding) < LEAST_LEAD:
+        return False
+    shorter, longer = shape.lengths
+    count = ceil_div(positions, longer)
+    long_tiles = min(max(positions - count * shorter, 0), count)
     computed = count * shorter + long_tiles * (longer - shorter)
-    return shape if 100 * computed <= int(100 * affordable_waste) * across.positions else None
+    # This compares integers, since a float would fix a symbolic size.
+    return 100 * computed <= int(100 * lead) * positions
 
 
 def launch(

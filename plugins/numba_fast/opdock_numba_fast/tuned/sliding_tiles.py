@@ -26,22 +26,27 @@ class SlidingShape(NamedTuple):
     """How many taps the window has across."""
     vectors: int
     panel_vectors: int
-    """How many vectors wide the panels of the weights are. The processor has 8 registers for each."""
+    """How many vectors wide the panels of the weights are."""
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers the processor has, which is what decides the width of a panel."""
+        return 8 * self.panel_vectors
 
     @property
     def lengths(self) -> tuple[int, int]:
         """The pixels of the shorter tile and of the longer one, whose sums take half of the registers."""
-        longer = 4 * self.panel_vectors // self.vectors
+        longer = self.registers // 2 // self.vectors
         return longer - longer // 8, longer
 
 
 class Windows(NamedTuple):
-    """Where the windows of a tile, or some lines and channels of them, have their pixels and weights."""
+    """Where the windows of a tile have their pixels and their weights."""
 
     x: od.In
     x_at: int
     """Where the first channel of the top left input pixel lies, or would lie."""
-    pixel_step: int
+    channels: int
     line_step: int
     inside: range
     """The input pixels that lie in the image, counted from the leftmost."""
@@ -49,17 +54,17 @@ class Windows(NamedTuple):
     w_at: int
 
 
-class Passes(NamedTuple):
+class PassSize(NamedTuple):
     """How many of a window's lines, and how many channels of each, one pass adds up in registers."""
 
     lines: int
     channels: int
 
 
-def cut_window(taps: int, channels: int) -> Passes:
-    """Return, in a kernel, even passes that each have at most `tiles.MAX_DEPTH` terms."""
-    depth = ceil_div(channels, ceil_div(channels, tiles.MAX_DEPTH // taps))
-    return Passes(tiles.MAX_DEPTH // (taps * depth), depth)
+def pass_size(taps: int, channels: int) -> PassSize:
+    """Return, in a kernel, the size of even passes that each have at most `tiles.MAX_DEPTH` terms."""
+    _, depth = tiles.cut_depth(channels, taps)
+    return PassSize(tiles.MAX_DEPTH // (taps * depth), depth)
 
 
 def _pass_function(shape: SlidingShape, pixels: int) -> Function:
@@ -69,13 +74,14 @@ def _pass_function(shape: SlidingShape, pixels: int) -> Function:
     margin, reach = taps // 2, pixels + taps - 1
 
     def add_pixel(block: od.Block, i: int, operands: Any) -> None:
-        tile, weights, x, at, pixel_step, inside = operands
+        tile, weights, x, at, channels, inside = operands
         if margin <= i < reach - margin:
-            element = block.splat(x[at + i * pixel_step])
+            element = block.splat(x[at + i * channels])
         else:
+            # The load must stay in the image, and a factor of 0 would not clear an infinity that it finds.
             nearest = max(min(i, inside.stop - 1), inside.start)
             lanes = block.mask(block.width if nearest == i else 0)
-            element = lang.where(lanes, block.splat(x[at + nearest * pixel_step]), block.splat(0.0))
+            element = lang.where(lanes, block.splat(x[at + nearest * channels]), block.splat(0.0))
         for tap in range(taps):
             if 0 <= i - tap < pixels:
                 for j in range(vectors):
@@ -86,15 +92,15 @@ def _pass_function(shape: SlidingShape, pixels: int) -> Function:
     def sum_pass(
         block: od.Block, windows: Windows, lines: range, channels: range, target: tiles.Sums
     ) -> None:
-        x, x_at, pixel_step, line_step, inside, w, w_at = windows
+        x, x_at, all_channels, line_step, inside, w, w_at = windows
         tile, weights = block.registers(pixels, vectors), block.registers(taps, vectors)
         for line in lines:
             for channel in channels:
                 for tap in range(taps):
-                    row = (line * taps + tap) * pixel_step + channel
+                    row = (line * taps + tap) * all_channels + channel
                     for j in range(vectors):
                         weights[tap, j] = w.load(w_at + (row * panel_vectors + j) * block.width)
-                add_pixels(block, (tile, weights, x, x_at + line * line_step + channel, pixel_step, inside))
+                add_pixels(block, (tile, weights, x, x_at + line * line_step + channel, all_channels, inside))
         add_to_sums(block, tile, 0, target)
 
     return sum_pass
@@ -108,7 +114,7 @@ def _padding_function(shape: SlidingShape) -> Function:
     taps, vectors, panel_vectors = shape
 
     def add_padding(block: od.Block, windows: Windows, lines: range, sums: od.InOut, pixels: int) -> None:
-        terms, rows_per_line = block.registers(taps, vectors), taps * windows.pixel_step
+        terms, rows_per_line = block.registers(taps, vectors), taps * windows.channels
         for row in range(lines.start * rows_per_line, lines.stop * rows_per_line, taps):
             for tap in range(taps):
                 for j in range(vectors):
@@ -129,7 +135,7 @@ def tile_function(shape: SlidingShape) -> Function:
     """Return the kernel function that leaves the complete sums of a tile in local memory, pixel by pixel.
 
     It takes the block, the `Windows`, the tile's count of pixels, the window's count of lines, the range of
-    those that lie in the image, the `Passes`, and two local buffers: one for the sums and one for carries.
+    those that lie in the image, the `PassSize`, and two local buffers: one for the sums and one for carries.
     """
     vectors, (shorter, longer) = shape.vectors, shape.lengths
     sum_shorter, sum_longer = _pass_function(shape, shorter), _pass_function(shape, longer)
@@ -141,11 +147,11 @@ def tile_function(shape: SlidingShape) -> Function:
         pixels: int,
         all_lines: int,
         lines: range,
-        cut: Passes,
+        cut: PassSize,
         sums: od.InOut,
         totals: od.InOut,
     ) -> None:
-        all_channels, step = windows.pixel_step, 0
+        all_channels, step = windows.channels, 0
         passes = ceil_div(len(lines), cut.lines) * ceil_div(all_channels, cut.channels)
         for line in range(lines.start, lines.stop, cut.lines):
             for channel in range(0, all_channels, cut.channels):

@@ -46,9 +46,9 @@ Sums = tuple[od.InOut, int, int, bool]
 """A buffer of sums, where its row 0 lies, how far apart its rows lie, and whether this pass is the first."""
 
 
-def cut_depth(depth: int) -> tuple[int, int]:
+def cut_depth(depth: int, terms_per_step: int = 1) -> tuple[int, int]:
     """Return how many passes a run of this depth takes, and the depth of each."""
-    passes = max(ceil_div(depth, MAX_DEPTH), 1)
+    passes = max(ceil_div(depth, MAX_DEPTH // terms_per_step), 1)
     return passes, ceil_div(depth, passes)
 
 
