@@ -19,7 +19,7 @@ from peers import fma_limit, networks, shapes
 from peers.chart import Bar, draw
 from peers.contest import OURS, Contest, Outcome, Work
 
-PUBLISHED_SEED = 20270104
+PUBLISHED_SEED = 20270105
 """No kernel was tuned on this seed's shapes. After tuning on them, publish those of a new one."""
 
 
