@@ -19,7 +19,14 @@ from opdock.library.strides import ceil_div
 from opdock.plugin import Operand
 from opdock_numba_fast.tuned.depthwise_lines import SHAPES, Source, WindowShape, line_function
 from opdock_numba_fast.tuned.moves import transpose_tile
-from opdock_numba_fast.tuned.windows import Axis, axes_of, bias_from, finish_plane, finish_vector
+from opdock_numba_fast.tuned.windows import (
+    Axis,
+    axes_of,
+    bias_from,
+    finish_plane,
+    finish_vector,
+    first_weight_at,
+)
 
 LINE_PART = 256
 """The most pixels of a line in one unit of work, so that a 1-D image gives work to every core."""
@@ -27,11 +34,6 @@ BAND_BYTES, MOST_BAND_BYTES = 2**14, 2**18
 """A band of NCHW pixels should fit the first-level cache, and must fit local memory."""
 FIRST_KEY = 20
 """From this tiling key on, each shape has a kernel for NHWC and then one for NCHW."""
-
-
-def _weights_at(channel: int, panel_width: int, down: od.In, across: od.In) -> int:
-    """Return where a channel's first weight lies among filters that are packed into panels."""
-    return int(channel // panel_width * panel_width * down[TAPS] * across[TAPS] + channel % panel_width)
 
 
 def _channels_last_kernel(shape: WindowShape, panel_vectors: int, activation: Activation) -> od.Kernel:
@@ -64,7 +66,7 @@ def _channels_last_kernel(shape: WindowShape, panel_vectors: int, activation: Ac
             origin = image * down[EXTENT] * across[EXTENT] * channels
             columns = range(start, min(start + LINE_PART, positions))
             for channel in range(0, channels, block.width):
-                w_at = _weights_at(channel, panel_vectors * block.width, down, across)
+                w_at = first_weight_at(channel, panel_vectors * block.width, down[TAPS] * across[TAPS])
                 source = Source(x, origin + channel, channels, w, w_at, channels - channel)
                 shift = bias_from(block, bias, channel, source.lanes)
                 first = line * positions * channels + channel
@@ -125,7 +127,7 @@ def _channels_first_kernel(shape: WindowShape, panel_vectors: int, activation: A
             for at in range(first, stop if len(lines) and len(part) else first, width):
                 planes = x, plane * x_plane + at, x_plane
                 transpose_tile(block, planes, (staged, (at - first) * width, width), lanes, stop - at, False)
-            w_at = _weights_at(channel, panel_vectors * width, down, across)
+            w_at = first_weight_at(channel, panel_vectors * width, down[TAPS] * across[TAPS])
             source = Source(staged, -first * width, width, w, w_at, lanes)
             for row in rows:
                 target = sums, (row - rows.start) * len(columns) - columns.start

@@ -28,7 +28,7 @@ from opdock_numba_fast.tuned import tiles
 from opdock_numba_fast.tuned.moves import transpose_tile
 from opdock_numba_fast.tuned.plane_bands import COLUMNS, FILTERS, GROUPS, LINES, PITCH, PLANE, ROWS, Band
 from opdock_numba_fast.tuned.plane_staging import Geometry, Unit, stage_channels_first, stage_channels_last
-from opdock_numba_fast.tuned.windows import axes_of, finish_plane
+from opdock_numba_fast.tuned.windows import axes_of, finish_plane, first_weight_at
 
 CHANNELS_FIRST, CHANNELS_LAST = 12, 13
 """These are the tiling keys."""
@@ -209,7 +209,7 @@ def _kernel(panel_vectors: int, activation: Activation, is_channels_last: bool) 
                 at, stop = start, min(start + together, unit.filters.stop)
                 while at < stop:  # a tile ends with its group, and with its panel
                     room = min(stop - at, filters - at % filters, panel_width - at % panel_width)
-                    w_at = at // panel_width * panel_width * depth + at % panel_width
+                    w_at = first_weight_at(at, panel_width, depth)
                     staged_at = (at // filters - first_group) * channels * channel_step
                     factors = _Factors(staged, staged_at, x_places, w, w_at, w_places)
                     target = sums, (at - start) * band[PLANE], band[PLANE]

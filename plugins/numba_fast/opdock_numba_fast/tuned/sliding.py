@@ -19,7 +19,7 @@ from opdock.plugin import Operand
 from opdock_numba_fast.tuned.gemm import fetch_row
 from opdock_numba_fast.tuned.sliding_tiles import SlidingShape, Windows, pass_size, tile_function
 from opdock_numba_fast.tuned.tiles import MULTIPLIES_PER_ELEMENT
-from opdock_numba_fast.tuned.windows import axes_of, bias_from, finish_vector
+from opdock_numba_fast.tuned.windows import axes_of, bias_from, finish_vector, first_weight_at
 
 FIRST_KEY = 60
 """From this tiling key on, each shape of tile has a kernel."""
@@ -70,8 +70,7 @@ def _kernel(shape: SlidingShape, activation: Activation) -> od.Kernel:
         cut, epilogue = pass_size(taps, channels), (bias, residual, y, activation)
         for unit in block.range(ceil_div(all_tiles, band_tiles) * parts):
             band, column = unit // parts, unit % parts * tile_width
-            panel, skew = divmod(column, panel_width)
-            w_at = panel * panel_width * down[TAPS] * taps * channels + skew
+            w_at = first_weight_at(column, panel_width, down[TAPS] * taps * channels)
             for number in range(band * band_tiles, min((band + 1) * band_tiles, all_tiles)):
                 line, place = divmod(number, per_line)
                 image, row = divmod(line, down[POSITIONS])

@@ -38,6 +38,11 @@ def axes_of(call: od.OpCall) -> tuple[Axis, Axis]:
     return down, across
 
 
+def first_weight_at(filter_number: int, panel_width: int, depth: int) -> int:
+    """Return, in a kernel, where a filter's weights begin among panels that each have `depth` rows."""
+    return int(filter_number // panel_width * panel_width * depth + filter_number % panel_width)
+
+
 def finish_vector(activation: Activation) -> Function:
     """Return a kernel function that adds the residual to biased sums, activates and stores them.
 
