@@ -8,22 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import opdock as od
 from opdock import ops
 from support import graphs
+from support.exact_sums import bounds_checked_device, whole
 
 
 @pytest.fixture(params=["16", pytest.param("4", marks=pytest.mark.slow)], scope="module")
 def checked(request):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"THREADS": "3", "CHECK": "bounds", "VECTOR_WIDTH": request.param}.items():
-            patch.setenv(f"OPDOCK_{name}", value)
-        with od.open("numba_fast", fallback="error") as device:
-            yield device
-
-
-def whole(*shape):
-    return np.round(2 * graphs.normal(*shape))
+    with bounds_checked_device(request.param) as device:
+        yield device
 
 
 def pairs(high):

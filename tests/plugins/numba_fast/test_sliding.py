@@ -10,6 +10,7 @@ import opdock.onnx
 from opdock import ops
 from opdock_numba_fast import machine
 from support import assert_close, graphs
+from support.exact_sums import bounds_checked_device, whole
 from support.graphs import normal
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -17,16 +18,8 @@ TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 @pytest.fixture(params=["8", pytest.param("16", marks=pytest.mark.slow)], scope="module")
 def checked(request):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"THREADS": "3", "CHECK": "bounds", "VECTOR_WIDTH": request.param}.items():
-            patch.setenv(f"OPDOCK_{name}", value)
-        with od.open("numba_fast", fallback="error") as device:
-            yield device
-
-
-def whole(*shape):
-    """Return small whole numbers, for which every order of summing gives the same bits."""
-    return np.round(2 * normal(*shape))
+    with bounds_checked_device(request.param) as device:
+        yield device
 
 
 def convolved(device, x, w, **attrs):
