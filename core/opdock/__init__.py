@@ -1,5 +1,6 @@
 """An accelerator operator runtime with pluggable backends."""
 
+import importlib as _importlib
 import typing as _typing
 
 from opdock import ops
@@ -55,6 +56,7 @@ from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.memory.pool import MemoryStats
 from opdock.runtime.streams.events import Event, Notify
 from opdock.runtime.streams.stream import Graph, Stream
+from opdock.runtime.support.collector import without_collections as _without_collections
 from opdock.runtime.tensors.tensor import Tensor
 from opdock.runtime.tracing.profiles import Profile, ProfileRecord
 
@@ -116,6 +118,7 @@ __all__ = [
     "host_kernel",
     "kernel",
     "lang",
+    "load_model",
     "open",
     "operator",
     "ops",
@@ -124,16 +127,22 @@ __all__ = [
 __version__: str
 """The version of the installed distribution."""
 
+_COMPILER_NAMES = {
+    "Model": "opdock.graph.model",
+    "Session": "opdock.graph.session",
+    "load_model": "opdock.opset.loading",
+}
+"""These are imported on first use, so that programs without a model need not import the compiler."""
+
 if _typing.TYPE_CHECKING:
     from opdock.graph.model import Model
     from opdock.graph.session import Session
+    from opdock.opset.loading import load_model
 else:  # a type checker would take this to allow any attribute
 
     def __getattr__(name: str) -> object:
-        if name in ("Model", "Session"):  # programs without a model need not import the compiler
-            from opdock.graph import model
-
-            return getattr(model, name)
+        if module := _COMPILER_NAMES.get(name):
+            return getattr(_without_collections(lambda: _importlib.import_module(module)), name)
         # Reading the distribution's metadata takes milliseconds, so that waits until the version is wanted.
         if name != "__version__":
             raise AttributeError(f"module 'opdock' has no attribute {name!r}")

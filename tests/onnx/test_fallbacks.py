@@ -9,8 +9,8 @@ import pytest
 
 import opdock as od
 import opdock.onnx
-from opdock.onnx.fallback.forms import TrustedForms
-from opdock.onnx.fallback.table import FALLBACKS
+from opdock.opset.fallback.forms import TrustedForms
+from opdock.opset.fallback.table import FALLBACKS
 from support import graphs, nodes
 
 REFUSED = {"ai.onnx.ml.CastMap", "ai.onnx.ml.DictVectorizer", "ai.onnx.preview.training.Gradient"}
@@ -71,7 +71,7 @@ def test_the_reference_runs_a_node_only_in_its_trusted_forms(monkeypatch, dev, l
 
 @pytest.mark.parametrize(
     ("node", "op_type", "means"),
-    [("Atan(x)", "Atan", "onnx.reference"), ("RandomNormalLike(x)", "RandomNormalLike", "NumPy")],
+    [("Det(x)", "Det", "onnx.reference"), ("RandomNormalLike(x)", "RandomNormalLike", "NumPy")],
 )
 def test_a_node_on_the_host_is_counted_shown_and_refusable(node, op_type, means):
     proto = graphs.model_from(f"(float[2,2] x) => (float[] y) {{ y = {node} }}")

@@ -31,8 +31,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 import opdock as od
 import opdock.onnx
-from opdock.onnx.fallback.forms import TrustedForms
-from opdock.onnx.fallback.table import FALLBACKS
+from opdock.opset.fallback.forms import TrustedForms
+from opdock.opset.fallback.table import FALLBACKS
 from support import graphs
 
 OLDEST_OPSET = 7

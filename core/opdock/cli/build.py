@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,11 +14,17 @@ from opdock.plugin import ArgumentError, OpImplMode
 from opdock.plugin.modes import mode_names
 from opdock.runtime import device as devices
 
+if TYPE_CHECKING:
+    from opdock.graph.model import Model
+
 
 def build(
     source: Annotated[Path, typer.Argument(help="Operators, or a model.", metavar="FILE.py|MODEL.onnx")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The package's folder, or the kernel store's file.")
+        Path,
+        typer.Option(
+            "--output", "-o", help="The package's folder, a saved model named *.opdock, or a kernel store."
+        ),
     ],
     backend: Backend = None,
     shapes: Shapes = None,
@@ -31,16 +37,24 @@ def build(
         typer.Option("--source", help="For a model, a Python file to import first.", metavar="FILE.py"),
     ] = None,
 ) -> None:
-    """Compile operators into a package, or a model's kernels into a kernel store."""
-    from opdock.runtime.loading.kernel_stores import target_of  # slow to import, as are those below
+    """Compile operators into a package, or a model into one file or into a kernel store."""
+    # These are slow to import, as are those below.
+    from opdock.graph.file.container import SUFFIX
+    from opdock.runtime.loading.kernel_stores import target_of
 
     source, output = checked_path(source, "the source"), checked_path(output, "--output")
+    is_model = source.suffix.lower() != ".py"
+    saves_model = is_model and output.suffix.lower() == SUFFIX
     with devices.open(backend, fallback="allow", impl_mode=mode, deterministic=deterministic) as device:
-        target = target_of(device._context.binaries)
-        show("backend", f"{device.backend} ({target.cpu}, vectors of {target.vector_width})")
-        if source.suffix.lower() != ".py":
+        if saves_model and not device._context.binaries.toolchain:
+            show("backend", f"{device.backend}, which compiles no kernels, so the file will hold none")
+        else:
+            target = target_of(device._context.binaries)
+            show("backend", f"{device.backend} ({target.cpu}, vectors of {target.vector_width})")
+        if is_model:
             with imported_source(operators):
-                _build_store(device, source, output, inputs, dims, shapes, operators)
+                build_from = _build_model_file if saves_model else _build_store
+                build_from(device, source, output, inputs, dims, shapes, operators)
         elif operators or shapes or dims or inputs or deterministic or device.impl_mode != OpImplMode.DEFAULT:
             raise ArgumentError(
                 f"{source} holds operators, and only a model takes options other than --output; "
@@ -83,6 +97,28 @@ def _never_given(calls: Iterable[Call]) -> list[tuple[str, str]]:
     return sorted({key for key, _ in inputs} - {key for key, spec in inputs if spec})
 
 
+def _build_model_file(
+    device: devices.Device,
+    source: Path,
+    output: Path,
+    inputs: Sequence[str] | None,
+    dims: Sequence[str] | None,
+    shapes: Sequence[str] | None,
+    operators: Path | None,
+) -> None:
+    from opdock.cli.inputs import gathered
+    from opdock.cli.models import loaded_model
+    from opdock.cli.targets import checked_targets, sources_of_run
+
+    model = loaded_model(source, device)
+    checked_targets({"--output": output}, lambda: sources_of_run(model, source, inputs, source=operators))
+    if inputs or dims or shapes:
+        model.run(gathered(model, inputs, dims, shapes, seed=0))
+    model.save(output)
+    _show_gaps(model, has_real_inputs=bool(inputs))
+    show("model", f"{output}, {output.stat().st_size:,} bytes")
+
+
 def _build_store(
     device: devices.Device,
     source: Path,
@@ -92,12 +128,12 @@ def _build_store(
     shapes: Sequence[str] | None,
     operators: Path | None,
 ) -> None:
-    import opdock.onnx
     from opdock.cli.inputs import gathered, shapes_by_name, sizes_by_name
+    from opdock.cli.models import loaded_model
     from opdock.cli.targets import checked_targets, sources_of_run
     from opdock.graph.decoders import implied_inputs
 
-    model = opdock.onnx.load(source, device)
+    model = loaded_model(source, device)
     checked_targets({"--output": output}, lambda: sources_of_run(model, source, inputs, source=operators))
     # The shapes decide which operators run, and so what the store holds. None is guessed.
     shaped, sized = {*map(model._interface.input_name, shapes_by_name(shapes))}, sizes_by_name(dims)
@@ -111,11 +147,16 @@ def _build_store(
             )
     model.run(gathered(model, inputs, dims, shapes, seed=0))
     model.save_kernels(output)
-    if device.fallbacks:
-        show("fallback", f"{', '.join(device.fallbacks)} had no kernel, and will run on the host")
-    if not inputs and model._loaded.is_split:
+    _show_gaps(model, has_real_inputs=bool(inputs))
+    show("store", f"{output}, {output.stat().st_size:,} bytes")
+
+
+def _show_gaps(model: "Model", *, has_real_inputs: bool) -> None:
+    """Say which of a model's work the kernels that were built may not cover."""
+    if fallbacks := model.device.fallbacks:
+        show("fallback", f"{', '.join(fallbacks)} had no kernel, and will run on the host")
+    if not has_real_inputs and model._loaded.is_split:
         show(
             "note",
             "some of its shapes depend on the data, so kernels may be left out; give real --input files",
         )
-    show("store", f"{output}, {output.stat().st_size:,} bytes")

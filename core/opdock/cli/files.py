@@ -11,12 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
+from opdock.graph.file.mistakes import mistaken_for
 from opdock.kernels.binaries.files import write_whole
-from opdock.onnx.reader.files import array_of, mistaken_for
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError
 from opdock.plugin.errors import ModelError
@@ -47,7 +44,9 @@ def read_values(path: Path, containers: tuple[str, ...] = ()) -> dict[str, Any]:
         if what := mistaken_for(start):
             raise ArgumentError(f"{str(path)!r} is no array, but {what.replace('export to ONNX', _RESAVE)}")
         if path.suffix.lower() == ".pb":
-            return _from_protobuf(path, containers)
+            from opdock.cli.onnx_files import read_protobuf  # slow to import
+
+            return read_protobuf(path, containers)
         # Mapping, unlike reading, refuses a header that claims more than the file holds.
         return {"": np.lib.format.open_memmap(path, mode="r")}
     except OSError as error:
@@ -58,7 +57,7 @@ def read_values(path: Path, containers: tuple[str, ...] = ()) -> dict[str, Any]:
         raise ArgumentError(f"{str(path)!r} claims more memory than there is ({error}); {_RESAVE}") from error
     except ArgumentError:
         raise
-    except (*_DAMAGE, DecodeError, ModelError, TypeError) as error:
+    except (*_DAMAGE, ModelError, TypeError) as error:
         if re.search("object|pickle", str(error), re.IGNORECASE):
             raise ArgumentError(
                 f"{str(path)!r} holds Python objects as a pickle, which is never run; "
@@ -77,22 +76,6 @@ def _archived(path: Path) -> dict[str, Array]:
             f"{str(path)!r} is a zip archive of other things than arrays, as PyTorch saves; use numpy.savez"
         )
     return arrays
-
-
-def _from_protobuf(path: Path, containers: tuple[str, ...]) -> dict[str, Any]:
-    """The bytes do not say what they are, but the first field of a container is its name."""
-    kind: Any = {"sequence": onnx.SequenceProto, "optional": onnx.OptionalProto}.get(
-        next(iter(containers), ""), onnx.TensorProto
-    )
-    message = kind.FromString(content := path.read_bytes())
-    message.DiscardUnknownFields()
-    if not content or message.ByteSize() < len(content):
-        raise ValueError(f"it is no {kind.__name__}, which the input takes")
-    if kind is onnx.TensorProto:
-        return {str(message.name): array_of(message, path)}
-    return {
-        "": numpy_helper.to_list(message) if kind is onnx.SequenceProto else numpy_helper.to_optional(message)
-    }
 
 
 def write_outputs(path: Path, values: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """`opdock inspect`."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -22,10 +23,16 @@ def inspect(
         ),
     ],
 ) -> None:
-    """Summarise an ONNX model, a kernel store, or a package or one of its files. No code is loaded."""
+    """Summarise a model, a kernel store, or a package or one of its files. No code is loaded."""
     path = checked_path(file, "the file")
-    # Both are slow to import.
-    if _is_model(path):
+    # All of these are slow to import.
+    from opdock.graph.file.container import is_model_file
+
+    if is_model_file(path):
+        from opdock.cli.saved_summary import saved_summary
+
+        lines: Iterable[tuple[str, str]] = saved_summary(path)
+    elif _is_onnx_model(path):
         from opdock.cli.model_summary import model_summary
 
         lines = model_summary(path)
@@ -37,7 +44,7 @@ def inspect(
         show(label, text)
 
 
-def _is_model(path: Path) -> bool:
+def _is_onnx_model(path: Path) -> bool:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import onnx
 
-from opdock.onnx.reader.files import REDO, external_locations, read
+from opdock.onnx.reader.files import external_locations, read
 from opdock.onnx.reader.types import input_type
+from opdock.opset.element_types import REDO
 from opdock.plugin import Error
 from opdock.plugin.errors import ModelError
 
@@ -34,7 +35,7 @@ def model_summary(path: Path) -> Iterator[tuple[str, str]]:
             yield "data", location
         else:
             yield "note", f"its external data {location!r} is missing"
-    yield "next", "`opdock run` runs it, and `opdock build` makes a kernel store for it"
+    yield "next", "`opdock run` runs it, and `opdock build` saves it with its kernels"
 
 
 def _described(value: onnx.ValueInfoProto) -> str:

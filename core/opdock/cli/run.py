@@ -23,7 +23,9 @@ FLOAT_NOISE = 1e-4
 def run(
     model: Annotated[
         Path | None,
-        typer.Argument(help="An ONNX file. Without one, a small built-in network.", metavar="[MODEL.onnx]"),
+        typer.Argument(
+            help="An ONNX file or a saved model. Without one, a small built-in network.", metavar="[MODEL]"
+        ),
     ] = None,
     backend: Backend = None,
     inputs: Inputs = None,
@@ -48,11 +50,12 @@ def run(
     deterministic: Deterministic = False,
 ) -> None:
     """Run a model, and print its outputs, its time and its agreement with the formulas."""
-    import opdock.onnx  # slow to import, and other commands do without it
-    from opdock.cli import files, sample
+    # These are slow to import, and other commands do without them.
+    from opdock.cli import files
     from opdock.cli.inputs import gathered
+    from opdock.cli.models import loaded_model
     from opdock.cli.targets import checked_targets, sources_of_run
-    from opdock.onnx.compare.agreement import error_between
+    from opdock.graph.agreement import error_between
 
     # Fallbacks are reported below, in place of a Python warning.
     policy: Any = "allow" if fallback else "error"
@@ -61,7 +64,7 @@ def run(
         devices.open(backend, fallback=policy, impl_mode=mode, deterministic=deterministic) as device,
     ):
         show("backend", f"{device.backend} ({device.info.name})")
-        loaded = opdock.onnx.load(model or sample.sample_model(), device, kernels=kernels, progress=True)
+        loaded = loaded_model(model, device, kernels, progress=True)
         show("model", str(model or "built-in residual network, seeded weights"))
         output, trace = checked_targets(
             {"--output": output, "--trace": trace},

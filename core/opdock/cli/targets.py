@@ -4,13 +4,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from opdock.cli.inputs import input_paths
 from opdock.graph.model import Model
 from opdock.kernels.binaries.files import checked_path, package_folders
-from opdock.onnx.reader.files import external_locations, read
 from opdock.operators.packages import layout
 from opdock.plugin import ArgumentError
 
@@ -66,23 +62,19 @@ def sources_of_run(
     for path in input_paths(model, inputs or ()):
         yield "an input", path
         if path.suffix.lower() == ".pb":
-            yield from (("an input's external data", each) for each in _external_files_of_input(path))
+            from opdock.cli.onnx_files import external_files_of_input  # slow to import
+
+            yield from (("an input's external data", each) for each in external_files_of_input(path))
     for folder in package_folders():
         files = folder / layout.MANIFEST, *(folder / layout.CONTENT).rglob("*")
         yield from ((f"a part of the package {folder}", file) for file in files)
     if model_path:
         model_path = checked_path(model_path, "the model")
         yield "the model", model_path
-        for location in external_locations(read(model_path).proto):
-            yield "the model's external data", model_path.parent / location
+        if not model._loaded.contents.source.prebuilt:
+            from opdock.cli.onnx_files import external_files_of_model
 
-
-def _external_files_of_input(path: Path) -> list[Path]:
-    try:
-        tensor = onnx.TensorProto.FromString(path.read_bytes())
-    except (OSError, DecodeError):  # it is a sequence, or else reading it as an input will say what is wrong
-        return []
-    return [path.parent / location for location in external_locations(tensor)]
+            yield from (("the model's external data", each) for each in external_files_of_model(model_path))
 
 
 def _is_same_file(first: str, second: Path) -> bool:

@@ -18,7 +18,8 @@ from opdock.graph.running.values import RunValue, to_host
 from opdock.graph.running.variants import MAX_VARIANTS, VariantCache
 from opdock.graph.signature import seeded
 from opdock.graph.size_ranges import SizeRanges
-from opdock.graph.source import Source
+from opdock.graph.source import Prebuilt, Source
+from opdock.kernels.binaries.values import KernelBinary
 from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError, KernelCode
 from opdock.runtime.device import Device
@@ -26,6 +27,7 @@ from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Loader
 from opdock.runtime.scheduling.tasks import checked_timeout
 from opdock.runtime.support.call_sites import warn_of_fallback
+from opdock.runtime.support.collector import without_collections
 from opdock.runtime.support.weak import WeakValues
 
 MAX_ENTRY_POINTS = 1024
@@ -52,14 +54,25 @@ class LoadedModel:
         self.sessions: WeakValues[int, Any] = WeakValues()
         """The sessions that close with it."""
         self.process_id = os.getpid()
-        loader = Loader(self.handle) if kernels is None else _store_loader(device, self.handle, kernels)
+        prebuilt = source.prebuilt
+        loader = (
+            _store_loader(device, self.handle, kernels) if kernels else _file_loader(self.handle, prebuilt)
+        )
         loader = loader._replace(loaded={}, while_loading=lambda: compile_progress(progress))
-        self._contents: Contents | None = Contents(source, Executor(Planner(device, loader), cache_bytes), {})
+        executor = Executor(
+            Planner(device, loader), cache_bytes, stored=prebuilt.weights if prebuilt else None
+        )
+        self._contents: Contents | None = Contents(source, executor, {})
 
     def check_open(self) -> Contents:
-        """Return its contents, or raise `ArgumentError` if it or its device is closed."""
+        """Return its contents, or raise `ArgumentError` if it or its device is closed.
+
+        If its weights lie in a model file that has been written over, it raises `ModelError`.
+        """
         self.device._context.check_open()
-        return self.contents
+        if prebuilt := (contents := self.contents).source.prebuilt:
+            prebuilt.file.require_unchanged()
+        return contents
 
     @property
     def contents(self) -> Contents:
@@ -88,8 +101,11 @@ class LoadedModel:
         timeout: float | None,
     ) -> list[RunValue]:
         """Return these outputs for checked inputs. Those not in `on_host` stay on the device."""
-        executor = self.check_open().executor
-        return executor.run(self._entry_point(outputs, given), given, on_host, checked_timeout(timeout))
+        source, executor, _ = self.check_open()
+        arguments = self._entry_point(outputs, given), given, on_host, checked_timeout(timeout)
+        if source.prebuilt and not executor.variants.has_traced:  # most of this run is Python's work
+            return without_collections(lambda: executor.run(*arguments))
+        return executor.run(*arguments)
 
     def run_formulas(self, given: Mapping[str, RunValue]) -> list[RunValue]:
         """Return all outputs, by the operators' formulas. Nothing of that is kept."""
@@ -102,6 +118,8 @@ class LoadedModel:
         ranges: SizeRanges,
         outputs: tuple[str, ...],
         as_input: Callable[[str, Any, bool], RunValue] = lambda name, array, is_run: array,
+        *,
+        at_other_sizes: bool = True,
     ) -> set[str]:
         """Trace, tile and load all that the sizes need. Only a model with a graph break is run for that.
 
@@ -109,6 +127,7 @@ class LoadedModel:
             ranges: The sizes.
             outputs: The names of the outputs that runs will ask for.
             as_input: Gives a named array the form that it has in a run. It is told if a run will read it.
+            at_other_sizes: Whether to compile for the sizes that the data may lead to after a graph break.
 
         Returns:
             The names of the caches that grow in place.
@@ -137,10 +156,29 @@ class LoadedModel:
                 drawn = seeded(self.interface.required, {}, shapes, 0)
                 for implied in with_and_without_padding(self.interface, shapes):
                     given = {name: as_input(name, array, True) for name, array in (drawn | implied).items()}
-                    executor.run(entry, {**source.saved_inputs, **given}, ())
-            load_kernels_for_other_sizes(executor.planner, self.handle)
+                    executor.run(entry, {**source.saved_inputs, **given}, (), is_trial=True)
+            if at_other_sizes:
+                load_kernels_for_other_sizes(executor.planner, self.handle)
         programs = [each.program for each in needed if each.program]
         return {program.input_names[x.given] for program in programs for x in program.cache_appends}
+
+    def binaries_for_any_size(self) -> list[KernelBinary]:
+        """Return the binaries that it holds, and compile those that its calls would need at other sizes."""
+        from opdock.graph.programs.other_sizes import load_kernels_for_other_sizes  # slow to import
+
+        binaries = [held.binary for held in self.handle.binaries]
+        has_open_sizes = any(
+            each.containers or each.shape is None or not all(isinstance(size, int) for size in each.shape)
+            for each in self.interface.inputs.values()
+        )
+        if self.device._context.binaries.toolchain and (has_open_sizes or self.is_split):
+            handle = KernelHandle(self.device)
+            try:
+                load_kernels_for_other_sizes(self.contents.executor.planner, handle)
+                binaries += [held.binary for held in handle.binaries]
+            finally:
+                handle.clean()
+        return binaries
 
     def close(self) -> None:
         """Wait for the runs that have begun, and let go of its weights, its memory and its binaries."""
@@ -161,6 +199,14 @@ class LoadedModel:
         if len(entry_points) > MAX_ENTRY_POINTS:
             entry_points.clear()
         return entry_points.get(key) or entry_points.setdefault(key, source.entry_point(*key))
+
+
+def _file_loader(handle: KernelHandle, prebuilt: Prebuilt | None) -> Loader:
+    """Return a loader that takes a model file's kernels if the device runs those, and compiles others."""
+    if not (prebuilt and prebuilt.kernels and prebuilt.kernels.suits(handle._store)):
+        return Loader(handle)
+    handle._store.offer_runtimes(prebuilt.kernels)
+    return Loader(handle, [prebuilt.kernels])
 
 
 def _store_loader(device: Device, handle: KernelHandle, path: Path) -> Loader:

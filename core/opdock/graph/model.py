@@ -18,12 +18,11 @@ from opdock.kernels.binaries.files import FilePath, checked_path
 from opdock.plugin import ArgumentError
 from opdock.runtime.device import Device
 from opdock.runtime.loading.binary_store import Registration
-from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.tensors.specs import checked_shape
 
 
 class Model:
-    """Runs at any input shapes that it allows. `opdock.onnx.load` makes one.
+    """Runs at any input shapes that it allows. `opdock.onnx.load` or `od.load_model` makes one.
 
     Threads may share it, and then run at once, on one copy of its weights.
     """
@@ -184,6 +183,24 @@ class Model:
                 values[name] = np.full_like(values[name] if is_stated else value, value.all())
             return values
 
+    def save(self, path: FilePath) -> None:
+        """Write the model to one file, with its graph, its packed weights and its kernels, for `load_model`.
+
+        The kernels for all sizes are compiled now, so the model need not have run.
+
+        Args:
+            path: The file to write, usually named *.opdock. It is replaced whole or not at all, and models
+                that were loaded from the old one go on running.
+
+        Raises:
+            ArgumentError: If the file cannot be written or is of another kind, or the model is closed.
+            UnsupportedError: If a node prevents it. The message names that node.
+        """
+        from opdock.graph.saving import save_model  # slow to import
+
+        with host_memory_errors("save the model"):
+            save_model(self._loaded, checked_path(path, "path"))
+
     def save_kernels(self, path: FilePath) -> None:
         """Write one kernel store, for `load` in another process.
 
@@ -197,29 +214,16 @@ class Model:
             ArgumentError: If the model has not run or is closed, or the file cannot be written.
             UnsupportedError: If the backend has no binaries.
         """
-        # These are slow to import.
-        from opdock.graph.programs.other_sizes import load_kernels_for_other_sizes
-        from opdock.runtime.loading.kernel_stores import save_store, target_of
+        from opdock.runtime.loading.kernel_stores import save_store, target_of  # slow to import
 
         executor, store = self._loaded.check_open().executor, self.device._context.binaries
         if not executor.variants.has_traced:
             raise ArgumentError(
                 "the model has not run, so its kernels are unknown; run it at each shape first"
             )
-        target, binaries = checked_path(path, "path"), [held.binary for held in self.binaries]
+        target = checked_path(path, "path")
         target_of(store)  # refuses a backend that has no binaries, before any work
-        has_open_sizes = any(
-            each.containers or each.shape is None or not all(isinstance(size, int) for size in each.shape)
-            for each in self._interface.inputs.values()
-        )
-        if has_open_sizes or self._loaded.is_split:
-            handle = KernelHandle(self.device)
-            try:
-                load_kernels_for_other_sizes(executor.planner, handle)
-                binaries += [held.binary for held in handle.binaries]
-            finally:
-                handle.clean()
-        save_store(store, target, binaries)
+        save_store(store, target, self._loaded.binaries_for_any_size())
 
     def close(self) -> None:
         """Let go of its sessions, weights, memory and binaries now. The device stays open. Safe to repeat.

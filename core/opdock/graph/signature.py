@@ -147,7 +147,7 @@ def _dynamic_size(sizes: dict[str, int], name: str, axis: int) -> int:
     return sizes.get(name, default) if name == "?" else sizes.setdefault(name, default)
 
 
-def _drawn(random: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def _drawn(random: "np.random.Generator", shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     if dtype.kind == "O":
         return np.asarray(random.choice(["red", "green", "blue"], shape), object)
     if number_kind(dtype) == "integer":

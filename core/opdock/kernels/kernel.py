@@ -143,10 +143,30 @@ def checked_atomic_clean(
     return dict(fills)
 
 
+def _plain_parameters(function: FunctionType) -> tuple[Parameter, ...] | None:
+    """Return the parameters of a valid signature that has only positional ones, with no default.
+
+    Opening a device makes hundreds of such kernels, for which `inspect` would take most of that time.
+    """
+    code, annotations = function.__code__, function.__annotations__
+    has_more = code.co_kwonlyargcount or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    names = code.co_varnames[: code.co_argcount]
+    is_decorated = bool(vars(function))  # it may then have a signature other than its code's
+    takes_block = bool(names) and annotations.get(names[0]) is Block
+    if has_more or is_decorated or function.__defaults__ or not takes_block:
+        return None
+    try:
+        return tuple([Parameter(name, _KINDS[annotations[name]]) for name in names[1:]])
+    except (KeyError, TypeError):
+        return None
+
+
 def _signature(function: FunctionType) -> tuple[tuple[Parameter, ...], dict[str, float]]:
     """Return the parameters after the block, and the defaults that they have."""
     place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}: kernel {function.__name__}"
     try:
+        if plain := _plain_parameters(function):
+            return plain, {}
         declared = list(inspect.signature(function, eval_str=True).parameters.values())
     except NameError as error:
         raise CompileError(f"{place} has an annotation that cannot be read: {error}") from error

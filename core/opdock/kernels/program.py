@@ -44,7 +44,7 @@ class Program:
     def __init__(
         self, function: FunctionType, parameters: tuple[Parameter, ...], is_flat: bool = False
     ) -> None:
-        self._snapshot = snapshot = Snapshot(function)
+        self._snapshot = snapshot = Snapshot(function, defers_decoding=is_flat)
         self._name = function.__name__
         self._summaries: dict[object, ir.Summary] = {}
         codes = [frozen.code for frozen in snapshot.functions]

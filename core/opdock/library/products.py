@@ -15,7 +15,7 @@ from opdock.library.epilogues import BY_ATTRIBUTE, Activation, ProductImplementa
 from opdock.library.images import FRAME, ChannelsLast, clear_frame
 from opdock.library.launches import block_count, nothing
 from opdock.library.strides import broadcast, contiguous, walk
-from opdock.plugin import ND, ArgumentError, Format, Implementation, OpCall, Operand, Tiling
+from opdock.plugin import ND, ArgumentError, Format, Implementation, OpCall, Operand, Tiling, UnpackStep
 
 
 class Product(NamedTuple):
@@ -46,7 +46,17 @@ def filter_shape(shape: Sequence[int]) -> Sequence[int]:
     return shape
 
 
-FILTERS_LAST = Format("HWCF", lambda shape: math.prod(filter_shape(shape)))
+def from_filters_last(shape: Sequence[int]) -> list[UnpackStep]:
+    """Return the steps that turn elements in the order of `FILTERS_LAST` into weights of this shape."""
+    filters, channels, height, width = filter_shape(shape)
+    return [("reshape", height, width, channels, filters), ("transpose", 3, 2, 0, 1)]
+
+
+FILTERS_LAST = Format(
+    "HWCF",
+    lambda shape: math.prod(filter_shape(shape)),
+    unpacking=lambda spec: [("view", spec.dtype.name), *from_filters_last(spec.shape)],
+)
 """Convolution weights as the rows of B: by height, width and channel, with a column for each filter."""
 
 

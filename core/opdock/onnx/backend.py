@@ -10,8 +10,9 @@ from onnx.backend import base
 
 from opdock.graph.model import Model
 from opdock.onnx.loading import load
-from opdock.onnx.reader.nodes import type_of
+from opdock.onnx.reader.types import type_proto
 from opdock.operators.definition import spec_of
+from opdock.opset.nodes import type_of
 from opdock.plugin import ArgumentError, UnsupportedError
 from opdock.runtime import device as devices
 
@@ -63,7 +64,10 @@ class Backend(base.Backend):
         graph = helper.make_graph(
             [node],
             "node",
-            [helper.make_value_info(name, type_of(spec_of(np.asarray(x)))) for name, x in given.items()],
+            [
+                helper.make_value_info(name, type_proto(type_of(spec_of(np.asarray(x)))))
+                for name, x in given.items()
+            ],
             [helper.make_empty_tensor_value_info(name) for name in node.output if name],
         )
         opset = helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))

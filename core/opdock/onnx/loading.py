@@ -1,28 +1,23 @@
 """Load an ONNX model."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import onnx
 
 from opdock.graph.ir.host_memory import host_memory_errors
 from opdock.graph.model import Model
 from opdock.graph.running.executor import DEFAULT_CACHE_BYTES
-from opdock.graph.running.values import to_host
 from opdock.graph.source import Source
 from opdock.kernels.binaries.files import FilePath
-from opdock.onnx.entry_points import main_entry
+from opdock.onnx.definitions import OnnxDefinitions
 from opdock.onnx.reader.files import ModelSource, read
 from opdock.onnx.reader.graphs import Reader
 from opdock.onnx.reader.head_sizes import head_size_of, with_head_size
-from opdock.onnx.reader.rounding import is_quantised
 from opdock.onnx.reader.types import declared_type, input_type
 from opdock.operators.operator import Operator
+from opdock.opset.sources import source_of_graph
 from opdock.plugin import ArgumentError
 from opdock.runtime import device as devices
-
-SAVED_INPUTS = "opdock.saved_inputs"
-"""A key of the metadata. With it, an input's initializer is fed to each run, and is no constant."""
 
 
 def load(
@@ -78,21 +73,16 @@ def source_of(proto: onnx.ModelProto, reader: Reader) -> Source:
     inputs = {item.name: input_type(item.name, item.type) for item in proto.graph.input}
     outputs = {item.name: declared_type(item.type) for item in proto.graph.output}
     head_size = head_size_of(proto.graph, reader.main)
-    defaults = {name: value for name, value in reader.main.constants.items() if name in inputs}
-    metadata = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
-    return Source(
-        entry_point=partial(main_entry, reader),
-        inputs=with_head_size(inputs, head_size),
-        outputs=with_head_size(outputs, head_size),
-        defaults=defaults,
-        saved_inputs={name: to_host(value) for name, value in defaults.items() if SAVED_INPUTS in metadata},
-        metadata=metadata,
-        is_repeatable=all("seed" in node.attrs for node in reader.main.random_nodes()),
-        is_quantised=is_quantised(reader.main),
-        mistaken_inputs={onnx.TensorProto: "convert it with onnx.numpy_helper.to_array"},
-    )
+    types = with_head_size(inputs, head_size), with_head_size(outputs, head_size)
+    source = source_of_graph(reader.main, OnnxDefinitions(reader), *types, metadata_of(proto))
+    return source._replace(mistaken_inputs={onnx.TensorProto: "convert it with onnx.numpy_helper.to_array"})
 
 
-def _text(field: str | bytes) -> str:
+def metadata_of(proto: onnx.ModelProto) -> dict[str, str]:
+    """Return the texts that a model's author has stored in it, by key."""
+    return {text_of(entry.key): text_of(entry.value) for entry in proto.metadata_props}
+
+
+def text_of(field: str | bytes) -> str:
     """Return a string field, for which protobuf gives bytes if it is not UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="replace")

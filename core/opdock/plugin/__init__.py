@@ -60,6 +60,7 @@ from opdock.plugin.operators import (
     OpRegistry,
     TensorSpec,
     Tiling,
+    UnpackStep,
 )
 from opdock.plugin.primitives import Arrival, AtomicOp, Primitives, Shortcuts
 from opdock.plugin.processor import host_target, native_vector_width
@@ -170,6 +171,7 @@ __all__ = [
     "TransferScheduler",
     "Turn",
     "UnboundLaunch",
+    "UnpackStep",
     "UnsupportedError",
     "WaitingQueue",
     "dtype_of",

@@ -17,22 +17,34 @@ ALIGNMENT = 64
 """Allocations, and the pieces of a workspace, start at multiples of this many bytes."""
 
 
+UnpackStep = tuple[str | int, ...]
+"""An action on an array with its arguments, as in `("transpose", 1, 0)`. `docs/model-format.md` has all."""
+
+
 class Format:
     """A way to store a tensor.
 
     Args:
-        name: What messages call it.
+        name: What messages and model files call it. Give it another name whenever its bytes change.
         stored_size: Gives the room that a shape takes, counted in elements of the tensor's own dtype.
         holds_bfloat16: Whether it keeps float32 elements as bfloat16. A model then uses it only for weights
             that lose nothing by that, and `prepack` never does.
+        unpacking: Gives, for a `TensorSpec`, the steps that turn the stored bytes back into the elements.
+            With it, a model file holds weights in this format. Without it, each load packs them again.
     """
 
     def __init__(
-        self, name: str, stored_size: Callable[[tuple[int, ...]], int], *, holds_bfloat16: bool = False
+        self,
+        name: str,
+        stored_size: Callable[[tuple[int, ...]], int],
+        *,
+        holds_bfloat16: bool = False,
+        unpacking: "Callable[[TensorSpec], Sequence[UnpackStep]] | None" = None,
     ) -> None:
         self.name = name
         self.stored_size = stored_size
         self.holds_bfloat16 = holds_bfloat16
+        self.unpacking = unpacking
 
     def __repr__(self) -> str:
         return self.name

@@ -8,7 +8,7 @@ import pytest
 
 import opdock as od
 import opdock.onnx
-from opdock.onnx.reader.contrib import SIGNATURES
+from opdock.opset.attributes.contrib import SIGNATURES
 from support.graphs import normal
 from support.nodes import Form, model_of, runtime_schemas
 

@@ -17,6 +17,7 @@ from opdock.graph.ir.nodes import Node, Value
 from opdock.graph.ir.own_operators import iota, reinterpret, view
 from opdock.graph.ir.packed_weights import PackedArray, WeightData, unpack
 from opdock.graph.ir.shape_arithmetic import is_small, symbolic_elements
+from opdock.graph.ir.unpacking import PackedInFile
 from opdock.graph.sizes.dims import are_always_equal, derived, is_symbolic, simplest
 from opdock.operators.definition import Array, spec_of
 from opdock.operators.keys import NoExactKeyError, exact_key
@@ -30,6 +31,7 @@ FOLD_AT_ONCE = 1024
 """Constants up to this many elements are computed on sight. Larger ones wait until a device lacks them."""
 MAX_FLOAT_STEPS = 32
 """A cast of floats becomes a symbol only if they take at most this many steps to compute from sizes."""
+_THIS_PROCESS = uuid.uuid4().hex
 
 
 def constant(data: Any, dtype: Any = None, key: str | None = None) -> Value:
@@ -47,7 +49,7 @@ def weights(data: WeightData, name: str) -> Value:
     """Return one of a model's own constants, without a copy. No other in the model may have its name."""
     if isinstance(data, PackedArray):
         return folded(Node(unpack, (weights(data.data, name),), data.attributes, (data.spec,)))[0]
-    if not isinstance(data, MappedArray):
+    if not isinstance(data, MappedArray | PackedInFile):
         return constant(data, key=WEIGHTS_PREFIX + name)
     value = Value(data.spec)
     value.mapped, value.key, value.follows_from_sizes = data, WEIGHTS_PREFIX + name, True
@@ -224,9 +226,10 @@ def _content_key(array: Array) -> str:
 
 
 def _result_key(node: Node, index: int) -> str:
-    """Return the key of what an operator makes of constants."""
+    """Return the key of what an operator makes of constants. A model file finds packed weights by it."""
+    # Two of a user's operators may have one op type. A model keeps them alive, so their ids stay apart.
+    op = (_THIS_PROCESS, id(node.op)) if node.op._definition.user_shape_rule else node.op.op_type
     try:
-        # Two operators may have one op type. A model keeps its operators alive, so their ids stay apart.
-        return _digest(id(node.op), index, exact_key(node.attrs), [x and x.key for x in node.inputs])
+        return _digest(op, index, exact_key(node.attrs), [x and x.key for x in node.inputs])
     except NoExactKeyError:
         return uuid.uuid4().hex

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,8 +19,20 @@ SAMPLES, SAMPLE_BYTES = 1024, 256
 """A file's checksum covers so many evenly spread pieces, of this size."""
 
 
+class Mappable(Protocol):
+    """A file that weights lie in."""
+
+    stays_mapped: bool
+    """Whether a device may keep using its pages, since each run checks that it is unchanged."""
+
+    def map(self, start: int, stop: int) -> Array:
+        """Return some of its bytes, read-only, or raise `ModelError` if it has been written to."""
+
+
 class MappedFile:
     """An open file. It stays the same file if its path is removed, or is given to another."""
+
+    stays_mapped = False
 
     def __init__(self, descriptor: int, path: Path) -> None:
         self._file = FileIO(os.dup(descriptor), closefd=True)
@@ -65,7 +77,7 @@ class MappedFile:
 class MappedArray(NamedTuple):
     """The elements of a tensor, which lie one after another in a file from byte `start` on."""
 
-    file: MappedFile
+    file: Mappable
     start: int
     spec: TensorSpec
 

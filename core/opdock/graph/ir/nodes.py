@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opdock.graph.ir.mapped_files import MappedArray
+from opdock.graph.ir.unpacking import PackedInFile
 from opdock.graph.sizes.dims import SizeScope
 from opdock.operators.definition import Array
 from opdock.operators.operator import Operator
@@ -67,7 +68,7 @@ class Value:
         """Set for a constant. Constants with one key are equal, whatever the sizes of the inputs."""
         self.array: Array | None = None
         """A constant's elements, if they are in memory. One that was folded keeps its node too."""
-        self.mapped: MappedArray | None = None
+        self.mapped: MappedArray | PackedInFile | None = None
         """Where a constant's elements lie in a file, if they have been left there."""
         self.sizes: tuple[int, ...] | None = None
         """The elements of a small tensor of integers, such as a shape, of which some are symbolic."""

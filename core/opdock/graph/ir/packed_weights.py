@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from opdock.graph.ir.mapped_files import MappedArray
 from opdock.graph.ir.own_operators import graph_operator
+from opdock.graph.ir.unpacking import PackedInFile
 from opdock.operators.definition import Array
 from opdock.ops.nbits import bit_fields
 from opdock.plugin import TensorSpec
@@ -13,7 +14,7 @@ from opdock.plugin import TensorSpec
 class PackedArray(NamedTuple):
     """The elements of a tensor in C order, several to a byte, with the first in the lowest bits."""
 
-    data: Array | MappedArray
+    data: Array | MappedArray | PackedInFile
     """The bytes, as a vector of uint8."""
     bits: int
     """How many bits each element has."""
@@ -25,7 +26,7 @@ class PackedArray(NamedTuple):
         return {"bits": self.bits, "shape": self.spec.shape, "dtype": self.spec.dtype}
 
 
-WeightData = Array | MappedArray | PackedArray
+WeightData = Array | MappedArray | PackedInFile | PackedArray
 """The elements of one of a model's constants, in whichever form its reader has left them."""
 
 

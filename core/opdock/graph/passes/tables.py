@@ -20,12 +20,14 @@ def narrow_exact_tables(graph: Graph, target: Target) -> Graph:
         table, indices = value.inputs
         if not table.is_constant or table.dtype != np.float32 or table.spec.nbytes < LARGE_TABLE_BYTES:
             return None
+        if not target.is_exact_in_bfloat16(table):  # this comes first, since the dtype is slow to import
+            return None
         bfloat16 = dtype_of("bfloat16")
         is_served = all(
             target.has_kernel(op, bfloat16, attrs) and not target.is_overridden(op, bfloat16)
             for op, attrs in ((ops.gather, value.attrs), (ops.cast, {"dtype": np.float32}))
         )
-        if not is_served or not target.is_exact_in_bfloat16(table):
+        if not is_served:
             return None
         return cast(altered(value, cast(table, bfloat16), indices), np.float32)
 

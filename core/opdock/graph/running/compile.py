@@ -11,7 +11,7 @@ from opdock.graph.ir.printing import graph_text, verify
 from opdock.graph.passes import FORMULA_PASSES, PASSES, Pass
 from opdock.graph.passes.target import Target
 from opdock.graph.programs.program import Program
-from opdock.graph.programs.weights import Weights
+from opdock.graph.programs.weights import StoredWeights, Weights
 from opdock.graph.running.values import RunValue, to_host
 from opdock.graph.sizes.table import Sizes, SizeTable
 from opdock.library.elementwise.chains import Step
@@ -52,10 +52,10 @@ class DeviceCompiler:
 
     passes = PASSES
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, stored: StoredWeights) -> None:
         self.planner = planner
         self._registry = planner.registry
-        self.weights = Weights(planner)
+        self.weights = Weights(planner, stored)
         self._revisions: dict[Operator, object] = {}
         """The revision of each operator that a pass has asked about, at that time."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from opdock.graph.programs.weights import StoredWeights
 from opdock.graph.running.compile import DeviceCompiler
 from opdock.graph.running.runs import DeviceRun
 from opdock.graph.running.segments import EntryPoint
@@ -32,10 +33,16 @@ class Executor:
     """Runs a model's entry points for any number of threads at once, on one copy of its weights."""
 
     def __init__(
-        self, planner: Planner, cache_bytes: int = DEFAULT_CACHE_BYTES, *, has_fixed_sizes: bool = False
+        self,
+        planner: Planner,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        *,
+        has_fixed_sizes: bool = False,
+        stored: StoredWeights | None = None,
     ) -> None:
         self.planner = planner
-        self._compiler = DeviceCompiler(planner)
+        self._compiler = DeviceCompiler(planner, stored or StoredWeights())
+        self.weights = self._compiler.weights
         self.variants = VariantCache(self._compiler, has_fixed_sizes=has_fixed_sizes)
         self._cache_bytes = cache_bytes
         self._kept_bytes = 0
@@ -54,8 +61,13 @@ class Executor:
         given: Mapping[str, RunValue],
         on_host: Collection[str],
         timeout: float | None = None,
+        *,
+        is_trial: bool = False,
     ) -> list[RunValue]:
-        """Run from an entry point, as `Run.execute` does, on a worker that no other run has."""
+        """Run from an entry point, as `Run.execute` does, on a worker that no other run has.
+
+        A trial leaves alone what the front end keeps from run to run, such as its random generators.
+        """
         self.drop_outdated()
         began = self.variants.now()
         try:
@@ -68,9 +80,9 @@ class Executor:
                 if self._is_closed:
                     raise closed_model()
                 worker.begin(timeout)
-                return DeviceRun(self.variants, self._state, self.planner, worker).execute(
-                    entry, given, on_host
-                )
+                return DeviceRun(
+                    self.variants, {} if is_trial else self._state, self.planner, worker
+                ).execute(entry, given, on_host)
         finally:
             if worker.finish():
                 self._idle.append(worker)
@@ -103,8 +115,7 @@ class Executor:
         for entry, variant in self._by_age()[:1]:
             self.variants.drop(entry, variant)
             return True
-        weights = self._compiler.weights
-        had_weights, weights.kept = bool(weights.kept), {}
+        had_weights, self.weights.kept = bool(self.weights.kept), {}
         return had_weights
 
     def trim(self, began: int) -> None:
@@ -156,8 +167,8 @@ class Executor:
         def tensors(variants: list[Variant]) -> dict[int, int]:
             return {id(x): x.nbytes for each in variants if each.program for x in each.program.tensors}
 
-        weights = self._compiler.weights.kept.copy().values()
-        staying = {*tensors(latest), *(id(tensor) for forms in weights for tensor in forms)}
+        weights = self.weights.kept.copy().values()
+        staying = {*tensors(latest), *(id(form.tensor) for forms in weights for form in forms)}
         others = sum(nbytes for identity, nbytes in tensors(older).items() if identity not in staying)
         return others + sum(variant.nbytes for variant in (*latest, *older))
 

@@ -3,11 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 Monomial = tuple[int, ...]
 """The numbers of the variables that are multiplied, in ascending order. With none, it is 1."""
 Polynomial = tuple[tuple[Monomial, int], ...]
 """Each monomial with its coefficient, which is never 0, in ascending order."""
+
+_remembered = lru_cache(maxsize=1024)
+"""The layers of a model repeat the same arithmetic on the same few sizes."""
 
 
 def of_integer(number: int) -> Polynomial:
@@ -40,21 +44,25 @@ def _collected(terms: Iterable[tuple[Monomial, int]]) -> Polynomial:
     return tuple(sorted(term for term in sums.items() if term[1]))
 
 
+@_remembered
 def add(a: Polynomial, b: Polynomial) -> Polynomial:
     """Return `a + b`."""
     return _collected((*a, *b))
 
 
+@_remembered
 def subtract(a: Polynomial, b: Polynomial) -> Polynomial:
     """Return `a - b`."""
     return _collected((*a, *((monomial, -coefficient) for monomial, coefficient in b)))
 
 
+@_remembered
 def multiply(a: Polynomial, b: Polynomial) -> Polynomial:
     """Return `a * b`."""
     return _collected((tuple(sorted(left + right)), m * n) for left, m in a for right, n in b)
 
 
+@_remembered
 def divide(dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
     """Return a quotient and a rest, such that `dividend == quotient * divisor + rest`.
 

@@ -8,7 +8,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -61,10 +61,14 @@ class FrozenFunction:
     """A function whose globals and closure variables are constants."""
 
     code: CodeType
-    steps: tuple[Step, ...]
     defaults: tuple[object, ...]
     keyword_defaults: dict[str, object]
     names: dict[str, object]
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        """Its code as steps. Reading this raises `CompileError` for what the language lacks."""
+        return _checked_steps(self.code)
 
 
 @dataclass(eq=False)
@@ -76,9 +80,14 @@ class FrozenModule:
 
 
 class Snapshot:
-    """A function and all that it calls, frozen. It raises `CompileError` for what a kernel may not name."""
+    """A function and all that it calls, frozen. It raises `CompileError` for what a kernel may not name.
 
-    def __init__(self, function: FunctionType) -> None:
+    If it `defers_decoding`, a construct that the language lacks is refused only once the steps are needed,
+    which for a kernel that is compiled already is never.
+    """
+
+    def __init__(self, function: FunctionType, *, defers_decoding: bool = False) -> None:
+        self._defers_decoding = defers_decoding
         self._frozen: dict[FunctionType, FrozenFunction] = {}
         self._call_stack: list[FunctionType] = []
         self._depths: dict[FunctionType, int] = {}
@@ -100,11 +109,8 @@ class Snapshot:
         if function in self._frozen:
             return self._frozen[function]
         code = function.__code__
-        steps = decode(code)
-        for action, literal, line, _ in steps:
-            if action is Action.LOAD_CONSTANT:
-                for item in literal if isinstance(literal, tuple) else [literal]:
-                    _checked_constant(code.co_filename, line, "a literal", item)
+        if not self._defers_decoding:
+            _checked_steps(code)
         for attribute in ("__code__", "__defaults__", "__kwdefaults__"):  # reloaders replace these
             self._watch(partial(getattr, function, attribute))
         keyword_defaults = function.__kwdefaults__ or {}
@@ -114,7 +120,6 @@ class Snapshot:
         self._call_stack.append(function)
         frozen = FrozenFunction(
             code,
-            steps,
             tuple(map(default, function.__defaults__ or ())),
             {name: default(value) for name, value in keyword_defaults.items()},
             {},
@@ -171,11 +176,22 @@ class Snapshot:
         return constant
 
     def _add_to_digest(self, *content: object) -> None:
-        self._hash.update(repr(content).encode())
+        self._hash.update(text := repr(content).encode())
+        if b"nan" not in text:
+            return
         # Every NaN has the same repr, but math.copysign reads its sign, and a store keeps its payload.
         nans = [struct.pack("<d", value) for value in _nans_in(content)]
         if any(bits != _USUAL_NAN for bits in nans):
             self._hash.update(b"".join(nans))
+
+
+def _checked_steps(code: CodeType) -> tuple[Step, ...]:
+    steps = decode(code)
+    for action, literal, line, _ in steps:
+        if action is Action.LOAD_CONSTANT:
+            for item in literal if isinstance(literal, tuple) else [literal]:
+                _checked_constant(code.co_filename, line, "a literal", item)
+    return steps
 
 
 def _stored_name(primitive: Any) -> tuple[str, str]:

@@ -9,9 +9,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from opdock.graph.running.values import RunValue, spec_of_value, to_host
-from opdock.onnx.loading import SAVED_INPUTS
 from opdock.onnx.reader.files import embed_external_data
-from opdock.onnx.reader.nodes import Graph, type_of
+from opdock.onnx.reader.types import type_proto
+from opdock.opset.nodes import Graph, type_of
+from opdock.opset.sources import SAVED_INPUTS
 
 FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
 _TAKE_OPTIONALS = "OptionalHasElement", "OptionalGetElement"
@@ -40,7 +41,8 @@ def excerpt(
     by_outputs = {tuple(node.output): node for node in model.graph.node}
     graph.node.extend(by_outputs[node.outputs] for node in span.nodes)
     graph.output.extend(
-        helper.make_value_info(name, type_of(spec_of_value(results[name]))) for name in span.outputs
+        helper.make_value_info(name, type_proto(type_of(spec_of_value(results[name]))))
+        for name in span.outputs
     )
     small = helper.make_model(
         graph,
@@ -65,4 +67,4 @@ def _hold(graph: onnx.GraphProto, name: str, value: Any) -> None:
     else:
         graph.initializer.append(numpy_helper.from_array(to_host(value), name))
         if isinstance(value, np.ndarray):
-            graph.input.append(helper.make_value_info(name, type_of(spec_of_value(value))))
+            graph.input.append(helper.make_value_info(name, type_proto(type_of(spec_of_value(value)))))

@@ -10,6 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from opdock.graph.agreement import (
+    ROUNDED_TOLERANCE,
+    error_between,
+    has_only_flipped_ties,
+    tolerance_for,
+)
 from opdock.graph.decoders import implied_values
 from opdock.graph.interface import Interface
 from opdock.graph.ir.host_memory import host_memory_errors
@@ -19,21 +25,16 @@ from opdock.graph.running.executor import Executor
 from opdock.graph.running.values import RunValue, to_host
 from opdock.graph.signature import seeded
 from opdock.kernels.binaries.files import FilePath, checked_path, write_whole
-from opdock.onnx.compare.agreement import (
-    ROUNDED_TOLERANCE,
-    error_between,
-    has_only_flipped_ties,
-    tolerance_for,
-)
 from opdock.onnx.compare.excerpts import excerpt
-from opdock.onnx.entry_points import GraphEntry
+from opdock.onnx.definitions import OnnxDefinitions
 from opdock.onnx.loading import checked_operators, source_of
 from opdock.onnx.reader.files import ModelSource, read
 from opdock.onnx.reader.graphs import Reader
-from opdock.onnx.reader.nodes import Graph
-from opdock.onnx.reader.rounding import rounding_nodes
 from opdock.operators.operator import Operator
 from opdock.operators.planner import Planner
+from opdock.opset.entry_points import GraphEntry
+from opdock.opset.nodes import Graph
+from opdock.opset.rounding import rounding_nodes
 from opdock.plugin import ArgumentError, Error
 from opdock.runtime.device import Device
 from opdock.runtime.loading.handles import KernelHandle
@@ -115,7 +116,7 @@ class _Found(NamedTuple):
 
 class _Search:
     def __init__(self, reader: Reader, first: Device, second: Device, tolerance: float | None) -> None:
-        self._reader = reader
+        self._definitions = OnnxDefinitions(reader)
         self._graph = reader.main
         loaders = [Loader(KernelHandle(device), loaded={}) for device in (first, second)]
         planners = map(Planner, (first, second), loaders)
@@ -127,7 +128,7 @@ class _Search:
     def run(self, side: int, span: Graph, values: Values) -> Values:
         executor, entry = (
             self._executors[side],
-            GraphEntry(self._reader, replace(span, inputs=[*values], input_types=[])),
+            GraphEntry(self._definitions, replace(span, inputs=[*values], input_types=[])),
         )
         results = executor.run(entry, values, span.outputs)
         executor.start_afresh()  # no span runs twice, and each must draw the same random numbers

@@ -7,38 +7,25 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
+from opdock.graph.file.mistakes import mistaken_for
 from opdock.graph.ir.host_memory import require_room
 from opdock.graph.ir.mapped_files import MappedFile
 from opdock.graph.ir.packed_weights import PackedArray, WeightData, unpacked
 from opdock.onnx.reader import wire
 from opdock.operators.definition import Array
+from opdock.opset.element_types import REDO, bit_width, numpy_dtype
 from opdock.plugin import ArgumentError
 from opdock.plugin.errors import ModelError
-from opdock.runtime.memory.conversion import number_kind, with_canonical_bools
+from opdock.runtime.memory.conversion import with_canonical_bools
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 MappedFiles = dict[Path, MappedFile | None]
 """The files of a model's external data, each opened once. A small one has None."""
-REDO = "export or download the model again"
-_MISTAKEN_FILES = {
-    (b"version https://git-lfs",): "a Git LFS pointer; fetch the file itself with `git lfs pull`",
-    tuple(b"\x80%c" % protocol for protocol in range(2, 6)): "a pickle, which is never run; export to ONNX",
-    (b"PK\x03\x04",): "a zip archive, as PyTorch and Keras save; export the model to ONNX",
-    (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page; download the raw file",
-    (b"\x1f\x8b",): "compressed with gzip; unpack it first",
-}
-
-
-def mistaken_for(start: bytes) -> str | None:
-    """Return what a file that begins so is, and the way out, if people often give such a one by mistake."""
-    start = start.removeprefix(b"\xef\xbb\xbf").lstrip(b"\r\n")
-    return next((what for marks, what in _MISTAKEN_FILES.items() if start.startswith(marks)), None)
 
 
 class Stored(NamedTuple):
@@ -87,21 +74,6 @@ def _from_bytes(data: bytes) -> Stored:
             "and give a path as a str"
         ) from error
     return Stored(proto, None, weights)
-
-
-def numpy_dtype(what: str, code: int) -> np.dtype[Any]:
-    """Return the dtype of one of ONNX's element types, or raise ModelError that names `what` has it."""
-    if code not in onnx.helper.get_all_tensor_dtypes():
-        raise ModelError(f"{what} has the element type {code}, which ONNX does not define; {REDO}")
-    return onnx.helper.tensor_dtype_to_np_dtype(code)
-
-
-def bit_width(dtype: np.dtype[Any]) -> int:
-    """Return how many bits an element has. NumPy holds one of under 8 bits in a whole byte."""
-    if dtype.kind != "V":
-        return 8 * dtype.itemsize
-    limits_of = ml_dtypes.iinfo if number_kind(dtype) == "integer" else ml_dtypes.finfo
-    return int(limits_of(dtype).bits)
 
 
 def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:

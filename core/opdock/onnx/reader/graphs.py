@@ -1,6 +1,7 @@
 """A model's graphs and functions, read and checked once, whatever the input shapes."""
 
 import copy
+import functools
 import graphlib
 import itertools
 from collections import Counter
@@ -13,14 +14,8 @@ import onnx
 from opdock.graph.ir.building import weights
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.packed_weights import WeightData
-from opdock.onnx.reader.contrib import (
-    PROCESSOR_LAYOUTS,
-    SIGNATURES,
-    check_contrib_node,
-    processor_layout_error,
-)
+from opdock.graph.signature import ValueType
 from opdock.onnx.reader.files import (
-    REDO,
     MappedFiles,
     Stored,
     array_of,
@@ -28,8 +23,16 @@ from opdock.onnx.reader.files import (
     embed_external_data,
     external_tensors,
 )
-from opdock.onnx.reader.nodes import Graph, Node, require_limits
+from opdock.onnx.reader.types import declared_type
 from opdock.operators.operator import Operator, users_operator
+from opdock.opset.attributes.contrib import (
+    PROCESSOR_LAYOUTS,
+    SIGNATURES,
+    check_contrib_node,
+    processor_layout_error,
+)
+from opdock.opset.element_types import REDO
+from opdock.opset.nodes import Graph, Node, Schema, require_limits
 from opdock.plugin import ArgumentError, UnsupportedError
 from opdock.plugin.errors import ModelError
 
@@ -69,9 +72,11 @@ class Reader:
             )
         _require_wired(self.main)
 
-    def standard_body(self, node: Node, types: Sequence[onnx.TypeProto]) -> Graph | None:
-        """Return the function by which ONNX defines this node, if it has one."""
-        schema, proto = onnx.defs.get_schema(node.op_type, node.opset, node.domain), node.proto()
+    def standard_body(
+        self, node: Node, proto: onnx.NodeProto, types: Sequence[onnx.TypeProto]
+    ) -> Graph | None:
+        """Return the function by which ONNX defines a node, whose message is `proto`, if it has one."""
+        schema = onnx.defs.get_schema(node.op_type, node.opset, node.domain)
         schema_: Any = schema
         if versions := schema_.function_opset_versions:
             body = schema_.get_function_with_opset_version(_nearest(versions, node.opset))
@@ -120,14 +125,14 @@ class Reader:
         }
         constants |= {tensor.values.name: self._weights(tensor) for tensor in graph.sparse_initializer}
         inputs, outputs = ([item.name for item in items] for items in (graph.input, graph.output))
-        types = [[item.type.SerializeToString() for item in items] for items in (graph.input, graph.output)]
+        types = [[declared_type(item.type) for item in items] for items in (graph.input, graph.output)]
         return self._assembled(inputs, outputs, types, constants, graph.node, opsets, bound)
 
     def _assembled(
         self,
         inputs: Sequence[str],
         outputs: Sequence[str],
-        types: Sequence[list[bytes]],
+        types: Sequence[list[ValueType]],
         constants: dict[str, Value],
         protos: Sequence[onnx.NodeProto],
         opsets: Mapping[str, int],
@@ -220,6 +225,7 @@ class Reader:
         node = Node(
             proto.op_type, domain, name, (*proto.input,), (*proto.output,), attrs, opsets,
             b"" if is_control_flow else proto.SerializeToString(), tuple(graphs), body, operator, is_contrib,
+            _schema_of(proto.op_type, opsets.get(domain, 0), domain) if is_standard else None,
         )  # fmt: skip
         if is_contrib:
             check_contrib_node(node)
@@ -236,13 +242,26 @@ class Reader:
             if isinstance(value, list):
                 return [*map(plain, value)]
             if isinstance(value, onnx.TypeProto):
-                return copy.deepcopy(value)  # the caller may edit the model later
+                return declared_type(value)
             return value.decode(errors="replace") if isinstance(value, bytes) else value
 
         try:
             return plain(onnx.helper.get_attribute_value(attribute))
         except ValueError as error:
             raise ModelError(f"the attribute {attribute.name!r} is malformed; {REDO}") from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _schema_of(op_type: str, opset: int, domain: str) -> Schema:
+    schema: Any = onnx.defs.get_schema(op_type, opset, domain)
+    is_by_types = not schema.has_function and schema.has_context_dependent_function
+    return Schema(
+        version=schema.since_version,
+        float_defaults={each.name: each.f for each in _default_attributes(schema) if each.HasField("f")},
+        input_kinds=[each.type_str for each in schema.inputs],
+        output_kinds=[each.type_str for each in schema.outputs],
+        function="by types" if is_by_types else "fixed" if schema.has_function else "none",
+    )
 
 
 def _default_attributes(

@@ -9,8 +9,8 @@ from dataclasses import replace
 import onnx
 
 from opdock.graph.signature import ValueType
-from opdock.onnx.reader.nodes import Graph
 from opdock.onnx.reader.types import declared_type
+from opdock.opset.nodes import Graph
 
 HEAD_SIZE = "kv_cache_dim"
 """This is the builder's name for that dimension."""

@@ -1,14 +1,12 @@
-"""Read the types that a model declares for its inputs and outputs."""
+"""Convert between ONNX's messages for types and our own `ValueType`."""
 
 from dataclasses import replace
 
 import onnx
 
 from opdock.graph.signature import ValueType
-from opdock.onnx.reader.files import numpy_dtype
+from opdock.opset.element_types import DTYPE_NAMES, numpy_dtype
 from opdock.plugin import UnsupportedError
-
-_ELEMENT_TYPES = frozenset(onnx.helper.get_all_tensor_dtypes())
 
 
 def declared_type(kind: onnx.TypeProto) -> ValueType:
@@ -22,9 +20,19 @@ def declared_type(kind: onnx.TypeProto) -> ValueType:
         size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else str(size.dim_param) or "?"
         for size in tensor.shape.dim
     )
-    is_known = tensor.elem_type in _ELEMENT_TYPES
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if is_known else None
+    dtype = numpy_dtype("it", tensor.elem_type) if tensor.elem_type in DTYPE_NAMES else None
     return ValueType(dtype, sizes if tensor.HasField("shape") else None)
+
+
+def type_proto(kind: ValueType) -> onnx.TypeProto:
+    """Return a type as ONNX's message, which is empty if the dtype is unknown."""
+    if kind.dtype is None:
+        return onnx.TypeProto()
+    sizes = None if kind.shape is None else [None if size == "?" else size for size in kind.shape]
+    message = onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(kind.dtype), sizes)
+    for container in reversed(kind.containers):
+        message = getattr(onnx.helper, f"make_{container}_type_proto")(message)
+    return message
 
 
 def input_type(name: str, kind: onnx.TypeProto) -> ValueType:

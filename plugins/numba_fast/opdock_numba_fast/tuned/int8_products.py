@@ -12,13 +12,13 @@ from opdock.library.access import DIRECT
 from opdock.library.dtypes import BYTES
 from opdock.library.images import ChannelsLast
 from opdock.library.launches import BLOCKS_PER_CORE, block_count
-from opdock.library.products import Product, conv_product, filter_shape, matmul_product
+from opdock.library.products import Product, conv_product, filter_shape, from_filters_last, matmul_product
 from opdock.library.quantised import int8_products as portable
 from opdock.library.quantised.depthwise import is_depthwise
 from opdock.library.quantised.epilogue import Output, output_of
 from opdock.library.quantised.int8_products import SIGN_SHIFT
 from opdock.library.strides import ceil_div
-from opdock.plugin import ND, Format, Implementation, Operand
+from opdock.plugin import ND, Format, Implementation, Operand, UnpackStep
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned import int8_gemm
 from opdock_numba_fast.tuned.copies import COPIER
@@ -45,9 +45,13 @@ class Int8Products:
             portable.PAD: portable.pad_bytes,
         }
         self._packing = {PACK: int8_gemm.pack_kernel(vectors)}
-        self._panels = Format(f"QUAD_PANELS_{self._panel_width}", partial(self._stored_size, False))
-        self._filter_panels = Format(
-            f"FILTER_QUAD_PANELS_{self._panel_width}", partial(self._stored_size, True)
+        self._panels, self._filter_panels = (
+            Format(
+                f"{name}_{self._panel_width}",
+                partial(self._stored_size, are_filters),
+                unpacking=partial(self._unpacking, are_filters),
+            )
+            for name, are_filters in (("QUAD_PANELS", False), ("FILTER_QUAD_PANELS", True))
         )
 
     def implementations(self) -> Iterator[Implementation]:
@@ -79,6 +83,23 @@ class Int8Products:
     def _stored_size(self, are_filters: bool, shape: Sequence[int]) -> int:
         matrices, taps, run = _as_matrices(are_filters, shape)
         return matrices.batches * self._matrix_bytes(matrices.columns, taps, run)
+
+    def _unpacking(self, are_filters: bool, spec: od.TensorSpec) -> list[UnpackStep]:
+        (batches, _, columns, _, _), taps, run = _as_matrices(are_filters, spec.shape)
+        width, quad = self._panel_width, int8_gemm.QUAD
+        panels, quads = ceil_div(columns, width), ceil_div(run, quad)
+        return [
+            ("reshape", batches, panels, int8_gemm.panel_bytes(taps, run, width)),
+            ("slice", 2, quad * width, (1 + taps * quads) * quad * width),  # between the sums and the flags
+            ("reshape", batches, panels, taps, quads, width, quad),
+            ("transpose", 0, 2, 3, 5, 1, 4),
+            ("reshape", batches, taps, quads * quad, panels * width),
+            ("slice", 2, 0, run),
+            ("slice", 3, 0, columns),
+            ("xor", SIGN_SHIFT * (spec.dtype == UINT8)),
+            ("view", spec.dtype.name),
+            *(from_filters_last(spec.shape) if are_filters else [("reshape", *spec.shape)]),
+        ]
 
     def _pack(
         self, call: od.OpCall, b: Operand, packed: Operand, matrices: Matrices, taps: int, run: int

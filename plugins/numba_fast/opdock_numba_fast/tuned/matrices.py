@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opdock.library.products import filter_shape
 from opdock.library.strides import walk
-from opdock.plugin import Operand
+from opdock.plugin import Operand, TensorSpec, UnpackStep
 
 
 class Matrices(NamedTuple):
@@ -38,6 +38,21 @@ def filters(shape: Sequence[int], groups: int = 1) -> Matrices:
     return Matrices(
         groups, depth, count // groups, walk((height * width, channels), (1, height * width)), depth
     )
+
+
+def from_panels(matrices: Matrices, panel_width: int, spec: TensorSpec) -> list[UnpackStep]:
+    """Return the steps that turn the bytes of float panels back into matrices."""
+    batches, depth, columns, _, _ = matrices
+    panels = -(-columns // panel_width)
+    return [
+        ("view", "bfloat16" if spec.format.holds_bfloat16 else spec.dtype.name),
+        ("slice", 0, 0, batches * panels * depth * panel_width),
+        ("reshape", batches, panels, depth, panel_width),
+        ("transpose", 0, 2, 1, 3),
+        ("reshape", batches, depth, panels * panel_width),
+        ("slice", 2, 0, columns),
+        *[("cast", spec.dtype.name)] * spec.format.holds_bfloat16,
+    ]
 
 
 def as_stored(packed: Operand) -> Operand:

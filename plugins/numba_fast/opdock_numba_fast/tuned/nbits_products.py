@@ -14,10 +14,10 @@ from opdock.library.access import DIRECT
 from opdock.library.launches import block_count, nothing
 from opdock.library.quantised import nbits_products as portable
 from opdock.library.strides import ceil_div
-from opdock.plugin import ND, Format, Implementation, Operand
+from opdock.plugin import ND, Format, Implementation, Operand, UnpackStep
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned import gemm, nbits_gemm
-from opdock_numba_fast.tuned.matrices import as_stored
+from opdock_numba_fast.tuned.matrices import as_stored, from_panels, right_factor
 
 TILE_ROWS = 4
 MAX_ROW_LENGTH = 2**16
@@ -43,14 +43,21 @@ class NBitsProducts:
         self._vectors = machine.tile_vectors(width)
         self._panel_width = self._vectors * width
         self._word_panels = {
-            bits: Format(f"WORD_PANELS_{bits}x{self._panel_width}", self._stored_size)
+            bits: Format(
+                f"WORD_PANELS_{bits}x{self._panel_width}",
+                self._stored_size,
+                unpacking=partial(self._unpack_words, bits),
+            )
             for bits in portable.BITS
         }
-        self._scale_panels = Format(f"SCALE_PANELS_{self._panel_width}", self._stored_size)
+        self._scale_panels = Format(
+            f"SCALE_PANELS_{self._panel_width}", self._stored_size, unpacking=self._unpack_scales
+        )
         self._narrow_scale_panels = Format(
             f"BFLOAT16_SCALE_PANELS_{self._panel_width}",
             lambda shape: self._stored_size(shape) // 2,
             holds_bfloat16=True,
+            unpacking=self._unpack_scales,
         )
 
     def implementations(self) -> Iterator[Implementation]:
@@ -85,6 +92,27 @@ class NBitsProducts:
     def _stored_size(self, shape: Sequence[int]) -> int:
         """Return the elements of a tensor whose first axis, of columns, is filled up to whole panels."""
         return ceil_div(math.prod(shape[:1]), self._panel_width) * self._panel_width * math.prod(shape[1:])
+
+    def _unpack_scales(self, spec: od.TensorSpec) -> list[UnpackStep]:
+        by_block = right_factor((math.prod(spec.shape[1:]), math.prod(spec.shape[:1])))
+        return [
+            *from_panels(by_block, self._panel_width, spec),
+            ("transpose", 0, 2, 1),
+            ("reshape", *spec.shape),
+        ]
+
+    def _unpack_words(self, bits: int, spec: od.TensorSpec) -> list[UnpackStep]:
+        width, columns, column_bytes = self._panel_width, spec.shape[0], math.prod(spec.shape[1:])
+        panels = ceil_div(columns, width)
+        return [
+            ("reshape", panels, column_bytes // WORD_BYTES, width, WORD_BYTES),
+            ("split", bits),
+            ("transpose", 0, 2, 1, 4, 3),  # in a word, neighbouring weights lie in neighbouring bytes
+            ("reshape", panels * width, column_bytes, 8 // bits),
+            ("slice", 0, 0, columns),
+            ("join", bits),
+            ("reshape", *spec.shape),
+        ]
 
     def _tile_trans_data(self, call: od.OpCall) -> list[od.Tiling]:
         (x,), (y,) = call.inputs, call.outputs

@@ -12,9 +12,9 @@ from opdock.library.dtypes import VECTOR_DTYPES
 from opdock.library.epilogues import BY_ATTRIBUTE, Activation, ProductImplementation, activation_arguments
 from opdock.library.images import FRAME, ChannelsLast, clear_frame, nhwc_shape
 from opdock.library.launches import BLOCKS_PER_CORE, block_count, nothing
-from opdock.library.products import Product, conv_product, matmul_product
+from opdock.library.products import Product, conv_product, from_filters_last, matmul_product
 from opdock.library.strides import ceil_div
-from opdock.plugin import ND, DeviceInfo, Format, Implementation, Operand
+from opdock.plugin import ND, DeviceInfo, Format, Implementation, Operand, UnpackStep
 from opdock_numba_fast import machine
 from opdock_numba_fast.tuned import (
     depthwise,
@@ -27,7 +27,7 @@ from opdock_numba_fast.tuned import (
     winograd,
 )
 from opdock_numba_fast.tuned.copies import COPIER
-from opdock_numba_fast.tuned.matrices import Matrices, as_stored, filters, right_factor
+from opdock_numba_fast.tuned.matrices import Matrices, as_stored, filters, from_panels, right_factor
 from opdock_numba_fast.tuned.modes import FAST
 from opdock_numba_fast.tuned.tiles import MULTIPLIES_PER_ELEMENT, TILE_ROWS
 
@@ -91,17 +91,21 @@ class Products:
         self._panel_width = self._vectors * width
         self._packing: Kernels = {Key.PACK: gemm.pack_kernel(self._vectors)}
         self._panels = Format(
-            f"PANELS_{self._panel_width}", lambda shape: self._packed_size(right_factor(shape))
+            f"PANELS_{self._panel_width}",
+            lambda shape: self._packed_size(right_factor(shape)),
+            unpacking=self._unpack_factor,
         )
         self._narrow_panels = Format(
             f"BFLOAT16_PANELS_{self._panel_width}",
             lambda shape: self._packed_size(right_factor(shape)) // 2,
             holds_bfloat16=True,
+            unpacking=self._unpack_factor,
         )
         # A group that begins in the middle of a panel reads whole vectors, and so past the last row's end.
         self._filter_panels = Format(
             f"FILTER_PANELS_{self._panel_width}",
             lambda shape: self._packed_size(filters(shape)) + self._panel_width * bool(math.prod(shape)),
+            unpacking=self._unpack_filters,
         )
 
     def implementations(self) -> Iterator[Implementation]:
@@ -144,6 +148,12 @@ class Products:
 
     def _packed_size(self, matrices: Matrices) -> int:
         return matrices.batches * self._matrix_size(matrices)
+
+    def _unpack_factor(self, spec: od.TensorSpec) -> list[UnpackStep]:
+        return [*from_panels(right_factor(spec.shape), self._panel_width, spec), ("reshape", *spec.shape)]
+
+    def _unpack_filters(self, spec: od.TensorSpec) -> list[UnpackStep]:
+        return [*from_panels(filters(spec.shape), self._panel_width, spec), *from_filters_last(spec.shape)]
 
     def _pack(self, call: od.OpCall, b: Operand, packed: Operand, format: Format) -> od.Tiling:
         matrices = filters(b.shape) if format is self._filter_panels else right_factor(b.shape)

@@ -1,0 +1,65 @@
+"""Answer what only the `onnx` package knows of a node: its function, its types and its reference."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from opdock.graph.signature import ValueType
+from opdock.onnx.reader.graphs import Reader
+from opdock.onnx.reader.types import declared_type, type_proto
+from opdock.operators.definition import Array
+from opdock.opset.fallback.node_cache import cached_per_node
+from opdock.opset.nodes import UNKNOWN, Definitions, Graph, Node
+
+
+class OnnxDefinitions(Definitions):
+    """The definitions for the nodes of one model that was read from ONNX's own format."""
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__()
+        self._reader = reader
+
+    def function_body(self, node: Node, types: Sequence[ValueType]) -> Graph | None:
+        return self._reader.standard_body(node, _message_of(node), [*map(type_proto, types)])
+
+    def inferred_types(
+        self, node: Node, types: Mapping[str, ValueType], data: Mapping[str, Array]
+    ) -> list[ValueType]:
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                onnx.defs.get_schema(node.op_type, node.opset, node.domain),
+                _message_of(node),
+                {name: type_proto(each) for name, each in types.items()},
+                {name: numpy_helper.from_array(array) for name, array in data.items()},
+                opset_imports=[helper.make_opsetid(*pair) for pair in node.opsets.items()],
+            )
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError):
+            return []
+        return [declared_type(found[name]) if name in found else UNKNOWN for name in node.outputs]
+
+    def reference_results(self, node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        # Some of the reference's operators write to their inputs.
+        feeds = {name: np.array(value) for name, value in zip(node.inputs, inputs, strict=True) if name}
+        results = iter(_evaluator(node).run(None, feeds))
+        return tuple(next(results) if name else None for name in node.outputs)
+
+
+def _message_of(node: Node) -> onnx.NodeProto:
+    message = onnx.NodeProto.FromString(node.serialised)
+    message.domain = node.domain
+    return message
+
+
+@cached_per_node
+def _evaluator(node: Node) -> Any:
+    from onnx.reference import ReferenceEvaluator  # slow to import
+
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
+        for names in (node.inputs, node.outputs)
+    )
+    graph = helper.make_graph([_message_of(node)], "node", inputs, outputs)
+    return ReferenceEvaluator(graph, opsets={"": onnx.defs.onnx_opset_version(), **node.opsets})

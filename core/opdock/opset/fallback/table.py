@@ -1,0 +1,46 @@
+"""Every op type that may run on the host, by its name with its domain, as in "ai.onnx.ml.Scaler"."""
+
+from opdock.opset.fallback import (
+    arithmetic,
+    casts,
+    convolutions,
+    decoding,
+    detection,
+    linear_models,
+    ml,
+    movement,
+    pooling,
+    quantised,
+    random,
+    recurrent,
+    resizing,
+    sampling,
+    sequences,
+    signal,
+    strings,
+    training,
+    trees,
+)
+from opdock.opset.fallback.forms import Fallback
+
+FALLBACKS: dict[str, Fallback] = {
+    **arithmetic.FALLBACKS,
+    **casts.FALLBACKS,
+    **convolutions.FALLBACKS,
+    **decoding.FALLBACKS,
+    **detection.FALLBACKS,
+    **linear_models.FALLBACKS,
+    **ml.FALLBACKS,
+    **movement.FALLBACKS,
+    **pooling.FALLBACKS,
+    **quantised.FALLBACKS,
+    **random.FALLBACKS,
+    **recurrent.FALLBACKS,
+    **resizing.FALLBACKS,
+    **sampling.FALLBACKS,
+    **sequences.FALLBACKS,
+    **signal.FALLBACKS,
+    **strings.FALLBACKS,
+    **training.FALLBACKS,
+    **trees.FALLBACKS,
+}

@@ -1,0 +1,1 @@
+"""Graphs of ONNX's nodes in a model file's manifest. `docs/model-format.md` has the format."""
