@@ -1,6 +1,7 @@
 """Measure what numba_fast takes for a call and for a start, and its memory. It fails on a missed target."""
 
 import argparse
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -21,6 +22,11 @@ def meets(name: str, outcome: Outcome, target: float) -> bool:
     return is_met
 
 
+def _save_minilm(path: Path) -> None:
+    command = [sys.executable, "-m", "opdock", "build", models.minilm_path(), "--output", path]
+    subprocess.run([*command, "--backend", "numba_fast"], check=True, stdout=subprocess.DEVNULL)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
@@ -28,8 +34,9 @@ def main() -> None:
     print("| Cost | numba_fast | The peer | The peer's over ours | Target |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, Contest(2, options.rounds) as contest:
         onnx.save(models.network("resnet50"), resnet := Path(folder) / "resnet50.onnx")
+        _save_minilm(saved := Path(folder) / "minilm.opdock")
         verdicts = [meets(f"{each.name}, µs", contest.time(each), target) for each, target in overheads.CASES]
-        for start, target in cold.cases(models.minilm_path(), resnet):
+        for start, target in cold.cases(models.minilm_path(), saved, resnet):
             verdicts.append(meets(start.name, start.measure(options.rounds), target))
     if not all(verdicts):
         sys.exit("a target is missed")

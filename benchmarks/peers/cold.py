@@ -39,6 +39,11 @@ _FIRST_RUNS = {
         "ort.InferenceSession(path, options).run(None, inputs)",
     ),
 }
+_SAVED_FIRST_RUN = (
+    "import opdock, tempfile; os.environ['OPDOCK_CACHE_DIR'] = (cache := tempfile.TemporaryDirectory()).name\n"
+    "dev = opdock.open('numba_fast')",
+    "opdock.load_model({saved!r}, dev).run(inputs)",
+)
 
 
 class Start(NamedTuple):
@@ -57,7 +62,7 @@ class Start(NamedTuple):
         return float(printed or time.perf_counter() - start)
 
 
-def cases(minilm: Path, resnet: Path) -> Iterator[tuple[Start, float]]:
+def cases(minilm: Path, saved_minilm: Path, resnet: Path) -> Iterator[tuple[Start, float]]:
     def programs(figure: str) -> dict[str, str]:
         return {
             name: _MODEL.format(imports=imports, first_run=first_run, figure=figure)
@@ -67,5 +72,10 @@ def cases(minilm: Path, resnet: Path) -> Iterator[tuple[Start, float]]:
     text, image = (minilm, models.minilm_inputs(1, 128)), (resnet, models.resnet50_inputs())
     yield Start("a new process's first result, s", _FIRST_SUM), 4.0
     yield Start("MiniLM from load to first result, s", programs("seconds"), text), 0.5
+    imports, first_run = (each.format(saved=str(saved_minilm)) for each in _SAVED_FIRST_RUN)
+    from_file = programs("seconds") | {
+        OURS: _MODEL.format(imports=imports, first_run=first_run, figure="seconds")
+    }
+    yield Start("the same from a model file, with an empty cache, s", from_file, text), 1.0
     yield Start("peak memory of MiniLM, MiB", programs("megabytes"), text), 0.667
     yield Start("peak memory of ResNet-50, MiB", programs("megabytes"), image), 0.667

@@ -98,16 +98,18 @@ class Contest:
             process.kill()
 
     def time(self, work: Work) -> Outcome:
-        """In milliseconds. Every result is checked first."""
+        """Return our milliseconds and the best peer's."""
+        return Outcome.of(*self.times(work))
+
+    def times(self, work: Work) -> tuple[list[dict[str, float]], dict[str, float]]:
+        """Return each contender's milliseconds in each round, and its error, which is checked first."""
         wanted, errors = work.expected(), {}
         for name in (OURS, *work.peers):
             got = self.ask(name, partial(_prepare, work, name)).reshape(wanted.shape)
             errors[name] = float(np.abs(got - wanted).max() / np.abs(wanted).max())
             if not errors[name] <= TOLERANCE:
                 sys.exit(f"{work.name}: {name} is off by {errors[name]:.1e} of the largest output")
-        return Outcome.of(
-            [{name: self.ask(name, _take_turn) for name in errors} for _ in range(self.rounds)], errors
-        )
+        return [{name: self.ask(name, _take_turn) for name in errors} for _ in range(self.rounds)], errors
 
     def ask(self, contender: str, question: Run) -> Any:
         process, pipe = self._processes.get(contender) or self._start(contender)

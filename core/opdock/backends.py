@@ -64,6 +64,13 @@ def chosen_name(requested: str | None = None) -> str:
     return normalised(requested or "") or normalised(from_environment) or DEFAULT_BACKEND
 
 
+def can_set_threads(name: str) -> bool:
+    """Return whether a backend takes `od.open(threads=...)`. One for a GPU, say, has no threads to count."""
+    backend = Backend(name)
+    backend.load()
+    return backend.has("opdock_set_threads")
+
+
 def normalised(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 

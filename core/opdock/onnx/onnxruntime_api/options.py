@@ -75,10 +75,8 @@ def device_for(options: Any) -> devices.Device:
     """Open a device of the chosen backend, with the options' threads and determinism."""
     threads = getattr(options, "intra_op_num_threads", 0)
     is_deterministic = bool(getattr(options, "use_deterministic_compute", False))
-    backend = backends.Backend(backends.chosen_name())
-    shielded(backend.load)
-    # To ONNX Runtime, a count below 1 means the default. A device such as a GPU has no threads to count.
-    if (isinstance(threads, int) and threads < 1) or not backend.has("opdock_set_threads"):
+    is_default = isinstance(threads, int) and threads < 1
+    if is_default or not shielded(backends.can_set_threads, backends.chosen_name()):
         threads = None
     return devices.open(threads=threads, deterministic=is_deterministic)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, get_args
 
@@ -165,6 +165,11 @@ def _tile(node: Node, x: Value, repeats: Value) -> Value:
     counts = node.sizes("repeats", repeats)
     if len(counts) != x.rank:
         raise ValueError(f"its repeats is {counts}, and its input has rank {x.rank}; give one for each axis")
+    return tiled(x, counts)
+
+
+def tiled(x: Value, counts: Sequence[int]) -> Value:
+    """Repeat `x` along each axis, as `numpy.tile` does."""
     pairs = list(zip(counts, x.shape, strict=True))
     spread = expanded(reshape(x, [n for size in x.shape for n in (1, size)]), itertools.chain(*pairs))
     return reshape(spread, map(math.prod, pairs))

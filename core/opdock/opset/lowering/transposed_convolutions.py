@@ -30,8 +30,12 @@ def _conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -
             "give [channels, filters / groups, ...], with channels a multiple of groups"
         )
     require_shape("bias", bias.spec if bias else None, (groups * w.shape[1],))
-    window = transposed_window(node, image, w.shape[2:])
-    by_group = reshape(w, (groups, channels // groups, *w.shape[1:]))
+    return transposed_convolution(x, w, bias, transposed_window(node, image, w.shape[2:]), groups)
+
+
+def transposed_convolution(x: Value, w: Value, bias: Value | None, window: Window, groups: int) -> Value:
+    """Return a transposed convolution, whose window's pads are cut from the full result."""
+    by_group = reshape(w, (groups, x.shape[1] // groups, *w.shape[1:]))
     has_taps_in_each_phase = all(map(operator.ge, window.size, window.strides)) and max(window.dilations) == 1
     return (_by_phases if has_taps_in_each_phase else _with_zeros_between)(x, by_group, bias, window)
 

@@ -63,20 +63,21 @@ def conv(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     return convolved(x, w, bias, sliding_window(node, x.shape[2:], w.shape[2:]), node.attrs.get("group", 1))
 
 
-def _pooled(op: Operator, x: Value, window: Window, **attrs: Any) -> Value:
+def pooled(op: Operator, x: Value, window: Window, **attrs: Any) -> Value:
+    """Return a pool of channels-first images with any number of axes, by the operator for two."""
     if window.rank == 2:
         return apply(
             op, x, window=window.size, ceil_mode=window.ceil_mode, **sliding_attributes(window), **attrs
         )
     if window.rank == 1:
-        y = _pooled(op, one_pixel_high(x), window.along(None, 0), **attrs)
+        y = pooled(op, one_pixel_high(x), window.along(None, 0), **attrs)
         return reshape(y, (*y.shape[:2], y.shape[3]))
     # A maximum or a mean over a box can be taken one axis after another.
     batch, channels, depth, *others = x.shape
     slabs = reshape(x, (batch, channels * depth, *others))
-    slabs = _pooled(op, slabs, window.along(*range(1, window.rank)), **attrs)
+    slabs = pooled(op, slabs, window.along(*range(1, window.rank)), **attrs)
     columns = reshape(slabs, (batch, channels, depth, math.prod(slabs.shape[2:])))
-    y = _pooled(op, columns, window.along(0, None), **attrs)
+    y = pooled(op, columns, window.along(0, None), **attrs)
     return reshape(y, (*y.shape[:3], *slabs.shape[2:]))
 
 
@@ -89,16 +90,16 @@ def _average_pool(node: Node, x: Value) -> Value:
         overhang = np.maximum(np.subtract(covered, x.shape[2:]), 0)
         window = window._replace(pads=(*window.before, *overhang.tolist()), ceil_mode=False)
     wide = widen(x) if window.rank > 2 else x  # several passes must not round in between
-    return cast(_pooled(ops.avg_pool2d, wide, window, count_pads=count_pads), x.dtype)
+    return cast(pooled(ops.avg_pool2d, wide, window, count_pads=count_pads), x.dtype)
 
 
 def _max_pool(node: Node, x: Value) -> Value:
     window = sliding_window(node, x.shape[2:])
     if x.dtype not in BYTES:
-        return _pooled(ops.max_pool2d, x, window)
+        return pooled(ops.max_pool2d, x, window)
     # A pass takes these conversions away again, where the device pools bytes.
     one = constant(1, np.float32)
-    largest = _pooled(ops.max_pool2d, apply(dequantize, x, one, dtype=one.dtype), window)
+    largest = pooled(ops.max_pool2d, apply(dequantize, x, one, dtype=one.dtype), window)
     return apply(quantize, largest, one, dtype=x.dtype)
 
 

@@ -1,0 +1,1 @@
+"""The rules that turn ATen's operators into opdock's own."""
