@@ -23,7 +23,7 @@ def meets(name: str, outcome: Outcome, target: float) -> bool:
 
 
 def _save_minilm(path: Path) -> None:
-    command = [sys.executable, "-m", "opdock", "build", models.minilm_path(), "--output", path]
+    command = [sys.executable, "-m", "opdock", "build", str(models.minilm_path()), "--output", str(path)]
     subprocess.run([*command, "--backend", "numba_fast"], check=True, stdout=subprocess.DEVNULL)
 
 

@@ -15,8 +15,15 @@ def python_blocks(path):
     return re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def with_marks(path):
+    needs_torch = any("import torch" in block for block in python_blocks(path))
+    return pytest.param(path, marks=[pytest.mark.extras] * needs_torch)
+
+
 @pytest.mark.parametrize("backend", ["cpu_ref", pytest.param("numba_fast", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("document", list(filter(python_blocks, DOCUMENTS)), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "document", [*map(with_marks, filter(python_blocks, DOCUMENTS))], ids=lambda path: path.name
+)
 def test_the_python_in_the_docs_prints_what_it_says(document, backend, tmp_path):
     """A page's blocks run as one program. Each `print(...)  # text` must print that text."""
     program = "\n".join(python_blocks(document))

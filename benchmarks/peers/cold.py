@@ -40,7 +40,8 @@ _FIRST_RUNS = {
     ),
 }
 _SAVED_FIRST_RUN = (
-    "import opdock, tempfile; os.environ['OPDOCK_CACHE_DIR'] = (cache := tempfile.TemporaryDirectory()).name\n"
+    "import opdock, tempfile\n"
+    "os.environ['OPDOCK_CACHE_DIR'] = (cache := tempfile.TemporaryDirectory()).name\n"
     "dev = opdock.open('numba_fast')",
     "opdock.load_model({saved!r}, dev).run(inputs)",
 )

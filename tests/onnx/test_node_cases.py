@@ -27,7 +27,7 @@ def cases():
         return load_model_tests(kind="node")
 
 
-def outcome(case, device):
+def outcome(case, device, backend=Backend):
     """Anything but an `od.Error` is raised."""
     for data in case.data_sets:
         inputs, wanted = (
@@ -35,7 +35,7 @@ def outcome(case, device):
             for side in data
         )
         try:
-            got = Backend.prepare(case.model, device).run(inputs)
+            got = backend.prepare(case.model, device).run(inputs)
         except od.Error:
             return "refused"
         if LISTED.get(case.name) == "random":
@@ -63,6 +63,38 @@ def test_all_pass_but_those_that_are_listed(backend):
     passing = outcomes.keys() - LISTED.keys()
     counts = len(passing), len(outcomes), len(passing - {case.name for case in fell_back})
     assert counts == documented_counts()
+
+
+class Reloaded(Backend):
+    """Saves each model after one run, and runs what it loads from the file."""
+
+    folder = None
+
+    @classmethod
+    def prepare(cls, model, device):
+        prepared = Backend.prepare(model, device)
+        run = prepared.run
+
+        def run_reloaded(inputs):
+            run(inputs)
+            prepared._model.save(cls.folder / "case.opdock")
+            prepared._model = od.load_model(cls.folder / "case.opdock", device)
+            return run(inputs)
+
+        prepared.run = run_reloaded
+        return prepared
+
+
+@pytest.mark.slow
+def test_saved_models_pass_too_unless_the_reference_runs_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(Reloaded, "folder", tmp_path)
+    with od.open("cpu_ref", fallback="allow") as device:
+        outcomes = {case.name: outcome(case, device, Reloaded) for case in cases()}
+    needing_reference = [
+        x for x in cases() if {"Det", "DequantizePacked"} & {n.op_type for n in x.model.graph.node}
+    ]
+    refused = {case.name: "refused" for case in needing_reference}
+    assert {name: each for name, each in outcomes.items() if each != "passes"} == LISTED | refused
 
 
 def with_open_sizes(case):

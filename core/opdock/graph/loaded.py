@@ -1,7 +1,8 @@
 """The inside of a model, which `Model` and its sessions share."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from opdock.graph.interface import Interface
 from opdock.graph.running.compile import FormulaCompiler
 from opdock.graph.running.executor import Executor, closed_model
 from opdock.graph.running.progress import compile_progress
-from opdock.graph.running.runs import Run
+from opdock.graph.running.runs import EndOfTrialError, Run
 from opdock.graph.running.segments import EntryPoint
 from opdock.graph.running.values import RunValue, to_host
 from opdock.graph.running.variants import MAX_VARIANTS, VariantCache
@@ -153,10 +154,10 @@ class LoadedModel:
             from opdock.graph.programs.other_sizes import load_kernels_for_other_sizes  # slow to import
 
             for shapes in ranges.corners():
-                drawn = seeded(self.interface.required, {}, shapes, 0)
-                for implied in with_and_without_padding(self.interface, shapes):
-                    given = {name: as_input(name, array, True) for name, array in (drawn | implied).items()}
-                    executor.run(entry, {**source.saved_inputs, **given}, (), is_trial=True)
+                for arrays in _trial_inputs(self.interface, shapes):
+                    given = {name: as_input(name, array, True) for name, array in arrays.items()}
+                    with suppress(EndOfTrialError):
+                        executor.run(entry, {**source.saved_inputs, **given}, (), is_trial=True)
             if at_other_sizes:
                 load_kernels_for_other_sizes(executor.planner, self.handle)
         programs = [each.program for each in needed if each.program]
@@ -199,6 +200,16 @@ class LoadedModel:
         if len(entry_points) > MAX_ENTRY_POINTS:
             entry_points.clear()
         return entry_points.get(key) or entry_points.setdefault(key, source.entry_point(*key))
+
+
+def _trial_inputs(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[dict[str, Any]]:
+    """Yield made-up inputs of these shapes. Flags are tried both ways, since they choose a branch."""
+    drawn = seeded(interface.required, {}, shapes, 0)
+    for implied in with_and_without_padding(interface, shapes):
+        yield drawn | implied
+        flags = [name for name, x in drawn.items() if x.dtype == bool and x.size == 1 and name not in implied]
+        if flags:
+            yield drawn | implied | {name: np.asarray(~drawn[name]) for name in flags}
 
 
 def _file_loader(handle: KernelHandle, prebuilt: Prebuilt | None) -> Loader:

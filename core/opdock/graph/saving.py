@@ -17,7 +17,7 @@ from opdock.graph.interface import Interface
 from opdock.graph.loaded import LoadedModel
 from opdock.graph.session import Session
 from opdock.graph.size_ranges import SizeRanges
-from opdock.plugin import ArgumentError, LaunchError
+from opdock.plugin import ArgumentError, LaunchError, OutOfMemoryError
 from opdock.runtime.support.call_sites import call_site
 
 TRIAL_BATCH = 2
@@ -83,7 +83,7 @@ def _compile_at(model: LoadedModel, sizes: dict[str, int]) -> Exception | None:
         if decoder_caches(model.interface):
             with Session(model, 2 * max(sizes.values(), default=1), None) as session:
                 session.compile(sizes)
-    except (ArgumentError, LaunchError) as error:
+    except (ArgumentError, LaunchError, OutOfMemoryError) as error:
         return error
     return None
 

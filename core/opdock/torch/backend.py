@@ -62,10 +62,11 @@ def compile_graph(
     )(module, example_inputs)
     if not any(writes):
         return compiled
-    if len(writes) != len(example_inputs):  # torch has merged inputs that overlap already
-        writes = [True] * len(example_inputs)
-    # torch has turned each write into a copy at the end, and does not check that later calls allow that.
+    # torch has turned each write into a copy at the end, for inputs that share memory just as these do.
+    # It does not check that of later calls.
     in_order = whole_on_torch(module.forward, _OVERLAP)
+    if len(writes) != len(example_inputs):  # it has merged some that overlap
+        return in_order
     return lambda *args: (in_order if _has_overlap(args, writes) else compiled)(*args)
 
 
@@ -91,15 +92,16 @@ def _compile_functional_graph(
     """Compile a graph of ATen's operators that changes no input, and add to `writes` whether each should."""
     metadata, inputs = TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
     writes += [info.mutates_data for info in metadata.input_info]
-    weights = {inputs[position] for position in metadata.static_input_indices if not writes[position]}
-    weights.update(module.graph.find_nodes(op="get_attr"))
+    # They are known by name, since partitioning makes new nodes.
+    weights = {inputs[position].name for position in metadata.static_input_indices if not writes[position]}
+    weights.update(node.name for node in module.graph.find_nodes(op="get_attr"))
     module, counts, reasons = partitioned(module, registry_of(device))
     for node in module.graph.find_nodes(op="call_module"):
-        positions = [position for position, given in enumerate(node.args) if given in weights]
+        positions = [position for position, given in enumerate(node.args) if given.name in weights]
         graph = module.get_submodule(node.target).graph
         setattr(module, node.target, Subgraph(graph, positions, runtime_of(device)))
     module.recompile()
-    boxed: Callable[..., Any] = make_boxed_func(with_fallbacks(module.forward, device, counts, reasons))
+    boxed: Callable[..., Any] = make_boxed_func(with_fallbacks(module, device, counts, reasons))
     return boxed
 
 

@@ -1,5 +1,6 @@
 """Decide which nodes opdock runs, and have torch's partitioner gather them into subgraphs."""
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -10,6 +11,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
+from torch.fx.passes.utils.fuser_utils import fuse_by_partitions
 from torch.utils._pytree import tree_leaves
 
 from opdock.graph.ir.nodes import Value, computed_in_order
@@ -52,9 +54,24 @@ def partitioned(module: fx.GraphModule, registry: Registry) -> Partitioned:
     _leave_outgoing_views_to_torch(module.graph, ours)
     support = create_op_support(lambda modules, node: node in ours)
     partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
-    return Partitioned(
-        partitioner.fuse_partitions(partitioner.propose_partitions(), PARTITION_PREFIX), counts, reasons
+    groups = _between_random_draws(
+        module.graph, ours, [each.nodes for each in partitioner.propose_partitions()]
     )
+    return Partitioned(fuse_by_partitions(module, groups, PARTITION_PREFIX), counts, reasons)
+
+
+def _between_random_draws(
+    graph: fx.Graph, ours: Collection[fx.Node], partitions: Iterable[Iterable[fx.Node]]
+) -> list[dict[fx.Node, None]]:
+    """Cut partitions at each random operator, so that those keep their order, and draw as in eager mode."""
+    tags = (() if node in ours else getattr(node.target, "tags", ()) for node in graph.nodes)
+    is_random = (int(torch.Tag.nondeterministic_seeded in each) for each in tags)
+    draws_before = dict(zip(graph.nodes, itertools.accumulate(is_random), strict=True))
+    groups: dict[tuple[int, int], dict[fx.Node, None]] = {}
+    for number, nodes in enumerate(partitions):
+        for node in nodes:
+            groups.setdefault((number, draws_before[node]), {})[node] = None
+    return [*groups.values()]
 
 
 def _name_of(target: Any) -> str:

@@ -19,7 +19,7 @@ from opdock.runtime.loading.loader import Loader
 from opdock.runtime.support.weak import WeakValues
 from opdock.torch.importer import FxEntry, results_of
 from opdock.torch.tensors import as_array, as_tensor, inverse, memory_order
-from opdock.torch.weights import Weight, is_dense, weakly
+from opdock.torch.weights import Watch, Weight, is_dense, weakly
 
 MAX_WASTED_COMPILATIONS = 3
 """A tensor that has changed right after so many compilations is state, and is an input from then on."""
@@ -65,6 +65,7 @@ class _WithWeights(FxEntry):
         inputs = graph.find_nodes(op="placeholder")
         super().__init__(graph, {inputs[position]: each.value for position, each in weights.items()})
         self.weights = weights
+        self.watch = Watch(weights)
         self.inputs = [
             (position, node.name, _unusual_order(node))
             for position, node in enumerate(inputs)
@@ -107,15 +108,10 @@ class Subgraph(torch.nn.Module):
         return results if self._returns_tuple else results[0]
 
     def _entry_for(self, args: Sequence[Any]) -> _WithWeights:
-        if entry := self._entries.get(tuple([id(args[position]) for position in self._weight_positions])):
-            changed = [
-                each for position, each in entry.weights.items() if not each.is_current(args[position])
-            ]
-            if not changed:
-                entry.is_reused = True
-                return entry
-            for each in changed:
-                each.expire()
+        entry = self._entries.get(tuple([id(args[position]) for position in self._weight_positions]))
+        if entry and not entry.watch.sees_a_change(args):
+            entry.is_reused = True
+            return entry
         positions = [x for x in self._weight_positions if self._wasted[x] < MAX_WASTED_COMPILATIONS]
         if positions != self._weight_positions:
             _drop_all(self._runtime.executor, self._entries)

@@ -1,10 +1,10 @@
 """Treat a module's parameters and buffers as constants, for as long as nothing changes them."""
 
-import functools
+import bisect
 import itertools
-import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +14,10 @@ from opdock.graph.ir.building import transposed, weights
 from opdock.operators.definition import Array
 from opdock.torch.tensors import as_array, inverse, memory_order
 
-FULLY_CHECKED_BYTES = 2**17
-"""Each call hashes all of a tensor up to this size. A larger one would take as long as using it does."""
+FULLY_WATCHED_BYTES = 2**20
+"""Each call hashes a graph's smallest weights whole, up to this total. All would take as long as the call."""
+SAMPLES, LEAST_SAMPLES = 2048, 16
+"""The other weights share so many sampled elements, and each has at least the second number."""
 
 _numbers = itertools.count()
 
@@ -37,11 +39,7 @@ def weakly(method: Callable[..., None], *arguments: object) -> Callable[..., Non
 
 
 class Weight:
-    """One state of a dense tensor, as a constant for any number of graphs. It does not keep the tensor.
-
-    torch counts the changes that are made in place, as `load_state_dict` and optimisers make them. It does
-    not count those through `.data` or NumPy, so some elements are hashed too.
-    """
+    """One state of a dense tensor, as a constant for any number of graphs. It does not keep the tensor."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         order = memory_order(tensor)
@@ -49,35 +47,58 @@ class Weight:
         stored = weights(array, f"torch{next(_numbers)}")
         self.key = str(stored.key)
         self.value = transposed(stored, inverse(order))
+        self.bits = array.view(f"u{array.itemsize}")
+        """The tensor's own memory, as integers."""
         self.on_expiry: dict[object, Callable[[], object]] = {}
         """What must be called once the tensor has changed or is gone."""
-        self._has_version = not tensor.is_inference()
-        self._state = tensor.data_ptr(), self._has_version and tensor._version
-        self._elements = array.reshape(-1).view(f"u{array.itemsize}")
-        self._samples = _sample_places(array.shape) if array.nbytes > FULLY_CHECKED_BYTES else None
-        self._hash = self._sampled_hash()
-        self.has_expired = False
+        self.has_version = not tensor.is_inference()
+        self.address, self.version = tensor.data_ptr(), self.has_version and tensor._version
+        self._hash = xxh3_64_intdigest(self.bits.data)
         self._tensor = weakref.ref(tensor, weakly(self.expire))
 
     def is_current(self, tensor: torch.Tensor) -> bool:
-        """Return whether the tensor that it was made from still has the same elements."""
-        state = tensor.data_ptr(), self._has_version and tensor._version
-        return state == self._state and not self.has_expired and self._sampled_hash() == self._hash
+        """Return whether the tensor that it was made from is as it was. This reads every element."""
+        is_same = (tensor.data_ptr(), self.has_version and tensor._version) == (self.address, self.version)
+        return is_same and xxh3_64_intdigest(self.bits.data) == self._hash
 
     def expire(self) -> None:
         """Have all that was built on it dropped."""
-        self.has_expired = True
         for drop in self.on_expiry.copy().values():
             drop()
         self.on_expiry.clear()
 
-    def _sampled_hash(self) -> int:
-        samples = self._samples
-        return xxh3_64_intdigest((self._elements if samples is None else self._elements.take(samples)).data)
+
+class Watch:
+    """Tells before each call whether a graph's weights have changed, in far less time than the call takes.
+
+    torch counts the changes that are made in place, as `load_state_dict` and optimisers make them. It does
+    not count those through `.data` or NumPy, so elements are hashed too: all of the small weights, and a
+    sample of each large one.
+    """
+
+    def __init__(self, by_position: Mapping[int, Weight]) -> None:
+        self._states = [(at, x.address, x.has_version, x.version) for at, x in by_position.items()]
+        arrays = sorted((each.bits for each in by_position.values()), key=lambda array: array.nbytes)
+        count = bisect.bisect([*itertools.accumulate(each.nbytes for each in arrays)], FULLY_WATCHED_BYTES)
+        samples = max(SAMPLES // max(len(arrays) - count, 1), LEAST_SAMPLES)
+        self._whole = [each.data for each in arrays[:count]]
+        self._sampled = [(each.reshape(-1), _sample_places(each.shape, samples)) for each in arrays[count:]]
+        self._hashes = self._hashes_now()
+
+    def sees_a_change(self, args: Sequence[Any]) -> bool:
+        """Return whether the tensors at its positions among a call's arguments may have changed."""
+        for position, address, has_version, version in self._states:
+            tensor = args[position]
+            if tensor.data_ptr() != address or (has_version and tensor._version != version):
+                return True
+        return self._hashes_now() != self._hashes
+
+    def _hashes_now(self) -> list[int]:
+        samples = [elements[places].data for elements, places in self._sampled]
+        return [*map(xxh3_64_intdigest, self._whole), *map(xxh3_64_intdigest, samples)]
 
 
-@functools.lru_cache(maxsize=256)
-def _sample_places(shape: tuple[int, ...]) -> Array:
-    """Return flat indices that meet every position along each axis, and the first and the last element."""
-    steps = np.arange(max(shape))
-    return np.append(np.ravel_multi_index([steps % size for size in shape], shape), math.prod(shape) - 1)
+def _sample_places(shape: tuple[int, ...], count: int) -> Array:
+    """Return flat indices along a diagonal, which meets every row and column if there are enough of them."""
+    along_each_axis = [np.linspace(0, size - 1, min(count, max(shape))).round().astype(int) for size in shape]
+    return np.asarray(np.ravel_multi_index(along_each_axis, shape))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from opdock.graph.programs.weights import StoredWeights
 from opdock.graph.running.compile import DeviceCompiler
-from opdock.graph.running.runs import DeviceRun
+from opdock.graph.running.runs import DeviceRun, TrialRun
 from opdock.graph.running.segments import EntryPoint
 from opdock.graph.running.values import RunValue
 from opdock.graph.running.variants import Variant, VariantCache
@@ -66,7 +66,7 @@ class Executor:
     ) -> list[RunValue]:
         """Run from an entry point, as `Run.execute` does, on a worker that no other run has.
 
-        A trial leaves alone what the front end keeps from run to run, such as its random generators.
+        If it `is_trial`, it is a `TrialRun`, and may end with `EndOfTrialError`.
         """
         self.drop_outdated()
         began = self.variants.now()
@@ -80,9 +80,10 @@ class Executor:
                 if self._is_closed:
                     raise closed_model()
                 worker.begin(timeout)
-                return DeviceRun(
-                    self.variants, {} if is_trial else self._state, self.planner, worker
-                ).execute(entry, given, on_host)
+                if is_trial:
+                    return TrialRun(self.variants, self.planner, worker).execute(entry, given, on_host)
+                run = DeviceRun(self.variants, self._state, self.planner, worker)
+                return run.execute(entry, given, on_host)
         finally:
             if worker.finish():
                 self._idle.append(worker)

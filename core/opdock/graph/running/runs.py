@@ -15,6 +15,7 @@ from opdock.runtime.execution.commands import Label
 from opdock.runtime.tensors.tensor import Tensor
 
 HostAction = Callable[[], list[RunValue]]
+MAX_TRIAL_SEGMENTS = 2048
 
 
 class Run:
@@ -110,3 +111,26 @@ class DeviceRun(Run):
     ) -> Environment:
         self._worker.check_time()
         return self._worker.run(variant.program, specialization, values, on_host) if variant.program else {}
+
+
+class EndOfTrialError(Exception):
+    """A trial has run as many segments as it may."""
+
+
+class TrialRun(DeviceRun):
+    """A run on made-up inputs, only to learn which kernels it needs. On those, a loop may never end.
+
+    It has a state of its own, so that it draws none of the model's random numbers.
+    """
+
+    def __init__(self, variants: VariantCache, planner: Planner, worker: Worker) -> None:
+        super().__init__(variants, {}, planner, worker)
+        self._segments = 0
+
+    def _run_program(
+        self, variant: Variant, specialization: Any, values: Environment, on_host: frozenset[str]
+    ) -> Environment:
+        self._segments += 1
+        if self._segments > MAX_TRIAL_SEGMENTS:
+            raise EndOfTrialError
+        return super()._run_program(variant, specialization, values, on_host)
