@@ -53,8 +53,9 @@ def build(
             show("backend", f"{device.backend} ({target.cpu}, vectors of {target.vector_width})")
         if is_model:
             with imported_source(operators):
-                build_from = _build_model_file if saves_model else _build_store
-                build_from(device, source, output, inputs, dims, shapes, operators)
+                _build_from_model(
+                    device, source, output, inputs, dims, shapes, operators, saves_model=saves_model
+                )
         elif operators or shapes or dims or inputs or deterministic or device.impl_mode != OpImplMode.DEFAULT:
             raise ArgumentError(
                 f"{source} holds operators, and only a model takes options other than --output; "
@@ -97,7 +98,7 @@ def _never_given(calls: Iterable[Call]) -> list[tuple[str, str]]:
     return sorted({key for key, _ in inputs} - {key for key, spec in inputs if spec})
 
 
-def _build_model_file(
+def _build_from_model(
     device: devices.Device,
     source: Path,
     output: Path,
@@ -105,50 +106,42 @@ def _build_model_file(
     dims: Sequence[str] | None,
     shapes: Sequence[str] | None,
     operators: Path | None,
+    *,
+    saves_model: bool,
 ) -> None:
+    """Write a model file, or else a kernel store."""
     from opdock.cli.inputs import gathered
     from opdock.cli.models import loaded_model
     from opdock.cli.targets import checked_targets, sources_of_run
 
     model = loaded_model(source, device)
     checked_targets({"--output": output}, lambda: sources_of_run(model, source, inputs, source=operators))
-    if inputs or dims or shapes:
+    if not saves_model and not inputs:
+        _require_shapes(model, dims, shapes)
+    if not saves_model or inputs or dims or shapes:
         model.run(gathered(model, inputs, dims, shapes, seed=0))
-    model.save(output)
+    if saves_model:
+        model.save(output)
+    else:
+        model.save_kernels(output)
     _show_gaps(model, has_real_inputs=bool(inputs))
-    show("model", f"{output}, {output.stat().st_size:,} bytes")
+    show("model" if saves_model else "store", f"{output}, {output.stat().st_size:,} bytes")
 
 
-def _build_store(
-    device: devices.Device,
-    source: Path,
-    output: Path,
-    inputs: Sequence[str] | None,
-    dims: Sequence[str] | None,
-    shapes: Sequence[str] | None,
-    operators: Path | None,
-) -> None:
-    from opdock.cli.inputs import gathered, shapes_by_name, sizes_by_name
-    from opdock.cli.models import loaded_model
-    from opdock.cli.targets import checked_targets, sources_of_run
+def _require_shapes(model: "Model", dims: Sequence[str] | None, shapes: Sequence[str] | None) -> None:
+    """Refuse an open shape. The shapes decide which operators run, and so what a kernel store holds."""
+    from opdock.cli.inputs import shapes_by_name, sizes_by_name
     from opdock.graph.decoders import implied_inputs
 
-    model = loaded_model(source, device)
-    checked_targets({"--output": output}, lambda: sources_of_run(model, source, inputs, source=operators))
-    # The shapes decide which operators run, and so what the store holds. None is guessed.
     shaped, sized = {*map(model._interface.input_name, shapes_by_name(shapes))}, sizes_by_name(dims)
     shaped.update(implied_inputs(model._interface))
-    for name, wanted in () if inputs else model.inputs.items():
+    for name, wanted in model.inputs.items():
         is_known = wanted.shape is not None and all(isinstance(n, int) or n in sized for n in wanted.shape)
         if not is_known and name not in shaped:
             raise ArgumentError(
                 f"input {name!r} is {wanted}, which leaves its shape open; "
                 f"give it, as in --shape {name}=1,128"
             )
-    model.run(gathered(model, inputs, dims, shapes, seed=0))
-    model.save_kernels(output)
-    _show_gaps(model, has_real_inputs=bool(inputs))
-    show("store", f"{output}, {output.stat().st_size:,} bytes")
 
 
 def _show_gaps(model: "Model", *, has_real_inputs: bool) -> None:
