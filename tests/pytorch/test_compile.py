@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import opdock as od
@@ -110,7 +111,15 @@ def replace_data(layer):
     layer.weight.data = torch.randn_like(layer.weight)
 
 
+def fused_step(layer):
+    layer.weight.grad = torch.zeros_like(layer.weight)
+    layer.weight.grad[3, 7] = 5
+    torch.optim.SGD([layer.weight], lr=1, fused=True).step()
+
+
 CHANGES = {
+    "a fused optimiser": fused_step,
+    "swap_tensors": lambda layer: torch.utils.swap_tensors(layer.weight, nn.Linear(600, 600).weight),
     "in place": lambda layer: layer.weight[3, 7].add_(5),
     "load_state_dict": lambda layer: layer.load_state_dict(nn.Linear(600, 600).state_dict()),
     "assign": lambda layer: layer.load_state_dict(nn.Linear(600, 600).state_dict(), assign=True),
@@ -131,6 +140,19 @@ def test_changed_weights_are_used(fast, change):
     CHANGES[change](module[0])
     assert not torch.allclose(before, module(x))
     assert_close(run(x), module(x))
+
+
+def test_loading_the_same_weights_packs_nothing(fast):
+    module, x = network(600), torch.randn(3, 600)
+    run = compiled(module, fast)
+    run(x)
+    module.load_state_dict(copy.deepcopy(module.state_dict()))
+    assert "TransData" not in launched(fast, run, x)
+
+
+def test_a_number_that_changes_may_fill_a_pad(fast):
+    run = compiled(lambda x, fill: torch.constant_pad_nd(x, (1, 0), fill), fast)
+    assert [run(torch.ones(1), fill).tolist() for fill in (2, 3, 4)] == [[2, 1], [3, 1], [4, 1]]
 
 
 def test_weights_that_were_made_in_inference_mode_may_change(fast):
@@ -179,6 +201,7 @@ def test_inputs_stay_and_results_are_new(fast):
             result.fill_(7)
         assert len({each.data_ptr() for each in (x, *first, *second)}) == 11
         assert_close((x, first, run(x)), (kept, function(kept), function(kept)))
+        assert all(len(result.resize_(2 * size)) == 2 * size for result in first)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -318,6 +341,15 @@ def test_gradients_are_never_lost():
             theirs(x).sum().backward()
         assert device.fallbacks == {"autograd": 1}
     assert_close([each.grad for each in ours.parameters()], [each.grad for each in theirs.parameters()])
+
+
+def test_forward_mode_gradients_are_not_lost_either():
+    with od.open(fallback="allow") as device:
+        run = compiled(lambda x: x * 2, device)
+        run(torch.ones(3))
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(run(forward_ad.make_dual(torch.ones(3), torch.ones(3)))).tangent
+        assert (tangent.tolist(), device.fallbacks) == ([2, 2, 2], {"autograd": 1})
 
 
 def test_gradients_can_be_refused_and_frozen_modules_need_none(fast):

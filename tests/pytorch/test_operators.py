@@ -112,8 +112,8 @@ def sliced(draw):
 
 
 def slice_scatter(draw):
-    x, dim, start, stop, _ = sliced(draw)
-    return x, draw.tensor(x.dtype, torch.ops.aten.slice(x, dim, start, stop).shape), dim, start, stop
+    x, *bounds = sliced(draw)
+    return x, draw.tensor(x.dtype, torch.ops.aten.slice(x, *bounds).shape), *bounds
 
 
 def select(draw):
@@ -149,7 +149,9 @@ def indexed(draw):
     chosen = sorted(draw.order(x.ndim)[: draw.int(1, x.ndim)])
     grid = {axis: [3 if other == axis else 1 for other in chosen] for axis in chosen} if draw.bool() else {}
     return x, [
-        draw.indices(grid.get(axis) or draw.broadcasting_to(shape) or [1], size, -size) if axis in chosen else None
+        draw.indices(grid.get(axis) or draw.broadcasting_to(shape) or [1], size, -size)
+        if axis in chosen
+        else None
         for axis, size in enumerate(x.shape[: chosen[-1] + 1])
     ]
 
@@ -293,8 +295,8 @@ CASES = {
     **each("remainder.Tensor fmod.Tensor pow.Tensor_Tensor", lambda d: d.pair(FLOATS[:2])),
     "sub.Scalar": lambda d: (d.tensor(NUMBERS), d.one_of(2, 0.5), d.one_of(1, 3)),
     "div.Tensor_mode": lambda d: (
-        d.tensor(INTEGERS[:3]),
-        d.one_of(3, -3, 1),
+        x := d.tensor((*FLOATS[:2], *INTEGERS[:3])),
+        d.one_of(3, -3, 1, *[0.1, 0.0, d.tensor(x.dtype, x.shape)] * x.is_floating_point()),
         {"rounding_mode": d.one_of("floor", "trunc", None)},
     ),
     "pow.Tensor_Scalar": lambda d: (d.tensor((*FLOATS[:2], *INTEGERS)), d.one_of(2, 3, 0.5, -0.5, 0, 1.5)),
@@ -319,6 +321,8 @@ CASES = {
     ),
     "copy": lambda d: (x := d.tensor(FLOATS), d.tensor(ANY, d.broadcasting_to(x.shape))),
     "empty.memory_format": lambda d: ([0, *d.shape()],),
+    "empty_permuted": lambda d: ([0, 3], d.order(2)),
+    "adaptive_max_pool2d": lambda d: (d.tensor(FLOATS, d.shape(3, 4, 1)), [1, 1]),
     "expand": lambda d: (x := d.tensor(), [2, *(d.one_of(-1, 3 if n == 1 else n) for n in x.shape)]),
     "flip": lambda d: (x := d.tensor(), d.dims(x)),
     "full": lambda d: (d.shape(), d.number(), {"dtype": d.one_of(None, *FLOATS)}),
@@ -371,7 +375,7 @@ CASES = {
     "max_pool2d_with_indices": lambda d: (*pool(d, 2), [1], d.bool()),
     "max_pool3d_with_indices": lambda d: (*pool(d, 3), [1], d.bool()),
 }
-ONLY_FIRST_RESULT = "_norm", "_with_indices", "_attention"
+ONLY_FIRST_RESULT = "_norm", "_max_pool", "_with_indices", "_attention"
 
 
 def overload(name):

@@ -10,6 +10,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 from opdock.operators.registry import registry_of
@@ -51,8 +52,9 @@ def compile_graph(
     def whole_on_torch(run: Callable[..., Any], reasons: Mapping[str, str]) -> Callable[..., Any]:
         return with_fallbacks(run, device, dict.fromkeys(reasons, 1), reasons)
 
+    with_gradients = whole_on_torch(module.forward, _GRADIENTS)
     if _needs_gradients(module):
-        return whole_on_torch(module.forward, _GRADIENTS)
+        return with_gradients
     writes: list[bool] = []
     compiled: Callable[..., Any] = aot_autograd(
         inference_compiler=partial(_compile_functional_graph, device, writes),
@@ -60,14 +62,17 @@ def compile_graph(
         bw_compiler=lambda graph, inputs: make_boxed_func(graph.forward),
         decompositions=decompositions(),
     )(module, example_inputs)
-    if not any(writes):
-        return compiled
-    # torch has turned each write into a copy at the end, for inputs that share memory just as these do.
-    # It does not check that of later calls.
-    in_order = whole_on_torch(module.forward, _OVERLAP)
-    if len(writes) != len(example_inputs):  # it has merged some that overlap
+    in_order, is_writing = whole_on_torch(module.forward, _OVERLAP), any(writes)
+    if is_writing and len(writes) != len(example_inputs):  # torch has merged some inputs that overlap
         return in_order
-    return lambda *args: (in_order if _has_overlap(args, writes) else compiled)(*args)
+
+    def run(*args: Any) -> Any:
+        # torch's guards see neither of these. It has turned each write into a copy at the end.
+        if forward_ad._current_level >= 0:
+            return with_gradients(*args)
+        return (in_order if is_writing and _has_overlap(args, writes) else compiled)(*args)
+
+    return run
 
 
 def _device_for(options: Mapping[str, Any]) -> Device:

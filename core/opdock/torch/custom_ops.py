@@ -18,7 +18,7 @@ from opdock.runtime.device import Device
 from opdock.runtime.tensors.tensor import Tensor
 from opdock.torch import devices
 from opdock.torch.schemas import schema_of, stands_for_default
-from opdock.torch.tensors import as_array, as_tensor, numpy_dtype, torch_dtype
+from opdock.torch.tensors import as_array, as_own_tensor, numpy_dtype, torch_dtype
 
 NAMESPACE = "opdock"
 
@@ -69,7 +69,9 @@ class CustomOperator(CustomOpDef):
     def _run(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         device, (inputs, attrs) = self._device or devices.device(), self._bound(args, kwargs)
         results = self._operator(*(x if x is None else _on_device(device, x) for x in inputs), **attrs)
-        return [as_tensor(each.numpy()) for each in (results if isinstance(results, tuple) else [results])]
+        return [
+            as_own_tensor(each.numpy()) for each in (results if isinstance(results, tuple) else [results])
+        ]
 
     def _fake_results(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         definition = self._operator._definition

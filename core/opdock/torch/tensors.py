@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from opdock.operators.definition import Array
-from opdock.plugin import DTYPES, UnsupportedError, dtype_of
+from opdock.operators.definition import Array, spec_of
+from opdock.plugin import DTYPES, TensorSpec, UnsupportedError, dtype_of
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES}
 
@@ -33,11 +33,31 @@ def as_array(tensor: torch.Tensor) -> Array:
     return np.from_dlpack(tensor)
 
 
-def as_tensor(array: Array) -> torch.Tensor:
-    """Return a tensor on a writable array's own memory."""
-    if array.dtype.kind == "V":
-        return torch.from_dlpack(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_dlpack(array)
+class _TensorMemory(np.ndarray[Any, Any]):
+    """An array on the memory of a new tensor. A view of it has no tensor."""
+
+    tensor: torch.Tensor | None = None
+
+
+def empty_in_torch(spec: TensorSpec) -> Array:
+    """Return an array for a result, in memory of torch's own, since torch cannot resize any other."""
+    tensor = torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device="cpu")
+    array = as_array(tensor).view(_TensorMemory)
+    array.tensor = tensor
+    return array
+
+
+def as_own_tensor(array: Array) -> torch.Tensor:
+    """Return an array's elements as a tensor that shares no memory with any other.
+
+    That is a copy, except the first time for an array that `empty_in_torch` has made.
+    """
+    if not isinstance(array, _TensorMemory) or array.tensor is None:
+        copy = empty_in_torch(spec_of(array))
+        copy[...] = array
+        return as_own_tensor(copy)
+    tensor, array.tensor = array.tensor, None
+    return tensor
 
 
 def example_size(size: int | torch.SymInt) -> int:

@@ -9,9 +9,10 @@ from opdock.graph.running.runs import DeviceRun, TrialRun
 from opdock.graph.running.segments import EntryPoint
 from opdock.graph.running.values import RunValue
 from opdock.graph.running.variants import Variant, VariantCache
-from opdock.graph.running.worker import Worker
+from opdock.graph.running.worker import NewOutput, Worker
 from opdock.operators.planner import Planner
 from opdock.plugin import ArgumentError
+from opdock.runtime.memory.transfers import empty_on_host
 from opdock.runtime.support.weak import WeakValues
 
 DEFAULT_CACHE_BYTES = 2**30
@@ -39,12 +40,14 @@ class Executor:
         *,
         has_fixed_sizes: bool = False,
         stored: StoredWeights | None = None,
+        new_output: NewOutput = empty_on_host,
     ) -> None:
         self.planner = planner
         self._compiler = DeviceCompiler(planner, stored or StoredWeights())
         self.weights = self._compiler.weights
         self.variants = VariantCache(self._compiler, has_fixed_sizes=has_fixed_sizes)
         self._cache_bytes = cache_bytes
+        self._new_output = new_output
         self._kept_bytes = 0
         """What the variants took when they were last counted."""
         self._uncounted = _Uncounted()
@@ -73,7 +76,7 @@ class Executor:
         try:
             worker = self._idle.pop()
         except IndexError:
-            worker = Worker(self.planner.device)
+            worker = Worker(self.planner.device, self._new_output)
             self._workers[id(worker)] = worker
         try:
             with worker.lock:

@@ -4,7 +4,7 @@ import math
 import operator
 import threading
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,9 @@ from opdock.runtime.memory import transfers
 from opdock.runtime.streams.stream import Stream
 from opdock.runtime.support.weak import WeakKeys
 from opdock.runtime.tensors.tensor import Tensor
+
+NewOutput = Callable[[TensorSpec], Array]
+"""Gives the host's memory that a large output is computed into."""
 
 
 class _Layout:
@@ -51,8 +54,9 @@ class _Layout:
 class Worker:
     """Runs programs on a stream of its own. All of them take turns in one arena, which only grows."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, new_output: NewOutput) -> None:
         self.device = device
+        self._new_output = new_output
         self.stream = Stream(device, is_private=True)
         self.lock = threading.Lock()
         """The run that has the worker holds this, so that closing the model can wait for it."""
@@ -273,7 +277,7 @@ class Worker:
                 continue
             spec, tensor = TensorSpec(port.shape_in(sized.sizes), port.dtype), None
             if goes_to_host:
-                targets[port.slot] = array = transfers.empty_on_host(spec)
+                targets[port.slot] = array = self._new_output(spec)
                 tensor = shared_with_device(self.device, _as_stored(array, port))
             if tensor is None:
                 targets[port.slot] = tensor = self.device.empty(spec.shape, port.stored_dtype)

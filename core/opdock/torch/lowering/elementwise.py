@@ -52,13 +52,16 @@ def _require_safe_divisor(call: Call, divisor: Operand) -> None:
 def _divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     _require_safe_divisor(call, b)
     dividend, divisor = _operands(call, a, b)
-    if rounding_mode and kind_of(call.dtype) == "f":
-        raise UnsupportedError("it rounds a quotient of floats")
     quotient = apply(ops.div, dividend, divisor)
     if rounding_mode != "floor":
-        return quotient
-    is_exact_or_positive = apply(ops.equal, *(apply(op, dividend, divisor) for op in (ops.mod, ops.fmod)))
-    return apply(ops.where, is_exact_or_positive, quotient, apply(ops.sub, quotient, like(quotient, 1)))
+        return _truncate(call, cast(quotient, call.dtype)) if rounding_mode else quotient
+    # As in Python, the remainder comes off first, since the rounded quotient may lie past a whole number.
+    zero, rest = like(divisor, 0), apply(ops.fmod, dividend, divisor)
+    whole = apply(ops.div, apply(ops.sub, dividend, rest), divisor)
+    signs_differ = apply(ops.bitwise_xor, apply(ops.less, rest, zero), apply(ops.less, divisor, zero))
+    is_above = apply(ops.bitwise_and, signs_differ, cast(rest, np.bool_))
+    floored = _rounding(ops.round)(call, apply(ops.sub, whole, cast(is_above, whole.dtype)))
+    return apply(ops.where, apply(ops.equal, divisor, zero), quotient, floored)
 
 
 def _remainder(op: Operator) -> Rule:

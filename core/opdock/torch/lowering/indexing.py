@@ -6,14 +6,19 @@ from typing import Any
 import numpy as np
 
 from opdock import ops
-from opdock.graph.ir.building import apply, cast, like, reshape, transposed
+from opdock.graph.ir.building import apply, cast, indices_below, like, reshape, transposed
 from opdock.graph.ir.nodes import Value
 from opdock.ops.rules import broadcast
 from opdock.opset.lowering.shapes import expanded
 from opdock.plugin import UnsupportedError
 from opdock.torch.lowering.calls import Call, Operand, Rule, aten, operand, working_dtype
+from opdock.torch.lowering.shapes import joined, sliced
 from opdock.torch.tensors import inverse
 
+NEGATIVE_INDEX_NOTE = (
+    "torch's embedding, gather, scatter and index_select take no negative index, and one that was given "
+    "to those is shown here as the size of its axis."
+)
 Indices = Sequence[Value | None]
 
 
@@ -119,6 +124,16 @@ def _index_put(call: Call, x: Value, indices: Indices, new: Value, accumulate: b
     return transposed(result, inverse(index.to_front))
 
 
+def _slice_scatter(
+    call: Call, x: Value, new: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Value:
+    before = sliced(call, x, dim, 0, 0 if start is None else start)
+    if step == 1:
+        return joined(call, [before, new, sliced(call, x, dim, before.shape[dim] + new.shape[dim])], dim)
+    places = sliced(call, indices_below(x.shape[dim]), 0, start, end, step)
+    return _index_put(call, x, [*[None] * (dim % x.rank), places], new)
+
+
 RULES: dict[Any, Rule] = {
     aten.embedding.default: _embedding,
     aten.gather.default: _gather,
@@ -128,4 +143,5 @@ RULES: dict[Any, Rule] = {
     aten.scatter.src: _scatter("none"),
     aten.scatter.value: _scatter("none"),
     aten.scatter_add.default: _scatter("add"),
+    aten.slice_scatter.default: _slice_scatter,
 }

@@ -136,8 +136,15 @@ def _average_pool(rank: int) -> Rule:
     return rule
 
 
+def _adaptive_max_pool(call: Call, x: Value, size: Sizes) -> list[Value | None]:
+    if [*size] != [1, 1]:
+        raise UnsupportedError("its result has more than one pixel")
+    return [apply(ops.reduce_max, x, axes=(-2, -1), keepdims=True), None]
+
+
 RULES: dict[Any, Rule] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
+    aten.adaptive_max_pool2d.default: _adaptive_max_pool,
     aten.addmm.default: _addmm,
     aten.avg_pool2d.default: _average_pool(2),
     aten.avg_pool3d.default: _average_pool(3),

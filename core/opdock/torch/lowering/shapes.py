@@ -9,6 +9,7 @@ import numpy as np
 
 from opdock import ops
 from opdock.graph.ir.building import apply, cast, indices_below, reshape, transposed
+from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.nodes import Value
 from opdock.ops.rules import with_extent
 from opdock.opset.lowering.shapes import expanded, padded, parts_along, tiled
@@ -29,6 +30,10 @@ def _full(call: Call, shape: Sequence[int], number: Operand, **layout: Any) -> V
 
 
 def _arange(call: Call, start: Any, end: Any, step: Any = 1, **layout: Any) -> Value:
+    if call.dtype.kind in "iu":
+        start, end, step = (
+            int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, end, step)
+        )
     is_whole = not any(isinstance(each, float) for each in (start, end, step))
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
     if not is_whole and call.dtype.kind in "iu":
@@ -54,7 +59,8 @@ def _expand(call: Call, x: Value, shape: Sequence[int], implicit: bool = False) 
     return expanded(x, [old if size < 0 else size for old, size in zip(own, shape, strict=True)])
 
 
-def _slice(call: Call, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Value:
+def sliced(call: Call, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Value:
+    """Lower slice, whose bounds may be absent."""
     start, end = 0 if start is None else start, TO_THE_END if end is None else end
     if type(end) is int and end >= TO_THE_END:
         end = x.shape[dim]
@@ -65,20 +71,10 @@ def _slice(call: Call, x: Value, dim: int = 0, start: Any = None, end: Any = Non
 
 def _select(call: Call, x: Value, dim: int, index: int) -> Value:
     start = index + x.shape[dim] if index < 0 else index
-    return reshape(_slice(call, x, dim, start, start + 1), with_extent(x.shape, dim))
+    return reshape(sliced(call, x, dim, start, start + 1), with_extent(x.shape, dim))
 
 
-def _slice_scatter(
-    call: Call, x: Value, new: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Value:
-    if step != 1:
-        raise UnsupportedError(f"its step is {step}")
-    before = _slice(call, x, dim, 0, 0 if start is None else start)
-    after = _slice(call, x, dim, before.shape[dim] + new.shape[dim])
-    return _cat(call, [before, new, after], dim)
-
-
-def _cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
+def joined(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     """Lower cat, which skips empty vectors whatever the rank of the others."""
     ranked = [x for x in parts if x.shape != (0,)] or parts[:1]
     kept = [cast(x, call.dtype) for x in [x for x in ranked if x.shape[dim % x.rank]] or ranked[:1]]
@@ -100,7 +96,8 @@ def _repeat(call: Call, x: Value, counts: Sequence[int]) -> Value:
 def _pad(call: Call, x: Value, counts: Sequence[int], value: float = 0) -> Value:
     """Lower constant_pad_nd, whose counts come in pairs from the last axis on."""
     pairs = [*itertools.islice(itertools.chain(counts, itertools.repeat(0)), 2 * x.rank)]
-    return padded(x, pairs[::2][::-1], pairs[1::2][::-1], value=operand(value, x.dtype).array.item())  # type: ignore[union-attr]
+    (fill,) = evaluate([operand(value, x.dtype)])  # this fixes a symbolic one by a guard
+    return padded(x, pairs[::2][::-1], pairs[1::2][::-1], value=fill.item())
 
 
 RULES: dict[Any, Rule] = {
@@ -108,10 +105,11 @@ RULES: dict[Any, Rule] = {
         (aten.alias.default, aten.clone.default, aten.lift_fresh_copy.default, aten._to_copy.default), _same
     ),
     aten.arange.start_step: _arange,
-    aten.cat.default: _cat,
+    aten.cat.default: joined,
     aten.constant_pad_nd.default: _pad,
     aten.copy.default: lambda call, x, source, non_blocking=False: expanded(source, x.shape),
     aten.empty.memory_format: lambda call, shape, **layout: _full(call, shape, 0),
+    aten.empty_permuted.default: lambda call, shape, order, **layout: _full(call, shape, 0),
     aten.expand.default: _expand,
     aten.flip.default: _flip,
     aten.full.default: _full,
@@ -120,8 +118,7 @@ RULES: dict[Any, Rule] = {
     aten.repeat.default: _repeat,
     aten.scalar_tensor.default: lambda call, number, **layout: operand(number, call.dtype),
     aten.select.int: _select,
-    aten.slice.Tensor: _slice,
-    aten.slice_scatter.default: _slice_scatter,
+    aten.slice.Tensor: sliced,
     aten.split_with_sizes.default: lambda call, x, sizes, dim=0: parts_along(x, dim, sizes),
     aten.squeeze.dims: _squeeze,
     aten.unsqueeze.default: _unsqueeze,

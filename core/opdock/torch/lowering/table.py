@@ -33,7 +33,7 @@ SIZE_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 _FURTHER_DECOMPOSED = (
     *(aten._adaptive_avg_pool2d, aten._log_softmax, aten._native_batch_norm_legit, aten.addmv),
-    *(aten._native_batch_norm_legit_functional, aten.linalg_vector_norm, aten.empty_permuted),
+    *(aten._native_batch_norm_legit_functional, aten.linalg_vector_norm),
 )
 
 
