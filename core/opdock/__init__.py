@@ -130,14 +130,14 @@ __version__: str
 _COMPILER_NAMES = {
     "Model": "opdock.graph.model",
     "Session": "opdock.graph.session",
-    "load_model": "opdock.opset.loading",
+    "load_model": "opdock.model_files",
 }
 """These are imported on first use, so that programs without a model need not import the compiler."""
 
 if _typing.TYPE_CHECKING:
     from opdock.graph.model import Model
     from opdock.graph.session import Session
-    from opdock.opset.loading import load_model
+    from opdock.model_files import load_model
 else:  # a type checker would take this to allow any attribute
 
     def __getattr__(name: str) -> object:

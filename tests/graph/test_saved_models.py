@@ -18,11 +18,11 @@ import support
 from support import assert_close, decoders, graphs
 from support.graphs import normal
 
-DENSE = "(float[n,m,300] x) => (float[n,m,200] y) { a = MatMul(x, w)  b = Add(a, c)  y = Softmax(b) }"
+DENSE = "(float[n,m,500] x) => (float[n,m,1024] y) { a = MatMul(x, w)  b = Add(a, c)  y = Softmax(b) }"
 
 
 def dense(scale=0.1):
-    return graphs.model_from(DENSE, w=scale * normal(300, 200), c=normal(200))
+    return graphs.model_from(DENSE, w=scale * normal(500, 1024), c=normal(1024))
 
 
 def saved(proto, path, backend="numba_fast", **options):
@@ -33,7 +33,9 @@ def saved(proto, path, backend="numba_fast", **options):
 
 @pytest.fixture(scope="module")
 def dense_file(tmp_path_factory):
-    return saved(dense(), tmp_path_factory.mktemp("saved") / "dense.opdock")
+    path = saved(dense(), tmp_path_factory.mktemp("saved") / "dense.opdock")
+    assert "2,048,000 are packed" in support.command("inspect", path)
+    return path
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def run_with_nothing_else(tmp_path, path, statement):
 
 
 def test_it_runs_at_any_shape_with_no_cache_no_onnx_and_no_numba(dense_file, tmp_path):
-    inputs = [normal(*shape, 300) for shape in ((1, 1), (1, 7), (3, 1), (5, 130), (0, 4))]
+    inputs = [normal(*shape, 500) for shape in ((1, 1), (1, 7), (3, 1), (5, 130), (0, 4))]
     np.savez(tmp_path / "in.npz", *inputs)
     statement = "np.savez('out.npz', *(model.run({'x': x})['y'] for x in np.load('in.npz').values()))"
     run_with_nothing_else(tmp_path, dense_file, statement)
@@ -188,7 +190,7 @@ def test_another_kind_of_device_packs_and_compiles_again(dense_file, monkeypatch
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with od.open("numba_fast", fallback="error") as device:
-        assert_runs_as(model := od.load_model(dense_file, device), dense(), {"x": normal(2, 3, 300)})
+        assert_runs_as(model := od.load_model(dense_file, device), dense(), {"x": normal(2, 3, 500)})
         assert model.binaries
         assert not any(each.binary.origin for each in model.binaries)
 
@@ -197,7 +199,7 @@ def test_another_kind_of_device_packs_and_compiles_again(dense_file, monkeypatch
 def test_a_loaded_model_can_be_saved_again_from_any_backend(dense_file, tmp_path, fast, backend):
     with od.open(backend, fallback="allow") as device:
         od.load_model(dense_file, device).save(tmp_path / "again.opdock")
-    assert_runs_as(od.load_model(tmp_path / "again.opdock", fast), dense(), {"x": normal(2, 3, 300)})
+    assert_runs_as(od.load_model(tmp_path / "again.opdock", fast), dense(), {"x": normal(2, 3, 500)})
 
 
 # Nodes
@@ -228,6 +230,40 @@ def test_control_flow_functions_and_fallbacks_need_no_onnx(tmp_path):
         assert_close(got["y"], wanted["y"], 1e-6)
         assert got["places"].tolist() == wanted["places"].tolist()
         assert got["steps"].shape == (2 * flag, 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "inputs"),
+    [
+        (
+            """(float[] x) => (float[] y) { y = Attention<softcap=2.0>(x, x, x) }""",
+            {"x": normal(1, 2, 3, 4)},
+        ),
+        (
+            """(float[2,3] x, int64 turns) => (float[] y) {
+                y = Loop(turns, yes) <body = turn (int64 i, bool go) => (bool more, float[] step) {
+                    more = Identity(go)  step = RandomNormalLike(x) }>
+            }""",
+            {"x": normal(2, 3), "turns": np.array(0)},
+        ),
+    ],
+)
+def test_what_saving_did_not_meet_is_asked_of_onnx(tmp_path, text, inputs):
+    proto = graphs.model_from(text, opset=23, yes=np.array(True))
+    got = od.load_model(saved(proto, tmp_path / "m.opdock", "cpu_ref")).run(inputs)
+    np.testing.assert_array_equal(got["y"], opdock.onnx.load(proto).run(inputs)["y"], strict=True)
+    assert got["y"].ndim > 2
+
+
+def test_made_up_inputs_are_small_and_their_failures_do_not_stop_saving(tmp_path):
+    many_axes = graphs.model_from("(float[a,b,c,d,e,f] x) => (int64[] y) { y = NonZero(x) }")
+    with od.open("cpu_ref") as device:
+        opdock.onnx.load(many_axes, device).save(tmp_path / "m.opdock")
+        assert device.memory_stats().peak_allocated < 2**26
+    text = "(int8[2,3] x, float[k] scale) => (float[] y) { y = DequantizeLinear(x, scale, zero) }"
+    proto = graphs.model_from(text, zero=np.zeros(3, "i1"))
+    model = od.load_model(saved(proto, tmp_path / "m.opdock", "cpu_ref"))
+    assert_runs_as(model, proto, {"x": integers(np.int8, 2, 3), "scale": normal(3)})
 
 
 def test_saving_ends_though_a_loop_would_not_on_made_up_inputs(tmp_path):
@@ -270,7 +306,7 @@ def test_a_users_operator_is_found_by_its_op_type(tmp_path):
 def test_a_model_that_takes_no_made_up_size_says_that_it_must_run_first(tmp_path, fast):
     proto = graphs.model_from("(float[n,k] x) => (float[n,4] y) { y = MatMul(x, w) }", w=normal(13, 4))
     model = opdock.onnx.load(proto, fast)
-    with pytest.warns(UserWarning, match="will lack the model's kernels.*Run it once"):
+    with pytest.warns(UserWarning, match="will lack some of the model's kernels.*Run it once"):
         model.save(tmp_path / "m.opdock")
     assert_runs_as(od.load_model(tmp_path / "m.opdock", fast), proto, {"x": normal(2, 13)})
     model.run({"x": normal(2, 13)})
@@ -285,7 +321,7 @@ def test_a_model_that_takes_no_made_up_size_says_that_it_must_run_first(tmp_path
 def in_use(dense_file, tmp_path, fast):
     """A model that has run, and the path of the file that it has mapped."""
     model = od.load_model(path := Path(shutil.copy(dense_file, tmp_path)), fast)
-    model.run({"x": normal(2, 3, 300)})
+    model.run({"x": normal(2, 3, 500)})
     return model, path
 
 
@@ -301,7 +337,7 @@ def in_use(dense_file, tmp_path, fast):
 def test_the_loaded_weights_stay_whole(in_use, change):
     change(*in_use)
     for shape in ((2, 3), (1, 1)):
-        assert_runs_as(in_use[0], dense(), {"x": normal(*shape, 300)})
+        assert_runs_as(in_use[0], dense(), {"x": normal(*shape, 500)})
 
 
 @pytest.mark.parametrize("size", [None, 100])
@@ -309,7 +345,7 @@ def test_a_file_that_is_written_over_in_place_gives_an_error_and_no_result(in_us
     model, path = in_use
     path.write_bytes(saved(dense(scale=1), path.with_name("other.opdock")).read_bytes()[:size])
     with pytest.raises(od.ModelError, match="written over after the model was loaded"):
-        model.run({"x": normal(2, 3, 300)})
+        model.run({"x": normal(2, 3, 500)})
 
 
 def test_a_full_disk_leaves_the_old_file(in_use, monkeypatch, fast):
@@ -322,7 +358,7 @@ def test_a_full_disk_leaves_the_old_file(in_use, monkeypatch, fast):
     with pytest.raises(od.ArgumentError, match="No space left"):
         model.save(path)
     assert [*path.parent.iterdir()] == [path]
-    assert_runs_as(od.load_model(path, fast), dense(), {"x": normal(1, 2, 300)})
+    assert_runs_as(od.load_model(path, fast), dense(), {"x": normal(1, 2, 500)})
 
 
 def test_no_other_file_is_lost_and_only_its_owner_may_write_the_code(tmp_path):
@@ -344,9 +380,9 @@ def test_build_inspect_and_run(tmp_path, backend):
         "build", tmp_path / "m.onnx", "--output", path := tmp_path / "m.opdock", "--backend", backend
     )
     shown = support.command("inspect", renamed := path.rename(tmp_path / "no suffix"))
-    assert all(x in shown for x in ("format version 1", "x float32[n, m, 300]", "MatMul x1"))
+    assert all(x in shown for x in ("format version 1", "x float32[n, m, 500]", "MatMul x1"))
     assert ("binaries for numba_fast" in shown) == (backend == "numba_fast")
-    np.save(tmp_path / "x.npy", x := normal(2, 5, 300))
+    np.save(tmp_path / "x.npy", x := normal(2, 5, 500))
     arguments = "run", renamed, "--input", "x.npy", "--output", "y.npz", "--backend", backend
     done = support.python("-X", "importtime", "-m", "opdock", *arguments, cwd=tmp_path)
     assert not {"onnx", "numba"} & {*done.stderr.split()}

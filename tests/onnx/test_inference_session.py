@@ -84,7 +84,10 @@ def test_it_gives_the_same_results_and_types(mixed, names, backend, monkeypatch)
     monkeypatch.setenv("OPDOCK_BACKEND", backend)
     session = InferenceSession(mixed, providers=["CPUExecutionProvider"])
     assert session.model.device.backend == backend
-    for feed in (FEED, FEED | {"w": np.ones(2, "f4"), "x": FEED["x"].tolist(), "words": ["c"]}):
+    for feed in (
+        FEED,
+        FEED | {"w": np.ones(2, "f4"), "x": FEED["x"].tolist(), "words": np.array(["c", None, 2], object)},
+    ):
         assert_same(session.run(names, feed), theirs(mixed).run(names, feed))
 
 
@@ -126,6 +129,21 @@ def test_a_backend_that_counts_no_threads_takes_any_count(mixed, monkeypatch):
     assert_same(
         InferenceSession(mixed, SimpleNamespace(intra_op_num_threads=4)).run(["z"], FEED), [-FEED["x"]]
     )
+
+
+def test_a_forked_child_runs_it_too(tmp_path):
+    onnx.save(graphs.model_from("(float[n] x) => (float[n] y) { y = Neg(x) }"), tmp_path / "m.onnx")
+    program = """if True:
+        import multiprocessing, opdock.onnx
+        session = opdock.onnx.InferenceSession("m.onnx")
+        def negated(x):
+            return session.run(None, {"x": [x]})[0].item()
+        negated(0.0)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(*pool.map(negated, [1.0, 2.0]), negated(3.0))
+    """
+    printed = support.output_of("-c", program, cwd=tmp_path, OPDOCK_BACKEND="numba_fast")
+    assert printed.split() == ["-1.0", "-2.0", "-3.0"]
 
 
 def test_its_device_closes_with_it(mixed):

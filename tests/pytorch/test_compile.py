@@ -123,6 +123,7 @@ CHANGES = {
     "in place": lambda layer: layer.weight[3, 7].add_(5),
     "load_state_dict": lambda layer: layer.load_state_dict(nn.Linear(600, 600).state_dict()),
     "assign": lambda layer: layer.load_state_dict(nn.Linear(600, 600).state_dict(), assign=True),
+    "a triangle through data": lambda layer: layer.weight.data.triu_(),
     "new data": replace_data,
     "transposed data": lambda layer: setattr(layer.weight, "data", layer.weight.data.t()),
     "through data": lambda layer: layer.weight.data.mul_(2),
@@ -176,14 +177,41 @@ def test_modules_that_share_a_graph_keep_their_own_weights_and_free_them(fast):
     assert fast.memory_stats().allocated < held - 2 * 300 * 300 * 4
 
 
-def test_a_buffer_that_changes_for_each_call_becomes_an_input(fast, monkeypatch):
-    module, x = nn.BatchNorm1d(4).eval(), torch.randn(3, 4)
+@pytest.mark.parametrize("change", ["in place", "anew", "every parameter"])
+def test_tensors_that_keep_changing_become_inputs(fast, monkeypatch, change):
+    module, x, kept = nn.BatchNorm1d(4).eval(), torch.randn(3, 4), []
     run = compiled(module, fast)
-    for turn in range(8):
-        if turn == 5:
+    for turn in range(12):
+        if turn == 8:
             monkeypatch.setattr("opdock.torch.importer.FxEntry.trace", None)
-        module.running_mean += 1
+        if change == "anew":
+            kept.append(module.running_mean)
+            module.running_mean = module.running_mean + 1
+        elif turn % 2:
+            for each in module.parameters() if change == "every parameter" else [module.running_mean]:
+                each += 1
         assert_close(run(x), module(x))
+
+
+def test_a_plain_attribute_is_no_constant(fast):
+    module, x = nn.Module(), torch.ones(1, 600)
+    module.table = torch.zeros(600, 600)
+    run = compiled(lambda x: x @ module.table, fast)
+    run(x)
+    module.table.numpy()[5, 6] = 2
+    assert run(x).sum() == 2
+
+
+def test_threads_that_meet_a_change_together_leave_one_copy_of_the_weights(fast):
+    module, x = network(600), torch.randn(3, 600)
+    run = torch.no_grad()(compiled(module, fast))
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(4):
+            assert_close([run(x), *pool.map(run, [x] * 16)], [module(x)] * 17)
+            module[0].weight += 0.01
+            assert_close([*pool.map(run, [x] * 16)], [module(x)] * 16)
+    gc.collect()
+    assert fast.memory_stats().allocated < 2 * module[0].weight.nbytes
 
 
 # Memory
@@ -217,6 +245,8 @@ def test_results_have_the_strides_and_the_sharing_of_eager_mode(fast, dynamic):
             product[1:, ::2],
             product.T + 1,
             y[0].expand(3, -1),
+            torch.logical_not(y.T),
+            y.contiguous().T.select_scatter(y[:, 0], 0, 1),
         )
 
     x, y = torch.randn(2, 3, 6, 7).to(memory_format=torch.channels_last), torch.randn(8, 10)[::2]

@@ -219,9 +219,9 @@ def factors(draw, *batch):
     return draw.plain(dtype, [*batch, rows, depth]), draw.plain(dtype, [*batch, depth, columns])
 
 
-def addmm(draw):
-    a, b = factors(draw)
-    c = draw.plain(a.dtype, draw.broadcasting_to([len(a), b.shape[1]]))
+def addmm(draw, *batch):
+    a, b = factors(draw, *batch)
+    c = draw.plain(a.dtype, draw.broadcasting_to([*a.shape[:-1], b.shape[-1]]))
     return c, a, b, {"alpha": draw.one_of(1, 2), "beta": draw.one_of(1, 0, -3)}
 
 
@@ -368,6 +368,7 @@ CASES = {
     "mm": factors,
     "bmm": lambda d: factors(d, d.int(0, 3)),
     "addmm": addmm,
+    "baddbmm": lambda d: addmm(d, 2),
     "_scaled_dot_product_flash_attention_for_cpu": attention,
     "convolution": convolution,
     "avg_pool2d": lambda d: (*pool(d, 2), d.bool(), d.bool()),

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock.graph.file.mistakes import mistaken_for
+from opdock.graph.file.file_kinds import mistaken_for
 from opdock.kernels.binaries.files import write_whole
 from opdock.operators.definition import Array
 from opdock.plugin import ArgumentError

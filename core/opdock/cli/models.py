@@ -5,7 +5,7 @@ from pathlib import Path
 from opdock.graph.file.container import is_model_file
 from opdock.graph.model import Model
 from opdock.kernels.binaries.files import checked_path
-from opdock.opset.loading import load_model
+from opdock.model_files import load_model
 from opdock.plugin import ArgumentError
 from opdock.runtime.device import Device
 

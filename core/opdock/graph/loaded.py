@@ -1,7 +1,7 @@
 """The inside of a model, which `Model` and its sessions share."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from opdock.graph.size_ranges import SizeRanges
 from opdock.graph.source import Prebuilt, Source
 from opdock.kernels.binaries.values import KernelBinary
 from opdock.operators.planner import Planner
-from opdock.plugin import ArgumentError, KernelCode
+from opdock.plugin import ArgumentError, Error, KernelCode
 from opdock.runtime.device import Device
 from opdock.runtime.loading.handles import KernelHandle
 from opdock.runtime.loading.loader import Loader
@@ -59,6 +59,7 @@ class LoadedModel:
         loader = (
             _store_loader(device, self.handle, kernels) if kernels else _file_loader(self.handle, prebuilt)
         )
+        self._has_stored_kernels = bool(prebuilt and loader.prebuilt)
         loader = loader._replace(loaded={}, while_loading=lambda: compile_progress(progress))
         executor = Executor(
             Planner(device, loader), cache_bytes, stored=prebuilt.weights if prebuilt else None
@@ -102,9 +103,9 @@ class LoadedModel:
         timeout: float | None,
     ) -> list[RunValue]:
         """Return these outputs for checked inputs. Those not in `on_host` stay on the device."""
-        source, executor, _ = self.check_open()
+        executor = self.check_open().executor
         arguments = self._entry_point(outputs, given), given, on_host, checked_timeout(timeout)
-        if source.prebuilt and not executor.variants.has_traced:  # most of this run is Python's work
+        if self._has_stored_kernels and not executor.variants.has_traced:  # this run is mostly tracing
             return without_collections(lambda: executor.run(*arguments))
         return executor.run(*arguments)
 
@@ -120,7 +121,7 @@ class LoadedModel:
         outputs: tuple[str, ...],
         as_input: Callable[[str, Any, bool], RunValue] = lambda name, array, is_run: array,
         *,
-        at_other_sizes: bool = True,
+        is_for_saving: bool = False,
     ) -> set[str]:
         """Trace, tile and load all that the sizes need. Only a model with a graph break is run for that.
 
@@ -128,7 +129,8 @@ class LoadedModel:
             ranges: The sizes.
             outputs: The names of the outputs that runs will ask for.
             as_input: Gives a named array the form that it has in a run. It is told if a run will read it.
-            at_other_sizes: Whether to compile for the sizes that the data may lead to after a graph break.
+            is_for_saving: Whether to try the other branch of each flag too, and to leave the sizes that the
+                data may lead to for `binaries_for_any_size`.
 
         Returns:
             The names of the caches that grow in place.
@@ -150,15 +152,23 @@ class LoadedModel:
                     else "the graphs for these sizes do not fit the model's cache_bytes; "
                     "load it with a larger limit, or give narrower ranges"
                 )
+
+        def run_trial(arrays: Mapping[str, Any]) -> None:
+            given = {name: as_input(name, array, True) for name, array in arrays.items()}
+            with suppress(EndOfTrialError):
+                executor.run(entry, {**source.saved_inputs, **given}, (), is_trial=True)
+
         if self.is_split:
             from opdock.graph.programs.other_sizes import load_kernels_for_other_sizes  # slow to import
 
             for shapes in ranges.corners():
-                for arrays in _trial_inputs(self.interface, shapes):
-                    given = {name: as_input(name, array, True) for name, array in arrays.items()}
-                    with suppress(EndOfTrialError):
-                        executor.run(entry, {**source.saved_inputs, **given}, (), is_trial=True)
-            if at_other_sizes:
+                drawn = seeded(self.interface.required, {}, shapes, 0)
+                for implied in with_and_without_padding(self.interface, shapes):
+                    if is_for_saving and (flipped := _flipped_flags(drawn, implied)):
+                        with suppress(Error):  # that branch may not be meant for these shapes
+                            run_trial(drawn | implied | flipped)
+                    run_trial(drawn | implied)
+            if not is_for_saving:
                 load_kernels_for_other_sizes(executor.planner, self.handle)
         programs = [each.program for each in needed if each.program]
         return {program.input_names[x.given] for program in programs for x in program.cache_appends}
@@ -202,14 +212,10 @@ class LoadedModel:
         return entry_points.get(key) or entry_points.setdefault(key, source.entry_point(*key))
 
 
-def _trial_inputs(interface: Interface, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[dict[str, Any]]:
-    """Yield made-up inputs of these shapes. Flags are tried both ways, since they choose a branch."""
-    drawn = seeded(interface.required, {}, shapes, 0)
-    for implied in with_and_without_padding(interface, shapes):
-        yield drawn | implied
-        flags = [name for name, x in drawn.items() if x.dtype == bool and x.size == 1 and name not in implied]
-        if flags:
-            yield drawn | implied | {name: np.asarray(~drawn[name]) for name in flags}
+def _flipped_flags(inputs: Mapping[str, Any], fixed: Collection[str]) -> dict[str, Any]:
+    """Return the opposite of each input that is a single bool and is not fixed."""
+    flags = (name for name, x in inputs.items() if x.dtype == bool and x.size == 1 and name not in fixed)
+    return {name: np.asarray(~inputs[name]) for name in flags}
 
 
 def _file_loader(handle: KernelHandle, prebuilt: Prebuilt | None) -> Loader:

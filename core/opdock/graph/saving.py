@@ -1,6 +1,7 @@
 """Write a model to one file, with the packed weights and the kernels for every size that it takes."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,8 @@ from opdock.graph.interface import Interface
 from opdock.graph.loaded import LoadedModel
 from opdock.graph.session import Session
 from opdock.graph.size_ranges import SizeRanges
-from opdock.plugin import ArgumentError, LaunchError, OutOfMemoryError
+from opdock.plugin import ArgumentError, LaunchError, UnsupportedError
+from opdock.plugin.errors import ModelError
 from opdock.runtime.support.call_sites import call_site
 
 TRIAL_BATCH = 2
@@ -25,6 +27,8 @@ TRIAL_SIZES = 64, 224, 8, 512
 """Dynamic dimensions other than a batch are tried at these sizes in turn, until the model takes one."""
 MAX_TRIALS = 16
 """A model is traced at no more than this many combinations of sizes."""
+MAX_TRIAL_ELEMENTS = 2**22
+"""A size that makes an input larger is passed over, since a model with a graph break is run for a trial."""
 MAX_SEQUENCE_RANK = 3
 """An input of a higher rank is an image, whose height and width are not tried at 1."""
 
@@ -34,9 +38,12 @@ def save_model(model: LoadedModel, path: Path) -> None:
     source, executor, _ = model.check_open()
     require_replaceable(path)
     source.graph.require_savable()
+    has_run = executor.variants.has_traced
     failure = _compile_for_each_kind_of_size(model)
-    if failure and not executor.variants.has_traced and model.device._context.binaries.toolchain:
-        message = f"{path} will lack the model's kernels, since {failure}. Run it once before you save it"
+    if failure and not has_run and model.device._context.binaries.toolchain:
+        message = (
+            f"{path} will lack some of the model's kernels, since {failure}. Run it once before you save it"
+        )
         warnings.warn_explicit(message, UserWarning, *call_site())
     binaries, tensors = model.binaries_for_any_size(), TensorTable()
     graph = source.graph.described(tensors)
@@ -65,6 +72,8 @@ def _compile_for_each_kind_of_size(model: LoadedModel) -> Exception | None:
     interface, first_failure = model.interface, None
     for size in TRIAL_SIZES:
         usual, *others = itertools.islice(_trial_sizes(interface, size), MAX_TRIALS)
+        if _most_elements(interface, usual) > MAX_TRIAL_ELEMENTS and size != min(TRIAL_SIZES):
+            continue
         if failure := _compile_at(model, usual):
             first_failure = first_failure or failure
             continue
@@ -77,15 +86,23 @@ def _compile_for_each_kind_of_size(model: LoadedModel) -> Exception | None:
 def _compile_at(model: LoadedModel, sizes: dict[str, int]) -> Exception | None:
     """Compile for one size of each dimension, and return the error if the model does not take those."""
     try:
-        model.compile(
-            SizeRanges(model.interface, sizes), tuple(model.interface.outputs), at_other_sizes=False
-        )
+        model.compile(SizeRanges(model.interface, sizes), tuple(model.interface.outputs), is_for_saving=True)
         if decoder_caches(model.interface):
             with Session(model, 2 * max(sizes.values(), default=1), None) as session:
                 session.compile(sizes)
-    except (ArgumentError, LaunchError, OutOfMemoryError) as error:
+    except (ArgumentError, LaunchError, MemoryError, ModelError, UnsupportedError) as error:
         return error
     return None
+
+
+def _most_elements(interface: Interface, sizes: dict[str, int]) -> int:
+    """Return how many elements the largest input with a dynamic dimension has at these sizes."""
+    shapes = (
+        kind.shape for kind in interface.required.values() if kind.shape and str in map(type, kind.shape)
+    )
+    return max(
+        (math.prod(x if isinstance(x, int) else sizes[x] for x in shape) for shape in shapes), default=0
+    )
 
 
 def _trial_sizes(interface: Interface, size: int) -> Iterator[dict[str, int]]:

@@ -106,14 +106,7 @@ def main_entry(
     definitions: Definitions, graph: Graph, outputs: Sequence[str], given_defaults: Collection[str]
 ) -> GraphEntry:
     """Return the start of a model for these outputs, where these inputs override their defaults."""
-    nodes = graph.nodes
-    if {*outputs} != {*graph.outputs}:
-        needed, nodes = {*outputs}, []
-        for node in reversed(graph.nodes):
-            if not needed.isdisjoint(filter(None, node.outputs)):
-                needed.update(node.reads)
-                nodes.append(node)
-        nodes.reverse()
+    nodes = graph.nodes if {*outputs} == {*graph.outputs} else graph.nodes_needed_for(outputs)
     types = dict(zip(graph.inputs, graph.input_types, strict=True))
     inputs = [name for name in types if name in given_defaults or name not in graph.constants]
     input_types = [types[name] for name in inputs]

@@ -171,6 +171,15 @@ class Graph:
         self.depth: int = 1 + max((graph.depth for graph in inner), default=0)
         require_limits(self.size, self.depth)
 
+    def nodes_needed_for(self, names: Collection[str]) -> list[Node]:
+        """Return the nodes that some values depend on, in order."""
+        needed, nodes = {*names}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(filter(None, node.outputs)):
+                needed.update(node.reads)
+                nodes.append(node)
+        return nodes[::-1]
+
     def random_nodes(self) -> Iterator[Node]:
         """Yield the nodes that may draw random numbers, with those of the graphs within it."""
         for node in self.nodes:

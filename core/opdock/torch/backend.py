@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,9 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from opdock.operators.registry import registry_of
@@ -20,7 +21,8 @@ from opdock.torch import devices
 from opdock.torch.fallbacks import with_fallbacks
 from opdock.torch.lowering.table import decompositions
 from opdock.torch.partitioning import partitioned
-from opdock.torch.subgraphs import Subgraph, runtime_of
+from opdock.torch.subgraphs import Subgraph, shared_executor_of
+from opdock.torch.tensors import inverse, memory_order
 
 _GRADIENTS = {
     "autograd": "this graph needs gradients, which opdock does not compute, so all of it stays with torch. "
@@ -55,13 +57,17 @@ def compile_graph(
     with_gradients = whole_on_torch(module.forward, _GRADIENTS)
     if _needs_gradients(module):
         return with_gradients
-    writes: list[bool] = []
+    compiler = _FunctionalCompiler(
+        device, [*map(_is_weight, module.graph.find_nodes(op="placeholder"), example_inputs)]
+    )
+    orders = [*map(_order_of_new_tensor, tree_leaves(module.graph.output_node().args))]
     compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=partial(_compile_functional_graph, device, writes),
+        inference_compiler=compiler.compile,
         fw_compiler=lambda graph, inputs: make_boxed_func(whole_on_torch(graph.forward, _GRADIENTS)),
         bw_compiler=lambda graph, inputs: make_boxed_func(graph.forward),
         decompositions=decompositions(),
     )(module, example_inputs)
+    writes = compiler.writes
     in_order, is_writing = whole_on_torch(module.forward, _OVERLAP), any(writes)
     if is_writing and len(writes) != len(example_inputs):  # torch has merged some inputs that overlap
         return in_order
@@ -70,7 +76,9 @@ def compile_graph(
         # torch's guards see neither of these. It has turned each write into a copy at the end.
         if forward_ad._current_level >= 0:
             return with_gradients(*args)
-        return (in_order if is_writing and _has_overlap(args, writes) else compiled)(*args)
+        if is_writing and _has_overlap(args, writes):
+            return in_order(*args)
+        return [*map(_laid_out, compiled(*args), orders)]
 
     return run
 
@@ -91,23 +99,53 @@ def _needs_gradients(module: fx.GraphModule) -> bool:
     return any(isinstance(x, torch.Tensor) and x.grad_fn is not None for x in tree_leaves([*made]))
 
 
-def _compile_functional_graph(
-    device: Device, writes: list[bool], module: fx.GraphModule, example_inputs: Sequence[Any]
-) -> Callable[..., Any]:
-    """Compile a graph of ATen's operators that changes no input, and add to `writes` whether each should."""
-    metadata, inputs = TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
-    writes += [info.mutates_data for info in metadata.input_info]
-    # They are known by name, since partitioning makes new nodes.
-    weights = {inputs[position].name for position in metadata.static_input_indices if not writes[position]}
-    weights.update(node.name for node in module.graph.find_nodes(op="get_attr"))
-    module, counts, reasons = partitioned(module, registry_of(device))
-    for node in module.graph.find_nodes(op="call_module"):
-        positions = [position for position, given in enumerate(node.args) if given.name in weights]
-        graph = module.get_submodule(node.target).graph
-        setattr(module, node.target, Subgraph(graph, positions, runtime_of(device)))
-    module.recompile()
-    boxed: Callable[..., Any] = make_boxed_func(with_fallbacks(module, device, counts, reasons))
-    return boxed
+def _is_weight(node: fx.Node, example: Any) -> bool:
+    """Return whether one of Dynamo's inputs is a parameter or a registered buffer."""
+    source = getattr(node, "_dynamo_source", None)
+    return isinstance(example, torch.nn.Parameter) or (source is not None and "._buffers[" in source.name)
+
+
+def _order_of_new_tensor(result: Any) -> tuple[int, ...] | None:
+    """Return the order of axes in memory that eager mode gives a result that is no view and no input."""
+    example = result.meta.get("example_value") if isinstance(result, fx.Node) else None
+    if not isinstance(example, FakeTensor) or example.layout != torch.strided or example._base is not None:
+        return None
+    is_known = result.op != "placeholder" and example.ndim > 1 and not free_unbacked_symbols(example)
+    return memory_order(example) if is_known else None
+
+
+def _laid_out(result: Any, order: tuple[int, ...] | None) -> Any:
+    """Return a result in eager mode's order, which a decomposition of its operator may have lost."""
+    if order is None or (moved := result.permute(order)).is_contiguous() or memory_order(result) == order:
+        return result
+    return moved.contiguous().permute(inverse(order)).detach()
+
+
+class _FunctionalCompiler:
+    """Compiles the form of one graph that has only ATen's operators, and changes no input."""
+
+    def __init__(self, device: Device, are_weights: Sequence[bool]) -> None:
+        self._device = device
+        self._are_weights = are_weights
+        self.writes: list[bool] = []
+        """Whether the original graph writes to each input, once it is compiled."""
+
+    def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Return a function of a list of the graph's inputs."""
+        device, inputs = self._device, module.graph.find_nodes(op="placeholder")
+        self.writes = [info.mutates_data for info in TracingContext.get().fw_metadata.input_info]
+        # Effect tokens may come before the inputs. Nodes go by name, since partitioning makes new ones.
+        roles = zip(reversed(inputs), reversed(self._are_weights), reversed(self.writes), strict=False)
+        weights = {node.name for node, is_weight, is_written in roles if is_weight and not is_written}
+        weights.update(node.name for node in module.graph.find_nodes(op="get_attr"))
+        module, counts, reasons = partitioned(module, registry_of(device))
+        for node in module.graph.find_nodes(op="call_module"):
+            positions = [position for position, given in enumerate(node.args) if given.name in weights]
+            graph = module.get_submodule(node.target).graph
+            setattr(module, node.target, Subgraph(graph, positions, shared_executor_of(device)))
+        module.recompile()
+        boxed: Callable[..., Any] = make_boxed_func(with_fallbacks(module, device, counts, reasons))
+        return boxed
 
 
 def _has_overlap(args: Sequence[Any], writes: Sequence[bool]) -> bool:

@@ -103,7 +103,7 @@ def custom_op(operator: Operator, device: Device | None = None) -> CustomOperato
 
     Args:
         operator: What `od.operator` has made, or a built-in operator.
-        device: Where it runs. By default that is `opdock.torch.device()`, or that of the graph that calls it.
+        device: Where it runs. The default is `opdock.torch.device()`. In a graph it runs where that does.
 
     Returns:
         A callable that `torch.compile`, `torch.export` and `torch.library.opcheck` take.

@@ -28,12 +28,12 @@ def device(fallback: FallbackPolicy = "warn") -> devices.Device:
         ArgumentError: If the policy is unknown.
         BackendError: If the backend is unknown or broken.
     """
-    backend, threads = backends.chosen_name(), host_thread_count()
-    if not os.environ.get("OPDOCK_THREADS", "").strip():
-        threads = min(threads, torch.get_num_threads())
-    key = os.getpid(), backend, threads, repr(fallback)
+    backend, variable = backends.chosen_name(), os.environ.get("OPDOCK_THREADS", "").strip()
+    threads = torch.get_num_threads()
+    key = os.getpid(), backend, variable, threads, repr(fallback)
     with _opening:
         if key not in _opened or _opened[key]._context.closed_because:
-            is_wanted = threads < host_thread_count() and shielded(backends.can_set_threads, backend)
+            is_fewer = not variable and threads < host_thread_count()
+            is_wanted = is_fewer and shielded(backends.can_set_threads, backend)
             _opened[key] = devices.open(backend, fallback=fallback, threads=threads if is_wanted else None)
         return _opened[key]

@@ -45,7 +45,8 @@ def partitioned(module: fx.GraphModule, registry: Registry) -> Partitioned:
     counts, reasons = Counter[str](), dict[str, str]()
     for node in (node for node in module.graph.nodes if node.op == "call_function"):
         if node.target is operator.getitem:
-            ours.update([node] * (node.args[0] in ours))
+            if node.args[0] in ours:
+                ours.add(node)
         elif (reason := _refusal_of(node, registry)) is None:
             ours.add(node)
         elif not _computes_nothing(node) and node.target not in CUSTOM_OPERATORS:

@@ -20,10 +20,12 @@ def schema_of(op_type: str, parameters: Iterable[Parameter]) -> str:
         if each.kind is each.KEYWORD_ONLY:
             attributes.append(_attribute(op_type, each))
         elif each.kind is each.VAR_POSITIONAL:
-            inputs.append(f"Tensor[] {each.name}" + "=[]" * any("=" in earlier for earlier in inputs))
+            follows_a_default = any("=" in earlier for earlier in inputs)
+            inputs.append(f"Tensor[] {each.name}=[]" if follows_a_default else f"Tensor[] {each.name}")
         else:
             inputs.append(f"Tensor? {each.name}=None" if each.default is None else f"Tensor {each.name}")
-    return f"({', '.join([*inputs, *['*'] * bool(attributes), *attributes])}) -> Tensor[]"
+    listed = [*inputs, "*", *attributes] if attributes else inputs
+    return f"({', '.join(listed)}) -> Tensor[]"
 
 
 def stands_for_default(given: Any, default: Any) -> bool:
@@ -53,7 +55,7 @@ def _schema_type(annotation: Any) -> str | None:
         return _one_type(type(each) for each in arguments)
     if origin in (UnionType, Union):
         kind = _one_type(each for each in arguments if each is not NoneType)
-        return kind and kind + "?" * (NoneType in arguments)
+        return f"{kind}?" if kind and NoneType in arguments else kind
     if origin in (tuple, list, collections.abc.Sequence):
         kind = _one_type(each for each in arguments if each is not ...)
         return f"{kind}[]" if kind in _SCALARS.values() else None

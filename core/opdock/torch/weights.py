@@ -84,11 +84,11 @@ class Weight:
         self.on_expiry.clear()
 
 
-class Watch:
+class ChangeDetector:
     """Tells before each call whether a graph's weights may have changed, in a small part of the call's time.
 
     torch counts the changes that are made in place, as `load_state_dict` makes them. It does not count those
-    through `.data` or NumPy, so elements are hashed too: all of the small weights, and a sample of the others.
+    through `.data` or NumPy, so elements are hashed too: all of the small weights, and some of the others.
 
     Args:
         by_position: The weights, by their positions among a call's arguments.
@@ -119,6 +119,7 @@ class Watch:
 
 
 def _sample_places(shape: tuple[int, ...], count: int) -> Array:
-    """Return flat indices along a diagonal, which meets every row and column if there are enough of them."""
-    along_each_axis = [np.linspace(0, size - 1, min(count, max(shape))).round().astype(int) for size in shape]
-    return np.asarray(np.ravel_multi_index(along_each_axis, shape))
+    """Return scattered flat indices, which meet every row and column if there are enough of them."""
+    random, count = np.random.default_rng(0), min(count, max(shape))
+    coordinates = [random.permutation(np.linspace(0, size - 1, count).round().astype(int)) for size in shape]
+    return np.append(np.ravel_multi_index(coordinates, shape), (0, -1))

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from opdock.graph.file.mistakes import MODEL_MAGIC, mistaken_for
+from opdock.graph.file.file_kinds import MODEL_MAGIC, mistaken_for
 from opdock.kernels.binaries.files import write_whole
 from opdock.operators.definition import Array
 from opdock.plugin import ALIGNMENT, ArgumentError, Error
@@ -63,7 +63,7 @@ class DataWriter:
 
     def add(self, data: bytes | Array, *, is_mapped: bool = False) -> Span:
         """Append bytes or a vector of uint8. What `is_mapped` starts where a device can use it in place."""
-        for piece in (bytes(-self.position % ALIGNMENT * is_mapped), data):
+        for piece in (bytes(-self.position % ALIGNMENT if is_mapped else 0), data):
             self._file.write(view := memoryview(piece))  # type: ignore[arg-type]
             self.checksum.update(view)
             self.position += len(view)
@@ -72,8 +72,10 @@ class DataWriter:
 
 def is_model_file(path: Path) -> bool:
     """Return whether a path is named as a model file is, or leads to a file that begins as one does."""
-    if path.suffix.lower() == SUFFIX or not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return path.suffix.lower() == SUFFIX
+    if path.suffix.lower() == SUFFIX:
+        return True
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
     with path.open("rb") as file:
         return file.read(len(MODEL_MAGIC)) == MODEL_MAGIC
 

@@ -1,6 +1,6 @@
 """The tensors of a model file. Each of a model's weights lies in it once, packed if that can be undone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,40 +54,57 @@ class TensorTable:
             other_bytes: How much of the spare room the kernels take.
         """
         large = [x for x in self._items if isinstance(x, Value) and _is_large(x.spec)]
-        spare = SPARE_SHARE * sum(x.spec.nbytes for x in large) - other_bytes
         forms = {x: [each for each in kept.get(str(x.key), ()) if _can_be_stored(each)] for x in large}
+        writer = _FormWriter(data, SPARE_SHARE * sum(x.spec.nbytes for x in large) - other_bytes)
+        packed = writer.write_in_place_of_weights(forms)
+        writer.write_while_there_is_room(form for each in forms.values() for form in each)
+
+        def record_of(item: Value | Array) -> dict[str, Any]:
+            if isinstance(item, Value):
+                return packed.get(item) or _plain_record(data, evaluate([item])[0])
+            return _plain_record(data, item)
+
+        return [*map(record_of, self._items)], [*writer.records.values()]
+
+
+class _FormWriter:
+    """Writes the forms that weights have on a device, within some spare bytes."""
+
+    def __init__(self, data: DataWriter, spare_bytes: float) -> None:
+        self.records: dict[int, dict[str, Any]] = {}
+        """The record of each form that it has written, by the form's `id`."""
+        self._data = data
+        self._spare_bytes = spare_bytes
+
+    def write_in_place_of_weights(self, forms: Mapping[Value, Sequence[Form]]) -> dict[Value, dict[str, Any]]:
+        """Write one form of each of the weights that it gives back bit for bit, and return their records."""
         records: dict[Value, dict[str, Any]] = {}
-        spans: dict[int, tuple[Form, Span]] = {}
+        choices = [(form, x) for x, each in forms.items() for form in each if form.inverse_steps is not None]
         # The forms that add the least go first. Most add nothing, and so are stored whatever else there is.
-        choices = [(form, x) for x in large for form in forms[x] if form.way_back is not None]
         for form, value in sorted(choices, key=lambda pair: _stored_bytes(pair[0]) / pair[1].spec.nbytes):
             added = _stored_bytes(form) - value.spec.nbytes
-            if value in records or added > max(spare, value.spec.nbytes // 100):
+            if value in records or added > max(self._spare_bytes, value.spec.nbytes // 100):
                 continue
-            steps, packed = [*_unpacking(form), *(form.way_back or ())], _bytes_of(form)
+            steps, packed = [*_unpacking(form), *(form.inverse_steps or ())], _bytes_of(form)
             if _have_same_bits(unpacked_by(steps, packed, value.spec), evaluate([value])[0]):
-                spans[id(form)] = form, (span := data.add(packed, is_mapped=True))
-                records[value] = {**_spec_record(value.spec), "data": span, "unpack": steps}
-                spare -= added
-        for form in (form for each in forms.values() for form in each if id(form) not in spans):
-            if _stored_bytes(form) <= spare:
-                spans[id(form)] = form, data.add(_bytes_of(form), is_mapped=True)
-                spare -= _stored_bytes(form)
-        table = [
-            records.get(x) or _plain_record(data, evaluate([x])[0])
-            if isinstance(x, Value)
-            else _plain_record(data, x)
-            for x in self._items
-        ]
-        return table, [
-            {
-                "key": form.key,
-                "format": form.tensor._spec.format.name,
-                "data": span,
-                "unpack": _unpacking(form),
-            }
-            for form, span in spans.values()
-        ]
+                records[value] = {
+                    **_spec_record(value.spec),
+                    "data": self._write(form, packed, added),
+                    "unpack": steps,
+                }
+        return records
+
+    def write_while_there_is_room(self, forms: Iterable[Form]) -> None:
+        """Write those of these forms that are not written yet, and that fit the spare bytes."""
+        for form in forms:
+            if id(form) not in self.records and _stored_bytes(form) <= self._spare_bytes:
+                self._write(form, _bytes_of(form), _stored_bytes(form))
+
+    def _write(self, form: Form, packed: Array, added_bytes: int) -> Span:
+        span, name = self._data.add(packed, is_mapped=True), form.tensor._spec.format.name
+        self.records[id(form)] = {"key": form.key, "format": name, "data": span, "unpack": _unpacking(form)}
+        self._spare_bytes -= added_bytes
+        return span
 
 
 class StoredTensors(NamedTuple):

@@ -35,7 +35,7 @@ class Form(NamedTuple):
     tensor: Tensor
     key: str
     """The key of the constant that the tensor holds."""
-    way_back: list[UnpackStep] | None
+    inverse_steps: list[UnpackStep] | None
     """The steps that may turn that constant back into the weights, or None if more than they went into it."""
 
 
@@ -80,7 +80,7 @@ class Weights:
                     self._device._context.pool.trim()
             self._tensors[constant.key, format] = tensor
             if name := _weights_behind(constant):
-                form = Form(tensor, str(constant.key), _way_back(constant))
+                form = Form(tensor, str(constant.key), _inverse_steps(constant))
                 self.kept[name] = [*self.kept.get(name, ()), form][-MAX_FORMS:]
         return tensor
 
@@ -156,7 +156,7 @@ def unpacking_of(spec: TensorSpec) -> list[UnpackStep] | None:
     return [*map(tuple, spec.format.unpacking(spec))] if spec.format.unpacking else None
 
 
-def _way_back(constant: Value) -> list[UnpackStep] | None:
+def _inverse_steps(constant: Value) -> list[UnpackStep] | None:
     """Return the steps that undo the transposes, views and casts by which some weights became a constant."""
     steps: list[UnpackStep] = []
     while constant.op in (ops.transpose, ops.cast, *VIEWS):

@@ -16,6 +16,7 @@ from opdock.runtime.tensors.tensor import Tensor
 
 HostAction = Callable[[], list[RunValue]]
 MAX_TRIAL_SEGMENTS = 2048
+"""A trial ends after so many segments, each turn of a loop being at least one."""
 
 
 class Run:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import onnx
 
 from opdock.onnx.loading import metadata_of, text_of
-from opdock.onnx.reader.types import declared_type
 
 NO_VERSION = 2**63 - 1
 """ONNX Runtime gives this as the version of a model that states none."""
@@ -54,9 +53,14 @@ def model_metadata(model: onnx.ModelProto) -> ModelMetadata:
 
 def described(value: onnx.ValueInfoProto) -> NodeArg:
     """Return an input or an output as the model declares it."""
-    kind = declared_type(value.type)
-    sizes = () if "sequence" in kind.containers else kind.shape or ()
-    return NodeArg(value.name, _notation(value.type), [None if size == "?" else size for size in sizes])
+    kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+    shape = [
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else text_of(size.dim_param) or None
+        for size in kind.tensor_type.shape.dim
+    ]
+    return NodeArg(value.name, _notation(value.type), shape)
 
 
 def described_outputs(model: onnx.ModelProto) -> list[NodeArg]:

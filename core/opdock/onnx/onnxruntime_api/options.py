@@ -1,7 +1,9 @@
 """Read ONNX Runtime's options by their attributes, and refuse those that would change results."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from opdock import backends
@@ -27,6 +29,16 @@ _UNWRITTEN_FILES = {
     "optimized_model_filepath": "`opdock build MODEL --output model.opdock` saves a compiled model",
     "enable_profiling": "give the session a device, and use its profile method",
 }
+
+
+@dataclass
+class DefaultOptions:
+    """The options of a session that was given none."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    use_deterministic_compute: bool = False
+    enable_profiling: bool = False
 
 
 def config_entry(options: Any, key: str) -> str | None:
@@ -71,14 +83,14 @@ def check_providers(providers: Any) -> None:
         _warn(f"providers asks for {asked}, but OPDOCK_BACKEND chooses where opdock runs a model")
 
 
-def device_for(options: Any) -> devices.Device:
-    """Open a device of the chosen backend, with the options' threads and determinism."""
+def device_opener(options: Any) -> Callable[[], devices.Device]:
+    """Return what opens a device of the chosen backend, with the options' threads and determinism."""
     threads = getattr(options, "intra_op_num_threads", 0)
     is_deterministic = bool(getattr(options, "use_deterministic_compute", False))
     is_default = isinstance(threads, int) and threads < 1
     if is_default or not shielded(backends.can_set_threads, backends.chosen_name()):
         threads = None
-    return devices.open(threads=threads, deterministic=is_deterministic)
+    return partial(devices.open, backends.chosen_name(), threads=threads, deterministic=is_deterministic)
 
 
 def _warn(message: str) -> None:

@@ -1,13 +1,16 @@
 """Run a model through the methods of ONNX Runtime's `InferenceSession`."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+
 from opdock.graph.ir.host_memory import host_memory_errors
 from opdock.graph.model import Model
-from opdock.onnx.loading import source_of
+from opdock.onnx.loading import checked_operators, source_of
 from opdock.onnx.onnxruntime_api import options
 from opdock.onnx.onnxruntime_api.descriptions import (
     ModelMetadata,
@@ -18,6 +21,7 @@ from opdock.onnx.onnxruntime_api.descriptions import (
 )
 from opdock.onnx.reader.files import ModelSource, read
 from opdock.onnx.reader.graphs import Reader
+from opdock.operators.operator import Operator
 from opdock.plugin import ArgumentError, LaunchError, UnsupportedError
 from opdock.runtime.device import Device
 
@@ -33,6 +37,7 @@ class InferenceSession:
         providers: The execution providers, which choose nothing here.
         provider_options: The options of those providers, which mean nothing here.
         device: A device to run on, in place of a new one with the options' threads.
+        operators: Your operators for custom nodes, as `opdock.onnx.load` takes them.
         **kwargs: ONNX Runtime's further keywords, which tune only its own optimiser.
 
     Raises:
@@ -49,6 +54,7 @@ class InferenceSession:
         provider_options: Sequence[Any] | None = None,
         *,
         device: Device | None = None,
+        operators: Mapping[str, Operator] | None = None,
         **kwargs: Any,
     ) -> None:
         options.check_session_options(sess_options)
@@ -61,18 +67,26 @@ class InferenceSession:
                 folder := options.config_entry(sess_options, options.EXTERNAL_DATA_FOLDER)
             ):
                 stored = stored._replace(path=Path(folder, "model.onnx"))
-            source = source_of(stored.proto, Reader(stored, {}))
-            self._model = Model(source, device or options.device_for(sess_options))
+            source = source_of(stored.proto, Reader(stored, checked_operators(operators)))
+            self._open_device: Callable[[], Device] = (
+                (lambda: device) if device else options.device_opener(sess_options)
+            )
+            self._model = Model(source, self._open_device())
         inputs = [*map(described, stored.proto.graph.input)]
         self._inputs = [each for each in inputs if each.name not in source.defaults]
         self._initializers = [each for each in inputs if each.name in source.defaults]
         self._outputs = described_outputs(stored.proto)
         self._metadata = model_metadata(stored.proto)
-        self._options = sess_options
+        self._options = options.DefaultOptions() if sess_options is None else sess_options
 
     @property
     def model(self) -> Model:
-        """The model that it runs, which also has the device, and can be saved or closed."""
+        """The model that it runs, which also has the device, and can be saved or closed.
+
+        A forked child gets one of its own, on a new device, since the parent's threads are not there.
+        """
+        if (loaded := self._model._loaded).process_id != os.getpid():
+            self._model = Model(loaded.contents.source, self._open_device())
         return self._model
 
     def run(
@@ -96,14 +110,12 @@ class InferenceSession:
             raise LaunchError("run_options has terminate set, so the model did not run; clear it first")
         if isinstance(input_feed, Mapping):
             input_feed = {name: _unwrapped(value) for name, value in input_feed.items()}
-        if not output_names:
-            results = self._model.run(input_feed)
-            return [results[each.name] for each in self._outputs]
-        results, spelling_of = (
-            self._model.run(input_feed, outputs=output_names),
-            self._model._interface.output_names,
-        )
-        return [results[spelling_of([name])[0]] for name in output_names]
+        model = self.model
+        results = model.run(input_feed, outputs=output_names or None)
+        names = [model._interface.output_names([name])[0] for name in output_names or model.output_names]
+        if len(names) == len(results):
+            return [*map(results.__getitem__, names)]
+        return [copy.deepcopy(results[name]) for name in names]  # a name is given twice
 
     def get_inputs(self) -> list[NodeArg]:
         """Return the `name`, `type` and `shape` of each input that has no default."""
@@ -130,7 +142,7 @@ class InferenceSession:
         return {options.CPU_PROVIDER: {}}
 
     def get_session_options(self) -> Any:
-        """Return the `sess_options` that it was given."""
+        """Return the `sess_options` that it was given, or else an object with the main defaults."""
         return self._options
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
@@ -140,13 +152,25 @@ class InferenceSession:
     def disable_fallback(self) -> None:
         """Do nothing, since a run that fails is never tried on another backend."""
 
-    def io_binding(self) -> NoReturn:
-        """Raise `UnsupportedError`, which names what to use in its place."""
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """Return an empty name, since no profile is written."""
+        return ""
+
+    def io_binding(self, *arguments: object, **keywords: object) -> NoReturn:
+        """Raise `UnsupportedError`, as the other ways to run do, which names what to use in their place."""
         raise UnsupportedError(
-            "opdock has no I/O binding; call run, which also takes a device's tensors, "
-            "or keep state on the device with session.model.session()"
+            "opdock has no I/O binding and no other way to run than run, which also takes an OrtValue and "
+            "a device's tensors; to keep state on the device, use session.model.session()"
         )
+
+    run_with_iobinding = run_with_ort_values = run_async = io_binding
 
 
 def _unwrapped(value: Any) -> Any:
+    """Return an input as ONNX Runtime reads it, which takes any object in an array as its `str`."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        texts = [each if isinstance(each, str | bytes) else str(each) for each in value.flat]
+        return np.array(texts, object).reshape(value.shape)
     return value.numpy() if type(value).__name__ == "OrtValue" else value

@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
-from opdock.graph.file.mistakes import mistaken_for
+from opdock.graph.file.file_kinds import mistaken_for
 from opdock.graph.ir.host_memory import require_room
 from opdock.graph.ir.mapped_files import MappedFile
 from opdock.graph.ir.packed_weights import PackedArray, WeightData, unpacked

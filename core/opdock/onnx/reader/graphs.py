@@ -45,7 +45,9 @@ _CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 class Reader:
     """Makes the graphs of one model, and the bodies of the functions that it calls."""
 
-    def __init__(self, stored: Stored, operators: Mapping[str, Operator]) -> None:
+    def __init__(self, stored: Stored, operators: Mapping[str, Operator], name_prefix: str = "") -> None:
+        """Read the model. The names of its weights get the prefix."""
+        self._name_prefix = name_prefix
         model, self._path, already_read = stored
         if not model.graph.output or not model.opset_import:
             raise ModelError(f"the model has no outputs or no opset, so it is empty or cut short; {REDO}")
@@ -82,7 +84,9 @@ class Reader:
             body = schema_.get_function_with_opset_version(_nearest(versions, node.opset))
         elif versions := schema_.context_dependent_function_opset_versions:
             body = schema_.get_context_dependent_function_with_opset_version(
-                _nearest(versions, node.opset), node.serialised, [each.SerializeToString() for each in types]
+                _nearest(versions, node.opset),
+                proto.SerializeToString(),
+                [each.SerializeToString() for each in types],
             )
         else:
             return None
@@ -174,7 +178,7 @@ class Reader:
             self._weight_names[name] += 1
             unique = f"{name}#{self._weight_names[name]}"
         self._weight_names[unique] = 1
-        return weights(data, unique)
+        return weights(data, self._name_prefix + unique)
 
     def _constant(self, proto: onnx.NodeProto) -> dict[str, Value]:
         _require_text([*proto.output, *(each.name for each in proto.attribute)])

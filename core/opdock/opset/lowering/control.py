@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -98,7 +99,9 @@ def _empty_stacks(
     body, stacks = node.attrs["body"], []
     types = body.output_types[first:]
     if any((sizes := sizes_of(each)) is None or None in sizes for each in types):
-        types = executor.output_types(body, arguments(node, body, values, inputs))[first:]
+        scanned = body.outputs[first:]
+        part = replace(body, outputs=scanned, output_types=types, nodes=body.nodes_needed_for(scanned))
+        types = executor.output_types(part, arguments(node, body, values, inputs))
     for name, kind in zip(body.outputs[first:], types, strict=True):
         if (dtype := element_type_of(kind)) is None:
             raise ValueError(f"it takes no turn, and its scan output {name!r} has no type; declare one")

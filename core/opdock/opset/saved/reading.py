@@ -1,6 +1,7 @@
 """Make a model's graphs from the JSON that `writing` has made of them."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opdock.graph.file.tensors import StoredTensors
@@ -14,26 +15,33 @@ from opdock.plugin import ArgumentError, UnsupportedError
 
 
 class StoredDefinitions(Definitions):
-    """What a model file has recorded of ONNX's definitions."""
+    """What a model file has recorded of ONNX's definitions.
 
-    def __init__(self) -> None:
+    Args:
+        ask_onnx: Makes the definitions that answer what the file does not, as for a rare form of a node in a
+            branch that saving did not reach. Only that imports the onnx package.
+    """
+
+    def __init__(self, ask_onnx: Callable[[], Definitions]) -> None:
         super().__init__()
         self.bodies: dict[Node, dict[tuple[ValueType, ...], Graph]] = {}
+        self._ask_onnx = functools.cache(ask_onnx)
 
     def stored_bodies(self, node: Node) -> Mapping[tuple[ValueType, ...], Graph]:
         return self.bodies.get(node, {})
 
     def function_body(self, node: Node, types: Sequence[ValueType]) -> Graph | None:
         bodies = self.stored_bodies(node).items()
-        return next((body for patterns, body in bodies if all(map(_matches, patterns, types))), None)
+        stored = next((body for patterns, body in bodies if all(map(_matches, patterns, types))), None)
+        return stored or self._ask_onnx().function_body(node, types)
 
     def inferred_types(
         self, node: Node, types: Mapping[str, ValueType], data: Mapping[str, Array]
     ) -> list[ValueType]:
-        return []
+        return self._ask_onnx().inferred_types(node, types, data)
 
     def reference_results(self, node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        raise UnsupportedError("only onnx.reference runs it, and a saved model does without that")
+        return self._ask_onnx().reference_results(node, inputs)
 
 
 def _matches(pattern: ValueType, kind: ValueType) -> bool:
@@ -47,8 +55,10 @@ def _matches(pattern: ValueType, kind: ValueType) -> bool:
 class GraphReader:
     """Reads the graphs of a manifest. One that is malformed raises ValueError, KeyError or the like."""
 
-    def __init__(self, manifest: Mapping[str, Any], tensors: StoredTensors) -> None:
-        self.definitions = StoredDefinitions()
+    def __init__(
+        self, manifest: Mapping[str, Any], tensors: StoredTensors, ask_onnx: Callable[[], Definitions]
+    ) -> None:
+        self.definitions = StoredDefinitions(ask_onnx)
         self._tensors = tensors
         self._graphs: list[Graph] = []
         self._schemas = {name: self._schema(each) for name, each in manifest["schemas"].items()}

@@ -51,10 +51,10 @@ def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def operand(x: Operand, dtype: np.dtype[Any]) -> Value:
-    """Return a tensor or a number as a value of this dtype. An integer that it cannot hold is an error."""
+    """Return a tensor or a number as a value of this dtype. An integer wraps around, as in torch."""
     if isinstance(x, Value):
         return cast(x, dtype)
-    if is_symbolic([x]):
+    if is_symbolic([x]) or (type(x) is int and dtype.kind in "iu"):
         return cast(from_sizes([x], ()), dtype)  # type: ignore[list-item]
     with np.errstate(over="ignore"):
         return constant(x, dtype)

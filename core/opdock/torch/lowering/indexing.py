@@ -69,7 +69,7 @@ class _AdvancedIndex:
         """The order of `x`'s axes in which `gather_nd` and `scatter_nd` take it."""
         self.are_adjacent = self.axes[-1] - self.axes[0] < len(self.axes)
         rank, count = len(self.shape) + x.rank - len(given), len(self.shape)
-        leading = range(count, count + self.axes[0] * self.are_adjacent)
+        leading = range(count, count + self.axes[0] if self.are_adjacent else count)
         self.to_result = [*leading, *range(count), *range(leading.stop, rank)]
         """torch's order for the axes of `gather_nd`'s result, in which adjacent indices keep their place."""
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opdock import ops
-from opdock.graph.ir.building import apply, cast, is_narrow, reshape, widen
+from opdock.graph.ir.building import apply, cast, reshape, widen
 from opdock.graph.ir.nodes import Value
 from opdock.graph.ir.own_operators import view
 from opdock.graph.sizes.dims import are_always_equal
@@ -38,7 +38,14 @@ def _product(a: Value, b: Value, bias: Value | None = None) -> Value:
 def _addmm(call: Call, c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
     if alpha == beta == 1 and are_always_equal(c.shape, b.shape[1:]):
         return _product(a, b, c)
-    product, c = (_product(widen(a), widen(b)), widen(c)) if is_narrow(a) else (_product(a, b), c)
+    return _scaled_sum(_product(widen(a), widen(b)), widen(c), alpha, beta)
+
+
+def _baddbmm(call: Call, c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    return _scaled_sum(_batched_product(call, widen(a), widen(b)), widen(c), alpha, beta)
+
+
+def _scaled_sum(product: Value, c: Value, alpha: float, beta: float) -> Value:
     scaled, added = (
         x if factor == 1 else apply(ops.mul, x, operand(factor, x.dtype))
         for x, factor in ((product, alpha), (c, beta))
@@ -148,6 +155,7 @@ RULES: dict[Any, Rule] = {
     aten.addmm.default: _addmm,
     aten.avg_pool2d.default: _average_pool(2),
     aten.avg_pool3d.default: _average_pool(3),
+    aten.baddbmm.default: _baddbmm,
     aten.bmm.default: _batched_product,
     aten.convolution.default: _convolution,
     aten.max_pool2d_with_indices.default: _max_pool(2),

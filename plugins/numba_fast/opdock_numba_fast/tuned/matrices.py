@@ -51,7 +51,7 @@ def from_panels(matrices: Matrices, panel_width: int, spec: TensorSpec) -> list[
         ("transpose", 0, 2, 1, 3),
         ("reshape", batches, depth, panels * panel_width),
         ("slice", 2, 0, columns),
-        *[("cast", spec.dtype.name)] * spec.format.holds_bfloat16,
+        *([("cast", spec.dtype.name)] if spec.format.holds_bfloat16 else []),
     ]
 
 

@@ -11,6 +11,7 @@ from opdock.graph.model import Model
 from opdock.graph.running.executor import DEFAULT_CACHE_BYTES
 from opdock.graph.source import Prebuilt, Source
 from opdock.kernels.binaries.files import FilePath, checked_path
+from opdock.opset.nodes import Definitions
 from opdock.opset.saved.reading import GraphReader
 from opdock.opset.sources import source_of_graph
 from opdock.plugin import ArgumentError
@@ -64,7 +65,7 @@ def read_source(path: Path) -> Source:
     """Read and check a whole model file, or raise `ModelError`. None of its code is loaded."""
     file = ModelFile(path)
     with file.reading() as manifest:
-        reader = GraphReader(manifest, StoredTensors(file, manifest["tensors"]))
+        reader = GraphReader(manifest, StoredTensors(file, manifest["tensors"]), _onnx_definitions)
         inputs, outputs = (
             {name: stored_type(each) for name, each in manifest[side].items()}
             for side in ("inputs", "outputs")
@@ -84,3 +85,9 @@ def read_source(path: Path) -> Source:
         return source_of_graph(main, reader.definitions, inputs, outputs, metadata)._replace(
             prebuilt=prebuilt
         )
+
+
+def _onnx_definitions() -> Definitions:
+    from opdock.onnx.definitions import definitions_without_a_model  # slow to import, and rarely needed
+
+    return definitions_without_a_model()
