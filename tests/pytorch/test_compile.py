@@ -246,12 +246,14 @@ def test_results_have_the_strides_and_the_sharing_of_eager_mode(fast, dynamic):
             product.T + 1,
             y[0].expand(3, -1),
             torch.logical_not(y.T),
-            y.contiguous().T.select_scatter(y[:, 0], 0, 1),
+            y.T.select_scatter(y[:, 0], 0, 1),
+            y[:, 0].slice_scatter(y[0, :2], 0, 1, 3),
         )
 
     x, y = torch.randn(2, 3, 6, 7).to(memory_format=torch.channels_last), torch.randn(8, 10)[::2]
-    got = compiled(function, fast, dynamic=dynamic)(x, y)
-    assert_close(got, function(x, y), check_stride=True)
+    run, other = compiled(function, fast, dynamic=dynamic), torch.randn(15, 11)[::3]
+    assert_close(run(x, other), function(x, other), check_stride=True)
+    assert_close(got := run(x, y), function(x, y), check_stride=True)
     assert got[3].untyped_storage().data_ptr() == got[2].data_ptr()
     assert got[5].data_ptr() == y.data_ptr()
 

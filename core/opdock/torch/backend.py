@@ -9,9 +9,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from opdock.operators.registry import registry_of
@@ -19,10 +17,10 @@ from opdock.plugin import ArgumentError
 from opdock.runtime.device import Device
 from opdock.torch import devices
 from opdock.torch.fallbacks import with_fallbacks
+from opdock.torch.layouts import layouts_of_results
 from opdock.torch.lowering.table import decompositions
 from opdock.torch.partitioning import partitioned
 from opdock.torch.subgraphs import Subgraph, shared_executor_of
-from opdock.torch.tensors import inverse, memory_order
 
 _GRADIENTS = {
     "autograd": "this graph needs gradients, which opdock does not compute, so all of it stays with torch. "
@@ -60,7 +58,7 @@ def compile_graph(
     compiler = _FunctionalCompiler(
         device, [*map(_is_weight, module.graph.find_nodes(op="placeholder"), example_inputs)]
     )
-    orders = [*map(_order_of_new_tensor, tree_leaves(module.graph.output_node().args))]
+    layouts = layouts_of_results(module)
     compiled: Callable[..., Any] = aot_autograd(
         inference_compiler=compiler.compile,
         fw_compiler=lambda graph, inputs: make_boxed_func(whole_on_torch(graph.forward, _GRADIENTS)),
@@ -78,7 +76,7 @@ def compile_graph(
             return with_gradients(*args)
         if is_writing and _has_overlap(args, writes):
             return in_order(*args)
-        return [*map(_laid_out, compiled(*args), orders)]
+        return [layout(result, args) for layout, result in zip(layouts, compiled(*args), strict=True)]
 
     return run
 
@@ -103,22 +101,6 @@ def _is_weight(node: fx.Node, example: Any) -> bool:
     """Return whether one of Dynamo's inputs is a parameter or a registered buffer."""
     source = getattr(node, "_dynamo_source", None)
     return isinstance(example, torch.nn.Parameter) or (source is not None and "._buffers[" in source.name)
-
-
-def _order_of_new_tensor(result: Any) -> tuple[int, ...] | None:
-    """Return the order of axes in memory that eager mode gives a result that is no view and no input."""
-    example = result.meta.get("example_value") if isinstance(result, fx.Node) else None
-    if not isinstance(example, FakeTensor) or example.layout != torch.strided or example._base is not None:
-        return None
-    is_known = result.op != "placeholder" and example.ndim > 1 and not free_unbacked_symbols(example)
-    return memory_order(example) if is_known else None
-
-
-def _laid_out(result: Any, order: tuple[int, ...] | None) -> Any:
-    """Return a result in eager mode's order, which a decomposition of its operator may have lost."""
-    if order is None or (moved := result.permute(order)).is_contiguous() or memory_order(result) == order:
-        return result
-    return moved.contiguous().permute(inverse(order)).detach()
 
 
 class _FunctionalCompiler:
