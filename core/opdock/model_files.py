@@ -46,8 +46,7 @@ def load_model(
         ModelError: If the file cannot be read, is cut short or damaged, or has a later format version.
         UnsupportedError: If it needs an operator of yours that has not been imported.
     """
-    if not isinstance(device, devices.Device | None):
-        raise ArgumentError(f"device is {device!r}; give one from od.open()")
+    devices.require_device_or_none(device)
     if isinstance(path, bytes | bytearray | memoryview):
         raise ArgumentError(
             f"path is {len(path):,} bytes, but a model file is mapped; give its path as a str"

@@ -48,8 +48,7 @@ def load(
         ModelError: If the file cannot be read, or is not a valid model.
         UnsupportedError: If nothing serves one of its op types.
     """
-    if not isinstance(device, devices.Device | None):
-        raise ArgumentError(f"device is {device!r}; give one from od.open()")
+    devices.require_device_or_none(device)
     with host_memory_errors("load the model"):
         stored = read(model)
         source = source_of(stored.proto, Reader(stored, checked_operators(operators)))

@@ -453,3 +453,9 @@ class Device(DeviceBase):
 
     def __repr__(self) -> str:
         return f"<Device {self.backend}: {self.info.name}>"
+
+
+def require_device_or_none(device: object) -> None:
+    """Raise `ArgumentError` unless an optional `device` argument is a device or is left out."""
+    if not isinstance(device, Device | None):
+        raise ArgumentError(f"device is {device!r}; give one from od.open()")

@@ -14,7 +14,7 @@ from opdock.kernels import ShapeKind
 from opdock.kernels.binaries.values import plain_name
 from opdock.operators.operator import Operator
 from opdock.plugin import ArgumentError, OpImplMode, TensorSpec, UnsupportedError
-from opdock.runtime.device import Device
+from opdock.runtime.device import Device, require_device_or_none
 from opdock.runtime.tensors.tensor import Tensor
 from opdock.torch import devices
 from opdock.torch.schemas import schema_of, stands_for_default
@@ -113,8 +113,7 @@ def custom_op(operator: Operator, device: Device | None = None) -> CustomOperato
     """
     if not isinstance(operator, Operator):
         raise ArgumentError(f"operator is {operator!r}; give what od.operator has made")
-    if not isinstance(device, Device | None):
-        raise ArgumentError(f"device is {device!r}; give one from od.open()")
+    require_device_or_none(device)
     if (operator, device) not in _registered:
         stem, taken = plain_name(operator.op_type), {each._name for each in _registered.values()}
         stem = stem if stem.isidentifier() else f"op_{stem}"
@@ -127,9 +126,5 @@ def custom_op(operator: Operator, device: Device | None = None) -> CustomOperato
 def _on_device(device: Device, tensor: torch.Tensor) -> Tensor:
     numpy_dtype(tensor.dtype)  # it refuses a dtype that no tensor of ours holds
     array = as_array(tensor)
-    shared = (
-        shared_with_device(device, array)
-        if array.size and device._context.backend.has("opdock_wrap")
-        else None
-    )
+    shared = shared_with_device(device, array) if array.size else None
     return device.tensor(array) if shared is None else shared

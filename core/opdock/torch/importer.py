@@ -8,14 +8,14 @@ import torch
 from torch import fx
 
 from opdock.graph.ir import building
-from opdock.graph.ir.building import cast, constant, elements_of, from_sizes, transposed
+from opdock.graph.ir.building import cast, constant, elements_of, from_sizes, inverse_permutation, transposed
 from opdock.graph.ir.nodes import Value, name_after
 from opdock.graph.running.segments import Segment, SegmentInputs
 from opdock.plugin import UnsupportedError
 from opdock.torch.custom_ops import CUSTOM_OPERATORS
 from opdock.torch.lowering.calls import Call
 from opdock.torch.lowering.table import RULES, SIZE_FUNCTIONS
-from opdock.torch.tensors import inverse, memory_order, numpy_dtype
+from opdock.torch.tensors import memory_order, numpy_dtype
 
 
 def lowered(node: fx.Node, known: Mapping[fx.Node, Any]) -> Any:
@@ -93,7 +93,7 @@ def _stand_in(node: fx.Node, inputs: SegmentInputs, sizes: dict[str, int]) -> An
     value = inputs.stand_in(node.name, declared)
     assert value
     sizes.update(zip(map(str, declared), value.shape, strict=True))
-    return transposed(value, inverse(order))
+    return transposed(value, inverse_permutation(order))
 
 
 def _as_result(result: Any, example: Any) -> Value:

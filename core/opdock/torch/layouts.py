@@ -9,7 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from opdock.torch.tensors import inverse, memory_order
+from opdock.graph.ir.building import inverse_permutation
+from opdock.torch.tensors import is_dense, memory_order
 
 Layout = Callable[[Any, Sequence[Any]], Any]
 """A function that takes a result and the call's arguments, and returns the result with the right strides."""
@@ -28,10 +29,9 @@ def _layout_of(node: Any, inputs: Sequence[Any]) -> Layout:
         return _as_it_is
     if example._base is not None or free_unbacked_symbols(example):  # torch makes each view itself
         return _as_it_is
-    order = memory_order(example)
-    if not example.permute(order).is_contiguous():
+    if not is_dense(example):
         return _with_gaps(example.stride(), inputs)
-    return _dense_in(order) if example.ndim > 1 else _as_it_is
+    return _dense_in(memory_order(example)) if example.ndim > 1 else _as_it_is
 
 
 def _as_it_is(result: Any, args: Sequence[Any]) -> Any:
@@ -44,7 +44,7 @@ def _dense_in(order: tuple[int, ...]) -> Layout:
     def laid_out(result: torch.Tensor, args: Sequence[Any]) -> torch.Tensor:
         if (moved := result.permute(order)).is_contiguous() or memory_order(result) == order:
             return result
-        return moved.contiguous().permute(inverse(order)).detach()
+        return moved.contiguous().permute(inverse_permutation(order)).detach()
 
     return laid_out
 

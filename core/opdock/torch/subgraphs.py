@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from opdock.graph.ir.building import inverse_permutation
 from opdock.graph.running.executor import Executor
 from opdock.graph.running.progress import compile_progress
 from opdock.graph.running.values import HostConstant, to_host
@@ -22,7 +23,7 @@ from opdock.runtime.loading.loader import Loader
 from opdock.runtime.support.weak import WeakValues
 from opdock.torch.importer import FxEntry, results_of
 from opdock.torch.lowering.indexing import NEGATIVE_INDEX_NOTE
-from opdock.torch.tensors import as_array, as_own_tensor, empty_in_torch, inverse, memory_order
+from opdock.torch.tensors import as_array, as_own_tensor, empty_in_torch, memory_order
 from opdock.torch.weights import ChangeDetector, Weight, can_be_a_weight, weakly
 
 MAX_QUICK_CHANGES, QUICK_CHANGE_CALLS = 3, 8
@@ -206,4 +207,5 @@ def _as_input(given: Any, order: tuple[int, ...] | None) -> Any:
 
 
 def _in_own_order(tensor: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tensor:
-    return tensor.permute(inverse(order)).detach() if order else tensor  # so that it counts as no view
+    # Once detached, it counts as no view.
+    return tensor.permute(inverse_permutation(order)).detach() if order else tensor

@@ -1,6 +1,5 @@
 """Share memory between torch's tensors and NumPy's arrays through DLPack, whatever the order of the axes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +73,6 @@ def memory_order(example: torch.Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(example.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1)))
 
 
-def inverse(order: Sequence[int]) -> tuple[int, ...]:
-    """Return the permutation that undoes another."""
-    return tuple(map(order.index, range(len(order))))
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's elements fill a stretch of memory, in any order of its axes."""
+    return bool(tensor.permute(memory_order(tensor)).is_contiguous())

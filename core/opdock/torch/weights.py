@@ -12,9 +12,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from xxhash import xxh3_64_intdigest
 
-from opdock.graph.ir.building import transposed, weights
+from opdock.graph.ir.building import inverse_permutation, transposed, weights
 from opdock.operators.definition import Array
-from opdock.torch.tensors import inverse, memory_order, numpy_dtype
+from opdock.torch.tensors import is_dense, memory_order, numpy_dtype
 
 FULLY_WATCHED_BYTES = 2**20
 """Each call hashes a graph's smallest weights whole, up to this total. All would take as long as the call."""
@@ -34,8 +34,7 @@ def _count_optimiser_step(*arguments: object) -> None:
 
 def can_be_a_weight(tensor: torch.Tensor) -> bool:
     """Return whether a tensor's elements fill a stretch of memory, so that an array can watch them."""
-    is_dense = tensor.permute(memory_order(tensor)).is_contiguous()
-    return bool(is_dense and tensor.numel() and not tensor.is_neg())
+    return bool(is_dense(tensor) and tensor.numel() and not tensor.is_neg())
 
 
 def weakly(method: Callable[..., None], *arguments: object) -> Callable[[], None]:
@@ -62,7 +61,7 @@ class Weight:
         array = np.frombuffer(memory, numpy_dtype(tensor.dtype)).reshape([tensor.shape[x] for x in order])
         stored = weights(array, f"torch{next(_numbers)}")
         self.key = str(stored.key)
-        self.value = transposed(stored, inverse(order))
+        self.value = transposed(stored, inverse_permutation(order))
         self.bits = array.view(f"u{array.itemsize}")
         """The tensor's own memory, as integers."""
         self.on_expiry: dict[object, Callable[[], None]] = {}

@@ -121,6 +121,11 @@ def transposed(x: Value, perm: Sequence[int]) -> Value:
     return x if list(perm) == list(range(x.rank)) else apply(ops.transpose, x, perm=perm)
 
 
+def inverse_permutation(perm: Sequence[int]) -> list[int]:
+    """Return the order of axes that undoes a transpose by this one."""
+    return sorted(range(len(perm)), key=perm.__getitem__)
+
+
 def cast(x: Value, dtype: Any) -> Value:
     """Return the value in this dtype, which is the value itself if it has that dtype already."""
     return x if x.dtype == dtype else apply(ops.cast, x, dtype=dtype)

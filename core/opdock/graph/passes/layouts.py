@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opdock import ops
-from opdock.graph.ir.building import reshape, transposed
+from opdock.graph.ir.building import inverse_permutation, reshape, transposed
 from opdock.graph.ir.fused import ELEMENTWISE
 from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.ir.own_operators import view
@@ -77,10 +77,13 @@ class _Sinker:
         perm = _perm_of(max(sinking, key=lambda x: math.prod(map(hint_of, x.shape))))
         aligned = [reshape(x, (1,) * (rank - x.rank) + x.shape) for x in images]
         if (attrs := _attributes_before(value, perm)) is None or not all(
-            x.follows_from_sizes or _moves_nothing(x, _inverse(perm)) for x in aligned
+            x.follows_from_sizes or _moves_nothing(x, inverse_permutation(perm)) for x in aligned
         ):
             return None
-        inputs = *(_transposed_or_view(x, _inverse(perm)) for x in aligned), *value.inputs[len(images) :]
+        inputs = (
+            *(_transposed_or_view(x, inverse_permutation(perm)) for x in aligned),
+            *value.inputs[len(images) :],
+        )
         result = altered(value, *inputs, **attrs)
         if result.rank < rank:  # a reduction has dropped its axes
             kept = [axis for axis in perm if axis not in attrs["axes"]]
@@ -96,14 +99,14 @@ class _Sinker:
         groups.sort(key=lambda group: min(perm[axis] for axis in group[0]))
         together = _with_unit_axes([perm[axis] for old, _ in groups for axis in old], source.rank)
         order = [axis for _, new in groups for axis in new]
-        channels_last = _inverse(_to_channels_first(value.rank))
+        channels_last = inverse_permutation(_to_channels_first(value.rank))
         if order == [axis for axis in channels_last if axis in order]:
             order = [*channels_last]
         elif not _moves_nothing(source, together):
             return None
         order = _with_unit_axes(order, value.rank)
         reshaped = reshape(_transposed_or_view(source, together), [value.shape[axis] for axis in order])
-        return self._sinking_transpose(reshaped, _inverse(order))
+        return self._sinking_transpose(reshaped, inverse_permutation(order))
 
     def into_transpose(self, value: Value, uses: Uses) -> Value | None:
         """Merge one of the model's own transposes with the one before it, and let both sink on."""
@@ -123,10 +126,6 @@ class _Sinker:
 
 def _perm_of(transpose: Value) -> list[int]:
     return [axis % transpose.rank for axis in transpose.attrs["perm"]]
-
-
-def _inverse(perm: Perm) -> list[int]:
-    return sorted(range(len(perm)), key=perm.__getitem__)
 
 
 def _to_channels_first(rank: int) -> list[int]:
@@ -187,5 +186,8 @@ def _attributes_before(value: Value, perm: Perm) -> dict[str, Any] | None:
         return {"axes": [perm[axis] for axis in attrs["axes"]]} if attrs["axes"] else None
     if value.op in (ops.pad, ops.resize):
         by_axis = ("before", "after") if value.op is ops.pad else ("shape", "scales")
-        return {name: attrs[name] and [attrs[name][axis] for axis in _inverse(perm)] for name in by_axis}
+        return {
+            name: attrs[name] and [attrs[name][axis] for axis in inverse_permutation(perm)]
+            for name in by_axis
+        }
     return {}

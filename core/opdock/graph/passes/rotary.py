@@ -1,9 +1,7 @@
 """Find the rotary embedding, as exporters spell it out."""
 
-import numpy as np
-
 from opdock import ops
-from opdock.graph.ir.building import apply, reshape, transposed
+from opdock.graph.ir.building import apply, inverse_permutation, reshape, transposed
 from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.nodes import Graph, Value
 from opdock.graph.ir.own_operators import view
@@ -43,7 +41,7 @@ def _rotated(x: Value, cos: Value, sin: Value) -> Value:
     """Apply the operator before any transpose of the heads, which may then cancel with a later one."""
     if x.op is not ops.transpose or (perm := x.attrs["perm"])[-1] != x.rank - 1:
         return apply(ops.rotary_embedding, x, cos, sin)
-    inverse = np.argsort(perm).tolist()
+    inverse = inverse_permutation(perm)
     tables = (transposed(reshape(y, (1,) * (x.rank - y.rank) + y.shape), inverse) for y in (cos, sin))
     return transposed(apply(ops.rotary_embedding, x.inputs[0], *tables), perm)
 

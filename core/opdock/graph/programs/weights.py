@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opdock import ops
-from opdock.graph.ir.building import WEIGHTS_PREFIX
+from opdock.graph.ir.building import WEIGHTS_PREFIX, inverse_permutation
 from opdock.graph.ir.evaluation import evaluate
 from opdock.graph.ir.mapped_files import MappedArray
 from opdock.graph.ir.nodes import Value, in_order
@@ -163,7 +163,7 @@ def _inverse_steps(constant: Value) -> list[UnpackStep] | None:
         source = constant.sources[0]
         if constant.op is ops.transpose:
             perm = constant.attrs["perm"] or range(source.rank)[::-1]
-            steps.append(("transpose", *np.argsort([axis % source.rank for axis in perm]).tolist()))
+            steps.append(("transpose", *inverse_permutation([axis % source.rank for axis in perm])))
         elif constant.op is view:
             steps.append(("reshape", *source.shape))
         else:

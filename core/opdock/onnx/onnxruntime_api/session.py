@@ -22,8 +22,8 @@ from opdock.onnx.onnxruntime_api.descriptions import (
 from opdock.onnx.reader.files import ModelSource, read
 from opdock.onnx.reader.graphs import Reader
 from opdock.operators.operator import Operator
-from opdock.plugin import ArgumentError, LaunchError, UnsupportedError
-from opdock.runtime.device import Device
+from opdock.plugin import LaunchError, UnsupportedError
+from opdock.runtime.device import Device, require_device_or_none
 
 
 class InferenceSession:
@@ -59,8 +59,7 @@ class InferenceSession:
     ) -> None:
         options.check_session_options(sess_options)
         options.check_providers(providers)
-        if not isinstance(device, Device | None):
-            raise ArgumentError(f"device is {device!r}; give one from od.open()")
+        require_device_or_none(device)
         with host_memory_errors("load the model"):
             stored = read(path_or_bytes)
             if not stored.path and (

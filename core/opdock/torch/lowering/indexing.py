@@ -6,14 +6,21 @@ from typing import Any
 import numpy as np
 
 from opdock import ops
-from opdock.graph.ir.building import apply, cast, indices_below, like, reshape, transposed
+from opdock.graph.ir.building import (
+    apply,
+    cast,
+    indices_below,
+    inverse_permutation,
+    like,
+    reshape,
+    transposed,
+)
 from opdock.graph.ir.nodes import Value
 from opdock.ops.rules import broadcast
 from opdock.opset.lowering.shapes import expanded
 from opdock.plugin import UnsupportedError
 from opdock.torch.lowering.calls import Call, Operand, Rule, aten, operand, working_dtype
 from opdock.torch.lowering.shapes import joined, sliced
-from opdock.torch.tensors import inverse
 
 NEGATIVE_INDEX_NOTE = (
     "torch's embedding, gather, scatter and index_select take no negative index, and one that was given "
@@ -116,12 +123,12 @@ def _index_put(call: Call, x: Value, indices: Indices, new: Value, accumulate: b
     taken = (*index.shape, *moved.shape[len(index.axes) :])
     updates = expanded(cast(new, dtype), [taken[axis] for axis in index.to_result])
     updates = transposed(
-        reshape(updates, updates.shape[updates.rank - len(taken) :]), inverse(index.to_result)
+        reshape(updates, updates.shape[updates.rank - len(taken) :]), inverse_permutation(index.to_result)
     )
     result = apply(
         ops.scatter_nd, moved, index.coordinates(), updates, reduction="add" if accumulate else "none"
     )
-    return transposed(result, inverse(index.to_front))
+    return transposed(result, inverse_permutation(index.to_front))
 
 
 def _slice_scatter(
